@@ -1,0 +1,65 @@
+// The batch queue: many calls in, one batch out, and each caller gets its own rows back.
+#ifndef FERRY_BATCH_H
+#define FERRY_BATCH_H
+
+#include "ferry/value.h"
+
+FERRY_BEGIN_DECLS
+
+typedef struct ferry_queue ferry_queue;
+typedef struct ferry_batch ferry_batch;
+
+// How calls become a batch. Only calls that agree in structure, dtypes, row shapes and other leaves
+// are stacked or joined.
+typedef enum ferry_collate {
+    FERRY_COLLATE_STACK,  // Up to n calls on a new first axis. The result has a row for each.
+    FERRY_COLLATE_CONCAT, // Up to n rows, joined on the first axis. A larger call is split.
+    FERRY_COLLATE_LIST,   // A list for each argument, an entry a call. The result is such a list.
+    FERRY_COLLATE_NONE,   // One call, as it was sent.
+} ferry_collate;
+
+// On FERRY_OK the caller owns a reference to `*out_queue`.
+FERRY_API ferry_status ferry_queue_create(size_t batch_size, ferry_queue **out_queue,
+                                          ferry_error *error);
+FERRY_API ferry_queue *ferry_queue_retain(ferry_queue *queue);
+FERRY_API void ferry_queue_release(ferry_queue *queue);
+
+// Waits until `deadline_ns` for a batch, which the caller then owns. A batch that is not full is
+// handed out `max_wait_ns` after its first call came; FERRY_FOREVER waits for a full one.
+// FERRY_OUT_OF_RANGE once the queue is closed.
+FERRY_API ferry_status ferry_queue_get(ferry_queue *queue, int64_t max_wait_ns, int64_t deadline_ns,
+                                       ferry_batch **out_batch, ferry_error *error);
+
+// Applies to every row that was not handed out yet.
+FERRY_API ferry_status ferry_queue_set_batch_size(ferry_queue *queue, size_t batch_size,
+                                                  ferry_error *error);
+FERRY_API size_t ferry_queue_batch_size(ferry_queue *queue);
+
+// Wakes every `ferry_queue_get`, and fails waiting and later calls, with FERRY_OUT_OF_RANGE.
+// Batches that were handed out can still be answered. May be repeated.
+FERRY_API void ferry_queue_close(ferry_queue *queue);
+
+// The positional arguments (a tuple) and the keyword arguments (a map, or NULL). They live until
+// the batch is destroyed.
+FERRY_API const ferry_value *ferry_batch_args(const ferry_batch *batch);
+FERRY_API const ferry_value *ferry_batch_kwargs(const ferry_batch *batch);
+
+// Rows under FERRY_COLLATE_CONCAT, otherwise calls.
+FERRY_API size_t ferry_batch_size(const ferry_batch *batch);
+
+// Gives each caller its part of `result`, which may be changed once this returns. A result with the
+// wrong rows fails the callers and this function with FERRY_INVALID_ARGUMENT. A batch is answered
+// once: after that, this and `ferry_batch_fail` return FERRY_FAILED_PRECONDITION.
+FERRY_API ferry_status ferry_batch_reply(ferry_batch *batch, const ferry_value *result,
+                                         ferry_error *error);
+
+// Fails every caller with `cause`. They can read `details`, which may be NULL, from their futures.
+FERRY_API ferry_status ferry_batch_fail(ferry_batch *batch, const ferry_error *cause,
+                                        const ferry_value *details, ferry_error *error);
+
+// Fails the callers with FERRY_CANCELLED if the batch was not answered. Accepts NULL.
+FERRY_API void ferry_batch_destroy(ferry_batch *batch);
+
+FERRY_END_DECLS
+
+#endif

@@ -1,0 +1,99 @@
+// The client and its futures.
+#ifndef FERRY_CLIENT_H
+#define FERRY_CLIENT_H
+
+#include "ferry/value.h"
+
+FERRY_BEGIN_DECLS
+
+typedef struct ferry_client ferry_client;
+typedef struct ferry_future ferry_future;
+
+// Every server has these methods, which take no arguments. The first returns what
+// `ferry_server_stats` does, the second a map from each name to its batching and doc.
+#define FERRY_METHOD_STATS "ferry.stats"
+#define FERRY_METHOD_METHODS "ferry.methods"
+
+typedef struct ferry_client_options {
+    const char *token;          // Proved to the server and by it. Default: $FERRY_TOKEN. "": none.
+    bool no_shared_memory;      // Stays on the socket even when the server is on this host.
+    int64_t connect_timeout_ns; // How long a call waits for a connection. Default: 60 s.
+    uint64_t max_message_bytes; // The largest call or reply. Default: 4 GiB.
+    int64_t peer_timeout_ns;    // The silence that ends a server on another host. Default: 30 s.
+    uint64_t reserved[12];
+} ferry_client_options;
+
+typedef struct ferry_request {
+    const char *method;
+    const ferry_value *args;   // A tuple, or NULL for none.
+    const ferry_value *kwargs; // A map with string keys, or NULL for none.
+    int64_t deadline_ns;       // Default: none.
+    // The server sends no answer, and runs the call even if this client has gone by then. The
+    // future completes with None once the call is on its way.
+    bool no_reply;
+    // `ferry_client_submit` queues the call instead of waiting for credit. If the queue is full it
+    // returns FERRY_RESOURCE_EXHAUSTED. Implied under the library's lock.
+    bool no_wait;
+    uint64_t reserved[3];
+} ferry_request;
+
+// Only checks `address`. The client connects when it is first used, and again after a connection
+// breaks or the process forks.
+FERRY_API ferry_status ferry_client_create(const char *address, const ferry_client_options *options,
+                                           ferry_client **out_client, ferry_error *error);
+
+// Gives the client up. It closes once its calls have ended, and futures stay valid. Accepts NULL.
+FERRY_API void ferry_client_destroy(ferry_client *client);
+
+// Fails unfinished calls with FERRY_CANCELLED, and later ones with FERRY_FAILED_PRECONDITION. May
+// be repeated.
+FERRY_API void ferry_client_close(ferry_client *client);
+
+// Waits for a connection, until `deadline_ns` or the connect timeout.
+FERRY_API ferry_status ferry_client_connect(ferry_client *client, int64_t deadline_ns,
+                                            ferry_error *error);
+
+// "shm", "unix" or "tcp" for the latest connection, and NULL before the first.
+FERRY_API const char *ferry_client_transport(ferry_client *client);
+
+// Makes a call and waits for it. On FERRY_OK the caller owns `*out_result`. On failure it owns
+// `*out_details`, which is what the method attached to its error, or NULL. Either pointer may be
+// NULL. An interrupt cancels the call.
+FERRY_API ferry_status ferry_client_call(ferry_client *client, const ferry_request *request,
+                                         ferry_value **out_result, ferry_value **out_details,
+                                         ferry_error *error);
+
+// Starts a call. Waits only for send credit, or for room in the queue of calls that wait for a
+// connection. The arguments may be changed once this returns. On FERRY_OK the caller owns
+// `*out_future`, which also reports a passed deadline or a missing server. Otherwise nothing was
+// sent.
+FERRY_API ferry_status ferry_client_submit(ferry_client *client, const ferry_request *request,
+                                           ferry_future **out_future, ferry_error *error);
+
+// Releasing a future does not cancel its call. Release accepts NULL.
+FERRY_API ferry_future *ferry_future_retain(ferry_future *future);
+FERRY_API void ferry_future_release(ferry_future *future);
+
+// FERRY_OK once the call has ended, however it ended. Running out of time here leaves it running.
+FERRY_API ferry_status ferry_future_wait(ferry_future *future, int64_t deadline_ns,
+                                         ferry_error *error);
+FERRY_API bool ferry_future_is_done(ferry_future *future);
+
+// How the call ended, with `out_result` and `out_details` as for `ferry_client_call`. Does not
+// wait: FERRY_FAILED_PRECONDITION if it has not ended.
+FERRY_API ferry_status ferry_future_result(ferry_future *future, ferry_value **out_result,
+                                           ferry_value **out_details, ferry_error *error);
+
+// Ends the call with FERRY_CANCELLED, and tells the server, which drops it unless it runs already.
+// Returns false if it had ended.
+FERRY_API bool ferry_future_cancel(ferry_future *future);
+
+// Runs `callback` once when the call ends, or now if it has. It runs under the library's lock (see
+// service.h), and not in a forked child. A future takes one: a second is FERRY_ALREADY_EXISTS.
+FERRY_API ferry_status ferry_future_on_done(ferry_future *future,
+                                            void (*callback)(void *context, ferry_future *future),
+                                            void *context, ferry_error *error);
+
+FERRY_END_DECLS
+
+#endif

@@ -1,0 +1,16 @@
+// All of libferry. Every function is safe from any thread unless its comment says otherwise.
+//
+// Options structs take designated initializers: a zero field means its default, and `reserved`
+// stays zero so that the struct can grow. A NULL options pointer means all defaults.
+#ifndef FERRY_FERRY_H
+#define FERRY_FERRY_H
+
+#include "ferry/batch.h"
+#include "ferry/client.h"
+#include "ferry/runtime.h"
+#include "ferry/server.h"
+#include "ferry/service.h"
+#include "ferry/status.h"
+#include "ferry/value.h"
+
+#endif

@@ -1,0 +1,97 @@
+// The server: named methods behind one address.
+#ifndef FERRY_SERVER_H
+#define FERRY_SERVER_H
+
+#include "ferry/batch.h"
+#include "ferry/service.h"
+
+FERRY_BEGIN_DECLS
+
+typedef struct ferry_server ferry_server;
+
+typedef struct ferry_server_options {
+    const char *token;           // What clients must prove. Default: $FERRY_TOKEN. "" is none.
+    bool insecure;               // Allows listening beyond loopback without a token.
+    uint64_t max_message_bytes;  // The largest call. Default: 4 GiB.
+    uint64_t max_buffered_bytes; // The budget for waiting calls and unread replies. Default: 2 GiB.
+    int64_t peer_timeout_ns;     // The silence that ends a client on another host. Default: 30 s.
+    uint64_t reserved[12];
+} ferry_server_options;
+
+typedef struct ferry_method_options {
+    size_t batch_size;     // For `ferry_server_bind`. Default: no batching.
+    ferry_collate collate; // For batches. Default: FERRY_COLLATE_STACK.
+    int64_t max_wait_ns;   // For `ferry_server_bind`; see `ferry_queue_get`. Default: 0.
+    size_t num_threads;    // For `ferry_server_bind`. Default: 1.
+    size_t max_pending;    // Waiting or parked calls before more are refused. Default: 65,536.
+    // The names of the positional parameters, ending in NULL. Keyword arguments that continue the
+    // positional ones are moved there. "" stands for a parameter that has no name.
+    const char *const *parameters;
+    // Whether other keyword arguments reach the method. By default they are refused.
+    bool keeps_keywords;
+    const char *doc; // Shown in the list of methods.
+    uint64_t reserved[12];
+} ferry_method_options;
+
+// Runs on one of its method's threads, and may block. On FERRY_OK the library takes over
+// `*out_result`, where NULL means that memory ran out. Otherwise the callers get `error`.
+typedef ferry_status (*ferry_handler_fn)(void *context, const ferry_value *args,
+                                         const ferry_value *kwargs, ferry_value **out_result,
+                                         ferry_error *error);
+
+// Runs under the library's lock, in each connection's order of arrival, and must not block. It
+// completes `call`, parks it, or retains it to complete it later.
+typedef void (*ferry_inline_fn)(void *context, ferry_call *call);
+
+// `address` is "host:port", "[::1]:port" or "unix:/path". Port 0 picks a free port.
+FERRY_API ferry_status ferry_server_create(const char *address, const ferry_server_options *options,
+                                           ferry_server **out_server, ferry_error *error);
+
+// Stops the server with no grace, and waits for running handlers. Not from a handler or a callback.
+// In a forked child it only frees the child's copy. Accepts NULL.
+FERRY_API void ferry_server_destroy(ferry_server *server);
+
+// Three ways to serve a name. Each is FERRY_ALREADY_EXISTS for a name that is taken, and
+// FERRY_FAILED_PRECONDITION after start. Names that begin with "ferry." are reserved.
+
+// Serves `name` from a queue and threads of its own.
+FERRY_API ferry_status ferry_server_bind(ferry_server *server, const char *name,
+                                         ferry_handler_fn handler, void *context,
+                                         const ferry_method_options *options, ferry_error *error);
+
+// Sends calls of `name` to `queue`, which the server retains and never closes.
+FERRY_API ferry_status ferry_server_bind_queue(ferry_server *server, const char *name,
+                                               ferry_queue *queue,
+                                               const ferry_method_options *options,
+                                               ferry_error *error);
+
+// Serves `name` on the thread that read the call.
+FERRY_API ferry_status ferry_server_bind_inline(ferry_server *server, const char *name,
+                                                ferry_inline_fn method, void *context,
+                                                const ferry_method_options *options,
+                                                ferry_error *error);
+
+// Starts to listen, and returns at once. It may be tried again after a failure, but a server that
+// has run does not start a second time.
+FERRY_API ferry_status ferry_server_start(ferry_server *server, ferry_error *error);
+
+// Frees the address, refuses new calls, releases partial batches, and gives accepted calls
+// `grace_ns` to finish; the rest fail with FERRY_UNAVAILABLE. An interrupt ends the grace. May be
+// repeated, and may come before start.
+FERRY_API void ferry_server_stop(ferry_server *server, int64_t grace_ns);
+
+// Waits until the server has stopped.
+FERRY_API ferry_status ferry_server_wait(ferry_server *server, int64_t deadline_ns,
+                                         ferry_error *error);
+
+// After start, an address that clients can dial and the port in use (0 for a Unix socket). Before,
+// what was given. The string lives as long as the server.
+FERRY_API const char *ferry_server_address(ferry_server *server);
+FERRY_API uint16_t ferry_server_port(ferry_server *server);
+
+// A new map with "connections" and "methods", as docs/calls.md lists it. NULL when memory runs out.
+FERRY_API ferry_value *ferry_server_stats(ferry_server *server);
+
+FERRY_END_DECLS
+
+#endif

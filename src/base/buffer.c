@@ -1,0 +1,128 @@
+#include "base/buffer.h"
+
+#include "base/loop.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define MIN_POOLED_BYTES (64 * FERRY_KIB)
+#define MIN_HUGE_BYTES (4 * FERRY_MIB)
+#define MAX_IDLE_BYTES (4 * FERRY_GIB)
+#define MAX_BUFFER_BYTES ((size_t)1 << 46)
+#define TRIM_PERIOD_NS FERRY_SECOND
+
+// Four sizes to each power of two.
+enum {
+    SIZE_CLASSES = 4 * 48
+};
+
+typedef struct pooled {
+    ferry_buffer buffer;
+    ferry_node node;
+    size_t capacity_bytes;
+    bool is_stale; // It was idle at the last trim too.
+} pooled;
+
+static struct {
+    ferry_list idle[SIZE_CLASSES]; // Warmest first.
+    size_t idle_bytes;
+    ferry_timer trim_timer;
+} pool;
+
+// Rounds `*size_bytes` up to its class, and returns the idle buffers of that class.
+static ferry_list *size_class(size_t *size_bytes) {
+    unsigned shift = 61 - (unsigned)__builtin_clzll(*size_bytes - 1);
+    size_t steps = ((*size_bytes - 1) >> shift) + 1;
+    *size_bytes = steps << shift;
+    return &pool.idle[4 * (size_t)shift + steps - 5];
+}
+
+// Advises on the whole pages inside a buffer.
+static void advise(const pooled *entry, int advice) {
+    size_t page_bytes = (size_t)getpagesize();
+    size_t skipped = -(uintptr_t)entry->buffer.data & (page_bytes - 1);
+    madvise(entry->buffer.data + skipped, (entry->capacity_bytes - skipped) & ~(page_bytes - 1),
+            advice);
+}
+
+int64_t ferry_buffer_next_trim_ns(void) {
+    return (ferry_now_ns() / TRIM_PERIOD_NS + 1) * TRIM_PERIOD_NS;
+}
+
+static void trim(ferry_timer *timer) {
+    for (size_t index = 0; index < SIZE_CLASSES; index++) {
+        ferry_node *next = pool.idle[index].first;
+        while (next) {
+            pooled *entry = FERRY_OWNER(next, pooled, node);
+            next = next->next;
+            if (entry->is_stale) {
+                ferry_node_unlink(&entry->node);
+                pool.idle_bytes -= entry->capacity_bytes;
+                // The allocator may keep what is freed, so give the pages back first.
+                advise(entry, MADV_DONTNEED);
+                free(entry);
+            } else {
+                entry->is_stale = true;
+            }
+        }
+    }
+    if (pool.idle_bytes > 0) {
+        ferry_timer_start(timer, ferry_buffer_next_trim_ns(), trim);
+    }
+}
+
+static bool keep_idle(pooled *entry) {
+    ferry_lock();
+    bool is_kept =
+        ferry_loop_is_running() && pool.idle_bytes + entry->capacity_bytes <= MAX_IDLE_BYTES;
+    if (is_kept) {
+        entry->is_stale = false;
+        ferry_list_prepend(size_class(&entry->capacity_bytes), &entry->node);
+        pool.idle_bytes += entry->capacity_bytes;
+        if (!ferry_timer_is_running(&pool.trim_timer)) {
+            ferry_timer_start(&pool.trim_timer, ferry_buffer_next_trim_ns(), trim);
+        }
+    }
+    ferry_unlock();
+    return is_kept;
+}
+
+static void destroy(ferry_buffer *buffer) {
+    pooled *entry = FERRY_OWNER(buffer, pooled, buffer);
+    if (entry->capacity_bytes < MIN_POOLED_BYTES || !keep_idle(entry)) {
+        free(entry);
+    }
+}
+
+static pooled *take_idle(ferry_list *idle) {
+    pooled *entry = NULL;
+    ferry_lock();
+    if (idle->first) {
+        entry = FERRY_OWNER(ferry_list_pop(idle), pooled, node);
+        pool.idle_bytes -= entry->capacity_bytes;
+    }
+    ferry_unlock();
+    return entry;
+}
+
+ferry_buffer *ferry_buffer_create(size_t size_bytes) {
+    if (size_bytes > MAX_BUFFER_BYTES) {
+        return NULL;
+    }
+    pooled *entry = size_bytes < MIN_POOLED_BYTES ? NULL : take_idle(size_class(&size_bytes));
+    if (!entry) {
+        entry = malloc(sizeof *entry + FERRY_BUFFER_ALIGNMENT + size_bytes);
+        if (!entry) {
+            return NULL;
+        }
+        uint8_t *data = (uint8_t *)(entry + 1);
+        *entry = (pooled){.buffer.data = data + (-(uintptr_t)data % FERRY_BUFFER_ALIGNMENT),
+                          .buffer.destroy = destroy,
+                          .capacity_bytes = size_bytes};
+        if (size_bytes >= MIN_HUGE_BYTES) {
+            advise(entry, MADV_HUGEPAGE);
+        }
+    }
+    atomic_init(&entry->buffer.references, 1);
+    return &entry->buffer;
+}

@@ -1,0 +1,37 @@
+// Counted memory for large things. These functions take the lock themselves when they need it.
+#ifndef FERRY_BASE_BUFFER_H
+#define FERRY_BASE_BUFFER_H
+
+#include "base/common.h"
+
+#include <stdatomic.h>
+
+#define FERRY_BUFFER_ALIGNMENT 64
+
+typedef struct ferry_buffer {
+    atomic_size_t references;
+    uint8_t *data;
+    bool is_shared; // Another process can write it.
+    void (*destroy)(struct ferry_buffer *buffer);
+} ferry_buffer;
+
+// Private memory, or NULL. A large buffer is reused while its pages are warm, since a copy into
+// fresh pages is about eight times slower. Fresh pages are committed only as they are written.
+ferry_buffer *ferry_buffer_create(size_t size_bytes);
+
+static inline ferry_buffer *ferry_buffer_retain(ferry_buffer *buffer) {
+    atomic_fetch_add_explicit(&buffer->references, 1, memory_order_relaxed);
+    return buffer;
+}
+
+// Accepts NULL.
+static inline void ferry_buffer_release(ferry_buffer *buffer) {
+    if (buffer && atomic_fetch_sub_explicit(&buffer->references, 1, memory_order_acq_rel) == 1) {
+        buffer->destroy(buffer);
+    }
+}
+
+// When pools next look for memory to give back. All use the same beat, to wake the process once.
+int64_t ferry_buffer_next_trim_ns(void);
+
+#endif

@@ -1,0 +1,28 @@
+#include "base/histogram.h"
+
+enum {
+    STEP_BITS = FERRY_HISTOGRAM_STEP_BITS,
+    STEPS = 1 << STEP_BITS
+};
+
+void ferry_histogram_add(ferry_histogram *histogram, uint64_t number) {
+    size_t shift = (size_t)(63 - __builtin_clzll(number | STEPS) - STEP_BITS);
+    size_t bucket = shift * STEPS + (number >> shift);
+    histogram->buckets[FERRY_MIN(bucket, FERRY_HISTOGRAM_BUCKETS - 1)]++;
+    histogram->least = histogram->count++ == 0 ? number : FERRY_MIN(histogram->least, number);
+    histogram->greatest = FERRY_MAX(histogram->greatest, number);
+    histogram->sum += (double)number;
+}
+
+uint64_t ferry_histogram_quantile(const ferry_histogram *histogram, double fraction) {
+    uint64_t seen = 0;
+    for (size_t bucket = 0; bucket < FERRY_HISTOGRAM_BUCKETS && histogram->count > 0; bucket++) {
+        seen += histogram->buckets[bucket];
+        if (seen > 0 && (double)seen >= fraction * (double)histogram->count) {
+            size_t shift = bucket < STEPS ? 0 : bucket / STEPS - 1;
+            uint64_t floor = (bucket - shift * STEPS) << shift;
+            return FERRY_MAX(floor, histogram->least);
+        }
+    }
+    return 0;
+}

@@ -1,0 +1,74 @@
+#include "base/system.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+int64_t ferry_now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * FERRY_SECOND + now.tv_nsec;
+}
+
+int64_t ferry_deadline_after(int64_t timeout_ns) {
+    if (timeout_ns == FERRY_FOREVER) {
+        return FERRY_FOREVER;
+    }
+    return ferry_time_add(ferry_now_ns(), FERRY_MAX(timeout_ns, 0));
+}
+
+static void futex_wait(atomic_uint *word, int flags, unsigned expected, unsigned bits,
+                       int64_t deadline_ns) {
+    struct timespec deadline = ferry_timespec(deadline_ns);
+    syscall(SYS_futex, word, FUTEX_WAIT_BITSET | flags, expected,
+            deadline_ns == FERRY_FOREVER ? NULL : &deadline, NULL, bits);
+}
+
+void ferry_futex_wait(atomic_uint *word, unsigned expected, int64_t deadline_ns) {
+    futex_wait(word, FUTEX_PRIVATE_FLAG, expected, FUTEX_BITSET_MATCH_ANY, deadline_ns);
+}
+
+void ferry_futex_wake_one(atomic_uint *word) {
+    syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+void ferry_futex_wait_shared(atomic_uint *word, unsigned expected, unsigned bits,
+                             int64_t deadline_ns) {
+    futex_wait(word, 0, expected, bits, deadline_ns);
+}
+
+void ferry_futex_wake_shared(atomic_uint *word, unsigned bits) {
+    syscall(SYS_futex, word, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, bits);
+}
+
+ferry_status ferry_thread_start(const char *name, void *(*run)(void *), void *context,
+                                pthread_t *out_thread, ferry_error *error) {
+    sigset_t all;
+    sigset_t previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    pthread_t thread;
+    int failure = pthread_create(&thread, NULL, run, context);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (failure) {
+        errno = failure == EAGAIN ? ENOMEM : failure;
+        return ferry_fail_errno(error, "cannot start a thread");
+    }
+    pthread_setname_np(thread, name);
+    if (out_thread) {
+        *out_thread = thread;
+    } else {
+        pthread_detach(thread);
+    }
+    return FERRY_OK;
+}
+
+void ferry_close(int *fd) {
+    if (*fd >= 0) {
+        close(*fd);
+        *fd = -1;
+    }
+}
