@@ -1,0 +1,92 @@
+# Every target does its own set-up, in .venv and build/.
+#
+#   make demo      16 actors train a CartPole policy through one batched server
+#   make setup     the editable Python package, and the C library with its tests and examples
+#   make test      the C and Python tests
+#   make bench     speed and memory, beside other RPC libraries
+#   make lint      clang-format, clang-tidy, ruff and mypy
+#   make sanitize  the C tests under ASan with UBSan, and under TSan
+#   make format    rewrites the sources in the house format
+#   make clean     removes what these made
+
+PYTHON ?= python3
+WERROR ?= OFF
+JOBS ?= $(shell nproc)
+
+BIN := $(CURDIR)/.venv/bin
+PIP := .venv/bin/python -m pip install --quiet --disable-pip-version-check
+CTEST := .venv/bin/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
+C_FILES := $(shell find include src python/ext tests examples bench -name '*.[ch]')
+PACKAGE_FILES := pyproject.toml CMakeLists.txt python/ext/CMakeLists.txt \
+                 $(filter include/% src/% python/%,$(C_FILES))
+
+CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-level=WARNING \
+             -DCMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR) -S . -B
+TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
+
+.PHONY: demo setup test bench lint sanitize format clean cmocka
+.NOTPARALLEL:
+
+demo: .venv/has-extra-demo
+	.venv/bin/python examples/cartpole.py
+
+setup: cmocka .venv/has-torch .venv/has-extra-test
+	$(CONFIGURE) build/c $(TESTED)
+	.venv/bin/cmake --build build/c
+
+test: setup
+	$(CTEST) build/c
+	.venv/bin/python -m pytest tests/python
+
+bench: .venv/has-torch .venv/has-extra-bench
+	$(CONFIGURE) build/bench -DCMAKE_BUILD_TYPE=Release -DFERRY_BENCH=ON
+	.venv/bin/cmake --build build/bench
+	.venv/bin/python -m bench
+
+# The build in build/lint has every C file in it, and so tells clang-tidy how each is compiled.
+lint: cmocka .venv/has-torch .venv/has-extra-test .venv/has-linters
+	@.venv/bin/clang-format --dry-run --Werror $(C_FILES)
+	$(CONFIGURE) build/lint -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON -DFERRY_BENCH=ON \
+	    -DFERRY_PYTHON=ON -DCMAKE_BUILD_TYPE=Debug -DPython_EXECUTABLE="$(BIN)/python"
+	.venv/bin/cmake --build build/lint
+	@echo $(filter %.c,$(C_FILES)) | xargs -n 4 -P $(JOBS) .venv/bin/clang-tidy --quiet -p build/lint
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy python/tensorferry
+
+sanitize: cmocka .venv/has-tools
+	$(CONFIGURE) build/asan $(TESTED) -DFERRY_SANITIZE=address,undefined
+	.venv/bin/cmake --build build/asan
+	$(CTEST) build/asan
+	$(CONFIGURE) build/tsan $(TESTED) -DFERRY_SANITIZE=thread
+	.venv/bin/cmake --build build/tsan
+	$(CTEST) build/tsan
+
+format: .venv/has-linters
+	@.venv/bin/clang-format -i $(C_FILES)
+	.venv/bin/ruff format
+
+clean:
+	rm -rf .venv build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+cmocka:
+	@PYTHON="$(PYTHON)" scripts/system-packages cmocka
+
+.venv/has-tools:
+	@PYTHON="$(PYTHON)" scripts/system-packages
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	$(PIP) cmake ninja
+	@touch $@
+
+.venv/has-torch: | .venv/has-tools
+	$(PIP) torch==2.13.0
+	@touch $@
+
+# Pinned, because each release formats and warns a little differently.
+.venv/has-linters: Makefile | .venv/has-tools
+	$(PIP) clang-format==23.1.5 clang-tidy==23.1.7 ruff==0.17.8 mypy==2.5.0
+	@touch $@
+
+.venv/has-extra-%: $(PACKAGE_FILES) | .venv/has-tools
+	PATH="$(BIN):$$PATH" $(PIP) --editable ".[$*]"
+	@touch $@
