@@ -1,0 +1,67 @@
+"""What client processes run. Each answers once when it is ready, and then once for each order."""
+
+import itertools
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+
+from bench.child import answer, orders
+from bench.links import Link
+from bench.work import Work
+
+DISTINCT_REQUESTS = 32
+
+
+def time_calls(link: Link[Any], work: Work, address: str, block: int) -> None:
+    """For each order of some seconds, calls for that long and answers the median time of a call.
+
+    The clock is read around `block` calls, so that its own cost does not weigh on a fast link. The
+    last reply of each block is checked off the clock. `c/echo.c` does the same.
+    """
+    call = link.connect(work, address)
+    requests = [link.convert(request) for request in work.requests(2 * block)]
+    blocks = itertools.cycle((requests[:block], requests[block:]))
+    answer("ready")
+    for seconds in orders():
+        times: list[float] = []
+        end = time.perf_counter() + seconds
+        while not times or time.perf_counter() < end:
+            requests = next(blocks)
+            start = time.perf_counter()
+            for request in requests:
+                reply = call(request)
+            times.append((time.perf_counter() - start) / block)
+            work.check(request, reply)
+        answer(statistics.median(times))
+
+
+def count_calls(link: Link[Any], work: Work, address: str, seed: int) -> None:
+    """For each order of two clock readings, calls from now on and counts the replies between them.
+
+    Afterwards it checks the latest reply to each of its requests.
+    """
+    call = link.connect(work, address)
+    requests = work.requests(DISTINCT_REQUESTS, seed)
+    converted = [link.convert(request) for request in requests]
+    work.check(requests[0], call(converted[0]))
+    answer("ready")
+    for start, end in orders():
+        count = 0
+        replies = {}
+        for index, request in itertools.cycle(enumerate(converted)):
+            replies[index] = call(request)
+            now = time.monotonic()
+            if now >= end:
+                break
+            count += now >= start
+        work.check(np.stack(requests[: len(replies)]), np.stack(list(replies.values())))
+        answer(count)
+
+
+def burn() -> None:
+    """Keeps a core busy."""
+    answer("ready")
+    while True:
+        pass

@@ -1,0 +1,20 @@
+"""Every row, by the name that the command line knows. A row's docstring states its method."""
+
+from collections.abc import Callable
+
+from bench.results import Figure, Run
+from bench.rows import calls, resources
+
+ROWS: dict[str, Callable[[Run], list[Figure]]] = {
+    "small": calls.small,
+    "small-c": calls.small_c,
+    "small-tcp": calls.small_tcp,
+    "large": calls.large,
+    "large-tcp": calls.large_tcp,
+    "nest": calls.nest,
+    "mlp16": calls.mlp16,
+    "mlp64": calls.mlp64,
+    "busy": calls.busy,
+    "idle": resources.idle,
+    "soak": resources.soak,
+}

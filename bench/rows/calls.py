@@ -1,0 +1,124 @@
+"""The speed of calls."""
+
+from bench.links.grpcio import Grpc
+from bench.links.ours import Ferry
+from bench.links.pyzmq import Zmq
+from bench.links.stdlib import BareTcp, Pickle
+from bench.links.torch_rpc import TorchRpc
+from bench.race import CALLS_A_SECOND, MICROSECONDS, Peer, bandwidth, race
+from bench.results import Figure, Run
+from bench.sides import c_round_trip, crowd, round_trip
+from bench.work import Mlp, Nest, Vector
+
+SMALL = Vector(16)
+SMALL_BLOCK = 32
+LARGE = Vector(16 << 20)
+LARGE_UNIT = bandwidth(2 * LARGE.size_bytes)
+
+
+def small(run: Run) -> list[Figure]:
+    """One Python client echoes a float32[16] off a Python server on the same host. Every side
+    reads the clock once for 32 calls, and a round's figure is the median of those blocks."""
+    return race(
+        run,
+        "16 floats, same host",
+        MICROSECONDS,
+        round_trip(Ferry(), SMALL, SMALL_BLOCK),
+        Peer("pyzmq, ipc", round_trip(Zmq(), SMALL, SMALL_BLOCK), target=20),
+        Peer("torch RPC", round_trip(TorchRpc(), SMALL, SMALL_BLOCK), target=100),
+    )
+
+
+def small_c(run: Run) -> list[Figure]:
+    """As `small`, from C to an ordinary bound handler in C, building and releasing the values in
+    each call. The peer writes and reads 64 bytes on a blocking Unix socket."""
+    return race(
+        run,
+        "16 floats, C to C",
+        MICROSECONDS,
+        c_round_trip(run, "ferry", SMALL, SMALL_BLOCK),
+        Peer("Unix socket in C", c_round_trip(run, "unix", SMALL, SMALL_BLOCK), target=15),
+    )
+
+
+def small_tcp(run: Run) -> list[Figure]:
+    """As `small`, over loopback TCP with shared memory off. The bare socket blocks, has
+    TCP_NODELAY and no framing, and reads into a reused buffer."""
+    return race(
+        run,
+        "16 floats, TCP",
+        MICROSECONDS,
+        round_trip(Ferry(tcp=True), SMALL, SMALL_BLOCK),
+        Peer("pyzmq, TCP", round_trip(Zmq(tcp=True), SMALL, SMALL_BLOCK), target=3),
+        Peer("bare socket", round_trip(BareTcp(), SMALL, SMALL_BLOCK), target=1 / 1.25),
+    )
+
+
+def large(run: Run) -> list[Figure]:
+    """Python echoes a 64 MiB array on the same host, and the bytes of both directions count. The
+    peer is two memcpy calls in C between warm buffers; each reply is checked off the clock."""
+    return race(
+        run,
+        "64 MiB echo, same host",
+        LARGE_UNIT,
+        round_trip(Ferry(), LARGE, block=1),
+        Peer("warm memcpy", c_round_trip(run, "memcpy", LARGE, block=1), target=0.8),
+    )
+
+
+def large_tcp(run: Run) -> list[Figure]:
+    """As `large`, over loopback TCP with shared memory off. The peer is a C server that reads the
+    whole message into a warm buffer and then writes it back."""
+    return race(
+        run,
+        "64 MiB echo, TCP",
+        LARGE_UNIT,
+        round_trip(Ferry(tcp=True), LARGE, block=1),
+        Peer("bare socket in C", c_round_trip(run, "tcp", LARGE, block=1), target=0.8),
+    )
+
+
+def nest(run: Run) -> list[Figure]:
+    """Python echoes a dict of 100 dicts of 10 float32[16] arrays, which both ends rebuild. The
+    peer is pickle protocol 5 over `multiprocessing.connection`."""
+    work = Nest(groups=100, leaves=10)
+    return race(
+        run,
+        "1,000 small tensors",
+        MICROSECONDS,
+        round_trip(Ferry(), work, block=4),
+        Peer("pickle", round_trip(Pickle(), work, block=4), target=5),
+    )
+
+
+def batched_mlp(run: Run, clients: int) -> list[Figure]:
+    return race(
+        run,
+        f"{clients} clients, batched MLP",
+        CALLS_A_SECOND,
+        crowd(Ferry(), Mlp(), clients),
+        Peer("pyzmq ROUTER", crowd(Zmq(), Mlp(), clients), target=4),
+        Peer("grpcio", crowd(Grpc(), Mlp(), clients), target=20),
+    )
+
+
+def mlp16(run: Run) -> list[Figure]:
+    """16 processes each keep one float32[128] in flight to a 128-256-256-8 NumPy MLP on one BLAS
+    thread. Every server batches what waits, up to 64, and replies count in one common window."""
+    return batched_mlp(run, 16)
+
+
+def mlp64(run: Run) -> list[Figure]:
+    """As `mlp16`, with 64 client processes."""
+    return batched_mlp(run, 64)
+
+
+def busy(run: Run) -> list[Figure]:
+    """As `mlp16`, beside two processes that spin at the same priority."""
+    return race(
+        run,
+        "16 clients, 2 busy processes",
+        CALLS_A_SECOND,
+        crowd(Ferry(), Mlp(), clients=16, busy=2),
+        Peer("pyzmq ROUTER", crowd(Zmq(), Mlp(), clients=16, busy=2), target=2.5),
+    )

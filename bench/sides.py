@@ -1,0 +1,71 @@
+"""Ways to set a side up: a server and its clients, each in a process of its own."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from bench import loads
+from bench.links import Link
+from bench.processes import BenchError, Team, ask_all
+from bench.results import Run
+from bench.work import Vector, Work
+
+# Works for about the given seconds, and returns the seconds that one call took.
+Sample = Callable[[float], float]
+# Starts a side's processes in a team, and returns once they are ready.
+Side = Callable[[Team], Sample]
+
+# How long a crowd runs before its calls count, so that every client has started.
+RAMP_SECONDS = 0.1
+
+
+def round_trip(link: Link[Any], work: Work, block: int) -> Side:
+    """One client that waits for each reply. `block` calls share a reading of the clock."""
+
+    def start(team: Team) -> Sample:
+        address = team.spawn(link.serve, work, team.directory).receive()
+        client = team.spawn(loads.time_calls, link, work, address, block)
+        client.receive()
+        return client.ask
+
+    return start
+
+
+def c_round_trip(run: Run, link: str, work: Vector, block: int) -> Side:
+    """Like `round_trip`, between two C programs. `link` names an entry in `c/echo.c`."""
+
+    def start(team: Team) -> Sample:
+        program = run.build / "bench/c/ferry_bench_echo"
+        if not program.exists():
+            raise BenchError(
+                f"{program} is missing: run "
+                f"`cmake -B {run.build} -DFERRY_BENCH=ON && cmake --build {run.build}`"
+            )
+        common = [str(program), link, str(work.size_bytes)]
+        address = team.execute("the C server", [*common, "serve", str(team.directory)]).receive()
+        client = team.execute("the C client", [*common, "call", address, str(block)])
+        client.receive()
+        return client.ask
+
+    return start
+
+
+def crowd(link: Link[Any], work: Work, clients: int, busy: int = 0) -> Side:
+    """Many clients with one call in flight each, beside `busy` processes that only burn CPU."""
+
+    def start(team: Team) -> Sample:
+        address = team.spawn(link.serve, work, team.directory).receive()
+        callers = [team.spawn(loads.count_calls, link, work, address, n) for n in range(clients)]
+        for caller in callers:
+            caller.receive()
+        for _ in range(busy):
+            team.spawn(loads.burn).receive()
+
+        def sample(seconds: float) -> float:
+            begin = time.monotonic() + RAMP_SECONDS
+            calls: int = sum(ask_all(callers, (begin, begin + seconds)))
+            return seconds / calls if calls else float("inf")
+
+        return sample
+
+    return start
