@@ -1,0 +1,45 @@
+find_path(CMOCKA_INCLUDE_DIR cmocka.h REQUIRED)
+find_library(CMOCKA_LIBRARY cmocka REQUIRED)
+
+add_library(ferry_test_support STATIC support.c random.c rig.c)
+target_include_directories(ferry_test_support SYSTEM PUBLIC ${CMOCKA_INCLUDE_DIR})
+target_link_libraries(ferry_test_support PUBLIC ferry::ferry ${CMOCKA_LIBRARY})
+
+# Builds test_<name>.c, and runs it once or else once for each of LINKS. An INTERNAL test sees the
+# private headers, and so needs the static library.
+function(ferry_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg INTERNAL "" LINKS)
+  if(arg_INTERNAL AND BUILD_SHARED_LIBS)
+    return()
+  endif()
+  add_executable(test_${name} test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE ferry_test_support)
+  if(arg_INTERNAL)
+    target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  endif()
+  if(NOT arg_LINKS)
+    add_test(NAME ${name} COMMAND test_${name})
+  endif()
+  foreach(link ${arg_LINKS})
+    add_test(NAME ${name}.${link} COMMAND test_${name} ${link})
+  endforeach()
+endfunction()
+
+set(every_link shm unix tcp4 tcp6)
+
+ferry_add_test(values)
+ferry_add_test(calls LINKS ${every_link})
+ferry_add_test(futures LINKS ${every_link})
+ferry_add_test(lifecycle LINKS ${every_link})
+ferry_add_test(limits LINKS ${every_link})
+ferry_add_test(collate LINKS shm tcp4)
+ferry_add_test(queue LINKS shm tcp4)
+ferry_add_test(service LINKS shm tcp4)
+ferry_add_test(fork LINKS shm unix tcp4)
+ferry_add_test(containers INTERNAL)
+
+get_property(tests DIRECTORY PROPERTY TESTS)
+set_tests_properties(${tests} PROPERTIES
+  TIMEOUT 180
+  SKIP_RETURN_CODE 77
+  ENVIRONMENT "TSAN_OPTIONS=halt_on_error=1;UBSAN_OPTIONS=print_stacktrace=1")
