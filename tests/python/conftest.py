@@ -1,0 +1,54 @@
+import os
+import socket
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("support")
+
+from support import LINKS, Rig  # noqa: E402 (must follow the registration)
+
+# Child processes inherit these.
+os.environ.pop("FERRY_TOKEN", None)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", params=LINKS)
+def link(request):
+    if request.param == "tcp6":
+        try:
+            socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+        except OSError:
+            pytest.skip("this host has no IPv6 loopback")
+    return request.param
+
+
+@pytest.fixture
+def rig(link):
+    """Runs the test once for each link."""
+    with Rig(link) as rig:
+        yield rig
+
+
+@pytest.fixture
+def local():
+    """A rig for behaviour that the link has no part in."""
+    with Rig("shm") as rig:
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def echo_client(link):
+    """A client for each link that a module's tests share. Its server has only "echo"."""
+    with Rig(link) as rig:
+        yield rig.start(rig.server())

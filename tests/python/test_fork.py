@@ -1,0 +1,171 @@
+"""Programs that fork while they hold servers, clients and results."""
+
+import multiprocessing
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from support import PATIENCE, Rig, assert_same, echo, eventually, isolated, results
+
+import tensorferry as ferry
+
+FORK = multiprocessing.get_context("fork")
+
+
+def forked(function, *args):
+    process = FORK.Process(target=function, args=args, daemon=True)
+    process.start()
+    return process
+
+
+def join(*processes):
+    for process in processes:
+        process.join(PATIENCE)
+        assert process.exitcode == 0
+
+
+@isolated
+def test_clients_forked_after_start_work_and_leave_the_server_running(rig):
+    server, client = rig.serve(lambda x: -x, 8, collate="concat")
+
+    def act(index):
+        own = rig.connect(server.address)
+        for call in range(100):
+            rows = np.arange(1 + call % 20) + 1000 * index
+            assert_same(own.f(rows), -rows)
+
+    join(*[forked(act, index) for index in range(8)])
+    assert client.echo(1) == rig.connect(server.address).echo(1) == 1
+    eventually(lambda: server.stats()["connections"] == 2)
+
+
+@isolated
+def test_inherited_client_reconnects_and_the_parent_keeps_its_calls(rig):
+    gate = rig.gate()
+    server, client = rig.serve(gate)
+    held = client.f.submit("parent")
+    gate.wait_for_entry()
+
+    def use():
+        assert isinstance(held.exception(PATIENCE), ferry.Error)
+        assert_same(client.echo(np.arange(50_000)), np.arange(50_000))
+        assert client.transport == rig.transport
+        assert client.stats()["connections"] == 2
+        called = threading.Event()
+        client.echo.submit(1).add_done_callback(lambda _: called.set())
+        assert called.wait(PATIENCE)
+        client.close()
+
+    held.add_done_callback(echo)  # So that the child inherits callbacks that were in use.
+    join(forked(use))
+    gate.open()
+    assert held.result(PATIENCE) == "parent"
+    assert gate.seen == ["parent"]
+
+
+@isolated
+def test_child_that_stops_or_exits_leaves_the_parents_server_alone(rig):
+    server, client = rig.serve()
+    for ending in (server.stop, lambda: server.__exit__(None, None, None), lambda: None):
+        pid = os.fork()
+        if pid == 0:
+            ending()
+            sys.exit(0)  # Unlike multiprocessing's exit, this runs atexit and finalizers.
+        assert os.waitpid(pid, 0)[1] == 0
+        assert client.f(1) == rig.connect(server.address).f(1) == 1
+
+
+@isolated
+def test_child_holds_neither_the_address_nor_the_connections(rig):
+    server, client = rig.serve()
+    started, finish = FORK.Event(), FORK.Event()
+    child = forked(lambda: (started.set(), finish.wait(PATIENCE)))
+    assert started.wait(PATIENCE)
+    client.close()
+    eventually(lambda: server.stats()["connections"] == 0)
+    server.stop()
+    assert rig.start(rig.server(server.address)).echo(1) == 1
+    finish.set()
+    join(child)
+
+
+@isolated
+def test_child_may_serve_and_fork_again(rig):
+    rig.serve()
+
+    def serve():
+        with Rig(rig.link) as own:
+            _, client = own.serve()
+            assert client.f(1) == 1
+            pid = os.fork()
+            if pid == 0:
+                os._exit(client.f(7))
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+
+    join(forked(serve))
+
+
+@isolated
+def test_kept_tensors_are_private_after_a_fork(rig):
+    kept = []
+    _, client = rig.serve(lambda tensor: kept.append(tensor) or tensor)
+    for size in (10, 10_000, 1_000_000):
+        kept.append(client.f(np.ones(size)))
+    parent_wrote = FORK.Event()
+
+    def check_and_write():
+        assert parent_wrote.wait(PATIENCE)
+        for tensor in kept:
+            assert (tensor == 1).all()
+            tensor[:] = 3
+        kept.clear()
+        client.echo(np.zeros(10_000))
+
+    child = forked(check_and_write)
+    for tensor in kept:
+        tensor[:] = 2
+    parent_wrote.set()
+    join(child)
+    results([client.echo.submit(np.zeros(size)) for size in (10_000, 1_000_000) * 3])
+    assert all((tensor == 2).all() for tensor in kept)
+
+
+@isolated
+def test_childs_tensor_survives_the_parent_reusing_its_memory(rig):
+    _, client = rig.serve()
+    kept = [client.f(np.ones(10_000))]
+    reused = FORK.Event()
+
+    def check():
+        assert reused.wait(PATIENCE)
+        assert (kept[0] == 1).all()
+
+    child = forked(check)
+    kept.clear()
+    for _ in range(20):
+        client.f(np.zeros(10_000))
+    reused.set()
+    join(child)
+
+
+@isolated
+def test_fork_is_safe_while_other_threads_call(rig):
+    _, client = rig.serve(echo, 4)
+    finish = threading.Event()
+
+    def call_until_finished(tag):
+        while not finish.is_set():
+            assert_same(client.f(np.full(5000, tag)), np.full(5000, tag))
+
+    with ThreadPoolExecutor(2) as pool:
+        callers = [pool.submit(call_until_finished, tag) for tag in range(2)]
+        try:
+            for _ in range(15):
+                if (pid := os.fork()) == 0:
+                    os._exit(int(client.f(7)))
+                assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+        finally:
+            finish.set()
+        results(callers)
