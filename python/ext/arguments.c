@@ -1,0 +1,110 @@
+// Checks of the arguments that users give: times, counts and names.
+#include "binding.h"
+
+#include <math.h>
+
+// About 127 years. Anything longer means for ever, and anything shorter can be added to the clock.
+#define MAX_SECONDS 4e9
+
+bool parse_duration(PyObject *seconds, const char *name, int64_t *out_ns) {
+    double number = PyFloat_AsDouble(seconds);
+    if (number == -1.0 && PyErr_Occurred()) {
+        if (PyErr_ExceptionMatches(PyExc_TypeError)) {
+            PyErr_Format(PyExc_TypeError, "%s must be a number of seconds, not %s", name,
+                         Py_TYPE(seconds)->tp_name);
+        }
+        return false;
+    }
+    if (isnan(number) || number < 0) {
+        raise_status(FERRY_INVALID_ARGUMENT, "%s must be 0 or more seconds, not %R", name, seconds);
+        return false;
+    }
+    *out_ns = number > MAX_SECONDS ? FERRY_FOREVER : (int64_t)(number * (double)FERRY_SECOND);
+    return true;
+}
+
+bool parse_peer_timeout(PyObject *seconds, int64_t *out_ns) {
+    if (!parse_duration(seconds, "peer_timeout", out_ns)) {
+        return false;
+    }
+    if (*out_ns == 0) {
+        raise_status(FERRY_INVALID_ARGUMENT, "peer_timeout must be above 0; math.inf turns it off");
+    }
+    return *out_ns > 0;
+}
+
+bool parse_deadline(PyObject *timeout, int64_t default_ns, int64_t *out_deadline_ns) {
+    int64_t timeout_ns = default_ns;
+    if (timeout && timeout != Py_None && !parse_duration(timeout, "timeout", &timeout_ns)) {
+        return false;
+    }
+    *out_deadline_ns =
+        timeout_ns == FERRY_FOREVER ? FERRY_FOREVER : ferry_deadline_after(timeout_ns);
+    return true;
+}
+
+bool parse_count(PyObject *number, const char *name, size_t *out_count) {
+    if (PyBool_Check(number) || !PyIndex_Check(number)) {
+        PyErr_Format(PyExc_TypeError, "%s must be an int, not %s", name, Py_TYPE(number)->tp_name);
+        return false;
+    }
+    Py_ssize_t count = PyNumber_AsSsize_t(number, NULL);
+    if (count == -1 && PyErr_Occurred()) {
+        return false;
+    }
+    if (count < 1) {
+        raise_status(FERRY_INVALID_ARGUMENT, "%s must be at least 1, not %R", name, number);
+        return false;
+    }
+    *out_count = (size_t)count;
+    return true;
+}
+
+bool parse_text(PyObject *text, const char *name, const char **out_text) {
+    if (!PyUnicode_Check(text)) {
+        PyErr_Format(PyExc_TypeError, "%s must be a str, not %s", name, Py_TYPE(text)->tp_name);
+        return false;
+    }
+    Py_ssize_t size_bytes = 0;
+    *out_text = PyUnicode_AsUTF8AndSize(text, &size_bytes);
+    if (!*out_text) {
+        return false;
+    }
+    if (strlen(*out_text) != (size_t)size_bytes) {
+        raise_status(FERRY_INVALID_ARGUMENT, "%s must not contain a zero byte", name);
+        return false;
+    }
+    return true;
+}
+
+bool parse_optional_text(PyObject *text, const char *name, const char **out_text) {
+    *out_text = NULL;
+    return text == Py_None || parse_text(text, name, out_text);
+}
+
+bool parse_parameters(const parameter_list *parameters, PyObject *const *args, Py_ssize_t count,
+                      PyObject *keywords, PyObject **out_values) {
+    if (count > parameters->positional_count) {
+        PyErr_Format(PyExc_TypeError, "%s() takes at most %zd positional arguments (%zd given)",
+                     parameters->function, parameters->positional_count, count);
+        return false;
+    }
+    for (Py_ssize_t index = 0; index < count; index++) {
+        out_values[index] = args[index];
+    }
+    for (Py_ssize_t index = 0; keywords && index < PyTuple_GET_SIZE(keywords); index++) {
+        PyObject *keyword = PyTuple_GET_ITEM(keywords, index);
+        Py_ssize_t slot = count;
+        while (parameters->names[slot] &&
+               PyUnicode_CompareWithASCIIString(keyword, parameters->names[slot]) != 0) {
+            slot++;
+        }
+        if (!parameters->names[slot]) {
+            PyErr_Format(PyExc_TypeError, "%s() got an unexpected or repeated argument %R",
+                         parameters->function, keyword);
+            return false;
+        }
+        out_values[slot] = args[count + index];
+    }
+    return true;
+}

@@ -1,0 +1,26 @@
+// NumPy's C API, and its dtypes as the library's.
+#ifndef ARRAYS_H
+#define ARRAYS_H
+
+#include "binding.h"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL tensorferry_numpy_api
+#ifndef ARRAYS_DEFINE_API
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+_Static_assert(sizeof(npy_intp) == sizeof(int64_t), "shapes pass between the two unconverted");
+
+// Loads NumPy. Needs `hooks.bfloat16`.
+bool arrays_init(void);
+
+// A new reference to the dtype in the machine's byte order.
+PyArray_Descr *dtype_to_numpy(ferry_dtype dtype);
+
+// FERRY_DTYPE_COUNT, with no exception, for a dtype that cannot be sent.
+ferry_dtype dtype_from_numpy(const PyArray_Descr *descriptor);
+
+#endif

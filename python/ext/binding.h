@@ -1,0 +1,101 @@
+// What every file of the binding needs.
+//
+// Functions here need the GIL unless they say otherwise, and report failure as CPython does: NULL
+// or false, with an exception set. A thread may take the library's lock while it holds the GIL, and
+// never the other way round.
+#ifndef BINDING_H
+#define BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "ferry/ferry.h"
+
+// What the Python layer does for this one. `_hooks.py` fills them in, and `_native.pyi` types them.
+#define HOOKS(X)                                                                                   \
+    X(adapt)                                                                                       \
+    X(bfloat16)                                                                                    \
+    X(call_async)                                                                                  \
+    X(describe_failure)                                                                            \
+    X(describe_method)                                                                             \
+    X(future_type)                                                                                 \
+    X(make_error)                                                                                  \
+    X(start_courier)
+
+typedef struct binding_hooks {
+#define HOOK_FIELD(name) PyObject *name;
+    HOOKS(HOOK_FIELD)
+#undef HOOK_FIELD
+} binding_hooks;
+
+extern binding_hooks hooks;
+
+// For a PyMethodDef whose function has another signature than PyCFunction.
+#define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+// Runs a statement that may block. A signal handler can raise meanwhile, so `check_status` follows.
+#define WITHOUT_GIL(statement)                                                                     \
+    do {                                                                                           \
+        PyThreadState *saved_thread = PyEval_SaveThread();                                         \
+        statement;                                                                                 \
+        PyEval_RestoreThread(saved_thread);                                                        \
+    } while (0)
+
+// errors.c
+
+// The exception for `error`, not raised. `details` may be NULL.
+PyObject *error_to_exception(const ferry_error *error, const ferry_value *details);
+
+// Both return NULL. The format is that of PyUnicode_FromFormat.
+PyObject *raise_error(const ferry_error *error, const ferry_value *details);
+PyObject *raise_status(ferry_status code, const char *format, ...);
+
+// Whether a call of the library succeeded. What a signal handler raised during it comes first.
+static inline bool check_status(ferry_status status, const ferry_error *error) {
+    if (PyErr_Occurred()) {
+        return false;
+    }
+    if (status != FERRY_OK) {
+        raise_error(error, NULL);
+    }
+    return status == FERRY_OK;
+}
+
+// Clears the current exception and returns it, with its traceback.
+PyObject *take_exception(void);
+
+// Undoes `take_exception`, and takes over the reference.
+void restore_exception(PyObject *exception);
+
+// arguments.c. In each, `name` is what the user calls the argument.
+
+// Seconds, from 0 to infinity.
+bool parse_duration(PyObject *seconds, const char *name, int64_t *out_ns);
+
+// The same, but above 0.
+bool parse_peer_timeout(PyObject *seconds, int64_t *out_ns);
+
+// The deadline for `timeout`. With NULL or None, that for `default_ns`.
+bool parse_deadline(PyObject *timeout, int64_t default_ns, int64_t *out_deadline_ns);
+
+// An int of at least 1.
+bool parse_count(PyObject *number, const char *name, size_t *out_count);
+
+// A str with no zero byte. `*out_text` lives as long as `text`.
+bool parse_text(PyObject *text, const char *name, const char **out_text);
+
+// The same, but None gives NULL.
+bool parse_optional_text(PyObject *text, const char *name, const char **out_text);
+
+// The parameters of a METH_FASTCALL method, all of them optional.
+typedef struct parameter_list {
+    const char *function;
+    Py_ssize_t positional_count; // How many may come by position.
+    const char *names[3];        // Ends in NULL.
+} parameter_list;
+
+// Puts a borrowed reference in `out_values` for each parameter that was given.
+bool parse_parameters(const parameter_list *parameters, PyObject *const *args, Py_ssize_t count,
+                      PyObject *keywords, PyObject **out_values);
+
+#endif

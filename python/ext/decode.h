@@ -1,0 +1,13 @@
+// Values as Python objects.
+#ifndef DECODE_H
+#define DECODE_H
+
+#include "binding.h"
+
+// The base of an array that views a tensor.
+extern PyTypeObject memory_type;
+
+// `converter` is None for NumPy arrays, or else a `Converter` of `_tensors.py`.
+PyObject *decode_value(const ferry_value *value, PyObject *converter);
+
+#endif

@@ -1,0 +1,58 @@
+// Python objects as values.
+#ifndef ENCODE_H
+#define ENCODE_H
+
+#include "binding.h"
+
+// The order is that of `LIBRARIES` in `_tensors.py`.
+typedef enum tensor_library {
+    LIBRARY_NUMPY,
+    LIBRARY_TORCH,
+    LIBRARY_JAX,
+    LIBRARY_COUNT
+} tensor_library;
+
+// The state of one message. Start it zeroed. Its values borrow memory that it keeps alive, so
+// release them before `encoder_clear`.
+typedef struct encoder {
+    PyObject *owners;       // A list of what large tensors point into, or NULL.
+    size_t size_bytes;      // Of tensors, strings and bytes.
+    size_t object_count;    // Of the items of containers.
+    bool has_tensor;        // Whether `library` is settled.
+    tensor_library library; // Of the first tensor.
+    // While a refusal unwinds: why, whether a limit or a type is at fault, and the path so far.
+    PyObject *refusal;
+    bool is_over_limit;
+    PyObject *path;
+} encoder;
+
+void encoder_clear(encoder *state);
+
+// A tuple of positional arguments.
+ferry_value *encode_args(encoder *state, PyObject *const *args, Py_ssize_t count);
+
+// A map of keyword arguments, leaving out the one at `skipped` (-1 for none). `names` is a tuple.
+ferry_value *encode_kwargs(encoder *state, PyObject *names, PyObject *const *values,
+                           Py_ssize_t skipped);
+
+ferry_value *encode_result(encoder *state, PyObject *result);
+
+// For the encoders of leaves. These fail with an exception, or with a refusal that the functions
+// above turn into one.
+
+// Both return NULL. The first becomes a TypeError, the second an InvalidArgument.
+ferry_value *refuse_type(encoder *state, const char *format, ...);
+ferry_value *refuse_limit(encoder *state, const char *format, ...);
+
+// Passes a constructor's result on, raising MemoryError for NULL.
+static inline ferry_value *check_created(ferry_value *value) {
+    if (!value) {
+        PyErr_NoMemory();
+    }
+    return value;
+}
+
+ferry_value *encode_array(encoder *state, PyObject *array, tensor_library library);
+ferry_value *encode_dlpack(encoder *state, PyObject *capsule, tensor_library library);
+
+#endif

@@ -1,0 +1,177 @@
+#include "listener.h"
+#include "decode.h"
+#include "mailbox.h"
+#include "queue.h"
+
+typedef struct listener_object {
+    PyObject_HEAD
+    ferry_server *server;
+} listener_object;
+
+static bool listener_open(listener_object *self, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {
+        "address",      "token", "insecure", "max_message_bytes", "max_buffered_bytes",
+        "peer_timeout", NULL};
+    PyObject *address = NULL;
+    PyObject *token = NULL;
+    int insecure = 0;
+    PyObject *max_message_bytes = NULL;
+    PyObject *max_buffered_bytes = NULL;
+    PyObject *peer_timeout = NULL;
+    const char *address_text = NULL;
+    size_t message_bytes = 0;
+    size_t buffered_bytes = 0;
+    ferry_server_options options = {0};
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOpOOO", names, &address, &token, &insecure,
+                                     &max_message_bytes, &max_buffered_bytes, &peer_timeout) ||
+        !parse_text(address, "address", &address_text) ||
+        !parse_optional_text(token, "token", &options.token) ||
+        !parse_count(max_message_bytes, "max_message_bytes", &message_bytes) ||
+        !parse_count(max_buffered_bytes, "max_buffered_bytes", &buffered_bytes) ||
+        !parse_peer_timeout(peer_timeout, &options.peer_timeout_ns)) {
+        return false;
+    }
+    options.insecure = insecure;
+    options.max_message_bytes = message_bytes;
+    options.max_buffered_bytes = buffered_bytes;
+    ferry_error error;
+    return check_status(ferry_server_create(address_text, &options, &self->server, &error), &error);
+}
+
+static PyObject *listener_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *self = type->tp_alloc(type, 0);
+    if (self && !listener_open((listener_object *)self, args, kwargs)) {
+        Py_CLEAR(self);
+    }
+    return self;
+}
+
+static void listener_dealloc(PyObject *self) {
+    PyObject *exception = take_exception();
+    WITHOUT_GIL(ferry_server_destroy(((listener_object *)self)->server));
+    if (PyErr_Occurred()) {
+        PyErr_WriteUnraisable(NULL);
+    }
+    restore_exception(exception);
+    Py_TYPE(self)->tp_free(self);
+}
+
+// An array that ends in NULL, for PyMem_Free. Its strings belong to the tuple `names`.
+static const char **parse_parameter_names(PyObject *names) {
+    Py_ssize_t count = PyTuple_GET_SIZE(names);
+    const char **texts = (const char **)PyMem_Calloc((size_t)count + 1, sizeof *texts);
+    if (!texts) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    for (Py_ssize_t index = 0; index < count; index++) {
+        if (!parse_text(PyTuple_GET_ITEM(names, index), "a parameter's name", &texts[index])) {
+            PyMem_Free((void *)texts);
+            return NULL;
+        }
+    }
+    return texts;
+}
+
+static PyObject *listener_bind_queue(listener_object *self, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"name",       "queue",          "collate", "max_pending",
+                            "parameters", "keeps_keywords", "doc",     NULL};
+    PyObject *name = NULL;
+    queue_object *queue = NULL;
+    int collate = 0;
+    PyObject *max_pending = NULL;
+    PyObject *parameters = NULL;
+    int keeps_keywords = 0;
+    const char *name_text = NULL;
+    ferry_method_options options = {0};
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!iOO!ps", names, &name, &queue_type, &queue,
+                                     &collate, &max_pending, &PyTuple_Type, &parameters,
+                                     &keeps_keywords, &options.doc) ||
+        !parse_text(name, "a method's name", &name_text) ||
+        !parse_count(max_pending, "max_pending", &options.max_pending)) {
+        return NULL;
+    }
+    const char **parameter_names = parse_parameter_names(parameters);
+    if (!parameter_names) {
+        return NULL;
+    }
+    options.collate = (ferry_collate)collate;
+    options.parameters = parameter_names[0] ? parameter_names : NULL;
+    options.keeps_keywords = keeps_keywords;
+    ferry_error error;
+    ferry_status status =
+        ferry_server_bind_queue(self->server, name_text, queue->queue, &options, &error);
+    PyMem_Free((void *)parameter_names);
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *listener_start(listener_object *self, PyObject *unused) {
+    if (!ensure_courier()) {
+        return NULL;
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_server_start(self->server, &error));
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *listener_stop(listener_object *self, PyObject *grace) {
+    int64_t grace_ns = 0;
+    if (!parse_duration(grace, "grace", &grace_ns)) {
+        return NULL;
+    }
+    WITHOUT_GIL(ferry_server_stop(self->server, grace_ns));
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *listener_wait(listener_object *self, PyObject *timeout) {
+    int64_t deadline_ns = 0;
+    if (!parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_server_wait(self->server, deadline_ns, &error));
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *listener_address(listener_object *self, PyObject *unused) {
+    return PyUnicode_FromString(ferry_server_address(self->server));
+}
+
+static PyObject *listener_port(listener_object *self, PyObject *unused) {
+    return PyLong_FromLong(ferry_server_port(self->server));
+}
+
+static PyObject *listener_stats(listener_object *self, PyObject *unused) {
+    ferry_value *stats = ferry_server_stats(self->server);
+    if (!stats) {
+        return PyErr_NoMemory();
+    }
+    PyObject *result = decode_value(stats, Py_None);
+    ferry_value_release(stats);
+    return result;
+}
+
+static PyMethodDef listener_methods[] = {
+    {"bind_queue", AS_METHOD(listener_bind_queue), METH_VARARGS | METH_KEYWORDS,
+     "Sends a name's calls to a queue."},
+    {"start", AS_METHOD(listener_start), METH_NOARGS, "Starts to listen."},
+    {"stop", AS_METHOD(listener_stop), METH_O, "Stops, giving accepted calls some seconds."},
+    {"wait", AS_METHOD(listener_wait), METH_O, "Waits until the server has stopped."},
+    {"address", AS_METHOD(listener_address), METH_NOARGS, "What clients dial."},
+    {"port", AS_METHOD(listener_port), METH_NOARGS, "The port in use."},
+    {"stats", AS_METHOD(listener_stats), METH_NOARGS, "The statistics."},
+    {0},
+};
+
+PyTypeObject listener_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "tensorferry._native.Listener",
+    .tp_doc = "Owns the library's server.",
+    .tp_basicsize = sizeof(listener_object),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = listener_new,
+    .tp_dealloc = listener_dealloc,
+    .tp_methods = listener_methods,
+};

@@ -1,0 +1,36 @@
+// How news from under the library's lock reaches Python without taking the GIL there.
+//
+// A mailbox is a list of notices and an eventfd. Notices hold no Python object, only a ticket that
+// the Python layer looks up, so any thread can free them.
+#ifndef MAILBOX_H
+#define MAILBOX_H
+
+#include "binding.h"
+
+extern PyTypeObject mailbox_type;
+
+// The notices that wait for one future. It lives until the future has ended and it is released.
+typedef struct subscription subscription;
+
+// Posts `ticket` to `mailbox` when `future` ends, or now if it has. `*slot` starts as NULL, and
+// belongs to that future.
+bool mailbox_subscribe(PyObject *mailbox, long long ticket, ferry_future *future,
+                       subscription **slot);
+
+// Accepts NULL.
+void subscription_release(subscription *waiting);
+
+// Whether this process has a mailbox for the library's log.
+extern bool mailbox_has_log;
+
+// Makes sure that somebody reads the log, which a forked child has to arrange anew.
+static inline bool ensure_courier(void) {
+    if (mailbox_has_log) {
+        return true;
+    }
+    PyObject *result = PyObject_CallNoArgs(hooks.start_courier);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+#endif

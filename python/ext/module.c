@@ -1,0 +1,114 @@
+// The module itself: its contents, its hooks into the Python layer, and Ctrl-C.
+#include "arrays.h"
+#include "batch.h"
+#include "channel.h"
+#include "decode.h"
+#include "future.h"
+#include "listener.h"
+#include "mailbox.h"
+#include "queue.h"
+
+binding_hooks hooks;
+
+// Leaves what a signal handler raised for `check_status` to find.
+static bool is_interrupted(void) {
+    if (!Py_IsInitialized()) { // False from the start of finalization.
+        return false;
+    }
+    PyGILState_STATE state = PyGILState_Ensure();
+    bool has_raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
+    PyGILState_Release(state);
+    return has_raised;
+}
+
+static bool set_hook(PyObject **slot, PyObject *kwargs, const char *name) {
+    PyObject *hook = kwargs ? PyDict_GetItemString(kwargs, name) : NULL;
+    if (!hook) {
+        PyErr_Format(PyExc_TypeError, "set_hooks() needs %s", name);
+        return false;
+    }
+    Py_XSETREF(*slot, Py_NewRef(hook));
+    return true;
+}
+
+static PyObject *set_hooks(PyObject *module, PyObject *args, PyObject *kwargs) {
+#define SET_HOOK(name) set_hook(&hooks.name, kwargs, #name) &&
+    return HOOKS(SET_HOOK) arrays_init() ? Py_NewRef(Py_None) : NULL;
+#undef SET_HOOK
+}
+
+static PyObject *check_seconds(PyObject *module, PyObject *args) {
+    PyObject *seconds = NULL;
+    const char *name = NULL;
+    int64_t duration_ns = 0;
+    if (!PyArg_ParseTuple(args, "Os", &seconds, &name) ||
+        !parse_duration(seconds, name, &duration_ns)) {
+        return NULL;
+    }
+    return PyNumber_Float(seconds);
+}
+
+static PyObject *check_count(PyObject *module, PyObject *args) {
+    PyObject *number = NULL;
+    const char *name = NULL;
+    size_t count = 0;
+    if (!PyArg_ParseTuple(args, "Os", &number, &name) || !parse_count(number, name, &count)) {
+        return NULL;
+    }
+    return PyLong_FromSize_t(count);
+}
+
+static PyMethodDef functions[] = {
+    {"check_count", check_count, METH_VARARGS, "Returns an int of at least 1, or raises."},
+    {"check_seconds", check_seconds, METH_VARARGS, "Returns a float of at least 0, or raises."},
+    {"serve", serve, METH_VARARGS, "Answers a queue's batches with a handler until it closes."},
+    {"set_hooks", AS_METHOD(set_hooks), METH_VARARGS | METH_KEYWORDS, "Must be called first."},
+    {0},
+};
+
+static PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "tensorferry._native",
+    .m_doc = "The binding of libferry. Use it through the tensorferry package.",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+static bool add_dtype_names(PyObject *module) {
+#define DTYPE_FORMAT(id, name, size) "s"
+#define DTYPE_NAME(id, name, size) , name
+    PyObject *names = Py_BuildValue(FERRY_DTYPES(DTYPE_FORMAT) FERRY_DTYPES(DTYPE_NAME));
+#undef DTYPE_FORMAT
+#undef DTYPE_NAME
+    bool is_added = PyModule_AddObjectRef(module, "DTYPES", names) == 0;
+    Py_XDECREF(names);
+    return is_added;
+}
+
+static bool add_contents(PyObject *module) {
+    PyTypeObject *types[] = {&batch_type,   &channel_type, &future_type, &listener_type,
+                             &mailbox_type, &memory_type,  &method_type, &queue_type};
+    for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
+        if (PyModule_AddType(module, types[index]) < 0) {
+            return false;
+        }
+    }
+    return add_dtype_names(module) &&
+           PyModule_AddStringConstant(module, "VERSION", ferry_version()) == 0 &&
+           PyModule_AddStringConstant(module, "METHOD_STATS", FERRY_METHOD_STATS) == 0 &&
+           PyModule_AddStringConstant(module, "METHOD_METHODS", FERRY_METHOD_METHODS) == 0 &&
+           PyModule_AddIntConstant(module, "COLLATE_STACK", FERRY_COLLATE_STACK) == 0 &&
+           PyModule_AddIntConstant(module, "COLLATE_CONCAT", FERRY_COLLATE_CONCAT) == 0 &&
+           PyModule_AddIntConstant(module, "COLLATE_LIST", FERRY_COLLATE_LIST) == 0 &&
+           PyModule_AddIntConstant(module, "COLLATE_NONE", FERRY_COLLATE_NONE) == 0;
+}
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (!module || !add_contents(module)) {
+        Py_XDECREF(module);
+        return NULL;
+    }
+    ferry_interrupt_set_check(is_interrupted);
+    return module;
+}

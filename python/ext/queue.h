@@ -1,0 +1,18 @@
+// The batch queue, and the loop that feeds a handler from one.
+#ifndef QUEUE_H
+#define QUEUE_H
+
+#include "binding.h"
+
+typedef struct queue_object {
+    PyObject_HEAD
+    ferry_queue *queue;
+    PyObject *converter; // As for `decode_value`.
+} queue_object;
+
+extern PyTypeObject queue_type;
+
+// serve(queue, handler, max_wait): answers batches on this thread until the queue closes.
+PyObject *serve(PyObject *module, PyObject *args);
+
+#endif

@@ -1,0 +1,71 @@
+"""Batched calls on nested tensors between processes and machines.
+
+    import tensorferry as ferry
+
+    with ferry.Server("127.0.0.1:0") as server:
+        server.bind("act", policy, batch_size=64)
+        server.start()
+        with ferry.Client(server.address) as client:
+            action = client.act(observation)
+
+Times are seconds. Every call that can block takes `timeout=` and yields to Ctrl-C.
+"""
+
+from tensorferry import _hooks, _native
+from tensorferry._client import Client
+from tensorferry._errors import (
+    AlreadyExists,
+    Cancelled,
+    Code,
+    DataLoss,
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    QueueClosed,
+    RemoteError,
+    ResourceExhausted,
+    Unauthenticated,
+    Unavailable,
+)
+from tensorferry._future import Future
+from tensorferry._native import Batch
+from tensorferry._queue import BatchQueue
+from tensorferry._server import Server
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "AlreadyExists",
+    "Batch",
+    "BatchQueue",
+    "Cancelled",
+    "Client",
+    "Code",
+    "DataLoss",
+    "DeadlineExceeded",
+    "Error",
+    "FailedPrecondition",
+    "Future",
+    "InvalidArgument",
+    "NotFound",
+    "QueueClosed",
+    "RemoteError",
+    "ResourceExhausted",
+    "Server",
+    "Unauthenticated",
+    "Unavailable",
+]
+
+
+def _publish() -> None:
+    """Makes tracebacks and pickles use the public names, which outlive the private modules."""
+    for name in __all__:
+        public = globals()[name]
+        if public.__module__ != __name__:
+            public.__module__ = __name__
+
+
+_hooks.install()
+_publish()

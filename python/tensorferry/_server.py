@@ -1,0 +1,243 @@
+"""The server."""
+
+import contextlib
+import signal
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from tensorferry import _handlers, _native, _options
+from tensorferry._client import Client
+from tensorferry._converters import choose_converter
+from tensorferry._courier import logger
+from tensorferry._lifecycle import GRACE, Lifecycle
+from tensorferry._queue import BatchQueue
+
+_COLLATES = {
+    "stack": _native.COLLATE_STACK,
+    "concat": _native.COLLATE_CONCAT,
+    "list": _native.COLLATE_LIST,
+}
+
+
+class Server:
+    """Serves functions to clients, and batches their calls.
+
+    Leaving `with`, dropping the last reference or ending the interpreter stops it, but never in a
+    forked child.
+
+    Args:
+        address: "host:port", "[::1]:port" or "unix:/path". Port 0 picks a free port.
+        token: The secret that clients must prove. None reads FERRY_TOKEN.
+        insecure: Allows listening beyond loopback without a token.
+        max_message_bytes: The largest call.
+        max_buffered_bytes: The budget for waiting calls and unread replies. Past it, clients wait.
+        peer_timeout: The silence after which a client on another host counts as dead.
+        tensors: The default for `bind`.
+        device: The default for `bind`.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        token: str | None = None,
+        insecure: bool = False,
+        max_message_bytes: int = _options.MAX_MESSAGE_BYTES,
+        max_buffered_bytes: int = _options.MAX_BUFFERED_BYTES,
+        peer_timeout: float = _options.PEER_TIMEOUT,
+        tensors: str | None = None,
+        device: object = None,
+    ) -> None:
+        choose_converter(tensors, device, "numpy")  # A mistake shows here, not in `bind`.
+        self._tensors = tensors
+        self._device = device
+        self._listener = _native.Listener(
+            address,
+            token=token,
+            insecure=insecure,
+            max_message_bytes=max_message_bytes,
+            max_buffered_bytes=max_buffered_bytes,
+            peer_timeout=peer_timeout,
+        )
+        self._lifecycle = Lifecycle(self._listener)
+        weakref.finalize(self, self._lifecycle.stop)
+
+    def bind(
+        self,
+        name: str,
+        fn: Callable[..., object],
+        batch_size: int | None = None,
+        *,
+        collate: str = "stack",
+        max_wait: float = 0.0,
+        num_threads: int = 1,
+        max_pending: int = _options.MAX_PENDING,
+        tensors: str | None = None,
+        device: object = None,
+    ) -> None:
+        """Serves `fn` as `name`, on threads of its own. Must come before `start`.
+
+        Args:
+            name: What clients call.
+            fn: The handler. What it raises reaches its callers as a `RemoteError`.
+            batch_size: The most calls in a batch, or the most rows under "concat". With None, `fn`
+                sees each call as it was sent, and `collate` and `max_wait` have no effect.
+            collate: "stack" puts the calls on a new first axis, "concat" joins their first axes,
+                and "list" gives a list for each argument. `fn` returns its results the same way.
+            max_wait: How long a batch may fill after its first call. math.inf waits until full.
+            num_threads: How many batches may run at once.
+            max_pending: How many calls may wait before more are `ResourceExhausted`.
+            tensors: "numpy", "torch" or "jax", for the arguments. By default a torch Module gets
+                torch's tensors and anything else NumPy's. A Module runs without autograd.
+            device: Where the arguments go, such as "cuda". It implies torch in place of NumPy.
+        """
+        _handlers.check_function(fn)
+        collation = _check_collate(collate)
+        converter = choose_converter(
+            self._tensors if tensors is None else tensors,
+            self._device if device is None else device,
+            "torch" if _handlers.is_torch_callable(fn) else "numpy",
+        )
+        handler = _handlers.Handler(
+            name,
+            fn,
+            _native.Queue(1 if batch_size is None else batch_size, converter),
+            _native.check_seconds(max_wait, "max_wait"),
+            _native.check_count(num_threads, "num_threads"),
+        )
+        if batch_size is None:
+            collation = _native.COLLATE_NONE
+            parameters = _handlers.Parameters((), needs_keywords=True)
+        else:
+            parameters = _handlers.parameters_of(fn)
+        with self._lifecycle.lock:
+            self._listener.bind_queue(
+                name,
+                handler.queue,
+                collate=collation,
+                max_pending=max_pending,
+                parameters=parameters.names,
+                keeps_keywords=parameters.needs_keywords,
+                doc=_handlers.doc_of(fn),
+            )
+            self._lifecycle.handlers.append(handler)
+        _warn_if_shadowed(name)
+
+    def bind_queue(
+        self,
+        name: str,
+        queue: BatchQueue,
+        *,
+        collate: str = "stack",
+        max_pending: int = _options.MAX_PENDING,
+    ) -> None:
+        """Sends the calls of `name` to `queue`, which the server never closes.
+
+        The calls take no keywords. The other arguments are those of `bind`.
+        """
+        if not isinstance(queue, BatchQueue):
+            raise TypeError(f"queue must be a BatchQueue, not {type(queue).__name__}")
+        self._listener.bind_queue(
+            name,
+            queue,
+            collate=_check_collate(collate),
+            max_pending=max_pending,
+            parameters=(),
+            keeps_keywords=False,
+            doc="",
+        )
+        _warn_if_shadowed(name)
+
+    def start(self) -> None:
+        """Starts to listen, and returns at once. A server runs only once."""
+        self._lifecycle.start()
+
+    def stop(self, grace: float = GRACE) -> None:
+        """Frees the address, releases partial batches, and gives accepted calls `grace` seconds.
+
+        The rest fail with `Unavailable`. It may be repeated, or come before `start`. Called from
+        one of this server's handlers, it begins the stop and returns at once.
+        """
+        self._lifecycle.stop(_native.check_seconds(grace, "grace"))
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits until the server has stopped. Raises `DeadlineExceeded` after `timeout`."""
+        self._listener.wait(timeout)
+
+    def serve(self) -> None:
+        """Starts if need be, and waits. On Ctrl-C or SIGTERM it logs that, stops and returns."""
+        try:
+            with _raising_on_sigterm():
+                if not self._lifecycle.has_started:
+                    self.start()
+                logger.info("serving on %s", self.address)
+                self.wait()
+        except KeyboardInterrupt:
+            logger.warning("interrupted by Ctrl-C (SIGINT); stopping %s", self.address)
+        except _Terminated:
+            logger.warning("received SIGTERM; stopping %s", self.address)
+        self.stop()
+
+    @property
+    def address(self) -> str:
+        """After `start`, an address that clients can dial. Before it, the one that was given."""
+        return self._listener.address()
+
+    @property
+    def port(self) -> int:
+        """After `start`, the port in use. It is 0 for a Unix socket."""
+        return self._listener.port()
+
+    def stats(self) -> dict[str, Any]:
+        """Counts the "connections", and describes each of the "methods" by name.
+
+        A method has the counts "calls", "errors", "batches", "rows" and "pending". Its
+        "batch_size", "queue_time" and "handler_time" each have "mean", "p50", "p90", "p99" and
+        "max".
+        """
+        return self._listener.stats()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<tensorferry.Server on {self.address}>"
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def _raising_on_sigterm() -> Iterator[None]:
+    def terminate(*_: object) -> None:
+        raise _Terminated
+
+    # Only the main thread may set a handler, and one from outside Python could not be put back.
+    previous = signal.getsignal(signal.SIGTERM)
+    if threading.current_thread() is not threading.main_thread() or previous is None:
+        yield
+        return
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _check_collate(collate: object) -> int:
+    return _COLLATES[_options.check_choice(collate, "collate", _COLLATES)]
+
+
+def _warn_if_shadowed(name: str) -> None:
+    if name.startswith("_") or name in vars(Client):
+        warnings.warn(
+            f"Client shadows the name {name!r}, so call this method as client[{name!r}](...)",
+            stacklevel=3,
+        )
