@@ -30,7 +30,7 @@ TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
 demo: .venv/has-extra-demo
 	.venv/bin/python examples/cartpole.py
 
-setup: cmocka .venv/has-torch .venv/has-extra-test
+setup: cmocka .venv/has-extra-test
 	$(CONFIGURE) build/c $(TESTED)
 	.venv/bin/cmake --build build/c
 
@@ -38,13 +38,13 @@ test: setup
 	$(CTEST) build/c
 	.venv/bin/python -m pytest tests/python
 
-bench: .venv/has-torch .venv/has-extra-bench
+bench: .venv/has-extra-bench
 	$(CONFIGURE) build/bench -DCMAKE_BUILD_TYPE=Release -DFERRY_BENCH=ON
 	.venv/bin/cmake --build build/bench
 	.venv/bin/python -m bench
 
 # The build in build/lint has every C file in it, and so tells clang-tidy how each is compiled.
-lint: cmocka .venv/has-torch .venv/has-extra-test .venv/has-linters
+lint: cmocka .venv/has-extra-lint
 	@.venv/bin/clang-format --dry-run --Werror $(C_FILES)
 	$(CONFIGURE) build/lint -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON -DFERRY_BENCH=ON \
 	    -DFERRY_PYTHON=ON -DCMAKE_BUILD_TYPE=Debug -DPython_EXECUTABLE="$(BIN)/python"
@@ -62,7 +62,9 @@ sanitize: cmocka .venv/has-tools
 	.venv/bin/cmake --build build/tsan
 	$(CTEST) build/tsan
 
-format: .venv/has-linters
+# Once the tools are there, this works on code that does not compile.
+format:
+	@test -e .venv/has-extra-lint || $(MAKE) .venv/has-extra-lint
 	@.venv/bin/clang-format -i $(C_FILES)
 	.venv/bin/ruff format
 
@@ -78,15 +80,7 @@ cmocka:
 	$(PIP) cmake ninja
 	@touch $@
 
-.venv/has-torch: | .venv/has-tools
-	$(PIP) torch==2.13.0
-	@touch $@
-
-# Pinned, because each release formats and warns a little differently.
-.venv/has-linters: Makefile | .venv/has-tools
-	$(PIP) clang-format==23.1.5 clang-tidy==23.1.7 ruff==0.17.8 mypy==2.5.0
-	@touch $@
-
+# Installs the package with one of the extras in pyproject.toml, again whenever its C changes.
 .venv/has-extra-%: $(PACKAGE_FILES) | .venv/has-tools
 	PATH="$(BIN):$$PATH" $(PIP) --editable ".[$*]"
 	@touch $@

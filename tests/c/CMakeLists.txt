@@ -37,6 +37,7 @@ ferry_add_test(queue LINKS shm tcp4)
 ferry_add_test(service LINKS shm tcp4)
 ferry_add_test(fork LINKS shm unix tcp4)
 ferry_add_test(containers INTERNAL)
+ferry_add_test(codec INTERNAL)
 
 get_property(tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${tests} PROPERTIES

@@ -68,6 +68,15 @@ static void test_stack_matches_maps_by_key(void **state) {
     assert_returns(second, FERRY_MAP(TEXT("a"), VECTOR(3), INT(0), VECTOR(4)));
 }
 
+static void test_map_with_a_repeated_key_joins_no_other(void **state) {
+    start_collating(4);
+    ferry_future_release(submit_one("stack", FERRY_MAP(INT(0), VECTOR(1), INT(0), VECTOR(2))));
+    ferry_future *good = submit_one("stack", FERRY_MAP(INT(0), VECTOR(3), INT(1), VECTOR(4)));
+    ferry_batch_destroy(rig_next_batch());
+    assert_next_batch(1, FERRY_MAP(INT(0), TENSOR(SHAPE(1, 1), 3), INT(1), TENSOR(SHAPE(1, 1), 4)));
+    assert_ok(finish(good, NULL));
+}
+
 static void test_stack_makes_tensors_of_numbers_and_ints_join_floats(void **state) {
     start_collating(4);
     ferry_future_release(submit("stack", FERRY_TUPLE(INT(1), INT(3))));
@@ -276,6 +285,7 @@ int main(int argc, char **argv) {
         rig_test(test_stack_adds_an_axis_even_for_one_call),
         rig_test(test_stack_takes_at_most_the_batch_size_in_order),
         rig_test(test_stack_matches_maps_by_key),
+        rig_test(test_map_with_a_repeated_key_joins_no_other),
         rig_test(test_stack_makes_tensors_of_numbers_and_ints_join_floats),
         rig_test(test_odd_calls_form_groups_of_their_own_oldest_first),
         rig_test(test_other_result_leaves_go_to_every_caller),

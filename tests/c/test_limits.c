@@ -47,6 +47,15 @@ static void test_reply_above_the_clients_limit_fails_only_its_call(void **state)
     assert_returns(other, FERRY_TUPLE(INT(1)));
 }
 
+static void test_nesting_passes_up_to_its_limit(void **state) {
+    ferry_value *deepest = FERRY_TUPLE(nested_lists_create(FERRY_MAX_DEPTH));
+    assert_ok(try_echo(rig.client, "echo", deepest, &last_error));
+    ferry_value *too_deep = FERRY_TUPLE(nested_lists_create(2 * FERRY_MAX_DEPTH));
+    assert_status(try_echo(rig.client, "echo", too_deep, &last_error), FERRY_INVALID_ARGUMENT);
+    assert_mentions("64");
+    assert_next_call_works();
+}
+
 static void test_calls_above_max_pending_are_refused(void **state) {
     ferry_method_options options = {.collate = FERRY_COLLATE_NONE, .max_pending = 2};
     assert_ok(ferry_server_bind_queue(rig.server, "few", rig.queue, &options, &last_error));
@@ -194,6 +203,7 @@ int main(int argc, char **argv) {
         rig_test(test_call_above_the_servers_limit_is_refused),
         started_test(test_call_above_the_clients_limit_is_refused),
         started_test(test_reply_above_the_clients_limit_fails_only_its_call),
+        started_test(test_nesting_passes_up_to_its_limit),
         rig_test(test_calls_above_max_pending_are_refused),
         started_test(test_sender_of_more_than_max_pending_waits_instead_of_failing),
         rig_test(test_fast_senders_share_a_small_budget_without_failing),

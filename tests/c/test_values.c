@@ -173,15 +173,9 @@ static void test_a_null_item_makes_the_whole_nest_null(void **state) {
     assert_null(FERRY_MAP(NULL, VECTOR(1)));
 }
 
-static void test_map_keys_are_distinct_strings_or_ints(void **state) {
-    assert_null(FERRY_MAP(TEXT("a"), INT(1), TEXT("a"), INT(2)));
+static void test_map_keys_are_strings_or_ints(void **state) {
     assert_null(FERRY_MAP(ferry_float_create(1), INT(1)));
-
-    ferry_value *pairs[400];
-    for (size_t i = 0; i < LENGTH(pairs); i++) {
-        pairs[i] = INT((int64_t)(i % (LENGTH(pairs) - 2)));
-    }
-    assert_null(ferry_map_create(LENGTH(pairs) / 2, pairs));
+    assert_null(FERRY_MAP(TEXT("a"), INT(1), VECTOR(1), INT(2)));
 }
 
 static void test_a_retained_item_outlives_its_container(void **state) {
@@ -224,7 +218,7 @@ int main(void) {
         cmocka_unit_test(test_equality_sees_kind_order_shape_and_bits),
         cmocka_unit_test(test_maps_keep_order_and_find_by_name),
         cmocka_unit_test(test_a_null_item_makes_the_whole_nest_null),
-        cmocka_unit_test(test_map_keys_are_distinct_strings_or_ints),
+        cmocka_unit_test(test_map_keys_are_strings_or_ints),
         cmocka_unit_test(test_a_retained_item_outlives_its_container),
         cmocka_unit_test(test_error_messages_are_one_bounded_line),
         cmocka_unit_test(test_deadlines_saturate),
