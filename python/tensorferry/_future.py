@@ -77,4 +77,4 @@ async def call_async(
 
 def _is_queue_full(error: ResourceExhausted) -> bool:
     # The library has one code for this and for a message that is too large.
-    return "queue" in str(error)
+    return "wait to be sent" in str(error)
