@@ -42,7 +42,7 @@ void ferry_format_line(char *line, size_t capacity, const char *format, va_list 
 // A macro over the function, so that static analysis sees which code comes back.
 #define ferry_fail(error, code, ...)                                                               \
     __extension__({                                                                                \
-        ferry_status failed_with_ = (code);                                                        \
+        ferry_status failed_with_ = (ferry_status)(code);                                          \
         (ferry_fail)(error, failed_with_, __VA_ARGS__);                                            \
         failed_with_;                                                                              \
     })

@@ -91,6 +91,10 @@ void ferry_lock_run_deferred(void) {
     }
 }
 
+bool ferry_lock_is_held(void) {
+    return depth > 0;
+}
+
 bool ferry_lock_is_nested(void) {
     return depth > 1;
 }

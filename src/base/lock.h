@@ -19,6 +19,8 @@ typedef struct ferry_task {
 void ferry_lock_defer(ferry_task *task);
 void ferry_lock_run_deferred(void);
 
+// By the calling thread.
+bool ferry_lock_is_held(void);
 bool ferry_lock_is_nested(void);
 
 // Lets go unless the lock is nested, and returns whether it did. Pass that to resume.

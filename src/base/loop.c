@@ -137,6 +137,13 @@ ferry_source *ferry_loop_source(void) {
     return &loop.source;
 }
 
+void ferry_loop_catch_up(void) {
+    if (!ferry_lock_is_nested()) {
+        ferry_events_expect_sockets();
+        ferry_events_poll(ferry_now_ns());
+    }
+}
+
 int64_t ferry_loop_arrive(void) {
     int64_t now_ns = ferry_now_ns();
     self.absence_ns = now_ns - self.left_ns;

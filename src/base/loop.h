@@ -14,6 +14,9 @@
 ferry_status ferry_loop_start(ferry_error *error);
 bool ferry_loop_is_running(void);
 
+// Handles everything that has come, unless the lock is nested.
+void ferry_loop_catch_up(void);
+
 // A thread that wants to wait on the running loop arrives, waits any number of times, and leaves.
 // Arriving handles what has come meanwhile. Both return the time.
 int64_t ferry_loop_arrive(void);

@@ -1,0 +1,251 @@
+// A batch from its start to its answer.
+#include "batch/entry.h"
+
+static bool is_whole(const ferry_part *part) {
+    return part->rows == part->entry->rows;
+}
+
+void ferry_entry_release(ferry_entry *entry) {
+    if (--entry->references > 0) {
+        return;
+    }
+    while (entry->answers.first) {
+        ferry_answer *answer = FERRY_OWNER(ferry_list_pop(&entry->answers), ferry_answer, node);
+        ferry_value_release(answer->result);
+        free(answer);
+    }
+    ferry_call_release(entry->call);
+    free(entry);
+}
+
+// Joins the parts' positional or keyword arguments.
+static ferry_value *join(const ferry_batch *batch,
+                         const ferry_value *(*inputs_of)(const ferry_call *)) {
+    ferry_value **inputs = malloc(batch->part_count * sizeof(ferry_value *));
+    if (!inputs) {
+        return NULL;
+    }
+    bool has_all = true;
+    for (size_t index = 0; index < batch->part_count; index++) {
+        const ferry_part *part = &batch->parts[index];
+        inputs[index] = (ferry_value *)inputs_of(part->entry->call);
+        if (!is_whole(part)) {
+            inputs[index] =
+                ferry_value_slice(inputs[index], part->first_row, part->rows, batch->collate);
+            has_all &= inputs[index] != NULL;
+        }
+    }
+    ferry_value *joined = has_all ? ferry_values_join((const ferry_value *const *)inputs,
+                                                      batch->part_count, batch->collate)
+                                  : NULL;
+    for (size_t index = 0; index < batch->part_count; index++) {
+        if (!is_whole(&batch->parts[index])) {
+            ferry_value_release(inputs[index]);
+        }
+    }
+    free(inputs);
+    return joined;
+}
+
+static void count_batch(ferry_batch *batch, int64_t now_ns) {
+    for (size_t index = 0; index < batch->part_count; index++) {
+        ferry_part *part = &batch->parts[index];
+        ferry_call *call = part->entry->call;
+        ferry_call_start(call, now_ns);
+        part->counts_for_method = call->stats->rows_in_forming_batch == 0;
+        call->stats->rows_in_forming_batch += part->rows;
+    }
+    for (size_t index = 0; index < batch->part_count; index++) {
+        if (batch->parts[index].counts_for_method) {
+            ferry_method_stats *stats = batch->parts[index].entry->call->stats;
+            stats->batches++;
+            stats->rows += stats->rows_in_forming_batch;
+            ferry_histogram_add(&stats->batch_size, stats->rows_in_forming_batch);
+            stats->rows_in_forming_batch = 0;
+        }
+    }
+}
+
+bool ferry_batch_start(ferry_batch *batch, int64_t now_ns) {
+    batch->started_ns = now_ns;
+    count_batch(batch, now_ns);
+    const ferry_call *first = batch->parts[0].entry->call;
+    if (batch->collate == FERRY_COLLATE_NONE) {
+        return true;
+    }
+    bool was_suspended = ferry_lock_suspend();
+    batch->args = join(batch, ferry_call_args);
+    batch->kwargs = first->kwargs ? join(batch, ferry_call_kwargs) : NULL;
+    ferry_lock_resume(was_suspended);
+    if (batch->args && (batch->kwargs || !first->kwargs)) {
+        return true;
+    }
+    ferry_error cause;
+    ferry_fail_memory(&cause, "joining a batch");
+    ferry_batch_fail(batch, &cause, NULL, NULL);
+    ferry_batch_destroy(batch);
+    return false;
+}
+
+const ferry_value *ferry_batch_args(const ferry_batch *batch) {
+    return batch->args ? batch->args : batch->parts[0].entry->call->args;
+}
+
+const ferry_value *ferry_batch_kwargs(const ferry_batch *batch) {
+    return batch->args ? batch->kwargs : batch->parts[0].entry->call->kwargs;
+}
+
+size_t ferry_batch_size(const ferry_batch *batch) {
+    return batch->rows;
+}
+
+static void fail_entry(ferry_entry *entry, const ferry_error *cause, const ferry_value *details) {
+    ferry_call_fail(entry->call, cause, details);
+    ferry_entry_withdraw(entry);
+}
+
+// Joins a split call's answers. Needs no lock, since no other part is left to touch them.
+static ferry_status join_answers(const ferry_entry *entry, ferry_value **out_result,
+                                 ferry_error *error) {
+    const ferry_value **results = malloc(entry->answers.count * sizeof(ferry_value *));
+    if (!results) {
+        return ferry_fail_memory(error, "joining a split call");
+    }
+    ferry_error difference;
+    size_t count = 0;
+    FERRY_LIST_EACH (node, &entry->answers) {
+        results[count] = FERRY_OWNER(node, ferry_answer, node)->result;
+        ferry_status status = ferry_values_agree(results[0], results[count], FERRY_COLLATE_CONCAT,
+                                                 "result", &difference);
+        if (status != FERRY_OK) {
+            free(results);
+            return ferry_fail(error, status,
+                              "the call was split, and its parts' results cannot be joined: %s",
+                              difference.message);
+        }
+        count++;
+    }
+    *out_result = ferry_values_join(results, count, FERRY_COLLATE_CONCAT);
+    free(results);
+    return FERRY_OK;
+}
+
+// Keeps a copy of one part's result, and replies once the call has all of them.
+static ferry_status answer_part(const ferry_part *part, const ferry_value *result,
+                                ferry_error *error) {
+    ferry_entry *entry = part->entry;
+    bool was_suspended = ferry_lock_suspend();
+    ferry_answer *answer = malloc(sizeof *answer);
+    ferry_value *copy = answer ? ferry_value_copy(result) : NULL;
+    ferry_lock_resume(was_suspended);
+    if (!copy) {
+        free(answer);
+        return ferry_fail_memory(error, "part of a result");
+    }
+    *answer = (ferry_answer){.first_row = part->first_row, .result = copy};
+    ferry_node *previous = entry->answers.last;
+    while (previous && FERRY_OWNER(previous, ferry_answer, node)->first_row > part->first_row) {
+        previous = previous->previous;
+    }
+    ferry_list_insert(&entry->answers, previous, &answer->node);
+    entry->rows_answered += part->rows;
+    if (entry->rows_answered < entry->rows) {
+        return FERRY_OK;
+    }
+    ferry_value *whole = NULL;
+    was_suspended = ferry_lock_suspend();
+    ferry_status status = join_answers(entry, &whole, error);
+    ferry_lock_resume(was_suspended);
+    if (status == FERRY_OK) {
+        ferry_call_reply_locked(entry->call, whole);
+        ferry_value_release(whole);
+    }
+    return status;
+}
+
+static void reply_to_parts(const ferry_batch *batch, const ferry_value *result) {
+    if (batch->collate == FERRY_COLLATE_NONE) {
+        ferry_call_reply_locked(batch->parts[0].entry->call, result);
+        return;
+    }
+    for (size_t index = 0, row = 0; index < batch->part_count; row += batch->parts[index++].rows) {
+        const ferry_part *part = &batch->parts[index];
+        if (part->entry->call->is_complete) {
+            continue;
+        }
+        ferry_value *rows = ferry_value_slice(result, row, part->rows, batch->collate);
+        ferry_error cause;
+        if (is_whole(part)) {
+            ferry_call_reply_locked(part->entry->call, rows);
+        } else if (answer_part(part, rows, &cause) != FERRY_OK) {
+            fail_entry(part->entry, &cause, NULL);
+        }
+        ferry_value_release(rows);
+    }
+}
+
+// Replies with `result`, or fails with `cause` if there is one.
+static ferry_status answer(ferry_batch *batch, const ferry_value *result, const ferry_error *cause,
+                           const ferry_value *details, ferry_error *error) {
+    ferry_lock();
+    if (batch->is_answered) {
+        ferry_unlock();
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION, "the batch was answered already");
+    }
+    batch->is_answered = true;
+    if (!cause) {
+        reply_to_parts(batch, result);
+    }
+    for (size_t index = 0; cause && index < batch->part_count; index++) {
+        fail_entry(batch->parts[index].entry, cause, details);
+    }
+    // The replies leave before the bookkeeping.
+    if (!ferry_lock_is_nested()) {
+        ferry_lock_run_deferred();
+    }
+    uint64_t elapsed_ns = (uint64_t)(ferry_now_ns() - batch->started_ns);
+    for (size_t index = 0; index < batch->part_count; index++) {
+        if (batch->parts[index].counts_for_method) {
+            ferry_histogram_add(&batch->parts[index].entry->call->stats->handler_time_ns,
+                                elapsed_ns);
+        }
+    }
+    ferry_unlock();
+    return FERRY_OK;
+}
+
+ferry_status ferry_batch_reply(ferry_batch *batch, const ferry_value *result, ferry_error *error) {
+    ferry_error cause;
+    ferry_status checked = FERRY_OK;
+    if (!result) {
+        checked = ferry_fail_memory(&cause, "a result");
+    } else if (batch->collate != FERRY_COLLATE_NONE) {
+        checked = ferry_value_check_rows(result, batch->rows, batch->collate, &cause);
+    }
+    ferry_status status = answer(batch, result, checked == FERRY_OK ? NULL : &cause, NULL, error);
+    return status == FERRY_OK && checked != FERRY_OK ? ferry_fail_with(error, &cause) : status;
+}
+
+ferry_status ferry_batch_fail(ferry_batch *batch, const ferry_error *cause,
+                              const ferry_value *details, ferry_error *error) {
+    return answer(batch, NULL, cause, details, error);
+}
+
+void ferry_batch_destroy(ferry_batch *batch) {
+    if (!batch) {
+        return;
+    }
+    ferry_value_release(batch->args);
+    ferry_value_release(batch->kwargs);
+    ferry_lock();
+    if (!batch->is_answered) {
+        ferry_error cause;
+        ferry_fail(&cause, FERRY_CANCELLED, "the batch was dropped without an answer");
+        answer(batch, NULL, &cause, NULL, NULL);
+    }
+    for (size_t index = 0; index < batch->part_count; index++) {
+        ferry_entry_release(batch->parts[index].entry);
+    }
+    ferry_unlock();
+    free(batch);
+}

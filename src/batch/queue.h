@@ -1,0 +1,14 @@
+// The queue, as a server sees it.
+#ifndef FERRY_BATCH_QUEUE_H
+#define FERRY_BATCH_QUEUE_H
+
+#include "ferry/batch.h"
+#include "ferry/service.h"
+
+// Queues `call`, or fails it if it cannot be batched this way.
+void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate);
+
+// Stops the calls that wait now from waiting for their batches to fill.
+void ferry_queue_hurry(ferry_queue *queue);
+
+#endif

@@ -1,0 +1,158 @@
+#include "call/call.h"
+
+static void on_expiry(ferry_timer *timer) {
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_DEADLINE_EXCEEDED, "the call's deadline passed on the server");
+    ferry_call_cancel(FERRY_OWNER(timer, ferry_call, expiry), &cause);
+}
+
+void ferry_call_open(ferry_call *call) {
+    call->references = 1;
+    call->is_pending = true;
+    call->stats->calls++;
+    call->stats->pending++;
+    if (call->deadline_ns != FERRY_FOREVER) {
+        ferry_timer_start(&call->expiry, call->deadline_ns, on_expiry);
+    }
+}
+
+static void end_pending(ferry_call *call) {
+    call->stats->pending -= call->is_pending;
+    call->is_pending = false;
+}
+
+void ferry_call_start(ferry_call *call, int64_t now_ns) {
+    if (!call->has_started) {
+        call->has_started = true;
+        end_pending(call);
+        ferry_histogram_add(&call->stats->queue_time_ns,
+                            (uint64_t)FERRY_MAX(now_ns - call->arrived_ns, 0));
+    }
+}
+
+// Claims the one completion, and holds a reference for the claimer to release.
+static bool claim(ferry_call *call) {
+    if (call->is_complete) {
+        return false;
+    }
+    call->is_complete = true;
+    end_pending(call);
+    ferry_timer_stop(&call->expiry);
+    if (call->in_wait_list.list) {
+        ferry_node_unlink(&call->in_wait_list); // Its reference passes to the claimer.
+    } else {
+        call->references++;
+    }
+    return true;
+}
+
+static void send_failure(ferry_call *call, const ferry_error *cause, const ferry_value *details) {
+    call->stats->errors++;
+    ferry_lock();
+    call->door->fail(call, cause, details);
+    ferry_unlock();
+}
+
+bool ferry_call_reply_locked(ferry_call *call, const ferry_value *result) {
+    if (!claim(call)) {
+        return false;
+    }
+    call->has_started = true;
+    ferry_error error;
+    ferry_status status =
+        result ? call->door->reply(call, result, &error) : ferry_fail_memory(&error, "a result");
+    if (status != FERRY_OK) {
+        send_failure(call, &error, NULL);
+    }
+    ferry_call_release(call);
+    return true;
+}
+
+bool ferry_call_reply(ferry_call *call, const ferry_value *result) {
+    ferry_lock();
+    bool did_complete = ferry_call_reply_locked(call, result);
+    ferry_unlock();
+    return did_complete;
+}
+
+bool ferry_call_fail(ferry_call *call, const ferry_error *cause, const ferry_value *details) {
+    ferry_lock();
+    bool did_complete = claim(call);
+    if (did_complete) {
+        send_failure(call, cause, details);
+        ferry_call_release(call);
+    }
+    ferry_unlock();
+    return did_complete;
+}
+
+void ferry_call_cancel(ferry_call *call, const ferry_error *cause) {
+    if (claim(call)) {
+        ferry_lock();
+        send_failure(call, cause, NULL);
+        if (call->on_cancel) {
+            call->on_cancel(call->cancel_context, call);
+        }
+        ferry_call_release(call);
+        ferry_unlock();
+    }
+}
+
+ferry_call *ferry_call_retain(ferry_call *call) {
+    ferry_lock();
+    call->references++;
+    ferry_unlock();
+    return call;
+}
+
+void ferry_call_release(ferry_call *call) {
+    if (!call) {
+        return;
+    }
+    ferry_lock();
+    if (call->references == 1 && claim(call)) {
+        ferry_error cause;
+        ferry_fail(&cause, FERRY_CANCELLED, "the method dropped the call without an answer");
+        send_failure(call, &cause, NULL);
+        call->references--;
+    }
+    if (--call->references == 0) {
+        ferry_value_release(call->args);
+        ferry_value_release(call->kwargs);
+        call->door->destroy(call);
+    }
+    ferry_unlock();
+}
+
+bool ferry_call_on_cancel(ferry_call *call, void (*hook)(void *context, ferry_call *call),
+                          void *context) {
+    ferry_lock();
+    bool is_open = !call->is_complete;
+    call->on_cancel = is_open ? hook : NULL;
+    call->cancel_context = context;
+    ferry_unlock();
+    return is_open;
+}
+
+bool ferry_call_is_complete(const ferry_call *call) {
+    ferry_lock();
+    bool is_complete = call->is_complete;
+    ferry_unlock();
+    return is_complete;
+}
+
+const ferry_value *ferry_call_args(const ferry_call *call) {
+    return call->args;
+}
+
+const ferry_value *ferry_call_kwargs(const ferry_call *call) {
+    return call->kwargs;
+}
+
+ferry_peer *ferry_call_peer(const ferry_call *call) {
+    return call->peer;
+}
+
+int64_t ferry_call_deadline_ns(const ferry_call *call) {
+    return call->deadline_ns;
+}

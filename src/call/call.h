@@ -1,0 +1,64 @@
+// A call's life, whichever door it came through.
+#ifndef FERRY_CALL_CALL_H
+#define FERRY_CALL_CALL_H
+
+#include "base/events.h"
+#include "base/histogram.h"
+#include "base/lock.h"
+
+typedef struct ferry_method_stats {
+    uint64_t calls;
+    uint64_t errors;
+    uint64_t batches;
+    uint64_t rows;
+    size_t pending;
+    ferry_histogram batch_size;
+    ferry_histogram queue_time_ns;
+    ferry_histogram handler_time_ns;
+    size_t rows_in_forming_batch; // Scratch for a queue, whose batches can mix methods.
+} ferry_method_stats;
+
+// How a call's answer gets back. A call sees exactly one successful `reply` or one `fail`.
+typedef struct ferry_door {
+    // May let go of the lock. On failure nothing was sent.
+    ferry_status (*reply)(ferry_call *call, const ferry_value *result, ferry_error *error);
+    // A NULL `cause` means that nobody listens any more. Keeps the lock.
+    void (*fail)(ferry_call *call, const ferry_error *cause, const ferry_value *details);
+    // The call is parked, and should stop counting against its sender. May be repeated.
+    void (*release_credit)(ferry_call *call);
+    void (*destroy)(ferry_call *call);
+} ferry_door;
+
+// A door embeds this, and keeps `peer` and `stats` alive until `destroy`.
+struct ferry_call {
+    const ferry_door *door;
+    size_t references;
+    ferry_peer *peer;
+    ferry_method_stats *stats;
+    ferry_value *args;
+    ferry_value *kwargs;
+    int64_t arrived_ns;
+    int64_t deadline_ns;
+    ferry_timer expiry;
+    void (*on_cancel)(void *context, ferry_call *call);
+    void *cancel_context;
+    ferry_node in_wait_list;
+    bool is_pending;
+    bool has_started;
+    bool is_complete;
+};
+
+// Starts the life of a call whose door, peer, stats, arguments and times are set. The caller gets
+// the first reference.
+void ferry_call_open(ferry_call *call);
+
+// Notes that a handler has the call, from when its failures may have run. May be repeated.
+void ferry_call_start(ferry_call *call, int64_t now_ns);
+
+// Like `ferry_call_reply`, for a caller that holds the lock once and lets it be let go.
+bool ferry_call_reply_locked(ferry_call *call, const ferry_value *result);
+
+// Completes the call from outside its method, and runs the cancel hook. `cause` may be NULL.
+void ferry_call_cancel(ferry_call *call, const ferry_error *cause);
+
+#endif

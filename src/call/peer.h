@@ -1,0 +1,21 @@
+// A connected client, as services and queues see it.
+#ifndef FERRY_CALL_PEER_H
+#define FERRY_CALL_PEER_H
+
+#include "base/lock.h"
+
+// A door embeds this. Zeroed memory is a new peer.
+struct ferry_peer {
+    ferry_list slots;
+    bool is_gone;
+    // It does not read its replies fast enough, so its calls should not start and make more.
+    bool is_congested;
+    ferry_list held_back; // Tasks, oldest first, that each put a waiting call back in its queue.
+};
+
+void ferry_peer_set_congested(ferry_peer *peer, bool is_congested);
+
+// Empties the slots, and tells their services unless this is a forked child.
+void ferry_peer_leave(ferry_peer *peer, bool is_inherited);
+
+#endif

@@ -1,0 +1,80 @@
+// Messages over a link that has finished its handshake. Clients and servers use the same.
+#ifndef FERRY_NET_CONNECTION_H
+#define FERRY_NET_CONNECTION_H
+
+#include "base/wait.h"
+#include "net/handshake.h"
+#include "net/outbox.h"
+#include "net/reader.h"
+
+// Both run under the nested lock.
+typedef struct ferry_connection_handlers {
+    // Any frame but a chunk or a ping.
+    void (*on_message)(void *context, const ferry_message *message);
+    // Once, and last. The owner then releases its reference.
+    void (*on_close)(void *context, const ferry_error *cause);
+} ferry_connection_handlers;
+
+typedef struct ferry_connection {
+    size_t references;
+    ferry_link *link;
+    const ferry_connection_handlers *handlers;
+    void *context;
+    ferry_terms peer;    // What the other side said of itself.
+    ferry_source source; // On a client, for threads that wait for this connection.
+    ferry_interest interest;
+    ferry_reader reader;
+    ferry_outbox outbox;
+    ferry_task service_task;
+    ferry_timer service_timer;
+    size_t direct_senders; // Threads that write a large message themselves.
+    bool is_finishing;
+    bool is_closed;
+
+    ferry_timer heartbeat;
+    int64_t beat_ns;
+    int64_t silence_ns;
+    int64_t peer_timeout_ns;
+} ferry_connection;
+
+// Takes over `link`, on failure too. NULL when memory runs out.
+ferry_connection *ferry_connection_create(ferry_link *link, const ferry_terms *own,
+                                          const ferry_terms *peer,
+                                          const ferry_connection_handlers *handlers, void *context);
+
+static inline ferry_connection *ferry_connection_retain(ferry_connection *connection) {
+    connection->references++;
+    return connection;
+}
+void ferry_connection_release(ferry_connection *connection);
+
+// Sends `value`, which `extent` measures, and `frame.name_bytes` of `name`. It never waits long for
+// the peer, but may let go of the lock to copy. `value` may be changed once it returns. It fails
+// only for memory: a connection that is or gets closed swallows the message.
+ferry_status ferry_connection_send(ferry_connection *connection, ferry_frame frame,
+                                   const char *name, const ferry_value *value,
+                                   const ferry_extent *extent, ferry_error *error);
+
+// Sends a frame that has no payload. Closes the connection if memory runs out.
+void ferry_connection_send_frame(ferry_connection *connection, ferry_frame frame);
+
+// Bytes that were sent and still take up memory here.
+size_t ferry_connection_unread_bytes(const ferry_connection *connection);
+
+// Says which input should wake the loop while no thread leads `source`. At first, all.
+void ferry_connection_set_interest(ferry_connection *connection, ferry_interest interest);
+
+// Reads and writes what can be now. Returns whether there was anything.
+bool ferry_connection_poll(ferry_connection *connection);
+
+// Says goodbye, and ends the stream after it. The peer then closes the connection.
+void ferry_connection_finish(ferry_connection *connection, const char *reason, uint8_t flags);
+
+// Both may be repeated. The second first tells the peer what it did wrong, and logs that.
+void ferry_connection_close(ferry_connection *connection, const ferry_error *cause);
+void ferry_connection_refuse(ferry_connection *connection, const ferry_error *cause);
+
+// For send.c: writes what the link takes, and returns whether it took anything.
+bool ferry_connection_flush(ferry_connection *connection);
+
+#endif

@@ -1,0 +1,257 @@
+#include "net/dialer.h"
+
+#include "base/fork.h"
+
+#include <errno.h>
+
+struct ferry_dialer {
+    ferry_address address;
+    const ferry_party *party;
+    ferry_dialed_fn on_dialed; // NULL once cancelled.
+    void *context;
+    unsigned generation;
+    bool is_resolving; // A worker has the dialer, and frees it if it is cancelled meanwhile.
+    ferry_timer timer;
+    ferry_error cause;
+
+    ferry_endpoints endpoints;
+    size_t next_endpoint;
+    int fd; // While it connects, and later the rendezvous socket.
+    ferry_watch watch;
+    ferry_link *link;
+
+    size_t received_bytes;
+    ferry_transcript transcript;
+    ferry_terms server;
+    ferry_welcome welcome;
+};
+
+static void hang_up(ferry_dialer *dialer) {
+    ferry_timer_stop(&dialer->timer);
+    ferry_watch_stop(&dialer->watch);
+    ferry_close(&dialer->fd);
+    ferry_link_discard(dialer->link);
+    dialer->link = NULL;
+    dialer->received_bytes = 0;
+}
+
+void ferry_dialer_cancel(ferry_dialer *dialer) {
+    if (dialer) {
+        hang_up(dialer);
+        dialer->on_dialed = NULL;
+        if (!dialer->is_resolving || dialer->generation != ferry_fork_generation()) {
+            free(dialer);
+        }
+    }
+}
+
+static void finish(ferry_dialer *dialer, ferry_link *link) {
+    hang_up(dialer);
+    ferry_dialer done = *dialer;
+    free(dialer);
+    done.on_dialed(done.context, link, &done.server, &done.cause);
+}
+
+static void try_next_endpoint(ferry_dialer *dialer);
+
+// Goes on after a step, whose failure is in `cause`.
+static void check(ferry_dialer *dialer, ferry_status status) {
+    if (status == FERRY_UNAVAILABLE) {
+        try_next_endpoint(dialer);
+    } else if (status != FERRY_OK) {
+        finish(dialer, NULL);
+    }
+}
+
+static void choose(ferry_dialer *dialer, ferry_link *shared) {
+    uint8_t choice = shared ? FERRY_CHOICE_SHARED_MEMORY : FERRY_CHOICE_SOCKET;
+    ferry_status status = ferry_handshake_send(dialer->link, &choice, 1, &dialer->cause);
+    if (status != FERRY_OK) {
+        ferry_link_discard(shared);
+        check(dialer, status);
+    } else if (shared) {
+        finish(dialer, shared);
+    } else {
+        ferry_link *link = dialer->link;
+        dialer->link = NULL;
+        finish(dialer, link);
+    }
+}
+
+static void on_offer(ferry_watch *watch, uint32_t events) {
+    ferry_dialer *dialer = FERRY_OWNER(watch, ferry_dialer, watch);
+    ferry_watch_stop(watch);
+    int fd = dialer->fd;
+    dialer->fd = -1;
+    choose(dialer, ferry_shm_link_accept(fd, dialer->welcome.server_secret));
+}
+
+// Only a client in the server's network namespace can reach the rendezvous.
+static bool ask_for_memory(ferry_dialer *dialer) {
+    ferry_endpoint endpoint = ferry_rendezvous_endpoint(dialer->welcome.rendezvous);
+    dialer->fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    return dialer->fd >= 0 && connect(dialer->fd, &endpoint.any, endpoint.size_bytes) == 0 &&
+           send(dialer->fd, dialer->welcome.client_secret, FERRY_SECRET_BYTES, MSG_NOSIGNAL) ==
+               FERRY_SECRET_BYTES &&
+           ferry_watch_start(&dialer->watch, dialer->fd, EPOLLIN, on_offer, NULL) == FERRY_OK;
+}
+
+static void on_early_input(void *context) {
+    ferry_dialer *dialer = context;
+    check(dialer,
+          ferry_fail(&dialer->cause, FERRY_UNAVAILABLE, "the server broke off the handshake"));
+}
+
+static void on_welcome(void *context) {
+    ferry_dialer *dialer = context;
+    ferry_welcome *welcome = &dialer->welcome;
+    ferry_status status = ferry_handshake_receive(dialer->link, welcome, sizeof *welcome,
+                                                  &dialer->received_bytes, &dialer->cause);
+    if (status != FERRY_OK || dialer->received_bytes < sizeof *welcome) {
+        check(dialer, status);
+    } else if (!welcome->is_accepted) {
+        check(dialer, ferry_fail(&dialer->cause, FERRY_UNAUTHENTICATED,
+                                 "the server refused this client's token"));
+    } else if (!ferry_proof_is_right(dialer->party, true, &dialer->transcript, welcome->proof)) {
+        check(dialer, ferry_fail(&dialer->cause, FERRY_UNAUTHENTICATED,
+                                 "the server could not prove that it has the token"));
+    } else if (welcome->has_rendezvous && dialer->party->terms.offers_shared_memory &&
+               ask_for_memory(dialer)) {
+        dialer->link->on_ready = on_early_input;
+    } else {
+        choose(dialer, NULL);
+    }
+}
+
+static ferry_status answer_hello(ferry_dialer *dialer, ferry_error *error) {
+    const ferry_hello *hello = &dialer->transcript.server;
+    if (memcmp(hello, &dialer->transcript.client, sizeof *hello) == 0) {
+        // TCP connects a socket to itself when it is dealt the very port that it dials.
+        return ferry_fail(error, FERRY_UNAVAILABLE, "nothing listens there");
+    }
+    ferry_status status = ferry_hello_read(hello, &dialer->server, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    if (!(hello->features & FERRY_FEATURE_TOKEN) != !dialer->party->token) {
+        return ferry_fail(error, FERRY_UNAUTHENTICATED,
+                          dialer->party->token
+                              ? "this client has a token (from token= or FERRY_TOKEN), but the "
+                                "server has none to prove itself with"
+                              : "the server needs a token; pass token= or set FERRY_TOKEN");
+    }
+    uint8_t proof[FERRY_PROOF_BYTES];
+    status = ferry_proof_make(dialer->party, false, &dialer->transcript, proof, error);
+    dialer->received_bytes = 0;
+    dialer->link->on_ready = on_welcome;
+    return status == FERRY_OK ? ferry_handshake_send(dialer->link, proof, sizeof proof, error)
+                              : status;
+}
+
+static void on_hello(void *context) {
+    ferry_dialer *dialer = context;
+    ferry_hello *hello = &dialer->transcript.server;
+    ferry_status status = ferry_handshake_receive(dialer->link, hello, sizeof *hello,
+                                                  &dialer->received_bytes, &dialer->cause);
+    if (!ferry_hello_may_follow(hello, dialer->received_bytes)) {
+        status = ferry_fail(&dialer->cause, FERRY_FAILED_PRECONDITION,
+                            "what listens there is not a tensorferry server");
+    } else if (status == FERRY_OK && dialer->received_bytes == sizeof *hello) {
+        status = answer_hello(dialer, &dialer->cause);
+    }
+    check(dialer, status);
+}
+
+static ferry_status say_hello(ferry_dialer *dialer, ferry_error *error) {
+    int failure = 0;
+    getsockopt(dialer->fd, SOL_SOCKET, SO_ERROR, &failure, &(socklen_t){sizeof failure});
+    if (failure) {
+        errno = failure;
+        return ferry_fail_errno(error, "cannot connect");
+    }
+    int fd = dialer->fd;
+    dialer->fd = -1;
+    ferry_status status = ferry_socket_link_create(fd, true, &dialer->link, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    dialer->link->on_ready = on_hello;
+    dialer->link->context = dialer;
+    ferry_hello *hello = &dialer->transcript.client;
+    status = ferry_hello_make(dialer->party, dialer->link->is_local, hello, error);
+    return status == FERRY_OK ? ferry_handshake_send(dialer->link, hello, sizeof *hello, error)
+                              : status;
+}
+
+static void on_connected(ferry_watch *watch, uint32_t events) {
+    ferry_dialer *dialer = FERRY_OWNER(watch, ferry_dialer, watch);
+    ferry_watch_stop(watch);
+    check(dialer, say_hello(dialer, &dialer->cause));
+}
+
+static void on_timeout(ferry_timer *timer) {
+    ferry_dialer *dialer = FERRY_OWNER(timer, ferry_dialer, timer);
+    check(dialer, ferry_fail(&dialer->cause, FERRY_UNAVAILABLE, "no answer within %d s",
+                             (int)(FERRY_HANDSHAKE_TIMEOUT_NS / FERRY_SECOND)));
+}
+
+static void try_next_endpoint(ferry_dialer *dialer) {
+    hang_up(dialer);
+    if (dialer->next_endpoint == dialer->endpoints.count) {
+        finish(dialer, NULL);
+        return;
+    }
+    const ferry_endpoint *endpoint = &dialer->endpoints.items[dialer->next_endpoint++];
+    dialer->fd = socket(endpoint->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    // With SO_REUSEADDR, the port that this socket is dealt stays free for a server to listen on.
+    if (dialer->fd < 0 ||
+        setsockopt(dialer->fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) ||
+        (connect(dialer->fd, &endpoint->any, endpoint->size_bytes) && errno != EINPROGRESS)) {
+        check(dialer, ferry_fail_errno(&dialer->cause, "cannot connect"));
+        return;
+    }
+    ferry_timer_start(&dialer->timer, ferry_deadline_after(FERRY_HANDSHAKE_TIMEOUT_NS), on_timeout);
+    check(dialer,
+          ferry_watch_start(&dialer->watch, dialer->fd, EPOLLOUT, on_connected, &dialer->cause));
+}
+
+static void resolve_on_worker(void *context) {
+    ferry_dialer *dialer = context;
+    ferry_address_resolve(&dialer->address, true, &dialer->endpoints, &dialer->cause);
+    ferry_lock();
+    dialer->is_resolving = false;
+    if (dialer->on_dialed) {
+        ferry_lock();
+        try_next_endpoint(dialer);
+        ferry_unlock();
+    } else {
+        free(dialer);
+    }
+    ferry_unlock();
+}
+
+static void on_start(ferry_timer *timer) {
+    ferry_dialer *dialer = FERRY_OWNER(timer, ferry_dialer, timer);
+    if (ferry_address_resolve(&dialer->address, false, &dialer->endpoints, NULL) != FERRY_OK) {
+        dialer->is_resolving =
+            ferry_work_submit(resolve_on_worker, dialer, &dialer->cause) == FERRY_OK;
+    }
+    if (!dialer->is_resolving) {
+        try_next_endpoint(dialer);
+    }
+}
+
+ferry_dialer *ferry_dialer_start(const ferry_address *address, const ferry_party *party,
+                                 int64_t delay_ns, ferry_dialed_fn on_dialed, void *context) {
+    ferry_dialer *dialer = malloc(sizeof *dialer);
+    if (dialer) {
+        *dialer = (ferry_dialer){.address = *address,
+                                 .party = party,
+                                 .on_dialed = on_dialed,
+                                 .context = context,
+                                 .generation = ferry_fork_generation(),
+                                 .fd = -1};
+        ferry_timer_start(&dialer->timer, ferry_deadline_after(delay_ns), on_start);
+    }
+    return dialer;
+}

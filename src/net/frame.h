@@ -1,0 +1,55 @@
+// The frames that follow the handshake. docs/wire.md has the format.
+#ifndef FERRY_NET_FRAME_H
+#define FERRY_NET_FRAME_H
+
+#include "base/common.h"
+
+#define FERRY_MAX_NAME_BYTES 255
+#define FERRY_MAX_INLINE_BYTES (16 * FERRY_KIB)
+#define FERRY_MAX_CHUNK_BYTES FERRY_MIB
+
+// What a client may send before its first credit frame.
+#define FERRY_FIRST_CREDIT_CALLS 128
+#define FERRY_FIRST_CREDIT_BYTES (256 * FERRY_KIB)
+
+typedef enum ferry_frame_type {
+    FERRY_FRAME_CALL = 1,
+    FERRY_FRAME_REPLY,
+    FERRY_FRAME_GOODBYE, // This and the two before it are messages: they carry a value.
+    FERRY_FRAME_CHUNK,
+    FERRY_FRAME_CANCEL,
+    FERRY_FRAME_PING,
+    FERRY_FRAME_CREDIT,
+} ferry_frame_type;
+
+enum {
+    // Where a message's value is, if not in the frame.
+    FERRY_FLAG_IN_CHUNKS = 1 << 0,
+    FERRY_FLAG_IN_BLOCK = 1 << 1,
+
+    FERRY_FLAG_KEYWORDS = 1 << 2,     // Call: the value is (args, kwargs), not args.
+    FERRY_FLAG_NO_REPLY = 1 << 3,     // Call.
+    FERRY_FLAG_ERROR = 1 << 4,        // Reply: the value is (code, may_have_run, message, details).
+    FERRY_FLAG_ALL_ANSWERED = 1 << 5, // Goodbye: a call that has no reply yet never ran.
+};
+
+typedef struct ferry_frame {
+    uint8_t type;
+    uint8_t flags;
+    uint8_t name_bytes; // Of a call's method, which starts the payload.
+    uint8_t reserved;
+    uint32_t payload_bytes;
+    union {
+        uint64_t id;
+        uint64_t call_limit; // Credit: how many calls the client may have sent in all.
+    };
+    union {
+        uint64_t value_bytes;
+        uint64_t byte_limit; // Credit: it may start a call while it has sent fewer value bytes.
+    };
+    int64_t timeout_ns; // Call. FERRY_FOREVER for none.
+} ferry_frame;
+
+_Static_assert(sizeof(ferry_frame) == 32, "the wire format");
+
+#endif

@@ -1,0 +1,228 @@
+#include "net/greeter.h"
+
+#include "net/listener.h"
+
+#include <openssl/crypto.h>
+
+enum {
+    MAX_GREETINGS = 4096 // Past this, the oldest makes room.
+};
+
+struct ferry_greeter {
+    const ferry_party *party;
+    ferry_greeted_fn on_greeted;
+    void *context;
+    ferry_list greetings;
+    ferry_hub *hub;
+    ferry_listener *rendezvous; // NULL without shared memory.
+    uint8_t rendezvous_name[FERRY_SECRET_BYTES];
+};
+
+// A handshake, or a visit to the rendezvous that has yet to name one.
+typedef struct greeting {
+    ferry_node node;
+    ferry_greeter *greeter;
+    ferry_timer timer;
+
+    ferry_link *link;
+    size_t received_bytes;
+    ferry_transcript transcript;
+    ferry_terms client;
+    uint8_t proof[FERRY_PROOF_BYTES];
+    ferry_welcome welcome; // Its secrets can be used while it has a rendezvous.
+    ferry_link *shared;
+
+    int visitor_fd;
+    ferry_watch visitor_watch;
+} greeting;
+
+static void end_greeting(greeting *self) {
+    ferry_node_unlink(&self->node);
+    ferry_timer_stop(&self->timer);
+    ferry_watch_stop(&self->visitor_watch);
+    ferry_close(&self->visitor_fd);
+    ferry_link_discard(self->link);
+    ferry_link_discard(self->shared);
+    free(self);
+}
+
+static void on_timeout(ferry_timer *timer) {
+    end_greeting(FERRY_OWNER(timer, greeting, timer));
+}
+
+static greeting *begin_greeting(ferry_greeter *greeter) {
+    if (greeter->greetings.count == MAX_GREETINGS) {
+        end_greeting(FERRY_OWNER(greeter->greetings.first, greeting, node));
+    }
+    greeting *self = malloc(sizeof *self);
+    if (self) {
+        *self = (greeting){.greeter = greeter, .visitor_fd = -1};
+        ferry_list_append(&greeter->greetings, &self->node);
+        ferry_timer_start(&self->timer, ferry_deadline_after(FERRY_HANDSHAKE_TIMEOUT_NS),
+                          on_timeout);
+    }
+    return self;
+}
+
+// Returns whether the message is whole. The greeting is gone if the client is.
+static bool receive(greeting *self, void *message, size_t size_bytes) {
+    if (ferry_handshake_receive(self->link, message, size_bytes, &self->received_bytes, NULL) !=
+            FERRY_OK ||
+        (message == &self->transcript.client &&
+         !ferry_hello_may_follow(message, self->received_bytes))) {
+        end_greeting(self);
+        return false;
+    }
+    bool is_whole = self->received_bytes == size_bytes;
+    self->received_bytes = is_whole ? 0 : self->received_bytes;
+    return is_whole;
+}
+
+static void on_choice(void *context) {
+    greeting *self = context;
+    uint8_t choice;
+    if (!receive(self, &choice, 1)) {
+        return;
+    }
+    ferry_link **chosen = choice == FERRY_CHOICE_SHARED_MEMORY ? &self->shared : &self->link;
+    if (*chosen) {
+        self->greeter->on_greeted(self->greeter->context, *chosen, &self->client);
+        *chosen = NULL;
+    }
+    end_greeting(self);
+}
+
+static ferry_status prepare_welcome(greeting *self) {
+    const ferry_greeter *greeter = self->greeter;
+    ferry_welcome *welcome = &self->welcome;
+    welcome->is_accepted = true;
+    if (greeter->rendezvous && self->client.offers_shared_memory &&
+        ferry_random_fill(welcome->client_secret, FERRY_SECRET_BYTES, NULL) == FERRY_OK &&
+        ferry_random_fill(welcome->server_secret, FERRY_SECRET_BYTES, NULL) == FERRY_OK) {
+        welcome->has_rendezvous = true;
+        memcpy(welcome->rendezvous, greeter->rendezvous_name, FERRY_SECRET_BYTES);
+    }
+    return ferry_proof_make(greeter->party, true, &self->transcript, welcome->proof, NULL);
+}
+
+static void on_proof(void *context) {
+    greeting *self = context;
+    if (!receive(self, self->proof, sizeof self->proof)) {
+        return;
+    }
+    self->link->on_ready = on_choice;
+    bool is_right =
+        ferry_proof_is_right(self->greeter->party, false, &self->transcript, self->proof);
+    if (!is_right) {
+        ferry_log(FERRY_LOG_INFO, "refused a client with a wrong token");
+    }
+    if ((is_right && prepare_welcome(self) != FERRY_OK) ||
+        ferry_handshake_send(self->link, &self->welcome, sizeof self->welcome, NULL) != FERRY_OK ||
+        !is_right) {
+        end_greeting(self);
+    }
+}
+
+static void on_hello(void *context) {
+    greeting *self = context;
+    ferry_transcript *transcript = &self->transcript;
+    if (!receive(self, &transcript->client, sizeof transcript->client)) {
+        return;
+    }
+    self->link->on_ready = on_proof;
+    // The answer goes out first, so that a client of another version can say what is wrong.
+    if (ferry_hello_make(self->greeter->party, self->link->is_local, &transcript->server, NULL) ||
+        ferry_handshake_send(self->link, &transcript->server, sizeof transcript->server, NULL) ||
+        ferry_hello_read(&transcript->client, &self->client, NULL)) {
+        end_greeting(self);
+    }
+}
+
+void ferry_greeter_greet(ferry_greeter *greeter, int fd) {
+    greeting *self = begin_greeting(greeter);
+    if (!self) {
+        ferry_close(&fd);
+    } else if (ferry_socket_link_create(fd, false, &self->link, NULL) != FERRY_OK) {
+        end_greeting(self);
+    } else {
+        self->link->on_ready = on_hello;
+        self->link->context = self;
+    }
+}
+
+static greeting *find_by_secret(const ferry_greeter *greeter, const uint8_t *secret) {
+    FERRY_LIST_EACH (node, &greeter->greetings) {
+        greeting *found = FERRY_OWNER(node, greeting, node);
+        if (found->welcome.has_rendezvous &&
+            CRYPTO_memcmp(found->welcome.client_secret, secret, FERRY_SECRET_BYTES) == 0) {
+            return found;
+        }
+    }
+    return NULL;
+}
+
+static void on_secret(ferry_watch *watch, uint32_t events) {
+    greeting *visit = FERRY_OWNER(watch, greeting, visitor_watch);
+    uint8_t secret[FERRY_SECRET_BYTES];
+    greeting *owner = recv(visit->visitor_fd, secret, sizeof secret, 0) == sizeof secret
+                          ? find_by_secret(visit->greeter, secret)
+                          : NULL;
+    if (owner) {
+        ferry_watch_stop(watch);
+        owner->welcome.has_rendezvous = false;
+        owner->shared = ferry_shm_link_offer(visit->visitor_fd, visit->greeter->hub,
+                                             owner->welcome.server_secret);
+        visit->visitor_fd = -1;
+    }
+    end_greeting(visit);
+}
+
+static void on_visitor(void *context, int fd) {
+    greeting *visit = begin_greeting(context);
+    if (!visit) {
+        ferry_close(&fd);
+        return;
+    }
+    visit->visitor_fd = fd;
+    if (ferry_watch_start(&visit->visitor_watch, fd, EPOLLIN, on_secret, NULL) != FERRY_OK) {
+        end_greeting(visit);
+    }
+}
+
+static bool open_rendezvous(ferry_greeter *greeter) {
+    greeter->hub = ferry_hub_create();
+    if (!greeter->hub ||
+        ferry_random_fill(greeter->rendezvous_name, FERRY_SECRET_BYTES, NULL) != FERRY_OK) {
+        return false;
+    }
+    ferry_endpoints endpoints = {1, {ferry_rendezvous_endpoint(greeter->rendezvous_name)}};
+    return ferry_listener_create(&endpoints, "the rendezvous", on_visitor, greeter,
+                                 &greeter->rendezvous, NULL) == FERRY_OK;
+}
+
+ferry_status ferry_greeter_create(const ferry_party *party, ferry_greeted_fn on_greeted,
+                                  void *context, ferry_greeter **out_greeter, ferry_error *error) {
+    ferry_greeter *greeter = malloc(sizeof *greeter);
+    if (!greeter) {
+        return ferry_fail_memory(error, "a server's handshakes");
+    }
+    *greeter = (ferry_greeter){.party = party, .on_greeted = on_greeted, .context = context};
+    if (!open_rendezvous(greeter)) {
+        ferry_log(FERRY_LOG_WARNING,
+                  "shared memory is unavailable, so all clients will use sockets");
+    }
+    *out_greeter = greeter;
+    return FERRY_OK;
+}
+
+void ferry_greeter_destroy(ferry_greeter *greeter) {
+    if (!greeter) {
+        return;
+    }
+    while (greeter->greetings.first) {
+        end_greeting(FERRY_OWNER(ferry_list_pop(&greeter->greetings), greeting, node));
+    }
+    ferry_listener_destroy(greeter->rendezvous);
+    ferry_hub_close(greeter->hub);
+    free(greeter);
+}

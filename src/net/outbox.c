@@ -1,0 +1,180 @@
+#include "net/outbox.h"
+
+#define USUAL_CAPACITY_BYTES (8 * FERRY_KIB)
+
+enum {
+    MAX_PARTS = 64
+};
+
+// Whole small frames in `head`, or a chunk's frame there and its payload at `data`.
+typedef struct piece {
+    ferry_node node;
+    size_t sent_bytes;
+    const uint8_t *data;
+    size_t data_bytes;
+    ferry_buffer *buffer; // Holds `data`, unless `lender` does.
+    ferry_lender *lender;
+    size_t head_bytes;
+    size_t capacity_bytes;
+    uint8_t head[];
+} piece;
+
+// Most outboxes empty at once, so one piece serves them all in turn.
+static piece *spare;
+
+static piece *piece_at(const ferry_node *node) {
+    return FERRY_OWNER(node, piece, node);
+}
+
+static piece *create_piece(size_t capacity_bytes) {
+    piece *made;
+    if (spare && capacity_bytes == USUAL_CAPACITY_BYTES) {
+        made = spare;
+        spare = NULL;
+    } else {
+        made = malloc(sizeof *made + capacity_bytes);
+    }
+    if (made) {
+        *made = (piece){.capacity_bytes = capacity_bytes};
+    }
+    return made;
+}
+
+static void drop_first(ferry_outbox *outbox) {
+    piece *first = piece_at(ferry_list_pop(&outbox->pieces));
+    outbox->size_bytes -= first->head_bytes + first->data_bytes - first->sent_bytes;
+    ferry_buffer_release(first->buffer);
+    if (first->lender) {
+        first->lender->size_bytes -= first->data_bytes;
+    }
+    if (!spare && first->capacity_bytes == USUAL_CAPACITY_BYTES) {
+        spare = first;
+    } else {
+        free(first);
+    }
+}
+
+uint8_t *ferry_outbox_append(ferry_outbox *outbox, size_t size_bytes, bool is_urgent) {
+    ferry_node *previous = is_urgent ? outbox->pieces.first : outbox->pieces.last;
+    piece *target = previous ? piece_at(previous) : NULL;
+    if (!target || size_bytes > target->capacity_bytes - target->head_bytes) {
+        target = create_piece(FERRY_MAX(size_bytes, USUAL_CAPACITY_BYTES));
+        if (!target) {
+            return NULL;
+        }
+        ferry_list_insert(&outbox->pieces, previous, &target->node);
+    }
+    target->head_bytes += size_bytes;
+    outbox->size_bytes += size_bytes;
+    return target->head + target->head_bytes - size_bytes;
+}
+
+static bool add_run(ferry_outbox *outbox, const uint8_t *data, size_t size_bytes,
+                    ferry_buffer *buffer, ferry_lender *lender) {
+    while (size_bytes > 0) {
+        ferry_frame frame = {.type = FERRY_FRAME_CHUNK,
+                             .payload_bytes = FERRY_MIN(size_bytes, FERRY_MAX_CHUNK_BYTES)};
+        piece *chunk = create_piece(sizeof frame);
+        if (!chunk) {
+            return false;
+        }
+        memcpy(chunk->head, &frame, sizeof frame);
+        chunk->head_bytes = sizeof frame;
+        chunk->data = data;
+        chunk->data_bytes = frame.payload_bytes;
+        if (lender) {
+            chunk->lender = lender;
+            lender->size_bytes += chunk->data_bytes;
+        } else {
+            chunk->buffer = ferry_buffer_retain(buffer);
+        }
+        ferry_list_append(&outbox->pieces, &chunk->node);
+        outbox->size_bytes += sizeof frame + chunk->data_bytes;
+        data += chunk->data_bytes;
+        size_bytes -= chunk->data_bytes;
+    }
+    return true;
+}
+
+bool ferry_outbox_add_chunks(ferry_outbox *outbox, ferry_buffer *encoded,
+                             const ferry_extent *extent, const ferry_span *spans,
+                             ferry_lender *lender) {
+    size_t offset = 0;
+    for (size_t index = 0; index < extent->span_count; index++) {
+        const ferry_span *span = &spans[index];
+        if (!add_run(outbox, encoded->data + offset, span->offset - offset, encoded, NULL) ||
+            !add_run(outbox, span->data, span->size_bytes, NULL, lender)) {
+            return false;
+        }
+        offset = span->offset;
+    }
+    return add_run(outbox, encoded->data + offset, extent->size_bytes - extent->span_bytes - offset,
+                   encoded, NULL);
+}
+
+bool ferry_outbox_copy_lent_chunk(ferry_outbox *outbox, ferry_lender *lender) {
+    ferry_node *node = outbox->pieces.last;
+    while (piece_at(node)->lender != lender) {
+        node = node->previous;
+    }
+    piece *chunk = piece_at(node);
+    chunk->buffer = ferry_buffer_create(chunk->data_bytes);
+    if (!chunk->buffer) {
+        return false;
+    }
+    chunk->data = memcpy(chunk->buffer->data, chunk->data, chunk->data_bytes);
+    chunk->lender = NULL;
+    lender->size_bytes -= chunk->data_bytes;
+    return true;
+}
+
+void ferry_outbox_take(ferry_outbox *outbox, ferry_outbox *other) {
+    while (other->pieces.first) {
+        ferry_list_append(&outbox->pieces, ferry_list_pop(&other->pieces));
+    }
+    outbox->size_bytes += other->size_bytes;
+    other->size_bytes = 0;
+}
+
+static size_t gather(const ferry_outbox *outbox, struct iovec *parts) {
+    size_t count = 0;
+    size_t total_bytes = 0;
+    for (const ferry_node *node = outbox->pieces.first;
+         node && count + 2 <= MAX_PARTS && total_bytes < FERRY_MAX_CHUNK_BYTES; node = node->next) {
+        piece *next = piece_at(node);
+        size_t head_sent = FERRY_MIN(next->sent_bytes, next->head_bytes);
+        size_t data_sent = next->sent_bytes - head_sent;
+        if (head_sent < next->head_bytes) {
+            parts[count++] = (struct iovec){next->head + head_sent, next->head_bytes - head_sent};
+        }
+        if (next->data_bytes > 0) {
+            parts[count++] =
+                (struct iovec){(void *)(next->data + data_sent), next->data_bytes - data_sent};
+        }
+        total_bytes += next->head_bytes + next->data_bytes - next->sent_bytes;
+    }
+    return count;
+}
+
+ptrdiff_t ferry_outbox_flush(ferry_outbox *outbox, ferry_link *link, ferry_error *error) {
+    struct iovec parts[MAX_PARTS];
+    ptrdiff_t written = link->ops->write(link, parts, gather(outbox, parts), error);
+    for (size_t left = (size_t)FERRY_MAX(written, 0); left > 0;) {
+        piece *first = piece_at(outbox->pieces.first);
+        size_t unsent = first->head_bytes + first->data_bytes - first->sent_bytes;
+        if (left < unsent) {
+            first->sent_bytes += left;
+            outbox->size_bytes -= left;
+            break;
+        }
+        left -= unsent;
+        drop_first(outbox);
+    }
+    return written;
+}
+
+void ferry_outbox_clear(ferry_outbox *outbox) {
+    while (outbox->pieces.first) {
+        drop_first(outbox);
+    }
+}

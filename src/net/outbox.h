@@ -1,0 +1,41 @@
+// Frames on their way into a link.
+#ifndef FERRY_NET_OUTBOX_H
+#define FERRY_NET_OUTBOX_H
+
+#include "net/frame.h"
+#include "net/link.h"
+#include "value/codec.h"
+
+// Zeroed memory is an empty outbox.
+typedef struct ferry_outbox {
+    ferry_list pieces;
+    size_t size_bytes;
+} ferry_outbox;
+
+// The bytes of one sender's memory that chunks still point at.
+typedef struct ferry_lender {
+    size_t size_bytes;
+} ferry_lender;
+
+// Room for whole frames at the end, to be filled before the lock is let go. An urgent frame goes
+// between chunks instead of behind them. NULL when memory runs out.
+uint8_t *ferry_outbox_append(ferry_outbox *outbox, size_t size_bytes, bool is_urgent);
+
+// Adds the chunks of an encoding to `outbox`: `encoded`, which they retain, with `spans` spliced
+// in. The spans stay `lender`'s memory. False when memory runs out.
+bool ferry_outbox_add_chunks(ferry_outbox *outbox, ferry_buffer *encoded,
+                             const ferry_extent *extent, const ferry_span *spans,
+                             ferry_lender *lender);
+
+// Copies the last chunk that points at `lender`'s memory. False when memory runs out.
+bool ferry_outbox_copy_lent_chunk(ferry_outbox *outbox, ferry_lender *lender);
+
+// Moves all of `other` to the end of `outbox`.
+void ferry_outbox_take(ferry_outbox *outbox, ferry_outbox *other);
+
+// Writes as much as `link` takes, up to about one chunk. Returns what `link`'s write does.
+ptrdiff_t ferry_outbox_flush(ferry_outbox *outbox, ferry_link *link, ferry_error *error);
+
+void ferry_outbox_clear(ferry_outbox *outbox);
+
+#endif

@@ -1,0 +1,208 @@
+#include "net/reader.h"
+
+#include "value/codec.h"
+
+#define MAX_FRAME_BYTES (sizeof(ferry_frame) + FERRY_MAX_NAME_BYTES + FERRY_MAX_INLINE_BYTES)
+
+ferry_status ferry_fail_oversized(ferry_error *error, uint64_t size_bytes, uint64_t limit_bytes,
+                                  const char *whose) {
+    return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
+                      "a message of %" PRIu64 " bytes is over the %s's limit of %" PRIu64
+                      "; raise max_message_bytes there",
+                      size_bytes, whose, limit_bytes);
+}
+
+static bool has_right_size(const ferry_reader *reader, const ferry_frame *frame) {
+    if (frame->type == FERRY_FRAME_CHUNK) {
+        return frame->payload_bytes > 0 &&
+               frame->payload_bytes <= FERRY_MIN(FERRY_MAX_CHUNK_BYTES, reader->missing_bytes);
+    }
+    if (frame->type > FERRY_FRAME_CHUNK) {
+        return frame->payload_bytes == 0 && frame->name_bytes == 0;
+    }
+    switch (frame->flags & (FERRY_FLAG_IN_CHUNKS | FERRY_FLAG_IN_BLOCK)) {
+    case 0:
+        return frame->value_bytes <= FERRY_MAX_INLINE_BYTES &&
+               frame->payload_bytes == frame->name_bytes + frame->value_bytes;
+    case FERRY_FLAG_IN_CHUNKS:
+        return frame->value_bytes > 0 && frame->payload_bytes == frame->name_bytes;
+    case FERRY_FLAG_IN_BLOCK:
+        return reader->region && frame->payload_bytes == frame->name_bytes + sizeof(ferry_block);
+    default:
+        return false;
+    }
+}
+
+static ferry_status check(const ferry_reader *reader, const ferry_frame *frame,
+                          ferry_error *error) {
+    const char *problem = NULL;
+    if (frame->type < FERRY_FRAME_CALL || frame->type > FERRY_FRAME_CREDIT) {
+        problem = "an unknown type";
+    } else if (frame->type < FERRY_FRAME_CHUNK && reader->missing_bytes > 0) {
+        problem = "a message inside another";
+    } else if (!has_right_size(reader, frame)) {
+        problem = "impossible sizes";
+    }
+    if (problem) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "malformed frame: %s (type %u, flags %u, %" PRIu32
+                          " payload bytes, %" PRIu64 " value bytes)",
+                          problem, frame->type, frame->flags, frame->payload_bytes,
+                          frame->value_bytes);
+    }
+    return FERRY_OK;
+}
+
+static ferry_status show(ferry_reader *reader, const ferry_message *message) {
+    return reader->on_message(reader->context, message) ? FERRY_OK : FERRY_CANCELLED;
+}
+
+// Takes over `owner`. NULL `bytes` mean that there was no memory for them, or no right to it.
+static ferry_status deliver(ferry_reader *reader, const ferry_frame *frame, const char *name,
+                            const uint8_t *bytes, ferry_buffer *owner) {
+    ferry_error problem;
+    ferry_message message = {.frame = *frame, .name = name, .error = &problem};
+    if (frame->value_bytes > reader->max_message_bytes) {
+        ferry_fail_oversized(&problem, frame->value_bytes, reader->max_message_bytes, "receiver");
+    } else if (!bytes) {
+        ferry_fail_memory(&problem, "a received message");
+    } else if (ferry_value_decode(bytes, frame->value_bytes, owner, &message.value, &problem) ==
+               FERRY_OK) {
+        message.error = NULL;
+    }
+    ferry_buffer_release(owner);
+    return show(reader, &message);
+}
+
+static ferry_status begin_chunks(ferry_reader *reader, const ferry_frame *frame, const char *name) {
+    reader->frame = *frame;
+    memcpy(reader->name, name, frame->name_bytes);
+    reader->missing_bytes = frame->value_bytes;
+    if (frame->value_bytes <= reader->max_message_bytes) {
+        reader->body = ferry_buffer_create(frame->value_bytes);
+    }
+    // A refusal does not wait for the chunks.
+    return reader->body ? FERRY_OK : deliver(reader, frame, name, NULL, NULL);
+}
+
+static ferry_status take_frame(ferry_reader *reader, const ferry_frame *frame,
+                               const uint8_t *payload, ferry_error *error) {
+    const char *name = (const char *)payload;
+    if (frame->type == FERRY_FRAME_CHUNK) {
+        reader->chunk_bytes = frame->payload_bytes;
+        return FERRY_OK;
+    }
+    if (frame->type > FERRY_FRAME_CHUNK) {
+        return show(reader, &(ferry_message){.frame = *frame});
+    }
+    if (frame->flags & FERRY_FLAG_IN_CHUNKS) {
+        return begin_chunks(reader, frame, name);
+    }
+    if (!(frame->flags & FERRY_FLAG_IN_BLOCK)) {
+        return deliver(reader, frame, name, payload + frame->name_bytes, NULL);
+    }
+    ferry_block block;
+    memcpy(&block, payload + frame->name_bytes, sizeof block);
+    ferry_buffer *view = NULL;
+    if (ferry_region_view(reader->region, block, frame->value_bytes, &view, error) ==
+        FERRY_INVALID_ARGUMENT) {
+        return FERRY_INVALID_ARGUMENT;
+    }
+    return deliver(reader, frame, name, view ? view->data : NULL, view);
+}
+
+uint8_t *ferry_reader_target(const ferry_reader *reader, size_t *out_size_bytes) {
+    *out_size_bytes = reader->chunk_bytes;
+    if (!reader->body || reader->chunk_bytes == 0) {
+        return NULL;
+    }
+    return reader->body->data + reader->frame.value_bytes - reader->missing_bytes;
+}
+
+static ferry_status take_chunk_bytes(ferry_reader *reader, const uint8_t *bytes,
+                                     size_t size_bytes) {
+    size_t wanted;
+    uint8_t *target = ferry_reader_target(reader, &wanted);
+    if (target && target != bytes) {
+        memcpy(target, bytes, size_bytes);
+    }
+    reader->chunk_bytes -= size_bytes;
+    reader->missing_bytes -= size_bytes;
+    if (reader->missing_bytes > 0 || !reader->body) {
+        return FERRY_OK;
+    }
+    ferry_buffer *body = reader->body;
+    reader->body = NULL;
+    return deliver(reader, &reader->frame, reader->name, body->data, body);
+}
+
+// Takes the frame at `bytes` if it is all there. `*out_needed` is its size as far as that is known,
+// without a chunk's payload.
+static ferry_status try_frame(ferry_reader *reader, const uint8_t *bytes, size_t size_bytes,
+                              size_t *out_needed, ferry_error *error) {
+    ferry_frame frame;
+    *out_needed = sizeof frame;
+    if (size_bytes < sizeof frame) {
+        return FERRY_OK;
+    }
+    memcpy(&frame, bytes, sizeof frame);
+    ferry_status status = check(reader, &frame, error);
+    *out_needed += frame.type == FERRY_FRAME_CHUNK ? 0 : frame.payload_bytes;
+    if (status != FERRY_OK || size_bytes < *out_needed) {
+        return status;
+    }
+    return take_frame(reader, &frame, bytes + sizeof frame, error);
+}
+
+// Adds to a frame that comes in pieces, and says how many of `size_bytes` that took.
+static ferry_status add_to_partial(ferry_reader *reader, const uint8_t *bytes, size_t size_bytes,
+                                   size_t *out_used, ferry_error *error) {
+    if (!reader->partial) {
+        reader->partial = malloc(MAX_FRAME_BYTES);
+        reader->partial_bytes = 0;
+    }
+    if (!reader->partial) {
+        return ferry_fail_memory(error, "a frame");
+    }
+    size_t had = reader->partial_bytes;
+    size_t added = FERRY_MIN(size_bytes, MAX_FRAME_BYTES - had);
+    memcpy(reader->partial + had, bytes, added);
+    reader->partial_bytes += added;
+    size_t needed;
+    ferry_status status = try_frame(reader, reader->partial, had + added, &needed, error);
+    *out_used = FERRY_MIN(added, needed - had);
+    if (needed <= had + added) {
+        free(reader->partial);
+        reader->partial = NULL;
+    }
+    return status;
+}
+
+ferry_status ferry_reader_feed(ferry_reader *reader, const uint8_t *bytes, size_t size_bytes,
+                               ferry_error *error) {
+    ferry_status status = FERRY_OK;
+    while (size_bytes > 0 && status == FERRY_OK) {
+        size_t used = SIZE_MAX;
+        if (reader->chunk_bytes > 0) {
+            used = FERRY_MIN(size_bytes, reader->chunk_bytes);
+            status = take_chunk_bytes(reader, bytes, used);
+        } else if (!reader->partial) {
+            status = try_frame(reader, bytes, size_bytes, &used, error);
+        }
+        if (status == FERRY_OK && used > size_bytes) {
+            status = add_to_partial(reader, bytes, size_bytes, &used, error);
+        }
+        if (status == FERRY_OK) {
+            bytes += used;
+            size_bytes -= used;
+        }
+    }
+    return status;
+}
+
+void ferry_reader_clear(ferry_reader *reader) {
+    free(reader->partial);
+    ferry_buffer_release(reader->body);
+    reader->partial = NULL;
+    reader->body = NULL;
+}

@@ -1,0 +1,49 @@
+// Turns a peer's bytes into frames and values. It does no I/O.
+#ifndef FERRY_NET_READER_H
+#define FERRY_NET_READER_H
+
+#include "ferry/value.h"
+#include "net/frame.h"
+#include "net/region.h"
+
+typedef struct ferry_message {
+    ferry_frame frame;
+    const char *name;         // `frame.name_bytes` long, with no zero byte after it.
+    ferry_value *value;       // The receiver's to release. NULL for a frame that carries none.
+    const ferry_error *error; // Instead of a value that was malformed or too large.
+} ferry_message;
+
+// Zeroed memory is a new reader, once the first four fields are set.
+typedef struct ferry_reader {
+    // Returns whether to go on. Chunks are not shown.
+    bool (*on_message)(void *context, const ferry_message *message);
+    void *context;
+    uint64_t max_message_bytes;
+    ferry_region *region; // May be NULL.
+
+    uint8_t *partial; // The start of a frame that has not all come.
+    size_t partial_bytes;
+
+    // A message whose chunks are coming.
+    ferry_frame frame;
+    char name[FERRY_MAX_NAME_BYTES];
+    ferry_buffer *body; // NULL while they are thrown away.
+    size_t missing_bytes;
+    size_t chunk_bytes; // What is left of the current one.
+} ferry_reader;
+
+// Fails if the stream cannot be followed any further. FERRY_CANCELLED if `on_message` said to stop.
+ferry_status ferry_reader_feed(ferry_reader *reader, const uint8_t *bytes, size_t size_bytes,
+                               ferry_error *error);
+
+// Where the next `*out_size_bytes` will end up, or NULL. Reading them there before they are fed
+// saves a copy.
+uint8_t *ferry_reader_target(const ferry_reader *reader, size_t *out_size_bytes);
+
+void ferry_reader_clear(ferry_reader *reader);
+
+// Fails with the message for a value of `size_bytes` that is over `whose` limit.
+ferry_status ferry_fail_oversized(ferry_error *error, uint64_t size_bytes, uint64_t limit_bytes,
+                                  const char *whose);
+
+#endif

@@ -1,0 +1,113 @@
+// The inside of a client and of its futures.
+#ifndef FERRY_RPC_CLIENT_H
+#define FERRY_RPC_CLIENT_H
+
+#include "base/fork.h"
+#include "base/table.h"
+#include "ferry/client.h"
+#include "net/connection.h"
+#include "net/dialer.h"
+
+struct ferry_client {
+    size_t references; // The owner's, and one for each unfinished call or thread that waits here.
+    ferry_address address;
+    char address_text[FERRY_MAX_ADDRESS_BYTES];
+    ferry_party party;
+    int64_t connect_timeout_ns;
+    ferry_fork_hook fork_hook;
+    bool is_closed;
+    bool is_abandoned; // The owner has gone.
+
+    ferry_dialer *dialer;
+    int64_t redial_delay_ns;
+    ferry_error dial_error; // Of the latest attempt. Its code is FERRY_OK before there is one.
+    size_t refusal_count;   // Attempts that failed for good.
+    const char *transport;
+
+    ferry_connection *connection;
+    uint64_t last_id;
+    uint64_t calls_sent;
+    uint64_t bytes_sent;
+    uint64_t call_limit;
+    uint64_t byte_limit;
+    bool has_goodbye_for_all; // The server said that what it has not answered never ran.
+
+    ferry_list sent; // Futures.
+    ferry_table sent_by_id;
+    ferry_list backlog; // Futures that wait for a connection or for credit, with their inputs.
+    size_t backlog_bytes;
+    size_t eager_count; // Futures whose ending somebody wants to hear of without leading the link.
+
+    ferry_condition changed; // The connection, the credit, the backlog, or closing.
+    ferry_task tend_task;
+};
+
+// A call as it goes on the wire.
+typedef struct ferry_outgoing {
+    ferry_frame frame;
+    const char *method;
+    const ferry_value *value;
+    ferry_extent extent;
+} ferry_outgoing;
+
+struct ferry_future {
+    size_t references;
+    ferry_client *client;   // NULL once the call has ended.
+    ferry_node node;        // In the client's `sent` or `backlog`.
+    ferry_slot slot;        // Its key is the call's id.
+    ferry_outgoing *queued; // In the backlog. It owns its method and value.
+    int64_t deadline_ns;
+    ferry_timer timer;
+    bool is_eager;
+    ferry_condition ended;
+    void (*on_done)(void *context, ferry_future *future);
+    void *context;
+
+    ferry_status status;
+    bool may_have_run;
+    ferry_value *result; // Or the error's details.
+    char *message;
+};
+
+// Arranges, before the lock is let go, for whatever the client's state now asks for: dialling,
+// sending the backlog, listening for replies, or closing.
+void ferry_client_tend(ferry_client *client);
+void ferry_client_release(ferry_client *client);
+
+static inline bool ferry_client_has_credit(const ferry_client *client) {
+    return client->connection && client->calls_sent < client->call_limit &&
+           client->bytes_sent < client->byte_limit;
+}
+
+// Fills `error` for a wait for the server that ended with `status`, and returns that.
+ferry_status ferry_client_fail_unsent(const ferry_client *client, ferry_status status,
+                                      ferry_error *error);
+
+// Waits until the client has changed, and keeps it dialling. `connect_deadline_ns` applies while it
+// has no connection. Any failure is in `error`.
+ferry_status ferry_client_wait(ferry_client *client, int64_t deadline_ns,
+                               int64_t connect_deadline_ns, ferry_error *error);
+
+// Sends the backlog for as long as there is credit.
+void ferry_client_send_backlog(ferry_client *client);
+
+// A future with two references: the caller's, and one that lasts until it ends.
+ferry_future *ferry_future_create(ferry_client *client, int64_t deadline_ns);
+
+// Starts the timer of a future that is sent or in the backlog.
+void ferry_future_start_timer(ferry_future *future);
+
+// Takes a future out of the backlog. The caller frees what this returns.
+ferry_outgoing *ferry_future_dequeue(ferry_future *future);
+void ferry_outgoing_free(ferry_outgoing *outgoing);
+
+// Ends a future that has not ended. It takes over `result`, which with a `cause` is its details.
+void ferry_future_end(ferry_future *future, const ferry_error *cause, ferry_value *result);
+
+// Ends a future with what a reply says. Takes over the message's value.
+void ferry_future_receive(ferry_future *future, const ferry_message *reply);
+
+// `ferry_future_wait`, for a caller that holds the lock once.
+ferry_status ferry_future_await(ferry_future *future, int64_t deadline_ns, ferry_error *error);
+
+#endif

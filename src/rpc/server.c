@@ -1,0 +1,364 @@
+// A server's life: create, bind, start, stop.
+#include "rpc/server.h"
+
+#include "base/loop.h"
+#include "batch/queue.h"
+#include "ferry/client.h"
+#include "rpc/report.h"
+
+#define DEFAULT_MAX_BUFFERED_BYTES (2 * FERRY_GIB)
+
+// How long clients get to read the goodbye and close. A socket that is closed first may be reset,
+// and lose the replies that it still holds.
+#define LINGER_NS (200 * FERRY_MILLISECOND)
+
+static const ferry_method_options default_method_options;
+
+void ferry_server_release(ferry_server *server) {
+    if (--server->references == 0) {
+        ferry_methods_clear(&server->methods);
+        ferry_party_clear(&server->party);
+        free(server);
+    }
+}
+
+static void reply_with(ferry_call *call, ferry_value *result) {
+    ferry_call_reply(call, result);
+    ferry_value_release(result);
+}
+
+static void serve_stats(void *server, ferry_call *call) {
+    reply_with(call, ferry_server_stats(server));
+}
+
+static void serve_methods(void *server, ferry_call *call) {
+    reply_with(call, ferry_report_methods(&((ferry_server *)server)->methods));
+}
+
+static ferry_status add_builtin(ferry_server *server, const char *name, ferry_inline_fn run,
+                                ferry_error *error) {
+    ferry_method *method;
+    ferry_status status =
+        ferry_methods_add(&server->methods, name, &default_method_options, &method, error);
+    if (status == FERRY_OK) {
+        method->run_inline = run;
+        method->context = server;
+    }
+    return status;
+}
+
+static ferry_status init(ferry_server *server, const char *address,
+                         const ferry_server_options *options, ferry_error *error) {
+    server->references = 1;
+    server->is_insecure = options->insecure;
+    server->budget.max_bytes = options->max_buffered_bytes ?: DEFAULT_MAX_BUFFERED_BYTES;
+    ferry_status status = ferry_address_parse(address, &server->address, error);
+    if (status == FERRY_OK) {
+        ferry_address_print(&server->address, server->given_address);
+        status = ferry_party_init(&server->party, options->token, options->max_message_bytes,
+                                  options->peer_timeout_ns, error);
+    }
+    if (status == FERRY_OK) {
+        status = ferry_random_fill(&server->party.terms.incarnation, sizeof(uint64_t), error);
+    }
+    if (status == FERRY_OK) {
+        status = add_builtin(server, FERRY_METHOD_STATS, serve_stats, error);
+    }
+    return status == FERRY_OK ? add_builtin(server, FERRY_METHOD_METHODS, serve_methods, error)
+                              : status;
+}
+
+ferry_status ferry_server_create(const char *address, const ferry_server_options *options,
+                                 ferry_server **out_server, ferry_error *error) {
+    ferry_server *server = calloc(1, sizeof *server);
+    if (!server) {
+        return ferry_fail_memory(error, "a server");
+    }
+    ferry_status status =
+        init(server, address, options ? options : &(ferry_server_options){0}, error);
+    if (status != FERRY_OK) {
+        ferry_server_destroy(server);
+        return status;
+    }
+    *out_server = server;
+    return FERRY_OK;
+}
+
+// Adds a method that is served by `queue` or `run_inline`, and by `handler` if there is one.
+static ferry_status bind_method(ferry_server *server, const char *name, ferry_queue *queue,
+                                ferry_inline_fn run_inline, ferry_handler_fn handler, void *context,
+                                const ferry_method_options *options, ferry_error *error) {
+    if (!name || ferry_is_reserved(name)) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a method needs a name that does not begin with \"" FERRY_RESERVED_PREFIX
+                          "\"");
+    }
+    ferry_lock();
+    ferry_method *method = NULL;
+    ferry_status status =
+        server->state == FERRY_SERVER_NEW
+            ? ferry_methods_add(&server->methods, name, options, &method, error)
+            : ferry_fail(error, FERRY_FAILED_PRECONDITION,
+                         "cannot bind \"%s\": methods are bound before the server starts", name);
+    if (status == FERRY_OK) {
+        method->queue = queue ? ferry_queue_retain(queue) : NULL;
+        method->collate =
+            handler && options->batch_size == 0 ? FERRY_COLLATE_NONE : options->collate;
+        method->run_inline = run_inline;
+        method->handler = handler;
+        method->context = context;
+        method->max_wait_ns = options->max_wait_ns;
+        method->thread_count = handler ? FERRY_MAX(options->num_threads, 1) : 0;
+    }
+    ferry_unlock();
+    return status;
+}
+
+ferry_status ferry_server_bind(ferry_server *server, const char *name, ferry_handler_fn handler,
+                               void *context, const ferry_method_options *options,
+                               ferry_error *error) {
+    options = options ? options : &default_method_options;
+    ferry_queue *queue = NULL;
+    ferry_status status = ferry_queue_create(FERRY_MAX(options->batch_size, 1), &queue, error);
+    if (status == FERRY_OK) {
+        status = bind_method(server, name, queue, NULL, handler, context, options, error);
+    }
+    ferry_queue_release(queue);
+    return status;
+}
+
+ferry_status ferry_server_bind_queue(ferry_server *server, const char *name, ferry_queue *queue,
+                                     const ferry_method_options *options, ferry_error *error) {
+    return bind_method(server, name, queue, NULL, NULL, NULL,
+                       options ? options : &default_method_options, error);
+}
+
+ferry_status ferry_server_bind_inline(ferry_server *server, const char *name,
+                                      ferry_inline_fn method, void *context,
+                                      const ferry_method_options *options, ferry_error *error) {
+    return bind_method(server, name, NULL, method, NULL, context,
+                       options ? options : &default_method_options, error);
+}
+
+static void stop_listening(ferry_server *server) {
+    ferry_listener_destroy(server->listener);
+    ferry_greeter_destroy(server->greeter);
+    server->listener = NULL;
+    server->greeter = NULL;
+}
+
+static ferry_connection *connection_at(const ferry_node *session_node) {
+    return FERRY_OWNER(session_node, ferry_session, node)->connection;
+}
+
+static void close_down(ferry_server *server) {
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_UNAVAILABLE, "the server has stopped");
+    stop_listening(server);
+    while (server->sessions.first) {
+        ferry_connection_close(connection_at(server->sessions.first), &cause);
+    }
+    ferry_sessions_cancel_calls(server, NULL);
+    FERRY_LIST_EACH (node, &server->methods.list) {
+        if (ferry_method_at(node)->handler) {
+            ferry_queue_close(ferry_method_at(node)->queue);
+        }
+    }
+    ferry_node_unlink(&server->fork_hook.node);
+    server->state = FERRY_SERVER_STOPPED;
+    ferry_condition_broadcast(&server->changed);
+}
+
+static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
+    ferry_server *server = FERRY_OWNER(hook, ferry_server, fork_hook);
+    if (stage == FERRY_FORK_CHILD) {
+        server->is_inherited = true;
+        server->state = FERRY_SERVER_STOPPED;
+        close_down(server);
+    }
+}
+
+static void on_accepted(void *server, int fd) {
+    ferry_greeter_greet(((ferry_server *)server)->greeter, fd);
+}
+
+static ferry_status check_exposure(const ferry_server *server, const ferry_endpoints *endpoints,
+                                   ferry_error *error) {
+    for (size_t index = 0; index < endpoints->count; index++) {
+        if (!ferry_endpoint_is_loopback(&endpoints->items[index]) && !server->party.token &&
+            !server->is_insecure) {
+            return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                              "%s is open to other machines, so it needs a token (token= or "
+                              "FERRY_TOKEN), or insecure=True",
+                              server->given_address);
+        }
+    }
+    return FERRY_OK;
+}
+
+static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints,
+                          ferry_error *error) {
+    if (server->state != FERRY_SERVER_NEW) {
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION, "the server has %s already",
+                          server->state == FERRY_SERVER_RUNNING ? "started" : "stopped");
+    }
+    ferry_status status = ferry_loop_start(error);
+    if (status == FERRY_OK) {
+        status = ferry_listener_create(endpoints, server->given_address, on_accepted, server,
+                                       &server->listener, error);
+    }
+    if (status == FERRY_OK) {
+        status = ferry_greeter_create(&server->party, ferry_session_open, server, &server->greeter,
+                                      error);
+    }
+    for (ferry_node *node = server->methods.list.first; node && status == FERRY_OK;
+         node = node->next) {
+        status = ferry_method_start_threads(ferry_method_at(node), error);
+    }
+    if (status != FERRY_OK) {
+        stop_listening(server);
+        return status;
+    }
+    server->address.port = ferry_listener_port(server->listener);
+    if (ferry_endpoint_is_wildcard(&endpoints->items[0])) {
+        ferry_address_make_dialable(&server->address, endpoints->items[0].any.sa_family);
+    }
+    ferry_address_print(&server->address, server->dialable_address);
+    server->fork_hook.run = on_fork;
+    ferry_fork_add_hook(&server->fork_hook);
+    server->state = FERRY_SERVER_RUNNING;
+    return FERRY_OK;
+}
+
+ferry_status ferry_server_start(ferry_server *server, ferry_error *error) {
+    ferry_lock();
+    ferry_address address = server->address;
+    ferry_unlock();
+    ferry_endpoints endpoints;
+    ferry_status status = ferry_address_resolve(&address, true, &endpoints, error);
+    if (status == FERRY_OK) {
+        status = check_exposure(server, &endpoints, error);
+    }
+    if (status == FERRY_OK) {
+        ferry_lock();
+        status = start(server, &endpoints, error);
+        ferry_unlock();
+    }
+    return status;
+}
+
+// Waits for `list` to empty. Returns false after an interrupt.
+static bool wait_until_empty(ferry_server *server, const ferry_list *list, int64_t deadline_ns) {
+    ferry_status status = FERRY_OK;
+    while (list->first && status == FERRY_OK) {
+        status = ferry_wait(&server->changed, NULL, deadline_ns);
+    }
+    return status == FERRY_OK || status == FERRY_DEADLINE_EXCEEDED;
+}
+
+// Returns whether any client has yet to be sent all its replies.
+static bool say_goodbye(ferry_server *server) {
+    uint8_t flags = server->calls.first ? 0 : FERRY_FLAG_ALL_ANSWERED;
+    bool has_backlog = false;
+    ferry_lock_run_deferred();
+    FERRY_LIST_EACH (node, &server->sessions) {
+        has_backlog |= connection_at(node)->outbox.size_bytes > 0;
+        ferry_connection_finish(connection_at(node), "the server has stopped", flags);
+    }
+    return has_backlog;
+}
+
+static void drain(ferry_server *server, int64_t deadline_ns) {
+    // Calls that have reached this host count as accepted.
+    ferry_loop_catch_up();
+    server->state = FERRY_SERVER_STOPPING;
+    stop_listening(server);
+    FERRY_LIST_EACH (node, &server->methods.list) {
+        if (ferry_method_at(node)->queue) {
+            ferry_queue_hurry(ferry_method_at(node)->queue);
+        }
+    }
+    bool goes_on = wait_until_empty(server, &server->calls, deadline_ns);
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_UNAVAILABLE, "the server stopped before the call finished");
+    ferry_sessions_cancel_calls(server, &cause);
+    bool has_backlog = say_goodbye(server);
+    int64_t linger_end_ns = ferry_deadline_after(LINGER_NS);
+    wait_until_empty(server, &server->sessions,
+                     has_backlog && goes_on ? FERRY_MAX(deadline_ns, linger_end_ns)
+                                            : linger_end_ns);
+}
+
+static ferry_status wait_until_stopped(ferry_server *server, int64_t deadline_ns) {
+    ferry_status status = FERRY_OK;
+    while (server->state != FERRY_SERVER_STOPPED && status == FERRY_OK) {
+        status = ferry_wait(&server->changed, NULL, deadline_ns);
+    }
+    return status;
+}
+
+void ferry_server_stop(ferry_server *server, int64_t grace_ns) {
+    int64_t deadline_ns = ferry_deadline_after(grace_ns);
+    ferry_lock();
+    server->references++;
+    if (server->state == FERRY_SERVER_RUNNING && !ferry_lock_is_nested()) {
+        drain(server, deadline_ns);
+    } else if (server->state == FERRY_SERVER_STOPPING) {
+        wait_until_stopped(server, deadline_ns);
+        ferry_error cause;
+        ferry_fail(&cause, FERRY_UNAVAILABLE, "the server stopped before the call finished");
+        ferry_sessions_cancel_calls(server, &cause);
+        wait_until_stopped(server, ferry_deadline_after(LINGER_NS));
+    }
+    close_down(server);
+    ferry_server_release(server);
+    ferry_unlock();
+}
+
+ferry_status ferry_server_wait(ferry_server *server, int64_t deadline_ns, ferry_error *error) {
+    ferry_lock();
+    server->references++;
+    ferry_status status = wait_until_stopped(server, deadline_ns);
+    ferry_server_release(server);
+    ferry_unlock();
+    return status == FERRY_OK ? status : ferry_fail_wait(error, status, "the server to stop");
+}
+
+void ferry_server_destroy(ferry_server *server) {
+    if (!server) {
+        return;
+    }
+    ferry_server_stop(server, 0);
+    for (ferry_node *node = server->methods.list.first; node && !server->is_inherited;
+         node = node->next) {
+        ferry_method_join_threads(ferry_method_at(node));
+    }
+    ferry_lock();
+    ferry_server_release(server);
+    ferry_unlock();
+}
+
+const char *ferry_server_address(ferry_server *server) {
+    ferry_lock();
+    const char *text =
+        server->dialable_address[0] ? server->dialable_address : server->given_address;
+    ferry_unlock();
+    return text;
+}
+
+uint16_t ferry_server_port(ferry_server *server) {
+    ferry_lock();
+    uint16_t port = server->address.port;
+    ferry_unlock();
+    return port;
+}
+
+ferry_value *ferry_server_stats(ferry_server *server) {
+    ferry_lock();
+    if (server->state == FERRY_SERVER_RUNNING) {
+        ferry_loop_catch_up();
+    }
+    ferry_value *stats = ferry_report_stats(&server->methods, server->sessions.count);
+    ferry_unlock();
+    return stats;
+}

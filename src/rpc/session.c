@@ -1,0 +1,274 @@
+#include "rpc/server.h"
+
+#include "value/codec.h"
+
+typedef struct remote_call {
+    ferry_call call;
+    ferry_session *session;
+    ferry_node in_server;
+    ferry_node in_session; // Unlinked if nobody waits for an answer.
+    ferry_slot slot;       // Its key is the call's id.
+    uint64_t size_bytes;
+    bool holds_credit;
+} remote_call;
+
+static remote_call *remote_of(ferry_call *call) {
+    return FERRY_OWNER(call, remote_call, call);
+}
+
+static void release_session(ferry_session *session) {
+    if (--session->references == 0) {
+        ferry_table_clear(&session->calls_by_id);
+        ferry_server_release(session->server);
+        free(session);
+    }
+}
+
+static void release_credit(ferry_call *call) {
+    remote_call *self = remote_of(call);
+    if (self->holds_credit) {
+        self->holds_credit = false;
+        ferry_account_refund(&self->session->account, self->size_bytes);
+    }
+    ferry_account_review(&self->session->account);
+}
+
+// Returns whether somebody waited.
+static bool forget(remote_call *self) {
+    bool is_awaited = self->in_session.list;
+    if (is_awaited) {
+        ferry_node_unlink(&self->in_session);
+        ferry_table_remove(&self->session->calls_by_id, &self->slot);
+    }
+    return is_awaited;
+}
+
+static void end_call(remote_call *self) {
+    ferry_server *server = self->session->server;
+    forget(self);
+    ferry_node_unlink(&self->in_server);
+    release_credit(&self->call);
+    if (server->state == FERRY_SERVER_STOPPING && !server->calls.first) {
+        ferry_condition_broadcast(&server->changed);
+    }
+}
+
+static ferry_status send_reply(ferry_connection *connection, uint64_t id, uint8_t flags,
+                               const ferry_value *value, ferry_error *error) {
+    ferry_extent extent;
+    ferry_status status = ferry_value_measure(value, &extent, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    if (extent.size_bytes > connection->peer.max_message_bytes && !(flags & FERRY_FLAG_ERROR)) {
+        return ferry_fail_oversized(error, extent.size_bytes, connection->peer.max_message_bytes,
+                                    "client");
+    }
+    ferry_frame frame = {.type = FERRY_FRAME_REPLY, .flags = flags, .id = id};
+    return ferry_connection_send(connection, frame, NULL, value, &extent, error);
+}
+
+static ferry_status reply(ferry_call *call, const ferry_value *result, ferry_error *error) {
+    remote_call *self = remote_of(call);
+    ferry_session *session = self->session;
+    ferry_status status = FERRY_OK;
+    if (self->in_session.list) {
+        status = ferry_account_check_reply(&session->account, error);
+        if (status == FERRY_OK) {
+            status = send_reply(session->connection, self->slot.key, 0, result, error);
+        }
+    }
+    if (status == FERRY_OK) {
+        end_call(self);
+    }
+    return status;
+}
+
+static ferry_status send_error(ferry_connection *connection, uint64_t id, const ferry_error *cause,
+                               bool may_have_run, const ferry_value *details, ferry_error *error) {
+    // As bytes, since a message may quote what is not text.
+    size_t message_bytes = strnlen(cause->message, sizeof cause->message);
+    ferry_value *value = FERRY_TUPLE(ferry_int_create(cause->code), ferry_bool_create(may_have_run),
+                                     ferry_bytes_create(cause->message, message_bytes),
+                                     details ? ferry_value_retain(details) : ferry_none_create());
+    ferry_status status = value ? send_reply(connection, id, FERRY_FLAG_ERROR, value, error)
+                                : ferry_fail_memory(error, "an error reply");
+    ferry_value_release(value);
+    return status;
+}
+
+static void fail(ferry_call *call, const ferry_error *cause, const ferry_value *details) {
+    remote_call *self = remote_of(call);
+    ferry_session *session = self->session;
+    ferry_error error;
+    // A caller that cannot be told of its error would wait for ever, so then its connection goes.
+    if (forget(self) && cause &&
+        send_error(session->connection, self->slot.key, cause, call->has_started, details,
+                   &error) &&
+        send_error(session->connection, self->slot.key, cause, call->has_started, NULL, &error)) {
+        ferry_connection_close(session->connection, &error);
+    }
+    end_call(self);
+}
+
+static void destroy(ferry_call *call) {
+    release_session(remote_of(call)->session);
+    free(remote_of(call));
+}
+
+static const ferry_door door = {reply, fail, release_credit, destroy};
+
+// Takes a call's arguments out of its message's value.
+static ferry_status unpack(const ferry_message *message, ferry_call *call, ferry_error *error) {
+    if (message->error) {
+        return ferry_fail_with(error, message->error);
+    }
+    const ferry_value *args = message->value;
+    const ferry_value *kwargs = NULL;
+    bool is_valid = true;
+    if (message->frame.flags & FERRY_FLAG_KEYWORDS) {
+        args = ferry_value_item(message->value, 0);
+        kwargs = ferry_value_item(message->value, 1);
+        is_valid = ferry_value_kind(kwargs) == FERRY_KIND_MAP;
+    }
+    for (size_t index = 0; index < ferry_value_count(kwargs); index++) {
+        is_valid &= ferry_value_kind(ferry_map_key(kwargs, index)) == FERRY_KIND_STRING;
+    }
+    if (!is_valid || ferry_value_kind(args) != FERRY_KIND_TUPLE) {
+        return ferry_fail(
+            error, FERRY_INVALID_ARGUMENT,
+            "a call's arguments must be a tuple, and its keywords a map with string keys");
+    }
+    call->args = ferry_value_retain(args);
+    call->kwargs = ferry_value_retain(kwargs);
+    return FERRY_OK;
+}
+
+static ferry_status route(ferry_server *server, const ferry_message *message, ferry_call *call,
+                          ferry_method **out_method, ferry_error *error) {
+    if (server->state != FERRY_SERVER_RUNNING) {
+        return ferry_fail(error, FERRY_UNAVAILABLE, "the server is stopping");
+    }
+    ferry_status status = ferry_methods_find(&server->methods, message->name,
+                                             message->frame.name_bytes, out_method, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    call->stats = &(*out_method)->stats;
+    return unpack(message, call, error);
+}
+
+static void receive_call(ferry_session *session, const ferry_message *message) {
+    const ferry_frame *frame = &message->frame;
+    ferry_server *server = session->server;
+    ferry_error cause;
+    remote_call *self = malloc(sizeof *self);
+    uint64_t size_bytes = FERRY_MIN(frame->value_bytes, server->party.terms.max_message_bytes);
+    if (!self || !ferry_account_charge(&session->account, size_bytes)) {
+        self ? ferry_fail(&cause, FERRY_RESOURCE_EXHAUSTED, "a call came without credit")
+             : ferry_fail_memory(&cause, "a call");
+        free(self);
+        ferry_connection_refuse(session->connection, &cause);
+        return;
+    }
+    int64_t now_ns = ferry_now_ns();
+    *self = (remote_call){
+        .call = {.door = &door,
+                 .peer = &session->peer,
+                 .stats = &server->methods.strays,
+                 .arrived_ns = now_ns,
+                 .deadline_ns = ferry_time_add(now_ns, FERRY_MAX(frame->timeout_ns, 0))},
+        .session = session,
+        .size_bytes = size_bytes,
+        .holds_credit = true,
+    };
+    session->references++;
+    ferry_list_append(&server->calls, &self->in_server);
+    if (!(frame->flags & FERRY_FLAG_NO_REPLY)) {
+        ferry_list_append(&session->calls, &self->in_session);
+        ferry_table_insert(&session->calls_by_id, &self->slot, frame->id);
+    }
+    ferry_method *method = NULL;
+    ferry_status status = route(server, message, &self->call, &method, &cause);
+    ferry_call_open(&self->call);
+    if (status == FERRY_OK) {
+        ferry_method_dispatch(method, &self->call);
+    } else {
+        ferry_call_fail(&self->call, &cause, NULL);
+    }
+    ferry_account_review(&session->account);
+    ferry_call_release(&self->call);
+}
+
+static void on_message(void *context, const ferry_message *message) {
+    ferry_session *session = context;
+    ferry_error cause;
+    ferry_slot *slot;
+    switch (message->frame.type) {
+    case FERRY_FRAME_CALL:
+        receive_call(session, message);
+        break;
+    case FERRY_FRAME_CANCEL:
+        slot = ferry_table_find(&session->calls_by_id, message->frame.id);
+        if (slot) {
+            ferry_call_cancel(&FERRY_OWNER(slot, remote_call, slot)->call, NULL);
+        }
+        break;
+    case FERRY_FRAME_GOODBYE:
+        ferry_fail(&cause, FERRY_CANCELLED, "the client said goodbye");
+        ferry_connection_close(session->connection, &cause);
+        break;
+    default:
+        ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "malformed frame: a server takes no type %u",
+                   message->frame.type);
+        ferry_connection_refuse(session->connection, &cause);
+    }
+    ferry_value_release(message->value);
+}
+
+static void on_close(void *context, const ferry_error *cause) {
+    ferry_session *session = context;
+    ferry_server *server = session->server;
+    ferry_node_unlink(&session->node);
+    ferry_account_close(&session->account);
+    while (session->calls.last) {
+        remote_call *last = FERRY_OWNER(session->calls.last, remote_call, in_session);
+        forget(last);
+        ferry_call_cancel(&last->call, NULL);
+    }
+    ferry_connection_release(session->connection);
+    session->connection = NULL;
+    ferry_peer_leave(&session->peer, server->is_inherited);
+    if (server->state == FERRY_SERVER_STOPPING && !server->sessions.first) {
+        ferry_condition_broadcast(&server->changed);
+    }
+    release_session(session);
+}
+
+void ferry_session_open(void *context, ferry_link *link, const ferry_terms *client) {
+    static const ferry_connection_handlers handlers = {on_message, on_close};
+    ferry_server *server = context;
+    ferry_session *session = malloc(sizeof *session);
+    if (!session) {
+        ferry_link_discard(link);
+        return;
+    }
+    *session = (ferry_session){.references = 1, .server = server};
+    session->connection =
+        ferry_connection_create(link, &server->party.terms, client, &handlers, session);
+    if (!session->connection) {
+        free(session);
+        return;
+    }
+    server->references++;
+    ferry_list_append(&server->sessions, &session->node);
+    ferry_account_open(&session->account, &server->budget, session->connection, &session->peer);
+}
+
+void ferry_sessions_cancel_calls(ferry_server *server, const ferry_error *cause) {
+    for (size_t left = server->calls.count; left > 0 && server->calls.first; left--) {
+        ferry_node *node = ferry_list_pop(&server->calls);
+        ferry_list_append(&server->calls, node);
+        ferry_call_cancel(&FERRY_OWNER(node, remote_call, in_server)->call, cause);
+    }
+}

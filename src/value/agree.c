@@ -1,0 +1,202 @@
+// Which values can share a batch.
+#include "base/table.h"
+#include "value/collate.h"
+#include "value/path.h"
+
+// Under FERRY_COLLATE_LIST only the outermost container, the arguments, has to agree.
+static bool is_opaque(ferry_collate collate, const ferry_path *path) {
+    return collate == FERRY_COLLATE_LIST && path->parent;
+}
+
+// The first axis on which tensors have to agree.
+static size_t first_row_axis(ferry_collate collate) {
+    return collate == FERRY_COLLATE_CONCAT ? 1 : 0;
+}
+
+static uint64_t hash_leaf(const ferry_value *leaf) {
+    // Sixty-four bytes tell most strings apart, and keep a long one from holding up the loop.
+    return ferry_has_data(leaf)
+               ? ferry_hash_bytes(leaf->size, leaf->data, FERRY_MIN(leaf->size, 64))
+               : ferry_hash_word(leaf->kind, (uint64_t)leaf->integer);
+}
+
+static ferry_status add_tensor(ferry_form *form, const ferry_value *tensor, ferry_collate collate,
+                               const ferry_path *path, ferry_error *error) {
+    if (collate == FERRY_COLLATE_STACK && tensor->rank == FERRY_MAX_RANK) {
+        return ferry_fail_at(error, path, "has the limit of %d axes, and stacking adds one",
+                             FERRY_MAX_RANK);
+    }
+    if (collate == FERRY_COLLATE_CONCAT) {
+        if (tensor->rank == 0 || tensor->shape[0] == 0) {
+            return ferry_fail_at(error, path, "has %s, but this method joins calls by their rows",
+                                 tensor->rank == 0 ? "no first axis" : "0 rows");
+        }
+        if (form->rows != 0 && form->rows != (size_t)tensor->shape[0]) {
+            return ferry_fail_at(error, path,
+                                 "has %" PRId64 " rows, but the call's first tensor has %zu",
+                                 tensor->shape[0], form->rows);
+        }
+        form->rows = (size_t)tensor->shape[0];
+    }
+    form->hash = ferry_hash_word(form->hash, tensor->dtype + 256);
+    for (size_t axis = first_row_axis(collate); axis < tensor->rank; axis++) {
+        form->hash = ferry_hash_word(form->hash, (uint64_t)tensor->shape[axis]);
+    }
+    return FERRY_OK;
+}
+
+static ferry_status add(ferry_form *form, const ferry_value *value, ferry_collate collate,
+                        const ferry_path *path, ferry_error *error) {
+    if (is_opaque(collate, path)) {
+        return FERRY_OK;
+    }
+    if (value->kind == FERRY_KIND_TENSOR) {
+        return add_tensor(form, value, collate, path, error);
+    }
+    if (!ferry_is_container(value)) {
+        bool is_stacked = collate == FERRY_COLLATE_STACK &&
+                          (ferry_is_number(value) || value->kind == FERRY_KIND_BOOL);
+        form->hash = ferry_hash_word(form->hash, is_stacked ? 1 : hash_leaf(value));
+        return FERRY_OK;
+    }
+    // A sum, so that a map's order does not count.
+    uint64_t outer_hash = form->hash;
+    uint64_t sum = value->kind;
+    for (size_t index = 0; index < value->size; index++) {
+        form->hash = value->kind == FERRY_KIND_MAP ? hash_leaf(value->items[2 * index]) : index;
+        ferry_path step = {.parent = path, .container = value, .index = index};
+        ferry_status status = add(form, *ferry_item_place(value, index), collate, &step, error);
+        if (status != FERRY_OK) {
+            return status;
+        }
+        sum += form->hash;
+    }
+    form->hash = ferry_hash_word(outer_hash, sum);
+    return FERRY_OK;
+}
+
+ferry_status ferry_form_add(ferry_form *form, const ferry_value *value, ferry_collate collate,
+                            const char *root, ferry_error *error) {
+    return add(form, value, collate, &(ferry_path){.root = root}, error);
+}
+
+// Orders pointers to a map's keys. Equal keys, which only a peer can make, keep their order.
+static int compare_key_places(const void *left_place, const void *right_place) {
+    ferry_value **left = *(ferry_value * *const *)left_place;
+    ferry_value **right = *(ferry_value * *const *)right_place;
+    int order = (*left)->kind - (*right)->kind;
+    if (order == 0 && (*left)->kind == FERRY_KIND_INT) {
+        order = ((*left)->integer > (*right)->integer) - ((*left)->integer < (*right)->integer);
+    } else if (order == 0 && (*left)->size != (*right)->size) {
+        order = (*left)->size > (*right)->size ? 1 : -1;
+    } else if (order == 0) {
+        order = memcmp((*left)->data, (*right)->data, (*left)->size);
+    }
+    return order != 0 ? order : (left > right) - (left < right);
+}
+
+static bool has_keys_in_order(const ferry_value *model, const ferry_value *map) {
+    for (size_t index = 0; index < model->size; index++) {
+        if (!ferry_value_equal(model->items[2 * index], map->items[2 * index])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+ferry_status ferry_map_align(const ferry_value *model, const ferry_value *map,
+                             const ferry_value **out_items, size_t stride) {
+    size_t count = model->size;
+    if (has_keys_in_order(model, map)) {
+        for (size_t index = 0; index < count; index++) {
+            out_items[index * stride] = map->items[2 * index + 1];
+        }
+        return FERRY_OK;
+    }
+    ferry_value ***model_keys = malloc(2 * count * sizeof *model_keys);
+    if (!model_keys) {
+        return FERRY_RESOURCE_EXHAUSTED;
+    }
+    ferry_value ***map_keys = model_keys + count;
+    for (size_t index = 0; index < count; index++) {
+        model_keys[index] = &model->items[2 * index];
+        map_keys[index] = &map->items[2 * index];
+    }
+    qsort(model_keys, count, sizeof *model_keys, compare_key_places);
+    qsort(map_keys, count, sizeof *map_keys, compare_key_places);
+    size_t matched = 0;
+    for (; matched < count && ferry_value_equal(*model_keys[matched], *map_keys[matched]);
+         matched++) {
+        size_t index = (size_t)(model_keys[matched] - model->items) / 2;
+        out_items[index * stride] = map_keys[matched][1];
+    }
+    free(model_keys);
+    return matched == count ? FERRY_OK : FERRY_NOT_FOUND;
+}
+
+static ferry_status agree(const ferry_value *first, const ferry_value *second,
+                          ferry_collate collate, const ferry_path *path, ferry_error *error);
+
+static ferry_status items_agree(const ferry_value *first, const ferry_value *second,
+                                ferry_collate collate, const ferry_path *path, ferry_error *error) {
+    const ferry_value **aligned = NULL;
+    ferry_status status = FERRY_OK;
+    if (first->kind == FERRY_KIND_MAP && !has_keys_in_order(first, second)) {
+        aligned = calloc(first->size, sizeof(ferry_value *));
+        status = aligned ? ferry_map_align(first, second, aligned, 1) : FERRY_RESOURCE_EXHAUSTED;
+        if (status != FERRY_OK) {
+            free(aligned);
+            return status == FERRY_NOT_FOUND ? ferry_fail_at(error, path, "differs in its keys")
+                                             : ferry_fail_memory(error, "comparing maps");
+        }
+    }
+    for (size_t index = 0; status == FERRY_OK && index < first->size; index++) {
+        ferry_path step = {.parent = path, .container = first, .index = index};
+        status = agree(*ferry_item_place(first, index),
+                       aligned ? aligned[index] : *ferry_item_place(second, index), collate, &step,
+                       error);
+    }
+    free(aligned);
+    return status;
+}
+
+static bool tensors_agree(const ferry_value *first, const ferry_value *second,
+                          ferry_collate collate) {
+    bool is_same = first->dtype == second->dtype && first->rank == second->rank;
+    for (size_t axis = first_row_axis(collate); is_same && axis < first->rank; axis++) {
+        is_same = first->shape[axis] == second->shape[axis];
+    }
+    return is_same;
+}
+
+static ferry_status agree(const ferry_value *first, const ferry_value *second,
+                          ferry_collate collate, const ferry_path *path, ferry_error *error) {
+    bool is_stack = collate == FERRY_COLLATE_STACK;
+    if (is_opaque(collate, path) ||
+        (is_stack && ferry_is_number(first) && ferry_is_number(second))) {
+        return FERRY_OK;
+    }
+    if (first->kind != second->kind) {
+        return ferry_fail_at(error, path, "is %s in one and %s in another",
+                             ferry_kind_phrase(first->kind), ferry_kind_phrase(second->kind));
+    }
+    if (ferry_is_container(first)) {
+        return first->size == second->size
+                   ? items_agree(first, second, collate, path, error)
+                   : ferry_fail_at(error, path, "has %zu items in one and %zu in another",
+                                   first->size, second->size);
+    }
+    if (first->kind == FERRY_KIND_TENSOR) {
+        return tensors_agree(first, second, collate)
+                   ? FERRY_OK
+                   : ferry_fail_at(error, path, "differs in dtype or row shape");
+    }
+    return (is_stack && first->kind == FERRY_KIND_BOOL) || ferry_value_equal(first, second)
+               ? FERRY_OK
+               : ferry_fail_at(error, path, "is no tensor, and differs in value");
+}
+
+ferry_status ferry_values_agree(const ferry_value *first, const ferry_value *second,
+                                ferry_collate collate, const char *root, ferry_error *error) {
+    return agree(first, second, collate, &(ferry_path){.root = root}, error);
+}

@@ -1,0 +1,45 @@
+// Joining values into a batch, and cutting a batch into rows. `root` names the value in messages.
+#ifndef FERRY_VALUE_COLLATE_H
+#define FERRY_VALUE_COLLATE_H
+
+#include "ferry/batch.h"
+#include "value/node.h"
+
+// What a value brings to a batch.
+typedef struct ferry_form {
+    uint64_t hash; // The same for values that agree.
+    size_t rows;   // Under FERRY_COLLATE_CONCAT; 0 until a tensor was seen.
+} ferry_form;
+
+// Adds `value` to `*form`. Fails if it cannot be part of any such batch.
+ferry_status ferry_form_add(ferry_form *form, const ferry_value *value, ferry_collate collate,
+                            const char *root, ferry_error *error);
+
+// Whether two values can be in one batch. The order of a map's keys does not matter.
+ferry_status ferry_values_agree(const ferry_value *first, const ferry_value *second,
+                                ferry_collate collate, const char *root, ferry_error *error);
+
+// Joins one or more values that agree, with maps in the order of the first. The result may share
+// memory with them. NULL when memory runs out.
+ferry_value *ferry_values_join(const ferry_value *const *values, size_t count,
+                               ferry_collate collate);
+
+// Whether `result` can be cut into `rows` rows.
+ferry_status ferry_value_check_rows(const ferry_value *result, size_t rows, ferry_collate collate,
+                                    ferry_error *error);
+
+// The part of a checked value that starts at row `first`: `count` rows under FERRY_COLLATE_CONCAT,
+// otherwise one row without its axis. It borrows from `value`. NULL when memory runs out.
+ferry_value *ferry_value_slice(const ferry_value *value, size_t first, size_t count,
+                               ferry_collate collate);
+
+// Puts `map`'s items in `out_items` in the order of `model`'s keys. FERRY_NOT_FOUND if the keys
+// differ. The maps have the same count.
+ferry_status ferry_map_align(const ferry_value *model, const ferry_value *map,
+                             const ferry_value **out_items, size_t stride);
+
+static inline bool ferry_is_number(const ferry_value *value) {
+    return value->kind == FERRY_KIND_INT || value->kind == FERRY_KIND_FLOAT;
+}
+
+#endif

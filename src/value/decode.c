@@ -1,0 +1,207 @@
+#include "value/codec.h"
+
+// A view keeps its whole message alive, so a leaf that is a small part of one is copied instead.
+#define ALWAYS_VIEWED_BYTES (256 * FERRY_KIB)
+#define MIN_VIEWED_FRACTION 8
+
+typedef struct decoder {
+    const uint8_t *bytes;
+    size_t size_bytes;
+    size_t offset;
+    ferry_buffer *owner;
+    ferry_census census;
+    ferry_status status;
+    ferry_error *error;
+} decoder;
+
+static ferry_value *refuse(decoder *self, const char *problem, uint64_t number) {
+    self->status = ferry_fail(self->error, FERRY_INVALID_ARGUMENT,
+                              "malformed value at byte %zu of %zu: %s %" PRIu64, self->offset,
+                              self->size_bytes, problem, number);
+    return NULL;
+}
+
+// The next `size_bytes`, or NULL if there are fewer.
+static const uint8_t *take(decoder *self, size_t size_bytes) {
+    if (size_bytes > self->size_bytes - self->offset) {
+        refuse(self, "it ends inside a field of size", size_bytes);
+        return NULL;
+    }
+    self->offset += size_bytes;
+    return self->bytes + self->offset - size_bytes;
+}
+
+// A peer may rewrite the bytes, so the fence keeps the compiler from reading them a second time.
+static inline bool copy_out(decoder *self, void *out, size_t size_bytes) {
+    const uint8_t *field = take(self, size_bytes);
+    if (field) {
+        memcpy(out, field, size_bytes);
+        __asm__ volatile("" : : "r"(out) : "memory");
+    }
+    return field != NULL;
+}
+
+static const uint8_t *take_data(decoder *self, size_t size_bytes) {
+    return take(self, ferry_padding(self->offset, size_bytes)) ? take(self, size_bytes) : NULL;
+}
+
+static bool is_worth_viewing(const decoder *self, size_t size_bytes) {
+    return self->owner && size_bytes >= FERRY_MIN_ALIGNED_BYTES &&
+           size_bytes >= FERRY_MIN(ALWAYS_VIEWED_BYTES, self->size_bytes / MIN_VIEWED_FRACTION);
+}
+
+// UTF-8, with surrogates allowed because a Python string may hold them. Checked here so that one
+// call's bad text cannot fail the batch that it joins. `text` ends in a zero byte.
+static bool is_text(const uint8_t *text, size_t size_bytes) {
+    static const uint32_t least[] = {0, 0x80, 0x800, 0x10000};
+    for (const uint8_t *end = text + size_bytes; text < end;) {
+        uint8_t lead = *text++;
+        if (lead < 0x80) {
+            continue;
+        }
+        int trailing = (lead >= 0xc0) + (lead >= 0xe0) + (lead >= 0xf0);
+        uint32_t point = lead & (0x7fU >> (trailing + 1));
+        for (int index = 0; index < trailing; index++) {
+            if ((*text & 0xc0) != 0x80) {
+                return false;
+            }
+            point = point << 6 | (*text++ & 0x3f);
+        }
+        if (trailing == 0 || lead > 0xf4 || point < least[trailing] || point > 0x10ffff) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static ferry_value *decode_string_or_bytes(decoder *self, ferry_kind kind) {
+    size_t size_bytes;
+    const uint8_t *data = copy_out(self, &size_bytes, 8) ? take_data(self, size_bytes) : NULL;
+    if (!data) {
+        return NULL;
+    }
+    if (kind == FERRY_KIND_BYTES) {
+        return is_worth_viewing(self, size_bytes) ? ferry_bytes_view(data, size_bytes, self->owner)
+                                                  : ferry_bytes_create(data, size_bytes);
+    }
+    ferry_value *string = ferry_string_create_sized((const char *)data, size_bytes);
+    if (string && !is_text(string->data, size_bytes)) {
+        ferry_value_release(string);
+        return refuse(self, "not UTF-8 in a string of size", size_bytes);
+    }
+    return string;
+}
+
+static ferry_value *decode_tensor(decoder *self) {
+    uint8_t head[2];
+    if (!copy_out(self, head, sizeof head)) {
+        return NULL;
+    }
+    ferry_dtype dtype = head[0];
+    size_t rank = head[1];
+    if (dtype >= FERRY_DTYPE_COUNT) {
+        return refuse(self, "unknown dtype", dtype);
+    }
+    if (rank > FERRY_MAX_RANK) {
+        return refuse(self, "over the limit of 32 axes with rank", rank);
+    }
+    int64_t shape[FERRY_MAX_RANK];
+    for (size_t axis = 0; axis < rank; axis++) {
+        if (!copy_out(self, &shape[axis], 8)) {
+            return NULL;
+        }
+    }
+    size_t size_bytes;
+    if (!ferry_tensor_measure(dtype, rank, shape, &size_bytes)) {
+        return refuse(self, "a negative or overflowing shape of rank", rank);
+    }
+    const uint8_t *data = take_data(self, size_bytes);
+    if (!data) {
+        return NULL;
+    }
+    return is_worth_viewing(self, size_bytes)
+               ? ferry_tensor_view(dtype, rank, shape, data, self->owner)
+               : ferry_tensor_create(dtype, rank, shape, data);
+}
+
+static ferry_value *decode(decoder *self, size_t depth, bool is_key);
+
+static ferry_value *decode_container(decoder *self, ferry_kind kind, size_t depth) {
+    uint32_t count;
+    if (!copy_out(self, &count, sizeof count)) {
+        return NULL;
+    }
+    if (count > self->size_bytes - self->offset) {
+        return refuse(self, "it ends before a container's count of", count);
+    }
+    if (count > FERRY_MAX_LEAVES + FERRY_MAX_CONTAINERS) {
+        return refuse(self, "over the limit of leaves with a count of", count);
+    }
+    ferry_value *container = ferry_container_create(kind, count);
+    for (size_t index = 0; container && index < count * ferry_item_stride(container); index++) {
+        container->items[index] = decode(self, depth + 1, kind == FERRY_KIND_MAP && index % 2 == 0);
+        if (!container->items[index]) {
+            ferry_value_release(container);
+            return NULL;
+        }
+    }
+    return container;
+}
+
+// NULL with the status still FERRY_OK means that memory ran out.
+static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
+    uint8_t kind;
+    if (!copy_out(self, &kind, 1)) {
+        return NULL;
+    }
+    if (is_key && kind != FERRY_KIND_STRING && kind != FERRY_KIND_INT) {
+        return refuse(self, "a map key of kind", kind);
+    }
+    if (!is_key) {
+        self->status = ferry_census_add(&self->census, kind, depth, self->error);
+        if (self->status != FERRY_OK) {
+            return NULL;
+        }
+    }
+    uint8_t flag;
+    int64_t integer;
+    double real;
+    ferry_handle handle;
+    switch (kind) {
+    case FERRY_KIND_NONE:
+        return ferry_none_create();
+    case FERRY_KIND_BOOL:
+        return copy_out(self, &flag, 1) ? ferry_bool_create(flag != 0) : NULL;
+    case FERRY_KIND_INT:
+        return copy_out(self, &integer, 8) ? ferry_int_create(integer) : NULL;
+    case FERRY_KIND_FLOAT:
+        return copy_out(self, &real, 8) ? ferry_float_create(real) : NULL;
+    case FERRY_KIND_HANDLE:
+        return copy_out(self, &handle, 16) ? ferry_handle_create(handle) : NULL;
+    case FERRY_KIND_STRING:
+    case FERRY_KIND_BYTES:
+        return decode_string_or_bytes(self, kind);
+    case FERRY_KIND_TENSOR:
+        return decode_tensor(self);
+    case FERRY_KIND_LIST:
+    case FERRY_KIND_TUPLE:
+    case FERRY_KIND_MAP:
+        return decode_container(self, kind, depth);
+    default:
+        return refuse(self, "unknown kind", kind);
+    }
+}
+
+ferry_status ferry_value_decode(const uint8_t *bytes, size_t size_bytes, ferry_buffer *owner,
+                                ferry_value **out_value, ferry_error *error) {
+    decoder self = {.bytes = bytes, .size_bytes = size_bytes, .owner = owner, .error = error};
+    *out_value = decode(&self, 0, false);
+    if (*out_value && self.offset < size_bytes) {
+        ferry_value_release(*out_value);
+        *out_value = refuse(&self, "bytes left over:", size_bytes - self.offset);
+    }
+    if (!*out_value && self.status == FERRY_OK) {
+        return ferry_fail_memory(error, "a received value");
+    }
+    return self.status;
+}

@@ -1,0 +1,19 @@
+// Where a walk is in a nest, for messages such as `args[0]["obs"] has 3 rows`.
+#ifndef FERRY_VALUE_PATH_H
+#define FERRY_VALUE_PATH_H
+
+#include "value/node.h"
+
+// Steps live on the walk's stack, so a path costs nothing until it is printed.
+typedef struct ferry_path {
+    const struct ferry_path *parent;
+    const char *root;             // At the root, such as "args".
+    const ferry_value *container; // Elsewhere, with the index in it.
+    size_t index;
+} ferry_path;
+
+// Fails with FERRY_INVALID_ARGUMENT and the message "<path> <format>".
+ferry_status ferry_fail_at(ferry_error *error, const ferry_path *path, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+#endif
