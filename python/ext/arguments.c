@@ -82,6 +82,17 @@ bool parse_optional_text(PyObject *text, const char *name, const char **out_text
     return text == Py_None || parse_text(text, name, out_text);
 }
 
+// -1 if there is none of that name.
+static Py_ssize_t find_parameter(const parameter_list *parameters, PyObject *keyword) {
+    for (size_t slot = 0; slot < Py_ARRAY_LENGTH(parameters->names); slot++) {
+        const char *name = parameters->names[slot];
+        if (name && PyUnicode_CompareWithASCIIString(keyword, name) == 0) {
+            return (Py_ssize_t)slot;
+        }
+    }
+    return -1;
+}
+
 bool parse_parameters(const parameter_list *parameters, PyObject *const *args, Py_ssize_t count,
                       PyObject *keywords, PyObject **out_values) {
     if (count > parameters->positional_count) {
@@ -94,12 +105,8 @@ bool parse_parameters(const parameter_list *parameters, PyObject *const *args, P
     }
     for (Py_ssize_t index = 0; keywords && index < PyTuple_GET_SIZE(keywords); index++) {
         PyObject *keyword = PyTuple_GET_ITEM(keywords, index);
-        Py_ssize_t slot = count;
-        while (parameters->names[slot] &&
-               PyUnicode_CompareWithASCIIString(keyword, parameters->names[slot]) != 0) {
-            slot++;
-        }
-        if (!parameters->names[slot]) {
+        Py_ssize_t slot = find_parameter(parameters, keyword);
+        if (slot < count) {
             PyErr_Format(PyExc_TypeError, "%s() got an unexpected or repeated argument %R",
                          parameters->function, keyword);
             return false;

@@ -3,25 +3,49 @@
 
 static PyArray_Descr *descriptors[FERRY_DTYPE_COUNT];
 
+// Takes over `name`, which is NULL after a failure.
+static bool load_descriptor(ferry_dtype dtype, PyObject *name) {
+    bool is_found = name && PyArray_DescrConverter(name, &descriptors[dtype]);
+    Py_XDECREF(name);
+    return is_found;
+}
+
 bool arrays_init(void) {
     if (PyArray_ImportNumPyAPI() < 0) {
         return false;
     }
-    for (int dtype = 0; dtype < FERRY_DTYPE_COUNT; dtype++) {
-        PyObject *name = dtype == FERRY_DTYPE_BFLOAT16
-                             ? Py_NewRef(hooks.bfloat16)
-                             : PyUnicode_FromString(ferry_dtype_name((ferry_dtype)dtype));
-        bool is_found = name && PyArray_DescrConverter(name, &descriptors[dtype]);
-        Py_XDECREF(name);
-        if (!is_found) {
+    for (ferry_dtype dtype = 0; dtype < FERRY_DTYPE_COUNT; dtype++) {
+        if (dtype != FERRY_DTYPE_BFLOAT16 &&
+            !load_descriptor(dtype, PyUnicode_FromString(ferry_dtype_name(dtype)))) {
             return false;
         }
     }
     return true;
 }
 
+// Not at import: ml_dtypes takes longer to load than NumPy, and most programs never need it.
+static bool load_bfloat16(void) {
+    PyObject *module = PyImport_ImportModule("ml_dtypes");
+    bool is_loaded =
+        module && load_descriptor(FERRY_DTYPE_BFLOAT16, PyObject_GetAttrString(module, "bfloat16"));
+    Py_XDECREF(module);
+    return is_loaded;
+}
+
 PyArray_Descr *dtype_to_numpy(ferry_dtype dtype) {
-    return (PyArray_Descr *)Py_NewRef(descriptors[dtype]);
+    return descriptors[dtype] || load_bfloat16() ? (PyArray_Descr *)Py_NewRef(descriptors[dtype])
+                                                 : NULL;
+}
+
+static bool is_bfloat16(const PyArray_Descr *descriptor) {
+    if (!PyTypeNum_ISUSERDEF(descriptor->type_num)) {
+        return false;
+    }
+    if (!descriptors[FERRY_DTYPE_BFLOAT16] && !load_bfloat16()) {
+        PyErr_Clear(); // Without ml_dtypes, this dtype is somebody else's.
+        return false;
+    }
+    return descriptor->type_num == descriptors[FERRY_DTYPE_BFLOAT16]->type_num;
 }
 
 ferry_dtype dtype_from_numpy(const PyArray_Descr *descriptor) {
@@ -57,8 +81,6 @@ ferry_dtype dtype_from_numpy(const PyArray_Descr *descriptor) {
     case NPY_COMPLEX128:
         return FERRY_DTYPE_COMPLEX128;
     default:
-        return descriptor->type_num == descriptors[FERRY_DTYPE_BFLOAT16]->type_num
-                   ? FERRY_DTYPE_BFLOAT16
-                   : FERRY_DTYPE_COUNT;
+        return is_bfloat16(descriptor) ? FERRY_DTYPE_BFLOAT16 : FERRY_DTYPE_COUNT;
     }
 }

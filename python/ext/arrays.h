@@ -14,10 +14,10 @@
 
 _Static_assert(sizeof(npy_intp) == sizeof(int64_t), "shapes pass between the two unconverted");
 
-// Loads NumPy. Needs `hooks.bfloat16`.
+// Loads NumPy.
 bool arrays_init(void);
 
-// A new reference to the dtype in the machine's byte order.
+// A new reference to the dtype in the machine's byte order. It can fail for bfloat16.
 PyArray_Descr *dtype_to_numpy(ferry_dtype dtype);
 
 // FERRY_DTYPE_COUNT, with no exception, for a dtype that cannot be sent.

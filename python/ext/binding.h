@@ -14,7 +14,6 @@
 // What the Python layer does for this one. `_hooks.py` fills them in, and `_native.pyi` types them.
 #define HOOKS(X)                                                                                   \
     X(adapt)                                                                                       \
-    X(bfloat16)                                                                                    \
     X(call_async)                                                                                  \
     X(describe_failure)                                                                            \
     X(describe_method)                                                                             \
@@ -91,7 +90,7 @@ bool parse_optional_text(PyObject *text, const char *name, const char **out_text
 typedef struct parameter_list {
     const char *function;
     Py_ssize_t positional_count; // How many may come by position.
-    const char *names[3];        // Ends in NULL.
+    const char *names[2];        // NULL where there are fewer.
 } parameter_list;
 
 // Puts a borrowed reference in `out_values` for each parameter that was given.

@@ -53,8 +53,12 @@ static PyObject *decode_array(const ferry_value *tensor, ferry_dtype dtype) {
     size_t size_bytes = ferry_tensor_size_bytes(tensor);
     bool is_view = size_bytes > MAX_COPIED_BYTES;
     void *data = ferry_tensor_data(tensor);
+    PyArray_Descr *descriptor = dtype_to_numpy(dtype);
+    if (!descriptor) {
+        return NULL;
+    }
     PyObject *array =
-        PyArray_NewFromDescr(&PyArray_Type, dtype_to_numpy(dtype), (int)ferry_tensor_rank(tensor),
+        PyArray_NewFromDescr(&PyArray_Type, descriptor, (int)ferry_tensor_rank(tensor),
                              (const npy_intp *)ferry_tensor_shape(tensor), NULL,
                              is_view ? data : NULL, is_view ? NPY_ARRAY_CARRAY : 0, NULL);
     if (!array) {

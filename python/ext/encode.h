@@ -52,7 +52,7 @@ static inline ferry_value *check_created(ferry_value *value) {
     return value;
 }
 
-ferry_value *encode_array(encoder *state, PyObject *array, tensor_library library);
+ferry_value *encode_array(encoder *state, PyObject *object, tensor_library library);
 ferry_value *encode_dlpack(encoder *state, PyObject *capsule, tensor_library library);
 
 #endif

@@ -107,9 +107,13 @@ static PyObject *view_capsule(PyObject *capsule, const dlpack_tensor *tensor, fe
         strides[axis] = (npy_intp)((size_t)tensor->strides[axis] * ferry_dtype_size(dtype));
     }
     char *data = tensor->data ? (char *)tensor->data + tensor->offset_bytes : NULL;
+    PyArray_Descr *descriptor = dtype_to_numpy(dtype);
+    if (!descriptor) {
+        return NULL;
+    }
     PyObject *array =
-        PyArray_NewFromDescr(&PyArray_Type, dtype_to_numpy(dtype), tensor->rank,
-                             (npy_intp *)tensor->shape, is_strided ? strides : NULL, data, 0, NULL);
+        PyArray_NewFromDescr(&PyArray_Type, descriptor, tensor->rank, (npy_intp *)tensor->shape,
+                             is_strided ? strides : NULL, data, 0, NULL);
     if (array && data && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(capsule)) < 0) {
         Py_CLEAR(array);
     }

@@ -33,7 +33,7 @@ static bool set_hook(PyObject **slot, PyObject *kwargs, const char *name) {
 
 static PyObject *set_hooks(PyObject *module, PyObject *args, PyObject *kwargs) {
 #define SET_HOOK(name) set_hook(&hooks.name, kwargs, #name) &&
-    return HOOKS(SET_HOOK) arrays_init() ? Py_NewRef(Py_None) : NULL;
+    return HOOKS(SET_HOOK) true ? Py_NewRef(Py_None) : NULL;
 #undef SET_HOOK
 }
 
@@ -104,7 +104,7 @@ static bool add_contents(PyObject *module) {
 }
 
 PyMODINIT_FUNC PyInit__native(void) {
-    PyObject *module = PyModule_Create(&definition);
+    PyObject *module = arrays_init() ? PyModule_Create(&definition) : NULL;
     if (!module || !add_contents(module)) {
         Py_XDECREF(module);
         return NULL;

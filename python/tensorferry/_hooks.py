@@ -1,14 +1,11 @@
 """Gives the extension the Python functions that it calls off its fast paths."""
 
-import ml_dtypes
-
 from tensorferry import _client, _courier, _errors, _future, _native, _tensors
 
 
 def install() -> None:
     _native.set_hooks(
         adapt=_tensors.adapt,
-        bfloat16=ml_dtypes.bfloat16,
         call_async=_future.call_async,
         describe_failure=_errors.describe_failure,
         describe_method=_client.describe_method,

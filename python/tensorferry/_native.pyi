@@ -17,7 +17,6 @@ COLLATE_STACK: int
 def set_hooks(
     *,
     adapt: Callable[[Any], tuple[object, int]],
-    bfloat16: object,
     call_async: Callable[[Channel, str, tuple[Any, ...], dict[str, Any]], object],
     describe_failure: Callable[[object, bool], tuple[int, str, dict[str, Any]]],
     describe_method: Callable[[Channel, str], str | None],
