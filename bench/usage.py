@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-import psutil
-import tensorferry as ferry
+import psutil  # type: ignore[import-untyped]
 
+import tensorferry as ferry
 from bench.child import answer, orders
 from bench.links import LOOPBACK
 from bench.links.ours import connect

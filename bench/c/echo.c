@@ -77,6 +77,7 @@ static double median_call_seconds(client *self, double seconds) {
     } while (count < MAX_BLOCKS && ferry_now_ns() < end_ns);
     qsort(self->times_ns, count, sizeof *self->times_ns, compare_times);
     int64_t middle_two_ns = self->times_ns[(count - 1) / 2] + self->times_ns[count / 2];
+    // NOLINTNEXTLINE(clang-analyzer-optin.taint.TaintedDiv): `parse_count` refuses zero.
     return (double)middle_two_ns / 2 / FERRY_SECOND / (double)self->block;
 }
 
@@ -111,8 +112,8 @@ static const bench_link *find_link(const char *name) {
 static size_t parse_count(const char *text) {
     char *end = NULL;
     long count = strtol(text, &end, 10);
-    if (count <= 0 || *end != '\0') {
-        errx(EXIT_FAILURE, "%s is not a positive number", text);
+    if (count <= 0 || count > INT32_MAX || *end != '\0') {
+        errx(EXIT_FAILURE, "%s is not a number from 1 to %d", text, INT32_MAX);
     }
     return (size_t)count;
 }

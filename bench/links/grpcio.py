@@ -5,7 +5,7 @@ import queue
 from pathlib import Path
 from typing import Any
 
-import grpc
+import grpc  # type: ignore[import-untyped]
 import numpy as np
 
 from bench.child import answer

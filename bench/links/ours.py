@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tensorferry as ferry
-
 from bench.child import answer
 from bench.links import LOOPBACK, Link
 from bench.processes import BenchError

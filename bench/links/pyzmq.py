@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import zmq
@@ -62,7 +63,7 @@ class Zmq(Link[Vector]):
         socket.connect(address)
         send, receive = socket.send, socket.recv
 
-        def call(request: Floats) -> Floats:
+        def call(request: Any) -> Floats:
             send(request)
             return np.frombuffer(receive(), np.float32)
 
