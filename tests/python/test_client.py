@@ -197,6 +197,25 @@ def test_aio_does_not_block_the_event_loop_under_back_pressure(rig):
     child.finish()
 
 
+def submit_and_collect_later(address, shared_memory):
+    client = ferry.Client(address, shared_memory=shared_memory)
+    futures = [client.f.submit(tag) for tag in range(20)]
+    assert [result[-1] for result in results(futures)] == list(range(20))
+
+
+def test_client_that_reads_no_replies_holds_up_nobody(rig):
+    gate = rig.gate()
+    server, client = rig.serve(lambda tag: np.full(1 << 18, gate(tag)))
+    child = rig.spawn(submit_and_collect_later, server.address, rig.shared_memory)
+    gate.wait_for_entry()
+    wait_for_pending(server, "f", 19)
+    freeze(child)
+    gate.open()
+    assert client.f(-1)[-1] == -1
+    child.process.send_signal(signal.SIGCONT)
+    child.finish()
+
+
 @pytest.mark.parametrize(("count", "size"), [(70_000, 1), (300, 1 << 17)], ids=["calls", "bytes"])
 def test_flood_of_calls_meets_no_error(echo_client, count, size):
     futures = [echo_client.echo.submit(np.full(size, tag)) for tag in range(count)]

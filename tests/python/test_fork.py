@@ -44,7 +44,7 @@ def test_clients_forked_after_start_work_and_leave_the_server_running(rig):
 @isolated
 def test_inherited_client_reconnects_and_the_parent_keeps_its_calls(rig):
     gate = rig.gate()
-    server, client = rig.serve(gate)
+    _, client = rig.serve(gate)
     held = client.f.submit("parent")
     gate.wait_for_entry()
 
@@ -169,3 +169,17 @@ def test_fork_is_safe_while_other_threads_call(rig):
         finally:
             finish.set()
         results(callers)
+
+
+@isolated
+def test_handler_may_fork_and_its_child_keeps_the_arguments(rig):
+    def handler(tensor):
+        if (pid := os.fork()) == 0:
+            total = int(tensor[:7].sum())
+            tensor[:] = 0
+            os._exit(total)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), tensor
+
+    _, client = rig.serve(handler)
+    for size in (10, 100_000):
+        assert_same(client.f(np.ones(size)), (7, np.ones(size)))

@@ -16,8 +16,9 @@ jnp = jax.numpy
 
 TYPES = {"numpy": np.ndarray, "torch": torch.Tensor, "jax": jax.Array}
 MAKERS = {"numpy": np.ones, "torch": torch.ones, "jax": jnp.ones}
-NARROW = "bool int8 int16 int32 uint8 uint16 uint32 float16 bfloat16 float32 complex64".split()
-WIDE = ["int64", "uint64", "float64", "complex128"]
+NARROW = ["bool", "int8", "int16", "int32", "uint8", "uint16", "uint32"]
+NARROW += ["float16", "bfloat16", "float32", "complex64"]
+WIDE = ["int64", "uint64", "float64", "complex128"]  # JAX makes these only on request.
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
@@ -87,6 +88,13 @@ def test_jax_arrays_of_every_dtype_survive(echo_client):
             got = echo_client.echo(jax.device_put(source))
             assert isinstance(got, jax.Array)
             assert_same(np.array(got), source)
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_wide_tensors_are_not_narrowed_for_jax(local, name):
+    client = local.start(local.server(), tensors="jax")
+    sent = np.array([2**40 + 1], name)
+    assert_same(np.array(client.echo(sent)), sent)
 
 
 def test_bfloat16_crosses_between_libraries(local):

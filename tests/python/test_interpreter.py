@@ -183,7 +183,8 @@ def exit_with_live_objects(address, shared_memory):
 def test_interpreter_exits_quietly_with_live_objects(rig):
     child = rig.spawn(exit_with_live_objects, rig.new_address(), rig.shared_memory)
     child.finish()
-    assert child.errors == ""
+    # The threads that still call may notice that the server has stopped.
+    assert all("waiting for a server" in line for line in child.errors.splitlines())
     assert list(rig.directory.iterdir()) == []
 
 

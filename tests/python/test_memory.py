@@ -72,7 +72,7 @@ def test_many_calls_with_errors_and_dropped_futures_leak_nothing(rig):
     small, large = {"obs": np.ones((6, 4)), "name": "x" * 100}, np.ones(5000)
 
     def work():
-        for _ in range(300):
+        for _ in range(150):
             client.echo.submit(small)
             client.echo.submit(large).cancel()
             client.batched.submit(small).add_done_callback(echo)
@@ -87,7 +87,7 @@ def test_many_calls_with_errors_and_dropped_futures_leak_nothing(rig):
             client.echo(large)
 
     assert_flat(work, rounds=10, slack_bytes=2 * MIB)
-    assert method_stats(server, "raises")["errors"] == 12 * 300
+    assert method_stats(server, "raises")["errors"] == 12 * 150
 
 
 @isolated

@@ -1,6 +1,9 @@
 """A server's life: addresses, binding, starting and stopping."""
 
+import ctypes
+import gc
 import math
+import os
 import socket
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -244,3 +247,51 @@ def test_dropping_the_last_reference_stops_the_server_and_frees_its_handlers(rig
     del server, handler
     rig.server(address).start()
     eventually(lambda: alive() is None)
+
+
+def test_stopped_server_in_a_cycle_with_its_handler_is_collected(local):
+    class Service:
+        def __init__(self):
+            self.server = ferry.Server("127.0.0.1:0")
+            self.server.bind("port", self.port)
+
+        def port(self):
+            return self.server.port
+
+    service = Service()
+    assert local.start(service.server).port() == service.server.port
+    service.server.stop()
+    alive = weakref.ref(service)
+    del service
+
+    def collected():
+        gc.collect()
+        return alive() is None
+
+    eventually(collected)
+
+
+def serve_with_a_handler_that_holds_the_gil(address):
+    def hold():
+        print("holding")
+        ctypes.PyDLL(None).read(0, ctypes.create_string_buffer(1), 1)  # PyDLL keeps the GIL.
+        os._exit(0)
+
+    server = ferry.Server(address)
+    server.bind("hold", hold)
+    server.bind("echo", echo)
+    server.start()
+    print(server.address)
+    server.wait()
+
+
+def test_held_gil_delays_neither_connections_nor_errors_nor_statistics(rig):
+    child = rig.spawn(serve_with_a_handler_that_holds_the_gil, rig.new_address())
+    address = child.read_line()
+    rig.connect(address).hold.submit()
+    assert child.read_line() == "holding"
+    client = rig.connect(address)
+    with pytest.raises(ferry.NotFound):
+        client.missing()
+    assert client.stats()["connections"] == 2
+    child.finish()
