@@ -32,7 +32,7 @@ typedef struct ferry_request {
     // future completes with None once the call is on its way.
     bool no_reply;
     // `ferry_client_submit` queues the call instead of waiting for credit. If the queue is full it
-    // returns FERRY_RESOURCE_EXHAUSTED. Implied under the library's lock.
+    // returns FERRY_ABORTED, to be tried again later. Implied under the library's lock.
     bool no_wait;
     uint64_t reserved[3];
 } ferry_request;

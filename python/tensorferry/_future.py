@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from tensorferry import _courier, _native
-from tensorferry._errors import DeadlineExceeded, ResourceExhausted
+from tensorferry._errors import Code, DeadlineExceeded, Error
 
 # How long a coroutine pauses while the client's queue is full, doubling from the first to the last.
 _FIRST_PAUSE = 0.001
@@ -63,8 +63,8 @@ async def call_async(
     while True:
         try:
             future = channel.submit_no_wait(name, (*args, *kwargs.values()), (*kwargs,), timeout)
-        except ResourceExhausted as error:
-            if not _is_queue_full(error):
+        except Error as error:
+            if error.code != Code.ABORTED:
                 raise
         else:
             return await future
@@ -73,8 +73,3 @@ async def call_async(
         timeout = deadline - time.monotonic()
         if timeout <= 0:
             raise DeadlineExceeded(f"time ran out while waiting for room to send {name!r}")
-
-
-def _is_queue_full(error: ResourceExhausted) -> bool:
-    # The library has one code for this and for a message that is too large.
-    return "wait to be sent" in str(error)

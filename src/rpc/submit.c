@@ -143,7 +143,7 @@ static ferry_status start(ferry_future *future, const ferry_outgoing *outgoing, 
             return enqueue(future, outgoing, error);
         }
         if (will == WAIT_FOR_NOTHING) {
-            return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
+            return ferry_fail(error, FERRY_ABORTED,
                               "%zu calls of %zu bytes wait to be sent to %s, which is the limit; "
                               "let some finish first",
                               client->backlog.count, client->backlog_bytes, client->address_text);

@@ -134,7 +134,7 @@ static size_t fill_with_no_wait(ferry_future **futures, size_t capacity) {
         ferry_value_release(args);
         count += status == FERRY_OK;
     }
-    assert_status(status, FERRY_RESOURCE_EXHAUSTED);
+    assert_status(status, FERRY_ABORTED);
     return count;
 }
 
