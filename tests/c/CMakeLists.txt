@@ -41,6 +41,7 @@ ferry_add_test(containers INTERNAL)
 ferry_add_test(codec INTERNAL)
 ferry_add_test(address INTERNAL)
 ferry_add_test(reader INTERNAL)
+ferry_add_test(region INTERNAL)
 ferry_add_test(bad_peers INTERNAL LINKS unix tcp4)
 
 get_property(tests DIRECTORY PROPERTY TESTS)

@@ -76,12 +76,14 @@ static ferry_welcome prove(int fd, const uint8_t proof[FERRY_PROOF_BYTES]) {
 static const ferry_party tokenless = {
     .terms = {.max_message_bytes = MIB, .peer_timeout_ns = PATIENCE_NS}};
 
-static int dial_and_shake_hands(void) {
-    ferry_transcript transcript = {.client = hello_create(&tokenless)};
-    int fd = dial_and_say_hello(&transcript);
+static int shake_hands(int fd) {
     assert_true(prove(fd, (uint8_t[FERRY_PROOF_BYTES]){0}).is_accepted);
     put(fd, &(uint8_t){FERRY_CHOICE_SOCKET}, 1);
     return fd;
+}
+
+static int dial_and_shake_hands(void) {
+    return shake_hands(dial_and_say_hello(&(ferry_transcript){.client = hello_create(&tokenless)}));
 }
 
 // The value of the next frame that has one, which must be small.
@@ -253,6 +255,21 @@ static void test_call_cut_off_anywhere_never_runs(void **state) {
     assert_int_equal(rig_stat("queued", "calls"), 0);
 }
 
+// A peer behind a tunnel looks local to the server, but itself needs signs of life.
+static void test_silent_peer_on_this_host_is_pinged_on_request_and_never_dropped(void **state) {
+    rig_create_server(&(ferry_server_options){.peer_timeout_ns = MOMENT_NS});
+    rig_start();
+    ferry_transcript transcript = {0};
+    assert_ok(ferry_hello_make(&tokenless, false, &transcript.client, &last_error));
+    int fd = shake_hands(dial_and_say_hello(&transcript));
+    for (int pings = 0; pings < 20;) {
+        ferry_frame frame;
+        get(fd, &frame, sizeof frame);
+        pings += frame.type == FERRY_FRAME_PING;
+    }
+    assert_raw_call_works_and_close(fd);
+}
+
 static void test_peer_that_ignores_credit_is_sent_away(void **state) {
     start_server(NULL);
     int fd = dial_and_shake_hands();
@@ -283,6 +300,7 @@ int main(int argc, char **argv) {
         rig_test(test_oversized_message_fails_only_its_call),
         rig_test(test_oversized_message_is_refused_on_its_header),
         rig_test(test_call_cut_off_anywhere_never_runs),
+        rig_test(test_silent_peer_on_this_host_is_pinged_on_request_and_never_dropped),
         rig_test(test_peer_that_ignores_credit_is_sent_away),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -185,18 +185,6 @@ static void test_budget_comes_back_when_a_client_goes(void **state) {
     }
 }
 
-static void test_heartbeats_keep_a_quiet_connection_alive(void **state) {
-    const int64_t timeout_ns = 500 * FERRY_MILLISECOND;
-    rig_create_server(&(ferry_server_options){.peer_timeout_ns = timeout_ns});
-    rig_start();
-    rig_replace_client((ferry_client_options){.peer_timeout_ns = timeout_ns});
-    ferry_future *future = submit("queued", FERRY_TUPLE(INT(1)));
-    assert_status(ferry_future_wait(future, ferry_deadline_after(3 * timeout_ns), &last_error),
-                  FERRY_DEADLINE_EXCEEDED);
-    echo_batch(rig_next_batch());
-    assert_returns(future, FERRY_TUPLE(INT(1)));
-}
-
 int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
@@ -211,7 +199,6 @@ int main(int argc, char **argv) {
         rig_test(test_no_wait_queues_calls_in_order_until_the_queue_is_full),
         rig_test(test_sender_without_credit_waits_until_its_deadline),
         rig_test(test_budget_comes_back_when_a_client_goes),
-        rig_test(test_heartbeats_keep_a_quiet_connection_alive),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
