@@ -17,9 +17,9 @@ typedef struct ferry_watch {
 } ferry_watch;
 
 // The loop must be running. The descriptor stays the caller's, and open until the watch stops.
-ferry_status ferry_watch_start(ferry_watch *watch, int fd, uint32_t events,
+ferry_status ferry_watch_start(ferry_watch *watch, int fd, uint32_t mask,
                                void (*on_ready)(ferry_watch *, uint32_t), ferry_error *error);
-void ferry_watch_change(ferry_watch *watch, uint32_t events);
+void ferry_watch_change(ferry_watch *watch, uint32_t mask);
 void ferry_watch_stop(ferry_watch *watch);
 
 // Zeroed memory is a stopped timer. Timers fire only while the loop runs.

@@ -149,7 +149,11 @@ static void enqueue(ferry_entry *entry, bool is_returning) {
     ferry_group *group = queue->is_closed ? NULL : find_group(queue, entry);
     if (!group) {
         ferry_error cause;
-        queue->is_closed ? fail_closed(&cause) : ferry_fail_memory(&cause, "a batch");
+        if (queue->is_closed) {
+            fail_closed(&cause);
+        } else {
+            ferry_fail_memory(&cause, "a batch");
+        }
         ferry_call_fail(entry->call, &cause, NULL);
         ferry_entry_withdraw(entry);
         return;
@@ -167,9 +171,9 @@ static void enqueue(ferry_entry *entry, bool is_returning) {
 }
 
 // The caller settles the group.
-static void leave_group(ferry_entry *entry) {
+static void leave_group(ferry_group *group, ferry_entry *entry) {
     ferry_node_unlink(&entry->in_group);
-    entry->group->rows -= waiting_rows(entry);
+    group->rows -= waiting_rows(entry);
     entry->group = NULL;
 }
 
@@ -181,7 +185,7 @@ void ferry_entry_withdraw(ferry_entry *entry) {
     }
     if (group) {
         bool was_first = !entry->in_group.previous;
-        leave_group(entry);
+        leave_group(group, entry);
         if (was_first) {
             settle_group(queue, group);
         }
@@ -280,7 +284,7 @@ static bool hold_back_congested(ferry_queue *queue, ferry_group *group) {
         ferry_entry *entry = FERRY_OWNER(next, ferry_entry, in_group);
         next = next->next;
         if (entry->call->peer->is_congested) {
-            leave_group(entry);
+            leave_group(group, entry);
             ferry_list_append(&entry->call->peer->held_back, &entry->resume.node);
         } else {
             rows += waiting_rows(entry);
@@ -315,7 +319,7 @@ static ferry_batch *take_batch(ferry_queue *queue, ferry_group *group, bool want
         entry->rows_handed_out += rows;
         group->rows -= rows;
         if (waiting_rows(entry) == 0) {
-            leave_group(entry);
+            leave_group(group, entry);
             ferry_entry_withdraw(entry);
         }
     }

@@ -242,7 +242,7 @@ static void on_start(ferry_timer *timer) {
 }
 
 ferry_dialer *ferry_dialer_start(const ferry_address *address, const ferry_party *party,
-                                 int64_t delay_ns, ferry_dialed_fn on_dialed, void *context) {
+                                 int64_t start_ns, ferry_dialed_fn on_dialed, void *context) {
     ferry_dialer *dialer = malloc(sizeof *dialer);
     if (dialer) {
         *dialer = (ferry_dialer){.address = *address,
@@ -251,7 +251,7 @@ ferry_dialer *ferry_dialer_start(const ferry_address *address, const ferry_party
                                  .context = context,
                                  .generation = ferry_fork_generation(),
                                  .fd = -1};
-        ferry_timer_start(&dialer->timer, ferry_deadline_after(delay_ns), on_start);
+        ferry_timer_start(&dialer->timer, start_ns, on_start);
     }
     return dialer;
 }

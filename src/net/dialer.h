@@ -12,10 +12,10 @@ typedef struct ferry_dialer ferry_dialer;
 typedef void (*ferry_dialed_fn)(void *context, ferry_link *link, const ferry_terms *server,
                                 const ferry_error *cause);
 
-// `on_dialed` runs later, from the running loop. `party` must outlive the dialer. NULL when memory
-// runs out.
+// It begins no sooner than `start_ns`, and `on_dialed` runs later, from the running loop. `party`
+// must outlive the dialer. NULL when memory runs out.
 ferry_dialer *ferry_dialer_start(const ferry_address *address, const ferry_party *party,
-                                 int64_t delay_ns, ferry_dialed_fn on_dialed, void *context);
+                                 int64_t start_ns, ferry_dialed_fn on_dialed, void *context);
 
 // `on_dialed` will not run. Accepts NULL.
 void ferry_dialer_cancel(ferry_dialer *dialer);

@@ -4,6 +4,7 @@
 #include "base/system.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -25,6 +26,7 @@ struct ferry_listener {
     void *context;
     unsigned generation;
     uint16_t port;
+    int spare_fd;
     ferry_timer pause_timer;
     bool has_warned;
     struct sockaddr_un file; // The socket file that this listener made, if its path is set.
@@ -43,14 +45,25 @@ static void end_pause(ferry_timer *timer) {
     watch_all(FERRY_OWNER(timer, ferry_listener, pause_timer), EPOLLIN);
 }
 
-// Out of descriptors, a listener stays ready and would spin the loop. Clients wait in the backlog.
-static void pause_accepting(ferry_listener *listener, const ferry_error *cause) {
+static int open_spare(void) {
+    return open("/", O_PATH | O_CLOEXEC);
+}
+
+// Out of descriptors, a listener stays ready and would spin the loop. A spare one lets it hang up
+// on the client, which then tries again or does without. If that fails too, it pauses.
+static void turn_away(ferry_listener *listener, int listening_fd, const ferry_error *cause) {
     if (!listener->has_warned) {
         ferry_log(FERRY_LOG_WARNING, "%s", cause->message);
         listener->has_warned = true;
     }
-    watch_all(listener, 0);
-    ferry_timer_start(&listener->pause_timer, ferry_deadline_after(PAUSE_NS), end_pause);
+    ferry_close(&listener->spare_fd);
+    int fd = accept4(listening_fd, NULL, NULL, SOCK_CLOEXEC);
+    if (fd < 0 && errno != EAGAIN) {
+        watch_all(listener, 0);
+        ferry_timer_start(&listener->pause_timer, ferry_deadline_after(PAUSE_NS), end_pause);
+    }
+    ferry_close(&fd);
+    listener->spare_fd = open_spare();
 }
 
 static void on_connection(ferry_watch *watch, uint32_t events) {
@@ -61,7 +74,7 @@ static void on_connection(ferry_watch *watch, uint32_t events) {
             ferry_error cause;
             if (errno != EAGAIN &&
                 ferry_fail_errno(&cause, "cannot accept clients") == FERRY_RESOURCE_EXHAUSTED) {
-                pause_accepting(listener, &cause);
+                turn_away(listener, watch->fd, &cause);
             }
             return;
         }
@@ -148,8 +161,10 @@ ferry_status ferry_listener_create(const ferry_endpoints *endpoints, const char 
     if (!listener) {
         return ferry_fail_memory(error, "a listener");
     }
-    *listener = (ferry_listener){
-        .on_accepted = on_accepted, .context = context, .generation = ferry_fork_generation()};
+    *listener = (ferry_listener){.on_accepted = on_accepted,
+                                 .context = context,
+                                 .generation = ferry_fork_generation(),
+                                 .spare_fd = open_spare()};
     ferry_status status = FERRY_NOT_FOUND;
     for (size_t index = 0; index < endpoints->count; index++) {
         status = add_socket(listener, &endpoints->items[index], name, error);
@@ -181,6 +196,7 @@ void ferry_listener_destroy(ferry_listener *listener) {
         unlink(listener->file.sun_path);
     }
     ferry_timer_stop(&listener->pause_timer);
+    ferry_close(&listener->spare_fd);
     for (size_t index = 0; index < listener->count; index++) {
         ferry_watch_stop(&listener->sockets[index].watch);
         if (is_own) {

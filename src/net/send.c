@@ -64,13 +64,12 @@ static void return_to_lender(ferry_connection *connection, ferry_lender *lender)
     int64_t patience_ns = may_wait ? (int64_t)lender->size_bytes / COPY_BYTES_PER_NS : 0;
     connection->direct_senders++;
     while (lender->size_bytes > 0) {
-        if (ferry_connection_flush(connection)) {
-            ferry_lock_yield();
-        } else if (patience_ns > 0) {
+        bool has_written = ferry_connection_flush(connection);
+        if (!has_written && patience_ns > 0) {
             int64_t start_ns = ferry_now_ns();
             link->ops->wait_for_room(link, start_ns + patience_ns);
             patience_ns -= ferry_now_ns() - start_ns;
-        } else if (ferry_outbox_copy_lent_chunk(&connection->outbox, lender)) {
+        } else if (has_written || ferry_outbox_copy_lent_chunk(&connection->outbox, lender)) {
             ferry_lock_yield();
         } else {
             close_for_memory(connection);

@@ -68,6 +68,7 @@ static void note_failed_dial(ferry_client *client, const ferry_error *cause) {
     client->redial_delay_ns = is_first
                                   ? FIRST_REDIAL_DELAY_NS
                                   : FERRY_MIN(2 * client->redial_delay_ns, MAX_REDIAL_DELAY_NS);
+    client->next_dial_ns = ferry_deadline_after(client->redial_delay_ns);
     client->dial_error = *cause;
     if (cause->code == FERRY_UNAVAILABLE || cause->code == FERRY_RESOURCE_EXHAUSTED) {
         if (is_first) {
@@ -120,8 +121,8 @@ static void tend(ferry_task *task) {
                                                               ? FERRY_INTEREST_BULK
                                                               : FERRY_INTEREST_NONE);
     } else if (is_wanted && !client->dialer && !client->is_closed) {
-        client->dialer = ferry_dialer_start(&client->address, &client->party,
-                                            client->redial_delay_ns, on_dialed, client);
+        client->dialer = ferry_dialer_start(&client->address, &client->party, client->next_dial_ns,
+                                            on_dialed, client);
     }
     ferry_client_release(client);
 }

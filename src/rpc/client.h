@@ -19,7 +19,8 @@ struct ferry_client {
     bool is_abandoned; // The owner has gone.
 
     ferry_dialer *dialer;
-    int64_t redial_delay_ns;
+    int64_t redial_delay_ns; // 0 unless the latest attempt failed.
+    int64_t next_dial_ns;
     ferry_error dial_error; // Of the latest attempt. Its code is FERRY_OK before there is one.
     size_t refusal_count;   // Attempts that failed for good.
     const char *transport;

@@ -50,7 +50,7 @@ typedef struct ferry_session {
 } ferry_session;
 
 // A `ferry_greeted_fn`, with the server as its context.
-void ferry_session_open(void *server, ferry_link *link, const ferry_terms *client);
+void ferry_session_open(void *context, ferry_link *link, const ferry_terms *client);
 
 // Cancels every call of the server that is not being answered this moment.
 void ferry_sessions_cancel_calls(ferry_server *server, const ferry_error *cause);

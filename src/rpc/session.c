@@ -165,8 +165,8 @@ static void receive_call(ferry_session *session, const ferry_message *message) {
     remote_call *self = malloc(sizeof *self);
     uint64_t size_bytes = FERRY_MIN(frame->value_bytes, server->party.terms.max_message_bytes);
     if (!self || !ferry_account_charge(&session->account, size_bytes)) {
-        self ? ferry_fail(&cause, FERRY_RESOURCE_EXHAUSTED, "a call came without credit")
-             : ferry_fail_memory(&cause, "a call");
+        ferry_fail(&cause, FERRY_RESOURCE_EXHAUSTED, "%s",
+                   self ? "a call came without credit" : "no memory for a call");
         free(self);
         ferry_connection_refuse(session->connection, &cause);
         return;

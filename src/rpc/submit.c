@@ -201,7 +201,8 @@ static ferry_status submit_and_lock(ferry_client *client, const ferry_request *r
     if (status != FERRY_OK && !(future && is_outcome(status))) {
         ferry_future_release(future);
         ferry_unlock();
-        return ferry_fail_with(error, &cause);
+        ferry_fail_with(error, &cause);
+        return status;
     }
     *out_future = future;
     return FERRY_OK;
