@@ -9,8 +9,8 @@ typedef struct ferry_group ferry_group;
 
 // Lives while it waits, and while any batch has rows of it.
 typedef struct ferry_entry {
-    ferry_node in_group;
-    ferry_task resume; // Linked to its peer instead, while that is congested.
+    ferry_node in_group; // Or in its queue's list of those that are held back,
+    ferry_task resume;   // and then also in its peer's.
     ferry_queue *queue;
     ferry_group *group;
     ferry_call *call;

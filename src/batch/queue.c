@@ -20,10 +20,12 @@ struct ferry_queue {
     bool is_closed;
     ferry_list groups; // By the arrival of their first calls.
     ferry_table groups_by_hash;
+    ferry_list held_back; // Entries of congested peers.
     ferry_group *spare_group;
     int64_t hurried_until_ns;
     ferry_condition changed;
     // One getter can stand for all, unless they differ in how long they let a batch fill.
+    size_t getter_count;
     int64_t last_max_wait_ns;
     bool has_mixed_getters;
 };
@@ -49,7 +51,7 @@ ferry_status ferry_queue_create(size_t batch_size, ferry_queue **out_queue, ferr
     if (!*out_queue) {
         return ferry_fail_memory(error, "a queue");
     }
-    **out_queue = (ferry_queue){.references = 1, .batch_size = batch_size, .last_max_wait_ns = -1};
+    **out_queue = (ferry_queue){.references = 1, .batch_size = batch_size};
     return FERRY_OK;
 }
 
@@ -190,6 +192,7 @@ void ferry_entry_withdraw(ferry_entry *entry) {
             settle_group(queue, group);
         }
     }
+    ferry_node_unlink(&entry->in_group);
     ferry_node_unlink(&entry->resume.node);
     entry->queue = NULL;
     entry->call->on_cancel = NULL;
@@ -202,7 +205,9 @@ static void on_cancel(void *entry, ferry_call *call) {
 }
 
 static void resume(ferry_task *task) {
-    enqueue(FERRY_OWNER(task, ferry_entry, resume), true);
+    ferry_entry *entry = FERRY_OWNER(task, ferry_entry, resume);
+    ferry_node_unlink(&entry->in_group);
+    enqueue(entry, true);
 }
 
 static ferry_status describe(const ferry_call *call, ferry_collate collate, ferry_form *form,
@@ -285,6 +290,7 @@ static bool hold_back_congested(ferry_queue *queue, ferry_group *group) {
         next = next->next;
         if (entry->call->peer->is_congested) {
             leave_group(group, entry);
+            ferry_list_append(&queue->held_back, &entry->in_group);
             ferry_list_append(&entry->call->peer->held_back, &entry->resume.node);
         } else {
             rows += waiting_rows(entry);
@@ -358,7 +364,7 @@ ferry_status ferry_queue_get(ferry_queue *queue, int64_t max_wait_ns, int64_t de
                              ferry_batch **out_batch, ferry_error *error) {
     max_wait_ns = FERRY_MAX(max_wait_ns, 0);
     ferry_lock();
-    queue->has_mixed_getters = queue->changed.waiters.first &&
+    queue->has_mixed_getters = queue->getter_count++ > 0 &&
                                (queue->has_mixed_getters || queue->last_max_wait_ns != max_wait_ns);
     queue->last_max_wait_ns = max_wait_ns;
     ferry_status status = ferry_loop_start(error);
@@ -373,6 +379,7 @@ ferry_status ferry_queue_get(ferry_queue *queue, int64_t max_wait_ns, int64_t de
             break;
         }
     }
+    queue->getter_count--;
     ferry_unlock();
     return status;
 }
@@ -405,6 +412,9 @@ void ferry_queue_close(ferry_queue *queue) {
     fail_closed(&cause);
     ferry_lock();
     queue->is_closed = true;
+    while (queue->held_back.first) {
+        ferry_call_cancel(FERRY_OWNER(queue->held_back.first, ferry_entry, in_group)->call, &cause);
+    }
     while (queue->groups.first) {
         // From the back, so that the group is not placed again after each call.
         ferry_node *last = group_at(queue->groups.first)->entries.last;

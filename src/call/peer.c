@@ -51,9 +51,12 @@ ferry_status ferry_peer_set_state(ferry_peer *peer, const void *service, void *s
 }
 
 void ferry_peer_set_congested(ferry_peer *peer, bool is_congested) {
+    if (peer->is_congested == is_congested) {
+        return;
+    }
     peer->is_congested = is_congested;
     // Newest first, since each goes back to the front.
-    while (!is_congested && peer->held_back.last) {
+    while (!peer->is_congested && peer->held_back.last) {
         ferry_task *task = FERRY_OWNER(peer->held_back.last, ferry_task, node);
         ferry_node_unlink(&task->node);
         task->run(task);

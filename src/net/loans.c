@@ -53,6 +53,10 @@ static void free_gaps(ferry_region *region) {
 // Frees what a whole period has not needed.
 static void trim(ferry_timer *timer) {
     ferry_region *region = FERRY_OWNER(timer, ferry_region, trim_timer);
+    if (region->generation != ferry_fork_generation()) {
+        return; // A thread that the child lacks has kept the region from closing. It is the
+                // parent's.
+    }
     reclaim(region);
     size_t needed_end = FERRY_MAX(region->recent_end, end_of_loans(region));
     size_t step_bytes = FERRY_MIN(region->warm_end - needed_end, TRIM_STEP_BYTES);

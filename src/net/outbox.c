@@ -85,6 +85,7 @@ static bool add_run(ferry_outbox *outbox, const uint8_t *data, size_t size_bytes
         if (lender) {
             chunk->lender = lender;
             lender->size_bytes += chunk->data_bytes;
+            lender->last = &chunk->node;
         } else {
             chunk->buffer = ferry_buffer_retain(buffer);
         }
@@ -112,12 +113,8 @@ bool ferry_outbox_add_chunks(ferry_outbox *outbox, ferry_buffer *encoded,
                    encoded, NULL);
 }
 
-bool ferry_outbox_copy_lent_chunk(ferry_outbox *outbox, ferry_lender *lender) {
-    ferry_node *node = outbox->pieces.last;
-    while (piece_at(node)->lender != lender) {
-        node = node->previous;
-    }
-    piece *chunk = piece_at(node);
+bool ferry_lender_copy_last_chunk(ferry_lender *lender) {
+    piece *chunk = piece_at(lender->last);
     chunk->buffer = ferry_buffer_create(chunk->data_bytes);
     if (!chunk->buffer) {
         return false;
@@ -125,6 +122,9 @@ bool ferry_outbox_copy_lent_chunk(ferry_outbox *outbox, ferry_lender *lender) {
     chunk->data = memcpy(chunk->buffer->data, chunk->data, chunk->data_bytes);
     chunk->lender = NULL;
     lender->size_bytes -= chunk->data_bytes;
+    while (lender->size_bytes > 0 && piece_at(lender->last)->lender != lender) {
+        lender->last = lender->last->previous;
+    }
     return true;
 }
 

@@ -15,6 +15,7 @@ typedef struct ferry_outbox {
 // The bytes of one sender's memory that chunks still point at.
 typedef struct ferry_lender {
     size_t size_bytes;
+    ferry_node *last; // The last of those chunks, while there are any.
 } ferry_lender;
 
 // Room for whole frames at the end, to be filled before the lock is let go. An urgent frame goes
@@ -28,7 +29,7 @@ bool ferry_outbox_add_chunks(ferry_outbox *outbox, ferry_buffer *encoded,
                              ferry_lender *lender);
 
 // Copies the last chunk that points at `lender`'s memory. False when memory runs out.
-bool ferry_outbox_copy_lent_chunk(ferry_outbox *outbox, ferry_lender *lender);
+bool ferry_lender_copy_last_chunk(ferry_lender *lender);
 
 // Moves all of `other` to the end of `outbox`.
 void ferry_outbox_take(ferry_outbox *outbox, ferry_outbox *other);

@@ -69,7 +69,7 @@ static void return_to_lender(ferry_connection *connection, ferry_lender *lender)
             int64_t start_ns = ferry_now_ns();
             link->ops->wait_for_room(link, start_ns + patience_ns);
             patience_ns -= ferry_now_ns() - start_ns;
-        } else if (has_written || ferry_outbox_copy_lent_chunk(&connection->outbox, lender)) {
+        } else if (has_written || ferry_lender_copy_last_chunk(lender)) {
             ferry_lock_yield();
         } else {
             close_for_memory(connection);

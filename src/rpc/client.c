@@ -27,6 +27,10 @@ static void on_close(void *context, const ferry_error *reason) {
     client->references++;
     ferry_connection_release(client->connection);
     client->connection = NULL;
+    // The wait for a connection begins now.
+    FERRY_LIST_EACH (node, &client->backlog) {
+        ferry_future_start_timer(future_at(node));
+    }
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "lost the connection to %s: %s", client->address_text,
                reason->message);
@@ -160,15 +164,25 @@ static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
     ferry_client_release(client);
 }
 
+static void flush(ferry_client *client) {
+    if (client->connection) {
+        ferry_connection_flush(client->connection);
+    }
+}
+
 static void close_client(ferry_client *client) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_CANCELLED, "the client was closed");
     client->is_closed = true;
-    if (client->connection) {
-        ferry_connection_flush(client->connection);
-    }
+    flush(client);
     hang_up(client, &cause);
     ferry_condition_broadcast(&client->changed);
+}
+
+static void end_linger(ferry_timer *timer) {
+    ferry_client *client = FERRY_OWNER(timer, ferry_client, linger_timer);
+    close_client(client);
+    ferry_client_release(client);
 }
 
 void ferry_client_release(ferry_client *client) {
@@ -176,6 +190,14 @@ void ferry_client_release(ferry_client *client) {
         client->references--;
         return;
     }
+    flush(client);
+    if (client->connection && client->connection->outbox.size_bytes > 0) {
+        // Calls that need no reply have ended, and yet are not out. The timer keeps the last
+        // reference.
+        ferry_timer_start(&client->linger_timer, ferry_deadline_after(LINGER_NS), end_linger);
+        return;
+    }
+    ferry_timer_stop(&client->linger_timer);
     close_client(client);
     ferry_node_unlink(&client->tend_task.node);
     ferry_node_unlink(&client->fork_hook.node);

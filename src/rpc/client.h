@@ -41,6 +41,7 @@ struct ferry_client {
 
     ferry_condition changed; // The connection, the credit, the backlog, or closing.
     ferry_task tend_task;
+    ferry_timer linger_timer;
 };
 
 // A call as it goes on the wire.

@@ -62,8 +62,11 @@ void ferry_account_review(ferry_account *account) {
     set_unread(account, unread_bytes > FERRY_RING_BYTES ? unread_bytes : 0);
     uint64_t call_share = share(BUDGET_CALLS, budget->used.calls, FERRY_FIRST_CREDIT_CALLS);
     uint64_t byte_share = share(budget->max_bytes, budget->used.bytes, FERRY_FIRST_CREDIT_BYTES);
+    // It ends well below where it began, since each change moves all of the peer's waiting calls.
+    bool is_congested =
+        account->unread_bytes > (account->peer->is_congested ? byte_share / 2 : byte_share);
     ferry_amount offer = {
-        room(call_share, account->held.calls, CALLS_AHEAD),
+        is_congested ? 0 : room(call_share, account->held.calls, CALLS_AHEAD),
         room(byte_share, account->held.bytes + account->unread_bytes, BYTES_AHEAD)};
     ferry_amount *received = &account->received;
     ferry_amount *limit = &account->limit;
@@ -75,7 +78,7 @@ void ferry_account_review(ferry_account *account) {
     }
     set_watched(account, account->unread_bytes > 0 || received->calls >= limit->calls ||
                              received->bytes >= limit->bytes);
-    ferry_peer_set_congested(account->peer, account->unread_bytes > byte_share);
+    ferry_peer_set_congested(account->peer, is_congested);
     // Last, because a send that fails closes the account.
     if (is_granting && account->connection) {
         ferry_connection_send_frame(account->connection, (ferry_frame){.type = FERRY_FRAME_CREDIT,

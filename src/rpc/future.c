@@ -34,6 +34,11 @@ static bool is_sent(const ferry_future *future) {
     return future->client && future->node.list == &future->client->sent;
 }
 
+// A callback can see sent futures whose connection has just closed.
+static bool is_on_the_wire(const ferry_future *future) {
+    return is_sent(future) && future->client->connection;
+}
+
 ferry_outgoing *ferry_future_dequeue(ferry_future *future) {
     ferry_outgoing *outgoing = future->queued;
     future->queued = NULL;
@@ -97,7 +102,7 @@ void ferry_future_receive(ferry_future *future, const ferry_message *reply) {
 
 // Replies that nobody waits for are read lazily, so look before saying that there is none.
 static bool has_ended(ferry_future *future) {
-    if (is_sent(future)) {
+    if (is_on_the_wire(future)) {
         ferry_connection_poll(future->client->connection);
     }
     return !future->client;
@@ -105,7 +110,7 @@ static bool has_ended(ferry_future *future) {
 
 static void give_up(ferry_future *future, ferry_error *cause) {
     cause->may_have_run = is_sent(future);
-    if (cause->may_have_run) {
+    if (is_on_the_wire(future)) {
         ferry_frame cancel = {.type = FERRY_FRAME_CANCEL, .id = future->slot.key};
         ferry_connection_send_frame(future->client->connection, cancel);
     }
@@ -165,7 +170,7 @@ static void make_eager(ferry_future *future) {
 ferry_status ferry_future_await(ferry_future *future, int64_t deadline_ns, ferry_error *error) {
     ferry_status status = FERRY_OK;
     while (future->client && status == FERRY_OK) {
-        if (is_sent(future)) {
+        if (is_on_the_wire(future)) {
             ferry_connection *connection = ferry_connection_retain(future->client->connection);
             status = ferry_wait(&future->ended, &connection->source, deadline_ns);
             ferry_connection_release(connection);

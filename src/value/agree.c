@@ -14,10 +14,8 @@ static size_t first_row_axis(ferry_collate collate) {
 }
 
 static uint64_t hash_leaf(const ferry_value *leaf) {
-    // Sixty-four bytes tell most strings apart, and keep a long one from holding up the loop.
-    return ferry_has_data(leaf)
-               ? ferry_hash_bytes(leaf->size, leaf->data, FERRY_MIN(leaf->size, 64))
-               : ferry_hash_word(leaf->kind, (uint64_t)leaf->integer);
+    return ferry_has_data(leaf) ? ferry_hash_bytes(leaf->kind, leaf->data, leaf->size)
+                                : ferry_hash_word(leaf->kind, (uint64_t)leaf->integer);
 }
 
 static ferry_status add_tensor(ferry_form *form, const ferry_value *tensor, ferry_collate collate,
@@ -30,6 +28,12 @@ static ferry_status add_tensor(ferry_form *form, const ferry_value *tensor, ferr
         if (tensor->rank == 0 || tensor->shape[0] == 0) {
             return ferry_fail_at(error, path, "has %s, but this method joins calls by their rows",
                                  tensor->rank == 0 ? "no first axis" : "0 rows");
+        }
+        if (tensor->size == 0 && tensor->shape[0] > FERRY_MAX_LEAVES) {
+            // A few bytes could otherwise ask for millions of batches.
+            return ferry_fail_at(error, path,
+                                 "is empty, and has more than the limit of %d rows for that",
+                                 FERRY_MAX_LEAVES);
         }
         if (form->rows != 0 && form->rows != (size_t)tensor->shape[0]) {
             return ferry_fail_at(error, path,

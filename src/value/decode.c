@@ -10,6 +10,7 @@ typedef struct decoder {
     size_t offset;
     ferry_buffer *owner;
     ferry_census census;
+    size_t promised_items; // By all containers so far. Each costs memory before it has come.
     ferry_status status;
     ferry_error *error;
 } decoder;
@@ -131,10 +132,11 @@ static ferry_value *decode_container(decoder *self, ferry_kind kind, size_t dept
     if (!copy_out(self, &count, sizeof count)) {
         return NULL;
     }
-    if (count > self->size_bytes - self->offset) {
+    self->promised_items += count;
+    if (count > self->size_bytes - self->offset || self->promised_items > self->size_bytes) {
         return refuse(self, "it ends before a container's count of", count);
     }
-    if (count > FERRY_MAX_LEAVES + FERRY_MAX_CONTAINERS) {
+    if (self->promised_items > FERRY_MAX_LEAVES + FERRY_MAX_CONTAINERS) {
         return refuse(self, "over the limit of leaves with a count of", count);
     }
     ferry_value *container = ferry_container_create(kind, count);
