@@ -133,7 +133,8 @@ FERRY_API bool ferry_tensor_is_from_numbers(const ferry_value *value);
 FERRY_API ferry_value *ferry_list_create(size_t count, ferry_value *const *items);
 FERRY_API ferry_value *ferry_tuple_create(size_t count, ferry_value *const *items);
 
-// `pairs` holds `count` times a key and then its item. Keys are distinct strings or ints.
+// `pairs` holds `count` times a key and then its item. Keys are strings or ints, which the caller
+// keeps distinct.
 FERRY_API ferry_value *ferry_map_create(size_t count, ferry_value *const *pairs);
 
 // The same from one or more arguments, in C.

@@ -35,9 +35,8 @@ void ferry_futex_wake_one(atomic_uint *word) {
     syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
 }
 
-void ferry_futex_wait_shared(atomic_uint *word, unsigned expected, unsigned bits,
-                             int64_t deadline_ns) {
-    futex_wait(word, 0, expected, bits, deadline_ns);
+void ferry_futex_wait_shared(atomic_uint *word, unsigned expected, unsigned bits) {
+    futex_wait(word, 0, expected, bits, FERRY_FOREVER);
 }
 
 void ferry_futex_wake_shared(atomic_uint *word, unsigned bits) {

@@ -25,9 +25,9 @@ static inline void ferry_cpu_relax(void) {
 void ferry_futex_wait(atomic_uint *word, unsigned expected, int64_t deadline_ns);
 void ferry_futex_wake_one(atomic_uint *word);
 
-// The same between processes. A wake reaches every sleeper whose `bits` overlap its own.
-void ferry_futex_wait_shared(atomic_uint *word, unsigned expected, unsigned bits,
-                             int64_t deadline_ns);
+// The same between processes, with no deadline. A wake reaches every sleeper whose `bits` overlap
+// its own.
+void ferry_futex_wait_shared(atomic_uint *word, unsigned expected, unsigned bits);
 void ferry_futex_wake_shared(atomic_uint *word, unsigned bits);
 
 // Starts a thread with every signal blocked. With NULL `out_thread` it is detached.

@@ -130,6 +130,11 @@ ferry_status ferry_connection_send(ferry_connection *connection, ferry_frame fra
             ferry_value_encode(value, payload, NULL);
         }
     }
+    // A write to a ring costs too little to be worth putting off. A goodbye waits for
+    // `is_finishing`.
+    if (is_queued && connection->link->region && frame.type != FERRY_FRAME_GOODBYE) {
+        ferry_connection_flush(connection);
+    }
     if (!connection->is_closed) {
         ferry_lock_defer(&connection->service_task);
     }

@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 
+#define CACHE_LINE_BYTES ((size_t)64)
 #define INTERRUPT_RETRY_NS FERRY_MILLISECOND
 
 typedef struct shm_link {
@@ -60,8 +61,16 @@ static void notify(shm_link *self, bool is_bulk) {
     }
 }
 
+// Asks for the next bytes together with their count, so that the two cache misses overlap.
+static size_t waiting_bytes(const shm_link *self) {
+    for (size_t ahead = 0; ahead <= 2 * CACHE_LINE_BYTES; ahead += CACHE_LINE_BYTES) {
+        __builtin_prefetch(self->in->ring + (self->read_bytes + ahead) % FERRY_RING_BYTES);
+    }
+    return atomic_load(&self->in->lane->written_bytes) - self->read_bytes;
+}
+
 static bool has_work(const shm_link *self) {
-    return atomic_load(&self->in->lane->written_bytes) != self->read_bytes ||
+    return waiting_bytes(self) > 0 ||
            (self->is_blocked && atomic_load(&self->out->lane->read_bytes) != self->peer_read_bytes);
 }
 
@@ -73,7 +82,7 @@ static ptrdiff_t fail_corrupt(ferry_error *error) {
 static ptrdiff_t read_ring(ferry_link *link, void *bytes, size_t capacity, ferry_error *error) {
     shm_link *self = self_of(link);
     ferry_lane *lane = self->in->lane;
-    size_t waiting = atomic_load(&lane->written_bytes) - self->read_bytes;
+    size_t waiting = waiting_bytes(self);
     if (waiting > FERRY_RING_BYTES) {
         return fail_corrupt(error);
     }
@@ -215,6 +224,14 @@ static bool watch_ring(ferry_link *link, ferry_interest interest, bool wants_roo
     return wish != FERRY_WAKE_NONE && has_work(self);
 }
 
+// A client cannot write the bell, so a wake that comes just before the sleep is lost. It is
+// repeated until the sleeper is back.
+static void wake_sleeper(ferry_timer *timer) {
+    shm_link *self = FERRY_OWNER(timer, shm_link, interrupt_timer);
+    ferry_futex_wake_shared(&self->bell->words[self->seat / 32], 1U << self->seat % 32);
+    ferry_timer_start(timer, ferry_deadline_after(INTERRUPT_RETRY_NS), wake_sleeper);
+}
+
 static void sleep_on_bell(ferry_link *link, int64_t deadline_ns) {
     shm_link *self = self_of(link);
     atomic_uint *word = &self->bell->words[self->seat / 32];
@@ -222,8 +239,11 @@ static void sleep_on_bell(ferry_link *link, int64_t deadline_ns) {
     atomic_store(&self->in->lane->wake, FERRY_WAKE_FUTEX);
     if (!has_work(self)) {
         self->is_asleep = true;
+        // The loop's timer costs no system call, whereas a timeout would set the hardware's each
+        // time.
+        ferry_timer_start(&self->interrupt_timer, deadline_ns, wake_sleeper);
         ferry_unlock();
-        ferry_futex_wait_shared(word, rings, 1U << self->seat % 32, deadline_ns);
+        ferry_futex_wait_shared(word, rings, 1U << self->seat % 32);
         ferry_lock();
         self->is_asleep = false;
         ferry_timer_stop(&self->interrupt_timer);
@@ -233,17 +253,9 @@ static void sleep_on_bell(ferry_link *link, int64_t deadline_ns) {
     }
 }
 
-// A client cannot write the bell, so a wake that comes just before the sleep is lost. It is
-// repeated until the sleeper is back.
-static void wake_sleeper(ferry_timer *timer) {
-    shm_link *self = FERRY_OWNER(timer, shm_link, interrupt_timer);
-    ferry_futex_wake_shared(&self->bell->words[self->seat / 32], 1U << self->seat % 32);
-    ferry_timer_start(timer, ferry_deadline_after(INTERRUPT_RETRY_NS), wake_sleeper);
-}
-
 static void interrupt_sleep(ferry_link *link) {
     shm_link *self = self_of(link);
-    if (self->is_asleep && !ferry_timer_is_running(&self->interrupt_timer)) {
+    if (self->is_asleep) {
         wake_sleeper(&self->interrupt_timer);
     }
 }
