@@ -18,7 +18,8 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_definitions(_GNU_SOURCE)
-add_compile_options(-Wall -Wextra -Wshadow -Wno-unused-parameter -Wno-psabi -fno-semantic-interposition)
+add_compile_options(-Wall -Wextra -Wshadow -Wno-unused-parameter -Wno-psabi -fno-semantic-interposition
+                    -fno-plt)
 
 if(FERRY_SANITIZE)
   add_compile_options(-fsanitize=${FERRY_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
@@ -29,6 +30,12 @@ endif()
 if(CMAKE_BUILD_TYPE STREQUAL "Release" AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-flto=auto -ffat-lto-objects)
   add_link_options(-flto=auto)
+endif()
+
+# GCC clears small structs with `rep stos`, whose start-up cost is a sixth of a small call on AMD.
+if(CMAKE_C_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64"
+   AND CMAKE_BUILD_TYPE STREQUAL "Release")
+  add_compile_options(-mstringop-strategy=libcall)
 endif()
 
 find_package(Threads REQUIRED)

@@ -54,7 +54,7 @@ typedef struct ferry_error {
 
 // Fills `error` and returns `code`. A longer message is cut, and control characters are escaped.
 FERRY_API ferry_status ferry_fail(ferry_error *error, ferry_status code, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
+    __attribute__((cold, format(printf, 3, 4)));
 
 // A static string, such as "NOT_FOUND".
 FERRY_API const char *ferry_status_name(ferry_status code);

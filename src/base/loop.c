@@ -157,7 +157,7 @@ int64_t ferry_loop_arrive(void) {
 }
 
 int64_t ferry_loop_leave(const ferry_condition *condition) {
-    self.left_ns = ferry_now_ns();
+    self.left_ns = ferry_recent_ns();
     count_visit();
     if (self.absence_ns >= BRIEF_ABSENCE_NS && !loop.source.leader && loop.source.followers.first) {
         ferry_waiter *next = FERRY_OWNER(loop.source.followers.first, ferry_waiter, in_source);

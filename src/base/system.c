@@ -7,10 +7,17 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+static _Thread_local int64_t recent_ns;
+
+int64_t ferry_recent_ns(void) {
+    return recent_ns;
+}
+
 int64_t ferry_now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * FERRY_SECOND + now.tv_nsec;
+    recent_ns = now.tv_sec * FERRY_SECOND + now.tv_nsec;
+    return recent_ns;
 }
 
 int64_t ferry_deadline_after(int64_t timeout_ns) {

@@ -12,6 +12,9 @@ static inline struct timespec ferry_timespec(int64_t time_ns) {
     return (struct timespec){.tv_sec = time_ns / FERRY_SECOND, .tv_nsec = time_ns % FERRY_SECOND};
 }
 
+// The calling thread's latest reading of the clock, where a new one would cost more than it tells.
+int64_t ferry_recent_ns(void);
+
 // Tells the processor that this thread spins.
 static inline void ferry_cpu_relax(void) {
 #if defined(__x86_64__)

@@ -113,7 +113,8 @@ void ferry_source_promote(ferry_source *source) {
     }
 }
 
-static void follow(ferry_waiter *waiter, int64_t deadline_ns) {
+// Returns the time.
+static int64_t follow(ferry_waiter *waiter, int64_t deadline_ns) {
     atomic_store_explicit(&waiter->is_roused, false, memory_order_relaxed);
     if (waiter->source) {
         ferry_list_prepend(&waiter->source->followers, &waiter->in_source);
@@ -122,32 +123,26 @@ static void follow(ferry_waiter *waiter, int64_t deadline_ns) {
     ferry_futex_wait(&waiter->is_roused, false, deadline_ns);
     ferry_lock();
     ferry_node_unlink(&waiter->in_source);
+    return ferry_now_ns();
 }
 
 static void wait_until(ferry_waiter *waiter, int64_t deadline_ns) {
     ferry_source *source = waiter->source;
-    int64_t now_ns = waiter->since_ns;
-    while (now_ns < deadline_ns) {
+    for (int64_t now_ns = waiter->since_ns; !waiter->is_signalled && now_ns < deadline_ns;) {
         if (source && !source->leader) {
             ferry_source_lead(source, waiter, now_ns, deadline_ns);
-            if (source->is_relieved && !waiter->is_signalled) {
-                follow(waiter, deadline_ns);
-            }
-        } else {
-            if (source) {
-                source->is_relieved = false;
-            }
-            follow(waiter, deadline_ns);
-            // It may have been promoted, and so owe the source a leader.
-            if (source && !source->leader &&
-                (waiter->is_signalled || ferry_now_ns() >= deadline_ns)) {
-                source->ops->set_led(source, false);
-            }
+            bool has_stepped_down = source->is_relieved && !waiter->is_signalled;
+            now_ns = has_stepped_down ? follow(waiter, deadline_ns) : ferry_recent_ns();
+            continue;
         }
-        if (waiter->is_signalled) {
-            return;
+        if (source) {
+            source->is_relieved = false;
         }
-        now_ns = ferry_now_ns();
+        now_ns = follow(waiter, deadline_ns);
+        // It may have been promoted, and so owe the source a leader.
+        if (source && !source->leader && (waiter->is_signalled || now_ns >= deadline_ns)) {
+            source->ops->set_led(source, false);
+        }
     }
 }
 

@@ -50,8 +50,9 @@ struct ferry_source {
 };
 
 // Waits until `condition` is signalled, with the lock held once. FERRY_OK may also be spurious.
-// With a NULL `source` the thread only sleeps. Otherwise FERRY_DEADLINE_EXCEEDED, FERRY_CANCELLED
-// after an interrupt, or FERRY_FAILED_PRECONDITION under the nested lock.
+// `ferry_recent_ns` is then up to date. With a NULL `source` the thread only sleeps. Otherwise
+// FERRY_DEADLINE_EXCEEDED, FERRY_CANCELLED after an interrupt, or FERRY_FAILED_PRECONDITION under
+// the nested lock.
 ferry_status ferry_wait(ferry_condition *condition, ferry_source *source, int64_t deadline_ns);
 
 // Describes a failure of `ferry_wait`. `what` completes "waiting for".

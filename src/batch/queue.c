@@ -353,9 +353,7 @@ static ferry_status wait_for_batch(ferry_queue *queue, int64_t max_wait_ns, int6
         if (waited != FERRY_OK && waited != FERRY_DEADLINE_EXCEEDED) {
             return ferry_fail_wait(error, waited, "a batch");
         }
-        if (max_wait_ns != 0 || deadline_ns != FERRY_FOREVER) {
-            now_ns = ferry_now_ns();
-        }
+        now_ns = ferry_recent_ns();
     }
     return fail_closed(error);
 }

@@ -14,6 +14,6 @@ typedef struct ferry_path {
 
 // Fails with FERRY_INVALID_ARGUMENT and the message "<path> <format>".
 ferry_status ferry_fail_at(ferry_error *error, const ferry_path *path, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
+    __attribute__((cold, format(printf, 3, 4)));
 
 #endif
