@@ -29,7 +29,8 @@ typedef struct ferry_request {
     const ferry_value *kwargs; // A map with string keys, or NULL for none.
     int64_t deadline_ns;       // Default: none.
     // The server sends no answer, and runs the call even if this client has gone by then. The
-    // future completes with None once the call is on its way.
+    // future completes with None once the call is on its way, and closing gives it a second to
+    // arrive.
     bool no_reply;
     // `ferry_client_submit` queues the call instead of waiting for credit. If the queue is full it
     // returns FERRY_ABORTED, to be tried again later. Implied under the library's lock.

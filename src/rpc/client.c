@@ -7,7 +7,7 @@
 #define FIRST_REDIAL_DELAY_NS (2 * FERRY_MILLISECOND)
 #define MAX_REDIAL_DELAY_NS (200 * FERRY_MILLISECOND)
 
-// How long closing waits for calls that are on their way out, such as those with no reply.
+// How long closing waits for calls that need no reply to arrive.
 #define LINGER_NS FERRY_SECOND
 
 static ferry_future *future_at(const ferry_node *node) {
@@ -34,7 +34,7 @@ static void on_close(void *context, const ferry_error *reason) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "lost the connection to %s: %s", client->address_text,
                reason->message);
-    fail_all(&client->sent, client->is_closed ? *reason : cause, !client->has_goodbye_for_all);
+    fail_all(&client->sent, cause, !client->has_goodbye_for_all);
     ferry_condition_broadcast(&client->changed);
     ferry_client_tend(client);
     ferry_client_release(client);
@@ -102,6 +102,7 @@ static void on_dialed(void *context, ferry_link *link, const ferry_terms *server
         client->call_limit = FERRY_FIRST_CREDIT_CALLS;
         client->byte_limit = FERRY_FIRST_CREDIT_BYTES;
         client->has_goodbye_for_all = false;
+        client->has_sent_no_reply = false;
         client->redial_delay_ns = 0;
         client->dial_error.code = FERRY_OK;
     } else {
@@ -164,24 +165,40 @@ static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
     ferry_client_release(client);
 }
 
-static void flush(ferry_client *client) {
-    if (client->connection) {
-        ferry_connection_flush(client->connection);
-    }
-}
-
-static void close_client(ferry_client *client) {
+// Ends all calls. Returns whether to wait for the server to hang up: calls that need no reply may
+// still be on their way, and a socket that is closed first can lose them.
+static bool begin_closing(ferry_client *client) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_CANCELLED, "the client was closed");
     client->is_closed = true;
-    flush(client);
-    hang_up(client, &cause);
+    fail_all(&client->backlog, cause, false);
+    fail_all(&client->sent, cause, true);
     ferry_condition_broadcast(&client->changed);
+    if (!client->connection || !client->has_sent_no_reply) {
+        return false;
+    }
+    ferry_connection_finish(client->connection, cause.message, 0);
+    return true;
+}
+
+static void finish_closing(ferry_client *client) {
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_CANCELLED, "the client was closed");
+    hang_up(client, &cause);
+}
+
+static void close_and_wait(ferry_client *client) {
+    int64_t deadline_ns = ferry_deadline_after(LINGER_NS);
+    if (begin_closing(client)) {
+        while (client->connection && ferry_wait(&client->changed, NULL, deadline_ns) == FERRY_OK) {
+        }
+    }
+    finish_closing(client);
 }
 
 static void end_linger(ferry_timer *timer) {
     ferry_client *client = FERRY_OWNER(timer, ferry_client, linger_timer);
-    close_client(client);
+    finish_closing(client);
     ferry_client_release(client);
 }
 
@@ -190,15 +207,12 @@ void ferry_client_release(ferry_client *client) {
         client->references--;
         return;
     }
-    flush(client);
-    if (client->connection && client->connection->outbox.size_bytes > 0) {
-        // Calls that need no reply have ended, and yet are not out. The timer keeps the last
-        // reference.
+    if (begin_closing(client)) {
+        // The timer keeps the last reference.
         ferry_timer_start(&client->linger_timer, ferry_deadline_after(LINGER_NS), end_linger);
         return;
     }
-    ferry_timer_stop(&client->linger_timer);
-    close_client(client);
+    finish_closing(client);
     ferry_node_unlink(&client->tend_task.node);
     ferry_node_unlink(&client->fork_hook.node);
     ferry_table_clear(&client->sent_by_id);
@@ -243,21 +257,12 @@ ferry_status ferry_client_create(const char *address, const ferry_client_options
     return FERRY_OK;
 }
 
-// The loop writes the outbox and says nothing when it is done, so this looks now and then.
-static void linger(ferry_client *client) {
-    int64_t deadline_ns = ferry_deadline_after(LINGER_NS);
-    ferry_status status = FERRY_OK;
-    while (client->connection && client->connection->outbox.size_bytes > 0 && !client->sent.first &&
-           (status == FERRY_OK || status == FERRY_DEADLINE_EXCEEDED) &&
-           ferry_now_ns() < deadline_ns) {
-        status = ferry_wait(&client->changed, NULL, ferry_deadline_after(FERRY_MILLISECOND));
-    }
-}
-
 void ferry_client_destroy(ferry_client *client) {
     if (client) {
         ferry_lock();
-        linger(client);
+        if (client->references == 1 && !ferry_lock_is_nested()) {
+            close_and_wait(client);
+        }
         client->is_abandoned = true;
         ferry_client_tend(client);
         ferry_client_release(client);
@@ -267,8 +272,7 @@ void ferry_client_destroy(ferry_client *client) {
 
 void ferry_client_close(ferry_client *client) {
     ferry_lock();
-    linger(client);
-    close_client(client);
+    close_and_wait(client);
     ferry_unlock();
 }
 

@@ -31,6 +31,7 @@ struct ferry_client {
     uint64_t bytes_sent;
     uint64_t call_limit;
     uint64_t byte_limit;
+    bool has_sent_no_reply;
     bool has_goodbye_for_all; // The server said that what it has not answered never ran.
 
     ferry_list sent; // Futures.

@@ -74,6 +74,7 @@ static ferry_status send_now(ferry_future *future, const ferry_outgoing *outgoin
         client->calls_sent--;
         client->bytes_sent -= size_bytes;
     } else if (frame.flags & FERRY_FLAG_NO_REPLY) {
+        client->has_sent_no_reply = true;
         ferry_future_end(future, NULL, ferry_none_create());
     } else {
         ferry_future_start_timer(future);

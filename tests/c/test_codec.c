@@ -179,6 +179,9 @@ static void test_malformed_fields_are_named(void **state) {
                    "shape");
     assert_refused(BYTES(FERRY_KIND_BYTES, ONES, ONES), "ends");
     assert_refused(BYTES(FERRY_KIND_LIST, ONES), "count");
+    // Each count fits what follows it, but not all of them together.
+    assert_refused(BYTES(FERRY_KIND_LIST, U32(18), FERRY_KIND_LIST, U32(16), U64(0), U64(0)),
+                   "count");
     assert_refused(BYTES(FERRY_KIND_MAP, U32(1), FERRY_KIND_NONE, FERRY_KIND_NONE), "key");
     assert_refused(BYTES(FERRY_KIND_STRING, U64(1), 0x80), "UTF-8");
     assert_refused(BYTES(FERRY_KIND_STRING, U64(2), 0xc0, 0x80), "UTF-8");

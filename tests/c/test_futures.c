@@ -239,6 +239,33 @@ static void test_callback_may_submit_the_next_call(void **state) {
     assert_true(counter_await(&rig.entered, 50));
 }
 
+static void cancel_other(void *other, ferry_future *ended) {
+    if (!ferry_future_is_done(other) && ferry_future_cancel(other)) {
+        counter_raise(&rig.entered);
+    }
+}
+
+static void test_callback_may_cancel_a_call_of_the_connection_that_closes(void **state) {
+    assert_next_call_works();
+    ferry_future *first = submit("queued", NULL);
+    ferry_future *second = submit("queued", NULL);
+    assert_ok(ferry_future_on_done(first, cancel_other, second, &last_error));
+    ferry_client_close(rig.client);
+    assert_int_equal(counter_get(&rig.entered), 1);
+    assert_fails(first, FERRY_CANCELLED);
+    assert_fails(second, FERRY_CANCELLED);
+}
+
+static void test_no_reply_calls_outlive_a_client_that_never_connected(void **state) {
+    for (size_t i = 0; i < 30; i++) {
+        ferry_request request = {
+            .method = "queued", .args = FERRY_TUPLE(random_block(i, 8000)), .no_reply = true};
+        ferry_future_release(submit_request(rig.client, request));
+    }
+    rig_replace_client((ferry_client_options){0});
+    rig_await_pending("queued", 30);
+}
+
 static bool interrupt_once_entered(void) {
     return counter_get(&rig.entered) > 0;
 }
@@ -273,6 +300,8 @@ int main(int argc, char **argv) {
         started_test(test_callback_of_an_ended_call_runs_at_once),
         started_test(test_callback_runs_on_a_deadline_with_nobody_waiting),
         started_test(test_callback_may_submit_the_next_call),
+        started_test(test_callback_may_cancel_a_call_of_the_connection_that_closes),
+        started_test(test_no_reply_calls_outlive_a_client_that_never_connected),
         started_test(test_interrupt_cancels_a_blocking_call),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -256,6 +256,13 @@ def test_concat_refuses_a_call_without_a_row_count(rig, bad):
     assert handler.batches == [[1]]
 
 
+def test_concat_refuses_an_empty_tensor_of_countless_rows(rig):
+    _, client = rig.serve(lambda rows: rows, 4, collate="concat")
+    with pytest.raises(ferry.InvalidArgument, match="1048576 rows"):
+        client.f(np.empty((2**31 - 1, 0)))
+    assert client.f(np.empty((9, 0))).shape == (9, 0)
+
+
 def test_split_call_fails_with_its_first_failing_part_and_drops_the_rest(rig):
     starts = []
 

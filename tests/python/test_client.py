@@ -216,6 +216,30 @@ def test_client_that_reads_no_replies_holds_up_nobody(rig):
     child.finish()
 
 
+def submit_many_and_count_closed(address, shared_memory):
+    client = ferry.Client(address, shared_memory=shared_memory)
+    futures = [client.f.submit(tag) for tag in range(20_000)]
+    assert futures[0].result(PATIENCE).size == 24 << 20
+    assert all(isinstance(future.exception(PATIENCE), ferry.QueueClosed) for future in futures[1:])
+
+
+def test_calls_of_a_client_that_reads_nothing_are_held_back_and_can_be_closed(rig):
+    queue = ferry.BatchQueue(1)
+    server = rig.server(max_buffered_bytes=32 << 20)
+    server.bind_queue("f", queue, collate="list")
+    server.start()
+    child = rig.spawn(submit_many_and_count_closed, server.address, rig.shared_memory)
+    wait_for_pending(server, "f", 20_000)
+    freeze(child)
+    queue.get(timeout=PATIENCE).reply([np.zeros(24 << 20, np.uint8)])
+    with pytest.raises(ferry.DeadlineExceeded):
+        queue.get(timeout=BRIEF)
+    queue.close()
+    assert server.stats()["methods"]["f"]["pending"] == 0
+    child.process.send_signal(signal.SIGCONT)
+    child.finish()
+
+
 @pytest.mark.parametrize(("count", "size"), [(70_000, 1), (300, 1 << 17)], ids=["calls", "bytes"])
 def test_flood_of_calls_meets_no_error(echo_client, count, size):
     futures = [echo_client.echo.submit(np.full(size, tag)) for tag in range(count)]

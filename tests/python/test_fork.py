@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -183,3 +184,32 @@ def test_handler_may_fork_and_its_child_keeps_the_arguments(rig):
     _, client = rig.serve(handler)
     for size in (10, 100_000):
         assert_same(client.f(np.ones(size)), (7, np.ones(size)))
+
+
+def test_child_never_frees_pages_that_its_parent_has_lent():
+    with Rig("shm") as rig:
+        rig.spawn(lend_after_forking_beside_a_blocked_call).finish()
+
+
+def lend_after_forking_beside_a_blocked_call():
+    with Rig("shm") as rig, ThreadPoolExecutor(1) as pool:
+        kept = []
+        gate = rig.gate()
+        server = rig.server()
+        server.bind("hold", gate)
+        server.bind("keep", kept.append)
+        client = rig.start(server)
+        client.echo(np.ones(1 << 20))
+        blocked = pool.submit(client.hold, 1)
+        gate.wait_for_entry()
+
+        def outlast_the_trimming():
+            client.echo(1)
+            time.sleep(2.5)  # Idle pages go within two seconds, and no event says so.
+
+        child = forked(outlast_the_trimming)
+        client.keep(np.ones(1 << 20))
+        join(child)
+        assert kept[0].sum() == 1 << 20
+        gate.open()
+        assert blocked.result(PATIENCE) == 1
