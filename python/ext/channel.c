@@ -164,7 +164,11 @@ static bool channel_open(channel_object *self, PyObject *args, PyObject *kwargs)
         !parse_peer_timeout(peer_timeout, &options.peer_timeout_ns)) {
         return false;
     }
-    options.connect_timeout_ns = Py_MAX(options.connect_timeout_ns, 1); // Zero is the default.
+    if (options.connect_timeout_ns == 0) {
+        raise_status(FERRY_INVALID_ARGUMENT,
+                     "connect_timeout must be above 0: connecting takes time");
+        return false;
+    }
     options.no_shared_memory = !shared_memory;
     options.max_message_bytes = max_bytes;
     self->choose_converter = Py_NewRef(choose_converter);

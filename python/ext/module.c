@@ -58,9 +58,19 @@ static PyObject *check_count(PyObject *module, PyObject *args) {
     return PyLong_FromSize_t(count);
 }
 
+static PyObject *exit_thread(PyObject *module, PyObject *ident) {
+    unsigned long thread = PyLong_AsUnsignedLong(ident);
+    if (PyErr_Occurred()) {
+        return NULL;
+    }
+    PyThreadState_SetAsyncExc(thread, PyExc_SystemExit);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
     {"check_count", check_count, METH_VARARGS, "Returns an int of at least 1, or raises."},
     {"check_seconds", check_seconds, METH_VARARGS, "Returns a float of at least 0, or raises."},
+    {"exit_thread", exit_thread, METH_O, "Raises SystemExit at a thread's next bytecode."},
     {"serve", serve, METH_VARARGS, "Answers a queue's batches with a handler until it closes."},
     {"set_hooks", AS_METHOD(set_hooks), METH_VARARGS | METH_KEYWORDS, "Must be called first."},
     {0},

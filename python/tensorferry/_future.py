@@ -30,6 +30,9 @@ class Future(_native.Future):
         """
         if not callable(fn):
             raise TypeError(f"a done callback must be callable, not {type(fn).__name__}")
+        if getattr(fn, "__module__", None) == "asyncio.tasks":
+            # It would run on another thread, and the event loop would sleep through it.
+            raise TypeError("asyncio needs a task here: pass asyncio.ensure_future(future)")
         if not self.done():
             _courier.start().when_done(self, functools.partial(fn, self))
             return

@@ -1,8 +1,10 @@
 """Starting and stopping a server together with its handlers' threads."""
 
+import atexit
 import os
 import threading
 import time
+import weakref
 
 from tensorferry import _native
 from tensorferry._errors import FailedPrecondition
@@ -12,6 +14,12 @@ GRACE = 5.0
 
 # How long a stop waits for handlers' threads once the grace is over.
 _MIN_JOIN = 0.25
+
+# How long the interpreter's exit waits for handlers that it has told to end.
+_EXIT_JOIN = 2.0
+
+# A handler's thread can outlive its server.
+_lifecycles: weakref.WeakKeyDictionary[threading.Thread, "Lifecycle"] = weakref.WeakKeyDictionary()
 
 
 class Lifecycle:
@@ -23,7 +31,7 @@ class Lifecycle:
         self.has_started = False
         # Reentrant, because a signal handler may stop the server while it starts.
         self.lock = threading.RLock()
-        self._threads: list[threading.Thread] = []
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._owner_pid = os.getpid()
 
     def start(self) -> None:
@@ -36,7 +44,8 @@ class Lifecycle:
             try:
                 for handler in self.handlers:
                     for thread in handler.make_threads():
-                        self._threads.append(thread)
+                        self._threads.add(thread)
+                        _lifecycles[thread] = self
                         thread.start()
             except BaseException:
                 self.stop(0.0)
@@ -61,9 +70,24 @@ class Lifecycle:
                 handler.queue.close()
         # Only the first stop waits, so a stuck handler does not hold up each repeat as well.
         if handlers:
-            self._join(max(deadline, time.monotonic() + _MIN_JOIN))
+            _join(list(self._threads), max(deadline, time.monotonic() + _MIN_JOIN))
 
-    def _join(self, deadline: float) -> None:
-        for thread in self._threads:
-            if thread.is_alive():
-                thread.join(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
+
+def _join(threads: list[threading.Thread], deadline: float) -> None:
+    for thread in threads:
+        if thread.is_alive():
+            thread.join(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
+
+
+@atexit.register
+def _end_handlers() -> None:
+    """CPython ends a daemon thread where it next takes the GIL, which aborts inside C++ code."""
+    running = {thread: owner for thread, owner in _lifecycles.items() if thread.is_alive()}
+    try:
+        for owner in set(running.values()):
+            owner.stop()
+    finally:
+        for thread in running:
+            if thread.ident is not None and thread.is_alive():
+                _native.exit_thread(thread.ident)
+        _join(list(running), time.monotonic() + _EXIT_JOIN)

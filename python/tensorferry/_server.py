@@ -1,6 +1,7 @@
 """The server."""
 
 import contextlib
+import os
 import signal
 import threading
 import warnings
@@ -108,11 +109,18 @@ class Server:
             _native.check_seconds(max_wait, "max_wait"),
             _native.check_count(num_threads, "num_threads"),
         )
+        parameters = _handlers.parameters_of(fn)
+        if "timeout" in parameters.names:
+            warnings.warn(
+                f"timeout= sets a call's deadline, so pass the 'timeout' of {name!r} by position "
+                "or through client.call()",
+                stacklevel=2,
+            )
         if batch_size is None:
+            if collation != _native.COLLATE_STACK or handler.max_wait:
+                warnings.warn("collate and max_wait do nothing without batch_size", stacklevel=2)
             collation = _native.COLLATE_NONE
             parameters = _handlers.Parameters((), needs_keywords=True)
-        else:
-            parameters = _handlers.parameters_of(fn)
         with self._lifecycle.lock:
             self._listener.bind_queue(
                 name,
@@ -216,8 +224,13 @@ class _Terminated(BaseException):
 
 @contextlib.contextmanager
 def _raising_on_sigterm() -> Iterator[None]:
+    pid = os.getpid()
+
     def terminate(*_: object) -> None:
-        raise _Terminated
+        if os.getpid() == pid:
+            raise _Terminated
+        signal.signal(signal.SIGTERM, previous)  # A forked child is not serving.
+        signal.raise_signal(signal.SIGTERM)
 
     # Only the main thread may set a handler, and one from outside Python could not be put back.
     previous = signal.getsignal(signal.SIGTERM)

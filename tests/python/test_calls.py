@@ -173,7 +173,7 @@ def test_one_thread_runs_a_clients_calls_in_order(rig):
 
 def test_calls_run_side_by_side_on_num_threads(rig):
     barrier = threading.Barrier(4, timeout=PATIENCE)
-    _, client = rig.serve(barrier.wait, num_threads=4)
+    _, client = rig.serve(lambda: barrier.wait(), num_threads=4)
     assert sorted(results([client.f.submit() for _ in range(4)])) == [0, 1, 2, 3]
 
 

@@ -238,3 +238,18 @@ def test_cancelling_a_task_cancels_its_call(busy):
 
     asyncio.run(main())
     assert_only_the_first_call_ran(*busy)
+
+
+def test_asyncio_wait_says_that_it_needs_a_task(rig):
+    gate = rig.gate()
+    _, client = rig.serve(gate)
+
+    async def main():
+        future = client.f.submit(1)
+        with pytest.raises(TypeError, match="ensure_future"):
+            await asyncio.wait([future])
+        gate.open()
+        (done,), _ = await asyncio.wait([asyncio.ensure_future(future)])
+        return done.result()
+
+    assert asyncio.run(main()) == 1

@@ -227,3 +227,60 @@ def test_stuck_handler_does_not_keep_the_interpreter_alive():
     with Child.of(exit_with_a_stuck_handler) as child:
         child.finish(status=3)
         assert "Fatal" not in child.errors
+
+
+BUSY_IN_TORCH_AT_EXIT = """
+import threading, torch
+import tensorferry as ferry
+
+def multiply_for_ever():
+    started.set()
+    while True:
+        torch.ones(200, 200) @ torch.ones(200, 200)
+
+started = threading.Event()
+server = ferry.Server("127.0.0.1:0")
+server.bind("f", multiply_for_ever)
+server.start()
+future = ferry.Client(server.address).f.submit()
+started.wait()
+server.stop(grace=0)
+del server
+"""
+
+
+def test_exit_is_clean_while_a_handler_is_inside_torch():
+    with Child.python(BUSY_IN_TORCH_AT_EXIT) as child:
+        child.finish()
+        assert child.errors == ""
+
+
+def serve_and_terminate_a_forked_child():
+    def fork_and_terminate():
+        ready, told = os.pipe()
+        pid = os.fork()
+        if pid == 0:
+            os.write(told, b"x")
+            while True:
+                time.sleep(0.01)
+        os.read(ready, 1)
+        os.kill(pid, signal.SIGTERM)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    def call_and_stop(*_):
+        print(ferry.Client(server.address).f())
+        server.stop()
+
+    server = ferry.Server("127.0.0.1:0")
+    server.bind("f", fork_and_terminate)
+    server.start()
+    caller = threading.Thread(target=call_and_stop)
+    logging.getLogger("tensorferry").setLevel(logging.INFO)
+    logging.getLogger("tensorferry").addFilter(lambda _: caller.start())  # On "serving on".
+    server.serve()
+    caller.join()
+
+
+def test_child_forked_while_serving_dies_of_sigterm_as_usual():
+    with Child.of(serve_and_terminate_a_forked_child) as child:
+        assert child.finish().strip() == str(-signal.SIGTERM)

@@ -295,3 +295,12 @@ def test_held_gil_delays_neither_connections_nor_errors_nor_statistics(rig):
         client.missing()
     assert client.stats()["connections"] == 2
     child.finish()
+
+
+def test_bind_warns_of_options_and_parameters_that_would_be_ignored(rig):
+    server = rig.server()
+    with pytest.warns(UserWarning, match="without batch_size"):
+        server.bind("unbatched", lambda x: x, collate="concat")
+    with pytest.warns(UserWarning, match="client.call"):
+        server.bind("slow", lambda x, timeout=None: timeout)
+    assert rig.start(server).call("slow", (1,), {"timeout": 2}) == 2
