@@ -29,7 +29,7 @@ endif()
 # A call crosses many small functions in many files. Fat objects keep the archive usable by any linker.
 if(CMAKE_BUILD_TYPE STREQUAL "Release" AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-flto=auto -ffat-lto-objects)
-  add_link_options(-flto=auto)
+  add_link_options(-flto=auto -Wno-psabi)
 endif()
 
 # GCC clears small structs with `rep stos`, whose start-up cost is a sixth of a small call on AMD.
