@@ -82,7 +82,7 @@ void ferry_watch_stop(ferry_watch *watch) {
     }
 }
 
-// The alarm only ever moves forward in the queue. A timer that stops leaves it to ring for nothing,
+// The alarm only ever moves earlier. A timer that stops leaves it to ring for nothing,
 // so a stream of calls with the same timeout costs one system call a timeout, not two a call.
 static void advance_alarm(void) {
     if (events.timers && events.timers->key < events.alarm_ns && events.timer_fd >= 0) {

@@ -192,9 +192,7 @@ static void sleep_on_link(ferry_source *source, int64_t deadline_ns) {
 
 static void interrupt_link(ferry_source *source) {
     ferry_link *link = connection_of(source)->link;
-    if (source->leader) {
-        link->ops->interrupt(link);
-    }
+    link->ops->interrupt(link);
 }
 
 static const ferry_source_ops source_ops = {set_led, poll_source, sleep_on_link, interrupt_link,

@@ -52,4 +52,11 @@ typedef struct ferry_frame {
 
 _Static_assert(sizeof(ferry_frame) == 32, "the wire format");
 
+// Fails unless a call's frame can carry `name`.
+ferry_status ferry_check_name(const char *name, size_t *out_name_bytes, ferry_error *error);
+
+// Fails with the message for a value of `size_bytes` that is over `whose` limit.
+ferry_status ferry_fail_oversized(ferry_error *error, uint64_t size_bytes, uint64_t limit_bytes,
+                                  const char *whose);
+
 #endif

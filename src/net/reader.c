@@ -4,14 +4,6 @@
 
 #define MAX_FRAME_BYTES (sizeof(ferry_frame) + FERRY_MAX_NAME_BYTES + FERRY_MAX_INLINE_BYTES)
 
-ferry_status ferry_fail_oversized(ferry_error *error, uint64_t size_bytes, uint64_t limit_bytes,
-                                  const char *whose) {
-    return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
-                      "a message of %" PRIu64 " bytes is over the %s's limit of %" PRIu64
-                      "; raise max_message_bytes there",
-                      size_bytes, whose, limit_bytes);
-}
-
 static bool has_right_size(const ferry_reader *reader, const ferry_frame *frame) {
     if (frame->type == FERRY_FRAME_CHUNK) {
         return frame->payload_bytes > 0 &&

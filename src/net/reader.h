@@ -42,8 +42,4 @@ uint8_t *ferry_reader_target(const ferry_reader *reader, size_t *out_size_bytes)
 
 void ferry_reader_clear(ferry_reader *reader);
 
-// Fails with the message for a value of `size_bytes` that is over `whose` limit.
-ferry_status ferry_fail_oversized(ferry_error *error, uint64_t size_bytes, uint64_t limit_bytes,
-                                  const char *whose);
-
 #endif

@@ -328,14 +328,8 @@ typedef struct offer {
 enum {
     REGION_FD,
     BELL_FD,
-    EVENT_FD,
-    FD_COUNT
+    EVENT_FD
 };
-
-typedef union fd_carrier {
-    struct cmsghdr header;
-    char bytes[CMSG_SPACE(FD_COUNT * sizeof(int))];
-} fd_carrier;
 
 ferry_link *ferry_shm_link_offer(int fd, ferry_hub *hub, const uint8_t *secret) {
     shm_link *self = create(fd);
@@ -346,19 +340,12 @@ ferry_link *ferry_shm_link_offer(int fd, ferry_hub *hub, const uint8_t *secret) 
         return complete(self, false);
     }
     self->hub = hub;
-    int fds[FD_COUNT] = {[BELL_FD] = ferry_hub_bell_fd(hub), [EVENT_FD] = ferry_hub_event_fd(hub)};
+    int fds[FERRY_PASSED_FDS] = {[BELL_FD] = ferry_hub_bell_fd(hub),
+                                 [EVENT_FD] = ferry_hub_event_fd(hub)};
     self->link.region = ferry_region_create(&fds[REGION_FD]);
     offer sent = {.seat = self->seat};
     memcpy(sent.secret, secret, sizeof sent.secret);
-    fd_carrier carrier = {.bytes = {0}};
-    carrier.header = (struct cmsghdr){
-        .cmsg_len = CMSG_LEN(sizeof fds), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-    memcpy(CMSG_DATA(&carrier.header), fds, sizeof fds);
-    struct msghdr message = {.msg_iov = &(struct iovec){&sent, sizeof sent},
-                             .msg_iovlen = 1,
-                             .msg_control = &carrier,
-                             .msg_controllen = sizeof carrier};
-    bool is_sent = self->link.region && sendmsg(fd, &message, MSG_NOSIGNAL) == sizeof sent;
+    bool is_sent = self->link.region && ferry_fds_send(fd, &sent, sizeof sent, fds);
     ferry_close(&fds[REGION_FD]);
     return complete(self, is_sent);
 }
@@ -369,20 +356,10 @@ ferry_link *ferry_shm_link_accept(int fd, const uint8_t *secret) {
         return NULL;
     }
     offer got;
-    fd_carrier carrier;
-    struct msghdr message = {.msg_iov = &(struct iovec){&got, sizeof got},
-                             .msg_iovlen = 1,
-                             .msg_control = &carrier,
-                             .msg_controllen = CMSG_LEN(FD_COUNT * sizeof(int))};
-    ssize_t received = recvmsg(fd, &message, MSG_CMSG_CLOEXEC);
-    // A process that is out of descriptors gets fewer than were sent.
-    int fds[FD_COUNT] = {-1, -1, -1};
-    const struct cmsghdr *header = received > 0 ? CMSG_FIRSTHDR(&message) : NULL;
-    if (header && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
-        memcpy(fds, CMSG_DATA(header), header->cmsg_len - CMSG_LEN(0));
-    }
+    int fds[FERRY_PASSED_FDS];
+    bool is_whole = ferry_fds_receive(fd, &got, sizeof got, fds);
     self->event_fd = fds[EVENT_FD];
-    if (received == sizeof got && self->event_fd >= 0 && got.seat < FERRY_BELL_SEATS &&
+    if (is_whole && got.seat < FERRY_BELL_SEATS &&
         CRYPTO_memcmp(got.secret, secret, sizeof got.secret) == 0) {
         self->seat = got.seat;
         self->link.region = ferry_region_map(fds[REGION_FD]);

@@ -53,11 +53,9 @@ static ferry_value *tuple_of_names(const char *const *names) {
 ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
                                const ferry_method_options *options, ferry_method **out_method,
                                ferry_error *error) {
-    size_t name_bytes = strlen(name);
-    if (name_bytes == 0 || name_bytes > FERRY_MAX_NAME_BYTES) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "a method's name takes 1 to %d bytes, not %zu", FERRY_MAX_NAME_BYTES,
-                          name_bytes);
+    size_t name_bytes;
+    if (ferry_check_name(name, &name_bytes, error) != FERRY_OK) {
+        return FERRY_INVALID_ARGUMENT;
     }
     if ((unsigned)options->collate > FERRY_COLLATE_NONE) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%d is no way to collate",

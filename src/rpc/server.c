@@ -268,6 +268,12 @@ static bool say_goodbye(ferry_server *server) {
     return has_backlog;
 }
 
+static void end_grace(ferry_server *server) {
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_UNAVAILABLE, "the server stopped before the call finished");
+    ferry_sessions_cancel_calls(server, &cause);
+}
+
 static void drain(ferry_server *server, int64_t deadline_ns) {
     // Calls that have reached this host count as accepted.
     ferry_loop_catch_up();
@@ -279,9 +285,7 @@ static void drain(ferry_server *server, int64_t deadline_ns) {
         }
     }
     bool goes_on = wait_until_empty(server, &server->calls, deadline_ns);
-    ferry_error cause;
-    ferry_fail(&cause, FERRY_UNAVAILABLE, "the server stopped before the call finished");
-    ferry_sessions_cancel_calls(server, &cause);
+    end_grace(server);
     bool has_backlog = say_goodbye(server);
     int64_t linger_end_ns = ferry_deadline_after(LINGER_NS);
     wait_until_empty(server, &server->sessions,
@@ -305,9 +309,7 @@ void ferry_server_stop(ferry_server *server, int64_t grace_ns) {
         drain(server, deadline_ns);
     } else if (server->state == FERRY_SERVER_STOPPING) {
         wait_until_stopped(server, deadline_ns);
-        ferry_error cause;
-        ferry_fail(&cause, FERRY_UNAVAILABLE, "the server stopped before the call finished");
-        ferry_sessions_cancel_calls(server, &cause);
+        end_grace(server);
         wait_until_stopped(server, ferry_deadline_after(LINGER_NS));
     }
     close_down(server);

@@ -8,11 +8,9 @@
 // Checks and measures a request. `*out_owned` is a value that it had to make, or NULL.
 static ferry_status prepare(const ferry_client *client, const ferry_request *request,
                             ferry_outgoing *out, ferry_value **out_owned, ferry_error *error) {
-    size_t name_bytes = request->method ? strlen(request->method) : 0;
-    if (name_bytes == 0 || name_bytes > FERRY_MAX_NAME_BYTES) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "a method's name takes 1 to %d bytes, not %zu", FERRY_MAX_NAME_BYTES,
-                          name_bytes);
+    size_t name_bytes;
+    if (ferry_check_name(request->method, &name_bytes, error) != FERRY_OK) {
+        return FERRY_INVALID_ARGUMENT;
     }
     if ((request->args && ferry_value_kind(request->args) != FERRY_KIND_TUPLE) ||
         (request->kwargs && ferry_value_kind(request->kwargs) != FERRY_KIND_MAP)) {

@@ -1,0 +1,19 @@
+#include "net/frame.h"
+
+ferry_status ferry_check_name(const char *name, size_t *out_name_bytes, ferry_error *error) {
+    *out_name_bytes = name ? strlen(name) : 0;
+    if (*out_name_bytes == 0 || *out_name_bytes > FERRY_MAX_NAME_BYTES) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a method's name takes 1 to %d bytes, not %zu", FERRY_MAX_NAME_BYTES,
+                          *out_name_bytes);
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_fail_oversized(ferry_error *error, uint64_t size_bytes, uint64_t limit_bytes,
+                                  const char *whose) {
+    return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
+                      "a message of %" PRIu64 " bytes is over the %s's limit of %" PRIu64
+                      "; raise max_message_bytes there",
+                      size_bytes, whose, limit_bytes);
+}
