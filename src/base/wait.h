@@ -49,8 +49,8 @@ struct ferry_source {
     unsigned spins_to_skip;
 };
 
-// Waits until `condition` is signalled, with the lock held once. FERRY_OK may also be spurious.
-// `ferry_recent_ns` is then up to date. With a NULL `source` the thread only sleeps. Otherwise
+// Waits until `condition` is signalled, with the lock held once, and leaves `ferry_recent_ns` up to
+// date. With a NULL `source` the thread only sleeps. Returns FERRY_OK, which may be spurious,
 // FERRY_DEADLINE_EXCEEDED, FERRY_CANCELLED after an interrupt, or FERRY_FAILED_PRECONDITION under
 // the nested lock.
 ferry_status ferry_wait(ferry_condition *condition, ferry_source *source, int64_t deadline_ns);

@@ -67,7 +67,8 @@ void ferry_connection_set_interest(ferry_connection *connection, ferry_interest 
 // Reads and writes what can be now. Returns whether there was anything.
 bool ferry_connection_poll(ferry_connection *connection);
 
-// Says goodbye, and ends the stream after it. The peer then closes the connection.
+// Says goodbye with a `reason` of one line, and ends the stream after it. The peer then closes the
+// connection.
 void ferry_connection_finish(ferry_connection *connection, const char *reason, uint8_t flags);
 
 // Both may be repeated. The second first tells the peer what it did wrong, and logs that.

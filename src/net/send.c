@@ -40,6 +40,15 @@ void ferry_connection_send_frame(ferry_connection *connection, ferry_frame frame
     }
 }
 
+static bool send_in_frame(ferry_connection *connection, ferry_frame *frame, const char *name,
+                          const ferry_value *value) {
+    uint8_t *payload = append_frame(&connection->outbox, frame, name, frame->value_bytes);
+    if (payload) {
+        ferry_value_encode(value, payload, NULL);
+    }
+    return payload != NULL;
+}
+
 static bool send_in_block(ferry_connection *connection, ferry_frame *frame, const char *name,
                           const ferry_value *value, ferry_block block, uint8_t *memory) {
     bool was_suspended = ferry_lock_suspend();
@@ -120,19 +129,11 @@ ferry_status ferry_connection_send(ferry_connection *connection, ferry_frame fra
     }
     ferry_connection_retain(connection);
     frame.value_bytes = extent->size_bytes;
-    bool is_queued;
-    if (extent->size_bytes > FERRY_MAX_INLINE_BYTES) {
-        is_queued = send_large(connection, &frame, name, value, extent);
-    } else {
-        uint8_t *payload = append_frame(&connection->outbox, &frame, name, extent->size_bytes);
-        is_queued = payload != NULL;
-        if (is_queued) {
-            ferry_value_encode(value, payload, NULL);
-        }
-    }
-    // A write to a ring costs too little to be worth putting off. A goodbye waits for
-    // `is_finishing`.
-    if (is_queued && connection->link->region && frame.type != FERRY_FRAME_GOODBYE) {
+    bool is_queued = extent->size_bytes > FERRY_MAX_INLINE_BYTES
+                         ? send_large(connection, &frame, name, value, extent)
+                         : send_in_frame(connection, &frame, name, value);
+    // A write to a ring costs too little to be worth putting off.
+    if (is_queued && connection->link->region) {
         ferry_connection_flush(connection);
     }
     if (!connection->is_closed) {
@@ -145,10 +146,11 @@ ferry_status ferry_connection_send(ferry_connection *connection, ferry_frame fra
 void ferry_connection_finish(ferry_connection *connection, const char *reason, uint8_t flags) {
     ferry_value *text = ferry_string_create(reason);
     ferry_extent extent;
-    if (text && ferry_value_measure(text, &extent, NULL) == FERRY_OK) {
-        ferry_connection_send(connection,
-                              (ferry_frame){.type = FERRY_FRAME_GOODBYE, .flags = flags}, NULL,
-                              text, &extent, NULL);
+    if (can_send(connection) && text && ferry_value_measure(text, &extent, NULL) == FERRY_OK) {
+        ferry_frame frame = {
+            .type = FERRY_FRAME_GOODBYE, .flags = flags, .value_bytes = extent.size_bytes};
+        send_in_frame(connection, &frame, NULL, text);
+        ferry_lock_defer(&connection->service_task);
     }
     ferry_value_release(text);
     connection->is_finishing = true;

@@ -169,7 +169,7 @@ static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
 // still be on their way, and a socket that is closed first can lose them.
 static bool begin_closing(ferry_client *client) {
     ferry_error cause;
-    ferry_fail(&cause, FERRY_CANCELLED, "the client was closed");
+    ferry_fail_client_closed(&cause);
     client->is_closed = true;
     fail_all(&client->backlog, cause, false);
     fail_all(&client->sent, cause, true);
@@ -183,7 +183,7 @@ static bool begin_closing(ferry_client *client) {
 
 static void finish_closing(ferry_client *client) {
     ferry_error cause;
-    ferry_fail(&cause, FERRY_CANCELLED, "the client was closed");
+    ferry_fail_client_closed(&cause);
     hang_up(client, &cause);
 }
 
@@ -317,7 +317,7 @@ ferry_status ferry_client_wait(ferry_client *client, int64_t deadline_ns,
         ferry_connection_release(connection);
     }
     if (client->is_closed) {
-        return ferry_fail(error, FERRY_CANCELLED, "the client was closed");
+        return ferry_fail_client_closed(error);
     }
     if (status == FERRY_OK && client->refusal_count != refusals_before && !client->connection) {
         return ferry_client_fail_unsent(client, client->dial_error.code, error);

@@ -82,6 +82,10 @@ static inline bool ferry_client_has_credit(const ferry_client *client) {
            client->bytes_sent < client->byte_limit;
 }
 
+static inline ferry_status ferry_fail_client_closed(ferry_error *error) {
+    return ferry_fail(error, FERRY_CANCELLED, "the client was closed");
+}
+
 // Fills `error` for a wait for the server that ended with `status`, and returns that.
 ferry_status ferry_client_fail_unsent(const ferry_client *client, ferry_status status,
                                       ferry_error *error);

@@ -114,7 +114,7 @@ static ferry_status enqueue(ferry_future *future, const ferry_outgoing *outgoing
     ferry_client *client = future->client;
     if (!copy || !copy->value || client->is_closed) {
         ferry_outgoing_free(copy);
-        return client->is_closed ? ferry_fail(error, FERRY_CANCELLED, "the client was closed")
+        return client->is_closed ? ferry_fail_client_closed(error)
                                  : ferry_fail_memory(error, "a queued call");
     }
     future->queued = copy;
