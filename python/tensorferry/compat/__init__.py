@@ -1,0 +1,4 @@
+"""Other libraries' interfaces on tensorferry, so that a program changes only its imports.
+
+For `import postman`, write `from tensorferry.compat import postman`.
+"""

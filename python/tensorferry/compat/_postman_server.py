@@ -1,0 +1,175 @@
+"""The serving half of `postman`."""
+
+import functools
+import math
+import traceback
+import warnings
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self
+
+import tensorferry as ferry
+from tensorferry._courier import logger
+from tensorferry._errors import printable
+
+# What gRPC gives as the port of a Unix socket. Programs take 0 for a failure.
+_UNIX_PORT = 1
+
+
+class Computation:
+    """A batch from a `ComputationQueue`.
+
+    An `Exception` in `with batch:` goes to the callers and to the log, and no further.
+    """
+
+    def __init__(self, batch: ferry.Batch) -> None:
+        self._batch = batch
+
+    def get_inputs(self) -> tuple[Any, ...]:
+        """The calls' arguments, with a row for each call, or with all their rows."""
+        return self._batch.inputs
+
+    def set_outputs(self, outputs: object) -> None:
+        """Gives each caller its rows of `outputs`."""
+        self._batch.reply(outputs)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> bool:
+        self._batch.__exit__(kind, error, trace)
+        if not isinstance(error, Exception):
+            return False
+        # Not `exc_info=`, because the exception's text may quote a caller.
+        text = "".join(traceback.format_exception(error)).rstrip()
+        logger.error("a batch of %d failed:\n%s", self._batch.size, printable(text))
+        return True
+
+
+class ComputationQueue:
+    """Gathers calls into batches of torch tensors. Iterating over it ends when it is closed."""
+
+    def __init__(self, batch_size: int) -> None:
+        self._queue = ferry.BatchQueue(batch_size, tensors="torch")
+
+    def get(self, wait_till_full: bool = False, *, timeout: float | None = None) -> Computation:
+        """Waits for a batch. Raises `StopIteration` once the queue is closed."""
+        try:
+            batch = self._queue.get(max_wait=math.inf if wait_till_full else 0.0, timeout=timeout)
+        except ferry.QueueClosed as error:
+            raise StopIteration(str(error)) from None
+        return Computation(batch)
+
+    def set_batch_size(self, batch_size: int) -> None:
+        """Changes the batch size at once, for all rows that were not handed out yet."""
+        self._queue.set_batch_size(batch_size)
+
+    def close(self) -> None:
+        """Ends every `get`. Waiting and later calls fail with `ConnectionError`."""
+        self._queue.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Computation:
+        return self.get()
+
+
+class Server:
+    """Serves functions and queues. `options` are those of `tensorferry.Server`, such as `token`."""
+
+    def __init__(self, address: str, **options: Any) -> None:
+        self._make = functools.partial(ferry.Server, address, **{"tensors": "torch", **options})
+        self._server = self._make()
+        self._bindings: list[Callable[[ferry.Server], None]] = []
+        self._port = 0
+        self._is_running = False
+
+    def bind(
+        self,
+        name: str,
+        function: Callable[..., object],
+        batch_size: int | None = None,
+        num_threads: int = 1,
+        wait_till_full: bool = False,
+    ) -> None:
+        """Serves `function`, with up to `batch_size` calls on a new first axis, even for 1.
+
+        With no `batch_size` it sees each call as it was sent. Must come before `run`.
+        """
+        max_wait = math.inf if wait_till_full else 0.0
+        self._add(
+            lambda server: server.bind(
+                name, function, batch_size, max_wait=max_wait, num_threads=num_threads
+            )
+        )
+
+    def bind_queue(self, name: str, queue: ComputationQueue) -> None:
+        """Sends the calls of `name` to `queue`, which stacks them on a new first axis."""
+        self._add_queue(name, queue, "stack")
+
+    def bind_queue_batched(self, name: str, queue: ComputationQueue) -> None:
+        """Sends the calls of `name` to `queue`, which joins the rows on their first axes."""
+        self._add_queue(name, queue, "concat")
+
+    def run(self) -> None:
+        """Starts to listen, and returns at once. A port in use is a `RuntimeError`.
+
+        Warns if other machines can call it without a token.
+        """
+        try:
+            self._server.start()
+            is_exposed = False
+        except ferry.InvalidArgument:
+            # Only a start tells whether the address is exposed. Any other cause comes up again.
+            server = self._make(insecure=True)
+            for binding in self._bindings:
+                _apply(binding, server)
+            server.start()
+            self._server, is_exposed = server, True
+        self._port = self._server.port or _UNIX_PORT
+        self._is_running = True
+        if is_exposed:
+            warnings.warn(
+                f"anyone who can reach {self._server.address} may call this server; "
+                "set FERRY_TOKEN here and in the clients",
+                stacklevel=2,
+            )
+
+    def port(self) -> int:
+        """The port in use: 0 before `run`, and 1 for a Unix socket."""
+        return self._port
+
+    def running(self) -> bool:
+        """True from `run` until `stop`."""
+        return self._is_running
+
+    def stop(self) -> None:
+        """Frees the address, and gives accepted calls 5 seconds. Closes no `ComputationQueue`."""
+        self._is_running = False
+        self._server.stop()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits until the server has stopped."""
+        self._server.wait(timeout)
+
+    def _add_queue(self, name: str, queue: ComputationQueue, collate: str) -> None:
+        if not isinstance(queue, ComputationQueue):
+            raise TypeError(f"queue must be a ComputationQueue, not {type(queue).__name__}")
+        self._add(lambda server: server.bind_queue(name, queue._queue, collate=collate))
+
+    def _add(self, binding: Callable[[ferry.Server], None]) -> None:
+        _apply(binding, self._server)
+        self._bindings.append(binding)
+
+
+def _apply(binding: Callable[[ferry.Server], None], server: ferry.Server) -> None:
+    with warnings.catch_warnings():
+        # These concern `tensorferry.Client`'s own attributes and keywords.
+        warnings.filterwarnings("ignore", "Client shadows|timeout= sets")
+        binding(server)
