@@ -35,6 +35,13 @@ FERRY_API ferry_status ferry_queue_set_batch_size(ferry_queue *queue, size_t bat
                                                   ferry_error *error);
 FERRY_API size_t ferry_queue_batch_size(ferry_queue *queue);
 
+// Holds new batches back, and waits until those that were handed out are answered. On FERRY_OK, and
+// only then, `ferry_queue_resume` must follow. Pauses may overlap, and the last to end lets batches
+// go.
+FERRY_API ferry_status ferry_queue_pause(ferry_queue *queue, int64_t deadline_ns,
+                                         ferry_error *error);
+FERRY_API void ferry_queue_resume(ferry_queue *queue);
+
 // Wakes every `ferry_queue_get`, and fails waiting and later calls, with FERRY_OUT_OF_RANGE.
 // Batches that were handed out can still be answered. May be repeated.
 FERRY_API void ferry_queue_close(ferry_queue *queue);

@@ -9,9 +9,11 @@ FERRY_BEGIN_DECLS
 typedef struct ferry_client ferry_client;
 typedef struct ferry_future ferry_future;
 
-// Every server has these methods, which take no arguments. The first returns what
-// `ferry_server_stats` does, the second a map from each name to its batching and doc.
+// Every server has these methods, which take no arguments. The first two return what
+// `ferry_server_stats` and `ferry_server_histograms` do, the third a map from each name to its
+// "signature", "returns", "batch_size", "collate" and "doc".
 #define FERRY_METHOD_STATS "ferry.stats"
+#define FERRY_METHOD_HISTOGRAMS "ferry.histograms"
 #define FERRY_METHOD_METHODS "ferry.methods"
 
 typedef struct ferry_client_options {
@@ -38,8 +40,8 @@ typedef struct ferry_request {
     uint64_t reserved[3];
 } ferry_request;
 
-// Only checks `address`. The client connects when it is first used, and again after a connection
-// breaks or the process forks.
+// Only checks `address`, which is a server's, or the "file:///path" that one advertises in. The
+// client connects when it is first used, and again after a connection breaks or the process forks.
 FERRY_API ferry_status ferry_client_create(const char *address, const ferry_client_options *options,
                                            ferry_client **out_client, ferry_error *error);
 

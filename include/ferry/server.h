@@ -15,7 +15,8 @@ typedef struct ferry_server_options {
     uint64_t max_message_bytes;  // The largest call. Default: 4 GiB.
     uint64_t max_buffered_bytes; // The budget for waiting calls and unread replies. Default: 2 GiB.
     int64_t peer_timeout_ns;     // The silence that ends a client on another host. Default: 30 s.
-    uint64_t reserved[12];
+    const char *advertise;       // "file:///path", which holds the address while the server runs.
+    uint64_t reserved[11];
 } ferry_server_options;
 
 typedef struct ferry_method_options {
@@ -30,7 +31,13 @@ typedef struct ferry_method_options {
     // Whether other keyword arguments reach the method. By default they are refused.
     bool keeps_keywords;
     const char *doc; // Shown in the list of methods.
-    uint64_t reserved[12];
+    // A tuple with a nest of specs for each argument of one call, where None, a string or bytes
+    // stands for any value of that kind. A call that differs is FERRY_INVALID_ARGUMENT, and so is a
+    // keyword that `parameters` does not place. A number that fits a scalar's spec becomes a
+    // tensor, except under FERRY_COLLATE_CONCAT. Default: no check.
+    const ferry_value *signature;
+    const ferry_value *returns; // One such nest, for each call's result. Default: no check.
+    uint64_t reserved[10];
 } ferry_method_options;
 
 // Runs on one of its method's threads, and may block. On FERRY_OK the library takes over
@@ -84,6 +91,13 @@ FERRY_API void ferry_server_stop(ferry_server *server, int64_t grace_ns);
 FERRY_API ferry_status ferry_server_wait(ferry_server *server, int64_t deadline_ns,
                                          ferry_error *error);
 
+// Pauses the queue that serves `name`, as `ferry_queue_pause` does. On FERRY_OK, and only then,
+// `ferry_server_resume` must follow. Not from a handler of that method, which would wait for
+// itself.
+FERRY_API ferry_status ferry_server_pause(ferry_server *server, const char *name,
+                                          int64_t deadline_ns, ferry_error *error);
+FERRY_API void ferry_server_resume(ferry_server *server, const char *name);
+
 // After start, an address that clients can dial and the port in use (0 for a Unix socket). Before,
 // what was given. The string lives as long as the server.
 FERRY_API const char *ferry_server_address(ferry_server *server);
@@ -91,6 +105,9 @@ FERRY_API uint16_t ferry_server_port(ferry_server *server);
 
 // A new map with "connections" and "methods", as docs/calls.md lists it. NULL when memory runs out.
 FERRY_API ferry_value *ferry_server_stats(ferry_server *server);
+
+// The same with the "buckets" of each histogram, from which quantiles over any interval follow.
+FERRY_API ferry_value *ferry_server_histograms(ferry_server *server);
 
 FERRY_END_DECLS
 

@@ -59,6 +59,7 @@ typedef enum ferry_kind {
     FERRY_KIND_LIST,
     FERRY_KIND_TUPLE,
     FERRY_KIND_MAP,
+    FERRY_KIND_SPEC,
 } ferry_kind;
 
 typedef struct ferry_value ferry_value;
@@ -127,6 +128,13 @@ FERRY_API void *ferry_tensor_data(const ferry_value *value);
 // Whether a batch queue stacked this tensor from plain numbers. Its dtype is then bool, int64 or
 // float64, and a binding may narrow it to what its framework makes of such numbers.
 FERRY_API bool ferry_tensor_is_from_numbers(const ferry_value *value);
+
+// Specs: a tensor's dtype and shape with no elements, for signatures. `ferry_tensor_dtype`,
+// `ferry_tensor_rank` and `ferry_tensor_shape` read a spec too.
+
+#define FERRY_ANY_LENGTH INT64_C(-1)
+
+FERRY_API ferry_value *ferry_spec_create(ferry_dtype dtype, size_t rank, const int64_t *shape);
 
 // Containers. The constructors take over every reference in the array, on failure too.
 

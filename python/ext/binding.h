@@ -19,6 +19,7 @@
     X(describe_method)                                                                             \
     X(future_type)                                                                                 \
     X(make_error)                                                                                  \
+    X(make_spec)                                                                                   \
     X(start_courier)
 
 typedef struct binding_hooks {

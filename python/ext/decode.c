@@ -115,6 +115,13 @@ static PyObject *decode_map(const ferry_value *map, PyObject *converter) {
     return dict;
 }
 
+static PyObject *decode_spec(const ferry_value *spec) {
+    const npy_intp *shape = (const npy_intp *)ferry_tensor_shape(spec);
+    return PyObject_CallFunction(hooks.make_spec, "Ns",
+                                 PyArray_IntTupleFromIntp((int)ferry_tensor_rank(spec), shape),
+                                 ferry_dtype_name(ferry_tensor_dtype(spec)));
+}
+
 PyObject *decode_value(const ferry_value *value, PyObject *converter) {
     size_t size_bytes = 0;
     switch (ferry_value_kind(value)) {
@@ -142,6 +149,8 @@ PyObject *decode_value(const ferry_value *value, PyObject *converter) {
         return decode_sequence(value, false, converter);
     case FERRY_KIND_MAP:
         return decode_map(value, converter);
+    case FERRY_KIND_SPEC:
+        return decode_spec(value);
     case FERRY_KIND_HANDLE:
         break;
     }

@@ -251,7 +251,17 @@ static ferry_value *encode_numpy_scalar(encoder *state, PyObject *scalar) {
     return value;
 }
 
-// Has the Python layer turn `object` into a dict, an array or a DLPack capsule.
+// `numbers` is a tuple of the dtype's number and then the lengths.
+static ferry_value *encode_spec(PyObject *numbers) {
+    int64_t form[1 + FERRY_MAX_RANK] = {0};
+    Py_ssize_t count = Py_MIN(PyTuple_GET_SIZE(numbers), 1 + FERRY_MAX_RANK);
+    for (Py_ssize_t index = 0; index < count; index++) {
+        form[index] = PyLong_AsLongLong(PyTuple_GET_ITEM(numbers, index));
+    }
+    return check_created(ferry_spec_create((ferry_dtype)form[0], (size_t)count - 1, form + 1));
+}
+
+// Has the Python layer turn `object` into a dict, an array, a spec's numbers or a DLPack capsule.
 static ferry_value *encode_adapted(encoder *state, PyObject *object, int levels_left) {
     PyObject *pair = PyObject_CallOneArg(hooks.adapt, object);
     if (!pair) {
@@ -266,6 +276,7 @@ static ferry_value *encode_adapted(encoder *state, PyObject *object, int levels_
     tensor_library library = (tensor_library)PyLong_AsLong(PyTuple_GET_ITEM(pair, 1));
     ferry_value *value = PyDict_Check(adapted)    ? encode_dict(state, adapted, levels_left)
                          : PyArray_Check(adapted) ? encode_array(state, adapted, library)
+                         : PyTuple_Check(adapted) ? encode_spec(adapted)
                                                   : encode_dlpack(state, adapted, library);
     Py_DECREF(pair);
     return value;
@@ -339,6 +350,11 @@ ferry_value *encode_kwargs(encoder *state, PyObject *names, PyObject *const *val
         }
     }
     return items_finish(&list, FERRY_KIND_MAP);
+}
+
+ferry_value *encode_value(encoder *state, PyObject *object, const char *root) {
+    ferry_value *value = encode(state, object, FERRY_MAX_DEPTH);
+    return value ? value : raise_refusal(state, root);
 }
 
 ferry_value *encode_result(encoder *state, PyObject *result) {

@@ -36,6 +36,7 @@ ferry_value *encode_kwargs(encoder *state, PyObject *names, PyObject *const *val
                            Py_ssize_t skipped);
 
 ferry_value *encode_result(encoder *state, PyObject *result);
+ferry_value *encode_value(encoder *state, PyObject *object, const char *root);
 
 // For the encoders of leaves. These fail with an exception, or with a refusal that the functions
 // above turn into one.

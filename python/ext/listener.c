@@ -1,29 +1,28 @@
 #include "listener.h"
 #include "decode.h"
+#include "encode.h"
 #include "mailbox.h"
 #include "queue.h"
 
-typedef struct listener_object {
-    PyObject_HEAD
-    ferry_server *server;
-} listener_object;
-
 static bool listener_open(listener_object *self, PyObject *args, PyObject *kwargs) {
     static char *names[] = {
-        "address",      "token", "insecure", "max_message_bytes", "max_buffered_bytes",
-        "peer_timeout", NULL};
+        "address",      "token",     "insecure", "max_message_bytes", "max_buffered_bytes",
+        "peer_timeout", "advertise", NULL};
     PyObject *address = NULL;
     PyObject *token = NULL;
     int insecure = 0;
     PyObject *max_message_bytes = NULL;
     PyObject *max_buffered_bytes = NULL;
     PyObject *peer_timeout = NULL;
+    PyObject *advertise = NULL;
     const char *address_text = NULL;
     size_t message_bytes = 0;
     size_t buffered_bytes = 0;
     ferry_server_options options = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOpOOO", names, &address, &token, &insecure,
-                                     &max_message_bytes, &max_buffered_bytes, &peer_timeout) ||
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOpOOOO", names, &address, &token, &insecure,
+                                     &max_message_bytes, &max_buffered_bytes, &peer_timeout,
+                                     &advertise) ||
+        !parse_optional_text(advertise, "advertise", &options.advertise) ||
         !parse_text(address, "address", &address_text) ||
         !parse_optional_text(token, "token", &options.token) ||
         !parse_count(max_message_bytes, "max_message_bytes", &message_bytes) ||
@@ -73,36 +72,54 @@ static const char **parse_parameter_names(PyObject *names) {
     return texts;
 }
 
+// None gives NULL.
+static bool parse_specs(PyObject *specs, ferry_value **out_specs) {
+    encoder state = {0};
+    *out_specs = specs == Py_None ? NULL : encode_value(&state, specs, "specs");
+    encoder_clear(&state);
+    return *out_specs || specs == Py_None;
+}
+
 static PyObject *listener_bind_queue(listener_object *self, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"name",       "queue",          "collate", "max_pending",
-                            "parameters", "keeps_keywords", "doc",     NULL};
+    static char *names[] = {"name",           "queue", "collate",   "max_pending", "parameters",
+                            "keeps_keywords", "doc",   "signature", "returns",     NULL};
     PyObject *name = NULL;
     queue_object *queue = NULL;
     int collate = 0;
     PyObject *max_pending = NULL;
     PyObject *parameters = NULL;
     int keeps_keywords = 0;
+    PyObject *signature = NULL;
+    PyObject *returns = NULL;
     const char *name_text = NULL;
     ferry_method_options options = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!iOO!ps", names, &name, &queue_type, &queue,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!iOO!psOO", names, &name, &queue_type, &queue,
                                      &collate, &max_pending, &PyTuple_Type, &parameters,
-                                     &keeps_keywords, &options.doc) ||
+                                     &keeps_keywords, &options.doc, &signature, &returns) ||
         !parse_text(name, "a method's name", &name_text) ||
         !parse_count(max_pending, "max_pending", &options.max_pending)) {
         return NULL;
     }
     const char **parameter_names = parse_parameter_names(parameters);
-    if (!parameter_names) {
-        return NULL;
+    ferry_value *signature_specs = NULL;
+    ferry_value *result_specs = NULL;
+    bool is_bound = parameter_names && parse_specs(signature, &signature_specs) &&
+                    parse_specs(returns, &result_specs);
+    if (is_bound) {
+        options.collate = (ferry_collate)collate;
+        options.parameters = parameter_names;
+        options.keeps_keywords = keeps_keywords;
+        options.signature = signature_specs;
+        options.returns = result_specs;
+        ferry_error error;
+        is_bound = check_status(
+            ferry_server_bind_queue(self->server, name_text, queue->queue, &options, &error),
+            &error);
     }
-    options.collate = (ferry_collate)collate;
-    options.parameters = parameter_names[0] ? parameter_names : NULL;
-    options.keeps_keywords = keeps_keywords;
-    ferry_error error;
-    ferry_status status =
-        ferry_server_bind_queue(self->server, name_text, queue->queue, &options, &error);
     PyMem_Free((void *)parameter_names);
-    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+    ferry_value_release(signature_specs);
+    ferry_value_release(result_specs);
+    return is_bound ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *listener_start(listener_object *self, PyObject *unused) {
@@ -135,6 +152,29 @@ static PyObject *listener_wait(listener_object *self, PyObject *timeout) {
     return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *listener_pause(listener_object *self, PyObject *args) {
+    const char *name = NULL;
+    PyObject *timeout = NULL;
+    int64_t deadline_ns = 0;
+    if (!PyArg_ParseTuple(args, "sO:paused", &name, &timeout) ||
+        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_server_pause(self->server, name, deadline_ns, &error));
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *listener_resume(listener_object *self, PyObject *name) {
+    const char *text = NULL;
+    if (!parse_text(name, "a method's name", &text)) {
+        return NULL;
+    }
+    ferry_server_resume(self->server, text);
+    Py_RETURN_NONE;
+}
+
 static PyObject *listener_address(listener_object *self, PyObject *unused) {
     return PyUnicode_FromString(ferry_server_address(self->server));
 }
@@ -143,8 +183,9 @@ static PyObject *listener_port(listener_object *self, PyObject *unused) {
     return PyLong_FromLong(ferry_server_port(self->server));
 }
 
-static PyObject *listener_stats(listener_object *self, PyObject *unused) {
-    ferry_value *stats = ferry_server_stats(self->server);
+static PyObject *listener_stats(listener_object *self, PyObject *with_buckets) {
+    ferry_value *stats = Py_IsTrue(with_buckets) ? ferry_server_histograms(self->server)
+                                                 : ferry_server_stats(self->server);
     if (!stats) {
         return PyErr_NoMemory();
     }
@@ -159,9 +200,12 @@ static PyMethodDef listener_methods[] = {
     {"start", AS_METHOD(listener_start), METH_NOARGS, "Starts to listen."},
     {"stop", AS_METHOD(listener_stop), METH_O, "Stops, giving accepted calls some seconds."},
     {"wait", AS_METHOD(listener_wait), METH_O, "Waits until the server has stopped."},
+    {"pause", AS_METHOD(listener_pause), METH_VARARGS,
+     "Holds a name's batches, and waits for those that run."},
+    {"resume", AS_METHOD(listener_resume), METH_O, "Ends a pause."},
     {"address", AS_METHOD(listener_address), METH_NOARGS, "What clients dial."},
     {"port", AS_METHOD(listener_port), METH_NOARGS, "The port in use."},
-    {"stats", AS_METHOD(listener_stats), METH_NOARGS, "The statistics."},
+    {"stats", AS_METHOD(listener_stats), METH_O, "The statistics, with or without buckets."},
     {0},
 };
 

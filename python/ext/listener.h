@@ -4,6 +4,11 @@
 
 #include "binding.h"
 
+typedef struct listener_object {
+    PyObject_HEAD
+    ferry_server *server;
+} listener_object;
+
 extern PyTypeObject listener_type;
 
 #endif

@@ -105,6 +105,8 @@ static bool add_contents(PyObject *module) {
     }
     return add_dtype_names(module) &&
            PyModule_AddStringConstant(module, "VERSION", ferry_version()) == 0 &&
+           PyModule_AddIntConstant(module, "MAX_RANK", FERRY_MAX_RANK) == 0 &&
+           PyModule_AddStringConstant(module, "METHOD_HISTOGRAMS", FERRY_METHOD_HISTOGRAMS) == 0 &&
            PyModule_AddStringConstant(module, "METHOD_STATS", FERRY_METHOD_STATS) == 0 &&
            PyModule_AddStringConstant(module, "METHOD_METHODS", FERRY_METHOD_METHODS) == 0 &&
            PyModule_AddIntConstant(module, "COLLATE_STACK", FERRY_COLLATE_STACK) == 0 &&

@@ -33,6 +33,7 @@ from tensorferry._future import Future
 from tensorferry._native import Batch
 from tensorferry._queue import BatchQueue
 from tensorferry._server import Server
+from tensorferry._spec import Spec
 
 __version__: str = _native.VERSION
 
@@ -54,6 +55,7 @@ __all__ = [
     "RemoteError",
     "ResourceExhausted",
     "Server",
+    "Spec",
     "Unauthenticated",
     "Unavailable",
 ]

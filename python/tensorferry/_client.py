@@ -7,6 +7,7 @@ from typing import Any, Self
 from tensorferry import _native, _options
 from tensorferry._converters import Converter, choose_converter
 from tensorferry._errors import Error, printable
+from tensorferry._spec import format_specs, restore_specs
 from tensorferry._tensors import LIBRARIES
 
 # How long `help()` waits for a server.
@@ -25,7 +26,8 @@ class Client:
     token. Once dropped, it closes when its calls have ended.
 
     Args:
-        address: "host:port", "[::1]:port" or "unix:/path".
+        address: "host:port", "[::1]:port", "unix:/path", or the "file:///path" that a server
+            advertises in, which is read for each connection.
         timeout: The seconds for each call that gives no `timeout=`. None is no limit.
         connect_timeout: How long a call waits for a server before it is `Unavailable`.
         token: The secret shared with the server. None reads FERRY_TOKEN.
@@ -113,13 +115,15 @@ class Client:
         self._channel.close()
 
     def methods(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
-        """Maps each of the server's names to its "batch_size", "collate" and "doc"."""
-        methods: dict[str, dict[str, Any]] = self.call(_native.METHOD_METHODS, timeout=timeout)
-        return methods
+        """Maps each of the server's names to its "signature", "returns", "batch_size", "collate"
+        and "doc", as they were given to `Server.bind`.
+        """
+        return _list_methods(self._channel, timeout)
 
-    def stats(self, timeout: float | None = None) -> dict[str, Any]:
+    def stats(self, timeout: float | None = None, *, buckets: bool = False) -> dict[str, Any]:
         """Fetches the server's `Server.stats`."""
-        stats: dict[str, Any] = self.call(_native.METHOD_STATS, timeout=timeout)
+        name = _native.METHOD_HISTOGRAMS if buckets else _native.METHOD_STATS
+        stats: dict[str, Any] = self.call(name, timeout=timeout)
         return stats
 
     @property
@@ -162,15 +166,24 @@ def describe_method(channel: _native.Channel, name: str) -> str | None:
     return _native.Method.__doc__ if entry is None else _format_method(name, entry)
 
 
+def _list_methods(channel: _native.Channel, timeout: float | None) -> dict[str, dict[str, Any]]:
+    methods: dict[str, dict[str, Any]] = channel.call(_native.METHOD_METHODS, (), (), timeout)
+    for entry in methods.values():
+        entry.update({key: restore_specs(entry[key]) for key in ("signature", "returns")})
+    return methods
+
+
 def _fetch_methods(channel: _native.Channel) -> dict[str, dict[str, Any]]:
     try:
-        return dict(channel.call(_native.METHOD_METHODS, (), (), _HELP_TIMEOUT))
+        return _list_methods(channel, _HELP_TIMEOUT)
     except Error:
         return {}
 
 
 def _format_method(name: str, entry: dict[str, Any]) -> str:
-    text = f"{name}(...)"
+    text = name + ("(...)" if entry["signature"] is None else format_specs(entry["signature"]))
+    if entry["returns"] is not None:
+        text += f" -> {format_specs(entry['returns'])}"
     if entry.get("batch_size"):
         text += f", in batches of up to {entry['batch_size']} ({entry.get('collate')})"
     for line in (entry.get("doc") or "").splitlines():

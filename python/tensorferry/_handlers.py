@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from tensorferry import _native
 from tensorferry._errors import printable
 
+_this_thread = threading.local()
+
 
 class Parameters(NamedTuple):
     names: tuple[str, ...]  # Of the positional ones. "" for one that no keyword reaches.
@@ -33,7 +35,12 @@ class Handler:
             for _ in range(self.num_threads)
         ]
 
+    def is_caller(self) -> bool:
+        """Whether the calling thread is one of this handler's."""
+        return getattr(_this_thread, "handler", None) is self
+
     def _serve(self) -> None:
+        _this_thread.handler = self
         is_torch = is_torch_callable(self.function)
         with sys.modules["torch"].no_grad() if is_torch else contextlib.nullcontext():
             _native.serve(self.queue, self.function, self.max_wait)

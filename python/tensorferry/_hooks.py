@@ -1,6 +1,6 @@
 """Gives the extension the Python functions that it calls off its fast paths."""
 
-from tensorferry import _client, _courier, _errors, _future, _native, _tensors
+from tensorferry import _client, _courier, _errors, _future, _native, _spec, _tensors
 
 
 def install() -> None:
@@ -11,5 +11,6 @@ def install() -> None:
         describe_method=_client.describe_method,
         future_type=_future.Future,
         make_error=_errors.make_error,
+        make_spec=_spec.Spec,
         start_courier=_courier.start,
     )

@@ -28,6 +28,7 @@ class Lifecycle:
     def __init__(self, listener: _native.Listener) -> None:
         self.listener = listener
         self.handlers: list[Handler] = []
+        self.services: list[object] = []
         self.has_started = False
         # Reentrant, because a signal handler may stop the server while it starts.
         self.lock = threading.RLock()

@@ -6,21 +6,28 @@ import signal
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self
 
 from tensorferry import _handlers, _native, _options
 from tensorferry._client import Client
 from tensorferry._converters import choose_converter
 from tensorferry._courier import logger
+from tensorferry._errors import FailedPrecondition
 from tensorferry._lifecycle import GRACE, Lifecycle
 from tensorferry._queue import BatchQueue
+from tensorferry._spec import check_signature, check_specs
 
 _COLLATES = {
     "stack": _native.COLLATE_STACK,
     "concat": _native.COLLATE_CONCAT,
     "list": _native.COLLATE_LIST,
 }
+
+
+class _Service(Protocol):
+    def _mount(self, listener: _native.Listener, name: str, /) -> None: ...
 
 
 class Server:
@@ -33,6 +40,8 @@ class Server:
         address: "host:port", "[::1]:port" or "unix:/path". Port 0 picks a free port.
         token: The secret that clients must prove. None reads FERRY_TOKEN.
         insecure: Allows listening beyond loopback without a token.
+        advertise: "file:///path" or a Path. The server keeps its address there while it runs, for
+            `Client("file:///path")`.
         max_message_bytes: The largest call.
         max_buffered_bytes: The budget for waiting calls and unread replies. Past it, clients wait.
         peer_timeout: The silence after which a client on another host counts as dead.
@@ -46,6 +55,7 @@ class Server:
         *,
         token: str | None = None,
         insecure: bool = False,
+        advertise: str | os.PathLike[str] | None = None,
         max_message_bytes: int = _options.MAX_MESSAGE_BYTES,
         max_buffered_bytes: int = _options.MAX_BUFFERED_BYTES,
         peer_timeout: float = _options.PEER_TIMEOUT,
@@ -55,6 +65,8 @@ class Server:
         choose_converter(tensors, device, "numpy")  # A mistake shows here, not in `bind`.
         self._tensors = tensors
         self._device = device
+        if isinstance(advertise, os.PathLike) or str(advertise).startswith("/"):
+            advertise = Path(advertise or "").absolute().as_uri()
         self._listener = _native.Listener(
             address,
             token=token,
@@ -62,6 +74,7 @@ class Server:
             max_message_bytes=max_message_bytes,
             max_buffered_bytes=max_buffered_bytes,
             peer_timeout=peer_timeout,
+            advertise=advertise,
         )
         self._lifecycle = Lifecycle(self._listener)
         weakref.finalize(self, self._lifecycle.stop)
@@ -76,6 +89,8 @@ class Server:
         max_wait: float = 0.0,
         num_threads: int = 1,
         max_pending: int = _options.MAX_PENDING,
+        signature: Sequence[object] | None = None,
+        returns: object = None,
         tensors: str | None = None,
         device: object = None,
     ) -> None:
@@ -91,6 +106,9 @@ class Server:
             max_wait: How long a batch may fill after its first call. math.inf waits until full.
             num_threads: How many batches may run at once.
             max_pending: How many calls may wait before more are `ResourceExhausted`.
+            signature: A nest of `Spec` for each argument of one call. `str`, `bytes` and None may
+                be leaves too. Any other call is `InvalidArgument`, and does not reach `fn`.
+            returns: Such a nest for the result of one call, which is checked likewise.
             tensors: "numpy", "torch" or "jax", for the arguments. By default a torch Module gets
                 torch's tensors and anything else NumPy's. A Module runs without autograd.
             device: Where the arguments go, such as "cuda". It implies torch in place of NumPy.
@@ -120,7 +138,8 @@ class Server:
             if collation != _native.COLLATE_STACK or handler.max_wait:
                 warnings.warn("collate and max_wait do nothing without batch_size", stacklevel=2)
             collation = _native.COLLATE_NONE
-            parameters = _handlers.Parameters((), needs_keywords=True)
+            if signature is None:
+                parameters = _handlers.Parameters((), needs_keywords=True)
         with self._lifecycle.lock:
             self._listener.bind_queue(
                 name,
@@ -130,6 +149,8 @@ class Server:
                 parameters=parameters.names,
                 keeps_keywords=parameters.needs_keywords,
                 doc=_handlers.doc_of(fn),
+                signature=check_signature(signature),
+                returns=check_specs(returns, "returns"),
             )
             self._lifecycle.handlers.append(handler)
         _warn_if_shadowed(name)
@@ -141,6 +162,8 @@ class Server:
         *,
         collate: str = "stack",
         max_pending: int = _options.MAX_PENDING,
+        signature: Sequence[object] | None = None,
+        returns: object = None,
     ) -> None:
         """Sends the calls of `name` to `queue`, which the server never closes.
 
@@ -156,8 +179,17 @@ class Server:
             parameters=(),
             keeps_keywords=False,
             doc="",
+            signature=check_signature(signature),
+            returns=check_specs(returns, "returns"),
         )
         _warn_if_shadowed(name)
+
+    def mount(self, name: str, service: _Service) -> None:
+        """Serves a service's methods as "name.method", in C. Must come before `start`."""
+        if not hasattr(type(service), "_mount"):
+            raise TypeError(f"cannot mount a {type(service).__name__}; `bind` serves functions")
+        service._mount(self._listener, name)
+        self._lifecycle.services.append(service)
 
     def start(self) -> None:
         """Starts to listen, and returns at once. A server runs only once."""
@@ -189,6 +221,26 @@ class Server:
             logger.warning("received SIGTERM; stopping %s", self.address)
         self.stop()
 
+    @contextlib.contextmanager
+    def paused(self, name: str, timeout: float | None = None) -> Iterator[None]:
+        """Waits for the running batches of `name` and holds new ones, so weights can be swapped.
+
+            with server.paused("act"):
+                model.load_state_dict(weights)
+
+        Calls wait meanwhile, until their deadlines. A `BatchQueue` pauses for all its names.
+        Raises `DeadlineExceeded` if batches still run after `timeout`.
+        """
+        if any(
+            handler.name == name and handler.is_caller() for handler in self._lifecycle.handlers
+        ):
+            raise FailedPrecondition(f"the handler of {name!r} cannot wait for itself to end")
+        self._listener.pause(name, timeout)
+        try:
+            yield
+        finally:
+            self._listener.resume(name)
+
     @property
     def address(self) -> str:
         """After `start`, an address that clients can dial. Before it, the one that was given."""
@@ -199,14 +251,14 @@ class Server:
         """After `start`, the port in use. It is 0 for a Unix socket."""
         return self._listener.port()
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self, *, buckets: bool = False) -> dict[str, Any]:
         """Counts the "connections", and describes each of the "methods" by name.
 
         A method has the counts "calls", "errors", "batches", "rows" and "pending". Its
-        "batch_size", "queue_time" and "handler_time" each have "mean", "p50", "p90", "p99" and
-        "max".
+        "batch_size", "queue_time" and "handler_time" each have "count", "mean", "p50", "p90",
+        "p99" and "max". With `buckets` they also list (lower bound, count) under "buckets".
         """
-        return self._listener.stats()
+        return self._listener.stats(bool(buckets))
 
     def __enter__(self) -> Self:
         return self

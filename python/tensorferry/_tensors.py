@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorferry import _native
+from tensorferry._spec import Spec
 
 # The order is that of `tensor_library` in the extension.
 LIBRARIES = ("numpy", "torch", "jax")
@@ -22,7 +23,7 @@ _torch_dtypes: set[object] = set()
 
 
 def adapt(value: Any) -> tuple[object, int]:
-    """Turns `value` into a dict, an array or a DLPack capsule, and says whose tensor it was.
+    """Turns `value` into a dict, an array, a spec's numbers or a capsule, and names its library.
 
     The extension puts the path in front of a TypeError's message.
     """
@@ -36,6 +37,9 @@ def adapt(value: Any) -> tuple[object, int]:
         return dict(value.items()), _NUMPY
     if isinstance(value, getattr(sys.modules.get("jax"), "Array", ())):
         return np.asarray(value), _JAX
+    if isinstance(value, Spec):
+        lengths = (-1 if length is None else length for length in value.shape)
+        return (_native.DTYPES.index(value.dtype.name), *lengths), _NUMPY
     if hasattr(type(value), "__dlpack__"):
         return _export_dlpack(value), _NUMPY
     raise TypeError(

@@ -14,14 +14,17 @@ void ferry_histogram_add(ferry_histogram *histogram, uint64_t number) {
     histogram->sum += (double)number;
 }
 
+uint64_t ferry_histogram_floor(size_t bucket) {
+    size_t shift = bucket < STEPS ? 0 : bucket / STEPS - 1;
+    return (bucket - shift * STEPS) << shift;
+}
+
 uint64_t ferry_histogram_quantile(const ferry_histogram *histogram, double fraction) {
     uint64_t seen = 0;
     for (size_t bucket = 0; bucket < FERRY_HISTOGRAM_BUCKETS && histogram->count > 0; bucket++) {
         seen += histogram->buckets[bucket];
         if (seen > 0 && (double)seen >= fraction * (double)histogram->count) {
-            size_t shift = bucket < STEPS ? 0 : bucket / STEPS - 1;
-            uint64_t floor = (bucket - shift * STEPS) << shift;
-            return FERRY_MAX(floor, histogram->least);
+            return FERRY_MAX(ferry_histogram_floor(bucket), histogram->least);
         }
     }
     return 0;

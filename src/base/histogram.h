@@ -19,6 +19,9 @@ typedef struct ferry_histogram {
 
 void ferry_histogram_add(ferry_histogram *histogram, uint64_t number);
 
+// The least number that counts in `bucket`.
+uint64_t ferry_histogram_floor(size_t bucket);
+
 // 0 for an empty histogram.
 uint64_t ferry_histogram_quantile(const ferry_histogram *histogram, double fraction);
 

@@ -210,6 +210,7 @@ static ferry_status answer(ferry_batch *batch, const ferry_value *result, const 
                                 elapsed_ns);
         }
     }
+    ferry_queue_end_batch(batch->queue);
     ferry_unlock();
     return FERRY_OK;
 }

@@ -32,6 +32,7 @@ typedef struct ferry_part {
 } ferry_part;
 
 struct ferry_batch {
+    ferry_queue *queue; // Until the batch is answered.
     ferry_collate collate;
     ferry_value *args;
     ferry_value *kwargs;
@@ -52,6 +53,9 @@ typedef struct ferry_answer {
 // Takes what is left of the call out of its queue. May be repeated.
 void ferry_entry_withdraw(ferry_entry *entry);
 void ferry_entry_release(ferry_entry *entry);
+
+// Tells a queue that one of its batches has been answered.
+void ferry_queue_end_batch(ferry_queue *queue);
 
 // Starts the calls of a batch whose parts are set, and joins their arguments, for which it may let
 // go of the lock. If memory runs out it fails the calls, destroys the batch and returns false.

@@ -24,6 +24,9 @@ struct ferry_queue {
     ferry_group *spare_group;
     int64_t hurried_until_ns;
     ferry_condition changed;
+    size_t running_count; // Batches that were handed out and not answered. Each holds a reference.
+    size_t pause_count;
+    ferry_condition drained;
     // One getter can stand for all, unless they differ in how long they let a batch fill.
     size_t getter_count;
     int64_t last_max_wait_ns;
@@ -264,7 +267,7 @@ static size_t capacity_of(const ferry_queue *queue, const ferry_group *group) {
 static ferry_group *find_ready(const ferry_queue *queue, int64_t max_wait_ns, int64_t now_ns,
                                int64_t *out_retry_ns) {
     *out_retry_ns = FERRY_FOREVER;
-    if (!queue->groups.first) {
+    if (!queue->groups.first || queue->pause_count > 0) {
         return NULL;
     }
     int64_t oldest_ns = arrival_ns(queue->groups.first);
@@ -311,7 +314,9 @@ static ferry_batch *take_batch(ferry_queue *queue, ferry_group *group, bool want
     if (!batch) {
         return NULL;
     }
-    *batch = (ferry_batch){.collate = first_entry(group)->collate};
+    *batch = (ferry_batch){.queue = queue, .collate = first_entry(group)->collate};
+    queue->references++;
+    queue->running_count++;
     while (group->entries.first && batch->rows < capacity) {
         ferry_entry *entry = first_entry(group);
         size_t rows = FERRY_MIN(waiting_rows(entry), capacity - batch->rows);
@@ -331,6 +336,13 @@ static ferry_batch *take_batch(ferry_queue *queue, ferry_group *group, bool want
     }
     settle_group(queue, group);
     return batch;
+}
+
+void ferry_queue_end_batch(ferry_queue *queue) {
+    if (--queue->running_count == 0 && queue->pause_count > 0) {
+        ferry_condition_broadcast(&queue->drained);
+    }
+    ferry_queue_release(queue);
 }
 
 static ferry_status wait_for_batch(ferry_queue *queue, int64_t max_wait_ns, int64_t deadline_ns,
@@ -398,6 +410,28 @@ size_t ferry_queue_batch_size(ferry_queue *queue) {
     size_t batch_size = queue->batch_size;
     ferry_unlock();
     return batch_size;
+}
+
+ferry_status ferry_queue_pause(ferry_queue *queue, int64_t deadline_ns, ferry_error *error) {
+    ferry_lock();
+    queue->pause_count++;
+    ferry_status status = FERRY_OK;
+    while (queue->running_count > 0 && status == FERRY_OK) {
+        status = ferry_wait(&queue->drained, NULL, deadline_ns);
+    }
+    if (status != FERRY_OK) {
+        ferry_queue_resume(queue);
+    }
+    ferry_unlock();
+    return status == FERRY_OK ? status : ferry_fail_wait(error, status, "running batches to end");
+}
+
+void ferry_queue_resume(ferry_queue *queue) {
+    ferry_lock();
+    if (queue->pause_count > 0 && --queue->pause_count == 0) {
+        wake_getters(queue);
+    }
+    ferry_unlock();
 }
 
 void ferry_queue_hurry(ferry_queue *queue) {

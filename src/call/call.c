@@ -1,5 +1,7 @@
 #include "call/call.h"
 
+#include "value/spec.h"
+
 static void on_expiry(ferry_timer *timer) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_DEADLINE_EXCEEDED, "the call's deadline passed on the server");
@@ -53,6 +55,19 @@ static void send_failure(ferry_call *call, const ferry_error *cause, const ferry
     ferry_unlock();
 }
 
+static ferry_status send_result(ferry_call *call, const ferry_value *result, ferry_error *error) {
+    if (!call->returns) {
+        return call->door->reply(call, result, error);
+    }
+    ferry_value *converted;
+    ferry_status status = ferry_value_conform(result, call->returns, "result", &converted, error);
+    if (status == FERRY_OK) {
+        status = call->door->reply(call, converted ? converted : result, error);
+    }
+    ferry_value_release(converted);
+    return status;
+}
+
 bool ferry_call_reply_locked(ferry_call *call, const ferry_value *result) {
     if (!claim(call)) {
         return false;
@@ -60,7 +75,7 @@ bool ferry_call_reply_locked(ferry_call *call, const ferry_value *result) {
     call->has_started = true;
     ferry_error error;
     ferry_status status =
-        result ? call->door->reply(call, result, &error) : ferry_fail_memory(&error, "a result");
+        result ? send_result(call, result, &error) : ferry_fail_memory(&error, "a result");
     if (status != FERRY_OK) {
         send_failure(call, &error, NULL);
     }

@@ -37,6 +37,7 @@ struct ferry_call {
     ferry_method_stats *stats;
     ferry_value *args;
     ferry_value *kwargs;
+    const ferry_value *returns; // The specs of its result, or NULL. They live as long as `stats`.
     int64_t arrived_ns;
     int64_t deadline_ns;
     ferry_timer expiry;

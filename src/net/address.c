@@ -28,7 +28,7 @@ static bool skip_prefix(char **text, const char *prefix) {
 // These return what is wrong, or NULL.
 
 static const char *parse_path(char *path, ferry_address *address) {
-    address->is_unix = true;
+    address->scheme = FERRY_SCHEME_UNIX;
     skip_prefix(&path, "//");
     if (*path == '\0') {
         return "has no path; write it as unix:/path";
@@ -40,9 +40,33 @@ static const char *parse_path(char *path, ferry_address *address) {
     return NULL;
 }
 
+// As in any URI, %20 is a space.
+static const char *parse_file(char *path, ferry_address *address) {
+    address->scheme = FERRY_SCHEME_FILE;
+    skip_prefix(&path, "//");
+    size_t size = 0;
+    for (; *path != '\0' && size < sizeof address->name - 1; size++) {
+        bool is_escape =
+            path[0] == '%' && isxdigit((unsigned char)path[1]) && isxdigit((unsigned char)path[2]);
+        address->name[size] =
+            is_escape ? (char)strtol((char[]){path[1], path[2], '\0'}, NULL, 16) : *path;
+        path += is_escape ? 3 : 1;
+    }
+    if (*path != '\0') {
+        return "has a path longer than 255 bytes";
+    }
+    return size == 0 || strlen(address->name) < size
+               ? "has no usable path; write it as file:///path"
+               : NULL;
+}
+
 static const char *parse_host_and_port(char *text, ferry_address *address) {
     if (strstr(text, "://")) {
-        return "has an unknown scheme; write it as host:port or unix:/path";
+        return "has an unknown scheme; write it as host:port, unix:/path or file:///path";
+    }
+    if (text[0] == '/') {
+        return "is a bare path; write unix:/path for a socket, or file:///path for a file with an "
+               "address in it";
     }
     char *colon = strrchr(text, ':');
     if (!colon || colon[1] == '\0' || strchr(colon, ']')) {
@@ -77,8 +101,10 @@ ferry_status ferry_address_parse(const char *text, ferry_address *out_address, f
     snprintf(copy, sizeof copy, "%.*s", (int)FERRY_MIN(size, sizeof copy - 1), text);
     char *rest = copy;
     *out_address = (ferry_address){0};
-    const char *problem = !skip_prefix(&rest, "tcp://") && skip_prefix(&rest, "unix:")
-                              ? parse_path(rest, out_address)
+    bool is_tcp = skip_prefix(&rest, "tcp://");
+    const char *problem = !is_tcp && skip_prefix(&rest, "unix:") ? parse_path(rest, out_address)
+                          : !is_tcp && skip_prefix(&rest, "file:")
+                              ? parse_file(rest, out_address)
                               : parse_host_and_port(rest, out_address);
     if (problem) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "the address \"%.*s\" %s",
@@ -88,8 +114,9 @@ ferry_status ferry_address_parse(const char *text, ferry_address *out_address, f
 }
 
 void ferry_address_print(const ferry_address *address, char out_text[FERRY_MAX_ADDRESS_BYTES]) {
-    if (address->is_unix) {
-        snprintf(out_text, FERRY_MAX_ADDRESS_BYTES, "unix:%s", address->name);
+    if (address->scheme != FERRY_SCHEME_TCP) {
+        snprintf(out_text, FERRY_MAX_ADDRESS_BYTES,
+                 address->scheme == FERRY_SCHEME_UNIX ? "unix:%s" : "file://%s", address->name);
     } else {
         snprintf(out_text, FERRY_MAX_ADDRESS_BYTES,
                  strchr(address->name, ':') ? "[%s]:%u" : "%s:%u", address->name, address->port);
@@ -110,7 +137,7 @@ static void add_endpoint(ferry_endpoints *endpoints, const struct addrinfo *foun
 ferry_status ferry_address_resolve(const ferry_address *address, bool may_block,
                                    ferry_endpoints *out_endpoints, ferry_error *error) {
     memset(out_endpoints, 0, sizeof *out_endpoints);
-    if (address->is_unix) {
+    if (address->scheme == FERRY_SCHEME_UNIX) {
         ferry_endpoint *endpoint = &out_endpoints->items[out_endpoints->count++];
         endpoint->local.sun_family = AF_UNIX;
         memcpy(endpoint->local.sun_path, address->name, strlen(address->name));

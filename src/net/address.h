@@ -14,10 +14,16 @@ enum {
     FERRY_MAX_ENDPOINTS = 8
 };
 
+typedef enum ferry_scheme {
+    FERRY_SCHEME_TCP,
+    FERRY_SCHEME_UNIX,
+    FERRY_SCHEME_FILE, // A file that holds an address; see advertise.h.
+} ferry_scheme;
+
 typedef struct ferry_address {
-    bool is_unix;
+    ferry_scheme scheme;
     uint16_t port;
-    char name[FERRY_MAX_HOST_BYTES]; // The host, or the socket's path.
+    char name[FERRY_MAX_HOST_BYTES]; // The host, or the path.
 } ferry_address;
 
 typedef struct ferry_endpoint {
@@ -38,7 +44,7 @@ typedef struct ferry_endpoints {
 ferry_status ferry_address_parse(const char *text, ferry_address *out_address, ferry_error *error);
 void ferry_address_print(const ferry_address *address, char out_text[FERRY_MAX_ADDRESS_BYTES]);
 
-// With `may_block` false it fails for a host name, which takes a look-up.
+// Not for a file. With `may_block` false it fails for a host name, which takes a look-up.
 ferry_status ferry_address_resolve(const ferry_address *address, bool may_block,
                                    ferry_endpoints *out_endpoints, ferry_error *error);
 

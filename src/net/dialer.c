@@ -1,6 +1,7 @@
 #include "net/dialer.h"
 
 #include "base/fork.h"
+#include "net/advertise.h"
 
 #include <errno.h>
 
@@ -217,7 +218,10 @@ static void try_next_endpoint(ferry_dialer *dialer) {
 
 static void resolve_on_worker(void *context) {
     ferry_dialer *dialer = context;
-    ferry_address_resolve(&dialer->address, true, &dialer->endpoints, &dialer->cause);
+    if (dialer->address.scheme != FERRY_SCHEME_FILE ||
+        ferry_address_follow(&dialer->address, &dialer->cause) == FERRY_OK) {
+        ferry_address_resolve(&dialer->address, true, &dialer->endpoints, &dialer->cause);
+    }
     ferry_lock();
     dialer->is_resolving = false;
     if (dialer->on_dialed) {
@@ -232,7 +236,8 @@ static void resolve_on_worker(void *context) {
 
 static void on_start(ferry_timer *timer) {
     ferry_dialer *dialer = FERRY_OWNER(timer, ferry_dialer, timer);
-    if (ferry_address_resolve(&dialer->address, false, &dialer->endpoints, NULL) != FERRY_OK) {
+    if (dialer->address.scheme == FERRY_SCHEME_FILE ||
+        ferry_address_resolve(&dialer->address, false, &dialer->endpoints, NULL) != FERRY_OK) {
         dialer->is_resolving =
             ferry_work_submit(resolve_on_worker, dialer, &dialer->cause) == FERRY_OK;
     }

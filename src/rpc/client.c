@@ -234,7 +234,7 @@ ferry_status ferry_client_create(const char *address, const ferry_client_options
         return status;
     }
     ferry_address_print(&model.address, model.address_text);
-    if (!model.address.is_unix && model.address.port == 0) {
+    if (model.address.scheme == FERRY_SCHEME_TCP && model.address.port == 0) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "cannot dial %s: a server has its real port only once it has started",
                           model.address_text);

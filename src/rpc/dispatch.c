@@ -1,7 +1,7 @@
 // From an open call to its method's code.
 #include "batch/queue.h"
 #include "rpc/method.h"
-#include "value/node.h"
+#include "value/spec.h"
 
 // The index of the keyword that names parameter `position`, or SIZE_MAX.
 static size_t find_keyword(const ferry_method *method, const ferry_value *kwargs, size_t position) {
@@ -44,6 +44,12 @@ static ferry_status bind_keywords(const ferry_method *method, ferry_call *call,
                               method->name,
                               ferry_string_get(ferry_map_key(call->kwargs, index), NULL));
         }
+        if (index != SIZE_MAX && position > call->args->size && !method->keeps_keywords) {
+            return ferry_fail(
+                error, FERRY_INVALID_ARGUMENT, "\"%s\" is missing args[%zu], its argument \"%s\"",
+                method->name, call->args->size,
+                ferry_string_get(ferry_value_item(method->parameters, call->args->size), NULL));
+        }
         if (index != SIZE_MAX && position == call->args->size && !move_keyword(call, index)) {
             return ferry_fail_memory(error, "a call's arguments");
         }
@@ -59,13 +65,34 @@ static ferry_status bind_keywords(const ferry_method *method, ferry_call *call,
     return FERRY_OK;
 }
 
+static ferry_status check_signature(const ferry_method *method, ferry_call *call,
+                                    ferry_error *error) {
+    size_t count = method->signature->size;
+    if (call->args->size != count) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "\"%s\" takes %zu argument%s, not %zu",
+                          method->name, count, count == 1 ? "" : "s", call->args->size);
+    }
+    ferry_value *converted;
+    ferry_status status =
+        ferry_value_conform(call->args, method->signature, "args", &converted, error);
+    if (converted) {
+        // Calls are joined by their rows, which a scalar tensor would lack.
+        bool keeps_numbers = method->queue && method->collate == FERRY_COLLATE_CONCAT;
+        ferry_value_release(keeps_numbers ? converted : call->args);
+        call->args = keeps_numbers ? call->args : converted;
+    }
+    return status;
+}
+
 static ferry_status admit(const ferry_method *method, ferry_call *call, ferry_error *error) {
     if (method->stats.pending > method->max_pending) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                           "\"%s\" has its limit of %zu calls waiting; raise max_pending",
                           method->name, method->max_pending);
     }
-    return call->kwargs ? bind_keywords(method, call, error) : FERRY_OK;
+    call->returns = method->returns;
+    ferry_status status = call->kwargs ? bind_keywords(method, call, error) : FERRY_OK;
+    return status == FERRY_OK && method->signature ? check_signature(method, call, error) : status;
 }
 
 void ferry_method_dispatch(ferry_method *method, ferry_call *call) {

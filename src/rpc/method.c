@@ -2,7 +2,7 @@
 #include "rpc/method.h"
 
 #include "net/frame.h"
-#include "value/node.h"
+#include "value/spec.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -29,6 +29,8 @@ static void destroy(ferry_method *method) {
     ferry_queue_release(method->queue);
     ferry_value_release(method->doc);
     ferry_value_release(method->parameters);
+    ferry_value_release(method->signature);
+    ferry_value_release(method->returns);
     free(method->threads);
     free(method->name);
     free(method);
@@ -50,16 +52,31 @@ static ferry_value *tuple_of_names(const char *const *names) {
     return tuple;
 }
 
+static ferry_status check_options(const ferry_method_options *options, ferry_error *error) {
+    if ((unsigned)options->collate > FERRY_COLLATE_NONE) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%d is no way to collate",
+                          (int)options->collate);
+    }
+    if (options->signature && options->signature->kind != FERRY_KIND_TUPLE) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a signature must be a tuple with an entry for each argument, not %s",
+                          ferry_kind_phrase(options->signature->kind));
+    }
+    ferry_status status = options->signature
+                              ? ferry_specs_validate(options->signature, "signature", error)
+                              : FERRY_OK;
+    return status == FERRY_OK && options->returns
+               ? ferry_specs_validate(options->returns, "returns", error)
+               : status;
+}
+
 ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
                                const ferry_method_options *options, ferry_method **out_method,
                                ferry_error *error) {
     size_t name_bytes;
-    if (ferry_check_name(name, &name_bytes, error) != FERRY_OK) {
+    if (ferry_check_name(name, &name_bytes, error) != FERRY_OK ||
+        check_options(options, error) != FERRY_OK) {
         return FERRY_INVALID_ARGUMENT;
-    }
-    if ((unsigned)options->collate > FERRY_COLLATE_NONE) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%d is no way to collate",
-                          (int)options->collate);
     }
     if (find(methods, name, name_bytes)) {
         return ferry_fail(error, FERRY_ALREADY_EXISTS, "the method \"%s\" is bound already", name);
@@ -72,7 +89,9 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
     method->name_bytes = name_bytes;
     method->doc = ferry_string_create(options->doc ? options->doc : "");
     method->parameters = tuple_of_names(options->parameters);
-    method->keeps_keywords = options->keeps_keywords;
+    method->signature = ferry_value_retain(options->signature);
+    method->returns = ferry_value_retain(options->returns);
+    method->keeps_keywords = options->keeps_keywords && !options->signature;
     method->max_pending = options->max_pending ?: DEFAULT_MAX_PENDING;
     if (!method->name || !method->doc || !method->parameters) {
         destroy(method);

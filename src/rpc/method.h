@@ -15,6 +15,8 @@ typedef struct ferry_method {
     size_t name_bytes;
     ferry_value *doc;
     ferry_value *parameters; // A tuple of names.
+    ferry_value *signature;  // These two may be NULL.
+    ferry_value *returns;
     bool keeps_keywords;
     size_t max_pending;
 

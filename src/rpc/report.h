@@ -4,7 +4,8 @@
 
 #include "rpc/method.h"
 
-ferry_value *ferry_report_stats(const ferry_methods *methods, size_t connections);
+ferry_value *ferry_report_stats(const ferry_methods *methods, size_t connections,
+                                bool with_buckets);
 ferry_value *ferry_report_methods(const ferry_methods *methods);
 
 #endif

@@ -31,6 +31,10 @@ static void serve_stats(void *server, ferry_call *call) {
     reply_with(call, ferry_server_stats(server));
 }
 
+static void serve_histograms(void *server, ferry_call *call) {
+    reply_with(call, ferry_server_histograms(server));
+}
+
 static void serve_methods(void *server, ferry_call *call) {
     reply_with(call, ferry_report_methods(&((ferry_server *)server)->methods));
 }
@@ -53,6 +57,11 @@ static ferry_status init(ferry_server *server, const char *address,
     server->is_insecure = options->insecure;
     server->budget.max_bytes = options->max_buffered_bytes ?: DEFAULT_MAX_BUFFERED_BYTES;
     ferry_status status = ferry_address_parse(address, &server->address, error);
+    if (status == FERRY_OK && server->address.scheme == FERRY_SCHEME_FILE) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a server cannot listen on a file; give it host:port or unix:/path, and "
+                          "the file as advertise=");
+    }
     if (status == FERRY_OK) {
         ferry_address_print(&server->address, server->given_address);
         status = ferry_party_init(&server->party, options->token, options->max_message_bytes,
@@ -62,7 +71,13 @@ static ferry_status init(ferry_server *server, const char *address,
         status = ferry_random_fill(&server->party.terms.incarnation, sizeof(uint64_t), error);
     }
     if (status == FERRY_OK) {
+        status = ferry_advertisement_init(&server->advertisement, options->advertise, error);
+    }
+    if (status == FERRY_OK) {
         status = add_builtin(server, FERRY_METHOD_STATS, serve_stats, error);
+    }
+    if (status == FERRY_OK) {
+        status = add_builtin(server, FERRY_METHOD_HISTOGRAMS, serve_histograms, error);
     }
     return status == FERRY_OK ? add_builtin(server, FERRY_METHOD_METHODS, serve_methods, error)
                               : status;
@@ -141,6 +156,9 @@ ferry_status ferry_server_bind_inline(ferry_server *server, const char *name,
 }
 
 static void stop_listening(ferry_server *server) {
+    if (!server->is_inherited) {
+        ferry_advertisement_withdraw(&server->advertisement);
+    }
     ferry_listener_destroy(server->listener);
     ferry_greeter_destroy(server->greeter);
     server->listener = NULL;
@@ -196,6 +214,24 @@ static ferry_status check_exposure(const ferry_server *server, const ferry_endpo
     return FERRY_OK;
 }
 
+// Settles the address that clients dial, once the server listens on `endpoint`.
+static ferry_status announce(ferry_server *server, const ferry_endpoint *endpoint,
+                             ferry_error *error) {
+    ferry_address address = server->address;
+    address.port = ferry_listener_port(server->listener);
+    if (ferry_endpoint_is_wildcard(endpoint)) {
+        ferry_address_make_dialable(&address, endpoint->any.sa_family);
+    }
+    char text[FERRY_MAX_ADDRESS_BYTES];
+    ferry_address_print(&address, text);
+    ferry_status status = ferry_advertisement_post(&server->advertisement, text, error);
+    if (status == FERRY_OK) {
+        server->address = address;
+        memcpy(server->dialable_address, text, sizeof text);
+    }
+    return status;
+}
+
 static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints,
                           ferry_error *error) {
     if (server->state != FERRY_SERVER_NEW) {
@@ -215,15 +251,13 @@ static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints
          node = node->next) {
         status = ferry_method_start_threads(ferry_method_at(node), error);
     }
+    if (status == FERRY_OK) {
+        status = announce(server, &endpoints->items[0], error);
+    }
     if (status != FERRY_OK) {
         stop_listening(server);
         return status;
     }
-    server->address.port = ferry_listener_port(server->listener);
-    if (ferry_endpoint_is_wildcard(&endpoints->items[0])) {
-        ferry_address_make_dialable(&server->address, endpoints->items[0].any.sa_family);
-    }
-    ferry_address_print(&server->address, server->dialable_address);
     server->fork_hook.run = on_fork;
     ferry_fork_add_hook(&server->fork_hook);
     server->state = FERRY_SERVER_RUNNING;
@@ -340,6 +374,34 @@ void ferry_server_destroy(ferry_server *server) {
     ferry_unlock();
 }
 
+static ferry_status find_queue(ferry_server *server, const char *name, ferry_queue **out_queue,
+                               ferry_error *error) {
+    ferry_lock();
+    ferry_method *method;
+    ferry_status status = ferry_methods_find(&server->methods, name, strlen(name), &method, error);
+    *out_queue = status == FERRY_OK ? method->queue : NULL;
+    ferry_unlock();
+    if (status == FERRY_OK && !*out_queue) {
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION,
+                          "\"%s\" runs inline, so it has no batches to pause", name);
+    }
+    return status;
+}
+
+ferry_status ferry_server_pause(ferry_server *server, const char *name, int64_t deadline_ns,
+                                ferry_error *error) {
+    ferry_queue *queue;
+    ferry_status status = find_queue(server, name, &queue, error);
+    return status == FERRY_OK ? ferry_queue_pause(queue, deadline_ns, error) : status;
+}
+
+void ferry_server_resume(ferry_server *server, const char *name) {
+    ferry_queue *queue;
+    if (find_queue(server, name, &queue, NULL) == FERRY_OK) {
+        ferry_queue_resume(queue);
+    }
+}
+
 const char *ferry_server_address(ferry_server *server) {
     ferry_lock();
     const char *text =
@@ -355,12 +417,20 @@ uint16_t ferry_server_port(ferry_server *server) {
     return port;
 }
 
-ferry_value *ferry_server_stats(ferry_server *server) {
+static ferry_value *report(ferry_server *server, bool with_buckets) {
     ferry_lock();
     if (server->state == FERRY_SERVER_RUNNING) {
         ferry_loop_catch_up();
     }
-    ferry_value *stats = ferry_report_stats(&server->methods, server->sessions.count);
+    ferry_value *stats = ferry_report_stats(&server->methods, server->sessions.count, with_buckets);
     ferry_unlock();
     return stats;
+}
+
+ferry_value *ferry_server_stats(ferry_server *server) {
+    return report(server, false);
+}
+
+ferry_value *ferry_server_histograms(ferry_server *server) {
+    return report(server, true);
 }

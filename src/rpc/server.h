@@ -3,6 +3,7 @@
 #define FERRY_RPC_SERVER_H
 
 #include "base/fork.h"
+#include "net/advertise.h"
 #include "net/greeter.h"
 #include "net/listener.h"
 #include "rpc/credit.h"
@@ -24,6 +25,7 @@ struct ferry_server {
     ferry_address address;
     char given_address[FERRY_MAX_ADDRESS_BYTES];
     char dialable_address[FERRY_MAX_ADDRESS_BYTES];
+    ferry_advertisement advertisement;
     ferry_listener *listener;
     ferry_greeter *greeter;
     ferry_fork_hook fork_hook;

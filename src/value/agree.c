@@ -99,7 +99,7 @@ static int compare_key_places(const void *left_place, const void *right_place) {
     return order != 0 ? order : (left > right) - (left < right);
 }
 
-static bool has_keys_in_order(const ferry_value *model, const ferry_value *map) {
+bool ferry_map_has_keys_of(const ferry_value *model, const ferry_value *map) {
     for (size_t index = 0; index < model->size; index++) {
         if (!ferry_value_equal(model->items[2 * index], map->items[2 * index])) {
             return false;
@@ -111,7 +111,7 @@ static bool has_keys_in_order(const ferry_value *model, const ferry_value *map) 
 ferry_status ferry_map_align(const ferry_value *model, const ferry_value *map,
                              const ferry_value **out_items, size_t stride) {
     size_t count = model->size;
-    if (has_keys_in_order(model, map)) {
+    if (ferry_map_has_keys_of(model, map)) {
         for (size_t index = 0; index < count; index++) {
             out_items[index * stride] = map->items[2 * index + 1];
         }
@@ -145,7 +145,7 @@ static ferry_status items_agree(const ferry_value *first, const ferry_value *sec
                                 ferry_collate collate, const ferry_path *path, ferry_error *error) {
     const ferry_value **aligned = NULL;
     ferry_status status = FERRY_OK;
-    if (first->kind == FERRY_KIND_MAP && !has_keys_in_order(first, second)) {
+    if (first->kind == FERRY_KIND_MAP && !ferry_map_has_keys_of(first, second)) {
         aligned = calloc(first->size, sizeof(ferry_value *));
         status = aligned ? ferry_map_align(first, second, aligned, 1) : FERRY_RESOURCE_EXHAUSTED;
         if (status != FERRY_OK) {

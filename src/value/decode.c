@@ -93,7 +93,7 @@ static ferry_value *decode_string_or_bytes(decoder *self, ferry_kind kind) {
     return string;
 }
 
-static ferry_value *decode_tensor(decoder *self) {
+static ferry_value *decode_tensor_or_spec(decoder *self, ferry_kind kind) {
     uint8_t head[2];
     if (!copy_out(self, head, sizeof head)) {
         return NULL;
@@ -111,6 +111,11 @@ static ferry_value *decode_tensor(decoder *self) {
         if (!copy_out(self, &shape[axis], 8)) {
             return NULL;
         }
+    }
+    if (kind == FERRY_KIND_SPEC) {
+        return ferry_spec_is_possible(dtype, rank, shape)
+                   ? ferry_spec_create(dtype, rank, shape)
+                   : refuse(self, "a negative length in a spec of rank", rank);
     }
     size_t size_bytes;
     if (!ferry_tensor_measure(dtype, rank, shape, &size_bytes)) {
@@ -184,7 +189,8 @@ static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
     case FERRY_KIND_BYTES:
         return decode_string_or_bytes(self, kind);
     case FERRY_KIND_TENSOR:
-        return decode_tensor(self);
+    case FERRY_KIND_SPEC:
+        return decode_tensor_or_spec(self, kind);
     case FERRY_KIND_LIST:
     case FERRY_KIND_TUPLE:
     case FERRY_KIND_MAP:

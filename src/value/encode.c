@@ -6,7 +6,7 @@ enum {
 
 ferry_status ferry_census_add(ferry_census *census, ferry_kind kind, size_t depth,
                               ferry_error *error) {
-    if (kind < FERRY_KIND_LIST) {
+    if (!ferry_is_container_kind(kind)) {
         if (++census->leaves > FERRY_MAX_LEAVES) {
             return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                               "a value has more than the limit of %d leaves; pack small items "
@@ -45,6 +45,7 @@ static size_t write_head(const ferry_value *value, uint8_t *out) {
         memcpy(out + 1, &value->size, 8);
         return 9;
     case FERRY_KIND_TENSOR:
+    case FERRY_KIND_SPEC:
         out[1] = value->dtype;
         out[2] = value->rank;
         for (size_t axis = 0; axis < value->rank; axis++) {

@@ -85,10 +85,10 @@ bool ferry_value_equal(const ferry_value *left, const ferry_value *right) {
         }
         return true;
     }
-    if (ferry_has_data(left)) {
+    if (ferry_has_data(left) || left->kind == FERRY_KIND_SPEC) {
         return left->dtype == right->dtype && left->rank == right->rank &&
                memcmp(left->shape, right->shape, left->rank * sizeof(int64_t)) == 0 &&
-               memcmp(left->data, right->data, left->size) == 0;
+               (left->size == 0 || memcmp(left->data, right->data, left->size) == 0);
     }
     if (left->kind == FERRY_KIND_HANDLE) {
         return left->handle.scope == right->handle.scope && left->handle.id == right->handle.id;

@@ -27,8 +27,12 @@ struct ferry_value {
     int64_t shape[];
 };
 
+static inline bool ferry_is_container_kind(ferry_kind kind) {
+    return kind >= FERRY_KIND_LIST && kind <= FERRY_KIND_MAP;
+}
+
 static inline bool ferry_is_container(const ferry_value *value) {
-    return value->kind >= FERRY_KIND_LIST;
+    return ferry_is_container_kind(value->kind);
 }
 
 static inline bool ferry_has_data(const ferry_value *value) {
@@ -52,6 +56,9 @@ ferry_value *ferry_container_create_like(const ferry_value *model);
 
 // Whether a tensor of this form can exist, and its bytes.
 bool ferry_tensor_measure(ferry_dtype dtype, size_t rank, const int64_t *shape, size_t *out_bytes);
+
+// Whether a spec of this form can exist.
+bool ferry_spec_is_possible(ferry_dtype dtype, size_t rank, const int64_t *shape);
 
 // A tensor or bytes whose data lies in `buffer`, which it retains.
 ferry_value *ferry_tensor_view(ferry_dtype dtype, size_t rank, const int64_t *shape,

@@ -1,4 +1,4 @@
-// Where a walk is in a nest, for messages such as `args[0]["obs"] has 3 rows`.
+// Where a walk is in a nest and what it found, for messages such as `args[0]["obs"] has 3 rows`.
 #ifndef FERRY_VALUE_PATH_H
 #define FERRY_VALUE_PATH_H
 
@@ -15,5 +15,11 @@ typedef struct ferry_path {
 // Fails with FERRY_INVALID_ARGUMENT and the message "<path> <format>".
 ferry_status ferry_fail_at(ferry_error *error, const ferry_path *path, const char *format, ...)
     __attribute__((cold, format(printf, 3, 4)));
+
+// A value in a few words, such as `float32[3, 4]`, `the int 7` or `a map with the keys "a", "b"`.
+typedef struct ferry_phrase {
+    char text[176];
+} ferry_phrase;
+ferry_phrase ferry_phrase_of(const ferry_value *value) __attribute__((cold));
 
 #endif

@@ -26,7 +26,7 @@ size_t ferry_dtype_size(ferry_dtype dtype) {
 const char *ferry_kind_phrase(ferry_kind kind) {
     static const char *const phrases[] = {"None",     "a bool",  "an int",   "a float",
                                           "a string", "bytes",   "a tensor", "a handle",
-                                          "a list",   "a tuple", "a map"};
+                                          "a list",   "a tuple", "a map",    "a spec"};
     return phrases[kind];
 }
 
@@ -232,16 +232,33 @@ ferry_value *ferry_tensor_borrow(ferry_dtype dtype, size_t rank, const int64_t *
     return ferry_tensor_view(dtype, rank, shape, data, NULL);
 }
 
+bool ferry_spec_is_possible(ferry_dtype dtype, size_t rank, const int64_t *shape) {
+    bool is_possible = ferry_dtype_size(dtype) > 0 && rank <= FERRY_MAX_RANK;
+    for (size_t axis = 0; is_possible && axis < rank; axis++) {
+        is_possible = shape[axis] >= FERRY_ANY_LENGTH;
+    }
+    return is_possible;
+}
+
+ferry_value *ferry_spec_create(ferry_dtype dtype, size_t rank, const int64_t *shape) {
+    ferry_value model = {.kind = FERRY_KIND_SPEC, .dtype = dtype, .rank = rank, .data = NULL};
+    return ferry_spec_is_possible(dtype, rank, shape) ? create_over(model, shape, 0) : NULL;
+}
+
+static bool has_shape(const ferry_value *value) {
+    return is_kind(value, FERRY_KIND_TENSOR) || is_kind(value, FERRY_KIND_SPEC);
+}
+
 ferry_dtype ferry_tensor_dtype(const ferry_value *value) {
-    return is_kind(value, FERRY_KIND_TENSOR) ? value->dtype : FERRY_DTYPE_COUNT;
+    return has_shape(value) ? value->dtype : FERRY_DTYPE_COUNT;
 }
 
 size_t ferry_tensor_rank(const ferry_value *value) {
-    return is_kind(value, FERRY_KIND_TENSOR) ? value->rank : 0;
+    return has_shape(value) ? value->rank : 0;
 }
 
 const int64_t *ferry_tensor_shape(const ferry_value *value) {
-    return is_kind(value, FERRY_KIND_TENSOR) ? value->shape : NULL;
+    return has_shape(value) ? value->shape : NULL;
 }
 
 size_t ferry_tensor_size_bytes(const ferry_value *value) {

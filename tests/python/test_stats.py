@@ -17,7 +17,7 @@ def counters(server):
 
 def test_unused_method_has_only_zeros(local):
     server, _ = local.serve()
-    summary = dict.fromkeys(["mean", "p50", "p90", "p99", "max"], 0)
+    summary = dict.fromkeys(["count", "mean", "p50", "p90", "p99", "max"], 0)
     zeros = dict.fromkeys(COUNTERS, 0) | dict.fromkeys(SUMMARIES, summary)
     assert server.stats() == {"connections": 1, "methods": {"echo": zeros, "f": zeros}}
 
@@ -65,3 +65,15 @@ def test_connections_counts_clients(rig):
     for client in others:
         client.close()
     eventually(lambda: server.stats()["connections"] == 1)
+
+
+def test_buckets_hold_every_reading(local):
+    server, client = local.serve(lambda rows: rows, 1000, collate="concat")
+    for rows in (3, 3, 64, 201):
+        client.f(np.zeros(rows))
+    assert "buckets" not in method_stats(server, "f")["batch_size"]
+    for side in (server, client):
+        stats = side.stats(buckets=True)["methods"]["f"]
+        assert stats["batch_size"]["buckets"] == [(3, 2), (64, 1), (200, 1)]
+        assert sum(count for _, count in stats["queue_time"]["buckets"]) == 4
+        assert stats["queue_time"]["count"] == 4

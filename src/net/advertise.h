@@ -1,0 +1,29 @@
+// The file in which a server leaves its address for clients. Nothing here needs the lock.
+#ifndef FERRY_NET_ADVERTISE_H
+#define FERRY_NET_ADVERTISE_H
+
+#include "net/address.h"
+
+#include <sys/stat.h>
+
+// Zeroed memory advertises nothing.
+typedef struct ferry_advertisement {
+    ferry_address file;
+    struct stat written; // Tells the file from a successor's.
+} ferry_advertisement;
+
+// `place` is "file:///path", or NULL for none.
+ferry_status ferry_advertisement_init(ferry_advertisement *advertisement, const char *place,
+                                      ferry_error *error);
+
+// Replaces the file at once, so that no reader sees part of it.
+ferry_status ferry_advertisement_post(ferry_advertisement *advertisement, const char *address,
+                                      ferry_error *error);
+
+// Removes the file if it is still the one that was posted.
+void ferry_advertisement_withdraw(ferry_advertisement *advertisement);
+
+// Replaces a file's address with the one in it. FERRY_UNAVAILABLE while there is none. May block.
+ferry_status ferry_address_follow(ferry_address *address, ferry_error *error);
+
+#endif

@@ -1,0 +1,62 @@
+#include "value/number.h"
+
+#include <math.h>
+
+static bool store_integer(const ferry_value *number, size_t size_bytes, bool is_signed, void *out) {
+    __int128 integer = number->integer;
+    if (number->kind == FERRY_KIND_FLOAT) {
+        if (!(number->real > -0x1p64 && number->real < 0x1p64)) {
+            return false;
+        }
+        integer = (__int128)number->real;
+        if ((double)integer != number->real) {
+            return false;
+        }
+    }
+    __int128 limit = (__int128)1 << (8 * size_bytes - is_signed);
+    memcpy(out, &integer, size_bytes);
+    return integer < limit && integer >= (is_signed ? -limit : 0);
+}
+
+// Rounds to a 16-bit float with `fraction_bits`, ties to even.
+static bool store_half(double real, int fraction_bits, void *out) {
+    uint64_t bits;
+    memcpy(&bits, &real, sizeof bits);
+    uint64_t infinity = 0x7fffU >> fraction_bits << fraction_bits;
+    uint64_t magnitude = infinity | (isnan(real) ? 1U << (fraction_bits - 1) : 0);
+    if (isfinite(real)) {
+        int exponent = (int)(bits >> 52 & 0x7ff) - 1023 + (0x3fff >> fraction_bits);
+        int shift = FERRY_MIN(52 - fraction_bits + FERRY_MAX(1 - exponent, 0), 63);
+        uint64_t fraction = (bits & ((UINT64_C(1) << 52) - 1)) | UINT64_C(1) << 52;
+        fraction += (UINT64_C(1) << (shift - 1)) - 1 + (fraction >> shift & 1);
+        // The fraction's leading one, and a carry from rounding, add to the exponent.
+        magnitude = ((uint64_t)FERRY_MAX(exponent - 1, 0) << fraction_bits) + (fraction >> shift);
+    }
+    memcpy(out, &(uint16_t){(uint16_t)(bits >> 63 << 15 | magnitude)}, sizeof(uint16_t));
+    return magnitude < infinity || !isfinite(real);
+}
+
+bool ferry_number_store(const ferry_value *number, ferry_dtype dtype, void *out_element) {
+    if ((number->kind == FERRY_KIND_BOOL) != (dtype == FERRY_DTYPE_BOOL)) {
+        return false;
+    }
+    size_t size_bytes = ferry_dtype_size(dtype);
+    double real = number->kind == FERRY_KIND_FLOAT ? number->real : (double)number->integer;
+    switch (dtype) {
+    case FERRY_DTYPE_FLOAT16:
+        return store_half(real, 10, out_element);
+    case FERRY_DTYPE_BFLOAT16:
+        return store_half(real, 7, out_element);
+    case FERRY_DTYPE_FLOAT32:
+    case FERRY_DTYPE_COMPLEX64:
+        memcpy(out_element, (float[2]){(float)real}, size_bytes);
+        return isfinite((float)real) || !isfinite(real);
+    case FERRY_DTYPE_FLOAT64:
+    case FERRY_DTYPE_COMPLEX128:
+        memcpy(out_element, (double[2]){real}, size_bytes);
+        return true;
+    default:
+        return store_integer(number, size_bytes,
+                             dtype >= FERRY_DTYPE_INT8 && dtype <= FERRY_DTYPE_INT64, out_element);
+    }
+}
