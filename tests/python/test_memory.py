@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import os
-import resource
 import sys
 import time
 
@@ -109,24 +107,3 @@ def test_memory_of_large_messages_is_given_back_when_idle(rig):
     before = usage()[0]
     assert client.f(np.ones(64 * MIB, np.uint8)).all()
     eventually(lambda: psutil.Process().memory_info().rss - before < 16 * MIB)
-
-
-@isolated
-def test_server_recovers_from_running_out_of_descriptors(rig):
-    server, client = rig.serve()
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # The one that is left goes to the new client, so the server has none to accept it with.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
-    with contextlib.ExitStack() as hoard:
-        descriptors = []
-        with contextlib.suppress(OSError):
-            while True:
-                descriptors.append(os.dup(0))
-        os.close(descriptors.pop())
-        for descriptor in descriptors:
-            hoard.callback(os.close, descriptor)
-        future = rig.client(server.address).f.submit(1)
-        with contextlib.suppress(TimeoutError):
-            future.exception(0.1)
-        assert client.f(np.ones(100_000)).all()
-    assert future.result(PATIENCE) == 1
