@@ -39,13 +39,13 @@ if(CMAKE_C_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_6
 endif()
 
 find_package(Threads REQUIRED)
-find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto SSL)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
 add_library(ferry ${sources})
 add_library(ferry::ferry ALIAS ferry)
 target_include_directories(ferry PUBLIC include PRIVATE src)
-target_link_libraries(ferry PUBLIC Threads::Threads PRIVATE OpenSSL::Crypto)
+target_link_libraries(ferry PUBLIC Threads::Threads PRIVATE OpenSSL::SSL OpenSSL::Crypto)
 
 if(FERRY_PYTHON)
   add_subdirectory(python/ext)

@@ -2,6 +2,7 @@
 #ifndef FERRY_CLIENT_H
 #define FERRY_CLIENT_H
 
+#include "ferry/tls.h"
 #include "ferry/value.h"
 
 FERRY_BEGIN_DECLS
@@ -11,7 +12,7 @@ typedef struct ferry_future ferry_future;
 
 // Every server has these methods, which take no arguments. The first two return what
 // `ferry_server_stats` and `ferry_server_histograms` do, the third a map from each name to its
-// "signature", "returns", "batch_size", "collate" and "doc".
+// "parameters", "signature", "returns", "batch_size", "collate" and "doc".
 #define FERRY_METHOD_STATS "ferry.stats"
 #define FERRY_METHOD_HISTOGRAMS "ferry.histograms"
 #define FERRY_METHOD_METHODS "ferry.methods"
@@ -22,7 +23,8 @@ typedef struct ferry_client_options {
     int64_t connect_timeout_ns; // How long a call waits for a connection. Default: 60 s.
     uint64_t max_message_bytes; // The largest call or reply. Default: 4 GiB.
     int64_t peer_timeout_ns;    // The silence that ends a server on another host. Default: 30 s.
-    uint64_t reserved[12];
+    const ferry_tls_options *tls; // Default: none.
+    uint64_t reserved[11];
 } ferry_client_options;
 
 typedef struct ferry_request {
@@ -40,8 +42,9 @@ typedef struct ferry_request {
     uint64_t reserved[3];
 } ferry_request;
 
-// Only checks `address`, which is a server's, or the "file:///path" that one advertises in. The
-// client connects when it is first used, and again after a connection breaks or the process forks.
+// Only reads the TLS files and checks `address`, which is a server's, or the "file:///path" that
+// one advertises in. The client connects when it is first used, and again after a connection breaks
+// or the process forks.
 FERRY_API ferry_status ferry_client_create(const char *address, const ferry_client_options *options,
                                            ferry_client **out_client, ferry_error *error);
 
@@ -56,7 +59,7 @@ FERRY_API void ferry_client_close(ferry_client *client);
 FERRY_API ferry_status ferry_client_connect(ferry_client *client, int64_t deadline_ns,
                                             ferry_error *error);
 
-// "shm", "unix" or "tcp" for the latest connection, and NULL before the first.
+// "shm", "unix", "tcp" or "tls" for the latest connection, and NULL before the first.
 FERRY_API const char *ferry_client_transport(ferry_client *client);
 
 // Makes a call and waits for it. On FERRY_OK the caller owns `*out_result`. On failure it owns

@@ -11,6 +11,7 @@
 #include "ferry/server.h"
 #include "ferry/service.h"
 #include "ferry/status.h"
+#include "ferry/tls.h"
 #include "ferry/value.h"
 
 #endif

@@ -16,6 +16,9 @@ FERRY_BEGIN_DECLS
 // The FERRY_VERSION that the library was built with.
 FERRY_API const char *ferry_version(void);
 
+// A new map from each of the build's features to a line about it. NULL when memory runs out.
+FERRY_API struct ferry_value *ferry_features(void);
+
 // The monotonic clock.
 FERRY_API int64_t ferry_now_ns(void);
 

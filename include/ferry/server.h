@@ -4,6 +4,7 @@
 
 #include "ferry/batch.h"
 #include "ferry/service.h"
+#include "ferry/tls.h"
 
 FERRY_BEGIN_DECLS
 
@@ -11,12 +12,13 @@ typedef struct ferry_server ferry_server;
 
 typedef struct ferry_server_options {
     const char *token;           // What clients must prove. Default: $FERRY_TOKEN. "" is none.
-    bool insecure;               // Allows listening beyond loopback without a token.
+    bool insecure;               // Allows listening beyond loopback for anybody.
     uint64_t max_message_bytes;  // The largest call. Default: 4 GiB.
     uint64_t max_buffered_bytes; // The budget for waiting calls and unread replies. Default: 2 GiB.
     int64_t peer_timeout_ns;     // The silence that ends a client on another host. Default: 30 s.
     const char *advertise;       // "file:///path", which holds the address while the server runs.
-    uint64_t reserved[11];
+    const ferry_tls_options *tls; // Every client must then use TLS. Default: none.
+    uint64_t reserved[10];
 } ferry_server_options;
 
 typedef struct ferry_method_options {

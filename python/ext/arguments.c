@@ -82,6 +82,15 @@ bool parse_optional_text(PyObject *text, const char *name, const char **out_text
     return text == Py_None || parse_text(text, name, out_text);
 }
 
+bool parse_tls(PyObject *tls, ferry_tls_options *storage, const ferry_tls_options **out_tls) {
+    *storage = (ferry_tls_options){0};
+    *out_tls = tls == Py_None ? NULL : storage;
+    Py_ssize_t size = 0;
+    return tls == Py_None || PyArg_ParseTuple(tls, "z#z#z#z;server_name must be a str",
+                                              &storage->cert_file, &size, &storage->key_file, &size,
+                                              &storage->ca_file, &size, &storage->server_name);
+}
+
 // -1 if there is none of that name.
 static Py_ssize_t find_parameter(const parameter_list *parameters, PyObject *keyword) {
     for (size_t slot = 0; slot < Py_ARRAY_LENGTH(parameters->names); slot++) {

@@ -87,6 +87,10 @@ bool parse_text(PyObject *text, const char *name, const char **out_text);
 // The same, but None gives NULL.
 bool parse_optional_text(PyObject *text, const char *name, const char **out_text);
 
+// What `unpack_tls` returns. `*out_tls` is NULL for None and otherwise `storage`, whose strings
+// live as long as `tls`.
+bool parse_tls(PyObject *tls, ferry_tls_options *storage, const ferry_tls_options **out_tls);
+
 // The parameters of a METH_FASTCALL method, all of them optional.
 typedef struct parameter_list {
     const char *function;

@@ -138,8 +138,15 @@ static PyObject *channel_timeout(channel_object *self, PyObject *unused) {
 }
 
 static bool channel_open(channel_object *self, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"address", "choose_converter", "timeout",           "connect_timeout",
-                            "token",   "shared_memory",    "max_message_bytes", "peer_timeout",
+    static char *names[] = {"address",
+                            "choose_converter",
+                            "timeout",
+                            "connect_timeout",
+                            "token",
+                            "shared_memory",
+                            "max_message_bytes",
+                            "peer_timeout",
+                            "tls",
                             NULL};
     PyObject *address = NULL;
     PyObject *choose_converter = NULL;
@@ -149,13 +156,16 @@ static bool channel_open(channel_object *self, PyObject *args, PyObject *kwargs)
     int shared_memory = 0;
     PyObject *max_message_bytes = NULL;
     PyObject *peer_timeout = NULL;
+    PyObject *tls = NULL;
+    ferry_tls_options tls_options;
     const char *address_text = NULL;
     size_t max_bytes = 0;
     ferry_client_options options = {0};
     self->timeout_ns = FERRY_FOREVER;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOpOO", names, &address, &choose_converter,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOpOOO", names, &address, &choose_converter,
                                      &timeout, &connect_timeout, &token, &shared_memory,
-                                     &max_message_bytes, &peer_timeout) ||
+                                     &max_message_bytes, &peer_timeout, &tls) ||
+        !parse_tls(tls, &tls_options, &options.tls) ||
         !parse_text(address, "address", &address_text) ||
         (timeout != Py_None && !parse_duration(timeout, "timeout", &self->timeout_ns)) ||
         !parse_duration(connect_timeout, "connect_timeout", &options.connect_timeout_ns) ||

@@ -156,3 +156,9 @@ PyObject *decode_value(const ferry_value *value, PyObject *converter) {
     }
     return PyErr_Format(PyExc_TypeError, "received a service's handle, which Python cannot use");
 }
+
+PyObject *decode_and_release(ferry_value *value) {
+    PyObject *result = value ? decode_value(value, Py_None) : PyErr_NoMemory();
+    ferry_value_release(value);
+    return result;
+}

@@ -10,4 +10,7 @@ extern PyTypeObject memory_type;
 // `converter` is None for NumPy arrays, or else a `Converter` of `_tensors.py`.
 PyObject *decode_value(const ferry_value *value, PyObject *converter);
 
+// For a value that the library has just made, where NULL means that memory ran out.
+PyObject *decode_and_release(ferry_value *value);
+
 #endif

@@ -6,8 +6,8 @@
 
 static bool listener_open(listener_object *self, PyObject *args, PyObject *kwargs) {
     static char *names[] = {
-        "address",      "token",     "insecure", "max_message_bytes", "max_buffered_bytes",
-        "peer_timeout", "advertise", NULL};
+        "address",   "token", "insecure", "max_message_bytes", "max_buffered_bytes", "peer_timeout",
+        "advertise", "tls",   NULL};
     PyObject *address = NULL;
     PyObject *token = NULL;
     int insecure = 0;
@@ -15,13 +15,16 @@ static bool listener_open(listener_object *self, PyObject *args, PyObject *kwarg
     PyObject *max_buffered_bytes = NULL;
     PyObject *peer_timeout = NULL;
     PyObject *advertise = NULL;
+    PyObject *tls = NULL;
+    ferry_tls_options tls_options;
     const char *address_text = NULL;
     size_t message_bytes = 0;
     size_t buffered_bytes = 0;
     ferry_server_options options = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOpOOOO", names, &address, &token, &insecure,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOpOOOOO", names, &address, &token, &insecure,
                                      &max_message_bytes, &max_buffered_bytes, &peer_timeout,
-                                     &advertise) ||
+                                     &advertise, &tls) ||
+        !parse_tls(tls, &tls_options, &options.tls) ||
         !parse_optional_text(advertise, "advertise", &options.advertise) ||
         !parse_text(address, "address", &address_text) ||
         !parse_optional_text(token, "token", &options.token) ||
@@ -184,14 +187,8 @@ static PyObject *listener_port(listener_object *self, PyObject *unused) {
 }
 
 static PyObject *listener_stats(listener_object *self, PyObject *with_buckets) {
-    ferry_value *stats = Py_IsTrue(with_buckets) ? ferry_server_histograms(self->server)
-                                                 : ferry_server_stats(self->server);
-    if (!stats) {
-        return PyErr_NoMemory();
-    }
-    PyObject *result = decode_value(stats, Py_None);
-    ferry_value_release(stats);
-    return result;
+    return decode_and_release(Py_IsTrue(with_buckets) ? ferry_server_histograms(self->server)
+                                                      : ferry_server_stats(self->server));
 }
 
 static PyMethodDef listener_methods[] = {

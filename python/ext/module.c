@@ -67,10 +67,16 @@ static PyObject *exit_thread(PyObject *module, PyObject *ident) {
     Py_RETURN_NONE;
 }
 
+static PyObject *features(PyObject *module, PyObject *unused) {
+    return decode_and_release(ferry_features());
+}
+
 static PyMethodDef functions[] = {
     {"check_count", check_count, METH_VARARGS, "Returns an int of at least 1, or raises."},
     {"check_seconds", check_seconds, METH_VARARGS, "Returns a float of at least 0, or raises."},
     {"exit_thread", exit_thread, METH_O, "Raises SystemExit at a thread's next bytecode."},
+    {"features", features, METH_NOARGS,
+     "features()\n--\n\nMaps each of the build's features to a line about it."},
     {"serve", serve, METH_VARARGS, "Answers a queue's batches with a handler until it closes."},
     {"set_hooks", AS_METHOD(set_hooks), METH_VARARGS | METH_KEYWORDS, "Must be called first."},
     {0},

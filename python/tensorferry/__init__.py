@@ -30,10 +30,11 @@ from tensorferry._errors import (
     Unavailable,
 )
 from tensorferry._future import Future
-from tensorferry._native import Batch
+from tensorferry._native import Batch, features
 from tensorferry._queue import BatchQueue
 from tensorferry._server import Server
 from tensorferry._spec import Spec
+from tensorferry._tls import Tls
 
 __version__: str = _native.VERSION
 
@@ -56,8 +57,10 @@ __all__ = [
     "ResourceExhausted",
     "Server",
     "Spec",
+    "Tls",
     "Unauthenticated",
     "Unavailable",
+    "features",
 ]
 
 

@@ -9,6 +9,7 @@ from tensorferry._converters import Converter, choose_converter
 from tensorferry._errors import Error, printable
 from tensorferry._spec import format_specs, restore_specs
 from tensorferry._tensors import LIBRARIES
+from tensorferry._tls import Tls, unpack_tls
 
 # How long `help()` waits for a server.
 _HELP_TIMEOUT = 1.0
@@ -31,6 +32,7 @@ class Client:
         timeout: The seconds for each call that gives no `timeout=`. None is no limit.
         connect_timeout: How long a call waits for a server before it is `Unavailable`.
         token: The secret shared with the server. None reads FERRY_TOKEN.
+        tls: Encrypts the connection, and checks the server's certificate and name.
         shared_memory: Whether to use shared memory when the server is on this host.
         max_message_bytes: The largest call or reply.
         peer_timeout: The silence after which a server on another host counts as dead.
@@ -49,6 +51,7 @@ class Client:
         timeout: float | None = None,
         connect_timeout: float = 60.0,
         token: str | None = None,
+        tls: Tls | None = None,
         shared_memory: bool = True,
         max_message_bytes: int = _options.MAX_MESSAGE_BYTES,
         peer_timeout: float = _options.PEER_TIMEOUT,
@@ -65,9 +68,9 @@ class Client:
         }
         choose_converter(tensors, device, "numpy")  # A mistake shows here, not in the first call.
         chooser = functools.partial(_converter_for_library, tensors, device)
-        self._channel = _native.Channel(address, chooser, **link)
+        self._channel = _native.Channel(address, chooser, tls=unpack_tls(tls), **link)
         self._address = address
-        self._options = {**link, "tensors": tensors, "device": device}
+        self._options = {**link, "tls": tls, "tensors": tensors, "device": device}
         self._methods: dict[str, _native.Method] = {}
 
     def __getattr__(self, name: str) -> _native.Method:
@@ -116,7 +119,8 @@ class Client:
 
     def methods(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
         """Maps each of the server's names to its "signature", "returns", "batch_size", "collate"
-        and "doc", as they were given to `Server.bind`.
+        and "doc", as they were given to `Server.bind`, and to the "parameters" that the server
+        places keywords by.
         """
         return _list_methods(self._channel, timeout)
 
@@ -128,7 +132,7 @@ class Client:
 
     @property
     def transport(self) -> str | None:
-        """One of "shm", "unix" and "tcp" for the latest connection, or None before the first."""
+        """The latest connection's "shm", "unix", "tcp" or "tls". None before the first."""
         return self._channel.transport()
 
     def __enter__(self) -> Self:

@@ -30,6 +30,7 @@ def set_hooks(
 def check_count(number: object, name: str, /) -> int: ...
 def exit_thread(ident: int, /) -> None: ...
 def check_seconds(seconds: object, name: str, /) -> float: ...
+def features() -> dict[str, str]: ...
 def serve(queue: Queue, handler: Callable[..., object], max_wait: float, /) -> None: ...
 
 @final
@@ -58,6 +59,7 @@ class Channel:
         shared_memory: bool,
         max_message_bytes: int,
         peer_timeout: float,
+        tls: tuple[object, ...] | None,
     ) -> Self: ...
     def call(
         self,
@@ -125,6 +127,7 @@ class Listener:
         max_buffered_bytes: int,
         peer_timeout: float,
         advertise: str | None,
+        tls: tuple[object, ...] | None,
     ) -> Self: ...
     def bind_queue(
         self,

@@ -18,6 +18,7 @@ from tensorferry._errors import FailedPrecondition
 from tensorferry._lifecycle import GRACE, Lifecycle
 from tensorferry._queue import BatchQueue
 from tensorferry._spec import check_signature, check_specs
+from tensorferry._tls import Tls, unpack_tls
 
 _COLLATES = {
     "stack": _native.COLLATE_STACK,
@@ -39,7 +40,8 @@ class Server:
     Args:
         address: "host:port", "[::1]:port" or "unix:/path". Port 0 picks a free port.
         token: The secret that clients must prove. None reads FERRY_TOKEN.
-        insecure: Allows listening beyond loopback without a token.
+        tls: Makes every client use TLS, and with a `ca` show a certificate.
+        insecure: Allows listening beyond loopback without a token or client certificates.
         advertise: "file:///path" or a Path. The server keeps its address there while it runs, for
             `Client("file:///path")`.
         max_message_bytes: The largest call.
@@ -54,6 +56,7 @@ class Server:
         address: str,
         *,
         token: str | None = None,
+        tls: Tls | None = None,
         insecure: bool = False,
         advertise: str | os.PathLike[str] | None = None,
         max_message_bytes: int = _options.MAX_MESSAGE_BYTES,
@@ -75,6 +78,7 @@ class Server:
             max_buffered_bytes=max_buffered_bytes,
             peer_timeout=peer_timeout,
             advertise=advertise,
+            tls=unpack_tls(tls),
         )
         self._lifecycle = Lifecycle(self._listener)
         weakref.finalize(self, self._lifecycle.stop)

@@ -134,6 +134,9 @@ static ferry_status answer_hello(ferry_dialer *dialer, ferry_error *error) {
     if (status != FERRY_OK) {
         return status;
     }
+    if (hello->features & FERRY_FEATURE_TLS && !dialer->party->tls) {
+        return ferry_fail(error, FERRY_UNAUTHENTICATED, "the server needs TLS; pass tls=");
+    }
     if (!(hello->features & FERRY_FEATURE_TOKEN) != !dialer->party->token) {
         return ferry_fail(error, FERRY_UNAUTHENTICATED,
                           dialer->party->token
@@ -164,6 +167,25 @@ static void on_hello(void *context) {
 }
 
 static ferry_status say_hello(ferry_dialer *dialer, ferry_error *error) {
+    ferry_hello *hello = &dialer->transcript.client;
+    dialer->link->on_ready = on_hello;
+    ferry_status status = ferry_hello_make(dialer->party, dialer->link->is_local, hello, error);
+    return status == FERRY_OK ? ferry_handshake_send(dialer->link, hello, sizeof *hello, error)
+                              : status;
+}
+
+static ferry_status continue_tls(ferry_dialer *dialer, ferry_error *error) {
+    bool is_done;
+    ferry_status status = ferry_tls_link_shake(dialer->link, &is_done, error);
+    return status == FERRY_OK && is_done ? say_hello(dialer, error) : status;
+}
+
+static void on_tls(void *context) {
+    ferry_dialer *dialer = context;
+    check(dialer, continue_tls(dialer, &dialer->cause));
+}
+
+static ferry_status open_link(ferry_dialer *dialer, ferry_error *error) {
     int failure = 0;
     getsockopt(dialer->fd, SOL_SOCKET, SO_ERROR, &failure, &(socklen_t){sizeof failure});
     if (failure) {
@@ -176,18 +198,21 @@ static ferry_status say_hello(ferry_dialer *dialer, ferry_error *error) {
     if (status != FERRY_OK) {
         return status;
     }
-    dialer->link->on_ready = on_hello;
     dialer->link->context = dialer;
-    ferry_hello *hello = &dialer->transcript.client;
-    status = ferry_hello_make(dialer->party, dialer->link->is_local, hello, error);
-    return status == FERRY_OK ? ferry_handshake_send(dialer->link, hello, sizeof *hello, error)
-                              : status;
+    if (!dialer->party->tls) {
+        return say_hello(dialer, error);
+    }
+    const char *host =
+        dialer->address.scheme == FERRY_SCHEME_TCP ? dialer->address.name : "localhost";
+    dialer->link->on_ready = on_tls;
+    status = ferry_tls_link_connect(dialer->party->tls, host, &dialer->link, error);
+    return status == FERRY_OK ? continue_tls(dialer, error) : status;
 }
 
 static void on_connected(ferry_watch *watch, uint32_t events) {
     ferry_dialer *dialer = FERRY_OWNER(watch, ferry_dialer, watch);
     ferry_watch_stop(watch);
-    check(dialer, say_hello(dialer, &dialer->cause));
+    check(dialer, open_link(dialer, &dialer->cause));
 }
 
 static void on_timeout(ferry_timer *timer) {

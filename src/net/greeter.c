@@ -25,6 +25,7 @@ typedef struct greeting {
     ferry_timer timer;
 
     ferry_link *link;
+    bool is_encrypted;
     size_t received_bytes;
     ferry_transcript transcript;
     ferry_terms client;
@@ -64,18 +65,29 @@ static greeting *begin_greeting(ferry_greeter *greeter) {
     return self;
 }
 
-// Returns whether the message is whole. The greeting is gone if the client is.
-static bool receive(greeting *self, void *message, size_t size_bytes) {
-    if (ferry_handshake_receive(self->link, message, size_bytes, &self->received_bytes, NULL) !=
-            FERRY_OK ||
-        (message == &self->transcript.client &&
-         !ferry_hello_may_follow(message, self->received_bytes))) {
-        end_greeting(self);
-        return false;
+// Reads more of a message. Returns false, and ends the greeting, if the client is gone.
+static bool receive_part(greeting *self, void *message, size_t size_bytes) {
+    ferry_error cause;
+    ferry_status status =
+        ferry_handshake_receive(self->link, message, size_bytes, &self->received_bytes, &cause);
+    if (status == FERRY_UNAUTHENTICATED) {
+        ferry_log(FERRY_LOG_INFO, "refused a client: %s", cause.message);
     }
-    bool is_whole = self->received_bytes == size_bytes;
-    self->received_bytes = is_whole ? 0 : self->received_bytes;
-    return is_whole;
+    if (status != FERRY_OK) {
+        end_greeting(self);
+    }
+    return status == FERRY_OK;
+}
+
+// Returns whether the message is whole, and then gets ready for the next.
+static bool is_whole(greeting *self, size_t size_bytes) {
+    bool has_all = self->received_bytes == size_bytes;
+    self->received_bytes = has_all ? 0 : self->received_bytes;
+    return has_all;
+}
+
+static bool receive(greeting *self, void *message, size_t size_bytes) {
+    return receive_part(self, message, size_bytes) && is_whole(self, size_bytes);
 }
 
 static void on_choice(void *context) {
@@ -123,18 +135,47 @@ static void on_proof(void *context) {
     }
 }
 
-static void on_hello(void *context) {
-    greeting *self = context;
-    ferry_transcript *transcript = &self->transcript;
-    if (!receive(self, &transcript->client, sizeof transcript->client)) {
+// Goes out before any refusal, so that the client can say what is wrong.
+static bool send_hello(greeting *self) {
+    ferry_hello *hello = &self->transcript.server;
+    return ferry_hello_make(self->greeter->party, self->link->is_local, hello, NULL) == FERRY_OK &&
+           ferry_handshake_send(self->link, hello, sizeof *hello, NULL) == FERRY_OK;
+}
+
+static void on_hello(void *context);
+
+// What came as the start of a hello begins a TLS handshake.
+static void start_tls(greeting *self) {
+    const ferry_tls *tls = self->greeter->party->tls;
+    if (!tls) {
+        send_hello(self);
+    }
+    if (!tls || ferry_tls_link_accept(tls, &self->transcript.client, self->received_bytes,
+                                      &self->link, NULL) != FERRY_OK) {
+        end_greeting(self);
         return;
     }
-    self->link->on_ready = on_proof;
-    // The answer goes out first, so that a client of another version can say what is wrong.
-    if (ferry_hello_make(self->greeter->party, self->link->is_local, &transcript->server, NULL) ||
-        ferry_handshake_send(self->link, &transcript->server, sizeof transcript->server, NULL) ||
-        ferry_hello_read(&transcript->client, &self->client, NULL)) {
+    self->is_encrypted = true;
+    self->received_bytes = 0;
+    on_hello(self);
+}
+
+static void on_hello(void *context) {
+    greeting *self = context;
+    ferry_hello *hello = &self->transcript.client;
+    if (!receive_part(self, hello, sizeof *hello)) {
+        return;
+    }
+    if (!self->is_encrypted && hello->magic[0] == FERRY_TLS_FIRST_BYTE) {
+        start_tls(self);
+    } else if (!ferry_hello_may_follow(hello, self->received_bytes)) {
         end_greeting(self);
+    } else if (is_whole(self, sizeof *hello)) {
+        self->link->on_ready = on_proof;
+        if (!send_hello(self) || (self->greeter->party->tls && !self->is_encrypted) ||
+            ferry_hello_read(hello, &self->client, NULL) != FERRY_OK) {
+            end_greeting(self);
+        }
     }
 }
 

@@ -35,6 +35,8 @@ ferry_status ferry_party_init(ferry_party *party, const char *token, uint64_t ma
 }
 
 void ferry_party_clear(ferry_party *party) {
+    ferry_tls_destroy(party->tls);
+    party->tls = NULL;
     if (party->token) {
         OPENSSL_cleanse(party->token, strlen(party->token));
         free(party->token);
@@ -56,6 +58,7 @@ ferry_status ferry_hello_make(const ferry_party *party, bool sees_local_peer,
         .max_version = FERRY_WIRE_VERSION,
         .layout_version = FERRY_LAYOUT_VERSION,
         .features = (party->token ? FERRY_FEATURE_TOKEN : 0) |
+                    (party->tls ? FERRY_FEATURE_TLS : 0) |
                     (party->terms.offers_shared_memory ? FERRY_FEATURE_SHARED_MEMORY : 0) |
                     (sees_local_peer ? FERRY_FEATURE_LOCAL_PEER : 0),
         .max_message_bytes = party->terms.max_message_bytes,
@@ -134,10 +137,11 @@ ferry_status ferry_handshake_send(ferry_link *link, const void *message, size_t 
 
 ferry_status ferry_handshake_receive(ferry_link *link, void *message, size_t size_bytes,
                                      size_t *received_bytes, ferry_error *error) {
+    ferry_error cause;
     ptrdiff_t size = link->ops->read(link, (uint8_t *)message + *received_bytes,
-                                     size_bytes - *received_bytes, error);
+                                     size_bytes - *received_bytes, &cause);
     if (size < 0) {
-        return FERRY_UNAVAILABLE;
+        return ferry_fail_with(error, &cause);
     }
     *received_bytes += (size_t)size;
     return FERRY_OK;

@@ -4,6 +4,7 @@
 
 #include "net/address.h"
 #include "net/shm_link.h"
+#include "net/tls.h"
 
 #define FERRY_WIRE_VERSION 1
 #define FERRY_HANDSHAKE_TIMEOUT_NS (10 * FERRY_SECOND)
@@ -21,7 +22,8 @@ typedef struct ferry_terms {
 // One side of a handshake.
 typedef struct ferry_party {
     ferry_terms terms;
-    char *token; // Or NULL.
+    char *token;    // Or NULL.
+    ferry_tls *tls; // Or NULL.
 } ferry_party;
 
 // Fills in the defaults that the public options name. Needs no lock.
@@ -33,6 +35,7 @@ enum {
     FERRY_FEATURE_TOKEN = 1 << 0,
     FERRY_FEATURE_SHARED_MEMORY = 1 << 1,
     FERRY_FEATURE_LOCAL_PEER = 1 << 2,
+    FERRY_FEATURE_TLS = 1 << 3,
 };
 
 typedef struct ferry_hello {

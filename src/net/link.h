@@ -1,4 +1,4 @@
-// A link is a stream of bytes to one peer: a Unix socket, a TCP socket or shared memory.
+// A link is a stream of bytes to one peer: a Unix socket, a TCP socket, TLS or shared memory.
 #ifndef FERRY_NET_LINK_H
 #define FERRY_NET_LINK_H
 
@@ -19,7 +19,8 @@ typedef enum ferry_interest {
 
 // Each slot is called with the lock held, and none blocks unless it says so.
 typedef struct ferry_link_ops {
-    // Return the bytes moved, which may be 0, or -1 once the link is broken.
+    // Return the bytes moved, which may be 0, or -1 once the link is broken. A write starts with
+    // the first byte that the one before did not move.
     ptrdiff_t (*read)(ferry_link *link, void *bytes, size_t capacity, ferry_error *error);
     ptrdiff_t (*write)(ferry_link *link, const struct iovec *parts, size_t count,
                        ferry_error *error);

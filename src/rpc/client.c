@@ -241,7 +241,11 @@ ferry_status ferry_client_create(const char *address, const ferry_client_options
     }
     status = ferry_party_init(&model.party, options->token, options->max_message_bytes,
                               options->peer_timeout_ns, error);
+    if (status == FERRY_OK && options->tls) {
+        status = ferry_tls_create(options->tls, false, &model.party.tls, error);
+    }
     if (status != FERRY_OK) {
+        ferry_party_clear(&model.party);
         return status;
     }
     model.party.terms.offers_shared_memory = !options->no_shared_memory;

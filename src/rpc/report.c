@@ -62,6 +62,7 @@ static ferry_value *description_of(const ferry_method *method, bool unused) {
     ferry_value *none = ferry_none_create();
     // clang-format off
     return FERRY_MAP(
+        KEY("parameters"), ferry_value_retain(method->parameters),
         KEY("signature"), ferry_value_retain(method->signature ?: none),
         KEY("returns"), ferry_value_retain(method->returns ?: none),
         KEY("batch_size"), is_batched ? count(ferry_queue_batch_size(method->queue)) : none,

@@ -54,7 +54,7 @@ static ferry_status add_builtin(ferry_server *server, const char *name, ferry_in
 static ferry_status init(ferry_server *server, const char *address,
                          const ferry_server_options *options, ferry_error *error) {
     server->references = 1;
-    server->is_insecure = options->insecure;
+    server->may_be_exposed = options->insecure || (options->tls && options->tls->ca_file);
     server->budget.max_bytes = options->max_buffered_bytes ?: DEFAULT_MAX_BUFFERED_BYTES;
     ferry_status status = ferry_address_parse(address, &server->address, error);
     if (status == FERRY_OK && server->address.scheme == FERRY_SCHEME_FILE) {
@@ -66,6 +66,9 @@ static ferry_status init(ferry_server *server, const char *address,
         ferry_address_print(&server->address, server->given_address);
         status = ferry_party_init(&server->party, options->token, options->max_message_bytes,
                                   options->peer_timeout_ns, error);
+    }
+    if (status == FERRY_OK && options->tls) {
+        status = ferry_tls_create(options->tls, true, &server->party.tls, error);
     }
     if (status == FERRY_OK) {
         status = ferry_random_fill(&server->party.terms.incarnation, sizeof(uint64_t), error);
@@ -204,11 +207,12 @@ static ferry_status check_exposure(const ferry_server *server, const ferry_endpo
                                    ferry_error *error) {
     for (size_t index = 0; index < endpoints->count; index++) {
         if (!ferry_endpoint_is_loopback(&endpoints->items[index]) && !server->party.token &&
-            !server->is_insecure) {
-            return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                              "%s is open to other machines, so it needs a token (token= or "
-                              "FERRY_TOKEN), or insecure=True",
-                              server->given_address);
+            !server->may_be_exposed) {
+            return ferry_fail(
+                error, FERRY_INVALID_ARGUMENT,
+                "%s is open to other machines, so it needs a token (token= or "
+                "FERRY_TOKEN), client certificates (a Tls with ca=), or insecure=True",
+                server->given_address);
         }
     }
     return FERRY_OK;

@@ -21,7 +21,7 @@ struct ferry_server {
     ferry_server_state state;
     ferry_condition changed; // The state, or while stopping the last call or session going.
     ferry_party party;
-    bool is_insecure;
+    bool may_be_exposed; // Without a token.
     ferry_address address;
     char given_address[FERRY_MAX_ADDRESS_BYTES];
     char dialable_address[FERRY_MAX_ADDRESS_BYTES];

@@ -1,8 +1,18 @@
 find_path(CMOCKA_INCLUDE_DIR cmocka.h REQUIRED)
 find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 
+# A certificate that signs itself, for the link "tls".
+set(cert_file ${CMAKE_CURRENT_BINARY_DIR}/cert.pem)
+set(key_file ${CMAKE_CURRENT_BINARY_DIR}/key.pem)
+execute_process(
+  COMMAND openssl req -x509 -newkey ed25519 -noenc -days 3650 -subj /CN=test
+          -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -out ${cert_file} -keyout ${key_file}
+  ERROR_QUIET COMMAND_ERROR_IS_FATAL ANY)
+
 add_library(ferry_test_support STATIC support.c random.c rig.c)
 target_include_directories(ferry_test_support SYSTEM PUBLIC ${CMOCKA_INCLUDE_DIR})
+target_compile_definitions(ferry_test_support PRIVATE
+  TEST_CERT_FILE="${cert_file}" TEST_KEY_FILE="${key_file}")
 target_link_libraries(ferry_test_support PUBLIC ferry::ferry ${CMOCKA_LIBRARY})
 
 # Builds test_<name>.c, and runs it once or else once for each of LINKS. An INTERNAL test sees the
@@ -26,7 +36,7 @@ function(ferry_add_test name)
   endforeach()
 endfunction()
 
-set(every_link shm unix tcp4 tcp6)
+set(every_link shm unix tcp4 tcp6 tls)
 
 ferry_add_test(values)
 ferry_add_test(calls LINKS ${every_link})
@@ -36,7 +46,8 @@ ferry_add_test(limits LINKS ${every_link})
 ferry_add_test(collate LINKS shm tcp4)
 ferry_add_test(queue LINKS shm tcp4)
 ferry_add_test(service LINKS shm tcp4)
-ferry_add_test(fork LINKS shm unix tcp4)
+ferry_add_test(fork LINKS shm unix tcp4 tls)
+ferry_add_test(signatures)
 ferry_add_test(containers INTERNAL)
 ferry_add_test(codec INTERNAL)
 ferry_add_test(address INTERNAL)

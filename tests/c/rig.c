@@ -15,10 +15,8 @@ typedef struct test_link {
 } test_link;
 
 static const test_link links[] = {
-    {"shm", "127.0.0.1:0", "shm"},
-    {"unix", NULL, "unix"},
-    {"tcp4", "127.0.0.1:0", "tcp"},
-    {"tcp6", "[::1]:0", "tcp"},
+    {"shm", "127.0.0.1:0", "shm"}, {"unix", NULL, "unix"},        {"tcp4", "127.0.0.1:0", "tcp"},
+    {"tcp6", "[::1]:0", "tcp"},    {"tls", "127.0.0.1:0", "tls"},
 };
 
 test_rig rig;
@@ -36,6 +34,19 @@ static bool has_ipv6_loopback(void) {
     return is_bound;
 }
 
+const ferry_tls_options rig_server_tls = {.cert_file = TEST_CERT_FILE, .key_file = TEST_KEY_FILE};
+const ferry_tls_options rig_client_tls = {.ca_file = TEST_CERT_FILE};
+
+static bool has_tls(void) {
+    return strcmp(chosen_link->transport, "tls") == 0;
+}
+
+ferry_server_options rig_server_options(const ferry_server_options *options) {
+    ferry_server_options completed = options ? *options : (ferry_server_options){0};
+    completed.tls = has_tls() ? &rig_server_tls : completed.tls;
+    return completed;
+}
+
 void rig_init(int argc, char **argv) {
     unsetenv("FERRY_TOKEN");
     setvbuf(stdout, NULL, _IOLBF, 0);
@@ -44,7 +55,7 @@ void rig_init(int argc, char **argv) {
     }
     while (argc > 1 && strcmp(chosen_link->name, argv[1]) != 0) {
         if (++chosen_link == links + LENGTH(links)) {
-            fprintf(stderr, "usage: %s [shm|unix|tcp4|tcp6] [pattern]\n", argv[0]);
+            fprintf(stderr, "usage: %s [shm|unix|tcp4|tcp6|tls] [pattern]\n", argv[0]);
             exit(EXIT_FAILURE);
         }
     }
@@ -109,7 +120,8 @@ static void ping(void *context, ferry_call *call) {
 void rig_create_server(const ferry_server_options *options) {
     ferry_server_destroy(rig.server);
     rig.server = NULL;
-    assert_ok(ferry_server_create(rig.address, options, &rig.server, &last_error));
+    ferry_server_options completed = rig_server_options(options);
+    assert_ok(ferry_server_create(rig.address, &completed, &rig.server, &last_error));
     assert_ok(ferry_server_bind(rig.server, "echo", echo_handler, NULL, NULL, &last_error));
     assert_ok(ferry_server_bind(rig.server, "hold", hold, NULL, NULL, &last_error));
     assert_ok(ferry_server_bind_inline(rig.server, "ping", ping, NULL, NULL, &last_error));
@@ -127,6 +139,7 @@ void rig_start(void) {
 
 ferry_client *rig_client_create(ferry_client_options options) {
     options.no_shared_memory = strcmp(rig.transport, "shm") != 0;
+    options.tls = has_tls() ? &rig_client_tls : options.tls;
     ferry_client *client = NULL;
     assert_ok(ferry_client_create(rig.address, &options, &client, &last_error));
     return client;

@@ -34,6 +34,13 @@ int rig_setup(void **state);
 int rig_setup_started(void **state);
 int rig_teardown(void **state);
 
+// A certificate for localhost and 127.0.0.1, and trust in it. The link "tls" uses them.
+extern const ferry_tls_options rig_server_tls;
+extern const ferry_tls_options rig_client_tls;
+
+// `options`, which may be NULL, with what the link needs.
+ferry_server_options rig_server_options(const ferry_server_options *options);
+
 // Replaces `rig.server` with one that has not started, so that the test can bind more.
 void rig_create_server(const ferry_server_options *options);
 

@@ -180,8 +180,9 @@ static ferry_status serve_and_die(void *context, ferry_error *error) {
     ferry_queue *queue = NULL;
     ferry_batch *batch = NULL;
     char byte;
+    ferry_server_options options = rig_server_options(NULL);
     if (read(*(int *)context, &byte, 1) != 1 ||
-        ferry_server_create(rig.address, NULL, &server, error) != FERRY_OK ||
+        ferry_server_create(rig.address, &options, &server, error) != FERRY_OK ||
         ferry_queue_create(1, &queue, error) != FERRY_OK ||
         ferry_server_bind_queue(server, "die", queue, NULL, error) != FERRY_OK ||
         ferry_server_start(server, error) != FERRY_OK ||

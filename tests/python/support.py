@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import pickle
 import select
 import shutil
 import signal
@@ -14,13 +15,14 @@ import threading
 import time
 from pathlib import Path
 
+import certificates
 import numpy as np
 
 import tensorferry as ferry
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-LINKS = ("shm", "unix", "tcp", "tcp6")
+LINKS = ("shm", "unix", "tcp", "tcp6", "tls")
 PATIENCE = 30.0  # Bounds the waits that should end at once, so that a hang is a failure.
 BRIEF = 0.05  # For the waits that are meant to run out.
 
@@ -104,6 +106,12 @@ class Rig(contextlib.ExitStack):
         self.shared_memory = link == "shm"
         # Not pytest's tmp_path, which can be longer than a socket's path may be.
         self.directory = Path(tempfile.mkdtemp(prefix="ferry"))
+        self.server_options = {}
+        self.client_options = {"shared_memory": self.shared_memory}
+        if link == "tls":
+            identity = certificates.issue(self.directory, "server")
+            self.server_options["tls"] = ferry.Tls(*identity)
+            self.client_options["tls"] = ferry.Tls(ca=identity.cert)
         self._owner = os.getpid()
         self.callback(shutil.rmtree, self.directory)
         self._sockets = 0
@@ -134,14 +142,14 @@ class Rig(contextlib.ExitStack):
 
     def server(self, address=None, **options):
         """A server with "echo" bound, not yet started."""
-        server = ferry.Server(address or self.new_address(), **options)
+        server = ferry.Server(address or self.new_address(), **self.server_options | options)
         self.callback(server.stop, grace=0)
         server.bind("echo", echo)
         return server
 
     def client(self, address, **options):
         """A client that has not connected yet."""
-        options = {"timeout": PATIENCE, "shared_memory": self.shared_memory, **options}
+        options = {"timeout": PATIENCE, **self.client_options, **options}
         return self.enter_context(ferry.Client(address, **options))
 
     def connect(self, address, **options):
@@ -189,9 +197,10 @@ class Child:
 
     @classmethod
     def of(cls, function, *args):
-        """Runs a test module's function in a new interpreter. `args` must be literals."""
+        """Runs a test module's function in a new interpreter. `args` must pickle."""
         module = function.__module__
-        return cls.python(f"import {module}; {module}.{function.__name__}(*{args!r})")
+        call = f"{module}.{function.__name__}(*pickle.loads({pickle.dumps(args)!r}))"
+        return cls.python(f"import pickle, {module}; {call}")
 
     @classmethod
     def python(cls, source):

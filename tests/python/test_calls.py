@@ -228,10 +228,17 @@ def test_methods_gives_batching_and_docstrings(rig):
     server.bind("act", act, batch_size=64, collate="concat")
     server.bind_queue("queued", ferry.BatchQueue(8))
     methods = rig.start(server).methods()
+    bare = {"parameters": (), "doc": ""} | dict.fromkeys(["signature", "returns"])
     assert methods == {
-        "echo": {"batch_size": None, "collate": None, "doc": ""},
-        "act": {"batch_size": 64, "collate": "concat", "doc": "Picks an action."},
-        "queued": {"batch_size": 8, "collate": "stack", "doc": ""},
+        "echo": bare | {"batch_size": None, "collate": None},
+        "act": bare
+        | {
+            "parameters": ("obs",),
+            "batch_size": 64,
+            "collate": "concat",
+            "doc": "Picks an action.",
+        },
+        "queued": bare | {"batch_size": 8, "collate": "stack"},
     }
 
 

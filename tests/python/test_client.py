@@ -16,12 +16,12 @@ from support import BRIEF, PATIENCE, assert_same, echo, eventually, results, wai
 import tensorferry as ferry
 
 
-def serve_until_input_ends(address):
+def serve_until_input_ends(address, options):
     def hang():
         print("running")
         threading.Event().wait()
 
-    with ferry.Server(address) as server:
+    with ferry.Server(address, **options) as server:
         server.bind("echo", echo)
         server.bind("hang", hang)
         server.bind("size", lambda tensor: tensor.size)
@@ -110,7 +110,7 @@ def test_client_outlives_restarts(rig):
 
 
 def test_killed_server_fails_sent_calls_which_never_run_again(rig):
-    child = rig.spawn(serve_until_input_ends, rig.new_address())
+    child = rig.spawn(serve_until_input_ends, rig.new_address(), rig.server_options)
     address = child.read_line()
     client = rig.connect(address)
     kept = client.echo(np.arange(100_000))
@@ -132,14 +132,14 @@ def test_killed_server_fails_sent_calls_which_never_run_again(rig):
     assert_same(kept, np.arange(100_000))
 
 
-def call_and_wait(address, shared_memory):
-    ferry.Client(address, shared_memory=shared_memory).f(np.arange(100_000))
+def call_and_wait(address, options):
+    ferry.Client(address, **options).f(np.arange(100_000))
 
 
 def test_killed_clients_lose_only_their_own_calls(rig):
     gate = rig.gate()
     server, client = rig.serve(gate)
-    children = [rig.spawn(call_and_wait, server.address, rig.shared_memory) for _ in range(2)]
+    children = [rig.spawn(call_and_wait, server.address, rig.client_options) for _ in range(2)]
     gate.wait_for_entry()
     wait_for_pending(server, "f", 1)
     for child in children:
@@ -152,7 +152,7 @@ def test_killed_clients_lose_only_their_own_calls(rig):
 
 
 def test_same_host_server_is_not_given_up_for_its_silence(rig):
-    child = rig.spawn(serve_until_input_ends, rig.new_address())
+    child = rig.spawn(serve_until_input_ends, rig.new_address(), rig.server_options)
     client = rig.connect(child.read_line(), peer_timeout=0.1)
     freeze(child)
     future = client.echo.submit(1)
@@ -164,7 +164,7 @@ def test_same_host_server_is_not_given_up_for_its_silence(rig):
 
 
 def test_fast_sender_waits_for_credit_until_its_deadline(rig):
-    child = rig.spawn(serve_until_input_ends, rig.new_address())
+    child = rig.spawn(serve_until_input_ends, rig.new_address(), rig.server_options)
     client = rig.connect(child.read_line())
     freeze(child)
     tensor = np.zeros(4 << 20, np.uint8)
@@ -181,7 +181,7 @@ def test_fast_sender_waits_for_credit_until_its_deadline(rig):
 
 
 def test_aio_does_not_block_the_event_loop_under_back_pressure(rig):
-    child = rig.spawn(serve_until_input_ends, rig.new_address())
+    child = rig.spawn(serve_until_input_ends, rig.new_address(), rig.server_options)
     client = rig.connect(child.read_line())
     freeze(child)
     tensor = np.zeros(4 << 20, np.uint8)
@@ -197,8 +197,8 @@ def test_aio_does_not_block_the_event_loop_under_back_pressure(rig):
     child.finish()
 
 
-def submit_and_collect_later(address, shared_memory):
-    client = ferry.Client(address, shared_memory=shared_memory)
+def submit_and_collect_later(address, options):
+    client = ferry.Client(address, **options)
     futures = [client.f.submit(tag) for tag in range(20)]
     assert [result[-1] for result in results(futures)] == list(range(20))
 
@@ -206,7 +206,7 @@ def submit_and_collect_later(address, shared_memory):
 def test_client_that_reads_no_replies_holds_up_nobody(rig):
     gate = rig.gate()
     server, client = rig.serve(lambda tag: np.full(1 << 18, gate(tag)))
-    child = rig.spawn(submit_and_collect_later, server.address, rig.shared_memory)
+    child = rig.spawn(submit_and_collect_later, server.address, rig.client_options)
     gate.wait_for_entry()
     wait_for_pending(server, "f", 19)
     freeze(child)
@@ -216,8 +216,8 @@ def test_client_that_reads_no_replies_holds_up_nobody(rig):
     child.finish()
 
 
-def submit_many_and_count_closed(address, shared_memory):
-    client = ferry.Client(address, shared_memory=shared_memory)
+def submit_many_and_count_closed(address, options):
+    client = ferry.Client(address, **options)
     futures = [client.f.submit(tag) for tag in range(20_000)]
     assert futures[0].result(PATIENCE).size == 24 << 20
     assert all(isinstance(future.exception(PATIENCE), ferry.QueueClosed) for future in futures[1:])
@@ -228,7 +228,7 @@ def test_calls_of_a_client_that_reads_nothing_are_held_back_and_can_be_closed(ri
     server = rig.server(max_buffered_bytes=32 << 20)
     server.bind_queue("f", queue, collate="list")
     server.start()
-    child = rig.spawn(submit_many_and_count_closed, server.address, rig.shared_memory)
+    child = rig.spawn(submit_many_and_count_closed, server.address, rig.client_options)
     wait_for_pending(server, "f", 20_000)
     freeze(child)
     queue.get(timeout=PATIENCE).reply([np.zeros(24 << 20, np.uint8)])
@@ -269,7 +269,7 @@ def test_close_cancels_unfinished_calls_and_refuses_later_ones(rig):
 def test_dropped_client_closes_once_its_calls_end(rig):
     gate = rig.gate()
     server, _ = rig.serve(gate)
-    client = ferry.Client(server.address, shared_memory=rig.shared_memory)
+    client = ferry.Client(server.address, **rig.client_options)
     client.f.submit("dropped")
     future = client.f.submit("kept")
     del client

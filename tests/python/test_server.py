@@ -25,7 +25,7 @@ def test_address_and_port_tell_where_it_listens(rig):
 
 def test_shared_memory_is_chosen_whatever_address_was_dialled(rig):
     server, _ = rig.serve()
-    with ferry.Client(server.address) as client:
+    with ferry.Client(server.address, tls=rig.client_options.get("tls")) as client:
         assert client.echo(1, timeout=PATIENCE) == 1
         assert client.transport == "shm"
 
@@ -240,7 +240,7 @@ def test_dropping_the_last_reference_stops_the_server_and_frees_its_handlers(rig
     def handler():
         return 1
 
-    server = ferry.Server(rig.new_address())
+    server = ferry.Server(rig.new_address(), **rig.server_options)
     server.bind("f", handler)
     assert rig.start(server).f() == 1
     address, alive = server.address, weakref.ref(handler)
@@ -271,13 +271,13 @@ def test_stopped_server_in_a_cycle_with_its_handler_is_collected(local):
     eventually(collected)
 
 
-def serve_with_a_handler_that_holds_the_gil(address):
+def serve_with_a_handler_that_holds_the_gil(address, options):
     def hold():
         print("holding")
         ctypes.PyDLL(None).read(0, ctypes.create_string_buffer(1), 1)  # PyDLL keeps the GIL.
         os._exit(0)
 
-    server = ferry.Server(address)
+    server = ferry.Server(address, **options)
     server.bind("hold", hold)
     server.bind("echo", echo)
     server.start()
@@ -286,7 +286,9 @@ def serve_with_a_handler_that_holds_the_gil(address):
 
 
 def test_held_gil_delays_neither_connections_nor_errors_nor_statistics(rig):
-    child = rig.spawn(serve_with_a_handler_that_holds_the_gil, rig.new_address())
+    child = rig.spawn(
+        serve_with_a_handler_that_holds_the_gil, rig.new_address(), rig.server_options
+    )
     address = child.read_line()
     rig.connect(address).hold.submit()
     assert child.read_line() == "holding"

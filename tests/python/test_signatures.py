@@ -239,6 +239,7 @@ def test_methods_and_help_show_the_signature(local):
     step = collections.namedtuple("Step", "count note")(Spec((), "bfloat16"), bytes)
     _, client = local.serve(act, 8, signature=(OBSERVATION, step), returns=Spec((), "int64"))
     assert client.methods()["f"] == {
+        "parameters": ("obs", "step"),
         "signature": (OBSERVATION, tuple(step)),
         "returns": Spec((), "int64"),
         "batch_size": 8,

@@ -1,0 +1,24 @@
+"""Certificates for the tests, made by the openssl command."""
+
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+LOOPBACK = "DNS:localhost,IP:127.0.0.1,IP:::1"
+
+
+class Identity(NamedTuple):
+    cert: Path
+    key: Path
+
+
+def issue(directory, name, hosts=LOOPBACK, issuer=None):
+    """A new identity for `hosts`. Without an `issuer` it signs itself, and is its own `ca`."""
+    identity = Identity(directory / f"{name}.pem", directory / f"{name}.key")
+    command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-noenc", "-subj", f"/CN={name}"]
+    command += ["-addext", f"subjectAltName={hosts}", "-out", identity.cert]
+    command += ["-keyout", identity.key]
+    if issuer:
+        command += ["-CA", issuer.cert, "-CAkey", issuer.key]
+    subprocess.run(command, check=True, capture_output=True)
+    return identity
