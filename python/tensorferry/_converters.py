@@ -48,6 +48,10 @@ def _torch_converter(device: Any) -> Converter:
     except RuntimeError as error:
         raise InvalidArgument(f"torch has no device {device!r}: {error}") from None
 
+    # Counting does not start CUDA, which a later fork would not survive.
+    if target.type == "cuda" and (target.index or 0) >= (count := torch.cuda.device_count()):
+        raise InvalidArgument(f"torch has no device {device!r}: it sees {count} CUDA devices")
+
     def move(array: NDArray[Any]) -> Any:
         return torch.from_numpy(array).to(target)
 

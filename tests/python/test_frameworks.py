@@ -224,3 +224,9 @@ def test_device_option_puts_tensors_on_the_gpu(rig):
         assert batch.inputs[0].is_cuda
         batch.reply(batch.inputs[0] + 1)
     assert_same_torch(future.result(PATIENCE), x.cuda() + 1)
+
+
+def test_missing_gpu_is_refused_before_any_call(local):
+    device = f"cuda:{torch.cuda.device_count()}"
+    with pytest.raises(ferry.InvalidArgument, match=r"it sees \d+ CUDA devices"):
+        local.server().bind("f", Model(), device=device)
