@@ -11,7 +11,8 @@
 #define FERRY_LAYOUT_VERSION 1
 
 #define FERRY_RING_BYTES (64 * FERRY_KIB)
-#define FERRY_ARENA_BYTES (2 * FERRY_GIB) // Address space. Pages come and go with use.
+// Address space for the largest message that is allowed by default. Pages come and go with use.
+#define FERRY_ARENA_BYTES (4 * FERRY_GIB)
 #define FERRY_MAX_BLOCKS 1024
 
 // A connection's region: two lanes, then their rings, then their arenas. The client writes the
