@@ -7,6 +7,7 @@
 
 #include "ferry/batch.h"
 #include "ferry/client.h"
+#include "ferry/engine.h"
 #include "ferry/runtime.h"
 #include "ferry/server.h"
 #include "ferry/service.h"
