@@ -1,5 +1,6 @@
 """What client processes run. Each answers once when it is ready, and then once for each order."""
 
+import asyncio
 import itertools
 import statistics
 import time
@@ -8,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from bench.child import answer, orders
-from bench.links import Link
-from bench.work import Work
+from bench.links import AsyncLink, Link
+from bench.work import AsyncCall, Work
 
 DISTINCT_REQUESTS = 32
 
@@ -58,6 +59,37 @@ def count_calls(link: Link[Any], work: Work, address: str, seed: int) -> None:
             count += now >= start
         work.check(np.stack(requests[: len(replies)]), np.stack(list(replies.values())))
         answer(count)
+
+
+def count_awaited(link: AsyncLink[Any], work: Work, address: str, tasks: int) -> None:
+    """For each order of some seconds, has `tasks` tasks call, and answers the time for each call.
+
+    The time runs until every call is back. Each task's last reply is checked off the clock.
+    """
+    requests = [work.requests(2, seed) for seed in range(tasks)]
+
+    async def keep_calling(call: AsyncCall, own: list[Any], end: float) -> tuple[int, Any, Any]:
+        count = 0
+        while not count or time.perf_counter() < end:
+            request = own[count % 2]
+            reply = await call(request)
+            count += 1
+        return count, request, reply
+
+    async def run() -> None:
+        callers = link.callers(work, address, tasks)
+        answer("ready")
+        for seconds in orders():
+            start = time.perf_counter()
+            tallies = await asyncio.gather(
+                *map(keep_calling, callers, requests, itertools.repeat(start + seconds))
+            )
+            elapsed = time.perf_counter() - start
+            for _, request, reply in tallies:
+                work.check(request, reply)
+            answer(elapsed / sum(count for count, _, _ in tallies))
+
+    asyncio.run(run())
 
 
 def burn() -> None:

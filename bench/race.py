@@ -37,9 +37,13 @@ def bandwidth(bytes_a_call: int) -> Unit:
     return Unit("GB/s", lambda seconds: bytes_a_call / seconds / 1e9)
 
 
-def take_turns(run: Run, sides: dict[str, Side]) -> dict[str, Reading]:
-    """Each side's seconds a call. Only the side whose turn it is runs; the others are frozen."""
+def take_turns(run: Run, sides: dict[str, Side], slices: int = 1) -> dict[str, Reading]:
+    """Each side's seconds a call. Only the side whose turn it is runs; the others are frozen.
+
+    `slices` cuts each round into that many, for a difference that the drift would otherwise hide.
+    """
     rounds, seconds = (3, 0.2) if run.quick else (7, 0.7)
+    rounds *= slices
     times = {name: Reading([]) for name in sides}
     with ExitStack() as stack:
         turns = []
@@ -54,15 +58,17 @@ def take_turns(run: Run, sides: dict[str, Side]) -> dict[str, Reading]:
             for team, sample in turns:
                 run.show(f"round {number} of {rounds}, {team.name}")
                 with team.thawed():
-                    times[team.name].samples.append(sample(seconds))
+                    times[team.name].samples.append(sample(seconds / slices))
             turns.append(turns.pop(0))
     return times
 
 
-def race(run: Run, work: str, unit: Unit, ours: Side, *peers: Peer) -> list[Figure]:
+def race(
+    run: Run, work: str, unit: Unit, ours: Side, *peers: Peer, slices: int = 1
+) -> list[Figure]:
     if run.ours_only:
         peers = ()
-    times = take_turns(run, {OURS: ours} | {peer.name: peer.side for peer in peers})
+    times = take_turns(run, {OURS: ours} | {peer.name: peer.side for peer in peers}, slices)
     comparisons = [
         Comparison(
             peer.name,

@@ -41,7 +41,8 @@ def judgements(figure: Figure) -> Iterator[tuple[str, ...]]:
     """The cells from "peer" on, for each line that `figure` takes."""
     for each in figure.comparisons:
         theirs = quantity(each.reading.median, figure.unit)
-        yield each.peer, theirs, f"{number(each.ratio)}x", f"≥ {each.target:g}x", VERDICTS[each.met]
+        ratio, target = f"{number(each.ratio)}x", f"≥ {number(each.target)}x"
+        yield each.peer, theirs, ratio, target, VERDICTS[each.met]
     if not figure.comparisons:
         target = "" if figure.limit is None else f"≤ {quantity(figure.limit, figure.unit)}"
         yield "", "", "", target, VERDICTS[figure.met]

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from bench import loads
-from bench.links import Link
+from bench.links import AsyncLink, Link
 from bench.processes import BenchError, Team, ask_all
 from bench.results import Run
 from bench.work import Vector, Work
@@ -31,8 +32,25 @@ def round_trip(link: Link[Any], work: Work, block: int) -> Side:
     return start
 
 
-def c_round_trip(run: Run, link: str, work: Vector, block: int) -> Side:
-    """Like `round_trip`, between two C programs. `link` names an entry in `c/echo.c`."""
+def awaiting(link: AsyncLink[Any], work: Work, tasks: int) -> Side:
+    """One asyncio client, whose `tasks` tasks have one call in flight each."""
+
+    def start(team: Team) -> Sample:
+        address = team.spawn(link.serve, work, team.directory).receive()
+        client = team.spawn(loads.count_awaited, link, work, address, tasks)
+        client.receive()
+        return client.ask
+
+    return start
+
+
+def c_round_trip(
+    run: Run, link: str, work: Vector, block: int, directory: Path | None = None
+) -> Side:
+    """Like `round_trip`, between two C programs. `link` names an entry in `c/echo.c`.
+
+    The server gets `directory` for its files, or an empty one.
+    """
 
     def start(team: Team) -> Sample:
         program = run.build / "bench/c/ferry_bench_echo"
@@ -42,8 +60,8 @@ def c_round_trip(run: Run, link: str, work: Vector, block: int) -> Side:
                 f"`cmake -B {run.build} -DFERRY_BENCH=ON && cmake --build {run.build}`"
             )
         common = [str(program), link, str(work.size_bytes)]
-        address = team.execute("the C server", [*common, "serve", str(team.directory)]).receive()
-        client = team.execute("the C client", [*common, "call", address, str(block)])
+        server = team.execute("the C server", [*common, "serve", str(directory or team.directory)])
+        client = team.execute("the C client", [*common, "call", server.receive(), str(block)])
         client.receive()
         return client.ask
 

@@ -1,7 +1,7 @@
 """What is sent, what the server does with it, and what must come back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Call = Callable[[Any], Any]
+AsyncCall = Callable[[Any], Awaitable[Any]]
 
 
 class WrongResult(Exception):

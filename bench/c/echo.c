@@ -100,7 +100,7 @@ static void run_client(const bench_link *link, size_t size_bytes, const char *ad
 
 static const bench_link *find_link(const char *name) {
     const bench_link *links[] = {&bench_link_ferry, &bench_link_unix, &bench_link_tcp,
-                                 &bench_link_memcpy};
+                                 &bench_link_tls, &bench_link_memcpy};
     for (size_t i = 0; i < sizeof links / sizeof links[0]; i++) {
         if (strcmp(links[i]->name, name) == 0) {
             return links[i];

@@ -16,6 +16,7 @@ typedef struct bench_link {
 extern const bench_link bench_link_ferry;
 extern const bench_link bench_link_unix;
 extern const bench_link bench_link_tcp;
+extern const bench_link bench_link_tls;
 extern const bench_link bench_link_memcpy;
 
 // Sends the parent a string, which must need no escapes in JSON.

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from bench.work import Call, Work
+from bench.work import AsyncCall, Call, Work
 
 W = TypeVar("W", bound=Work)
 
@@ -25,3 +25,15 @@ class Link(ABC, Generic[W]):
     def convert(self, request: Any) -> Any:
         """Turns NumPy arrays into what the link sends best, off the clock."""
         return request
+
+
+class AsyncLink(ABC, Generic[W]):
+    """A `Link` for asyncio clients."""
+
+    @abstractmethod
+    def serve(self, work: W, directory: Path) -> None:
+        """As `Link.serve`."""
+
+    @abstractmethod
+    def callers(self, work: W, address: str, count: int) -> list[AsyncCall]:
+        """Returns a function for each of `count` tasks. Runs in their event loop."""

@@ -2,22 +2,32 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tensorferry as ferry
+from bench.certificate import CERT, KEY
 from bench.child import answer
-from bench.links import LOOPBACK, Link
+from bench.links import LOOPBACK, AsyncLink, Link
 from bench.processes import BenchError
-from bench.work import Call, Work
+from bench.work import AsyncCall, Call, Vector, Work
 
 
-def connect(address: str, *, tcp: bool = False) -> ferry.Client:
+def connect(address: str, transport: str = "shm", tls: ferry.Tls | None = None) -> ferry.Client:
     """A connected client, which is known to use the link that is meant."""
-    client = ferry.Client(address, shared_memory=not tcp)
+    client = ferry.Client(address, shared_memory=transport == "shm", tls=tls)
     client.connect()
-    expected = "tcp" if tcp else "shm"
-    if client.transport != expected:
-        raise BenchError(f"the client uses {client.transport}, not {expected}")
+    if client.transport != transport:
+        raise BenchError(f"the client uses {client.transport}, not {transport}")
     return client
+
+
+def serve(work: Work, *, tls: ferry.Tls | None = None, **options: Any) -> None:
+    """`options` are for `bind`."""
+    with ferry.Server(f"{LOOPBACK}:0", tls=tls) as server:
+        server.bind("work", work.handler(), batch_size=work.batch_size, **options)
+        server.start()
+        answer(server.address)
+        server.wait()
 
 
 @dataclass(frozen=True)
@@ -25,11 +35,41 @@ class Ferry(Link[Work]):
     tcp: bool = False
 
     def serve(self, work: Work, directory: Path) -> None:
-        with ferry.Server(f"{LOOPBACK}:0") as server:
-            server.bind("work", work.handler(), batch_size=work.batch_size)
-            server.start()
-            answer(server.address)
-            server.wait()
+        serve(work)
 
     def connect(self, work: Work, address: str) -> Call:
-        return connect(address, tcp=self.tcp)["work"]
+        return connect(address, "tcp" if self.tcp else "shm")["work"]
+
+
+@dataclass(frozen=True)
+class FerryTls(Link[Work]):
+    certificates: Path
+
+    def serve(self, work: Work, directory: Path) -> None:
+        serve(work, tls=ferry.Tls(cert=self.certificates / CERT, key=self.certificates / KEY))
+
+    def connect(self, work: Work, address: str) -> Call:
+        return connect(address, "tls", ferry.Tls(ca=self.certificates / CERT))["work"]
+
+
+class FerryChecked(Link[Vector]):
+    """The method has a signature, which is known to be enforced."""
+
+    def serve(self, work: Vector, directory: Path) -> None:
+        serve(work, signature=(ferry.Spec((work.length,), "float32"),))
+
+    def connect(self, work: Vector, address: str) -> Call:
+        call = connect(address)["work"]
+        try:
+            call(*Vector(work.length + 1).requests(1))
+        except ferry.InvalidArgument:
+            return call
+        raise BenchError("a call of the wrong shape passed the signature")
+
+
+class FerryAio(AsyncLink[Work]):
+    def serve(self, work: Work, directory: Path) -> None:
+        serve(work)
+
+    def callers(self, work: Work, address: str, count: int) -> list[AsyncCall]:
+        return [connect(address)["work"].aio] * count

@@ -1,19 +1,25 @@
 """The speed of calls."""
 
+import tempfile
+from pathlib import Path
+
+from bench.certificate import make_certificate
+from bench.links.grpc_aio import GrpcStreams, GrpcUnary
 from bench.links.grpcio import Grpc
-from bench.links.ours import Ferry
+from bench.links.ours import Ferry, FerryAio, FerryChecked, FerryTls
 from bench.links.pyzmq import Zmq
 from bench.links.stdlib import BareTcp, Pickle
 from bench.links.torch_rpc import TorchRpc
 from bench.race import CALLS_A_SECOND, MICROSECONDS, Peer, bandwidth, race
 from bench.results import Figure, Run
-from bench.sides import c_round_trip, crowd, round_trip
+from bench.sides import awaiting, c_round_trip, crowd, round_trip
 from bench.work import Mlp, Nest, Vector
 
 SMALL = Vector(16)
 SMALL_BLOCK = 32
 LARGE = Vector(16 << 20)
 LARGE_UNIT = bandwidth(2 * LARGE.size_bytes)
+IN_FLIGHT = 64
 
 
 def small(run: Run) -> list[Figure]:
@@ -54,6 +60,19 @@ def small_tcp(run: Run) -> list[Figure]:
     )
 
 
+def signature(run: Run) -> list[Figure]:
+    """As `small`, to a method with a signature, beside one without. The check may add a tenth to
+    the time. The rounds are 20 times as many and as short, since the machine drifts by more."""
+    return race(
+        run,
+        "16 floats, with a signature",
+        MICROSECONDS,
+        round_trip(FerryChecked(), SMALL, SMALL_BLOCK),
+        Peer("no signature", round_trip(Ferry(), SMALL, SMALL_BLOCK), target=1 / 1.1),
+        slices=20,
+    )
+
+
 def large(run: Run) -> list[Figure]:
     """Python echoes a 64 MiB array on the same host, and the bytes of both directions count. The
     peer is two memcpy calls in C between warm buffers; each reply is checked off the clock."""
@@ -76,6 +95,21 @@ def large_tcp(run: Run) -> list[Figure]:
         round_trip(Ferry(tcp=True), LARGE, block=1),
         Peer("bare socket in C", c_round_trip(run, "tcp", LARGE, block=1), target=0.8),
     )
+
+
+def large_tls(run: Run) -> list[Figure]:
+    """As `large-tcp`, over TLS 1.3 with AES-128-GCM. The peer is OpenSSL in C on blocking sockets,
+    and moves many records in each system call."""
+    with tempfile.TemporaryDirectory(prefix="ferry-bench-") as name:
+        directory = Path(name)
+        make_certificate(directory)
+        return race(
+            run,
+            "64 MiB echo, TLS",
+            LARGE_UNIT,
+            round_trip(FerryTls(directory), LARGE, block=1),
+            Peer("bare OpenSSL in C", c_round_trip(run, "tls", LARGE, 1, directory), target=0.7),
+        )
 
 
 def nest(run: Run) -> list[Figure]:
@@ -121,4 +155,18 @@ def busy(run: Run) -> list[Figure]:
         CALLS_A_SECOND,
         crowd(Ferry(), Mlp(), clients=16, busy=2),
         Peer("pyzmq ROUTER", crowd(Zmq(), Mlp(), clients=16, busy=2), target=2.5),
+    )
+
+
+def aio(run: Run) -> list[Figure]:
+    """64 tasks of one asyncio client each keep an echo of a float32[16] in flight on the same host.
+    grpc.aio sends raw bytes on a Unix socket, as unary calls or on a stream for each task, each to
+    the faster of grpcio's two servers."""
+    return race(
+        run,
+        f"asyncio, {IN_FLIGHT} calls in flight",
+        CALLS_A_SECOND,
+        awaiting(FerryAio(), SMALL, IN_FLIGHT),
+        Peer("grpc.aio, unary", awaiting(GrpcUnary(), SMALL, IN_FLIGHT), target=5),
+        Peer("grpc.aio, streaming", awaiting(GrpcStreams(), SMALL, IN_FLIGHT), target=5),
     )
