@@ -1,0 +1,183 @@
+// A session: values that live on an executor, and the operations that make new ones.
+//
+// A ref is a handle that names such a value. An operation gives its ref at once, with no round
+// trip, and fails here only if it could not be sent. It starts when its inputs are ready. Any other
+// failure is its result, reaches every dependent, and comes out of `ferry_session_get`.
+//
+// Wherever an operation takes a value, that may hold refs as handles, and may be changed once the
+// function returns. A variable's ref stands for what a read would give, except in a computation. A
+// ref that was disposed of, or is another session's, is FERRY_NOT_FOUND. After
+// `ferry_session_close` everything is FERRY_FAILED_PRECONDITION, and after the connection is lost,
+// the executor closed or the process forked, FERRY_UNAVAILABLE: a session never reconnects.
+#ifndef FERRY_SESSION_H
+#define FERRY_SESSION_H
+
+#include "ferry/executor.h"
+
+FERRY_BEGIN_DECLS
+
+typedef struct ferry_session ferry_session;
+
+// A session in the executor's process, with no codec between them. It retains the executor.
+FERRY_API ferry_status ferry_session_open(ferry_executor *executor, ferry_session **out_session,
+                                          ferry_error *error);
+
+// A session with the executor that the server at `address` has mounted as `name`, where NULL means
+// "executor". Waits for it until `deadline_ns` or the connect timeout. Later operations wait only
+// for send credit, and an interrupt ends that.
+FERRY_API ferry_status ferry_session_connect(const char *address, const char *name,
+                                             const ferry_client_options *options,
+                                             int64_t deadline_ns, ferry_session **out_session,
+                                             ferry_error *error);
+
+// The last release closes the session without waiting for updates. Both accept NULL.
+FERRY_API ferry_session *ferry_session_retain(ferry_session *session);
+FERRY_API void ferry_session_release(ferry_session *session);
+
+// Waits until the updates of variables that were sent so far have been applied, computations'
+// included. Fails with the first error of an update that no read has reported.
+FERRY_API ferry_status ferry_session_flush(ferry_session *session, int64_t deadline_ns,
+                                           ferry_error *error);
+
+// Ends waits on queues and flushes. Then, however that went, it frees the session's values and
+// stops its graphs at their next op. May be repeated. A lost session closes with FERRY_OK, unless
+// it had sent updates since its last flush.
+FERRY_API ferry_status ferry_session_close(ferry_session *session, int64_t deadline_ns,
+                                           ferry_error *error);
+
+// As `ferry_client_transport`, or "local".
+FERRY_API const char *ferry_session_transport(ferry_session *session);
+
+// Values.
+
+FERRY_API ferry_status ferry_session_put(ferry_session *session, const ferry_value *value,
+                                         ferry_handle *out_ref, ferry_error *error);
+
+// `function` is a computation, the name of a method of the executor's server, or a ref to either.
+// `args` is a tuple and `kwargs` a map; either may be NULL. At `deadline_ns` the result becomes
+// FERRY_DEADLINE_EXCEEDED and a graph stops at its next op.
+FERRY_API ferry_status ferry_session_call(ferry_session *session, const ferry_value *function,
+                                          const ferry_value *args, const ferry_value *kwargs,
+                                          int64_t deadline_ns, ferry_handle *out_ref,
+                                          ferry_error *error);
+
+// One op of graph.h. `attributes` may be NULL.
+FERRY_API ferry_status ferry_session_apply(ferry_session *session, const char *op,
+                                           const ferry_value *operands,
+                                           const ferry_value *attributes, ferry_handle *out_ref,
+                                           ferry_error *error);
+
+// An item of a container. `key` is a map's key or else an index, which may count from the end. One
+// that is not there is FERRY_NOT_FOUND.
+FERRY_API ferry_status ferry_session_select(ferry_session *session, ferry_handle ref,
+                                            const ferry_value *key, ferry_handle *out_ref,
+                                            ferry_error *error);
+
+// The same nest with a spec in place of each tensor, to learn shapes without fetching elements.
+FERRY_API ferry_status ferry_session_describe(ferry_session *session, ferry_handle ref,
+                                              ferry_handle *out_ref, ferry_error *error);
+
+// Waits for a value. `out_value` and `out_details` are as for `ferry_client_call`, and the value
+// shares no tensor with the executor. Running out of time here leaves the work running.
+FERRY_API ferry_status ferry_session_get(ferry_session *session, ferry_handle ref,
+                                         int64_t deadline_ns, ferry_value **out_value,
+                                         ferry_value **out_details, ferry_error *error);
+
+// Frees a value, a variable or a queue once the work that was chained on it is done. Work on a
+// value that nobody can use any more stops, unless it has effects. Never waits, and ignores unknown
+// refs.
+FERRY_API void ferry_session_dispose(ferry_session *session, ferry_handle ref);
+
+// Stops the work on a value, which becomes FERRY_CANCELLED. A dequeue that no other operation has
+// used is undone even if it had ended: its item returns to the front of the queue. Never waits.
+FERRY_API void ferry_session_cancel(ferry_session *session, ferry_handle ref);
+
+// Disposes of all the session's refs, and empties the executor's caches.
+FERRY_API ferry_status ferry_session_clear(ferry_session *session, ferry_error *error);
+
+// A new map with the session's "values" and "pending", and the executor's counts as "executor".
+FERRY_API ferry_status ferry_session_stats(ferry_session *session, int64_t deadline_ns,
+                                           ferry_value **out_stats, ferry_error *error);
+
+// Variables. A variable is one tensor, of a fixed dtype and shape. A session's operations on it run
+// in the order in which they were sent, calls of computations that hold it included. An update that
+// fails changes nothing, and the next read or flush fails with its error.
+
+// `initial` is a tensor, or a bool, int or float for a scalar of bool, int64 or float64. `name` is
+// for messages, and may be NULL.
+FERRY_API ferry_status ferry_session_variable(ferry_session *session, const ferry_value *initial,
+                                              const char *name, ferry_handle *out_variable,
+                                              ferry_error *error);
+FERRY_API ferry_status ferry_session_read(ferry_session *session, ferry_handle variable,
+                                          ferry_handle *out_ref, ferry_error *error);
+
+// `value` is a tensor of the variable's dtype and shape, or for every element a scalar of that
+// dtype or a number that fits it. Each update is atomic.
+FERRY_API ferry_status ferry_session_assign(ferry_session *session, ferry_handle variable,
+                                            const ferry_value *value, ferry_error *error);
+FERRY_API ferry_status ferry_session_assign_add(ferry_session *session, ferry_handle variable,
+                                                const ferry_value *value, ferry_error *error);
+
+// One step of an optimizer, as torch.optim takes it, on a float variable. The variable keeps the
+// optimizer's state, which starts anew when the kind changes. `optimizer` is a map with "lr" and:
+//
+//     "kind": "sgd"    "momentum" (0), "dampening" (0), "nesterov" (false), "weight_decay" (0)
+//     "kind": "adam"   "beta1" (0.9), "beta2" (0.999), "eps" (1e-8), "weight_decay" (0)
+FERRY_API ferry_status ferry_session_apply_gradient(ferry_session *session, ferry_handle variable,
+                                                    const ferry_value *gradient,
+                                                    const ferry_value *optimizer,
+                                                    ferry_error *error);
+
+// FIFO queues of any values. Items go in and come out in the order in which the operations were
+// sent. An operation that has to wait does so on the executor, until its `deadline_ns`. A closed
+// queue is FERRY_OUT_OF_RANGE.
+
+FERRY_API ferry_status ferry_session_fifo(ferry_session *session, size_t capacity,
+                                          ferry_handle *out_fifo, ferry_error *error);
+
+// The result is None, once the item is in.
+FERRY_API ferry_status ferry_session_enqueue(ferry_session *session, ferry_handle fifo,
+                                             const ferry_value *item, int64_t deadline_ns,
+                                             ferry_handle *out_ref, ferry_error *error);
+
+// `items` is a list of items, or any other nest of tensors, whose rows are the items. They go in as
+// there is room, and those that are in stay if the rest fail.
+FERRY_API ferry_status ferry_session_enqueue_many(ferry_session *session, ferry_handle fifo,
+                                                  const ferry_value *items, int64_t deadline_ns,
+                                                  ferry_handle *out_ref, ferry_error *error);
+
+// The result is the item. A dequeue that expires, is cancelled, or is disposed of while it waits
+// takes none. So give the deadline here, and cancel the ref if its get is interrupted.
+FERRY_API ferry_status ferry_session_dequeue(ferry_session *session, ferry_handle fifo,
+                                             int64_t deadline_ns, ferry_handle *out_ref,
+                                             ferry_error *error);
+
+// Fails enqueues that are sent later or have to wait for room. Dequeues get what is left, and then
+// fail.
+FERRY_API ferry_status ferry_session_close_fifo(ferry_session *session, ferry_handle fifo,
+                                                ferry_error *error);
+
+// Serving a computation.
+
+// The computation of one "model" step for the ONNX file at `path`, which the caller owns. It takes
+// the graph's inputs in order or by name, and returns its only output or else a map by name.
+FERRY_API ferry_status ferry_computation_load(const char *path, ferry_value **out_computation,
+                                              ferry_error *error);
+
+// Serves `computation` as `ferry_server_bind` would a handler, and retains `session`, whose refs it
+// may hold. The computation describes a batch. Unless `options` has them, the method's parameters,
+// signature and result specs come from it, without the first axis under FERRY_COLLATE_STACK.
+//
+// A computation of graphs alone, with a session in this process, is compiled before this returns
+// and runs on the method's own threads. Any other runs in the session, after the operations sent
+// before each batch, and batches do not wait for each other. Either stops at its next op when all
+// of a batch's callers have gone or the server stops.
+FERRY_API ferry_status ferry_server_bind_computation(ferry_server *server, const char *name,
+                                                     ferry_session *session,
+                                                     const ferry_value *computation,
+                                                     const ferry_method_options *options,
+                                                     ferry_error *error);
+
+FERRY_END_DECLS
+
+#endif
