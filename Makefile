@@ -6,12 +6,14 @@
 #   make bench     speed and memory, beside other RPC libraries
 #   make lint      clang-format, clang-tidy, ruff and mypy
 #   make sanitize  the C tests under ASan with UBSan, and under TSan
+#   make fuzz      a short run of each fuzz target; FUZZ_SECONDS=600 is a long one, FUZZ=ring picks
 #   make format    rewrites the sources in the house format
 #   make clean     removes what these made
 
 PYTHON ?= python3
 WERROR ?= OFF
 JOBS ?= $(shell nproc)
+CLANG ?= clang
 
 BIN := $(CURDIR)/.venv/bin
 PIP := .venv/bin/python -m pip install --quiet --disable-pip-version-check
@@ -24,7 +26,7 @@ CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-
              -DCMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR) -S . -B
 TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
 
-.PHONY: demo setup test bench lint sanitize format clean cmocka
+.PHONY: demo setup test bench lint sanitize fuzz format clean cmocka
 .NOTPARALLEL:
 
 demo: .venv/has-extra-demo
@@ -61,6 +63,13 @@ sanitize: cmocka .venv/has-tools
 	$(CONFIGURE) build/tsan $(TESTED) -DFERRY_SANITIZE=thread
 	.venv/bin/cmake --build build/tsan
 	$(CTEST) build/tsan
+
+fuzz: .venv/has-tools
+	@PYTHON="$(PYTHON)" CLANG="$(CLANG)" scripts/system-packages cmocka fuzzer
+	$(CONFIGURE) build/fuzz $(TESTED) -DCMAKE_C_COMPILER="$(CLANG)" -DFERRY_FUZZ=ON \
+	    -DFERRY_SANITIZE=address,undefined
+	.venv/bin/cmake --build build/fuzz --target fuzzers
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(CTEST) build/fuzz/tests/fuzz --tests-regex "fuzz_$(FUZZ)"
 
 # Once the tools are there, this works on code that does not compile.
 format:

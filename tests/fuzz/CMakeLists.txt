@@ -1,0 +1,35 @@
+# Without FERRY_FUZZ nothing here is built by default, but clang-tidy learns how each file compiles.
+add_library(ferry_fuzz_support STATIC EXCLUDE_FROM_ALL
+  fuzz.c frames.c world.c mock.c service.c caller.c opening.c ../c/wire.c)
+target_include_directories(ferry_fuzz_support PUBLIC ../c ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(ferry_fuzz_support PUBLIC ferry_test_support OpenSSL::Crypto)
+add_custom_target(fuzzers)
+
+if(FERRY_FUZZ)
+  target_compile_options(ferry PRIVATE -fsanitize=fuzzer-no-link)
+endif()
+
+# Builds fuzz_<name>.c. The short run tries `runs` inputs. Further arguments are the functions that
+# the linker replaces with their __wrap_ namesakes.
+function(ferry_add_fuzzer name runs)
+  add_executable(fuzz_${name} EXCLUDE_FROM_ALL fuzz_${name}.c)
+  target_link_libraries(fuzz_${name} PRIVATE ferry_fuzz_support)
+  list(TRANSFORM ARGN PREPEND LINKER:--wrap=)
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer ${ARGN})
+  if(FERRY_FUZZ)
+    add_dependencies(fuzzers fuzz_${name})
+    add_test(NAME fuzz_${name}
+             COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run $<TARGET_FILE:fuzz_${name}> ${runs})
+  endif()
+endfunction()
+
+set(world clock_gettime ferry_thread_start)
+set(caller ${world} ferry_dialer_start ferry_dialer_cancel)
+
+ferry_add_fuzzer(codec 60000)
+ferry_add_fuzzer(reader 20000)
+ferry_add_fuzzer(session 10000 ${world})
+ferry_add_fuzzer(client 10000 ${caller})
+ferry_add_fuzzer(ring 3000 ${caller})
+ferry_add_fuzzer(greeter 5000 ${world})
+ferry_add_fuzzer(dialer 5000 ${world})

@@ -1,0 +1,82 @@
+// A real server, and a client that sends any frames in any pieces and reads when it likes.
+#include "mock.h"
+#include "service.h"
+
+enum {
+    PEER,
+    SERVICE,
+    CLOCK,
+    RECONNECT,
+    ACTOR_COUNT
+};
+
+static void connect_mock(fuzz_input *input) {
+    ferry_terms client;
+    ferry_link *link = mock_open(input, &client);
+    service_accept(link, &client);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
+    fuzz_input input = {bytes, size_bytes};
+    world_begin();
+    service_open();
+    connect_mock(&input);
+    for (int steps = 0; steps < MAX_STEPS && input.size_bytes > 0; steps++) {
+        uint64_t actor = take_number(&input, 1) % ACTOR_COUNT;
+        if (actor == PEER) {
+            mock_act(&input);
+        } else if (actor == SERVICE) {
+            service_act(&input);
+        } else if (actor == CLOCK) {
+            world_pass(take_duration_ns(&input));
+        } else if (mock_is_gone()) {
+            connect_mock(&input);
+        }
+    }
+    service_close();
+    require(mock_is_gone());
+    world_end();
+    return 0;
+}
+
+static void put_call(stream *seed, uint64_t id, service_method method, uint8_t flags,
+                     ferry_value *value) {
+    PUT(seed, PEER, MOCK_SEND);
+    ferry_frame frame = {.type = FERRY_FRAME_CALL, .flags = flags, .id = id};
+    frame.timeout_ns = id == 2 ? FERRY_SECOND : FERRY_FOREVER;
+    put_message(seed, frame, method_names[method], value);
+}
+
+static void save_small_calls(service_method method, service_action action) {
+    stream seed = {0};
+    PUT(&seed, 0, 255, PEER, MOCK_SET_PIECE, 10 * method, 0);
+    put_call(&seed, 1, method, 0, FERRY_TUPLE(VECTOR(1, 2, 3, 4), INT(5)));
+    put_call(&seed, 2, method, FERRY_FLAG_KEYWORDS,
+             FERRY_TUPLE(FERRY_TUPLE(VECTOR(6, 7, 8, 9)), FERRY_MAP(TEXT("y"), INT(5))));
+    put_call(&seed, 3, method, FERRY_FLAG_KEYWORDS | FERRY_FLAG_NO_REPLY,
+             FERRY_TUPLE(FERRY_TUPLE(VECTOR(1)), FERRY_MAP(TEXT("z"), TEXT("text"))));
+    PUT(&seed, SERVICE, action, PEER, MOCK_SEND);
+    put_bare_frame(&seed, (ferry_frame){.type = FERRY_FRAME_CANCEL, .id = 1});
+    PUT(&seed, CLOCK, 40, SERVICE, SERVICE_ANSWER_PARKED, PEER, MOCK_HANG_UP, RECONNECT);
+    seed_save(&seed);
+}
+
+static void save_unread_replies(void) {
+    stream seed = {0};
+    PUT(&seed, 0, 255, PEER, MOCK_SET_ROOM, 100, 0, 0);
+    for (uint64_t id = 1; id <= 3; id++) {
+        put_call(&seed, id, id == 3 ? METHOD_STACK : METHOD_ECHO, 0,
+                 FERRY_TUPLE(zeros_create(2, 50 * KIB)));
+    }
+    PUT(&seed, SERVICE, SERVICE_ANSWER_BATCHES, PEER, MOCK_SET_ROOM, 0, 0, 255, CLOCK, 10);
+    PUT(&seed, SERVICE, SERVICE_ANSWER_BATCHES);
+    seed_save(&seed);
+}
+
+void fuzz_make_seeds(void) {
+    for (service_method method = 0; method < METHOD_COUNT; method++) {
+        save_small_calls(method, SERVICE_ANSWER_BATCHES);
+    }
+    save_small_calls(METHOD_CONCAT, SERVICE_HOLD_BATCH);
+    save_unread_replies();
+}
