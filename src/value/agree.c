@@ -18,6 +18,14 @@ static uint64_t hash_leaf(const ferry_value *leaf) {
                                 : ferry_hash_word(leaf->kind, (uint64_t)leaf->integer);
 }
 
+// An empty tensor takes no bytes to claim any shape, and more rows of it could overflow.
+static bool fits_any_batch(const ferry_value *tensor, ferry_collate collate) {
+    int64_t shape[FERRY_MAX_RANK] = {INT32_MAX};
+    size_t row_rank = tensor->rank - first_row_axis(collate);
+    memcpy(shape + 1, tensor->shape + first_row_axis(collate), row_rank * sizeof *shape);
+    return ferry_tensor_measure(tensor->dtype, row_rank + 1, shape, &(size_t){0});
+}
+
 static ferry_status add_tensor(ferry_form *form, const ferry_value *tensor, ferry_collate collate,
                                const ferry_path *path, ferry_error *error) {
     if (collate == FERRY_COLLATE_STACK && tensor->rank == FERRY_MAX_RANK) {
@@ -41,6 +49,9 @@ static ferry_status add_tensor(ferry_form *form, const ferry_value *tensor, ferr
                                  tensor->shape[0], form->rows);
         }
         form->rows = (size_t)tensor->shape[0];
+    }
+    if (tensor->size == 0 && !fits_any_batch(tensor, collate)) {
+        return ferry_fail_at(error, path, "is empty, but its other axes are too long for a batch");
     }
     form->hash = ferry_hash_word(form->hash, tensor->dtype + 256);
     for (size_t axis = first_row_axis(collate); axis < tensor->rank; axis++) {

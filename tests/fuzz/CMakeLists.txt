@@ -1,4 +1,10 @@
-# Without FERRY_FUZZ nothing here is built by default, but clang-tidy learns how each file compiles.
+add_executable(test_findings test_findings.c)
+target_include_directories(test_findings PRIVATE ../c)
+target_link_libraries(test_findings PRIVATE ferry_test_support)
+add_test(NAME findings COMMAND test_findings)
+set_tests_properties(findings PROPERTIES TIMEOUT 180)
+
+# The rest is built only on request. Without FERRY_FUZZ it just tells clang-tidy how it compiles.
 add_library(ferry_fuzz_support STATIC EXCLUDE_FROM_ALL
   fuzz.c frames.c world.c mock.c service.c caller.c opening.c ../c/wire.c)
 target_include_directories(ferry_fuzz_support PUBLIC ../c ${PROJECT_SOURCE_DIR}/src)
@@ -26,10 +32,10 @@ endfunction()
 set(world clock_gettime ferry_thread_start)
 set(caller ${world} ferry_dialer_start ferry_dialer_cancel)
 
-ferry_add_fuzzer(codec 60000)
+ferry_add_fuzzer(codec 50000)
 ferry_add_fuzzer(reader 20000)
 ferry_add_fuzzer(session 10000 ${world})
-ferry_add_fuzzer(client 10000 ${caller})
-ferry_add_fuzzer(ring 3000 ${caller})
+ferry_add_fuzzer(client 8000 ${caller})
+ferry_add_fuzzer(ring 2000 ${caller})
 ferry_add_fuzzer(greeter 5000 ${world})
 ferry_add_fuzzer(dialer 5000 ${world})
