@@ -1,9 +1,11 @@
 // Two blobs are decoded. What decodes must survive a round trip, and two values that agree must
-// join into a batch whose rows are those values again.
+// join into a batch whose rows are those values again. The second is also tried as the first's
+// signature.
 #include "fuzz.h"
 
 #include "value/codec.h"
 #include "value/collate.h"
+#include "value/spec.h"
 
 // Decodes from a buffer, where large leaves become views.
 static ferry_value *decode_as_views(const stream *blob) {
@@ -120,6 +122,22 @@ static void check_batch(const ferry_value *const values[2], ferry_collate collat
     ferry_value_release(batch);
 }
 
+// What fits a signature still does once its numbers are tensors, and has none left to convert.
+static void check_signature(const ferry_value *value, const ferry_value *specs) {
+    ferry_value *converted = NULL;
+    ferry_value *again = NULL;
+    ferry_error error;
+    if (ferry_specs_validate(specs, "signature", &error) != FERRY_OK ||
+        ferry_value_conform(value, specs, "args", &converted, &error) != FERRY_OK) {
+        require(error.code == FERRY_INVALID_ARGUMENT && !converted);
+        require_plain_text(error.message);
+    } else if (converted) {
+        require_ok(ferry_value_conform(converted, specs, "args", &again, NULL));
+        require(!again);
+    }
+    ferry_value_release(converted);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     fuzz_input input = {bytes, size_bytes};
     ferry_value *first = take_value(&input);
@@ -133,6 +151,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
         } else {
             require_plain_text(error.message);
         }
+    }
+    if (first) {
+        check_signature(first, second);
     }
     ferry_value_release(args[0]);
     ferry_value_release(args[1]);
@@ -158,5 +179,12 @@ void fuzz_make_seeds(void) {
               FERRY_MAP(INT(3), INT(4), TEXT("bc"), VECTOR(5, 6), TEXT("a"), VECTOR(7, 8)));
     save_pair(zeros_create(2, 4 * KIB), zeros_create(20, 4 * KIB));
     save_pair(ferry_bytes_create((char[5 *KIB]){0}, 5 * KIB), zeros_create(3, 0));
+    for (ferry_dtype dtype = 0; dtype < FERRY_DTYPE_COUNT; dtype++) {
+        ferry_value *scalar = ferry_spec_create(dtype, 0, NULL);
+        save_pair(FERRY_MAP(INT(1), ferry_float_create(2), INT(3), INT(4), TEXT("rows"), VECTOR(5)),
+                  FERRY_MAP(TEXT("rows"),
+                            ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH)), INT(1),
+                            scalar, INT(3), ferry_value_retain(scalar)));
+    }
     save_pair(nested_lists_create(FERRY_MAX_ENCODED_DEPTH), ferry_none_create());
 }

@@ -24,7 +24,7 @@ enum {
 };
 
 static char folder[] = "/tmp/ferry-fuzz-XXXXXX";
-static ferry_address address = {.is_unix = true};
+static ferry_address address = {.scheme = FERRY_SCHEME_UNIX};
 static uint8_t rendezvous[FERRY_SECRET_BYTES];
 static int listener_fd = -1;
 static int rendezvous_fd;

@@ -13,6 +13,7 @@ static ferry_server *server;
 static ferry_queue *queue;
 static ferry_wait_list *parked;
 static ferry_batch *held;
+static bool is_paused;
 
 static void echo(void *context, ferry_call *call) {
     ferry_call_reply(call, ferry_call_args(call));
@@ -32,12 +33,16 @@ static void bind_inline(service_method method, ferry_inline_fn run) {
     require_ok(ferry_server_bind_inline(server, method_names[method], run, NULL, NULL, NULL));
 }
 
-static void bind_queue(service_method method, ferry_collate collate) {
+// Takes over `signature`, which may be NULL.
+static void bind_queue(service_method method, ferry_collate collate, ferry_value *signature) {
     ferry_method_options options = {.collate = collate,
                                     .max_pending = 8,
                                     .parameters = (const char *[]){"x", "y", "", NULL},
-                                    .keeps_keywords = true};
+                                    .keeps_keywords = !signature,
+                                    .signature = signature,
+                                    .returns = signature};
     require_ok(ferry_server_bind_queue(server, method_names[method], queue, &options, NULL));
+    ferry_value_release(signature);
 }
 
 void service_open(void) {
@@ -49,10 +54,14 @@ void service_open(void) {
     bind_inline(METHOD_ECHO, echo);
     bind_inline(METHOD_PARK, park);
     bind_inline(METHOD_FAIL, refuse);
-    bind_queue(METHOD_STACK, FERRY_COLLATE_STACK);
-    bind_queue(METHOD_CONCAT, FERRY_COLLATE_CONCAT);
-    bind_queue(METHOD_LIST, FERRY_COLLATE_LIST);
-    bind_queue(METHOD_NONE, FERRY_COLLATE_NONE);
+    bind_queue(METHOD_STACK, FERRY_COLLATE_STACK, NULL);
+    bind_queue(METHOD_CONCAT, FERRY_COLLATE_CONCAT, NULL);
+    bind_queue(METHOD_LIST, FERRY_COLLATE_LIST, NULL);
+    bind_queue(METHOD_NONE, FERRY_COLLATE_NONE, NULL);
+    bind_queue(METHOD_TYPED, FERRY_COLLATE_STACK,
+               FERRY_TUPLE(ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH)),
+                           ferry_spec_create(FERRY_DTYPE_FLOAT16, 0, NULL)));
+    is_paused = false;
     server->state = FERRY_SERVER_RUNNING;
 }
 
@@ -102,6 +111,12 @@ void service_act(fuzz_input *input) {
         break;
     case SERVICE_FAIL_BATCH:
         ferry_batch_destroy(next_batch());
+        break;
+    case SERVICE_PAUSE_OR_RESUME:
+        if (is_paused) {
+            ferry_queue_resume(queue);
+        }
+        is_paused = !is_paused && ferry_queue_pause(queue, 0, NULL) == FERRY_OK;
         break;
     default:
         require_ok(ferry_queue_set_batch_size(queue, ferry_queue_batch_size(queue) % 4 + 1, NULL));

@@ -14,8 +14,9 @@
     X(CONCAT, "concat")                                                                            \
     X(LIST, "list")                                                                                \
     X(NONE, "none")                                                                                \
+    X(TYPED, "typed")                                                                              \
     X(FAIL, "fail")                                                                                \
-    X(STATS, FERRY_METHOD_STATS)                                                                   \
+    X(STATS, FERRY_METHOD_HISTOGRAMS)                                                              \
     X(METHODS, FERRY_METHOD_METHODS)
 
 typedef enum service_method {
@@ -32,6 +33,7 @@ typedef enum service_action {
     SERVICE_ANSWER_PARKED,
     SERVICE_HOLD_BATCH, // Answers the one that it held before.
     SERVICE_FAIL_BATCH,
+    SERVICE_PAUSE_OR_RESUME,
     SERVICE_RESIZE_BATCHES,
     SERVICE_ACTION_COUNT
 } service_action;
