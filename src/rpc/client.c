@@ -67,6 +67,15 @@ static void on_message(void *context, const ferry_message *message) {
     ferry_value_release(message->value);
 }
 
+// Fails whoever waits for a connection with `dial_error`, instead of trying again.
+static void stop_dialing(ferry_client *client) {
+    client->refusal_count++;
+    ferry_error refusal;
+    ferry_client_fail_unsent(client, client->dial_error.code, &refusal);
+    fail_all(&client->backlog, refusal, false);
+    ferry_condition_broadcast(&client->changed);
+}
+
 static void note_failed_dial(ferry_client *client, const ferry_error *cause) {
     bool is_first = client->redial_delay_ns == 0;
     client->redial_delay_ns = is_first
@@ -81,10 +90,7 @@ static void note_failed_dial(ferry_client *client, const ferry_error *cause) {
         }
         return;
     }
-    client->refusal_count++;
-    ferry_error refusal;
-    ferry_client_fail_unsent(client, cause->code, &refusal);
-    fail_all(&client->backlog, refusal, false);
+    stop_dialing(client);
 }
 
 static void on_dialed(void *context, ferry_link *link, const ferry_terms *server,
@@ -128,6 +134,10 @@ static void tend(ferry_task *task) {
     } else if (is_wanted && !client->dialer && !client->is_closed) {
         client->dialer = ferry_dialer_start(&client->address, &client->party, client->next_dial_ns,
                                             on_dialed, client);
+        if (!client->dialer) {
+            ferry_fail_memory(&client->dial_error, "a connection");
+            stop_dialing(client);
+        }
     }
     ferry_client_release(client);
 }
