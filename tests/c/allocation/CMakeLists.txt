@@ -1,0 +1,26 @@
+# The linker can replace functions only in what it links, so this needs the static library.
+if(BUILD_SHARED_LIBS)
+  return()
+endif()
+
+set(wrapped malloc calloc realloc strdup strndup free mmap munmap pthread_create socket eventfd
+            memfd_create ferry_loop_is_running)
+list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
+
+add_library(ferry_famine OBJECT famine.c sweep.c)
+target_include_directories(ferry_famine PUBLIC ..)
+target_link_libraries(ferry_famine PUBLIC ferry_test_support)
+target_link_options(ferry_famine PUBLIC -fno-lto ${wrapped})
+
+foreach(name allocation allocation_methods)
+  add_executable(test_${name} test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE ferry_famine)
+  foreach(link shm unix tcp4)
+    add_test(NAME ${name}.${link} COMMAND test_${name} ${link})
+  endforeach()
+endforeach()
+
+get_property(tests DIRECTORY PROPERTY TESTS)
+set_tests_properties(${tests} PROPERTIES
+  TIMEOUT 180
+  ENVIRONMENT "TSAN_OPTIONS=halt_on_error=1;UBSAN_OPTIONS=print_stacktrace=1")

@@ -1,0 +1,253 @@
+// Every allocation fails once, in turn, in batches, in services, and in calls that end badly.
+#include "sweep.h"
+
+// `future` may be NULL.
+static void expect_failure(ferry_future *future, ferry_status code) {
+    if (future) {
+        went_as(finish(future, NULL), code);
+    }
+}
+
+// Batches.
+
+static ferry_collate collate;
+
+static void bind_batched(void) {
+    ferry_method_options options = {
+        .collate = collate, .parameters = (const char *[]){"x", "y", NULL}, .keeps_keywords = true};
+    assert_ok(ferry_queue_set_batch_size(rig.queue, 3, &last_error));
+    assert_ok(ferry_server_bind_queue(rig.server, "batched", rig.queue, &options, &last_error));
+    start_and_connect();
+}
+
+// Answers each call with its first argument, until `future` has ended.
+static void serve_until_done(ferry_future *future) {
+    while (future && !ferry_future_is_done(future)) {
+        ferry_batch *batch;
+        ferry_status status = ferry_queue_get(
+            rig.queue, 0, ferry_deadline_after(FERRY_MILLISECOND / 10), &batch, &last_error);
+        if (status != FERRY_DEADLINE_EXCEEDED && went_well(status)) {
+            const ferry_value *first = ferry_value_item(ferry_batch_args(batch), 0);
+            went_well(ferry_batch_reply(batch, first, &last_error));
+            ferry_batch_destroy(batch);
+        }
+    }
+}
+
+// The two have their keys in different orders. Under FERRY_COLLATE_CONCAT the second is split.
+static ferry_value *rows_create(int32_t number) {
+    return number == 0 ? FERRY_MAP(TEXT("a"), VECTOR(1, 2), TEXT("b"), VECTOR(3, 4))
+           : collate == FERRY_COLLATE_CONCAT
+               ? FERRY_MAP(TEXT("b"), VECTOR(5, 6, 7, 8), TEXT("a"), VECTOR(9, 10, 11, 12))
+               : FERRY_MAP(TEXT("b"), VECTOR(5, 6), TEXT("a"), VECTOR(7, 8));
+}
+
+// A batch has its maps in the order of its first call.
+static void expect_rows(ferry_future *future, ferry_value *expected) {
+    ferry_value *result = NULL;
+    if (future && went_well(finish(future, &result))) {
+        assert_true(ferry_value_equal(ferry_map_find(result, "a"), ferry_map_find(expected, "a")));
+        assert_true(ferry_value_equal(ferry_map_find(result, "b"), ferry_map_find(expected, "b")));
+    }
+    ferry_value_release(result);
+    ferry_value_release(expected);
+}
+
+static void call_batched(void) {
+    ferry_future *futures[2];
+    for (int32_t index = 0; index < 2; index++) {
+        futures[index] = try_submit((ferry_request){
+            .method = "batched",
+            .args = SPARED(FERRY_TUPLE(rows_create(index))),
+            .kwargs = SPARED(FERRY_MAP(TEXT("y"), INT(1), TEXT("z"), TEXT("kept")))});
+    }
+    echo("ping", SPARED(ferry_tuple_create(0, NULL)));
+    for (int32_t index = 0; index < 2; index++) {
+        serve_until_done(futures[index]);
+        expect_rows(futures[index], SPARED(rows_create(index)));
+    }
+}
+
+static void test_batches_with_keywords_in_every_collate_mode(void **state) {
+    for (collate = 0; collate <= FERRY_COLLATE_NONE; collate++) {
+        sweep((scenario){bind_batched, call_batched, NULL});
+    }
+}
+
+// The number becomes a tensor, and the keys are not in the signature's order.
+static void bind_typed(void) {
+    ferry_value *signature =
+        FERRY_TUPLE(FERRY_MAP(TEXT("a"), ferry_spec_create(FERRY_DTYPE_INT32, 0, NULL), TEXT("b"),
+                              ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH))));
+    ferry_method_options options = {.batch_size = 2, .signature = signature, .returns = signature};
+    assert_ok(ferry_server_bind(rig.server, "typed", echo_handler, NULL, &options, &last_error));
+    ferry_value_release(signature);
+    start_and_connect();
+}
+
+static void call_typed(void) {
+    assert_ok(ferry_server_pause(rig.server, "typed", patiently(), &last_error));
+    ferry_value *args = SPARED(FERRY_TUPLE(FERRY_MAP(TEXT("b"), VECTOR(1), TEXT("a"), INT(2))));
+    ferry_future *fitting = try_submit((ferry_request){.method = "typed", .args = args});
+    expect_failure(try_submit((ferry_request){.method = "typed"}), FERRY_INVALID_ARGUMENT);
+    ferry_server_resume(rig.server, "typed");
+    ferry_value *scalar = SPARED(ferry_tensor_create(FERRY_DTYPE_INT32, 0, NULL, &(int32_t){2}));
+    expect_result(fitting, SPARED(FERRY_TUPLE(FERRY_MAP(TEXT("b"), VECTOR(1), TEXT("a"), scalar))));
+}
+
+static void test_signature_on_a_paused_method(void **state) {
+    sweep((scenario){bind_typed, call_typed, NULL});
+}
+
+// Services.
+
+static ferry_wait_list *parked;
+
+static void refuse(void *context, ferry_call *call) {
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_ABORTED, "as asked");
+    ferry_call_fail(call, &cause, ferry_call_args(call));
+}
+
+static void forget(void *state) {
+}
+
+static void park(void *context, ferry_call *call) {
+    ferry_error cause;
+    ferry_peer *peer = ferry_call_peer(call);
+    if (ferry_peer_state(peer, &parked) ||
+        ferry_peer_set_state(peer, &parked, &parked, forget, &cause) == FERRY_OK) {
+        ferry_wait_list_park(parked, call);
+    } else {
+        ferry_call_fail(call, &cause, NULL);
+    }
+}
+
+static bool answer(void *context, ferry_call *call) {
+    ferry_call_reply(call, ferry_call_args(call));
+    return true;
+}
+
+static void answer_all(void *context) {
+    ferry_lock();
+    if (parked) {
+        ferry_wait_list_visit(parked, answer, NULL);
+    }
+    ferry_unlock();
+}
+
+static void wake(void *context, ferry_call *call) {
+    if (ferry_work_submit(answer_all, NULL, NULL) != FERRY_OK) {
+        answer_all(NULL);
+    }
+    answer(NULL, call);
+}
+
+static void bind_service(void) {
+    ferry_lock();
+    ferry_status status = ferry_wait_list_create(&parked, &last_error);
+    ferry_unlock();
+    assert_ok(status);
+    assert_ok(ferry_server_bind_inline(rig.server, "refuse", refuse, NULL, NULL, &last_error));
+    assert_ok(ferry_server_bind_inline(rig.server, "park", park, NULL, NULL, &last_error));
+    assert_ok(ferry_server_bind_inline(rig.server, "wake", wake, NULL, NULL, &last_error));
+    start_and_connect();
+}
+
+static void end_service(void) {
+    // Whatever was sent has arrived once this is answered, or was lost with its connection.
+    try_echo(rig.client, "ping", FERRY_TUPLE(INT(0)), NULL);
+    rig_await_pending("park", 0);
+    ferry_lock();
+    ferry_wait_list_destroy(parked);
+    parked = NULL;
+    ferry_unlock();
+}
+
+static void call_refused(void) {
+    ferry_value *args = SPARED(FERRY_TUPLE(TEXT("details"), VECTOR(1)));
+    ferry_request request = {.method = "refuse", .args = args, .deadline_ns = patiently()};
+    ferry_value *details;
+    // The error matters more than its details, which may be left out.
+    if (went_as(ferry_client_call(rig.client, &request, NULL, &details, &last_error),
+                FERRY_ABORTED)) {
+        assert_true(details ? ferry_value_equal(details, args) : famine_has_struck());
+    }
+    ferry_value_release(details);
+    ferry_value_release(args);
+    expect_failure(try_submit((ferry_request){.method = "missing"}), FERRY_NOT_FOUND);
+}
+
+static void test_errors_with_details(void **state) {
+    sweep((scenario){bind_service, call_refused, end_service});
+}
+
+static void cancel_and_expire(void) {
+    ferry_future *future = try_submit((ferry_request){.method = "park"});
+    if (future) {
+        ferry_future_cancel(future);
+    }
+    expect_failure(future, FERRY_CANCELLED);
+    int64_t soon_ns = ferry_deadline_after(5 * FERRY_MILLISECOND);
+    future = try_submit((ferry_request){.method = "park", .deadline_ns = soon_ns});
+    expect_failure(future, FERRY_DEADLINE_EXCEEDED);
+}
+
+static void test_cancel_and_deadline(void **state) {
+    sweep((scenario){bind_service, cancel_and_expire, end_service});
+}
+
+static void park_and_wake(void) {
+    ferry_value *args = SPARED(FERRY_TUPLE(INT(1)));
+    ferry_future *future =
+        try_submit((ferry_request){.method = "park", .args = ferry_value_retain(args)});
+    expect_result(try_submit((ferry_request){.method = "echo", .no_reply = true}),
+                  ferry_none_create());
+    // Only one allocation fails, so one of the two gets through.
+    echo("wake", ferry_value_retain(args));
+    echo("wake", ferry_value_retain(args));
+    expect_result(future, args);
+}
+
+static void test_parked_calls_and_calls_without_a_reply(void **state) {
+    sweep((scenario){bind_service, park_and_wake, end_service});
+}
+
+// Reports.
+
+static const char *report_name;
+
+static void ask_for_report(void) {
+    ferry_request request = {.method = report_name, .deadline_ns = patiently()};
+    ferry_value *report = NULL;
+    if (went_well(ferry_client_call(rig.client, &request, &report, NULL, &last_error))) {
+        assert_non_null(ferry_map_find(ferry_map_find(report, "methods") ?: report, "ping"));
+    }
+    ferry_value_release(report);
+}
+
+static void test_reports(void **state) {
+    static const char *const names[] = {FERRY_METHOD_HISTOGRAMS, FERRY_METHOD_METHODS};
+    for (size_t index = 0; index < LENGTH(names); index++) {
+        report_name = names[index];
+        sweep((scenario){start_and_connect, ask_for_report, NULL});
+    }
+}
+
+static void test_many_different_allocations_have_failed(void **state) {
+    assert_in_range(famine_site_count(), 15, SIZE_MAX);
+}
+
+int main(int argc, char **argv) {
+    rig_init(argc, argv);
+    const struct CMUnitTest tests[] = {
+        sweep_test(test_batches_with_keywords_in_every_collate_mode),
+        sweep_test(test_signature_on_a_paused_method),
+        sweep_test(test_errors_with_details),
+        sweep_test(test_cancel_and_deadline),
+        sweep_test(test_parked_calls_and_calls_without_a_reply),
+        sweep_test(test_reports),
+        sweep_test(test_many_different_allocations_have_failed),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
