@@ -26,13 +26,13 @@ CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-
              -DCMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR) -S . -B
 TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
 
-.PHONY: demo setup test bench lint sanitize fuzz format clean cmocka
+.PHONY: demo setup test bench lint sanitize fuzz format clean test-packages
 .NOTPARALLEL:
 
 demo: .venv/has-extra-demo
 	.venv/bin/python examples/cartpole.py
 
-setup: cmocka .venv/has-extra-test
+setup: test-packages .venv/has-extra-test
 	$(CONFIGURE) build/c $(TESTED)
 	.venv/bin/cmake --build build/c
 
@@ -46,7 +46,7 @@ bench: .venv/has-extra-bench
 	.venv/bin/python -m bench
 
 # The build in build/lint has every C file in it, and so tells clang-tidy how each is compiled.
-lint: cmocka .venv/has-extra-lint
+lint: test-packages .venv/has-extra-lint
 	@.venv/bin/clang-format --dry-run --Werror $(C_FILES)
 	$(CONFIGURE) build/lint -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON -DFERRY_BENCH=ON \
 	    -DFERRY_PYTHON=ON -DCMAKE_BUILD_TYPE=Debug -DPython_EXECUTABLE="$(BIN)/python"
@@ -56,7 +56,7 @@ lint: cmocka .venv/has-extra-lint
 	.venv/bin/ruff format --check
 	.venv/bin/mypy python/tensorferry
 
-sanitize: cmocka .venv/has-tools
+sanitize: test-packages .venv/has-tools
 	$(CONFIGURE) build/asan $(TESTED) -DFERRY_SANITIZE=address,undefined
 	.venv/bin/cmake --build build/asan
 	$(CTEST) build/asan
@@ -65,7 +65,7 @@ sanitize: cmocka .venv/has-tools
 	$(CTEST) build/tsan
 
 fuzz: .venv/has-tools
-	@PYTHON="$(PYTHON)" CLANG="$(CLANG)" scripts/system-packages cmocka fuzzer
+	@PYTHON="$(PYTHON)" CLANG="$(CLANG)" scripts/system-packages tests fuzzer
 	$(CONFIGURE) build/fuzz $(TESTED) -DCMAKE_C_COMPILER="$(CLANG)" -DFERRY_FUZZ=ON \
 	    -DFERRY_SANITIZE=address,undefined
 	.venv/bin/cmake --build build/fuzz --target fuzzers
@@ -80,8 +80,8 @@ format:
 clean:
 	rm -rf .venv build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
-cmocka:
-	@PYTHON="$(PYTHON)" scripts/system-packages cmocka
+test-packages:
+	@PYTHON="$(PYTHON)" scripts/system-packages tests
 
 .venv/has-tools:
 	@PYTHON="$(PYTHON)" scripts/system-packages

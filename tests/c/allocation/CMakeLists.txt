@@ -8,17 +8,22 @@ set(wrapped malloc calloc realloc strdup strndup free mmap munmap pthread_create
 list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
 
 add_library(ferry_famine OBJECT famine.c sweep.c)
-target_include_directories(ferry_famine PUBLIC ..)
+target_include_directories(ferry_famine PUBLIC .. PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ferry_famine PUBLIC ferry_test_support)
 target_link_options(ferry_famine PUBLIC -fno-lto ${wrapped})
 
-foreach(name allocation allocation_methods)
+# Builds test_<name>.c, and runs it on each link that follows.
+function(ferry_add_sweep name)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE ferry_famine)
-  foreach(link shm unix tcp4)
+  foreach(link ${ARGN})
     add_test(NAME ${name}.${link} COMMAND test_${name} ${link})
   endforeach()
-endforeach()
+endfunction()
+
+ferry_add_sweep(allocation shm unix tcp4 tls)
+ferry_add_sweep(allocation_methods shm unix tcp4 tls)
+ferry_add_sweep(allocation_reports shm)
 
 get_property(tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${tests} PROPERTIES

@@ -1,5 +1,7 @@
 #include "sweep.h"
 
+#include "net/tls.h"
+
 #include <inttypes.h>
 #include <unistd.h>
 
@@ -39,12 +41,33 @@ static void check_recovery(void) {
     ferry_value_release(stats);
 }
 
+static void leave_alone(ferry_link *link) {
+}
+
+// TLS links share two spare buffers, which would hide both their allocation and a leak. A link that
+// is destroyed with unread input takes one with it.
+static void free_tls_spares(void) {
+    static const ferry_link_ops ops = {.close = leave_alone, .destroy = leave_alone};
+    static ferry_tls *tls;
+    if (!tls) {
+        assert_ok(ferry_tls_create(&rig_server_tls, true, &tls, &last_error));
+    }
+    ferry_lock();
+    for (int count = 0; count < 2; count++) {
+        ferry_link *link = &(ferry_link){.ops = &ops};
+        ferry_tls_link_accept(tls, "", 1, &link, NULL);
+        ferry_link_discard(link);
+    }
+    ferry_unlock();
+}
+
 // Returns whether an allocation failed.
 static bool run_once(scenario steps, int64_t failing) {
     rig_setup(NULL);
     has_rig = true;
     has_seen_error = false;
     steps.prepare();
+    free_tls_spares();
     famine_begin(failing);
     steps.run();
     bool has_failed = famine_end();
@@ -55,6 +78,7 @@ static bool run_once(scenario steps, int64_t failing) {
     check_recovery();
     has_rig = false;
     assert_int_equal(rig_teardown(NULL), 0);
+    free_tls_spares();
     return has_failed;
 }
 
@@ -70,15 +94,16 @@ static void await_holdings(holdings expected) {
     assert_int_equal(now.descriptors, expected.descriptors);
 }
 
-// What the process keeps for good once it has made a call: the loop, and a spare piece of output.
+// What stays for good after a call: the loop's table, a spare piece of output, and `tls` above.
 static holdings lasting_holdings(void) {
     static holdings lasting;
     if (lasting.descriptors == 0) {
         rig_setup_started(NULL);
         assert_next_call_works();
         assert_int_equal(rig_teardown(NULL), 0);
+        free_tls_spares();
         lasting = famine_holdings();
-        assert_int_equal(lasting.blocks, 2);
+        assert_int_equal(lasting.blocks, 3);
         assert_int_equal(lasting.mappings, 0);
     }
     return lasting;

@@ -37,8 +37,11 @@ static void create_and_bind(void) {
     ferry_server *server = NULL;
     ferry_client *client = NULL;
     ferry_wait_list *list = NULL;
-    ferry_server_options server_options = {.token = "a token"};
-    ferry_client_options client_options = {.token = "a token"};
+    ferry_server_options server_options =
+        rig_server_options(&(ferry_server_options){.token = "a token"});
+    ferry_tls_options tls = rig_client_tls;
+    tls.server_name = "localhost";
+    ferry_client_options client_options = {.token = "a token", .tls = &tls};
     ferry_value *signature = SPARED(FERRY_TUPLE(ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(2))));
     ferry_method_options options = {.parameters = (const char *[]){"x", "y", NULL},
                                     .doc = "Doc.",

@@ -213,27 +213,6 @@ static void test_parked_calls_and_calls_without_a_reply(void **state) {
     sweep((scenario){bind_service, park_and_wake, end_service});
 }
 
-// Reports.
-
-static const char *report_name;
-
-static void ask_for_report(void) {
-    ferry_request request = {.method = report_name, .deadline_ns = patiently()};
-    ferry_value *report = NULL;
-    if (went_well(ferry_client_call(rig.client, &request, &report, NULL, &last_error))) {
-        assert_non_null(ferry_map_find(ferry_map_find(report, "methods") ?: report, "ping"));
-    }
-    ferry_value_release(report);
-}
-
-static void test_reports(void **state) {
-    static const char *const names[] = {FERRY_METHOD_HISTOGRAMS, FERRY_METHOD_METHODS};
-    for (size_t index = 0; index < LENGTH(names); index++) {
-        report_name = names[index];
-        sweep((scenario){start_and_connect, ask_for_report, NULL});
-    }
-}
-
 static void test_many_different_allocations_have_failed(void **state) {
     assert_in_range(famine_site_count(), 15, SIZE_MAX);
 }
@@ -246,7 +225,6 @@ int main(int argc, char **argv) {
         sweep_test(test_errors_with_details),
         sweep_test(test_cancel_and_deadline),
         sweep_test(test_parked_calls_and_calls_without_a_reply),
-        sweep_test(test_reports),
         sweep_test(test_many_different_allocations_have_failed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
