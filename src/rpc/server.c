@@ -168,18 +168,18 @@ static void stop_listening(ferry_server *server) {
     server->greeter = NULL;
 }
 
-static ferry_connection *connection_at(const ferry_node *session_node) {
-    return FERRY_OWNER(session_node, ferry_session, node)->connection;
+static ferry_connection *connection_at(const ferry_node *guest_node) {
+    return FERRY_OWNER(guest_node, ferry_guest, node)->connection;
 }
 
 static void close_down(ferry_server *server) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "the server has stopped");
     stop_listening(server);
-    while (server->sessions.first) {
-        ferry_connection_close(connection_at(server->sessions.first), &cause);
+    while (server->guests.first) {
+        ferry_connection_close(connection_at(server->guests.first), &cause);
     }
-    ferry_sessions_cancel_calls(server, NULL);
+    ferry_guests_cancel_calls(server, NULL);
     FERRY_LIST_EACH (node, &server->methods.list) {
         if (ferry_method_at(node)->handler) {
             ferry_queue_close(ferry_method_at(node)->queue);
@@ -248,8 +248,8 @@ static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints
                                        &server->listener, error);
     }
     if (status == FERRY_OK) {
-        status = ferry_greeter_create(&server->party, ferry_session_open, server, &server->greeter,
-                                      error);
+        status =
+            ferry_greeter_create(&server->party, ferry_guest_open, server, &server->greeter, error);
     }
     for (ferry_node *node = server->methods.list.first; node && status == FERRY_OK;
          node = node->next) {
@@ -299,7 +299,7 @@ static bool say_goodbye(ferry_server *server) {
     uint8_t flags = server->calls.first ? 0 : FERRY_FLAG_ALL_ANSWERED;
     bool has_backlog = false;
     ferry_lock_run_deferred();
-    FERRY_LIST_EACH (node, &server->sessions) {
+    FERRY_LIST_EACH (node, &server->guests) {
         has_backlog |= connection_at(node)->outbox.size_bytes > 0;
         ferry_connection_finish(connection_at(node), "the server has stopped", flags);
     }
@@ -309,7 +309,7 @@ static bool say_goodbye(ferry_server *server) {
 static void end_grace(ferry_server *server) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "the server stopped before the call finished");
-    ferry_sessions_cancel_calls(server, &cause);
+    ferry_guests_cancel_calls(server, &cause);
 }
 
 static void drain(ferry_server *server, int64_t deadline_ns) {
@@ -326,7 +326,7 @@ static void drain(ferry_server *server, int64_t deadline_ns) {
     end_grace(server);
     bool has_backlog = say_goodbye(server);
     int64_t linger_end_ns = ferry_deadline_after(LINGER_NS);
-    wait_until_empty(server, &server->sessions,
+    wait_until_empty(server, &server->guests,
                      has_backlog && goes_on ? FERRY_MAX(deadline_ns, linger_end_ns)
                                             : linger_end_ns);
 }
@@ -426,7 +426,7 @@ static ferry_value *report(ferry_server *server, bool with_buckets) {
     if (server->state == FERRY_SERVER_RUNNING) {
         ferry_loop_catch_up();
     }
-    ferry_value *stats = ferry_report_stats(&server->methods, server->sessions.count, with_buckets);
+    ferry_value *stats = ferry_report_stats(&server->methods, server->guests.count, with_buckets);
     ferry_unlock();
     return stats;
 }

@@ -1,4 +1,4 @@
-// The inside of a server, and its sessions: the native door.
+// The inside of a server, and its guests: the native door.
 #ifndef FERRY_RPC_SERVER_H
 #define FERRY_RPC_SERVER_H
 
@@ -17,9 +17,9 @@ typedef enum ferry_server_state {
 } ferry_server_state;
 
 struct ferry_server {
-    size_t references; // The owner's, and one for each session.
+    size_t references; // The owner's, and one for each guest.
     ferry_server_state state;
-    ferry_condition changed; // The state, or while stopping the last call or session going.
+    ferry_condition changed; // The state, or while stopping the last call or guest going.
     ferry_party party;
     bool may_be_exposed; // Without a token.
     ferry_address address;
@@ -31,7 +31,7 @@ struct ferry_server {
     ferry_fork_hook fork_hook;
     bool is_inherited;
 
-    ferry_list sessions;
+    ferry_list guests;
     ferry_list calls; // Until their answers are sent.
     ferry_budget budget;
     ferry_methods methods;
@@ -39,8 +39,8 @@ struct ferry_server {
 
 void ferry_server_release(ferry_server *server);
 
-// One client's connection. It lives until that has closed and its calls are gone.
-typedef struct ferry_session {
+// A guest is one client's connection. It lives until that has closed and its calls are gone.
+typedef struct ferry_guest {
     ferry_node node;
     size_t references;
     ferry_server *server;
@@ -49,12 +49,12 @@ typedef struct ferry_session {
     ferry_account account;
     ferry_list calls; // That the client waits for.
     ferry_table calls_by_id;
-} ferry_session;
+} ferry_guest;
 
 // A `ferry_greeted_fn`, with the server as its context.
-void ferry_session_open(void *context, ferry_link *link, const ferry_terms *client);
+void ferry_guest_open(void *context, ferry_link *link, const ferry_terms *client);
 
 // Cancels every call of the server that is not being answered this moment.
-void ferry_sessions_cancel_calls(ferry_server *server, const ferry_error *cause);
+void ferry_guests_cancel_calls(ferry_server *server, const ferry_error *cause);
 
 #endif

@@ -67,7 +67,7 @@ void service_open(void) {
 
 void service_accept(ferry_link *link, const ferry_terms *client) {
     ferry_lock();
-    ferry_session_open(server, link, client);
+    ferry_guest_open(server, link, client);
     ferry_unlock();
 }
 

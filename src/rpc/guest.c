@@ -4,10 +4,10 @@
 
 typedef struct remote_call {
     ferry_call call;
-    ferry_session *session;
+    ferry_guest *guest;
     ferry_node in_server;
-    ferry_node in_session; // Unlinked if nobody waits for an answer.
-    ferry_slot slot;       // Its key is the call's id.
+    ferry_node in_guest; // Unlinked if nobody waits for an answer.
+    ferry_slot slot;     // Its key is the call's id.
     uint64_t size_bytes;
     bool holds_credit;
 } remote_call;
@@ -16,11 +16,11 @@ static remote_call *remote_of(ferry_call *call) {
     return FERRY_OWNER(call, remote_call, call);
 }
 
-static void release_session(ferry_session *session) {
-    if (--session->references == 0) {
-        ferry_table_clear(&session->calls_by_id);
-        ferry_server_release(session->server);
-        free(session);
+static void release_guest(ferry_guest *guest) {
+    if (--guest->references == 0) {
+        ferry_table_clear(&guest->calls_by_id);
+        ferry_server_release(guest->server);
+        free(guest);
     }
 }
 
@@ -28,23 +28,23 @@ static void release_credit(ferry_call *call) {
     remote_call *self = remote_of(call);
     if (self->holds_credit) {
         self->holds_credit = false;
-        ferry_account_refund(&self->session->account, self->size_bytes);
+        ferry_account_refund(&self->guest->account, self->size_bytes);
     }
-    ferry_account_review(&self->session->account);
+    ferry_account_review(&self->guest->account);
 }
 
 // Returns whether somebody waited.
 static bool forget(remote_call *self) {
-    bool is_awaited = self->in_session.list;
+    bool is_awaited = self->in_guest.list;
     if (is_awaited) {
-        ferry_node_unlink(&self->in_session);
-        ferry_table_remove(&self->session->calls_by_id, &self->slot);
+        ferry_node_unlink(&self->in_guest);
+        ferry_table_remove(&self->guest->calls_by_id, &self->slot);
     }
     return is_awaited;
 }
 
 static void end_call(remote_call *self) {
-    ferry_server *server = self->session->server;
+    ferry_server *server = self->guest->server;
     forget(self);
     ferry_node_unlink(&self->in_server);
     release_credit(&self->call);
@@ -70,12 +70,12 @@ static ferry_status send_reply(ferry_connection *connection, uint64_t id, uint8_
 
 static ferry_status reply(ferry_call *call, const ferry_value *result, ferry_error *error) {
     remote_call *self = remote_of(call);
-    ferry_session *session = self->session;
+    ferry_guest *guest = self->guest;
     ferry_status status = FERRY_OK;
-    if (self->in_session.list) {
-        status = ferry_account_check_reply(&session->account, error);
+    if (self->in_guest.list) {
+        status = ferry_account_check_reply(&guest->account, error);
         if (status == FERRY_OK) {
-            status = send_reply(session->connection, self->slot.key, 0, result, error);
+            status = send_reply(guest->connection, self->slot.key, 0, result, error);
         }
     }
     if (status == FERRY_OK) {
@@ -99,20 +99,19 @@ static ferry_status send_error(ferry_connection *connection, uint64_t id, const 
 
 static void fail(ferry_call *call, const ferry_error *cause, const ferry_value *details) {
     remote_call *self = remote_of(call);
-    ferry_session *session = self->session;
+    ferry_guest *guest = self->guest;
     ferry_error error;
     // A caller that cannot be told of its error would wait for ever, so then its connection goes.
     if (forget(self) && cause &&
-        send_error(session->connection, self->slot.key, cause, call->has_started, details,
-                   &error) &&
-        send_error(session->connection, self->slot.key, cause, call->has_started, NULL, &error)) {
-        ferry_connection_close(session->connection, &error);
+        send_error(guest->connection, self->slot.key, cause, call->has_started, details, &error) &&
+        send_error(guest->connection, self->slot.key, cause, call->has_started, NULL, &error)) {
+        ferry_connection_close(guest->connection, &error);
     }
     end_call(self);
 }
 
 static void destroy(ferry_call *call) {
-    release_session(remote_of(call)->session);
+    release_guest(remote_of(call)->guest);
     free(remote_of(call));
 }
 
@@ -158,35 +157,35 @@ static ferry_status route(ferry_server *server, const ferry_message *message, fe
     return unpack(message, call, error);
 }
 
-static void receive_call(ferry_session *session, const ferry_message *message) {
+static void receive_call(ferry_guest *guest, const ferry_message *message) {
     const ferry_frame *frame = &message->frame;
-    ferry_server *server = session->server;
+    ferry_server *server = guest->server;
     ferry_error cause;
     remote_call *self = malloc(sizeof *self);
     uint64_t size_bytes = FERRY_MIN(frame->value_bytes, server->party.terms.max_message_bytes);
-    if (!self || !ferry_account_charge(&session->account, size_bytes)) {
+    if (!self || !ferry_account_charge(&guest->account, size_bytes)) {
         ferry_fail(&cause, FERRY_RESOURCE_EXHAUSTED, "%s",
                    self ? "a call came without credit" : "no memory for a call");
         free(self);
-        ferry_connection_refuse(session->connection, &cause);
+        ferry_connection_refuse(guest->connection, &cause);
         return;
     }
     int64_t now_ns = ferry_now_ns();
     *self = (remote_call){
         .call = {.door = &door,
-                 .peer = &session->peer,
+                 .peer = &guest->peer,
                  .stats = &server->methods.strays,
                  .arrived_ns = now_ns,
                  .deadline_ns = ferry_time_add(now_ns, FERRY_MAX(frame->timeout_ns, 0))},
-        .session = session,
+        .guest = guest,
         .size_bytes = size_bytes,
         .holds_credit = true,
     };
-    session->references++;
+    guest->references++;
     ferry_list_append(&server->calls, &self->in_server);
     if (!(frame->flags & FERRY_FLAG_NO_REPLY)) {
-        ferry_list_append(&session->calls, &self->in_session);
-        ferry_table_insert(&session->calls_by_id, &self->slot, frame->id);
+        ferry_list_append(&guest->calls, &self->in_guest);
+        ferry_table_insert(&guest->calls_by_id, &self->slot, frame->id);
     }
     ferry_method *method = NULL;
     ferry_status status = route(server, message, &self->call, &method, &cause);
@@ -196,76 +195,76 @@ static void receive_call(ferry_session *session, const ferry_message *message) {
     } else {
         ferry_call_fail(&self->call, &cause, NULL);
     }
-    ferry_account_review(&session->account);
+    ferry_account_review(&guest->account);
     ferry_call_release(&self->call);
 }
 
 static void on_message(void *context, const ferry_message *message) {
-    ferry_session *session = context;
+    ferry_guest *guest = context;
     ferry_error cause;
     ferry_slot *slot;
     switch (message->frame.type) {
     case FERRY_FRAME_CALL:
-        receive_call(session, message);
+        receive_call(guest, message);
         break;
     case FERRY_FRAME_CANCEL:
-        slot = ferry_table_find(&session->calls_by_id, message->frame.id);
+        slot = ferry_table_find(&guest->calls_by_id, message->frame.id);
         if (slot) {
             ferry_call_cancel(&FERRY_OWNER(slot, remote_call, slot)->call, NULL);
         }
         break;
     case FERRY_FRAME_GOODBYE:
         ferry_fail(&cause, FERRY_CANCELLED, "the client said goodbye");
-        ferry_connection_close(session->connection, &cause);
+        ferry_connection_close(guest->connection, &cause);
         break;
     default:
         ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "malformed frame: a server takes no type %u",
                    message->frame.type);
-        ferry_connection_refuse(session->connection, &cause);
+        ferry_connection_refuse(guest->connection, &cause);
     }
     ferry_value_release(message->value);
 }
 
 static void on_close(void *context, const ferry_error *cause) {
-    ferry_session *session = context;
-    ferry_server *server = session->server;
-    ferry_node_unlink(&session->node);
-    ferry_account_close(&session->account);
-    while (session->calls.last) {
-        remote_call *last = FERRY_OWNER(session->calls.last, remote_call, in_session);
+    ferry_guest *guest = context;
+    ferry_server *server = guest->server;
+    ferry_node_unlink(&guest->node);
+    ferry_account_close(&guest->account);
+    while (guest->calls.last) {
+        remote_call *last = FERRY_OWNER(guest->calls.last, remote_call, in_guest);
         forget(last);
         ferry_call_cancel(&last->call, NULL);
     }
-    ferry_connection_release(session->connection);
-    session->connection = NULL;
-    ferry_peer_leave(&session->peer, server->is_inherited);
-    if (server->state == FERRY_SERVER_STOPPING && !server->sessions.first) {
+    ferry_connection_release(guest->connection);
+    guest->connection = NULL;
+    ferry_peer_leave(&guest->peer, server->is_inherited);
+    if (server->state == FERRY_SERVER_STOPPING && !server->guests.first) {
         ferry_condition_broadcast(&server->changed);
     }
-    release_session(session);
+    release_guest(guest);
 }
 
-void ferry_session_open(void *context, ferry_link *link, const ferry_terms *client) {
+void ferry_guest_open(void *context, ferry_link *link, const ferry_terms *client) {
     static const ferry_connection_handlers handlers = {on_message, on_close};
     ferry_server *server = context;
-    ferry_session *session = malloc(sizeof *session);
-    if (!session) {
+    ferry_guest *guest = malloc(sizeof *guest);
+    if (!guest) {
         ferry_link_discard(link);
         return;
     }
-    *session = (ferry_session){.references = 1, .server = server};
-    session->connection =
-        ferry_connection_create(link, &server->party.terms, client, &handlers, session);
-    if (!session->connection) {
-        free(session);
+    *guest = (ferry_guest){.references = 1, .server = server};
+    guest->connection =
+        ferry_connection_create(link, &server->party.terms, client, &handlers, guest);
+    if (!guest->connection) {
+        free(guest);
         return;
     }
     server->references++;
-    ferry_list_append(&server->sessions, &session->node);
-    ferry_account_open(&session->account, &server->budget, session->connection, &session->peer);
+    ferry_list_append(&server->guests, &guest->node);
+    ferry_account_open(&guest->account, &server->budget, guest->connection, &guest->peer);
 }
 
-void ferry_sessions_cancel_calls(ferry_server *server, const ferry_error *cause) {
+void ferry_guests_cancel_calls(ferry_server *server, const ferry_error *cause) {
     for (size_t left = server->calls.count; left > 0 && server->calls.first; left--) {
         ferry_node *node = ferry_list_pop(&server->calls);
         ferry_list_append(&server->calls, node);
