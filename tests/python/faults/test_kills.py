@@ -1,6 +1,8 @@
 """Servers and clients that are killed, or are not there yet."""
 
 import gc
+import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -137,3 +139,47 @@ def test_connect_timeout_starts_afresh_for_calls_that_are_queued_when_the_connec
         assert isinstance(future.exception(), ferry.Unavailable)
         assert "connect_timeout" in str(future.exception())
         assert not future.exception().may_have_run
+
+
+def call_at_random(client, seed, is_over):
+    """Returns how many calls were answered, and how many were lost with a server."""
+    dice = random.Random(seed)
+    answered = lost = 0
+    while not is_over.is_set():
+        tensor = np.full(dice.choice([1, 1, 3000, 20_000, MIB // 4]), dice.getrandbits(60))
+        timeout = dice.choice([PATIENCE, PATIENCE, dice.random() / 500])
+        if dice.random() < 0.2:
+            client.echo.submit(tensor).cancel()
+        try:
+            if dice.random() < 0.5:
+                result = client.echo(tensor, timeout=timeout)
+            else:
+                result = client.echo.submit(tensor, timeout=timeout).result(2 * PATIENCE)
+        except ferry.Unavailable:
+            lost += 1
+        except ferry.DeadlineExceeded:
+            assert timeout < PATIENCE
+        else:
+            assert_same(result, tensor)
+            answered += 1
+    return answered, lost
+
+
+def test_every_call_of_busy_threads_ends_rightly_while_servers_are_killed_at_any_moment(rig):
+    server = spawn_server(rig)
+    client = rig.connect(server.address)
+    dice = random.Random(0)
+    is_over = threading.Event()
+    with ThreadPoolExecutor(4) as pool:
+        callers = [pool.submit(call_at_random, client, seed, is_over) for seed in range(4)]
+        try:
+            for turn in range(30):
+                if turn % 3:  # The others may die in the middle of a handshake.
+                    client.connect(PATIENCE)
+                time.sleep(dice.random() / 50)
+                server.kill()
+                server = spawn_server(rig, server.address)
+        finally:
+            is_over.set()
+    assert np.sum([caller.result() for caller in callers], axis=0).all()
+    assert client.echo(1) == 1
