@@ -96,24 +96,16 @@ def spawn(rig, function, *args):
 
 def spawn_client(rig, function, address, *args, **options):
     """Runs `function(pipe, client, *args)` with a client that is connected over the rig's link."""
-    options = {"timeout": PATIENCE, **client_options(rig), **options}
+    options = {"timeout": PATIENCE, **rig.client_options, **options}
     return spawn(rig, _run_client, function, address, options, rig.transport, args)
 
 
 def spawn_server(rig, address=None, *, bind=None, **options):
     """A server that is listening at `.address`. `bind(server)` may add methods to it."""
-    options = {**server_options(rig), **options}
+    options = {**rig.server_options, **options}
     process = spawn(rig, _run_server, address or rig.new_address(), options, bind)
     process.address = process.receive()
     return process
-
-
-def client_options(rig):
-    return {"shared_memory": rig.shared_memory}
-
-
-def server_options(rig):
-    return {}
 
 
 def _run_client(pipe, function, address, options, transport, args):

@@ -11,7 +11,7 @@ import pytest
 from support import BRIEF, PATIENCE, eventually, results
 
 import tensorferry as ferry
-from faults.processes import PROMPT, client_options, spawn, spawn_server
+from faults.processes import PROMPT, spawn, spawn_server
 
 # A connection over shared memory needs this many for a moment.
 MOST_NEEDED = 6
@@ -93,7 +93,7 @@ def test_client_that_runs_out_at_any_step_says_so_and_recovers(rig):
     server, _, before = settled_server(rig)
     outcomes = []
     for count in range(2 * MOST_NEEDED):
-        child = spawn(rig, call_with_few_descriptors, server.address, client_options(rig))
+        child = spawn(rig, call_with_few_descriptors, server.address, rig.client_options)
         assert child.receive() == "ready"
         with spare_descriptors(child.pid, count):
             child.send("go")

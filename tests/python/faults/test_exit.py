@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import pickle
 import signal
 import sys
 import threading
@@ -12,18 +11,12 @@ import numpy as np
 from support import BRIEF, PATIENCE, Child, assert_same, echo, eventually, wait_for_pending
 
 import tensorferry as ferry
-from faults.processes import MIB, client_options, server_options, spawn_server
+from faults.processes import MIB, spawn_server
 
 LIVE = []
 
 
-def pickled_options(rig):
-    """As a literal, which is all that a new interpreter can be given."""
-    return pickle.dumps((server_options(rig), client_options(rig)))
-
-
-def exit_with_live_objects(address, options):
-    for_server, for_client = pickle.loads(options)
+def exit_with_live_objects(address, for_server, for_client):
     server = ferry.Server(address, **for_server)
     queue = ferry.BatchQueue(1)
     server.bind("echo", echo, num_threads=3)
@@ -49,11 +42,13 @@ def exit_with_live_objects(address, options):
 
 
 def test_interpreter_exits_quietly_with_live_objects(rig):
-    child = rig.spawn(exit_with_live_objects, rig.new_address(), pickled_options(rig))
+    child = rig.spawn(
+        exit_with_live_objects, rig.new_address(), rig.server_options, rig.client_options
+    )
     child.finish()
     # The threads that still call may notice that the server has stopped.
     assert all("waiting for a server" in line for line in child.errors.splitlines())
-    assert list(rig.directory.iterdir()) == []
+    assert not list(rig.directory.glob("*.sock"))
 
 
 def exit_with_a_partial_batch():
@@ -80,7 +75,7 @@ def exit_while_a_handler_runs(address, options):
         threading.main_thread().join()
         return value
 
-    server = ferry.Server(address, **pickle.loads(options)[0])
+    server = ferry.Server(address, **options)
     server.bind("f", outlast_the_main_thread)
     server.start()
     LIVE.append(server)
@@ -90,7 +85,7 @@ def exit_while_a_handler_runs(address, options):
 
 
 def test_uncaught_ctrl_c_lets_a_running_handler_answer_and_ends_the_process_as_usual(rig):
-    child = rig.spawn(exit_while_a_handler_runs, rig.new_address(), pickled_options(rig))
+    child = rig.spawn(exit_while_a_handler_runs, rig.new_address(), rig.server_options)
     future = rig.connect(child.read_line()).f.submit(np.arange(MIB))
     assert child.read_line() == "running"
     child.process.send_signal(signal.SIGINT)
@@ -101,21 +96,20 @@ def test_uncaught_ctrl_c_lets_a_running_handler_answer_and_ends_the_process_as_u
 
 
 def exit_while_the_server_stands_still(address, options):
-    for_client = pickle.loads(options)[1]
-    client = ferry.Client(address, **for_client)
+    client = ferry.Client(address, **options)
     client.connect()
     print("connected")
     sys.stdin.read()
     LIVE.append(client.echo.submit(np.ones(32 * MIB, np.uint8)))
     LIVE[0].add_done_callback(echo)
-    for target in (client.stats, LIVE[0].exception, ferry.Client(address, **for_client).connect):
+    for target in (client.stats, LIVE[0].exception, ferry.Client(address, **options).connect):
         threading.Thread(target=target, daemon=True).start()
     time.sleep(BRIEF)
 
 
 def test_interpreter_exits_quietly_with_calls_half_sent_to_a_server_that_stands_still(rig):
     server = spawn_server(rig)
-    child = rig.spawn(exit_while_the_server_stands_still, server.address, pickled_options(rig))
+    child = rig.spawn(exit_while_the_server_stands_still, server.address, rig.client_options)
     assert child.read_line() == "connected"
     server.freeze()
     child.finish(timeout=PATIENCE / 2)

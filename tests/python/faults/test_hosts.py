@@ -18,7 +18,7 @@ import pytest
 from support import LINKS, PATIENCE, Rig, echo, eventually, results
 
 import tensorferry as ferry
-from faults.processes import MIB, client_options, server_options, spawn
+from faults.processes import MIB, spawn
 
 SERVER_HOST = "198.18.0.1"
 CLIENT_HOST = "198.18.0.2"
@@ -59,12 +59,12 @@ class Network:
         self._rig = rig
         self._cables = []
         shared = {"token": TOKEN, "peer_timeout": peer_timeout}
-        self._server = self._add_host(SERVER_HOST, make_server, server_options(rig) | shared)
+        self._server = self._add_host(SERVER_HOST, make_server, rig.server_options | shared)
         self.address = self.on_server(address_of)
         # It asks for shared memory, which it must not get.
-        options = client_options(rig) | shared | {"shared_memory": True, "timeout": PATIENCE}
+        options = rig.client_options | shared | {"shared_memory": True, "timeout": PATIENCE}
         if tls := options.get("tls"):
-            options["tls"] = ferry.Tls(tls.cert, tls.key, tls.ca, server_name="localhost")
+            options["tls"] = ferry.Tls(ca=tls.ca, server_name="localhost")
         self.client = self._add_host(CLIENT_HOST, make_client, self.address, options)
 
         stop, stopped = map(rig.enter_context, socket.socketpair())

@@ -12,7 +12,7 @@ import pytest
 from support import BRIEF, PATIENCE, Gate, echo, method_stats, wait_for_pending
 
 import tensorferry as ferry
-from faults.processes import MIB, PROMPT, server_options, spawn_client, spawn_server
+from faults.processes import MIB, PROMPT, spawn_client, spawn_server
 
 # Each prepares a wait and yields it. What follows the yield runs after the interrupt.
 # They get a client of a server in another process, and the server of their own process.
@@ -198,7 +198,7 @@ def block(pipe, client, name, address, options, directory):
 @pytest.mark.parametrize("name", WAITS)
 def test_blocked_main_thread_leaves_handlers_running_and_yields_to_ctrl_c(rig, name):
     remote = spawn_server(rig)
-    arguments = (name, rig.new_address(), server_options(rig), rig.directory)
+    arguments = (name, rig.new_address(), rig.server_options, rig.directory)
     child = spawn_client(rig, block, remote.address, *arguments)
     address = child.receive()
     if name in FROZEN:

@@ -1,5 +1,6 @@
 """Clients and servers that cannot prove who they are."""
 
+import certificates
 import pytest
 from support import PATIENCE, method_stats
 
@@ -41,3 +42,37 @@ def test_missing_or_wrong_token_is_refused_and_no_handler_runs(rig, token):
     server = spawn_server(rig, bind=bind_record, token=TOKEN)
     assert_refused(rig.client(server.address, token=token), "token")
     assert_no_handler_ran(rig.connect(server.address, token=TOKEN))
+
+
+# What is wrong with the client, and what its error says.
+CASES = {
+    "untrusted server": (lambda ids: ferry.Tls(*ids["client"], ca=ids["stranger"].cert), "certif"),
+    "system's store": (lambda ids: ferry.Tls(*ids["client"]), "certif"),
+    "wrong host name": (
+        lambda ids: ferry.Tls(*ids["client"], ca=ids["ca"].cert, server_name="other.invalid"),
+        "host ?name",
+    ),
+    "no client certificate": (lambda ids: ferry.Tls(ca=ids["ca"].cert), "certif"),
+    "untrusted client": (lambda ids: ferry.Tls(*ids["stranger"], ca=ids["ca"].cert), "certif|ca"),
+    "no TLS": (lambda ids: None, "(?i)tls"),
+}
+
+
+@pytest.fixture(scope="module")
+def identities(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("identities")
+    made = {name: certificates.issue(directory, name) for name in ("ca", "stranger")}
+    for name in ("server", "client"):
+        made[name] = certificates.issue(directory, name, issuer=made["ca"])
+    return made
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("link", ["shm", "unix", "tls"])
+def test_certificate_at_fault_is_refused_and_no_handler_runs(rig, identities, case):
+    """TLS guards a Unix socket too, and the way to shared memory."""
+    make_tls, reason = CASES[case]
+    ca = identities["ca"].cert
+    server = spawn_server(rig, bind=bind_record, tls=ferry.Tls(*identities["server"], ca=ca))
+    assert_refused(rig.client(server.address, tls=make_tls(identities)), reason)
+    assert_no_handler_ran(rig.client(server.address, tls=ferry.Tls(*identities["client"], ca=ca)))

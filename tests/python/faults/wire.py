@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 from support import PATIENCE
 
-from faults.processes import client_options
-
 HELLO = struct.pack("<8s4HQqQ24x", b"\x89FERRY\r\n", 1, 1, 1, 4, 1 << 32, 30 * 10**9, 0)
 CALL, REPLY, GOODBYE, CHUNK, CANCEL, PING, CREDIT = range(1, 8)
 IN_CHUNKS, IS_ERROR = 1, 16
@@ -53,11 +51,9 @@ def dial(rig, address):
 def open_stream(rig, address):
     """A socket on which the next thing to send is a hello."""
     stream = dial(rig, address)
-    if tls := client_options(rig).get("tls"):
+    if tls := rig.client_options.get("tls"):
         context = ssl.create_default_context(cafile=tls.ca)
-        if tls.cert:
-            context.load_cert_chain(tls.cert, tls.key)
-        name = tls.server_name or address.rpartition(":")[0]
+        name = address.rpartition(":")[0]
         return rig.enter_context(context.wrap_socket(stream, server_hostname=name))
     return stream
 
