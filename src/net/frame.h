@@ -12,6 +12,9 @@
 #define FERRY_FIRST_CREDIT_CALLS 128
 #define FERRY_FIRST_CREDIT_BYTES (256 * FERRY_KIB)
 
+#define FERRY_NODE_COST_BYTES 64
+#define FERRY_MAX_NODE_BITS 23
+
 typedef enum ferry_frame_type {
     FERRY_FRAME_CALL = 1,
     FERRY_FRAME_REPLY,
@@ -37,7 +40,7 @@ typedef struct ferry_frame {
     uint8_t type;
     uint8_t flags;
     uint8_t name_bytes; // Of a call's method, which starts the payload.
-    uint8_t reserved;
+    uint8_t node_bits;  // Call: its value has fewer than 2^node_bits nodes.
     uint32_t payload_bytes;
     union {
         uint64_t id;
@@ -45,12 +48,18 @@ typedef struct ferry_frame {
     };
     union {
         uint64_t value_bytes;
-        uint64_t byte_limit; // Credit: it may start a call while it has sent fewer value bytes.
+        uint64_t byte_limit; // Credit: it may start a call while it has sent a lower cost.
     };
     int64_t timeout_ns; // Call. FERRY_FOREVER for none.
 } ferry_frame;
 
 _Static_assert(sizeof(ferry_frame) == 32, "the wire format");
+
+// The bytes of credit that a call takes. It waits decoded, where a node of a few bytes takes many.
+static inline uint64_t ferry_call_cost(uint64_t value_bytes, uint8_t node_bits) {
+    uint64_t nodes = (uint64_t)1 << FERRY_MIN(node_bits, FERRY_MAX_NODE_BITS);
+    return value_bytes + FERRY_NODE_COST_BYTES * FERRY_MIN(nodes, value_bytes);
+}
 
 // Fails unless a call's frame can carry `name`.
 ferry_status ferry_check_name(const char *name, size_t *out_name_bytes, ferry_error *error);

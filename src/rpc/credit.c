@@ -107,8 +107,9 @@ bool ferry_account_charge(ferry_account *account, uint64_t size_bytes) {
     // is allowed to overshoot need not come last.
     uint64_t overshoot =
         account->received.bytes - FERRY_MIN(account->received.bytes, account->limit.bytes);
-    if (account->received.calls >= account->limit.calls ||
-        overshoot > account->connection->reader.max_message_bytes) {
+    uint64_t max_cost_bytes =
+        ferry_call_cost(account->connection->reader.max_message_bytes, FERRY_MAX_NODE_BITS);
+    if (account->received.calls >= account->limit.calls || overshoot > max_cost_bytes) {
         return false;
     }
     account->received.calls++;

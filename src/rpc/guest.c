@@ -162,7 +162,8 @@ static void receive_call(ferry_guest *guest, const ferry_message *message) {
     ferry_server *server = guest->server;
     ferry_error cause;
     remote_call *self = malloc(sizeof *self);
-    uint64_t size_bytes = FERRY_MIN(frame->value_bytes, server->party.terms.max_message_bytes);
+    uint64_t size_bytes = ferry_call_cost(
+        FERRY_MIN(frame->value_bytes, server->party.terms.max_message_bytes), frame->node_bits);
     if (!self || !ferry_account_charge(&guest->account, size_bytes)) {
         ferry_fail(&cause, FERRY_RESOURCE_EXHAUSTED, "%s",
                    self ? "a call came without credit" : "no memory for a call");

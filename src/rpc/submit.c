@@ -35,6 +35,7 @@ static ferry_status prepare(const ferry_client *client, const ferry_request *req
     if (status == FERRY_OK && out->extent.size_bytes > limit_bytes) {
         return ferry_fail_oversized(error, out->extent.size_bytes, limit_bytes, "client");
     }
+    out->frame.node_bits = (uint8_t)(64 - __builtin_clzll(out->extent.node_count | 1));
     return status;
 }
 
@@ -59,8 +60,9 @@ static ferry_status send_now(ferry_future *future, const ferry_outgoing *outgoin
         return ferry_fail(error, FERRY_DEADLINE_EXCEEDED,
                           "the deadline passed before the call was sent");
     }
+    uint64_t cost_bytes = ferry_call_cost(size_bytes, frame.node_bits);
     client->calls_sent++;
-    client->bytes_sent += size_bytes;
+    client->bytes_sent += cost_bytes;
     ferry_list_append(&client->sent, &future->node);
     ferry_table_insert(&client->sent_by_id, &future->slot, frame.id);
     ferry_status status = ferry_connection_send(connection, frame, outgoing->method,
@@ -70,7 +72,7 @@ static ferry_status send_now(ferry_future *future, const ferry_outgoing *outgoin
     }
     if (status != FERRY_OK) {
         client->calls_sent--;
-        client->bytes_sent -= size_bytes;
+        client->bytes_sent -= cost_bytes;
     } else if (frame.flags & FERRY_FLAG_NO_REPLY) {
         client->has_sent_no_reply = true;
         ferry_future_end(future, NULL, ferry_none_create());

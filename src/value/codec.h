@@ -20,6 +20,7 @@ typedef struct ferry_extent {
     size_t size_bytes; // Of the whole encoding.
     size_t span_count;
     size_t span_bytes;
+    size_t node_count; // Keys too.
 } ferry_extent;
 
 // Data that was left out of an encoding, and belongs at `offset` in what was written.

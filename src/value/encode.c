@@ -67,6 +67,7 @@ typedef struct measurer {
 
 static void measure_node(measurer *self, const ferry_value *value) {
     ferry_extent *extent = &self->extent;
+    extent->node_count++;
     extent->size_bytes += write_head(value, self->head);
     if (ferry_has_data(value)) {
         extent->size_bytes += ferry_padding(extent->size_bytes, value->size) + value->size;
