@@ -49,6 +49,14 @@ int64_t ferry_buffer_next_trim_ns(void) {
     return (ferry_now_ns() / TRIM_PERIOD_NS + 1) * TRIM_PERIOD_NS;
 }
 
+static void free_idle(pooled *entry) {
+    ferry_node_unlink(&entry->node);
+    pool.idle_bytes -= entry->capacity_bytes;
+    // The allocator may keep what is freed, so give the pages back first.
+    advise(entry, MADV_DONTNEED);
+    free(entry);
+}
+
 static void trim(ferry_timer *timer) {
     for (size_t index = 0; index < SIZE_CLASSES; index++) {
         ferry_node *next = pool.idle[index].first;
@@ -56,11 +64,7 @@ static void trim(ferry_timer *timer) {
             pooled *entry = FERRY_OWNER(next, pooled, node);
             next = next->next;
             if (entry->is_stale) {
-                ferry_node_unlink(&entry->node);
-                pool.idle_bytes -= entry->capacity_bytes;
-                // The allocator may keep what is freed, so give the pages back first.
-                advise(entry, MADV_DONTNEED);
-                free(entry);
+                free_idle(entry);
             } else {
                 entry->is_stale = true;
             }
@@ -105,13 +109,31 @@ static pooled *take_idle(ferry_list *idle) {
     return entry;
 }
 
+// Under a cap on memory, idle buffers of other sizes may be all that stands in the way.
+static pooled *allocate(size_t size_bytes) {
+    size_t total_bytes = sizeof(pooled) + FERRY_BUFFER_ALIGNMENT + size_bytes;
+    pooled *entry = malloc(total_bytes);
+    if (entry) {
+        return entry;
+    }
+    ferry_lock();
+    bool had_idle = pool.idle_bytes > 0;
+    for (size_t index = 0; index < SIZE_CLASSES; index++) {
+        while (pool.idle[index].first) {
+            free_idle(FERRY_OWNER(pool.idle[index].first, pooled, node));
+        }
+    }
+    ferry_unlock();
+    return had_idle ? malloc(total_bytes) : NULL;
+}
+
 ferry_buffer *ferry_buffer_create(size_t size_bytes) {
     if (size_bytes > MAX_BUFFER_BYTES) {
         return NULL;
     }
     pooled *entry = size_bytes < MIN_POOLED_BYTES ? NULL : take_idle(size_class(&size_bytes));
     if (!entry) {
-        entry = malloc(sizeof *entry + FERRY_BUFFER_ALIGNMENT + size_bytes);
+        entry = allocate(size_bytes);
         if (!entry) {
             return NULL;
         }
