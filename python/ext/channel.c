@@ -7,6 +7,7 @@
 typedef struct channel_object {
     PyObject_HEAD
     ferry_client *client;
+    size_t max_message_bytes;
     int64_t timeout_ns;
     PyObject *choose_converter;          // From the library of a call's first tensor.
     PyObject *converters[LIBRARY_COUNT]; // Its answers so far.
@@ -64,7 +65,7 @@ PyObject *channel_send(PyObject *channel, const invocation *call, send_mode mode
         return NULL;
     }
     bool has_kwargs = call->keywords && PyTuple_GET_SIZE(call->keywords) > (call->skipped >= 0);
-    encoder state = {0};
+    encoder state = {.max_bytes = self->max_message_bytes};
     ferry_value *args = encode_args(&state, call->args, call->count);
     ferry_value *kwargs = NULL;
     if (args && has_kwargs) {
@@ -181,6 +182,7 @@ static bool channel_open(channel_object *self, PyObject *args, PyObject *kwargs)
     }
     options.no_shared_memory = !shared_memory;
     options.max_message_bytes = max_bytes;
+    self->max_message_bytes = max_bytes;
     self->choose_converter = Py_NewRef(choose_converter);
     ferry_error error;
     return check_status(ferry_client_create(address_text, &options, &self->client, &error), &error);

@@ -17,6 +17,7 @@ typedef enum tensor_library {
 typedef struct encoder {
     PyObject *owners;       // A list of what large tensors point into, or NULL.
     size_t size_bytes;      // Of tensors, strings and bytes.
+    size_t max_bytes;       // Past this, no tensor is copied. 0 for no limit.
     size_t object_count;    // Of the items of containers.
     bool has_tensor;        // Whether `library` is settled.
     tensor_library library; // Of the first tensor.

@@ -67,6 +67,17 @@ ferry_value *encode_array(encoder *state, PyObject *object, tensor_library libra
     if (PyArray_IS_C_CONTIGUOUS(array) && PyArray_ISNOTSWAPPED(array)) {
         return encode_contiguous(state, array, dtype);
     }
+    // A view can stand for far more than there is memory for.
+    size_t size_bytes = state->size_bytes + (size_t)PyArray_NBYTES(array);
+    if (state->max_bytes > 0 && size_bytes > state->max_bytes) {
+        ferry_error error;
+        ferry_fail(&error, FERRY_RESOURCE_EXHAUSTED,
+                   "a message of %zu bytes or more is over the client's limit of %zu; raise "
+                   "max_message_bytes",
+                   size_bytes, state->max_bytes);
+        raise_error(&error, NULL);
+        return NULL;
+    }
     PyObject *copy = PyArray_FromArray(array, dtype_to_numpy(dtype), NPY_ARRAY_C_CONTIGUOUS);
     if (!copy) {
         return NULL;
