@@ -13,6 +13,7 @@
 #define FERRY_FIRST_CREDIT_BYTES (256 * FERRY_KIB)
 
 #define FERRY_NODE_COST_BYTES 64
+#define FERRY_MIN_NODE_BITS 4 // So few nodes need not be declared.
 #define FERRY_MAX_NODE_BITS 23
 
 typedef enum ferry_frame_type {

@@ -117,10 +117,27 @@ static void destroy(ferry_call *call) {
 
 static const ferry_door door = {reply, fail, release_credit, destroy};
 
+// A client pays for the nodes that it declares, so it may not send more.
+static ferry_status check_nodes(const ferry_message *message, ferry_error *error) {
+    unsigned bits = FERRY_MIN(message->frame.node_bits, FERRY_MAX_NODE_BITS);
+    size_t bound = (size_t)1 << FERRY_MAX(bits, FERRY_MIN_NODE_BITS);
+    ferry_extent extent;
+    ferry_status status = ferry_value_measure(message->value, &extent, error);
+    if (status == FERRY_OK && extent.node_count >= bound) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a call has %zu nodes, but its frame declares fewer than %zu",
+                          extent.node_count, bound);
+    }
+    return status;
+}
+
 // Takes a call's arguments out of its message's value.
 static ferry_status unpack(const ferry_message *message, ferry_call *call, ferry_error *error) {
     if (message->error) {
         return ferry_fail_with(error, message->error);
+    }
+    if (check_nodes(message, error) != FERRY_OK) {
+        return FERRY_INVALID_ARGUMENT;
     }
     const ferry_value *args = message->value;
     const ferry_value *kwargs = NULL;
