@@ -81,7 +81,7 @@ def call_with_few_descriptors(pipe, address, options):
     try:
         client = ferry.Client(address, connect_timeout=0.5, **options)
         assert client.echo(np.ones(100_000)).all()
-    except (ferry.ResourceExhausted, OSError) as error:
+    except (ferry.Error, OSError) as error:
         pipe.send(str(error))
     else:
         pipe.send(None)

@@ -9,20 +9,18 @@ import time
 
 import numpy as np
 import pytest
-from support import BRIEF, LINKS, Rig, eventually, method_stats, wait_for_pending
+from support import BRIEF, Rig, eventually, method_stats, wait_for_pending
 
 import tensorferry as ferry
 from faults import wire
 from faults.processes import MIB, PROMPT, spawn_client, spawn_server
+from faults.wire import SOCKET_LINKS, on_sockets
 
 GIB = 1 << 30
 SPARE_BYTES = 128 * MIB
 MAX_LEAVES = 1 << 20
 HANDSHAKE_SECONDS = 10
 REFUSALS = (ferry.InvalidArgument, ferry.ResourceExhausted)
-
-# Where a client that is written by hand can talk.
-on_sockets = pytest.mark.parametrize("link", [n for n in LINKS if n not in ("shm", "tcp6")])
 
 
 @contextlib.contextmanager
@@ -62,6 +60,7 @@ def send_too_much(pipe, client):
     cases = [
         (untouched(4 * GIB + 1), "max_message_bytes"),
         ([untouched(GIB)] * 5, "max_message_bytes"),
+        (np.broadcast_to(np.uint8(0), 5 * GIB), "max_message_bytes"),
         (nested(65), "64"),
         (nested(100_000), "64"),
         (cycle, "64"),
@@ -121,6 +120,7 @@ def test_server_refuses_values_past_each_limit_from_a_client_that_does_not_check
         (wire.tuple_head(1) * 200_000 + wire.NONE, "64"),
         (wire.tensor_head(*[1] * 33) + b"\0", "32"),
         (wire.tuple_head(MAX_LEAVES + 1) + wire.NONE * (MAX_LEAVES + 1), "1,?048,?576"),
+        (wire.tuple_head(1000) + wire.NONE * 1000, "declares fewer"),
         (wire.tuple_head(2**32 - 1) + wire.NONE, "count"),
         (wire.tuple_head(MAX_LEAVES) * 60 + wire.NONE * MAX_LEAVES, "count"),
         (wire.tensor_head(3 * GIB) + bytes(100), "ends inside"),
@@ -173,6 +173,13 @@ def test_header_that_claims_more_than_arrives_commits_no_memory(rig):
     assert method_stats(bystander, "size")["calls"] == 0
 
 
+def test_messages_that_each_fit_in_memory_all_pass(rig):
+    _, client = capped_server(rig)
+    # Any two fit, since a handler may let go of one only after the next has come.
+    for size in (12, 14, 16, 20, 24, 28, 32, 40, 48):
+        assert client.size(untouched(size * MIB)) == size * MIB
+
+
 def test_calls_past_max_pending_are_refused_and_cost_no_memory(rig):
     _, client = capped_server(rig, bind=bind_short_queue)
     waiting = [client.short.submit(tag) for tag in range(100)]
@@ -208,7 +215,7 @@ def test_handshake_that_goes_on_and_on_is_cut_off(rig, start):
 def test_handshake_ends_after_ten_seconds_however_slowly_it_trickles():
     """All links at once, to wait only once."""
     with contextlib.ExitStack() as stack:
-        rigs = [stack.enter_context(Rig(name)) for name in on_sockets.args[1]]
+        rigs = [stack.enter_context(Rig(name)) for name in SOCKET_LINKS]
         servers = [capped_server(rig) for rig in rigs]
         before = [server.descriptors() for server, _ in servers]
         started = time.monotonic()

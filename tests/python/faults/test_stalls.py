@@ -44,9 +44,8 @@ def send_one_large_call(pipe, client):
     assert future.result() == BUDGET // 2
 
 
+@wire.on_sockets  # A call in shared memory appears whole or not at all.
 def test_client_stopped_with_half_a_call_written_delays_nobody_and_goes_on_later(rig):
-    if rig.link == "shm":
-        pytest.skip("a call in shared memory appears whole or not at all")
     server = spawn_server(rig, bind=bind_fill, max_buffered_bytes=BUDGET)
     bystander = rig.connect(server.address)
     child = spawn_client(rig, send_one_large_call, server.address)
@@ -136,7 +135,11 @@ def one_tensor():
     return np.ones(MIB, np.uint8)
 
 
-@pytest.mark.parametrize("make_argument", [one_tensor])
+def many_leaves():
+    return [True] * 50_000
+
+
+@pytest.mark.parametrize("make_argument", [one_tensor, many_leaves])
 def test_calls_that_nobody_takes_stay_within_the_budget(rig, make_argument):
     server = spawn_server(rig, bind=bind_fill, max_buffered_bytes=BUDGET)
     bystander = rig.connect(server.address)

@@ -6,7 +6,11 @@ import ssl
 import struct
 from typing import NamedTuple
 
-from support import PATIENCE
+import pytest
+from support import LINKS, PATIENCE
+
+SOCKET_LINKS = [name for name in LINKS if name not in ("shm", "tcp6")]
+on_sockets = pytest.mark.parametrize("link", SOCKET_LINKS)
 
 HELLO = struct.pack("<8s4HQqQ24x", b"\x89FERRY\r\n", 1, 1, 1, 4, 1 << 32, 30 * 10**9, 0)
 CALL, REPLY, GOODBYE, CHUNK, CANCEL, PING, CREDIT = range(1, 8)
