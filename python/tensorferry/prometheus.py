@@ -1,0 +1,142 @@
+"""A server's statistics as Prometheus metrics.
+
+    import prometheus_client
+    from tensorferry.prometheus import Collector
+
+    prometheus_client.REGISTRY.register(Collector(server))
+    prometheus_client.start_http_server(9400, addr="127.0.0.1")
+
+It needs the "prometheus" extra.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from tensorferry import Client, DeadlineExceeded, Error, Server, _native
+
+try:
+    from prometheus_client import core as _core
+    from prometheus_client import utils as _utils
+except ImportError as _error:
+    raise ImportError(
+        "Prometheus metrics need prometheus_client: pip install 'tensorferry[prometheus]'",
+        name="prometheus_client",
+    ) from _error
+
+__all__ = ["Collector"]
+
+_Stats = dict[str, Any]
+
+_ROWS = (*(2**power for power in range(13)), math.inf)
+_SECONDS = (*(float(f"{step}e{e}") for e in range(-5, 2) for step in (1, 2.5, 5)), math.inf)
+
+# By their keys in `stats()`.
+_COUNTERS = {
+    "calls": "Calls that arrived.",
+    "errors": "Calls that failed, expired or were cancelled.",
+    "batches": "Runs of the handler.",
+    "rows": "Rows in the handler's runs.",
+}
+_HISTOGRAMS = {
+    "batch_size": ("ferry_batch_size_rows", "Rows in one run of the handler.", _ROWS),
+    "queue_time": ("ferry_queue_duration_seconds", "A call's wait for the handler.", _SECONDS),
+    "handler_time": ("ferry_handler_duration_seconds", "One run of the handler.", _SECONDS),
+}
+
+
+class Collector:
+    """Reads `stats()` at each scrape. Register it with a `prometheus_client` registry.
+
+    Args:
+        source: A `Server` of this process, or a `Client` of one elsewhere. A registry takes one
+            collector, so for several give a mapping, whose keys become the label "server".
+        timeout: How long a scrape waits. A server that has not answered by then, or has stopped,
+            gets `ferry_up` 0 and no other samples.
+    """
+
+    def __init__(
+        self, source: Server | Client | Mapping[str, Server | Client], *, timeout: float = 2.0
+    ) -> None:
+        self._labels = ["server"] if isinstance(source, Mapping) else []
+        self._sources: dict[tuple[str, ...], Server | Client] = (
+            {(name,): each for name, each in source.items()}
+            if isinstance(source, Mapping)
+            else {(): source}
+        )
+        for each in self._sources.values():
+            if not isinstance(each, Server | Client):
+                raise TypeError(f"a source must be a Server or a Client, not {type(each).__name__}")
+        self._timeout = _native.check_seconds(timeout, "timeout")
+
+    def describe(self) -> Iterator[_core.Metric]:
+        """The metrics without samples, so that registering waits for no server."""
+        return self._metrics({})
+
+    def collect(self) -> Iterator[_core.Metric]:
+        """The metrics as they are now."""
+        # Side by side, so that the timeouts of dead servers do not add up.
+        with ThreadPoolExecutor(len(self._sources) or 1, "tensorferry-scrape") as pool:
+            readings = pool.map(self._read, self._sources.values())
+            return self._metrics(dict(zip(self._sources, readings, strict=True)))
+
+    def _read(self, source: Server | Client) -> _Stats | None:
+        if isinstance(source, Server):
+            return None if _has_stopped(source) else source.stats(buckets=True)
+        try:
+            return source.stats(timeout=self._timeout, buckets=True)
+        except Error:
+            return None
+
+    def _metrics(self, readings: dict[tuple[str, ...], _Stats | None]) -> Iterator[_core.Metric]:
+        up = _core.GaugeMetricFamily("ferry_up", "Whether the server answers.", labels=self._labels)
+        connections = _core.GaugeMetricFamily(
+            "ferry_connections", "Connected clients.", labels=self._labels
+        )
+        methods: dict[tuple[str, ...], _Stats] = {}
+        for server, stats in readings.items():
+            up.add_metric(server, stats is not None)
+            if stats is not None:
+                connections.add_metric(server, stats["connections"])
+                methods |= {(*server, name): entry for name, entry in stats["methods"].items()}
+        yield up
+        yield connections
+        yield from _method_metrics([*self._labels, "method"], methods)
+
+
+def _method_metrics(
+    labels: list[str], methods: dict[tuple[str, ...], _Stats]
+) -> Iterator[_core.Metric]:
+    pending = _core.GaugeMetricFamily("ferry_pending_calls", "Calls that wait.", labels=labels)
+    for method, stats in methods.items():
+        pending.add_metric(method, stats["pending"])
+    yield pending
+    for key, text in _COUNTERS.items():
+        counter = _core.CounterMetricFamily(f"ferry_{key}_total", text, labels=labels)
+        for method, stats in methods.items():
+            counter.add_metric(method, stats[key])
+        yield counter
+    for key, (name, text, bounds) in _HISTOGRAMS.items():
+        histogram = _core.HistogramMetricFamily(name, text, labels=labels)
+        for method, stats in methods.items():
+            summary = stats[key]
+            buckets = [(_label(bound), _count_up_to(bound, summary)) for bound in bounds]
+            histogram.add_metric(method, buckets, summary["mean"] * summary["count"])
+        yield histogram
+
+
+def _label(bound: float) -> str:
+    return str(_utils.floatToGoString(bound))  # type: ignore[no-untyped-call]
+
+
+def _count_up_to(bound: float, summary: _Stats) -> int:
+    return sum(count for lowest, count in summary["buckets"] if lowest <= bound)
+
+
+def _has_stopped(server: Server) -> bool:
+    try:
+        server.wait(timeout=0)
+    except DeadlineExceeded:
+        return False
+    return True

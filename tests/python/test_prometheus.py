@@ -1,0 +1,100 @@
+"""The Prometheus collector, as a scraper sees it."""
+
+import numpy as np
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from support import BRIEF, PATIENCE, Child, echo, eventually, method_stats, wait_for_pending
+
+import tensorferry as ferry
+from tensorferry.prometheus import Collector
+
+
+def scrape(source, timeout=PATIENCE):
+    """Maps (name, *label values in the labels' alphabetical order) to values."""
+    registry = CollectorRegistry()
+    registry.register(Collector(source, timeout=timeout))
+    return {
+        (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
+        for family in text_string_to_metric_families(generate_latest(registry).decode())
+        for sample in family.samples
+    }
+
+
+@pytest.mark.parametrize("side", ["server", "client"])
+def test_counters_and_histograms_match_the_calls(local, side):
+    server, client = local.serve(batch_size=8192, collate="concat")
+    for rows in (1, 2, 3, 128, 5000):
+        client.f(np.zeros(rows))
+    with pytest.raises(ferry.RemoteError):
+        client.echo()
+    eventually(lambda: method_stats(server, "f")["handler_time"]["count"] == 5)
+    samples = scrape(server if side == "server" else client)
+    assert (samples["ferry_up",], samples["ferry_connections",]) == (1, 1)
+    totals = [samples[f"ferry_{key}_total", "f"] for key in ("calls", "errors", "batches", "rows")]
+    assert totals == [5, 0, 5, 5134]
+    assert samples["ferry_errors_total", "echo"] == 1
+    bounds = ("1.0", "2.0", "4.0", "64.0", "128.0", "4096.0", "+Inf")
+    counts = [samples["ferry_batch_size_rows_bucket", bound, "f"] for bound in bounds]
+    assert counts == [1, 2, 3, 3, 4, 4, 5]
+    assert samples["ferry_batch_size_rows_sum", "f"] == pytest.approx(5134)
+    for name in ("ferry_queue_duration_seconds", "ferry_handler_duration_seconds"):
+        assert samples[f"{name}_count", "f"] == samples[f"{name}_bucket", "50.0", "f"] == 5
+        assert 0 < samples[f"{name}_sum", "f"] < PATIENCE
+
+
+def test_unused_method_has_the_same_series(local):
+    server, client = local.serve()
+    before = scrape(server)
+    client.f(1)
+    assert scrape(server).keys() == before.keys()
+
+
+def test_pending_is_a_gauge(local):
+    server, client, queue = local.serve_queue(4)
+    futures = [client.f.submit(1) for _ in range(3)]
+    wait_for_pending(server, "f", len(futures))
+    assert scrape(server)["ferry_pending_calls", "f"] == 3
+    queue.close()
+    assert scrape(server)["ferry_pending_calls", "f"] == 0
+
+
+def test_server_that_is_gone_is_down_until_it_returns(local):
+    server, client = local.serve()
+    server.stop()
+    assert scrape(server) == scrape(client, BRIEF) == {("ferry_up",): 0}
+    local.server(server.address).start()
+    eventually(lambda: scrape(client)["ferry_up",] == 1)
+
+
+def test_several_servers_are_told_apart_by_label(local):
+    name = 'a "quoted"\\\nname'
+    server = local.server()
+    server.bind(name, echo)
+    local.start(server)[name](1)
+    samples = scrape({"here": server, "gone": local.client(local.vacant_address())}, BRIEF)
+    assert (samples["ferry_up", "here"], samples["ferry_up", "gone"]) == (1, 0)
+    assert samples["ferry_calls_total", name, "here"] == 1
+
+
+def test_registering_asks_no_server_and_refuses_a_second_collector(local):
+    server = local.server()
+    server.start()
+    client = local.client(server.address)
+    registry = CollectorRegistry(auto_describe=True)
+    registry.register(Collector(client))
+    assert client.transport is None
+    with pytest.raises(ValueError, match="ferry_up"):
+        registry.register(Collector(server))
+
+
+def test_address_is_no_source():
+    with pytest.raises(TypeError, match="a Server or a Client, not str"):
+        Collector("127.0.0.1:1")
+
+
+def test_missing_package_says_what_to_install():
+    source = "sys.modules['prometheus_client'] = None; import tensorferry.prometheus"
+    with Child.python(source) as child:
+        child.finish(1)
+        assert "pip install 'tensorferry[prometheus]'" in child.errors.splitlines()[-1]
