@@ -1,0 +1,207 @@
+"""Draws the readings of `ferry top`. A peer's words reach rich only as `Text`, never as markup."""
+
+import contextlib
+import os
+import select
+import sys
+import termios
+import threading
+import time
+import tty
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.live import Live
+from rich.text import Text
+
+import tensorferry as ferry
+from tensorferry import _server
+from tensorferry._cli.readings import Reading, Watcher
+from tensorferry._cli.text import describe_error, format_number, format_seconds, one_line
+
+_GAP = 2
+_NAME_WIDTH = 14  # What names may claim before the columns. They also get what those leave.
+_TREND_WIDTHS = range(8, 41)
+_BARS = "▁▂▃▄▅▆▇█"
+_HINT = "  q quits"
+_REDRAW = 0.1
+
+
+class _Column(NamedTuple):
+    heading: tuple[str, str]
+    rank: int  # The highest is the first to go from a narrow terminal.
+    format: Callable[[Reading], str]
+    width: int = 6  # Fixed, so that nothing jumps between readings.
+
+
+def _time_column(title: str, key: str, quantile: str, rank: int) -> _Column:
+    width = max(6, len(title))
+    return _Column((title, quantile), rank, lambda row: format_seconds(row[key][quantile]), width)
+
+
+_ERRORS = _Column(("errors", "/s"), 3, lambda row: format_number(row["errors_per_second"]))
+_COLUMNS = (
+    _Column(("calls", "/s"), 0, lambda row: format_number(row["calls_per_second"]), 5),
+    _ERRORS,
+    _Column(("rows", "/s"), 11, lambda row: format_number(row["rows_per_second"]), 5),
+    _Column(("pending", "now"), 5, lambda row: format_number(row["pending"]), 7),
+    _Column(("batch", "mean"), 1, lambda row: format_number(row["batch_size"]["mean"]), 5),
+    _Column(("batch", "max"), 9, lambda row: format_number(row["batch_size"]["max"]), 5),
+    _time_column("queue", "queue_time", "p50", 6),
+    _time_column("queue", "queue_time", "p99", 4),
+    _time_column("handler", "handler_time", "p50", 2),
+    _time_column("handler", "handler_time", "p99", 7),
+    _Column(("busy", ""), 8, lambda row: f"{row['busy']:.0%}", 5),
+    _Column(("calls", "total"), 10, lambda row: format_number(row["calls"]), 5),
+    _Column(("errors", "total"), 12, lambda row: format_number(row["errors"])),
+)
+
+
+def _table(methods: dict[str, Reading], width: int, trends: dict[str, str]) -> Iterator[Text]:
+    """Two lines of headings, then a line for each method."""
+    longest = max(cell_len(one_line(name)) for name in ("method", *methods))
+    columns = list(_COLUMNS)
+    while True:
+        room = width - sum(_GAP + column.width for column in columns)
+        if room >= min(longest, _NAME_WIDTH, width // 3) or len(columns) == 1:
+            break
+        columns.remove(max(columns, key=lambda column: column.rank))
+    name_width = max(min(longest, room), 1)
+    trend_width = min(room - name_width - _GAP, _TREND_WIDTHS[-1])
+
+    def line(name: str, cells: list[Text], trend: Text, style: str = "") -> Text:
+        first = Text(name)
+        first.truncate(name_width, overflow="ellipsis", pad=True)
+        for cell, column in zip(cells, columns, strict=True):
+            cell.pad_left(column.width - len(cell))
+        last = [trend] if trends and trend_width in _TREND_WIDTHS else []
+        text = Text(" " * _GAP, style).join([first, *cells, *last])
+        text.rstrip()
+        return text
+
+    yield line("method", [Text(each.heading[0]) for each in columns], Text("trend"), "bold")
+    yield line("", [Text(each.heading[1]) for each in columns], Text("calls/s"), "dim")
+    for name, row in methods.items():
+        cells = [
+            Text(
+                each.format(row), "bold red" if each is _ERRORS and row["errors_per_second"] else ""
+            )
+            for each in columns
+        ]
+        is_idle = not (row["calls_per_second"] or row["pending"] or row["busy"])
+        trend = Text(trends.get(name, "")[-trend_width:], "cyan")
+        yield line(one_line(name), cells, trend, "dim" if is_idle else "")
+
+
+def _title(address: str, reading: Reading | None) -> Text:
+    title = Text.assemble((one_line(address.strip()), "bold"), time.strftime("  %H:%M:%S"))
+    if reading:
+        rate = sum(row["calls_per_second"] for row in reading["methods"].values())
+        clients = f"{reading['clients']:,} client{'' if reading['clients'] == 1 else 's'}"
+        title.append(f"  {clients}  {format_number(rate)} calls/s")
+    return title
+
+
+def print_reading(reading: Reading, address: str) -> None:
+    console = Console()
+    width = console.width if console.is_terminal else sys.maxsize
+    lines = [_title(address, reading), *_table(reading["methods"], width, {}), Text()]
+    with console.capture() as capture:  # Or else rich would handle a closed pipe in its own way.
+        console.print(Text("\n").join(lines), soft_wrap=True)
+    print(capture.get(), end="", flush=True)
+
+
+class _Screen:
+    """Fetches on a thread of its own, so that a silent server delays no key and no resize."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._rates: dict[str, deque[float]] = {}
+        self.state: tuple[Reading | None, dict[str, str], Text] = None, {}, Text("measuring", "dim")
+
+    def follow(self, watcher: Watcher, interval: float, done: threading.Event) -> None:
+        while not done.wait(interval):
+            try:
+                reading = watcher.read()
+            except ferry.Error as error:
+                self.state = None, {}, Text(f"{describe_error(error)}; still trying", "yellow")
+                continue
+            if reading is None:
+                self.state = None, {}, Text("measuring", "dim")
+            else:
+                self.state = reading, self._extend_trends(reading), Text()
+
+    def _extend_trends(self, reading: Reading) -> dict[str, str]:
+        self._rates = {
+            name: deque([*self._rates.get(name, ()), row["calls_per_second"]], _TREND_WIDTHS[-1])
+            for name, row in reading["methods"].items()
+        }
+        return {name: _sparkline(rates) for name, rates in self._rates.items()}
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        reading, trends, notice = self.state
+        title = _title(self._address, reading)
+        if title.cell_len + len(_HINT) <= options.max_width:
+            title.append(_HINT, "dim")
+        lines = [title, Text()]
+        if reading:
+            methods = reading["methods"]
+            room = max(console.height - 4, 2)
+            if len(methods) > room:
+                busiest = sorted(methods, key=lambda name: -methods[name]["calls_per_second"])
+                notice = Text(f"and {len(methods) - room + 1} quieter methods", "dim")
+                methods = {name: methods[name] for name in busiest[: room - 1]}
+            lines += _table(methods, options.max_width, {} if options.ascii_only else trends)
+        for line in lines:
+            line.truncate(options.max_width, overflow="crop")
+            yield line
+        yield notice
+
+
+def _sparkline(rates: deque[float]) -> str:
+    peak = max(rates)
+    return "".join(_BARS[round(rate / peak * (len(_BARS) - 1))] if rate else " " for rate in rates)
+
+
+def can_fill_screen() -> bool:
+    return sys.stdout.isatty() and Console().is_interactive
+
+
+def fill_screen(watcher: Watcher, address: str, interval: float) -> None:
+    """Until q is pressed. SIGTERM is caught in order to give the terminal back as it was."""
+    screen = _Screen(address)
+    done = threading.Event()
+    with (
+        contextlib.suppress(_server._Terminated),
+        _server._raising_on_sigterm(),
+        _keyboard() as read_keys,
+        Live(screen, console=Console(), screen=True, auto_refresh=False) as live,
+    ):
+        threading.Thread(target=screen.follow, args=(watcher, interval, done), daemon=True).start()
+        drawn = None
+        try:
+            while b"q" not in read_keys(_REDRAW).lower():
+                if drawn != (current := (screen.state, live.console.size, int(time.time()))):
+                    drawn = current
+                    live.refresh()
+        finally:
+            done.set()
+
+
+@contextlib.contextmanager
+def _keyboard() -> Iterator[Callable[[float], bytes]]:
+    """Gives a function that waits for keys, which are not echoed. A hang-up counts as q."""
+    files = [sys.stdin] if sys.stdin and sys.stdin.isatty() else []
+
+    def read_keys(timeout: float) -> bytes:
+        ready, _, _ = select.select(files, [], [], timeout)
+        return (os.read(ready[0].fileno(), 256) or b"q") if ready else b""
+
+    with contextlib.ExitStack() as stack:
+        for file in files:
+            stack.callback(termios.tcsetattr, file, termios.TCSAFLUSH, termios.tcgetattr(file))
+            tty.setcbreak(file)
+        yield read_keys

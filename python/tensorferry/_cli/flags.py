@@ -1,0 +1,128 @@
+"""The flags that several subcommands share, and the client that they describe."""
+
+import argparse
+import contextlib
+import logging
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorferry as ferry
+from tensorferry._cli.text import Failure, UsageError
+from tensorferry._courier import logger
+
+# Far below the library's, because somebody is watching.
+_CONNECT_TIMEOUT = 3.0
+
+_DISCARD = logging.NullHandler()
+
+
+def count(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if 0 < int(text) < 2**63:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+
+
+def seconds(text: str) -> float:
+    """Takes 0.5, 0.5s and 500ms."""
+    number = text.strip().lower()
+    number, scale = (number[:-2], 1000) if number.endswith("ms") else (number.removesuffix("s"), 1)
+    with contextlib.suppress(ValueError):
+        if float(number) >= 0:
+            return float(number) / scale
+    raise argparse.ArgumentTypeError(f"expected seconds, such as 2 or 500ms, not {text!r}")
+
+
+def period(text: str) -> float:
+    """Seconds that are neither none nor endless."""
+    if not 0 < seconds(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a finite time above 0, not {text!r}")
+    return seconds(text)
+
+
+def add_token_flags(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--token-file", metavar="FILE", help="a file with the shared secret (default: $FERRY_TOKEN)"
+    )
+    group.add_argument("--token", help="the secret itself, which other users can see in `ps`")
+
+
+def add_client_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "address",
+        metavar="ADDRESS",
+        help="host:port, unix:/path, or file:///path of an --advertise",
+    )
+    group = parser.add_argument_group("connection")
+    group.add_argument(
+        "--connect-timeout",
+        type=period,
+        default=_CONNECT_TIMEOUT,
+        metavar="SECONDS",
+        help="how long to wait for the server (default: %(default)g)",
+    )
+    group.add_argument(
+        "--no-shared-memory", action="store_true", help="stay on the socket on the server's host"
+    )
+    add_token_flags(group)
+    group.add_argument("--tls", action="store_true", help="use TLS, as each flag below implies")
+    group.add_argument("--tls-ca", metavar="PEM", help="whom to trust (default: the system's list)")
+    group.add_argument("--tls-cert", metavar="PEM", help="this client's certificate")
+    group.add_argument("--tls-key", metavar="PEM", help="its key, if that is in another file")
+    group.add_argument(
+        "--tls-server-name", metavar="NAME", help="the name to expect (default: ADDRESS's host)"
+    )
+
+
+def security(options: argparse.Namespace) -> dict[str, Any]:
+    """The `token=` and `tls=` of a server or a client."""
+    if options.tls_key is not None and options.tls_cert is None:
+        raise UsageError("--tls-key needs --tls-cert")
+    if options.token is not None and options.token_file is not None:
+        raise UsageError("give --token or --token-file, not both")
+    keywords: dict[str, Any] = {
+        "token": options.token if options.token_file is None else _read_token(options.token_file)
+    }
+    tls = {
+        name: value
+        for name in ("cert", "key", "ca", "server_name")
+        if (value := getattr(options, f"tls_{name}", None)) is not None
+    }
+    if tls or getattr(options, "tls", False):
+        try:
+            keywords["tls"] = ferry.Tls(**tls)
+        except TypeError as error:
+            raise UsageError(error) from None
+    return keywords
+
+
+def _read_token(path: str) -> str:
+    try:
+        token = Path(path).read_text(encoding="utf-8-sig").strip()
+    except UnicodeError:
+        raise Failure(f"the token file {path} is not UTF-8 text") from None
+    if not token:  # To the library, an empty token means none.
+        raise Failure(f"the token file {path} is empty")
+    if not token.isprintable():
+        raise Failure(f"the token file {path} must hold one line of UTF-8 text")
+    return token
+
+
+@contextlib.contextmanager
+def connect(options: argparse.Namespace) -> Iterator[ferry.Client]:
+    logger.addHandler(_DISCARD)  # The error says what was waited for.
+    keywords = security(options)
+    try:
+        client = ferry.Client(
+            options.address,
+            connect_timeout=options.connect_timeout,
+            shared_memory=not options.no_shared_memory,
+            **keywords,
+        )
+    except ValueError as error:
+        raise UsageError(error) from None
+    with client:
+        client.connect()
+        yield client

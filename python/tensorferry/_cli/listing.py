@@ -1,0 +1,52 @@
+"""`ferry list`."""
+
+import argparse
+import json
+from typing import Any
+
+from tensorferry._cli import flags
+from tensorferry._cli.signatures import format_nest, format_signature
+from tensorferry._cli.text import one_line
+
+SUMMARY = "show a server's methods"
+USAGE = "ADDRESS"
+HELP = """\
+examples:
+  ferry list 127.0.0.1:7000
+  ferry list unix:/run/model.sock --json | jq keys
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_client_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON, with whole docstrings")
+
+
+def run(options: argparse.Namespace) -> None:
+    with flags.connect(options) as client:
+        methods = client.methods(timeout=options.connect_timeout)
+    entries = {name: _with_specs_as_text(entry) for name, entry in methods.items()}
+    if options.json:
+        print(json.dumps(entries, indent=2))
+        return
+    for name, entry in entries.items():
+        for line in _describe(name, entry):
+            print(one_line(line))
+
+
+def _with_specs_as_text(entry: dict[str, Any]) -> dict[str, Any]:
+    signature, returns = entry["signature"], entry["returns"]
+    return entry | {
+        "signature": None if signature is None else format_signature(signature),
+        "returns": None if returns is None else format_nest(returns),
+    }
+
+
+def _describe(name: str, entry: dict[str, Any]) -> list[str]:
+    heading = f"{name}({'...' if entry['signature'] is None else entry['signature']})"
+    if entry["returns"] is not None:
+        heading += f" -> {entry['returns']}"
+    details = (entry["doc"] or "").partition("\n\n")[0].expandtabs().splitlines()
+    if entry["batch_size"]:
+        details.append(f"Batches of up to {entry['batch_size']} ({entry['collate']}).")
+    return [heading, *(f"    {line}" for line in details)]

@@ -1,0 +1,75 @@
+"""What a server did between two fetches of its statistics."""
+
+import time
+from collections import Counter
+from typing import Any
+
+import tensorferry as ferry
+from tensorferry._cli.quantiles import summarize
+
+Reading = dict[str, Any]
+_Stats = dict[str, Any]
+
+_COUNTERS = ("calls", "errors", "batches", "rows")
+_HISTOGRAMS = ("batch_size", "queue_time", "handler_time")
+_UNUSED: _Stats = dict.fromkeys(_COUNTERS, 0) | {
+    key: {"count": 0, "mean": 0.0, "buckets": []} for key in _HISTOGRAMS
+}
+
+
+class Watcher:
+    def __init__(self, client: ferry.Client, timeout: float) -> None:
+        self._client = client
+        self._timeout = timeout
+        self._latest: tuple[float, _Stats] | None = None
+
+    def read(self) -> Reading | None:
+        """Covers the time since the last `read`. None if that is the first, or if it failed."""
+        earlier, self._latest = self._latest, None
+        stats = self._client.stats(timeout=self._timeout, buckets=True)
+        now = time.monotonic()
+        self._latest = now, stats
+        return None if earlier is None else compare(earlier[1], stats, now - earlier[0])
+
+
+def compare(before: _Stats, after: _Stats, seconds: float) -> Reading:
+    earlier, later = before["methods"], after["methods"]
+    if any(_has_gone_back(stats, later.get(name, _UNUSED)) for name, stats in earlier.items()):
+        earlier = {}  # The server has restarted, so all that it has counted is new.
+    return {
+        "seconds": seconds,
+        "clients": after["connections"] - 1,  # Without the one that asks.
+        "methods": {
+            name: _compare_method(earlier.get(name, _UNUSED), stats, seconds)
+            for name, stats in later.items()
+        },
+    }
+
+
+def _has_gone_back(before: _Stats, after: _Stats) -> bool:
+    return any(after[key] < before[key] for key in _COUNTERS) or any(
+        _buckets(before[key]) - _buckets(after[key]) for key in _HISTOGRAMS
+    )
+
+
+def _compare_method(before: _Stats, after: _Stats, seconds: float) -> Reading:
+    totals = {key: _total(after[key]) - _total(before[key]) for key in _HISTOGRAMS}
+    return {
+        "calls": after["calls"],
+        "errors": after["errors"],
+        "pending": after["pending"],
+        **{f"{key}_per_second": (after[key] - before[key]) / seconds for key in _COUNTERS},
+        "busy": totals["handler_time"] / seconds,
+        **{
+            key: summarize(_buckets(after[key]) - _buckets(before[key]), totals[key])
+            for key in _HISTOGRAMS
+        },
+    }
+
+
+def _buckets(summary: _Stats) -> Counter[float]:
+    return Counter(dict(summary["buckets"]))
+
+
+def _total(summary: _Stats) -> float:
+    return float(summary["mean"] * summary["count"])

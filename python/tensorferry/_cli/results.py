@@ -1,0 +1,126 @@
+"""Writes a call's result as JSON or in NumPy's formats."""
+
+import base64
+import contextlib
+import io
+import json
+import math
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorferry._cli.text import Failure, UsageError, describe_error
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON in ASCII, so that a peer's text cannot steer a terminal."""
+    return json.dumps(_plain(value), allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind in "biu":
+            return value.tolist()
+        wide = np.complex128 if value.dtype.kind == "c" else np.float64
+        if value.dtype != wide:
+            # By way of its shortest digits, or a float32's 0.1 would be 0.10000000149011612.
+            single = value.astype(np.complex64 if value.dtype.kind == "c" else np.float32)
+            value = single.astype(str).astype(wide)
+        is_plain = wide is np.float64 and np.isfinite(value).all()
+        return value.tolist() if is_plain else _plain(value.tolist())
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)  # "NaN", "Infinity" or "-Infinity".
+    if isinstance(value, complex):
+        return {"real": _plain(value.real), "imag": _plain(value.imag)}
+    if isinstance(value, bytes):
+        return {"base64": base64.b64encode(value).decode()}
+    return value
+
+
+def _to_npy(value: Any) -> bytes:
+    if isinstance(value, dict | list | tuple):
+        raise ValueError(f"it is a {type(value).__name__}, which needs .npz or .json")
+    file = io.BytesIO()
+    np.save(file, _to_array(value), allow_pickle=False)
+    return file.getvalue()
+
+
+def _to_array(leaf: Any) -> NDArray[Any]:
+    if leaf is None:
+        raise ValueError("None needs .json")
+    if isinstance(leaf, bytes):
+        return np.frombuffer(leaf, np.uint8)
+    array = np.asarray(leaf)
+    # The format has no bfloat16, and a float32 holds each one exactly.
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def _to_npz(value: Any) -> bytes:
+    nest = value if isinstance(value, dict | list | tuple) else {"result": value}
+    file = io.BytesIO()
+    names = set()
+    # Not `np.savez`, whose own keywords would shadow a result's keys.
+    with zipfile.ZipFile(file, "w") as archive:
+        for path, leaf in _leaves(nest, ()):
+            name = "/".join(path)
+            if name in names or not name.isprintable() or {"", ".."} & set(name.split("/")):
+                raise ValueError(f"the name {name!r} is taken or unsafe in an archive")
+            names.add(name)
+            archive.writestr(f"{name}.npy", _to_npy(leaf))
+    return file.getvalue()
+
+
+def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if not isinstance(value, dict | list | tuple):
+        yield path, value
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _leaves(item, (*path, str(key)))
+
+
+_ENCODERS: dict[str, Callable[[Any], bytes]] = {
+    ".json": lambda value: f"{to_json(value)}\n".encode(),
+    ".npy": _to_npy,
+    ".npz": _to_npz,
+}
+
+
+@contextlib.contextmanager
+def open_output(name: str) -> Iterator[Callable[[Any], None]]:
+    """Gives the function that saves a result, once it is sure that `name` can be written.
+
+    Without a result the file stays as it was. One that cannot be saved is printed instead.
+    """
+    if name == "-":
+        yield lambda result: print(to_json(result))
+        return
+    path = Path(name).expanduser()
+    encode = _ENCODERS.get(path.suffix.lower())
+    if encode is None:
+        raise UsageError(f"--output must end in one of {', '.join(_ENCODERS)}, unlike {name!r}")
+
+    def save(result: Any) -> None:
+        try:
+            path.write_bytes(encode(result))
+        except (OSError, ValueError) as error:
+            print(to_json(result))
+            cause = describe_error(error)
+            raise Failure(f"printed the result, as it cannot go to {name}: {cause}") from None
+
+    is_new = not os.path.lexists(path)
+    try:
+        with path.open("ab"):
+            yield save
+    except BaseException:
+        if is_new:
+            path.unlink(missing_ok=True)
+        raise
