@@ -149,15 +149,23 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     return 0;
 }
 
+static void save(uint8_t flags, uint8_t faults) {
+    static const uint8_t offer[FERRY_SECRET_BYTES + sizeof(uint32_t)];
+    ferry_welcome welcome = {.is_accepted = true, .has_rendezvous = true};
+    stream seed = {0};
+    put_opening(&seed, flags);
+    put_hello(&seed, flags);
+    stream_add(&seed, &welcome, sizeof welcome);
+    stream_add(&seed, offer, sizeof offer);
+    PUT(&seed, faults);
+    seed_save(&seed);
+}
+
 void fuzz_make_seeds(void) {
-    static const uint8_t offer[FERRY_SECRET_BYTES + 5];
     for (unsigned flags = 0; flags < OPENING_OWN; flags++) {
-        stream seed = {0};
-        put_opening(&seed, flags);
-        put_hello(&seed, flags);
-        stream_add(&seed, &(ferry_welcome){.is_accepted = true, .has_rendezvous = true},
-                   sizeof(ferry_welcome));
-        stream_add(&seed, offer, sizeof offer);
-        seed_save(&seed);
+        save(flags, 0);
+    }
+    for (unsigned fault = IS_SMALL; fault <= HAS_NO_FDS; fault <<= 1) {
+        save(0, fault);
     }
 }

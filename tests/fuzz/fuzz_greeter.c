@@ -1,6 +1,7 @@
 // The server's side of the handshake. Nobody gets in without the right proof, and nobody gets
 // memory without the right secret, or twice.
 #include "opening.h"
+#include "rig.h"
 
 #include "net/greeter.h"
 #include "net/memfd.h"
@@ -12,6 +13,7 @@ enum {
     VISITS_TWICE = OPENING_OWN << 1,
     HANGS_UP = OPENING_OWN << 2,
     TIMES_OUT = OPENING_OWN << 3,
+    NEEDS_TLS = OPENING_OWN << 4, // Which no input can speak.
 };
 
 static void on_greeted(void *context, ferry_link *link, const ferry_terms *client) {
@@ -91,6 +93,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     int fds[2];
     require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds) == 0);
     self.fd = fds[0];
+    static ferry_tls *tls;
+    require(tls || ferry_tls_create(&rig_server_tls, true, &tls, NULL) == FERRY_OK);
+    self.party.tls = flags & NEEDS_TLS ? tls : NULL;
     const char *transport = NULL;
     ferry_greeter *greeter;
     ferry_lock();
@@ -103,13 +108,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
         shutdown(self.fd, SHUT_WR);
     }
     world_pass(flags & TIMES_OUT ? FERRY_HANDSHAKE_TIMEOUT_NS : 0);
-    require(strcmp(transport ?: "", earned ?: "") == 0);
+    require(strcmp(transport ?: "", earned ?: "") == 0 && !(transport && flags & NEEDS_TLS));
     require(!(flags & (HANGS_UP | TIMES_OUT)) || send(self.fd, "", 0, MSG_NOSIGNAL) < 0);
 
     ferry_lock();
     ferry_greeter_destroy(greeter);
     ferry_unlock();
     close(self.fd);
+    self.party.tls = NULL;
     ferry_party_clear(&self.party);
     world_end();
     return 0;

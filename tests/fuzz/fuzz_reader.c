@@ -82,6 +82,9 @@ void fuzz_make_seeds(void) {
         put_message(&seed, (ferry_frame){.type = FERRY_FRAME_REPLY}, "",
                     zeros_create(1, sizes[index]));
         put_bare_frame(&seed, (ferry_frame){.type = FERRY_FRAME_CREDIT});
+        if (index == 1) {
+            put_raw_frames(&seed, raw.bytes, sizeof(ferry_frame) + strlen("echo"));
+        }
         put_message(&seed, (ferry_frame){.type = FERRY_FRAME_GOODBYE}, "", TEXT("bye"));
         seed_save(&seed);
         stream_clear(&raw);

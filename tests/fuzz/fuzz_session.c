@@ -73,10 +73,34 @@ static void save_unread_replies(void) {
     seed_save(&seed);
 }
 
+// More than `max_pending` allows, and then more than the credit does.
+static void save_flood(void) {
+    ferry_frame frame = {.type = FERRY_FRAME_CALL};
+    stream seed = {0};
+    PUT(&seed, 0, 255, PEER, MOCK_SET_ROOM, 0, 0, 0, PEER, MOCK_SEND_OFTEN, 10);
+    put_message(&seed, frame, method_names[METHOD_NONE], FERRY_TUPLE(INT(1)));
+    PUT(&seed, PEER, MOCK_SEND_OFTEN, 6);
+    put_message(&seed, frame, method_names[METHOD_ECHO], FERRY_TUPLE(zeros_create(1, 150 * KIB)));
+    seed_save(&seed);
+}
+
+static void save_misplaced_keywords(void) {
+    stream seed = {0};
+    PUT(&seed, 0, 255);
+    put_call(&seed, 1, METHOD_TYPED, FERRY_FLAG_KEYWORDS,
+             FERRY_TUPLE(FERRY_TUPLE(INT(1)), FERRY_MAP(TEXT("x"), INT(2))));
+    put_call(&seed, 2, METHOD_TYPED, FERRY_FLAG_KEYWORDS,
+             FERRY_TUPLE(ferry_tuple_create(0, NULL), FERRY_MAP(TEXT("y"), INT(2))));
+    put_call(&seed, 3, METHOD_TYPED, 0, FERRY_TUPLE(INT(1)));
+    seed_save(&seed);
+}
+
 void fuzz_make_seeds(void) {
     for (service_method method = 0; method < METHOD_COUNT; method++) {
         save_small_calls(method, SERVICE_ANSWER_BATCHES);
     }
     save_small_calls(METHOD_CONCAT, SERVICE_HOLD_BATCH);
     save_unread_replies();
+    save_flood();
+    save_misplaced_keywords();
 }

@@ -116,10 +116,23 @@ static void signal_until_read(void) {
     mock.read_bytes = 0;
 }
 
+static void take_repeated_frames(fuzz_input *input) {
+    uint64_t count = take_number(input, 1);
+    stream frames = {0};
+    take_frames(input, &frames);
+    for (; count > 0 && mock.sent.size_bytes < 3 * FUZZ_MAX_MESSAGE_BYTES; count--) {
+        stream_add(&mock.sent, frames.bytes, frames.size_bytes);
+    }
+    stream_clear(&frames);
+}
+
 void mock_act(fuzz_input *input) {
     switch (take_number(input, 1) % MOCK_ACTION_COUNT) {
     case MOCK_SEND:
         take_frames(input, &mock.sent);
+        break;
+    case MOCK_SEND_OFTEN:
+        take_repeated_frames(input);
         break;
     case MOCK_SET_PIECE:
         mock.piece_bytes = take_number(input, 2) ?: SIZE_MAX;

@@ -8,9 +8,10 @@
 #include "net/handshake.h"
 
 typedef enum mock_action {
-    MOCK_SEND,      // Frames follow.
-    MOCK_SET_PIECE, // Two bytes: the most that one read returns.
-    MOCK_SET_ROOM,  // Three bytes: how much more the link takes.
+    MOCK_SEND,       // Frames follow.
+    MOCK_SEND_OFTEN, // A byte for how often, and frames.
+    MOCK_SET_PIECE,  // Two bytes: the most that one read returns.
+    MOCK_SET_ROOM,   // Three bytes: how much more the link takes.
     MOCK_STOP_READING,
     MOCK_HANG_UP,
     MOCK_ACTION_COUNT
