@@ -10,6 +10,7 @@ enum {
 static void take_message(fuzz_input *input, stream *out) {
     ferry_frame frame = {.type = FERRY_FRAME_CALL + take_number(input, 1) % 3};
     frame.flags = (uint8_t)take_number(input, 1);
+    frame.node_bits = (uint8_t)take_number(input, 1);
     frame.id = take_number(input, 1);
     frame.timeout_ns = (int64_t)take_number(input, 8);
     frame.name_bytes = (uint8_t)take_number(input, 1);
@@ -68,6 +69,7 @@ void put_message(stream *seed, ferry_frame frame, const char *name, ferry_value 
     put_number(seed, MESSAGE, 1);
     put_number(seed, frame.type - FERRY_FRAME_CALL, 1);
     put_number(seed, frame.flags, 1);
+    put_number(seed, frame.node_bits ?: 6, 1);
     put_number(seed, frame.id, 1);
     put_number(seed, (uint64_t)(frame.timeout_ns ?: FERRY_FOREVER), 8);
     put_number(seed, strlen(name), 1);

@@ -81,6 +81,7 @@ static void take_block(fuzz_input *input, const ferry_way *way, stream *out) {
     const char *name = method_names[take_number(input, 1) % METHOD_COUNT];
     ferry_frame frame = {.type = FERRY_FRAME_CALL + take_number(input, 1) % 2,
                          .flags = FERRY_FLAG_IN_BLOCK,
+                         .node_bits = 6,
                          .name_bytes = (uint8_t)strlen(name),
                          .payload_bytes = (uint32_t)(strlen(name) + sizeof(ferry_block)),
                          .timeout_ns = FERRY_FOREVER};
