@@ -6,11 +6,16 @@ import signal
 
 import numpy as np
 import pytest
-from support import ROOT, Child, assert_same, method_stats, results
+from support import LINKS, ROOT, Child, assert_same, method_stats, results
 
 import tensorferry as ferry
 
 DEMO = ROOT / "examples" / "cartpole.py"
+
+# The C examples take no certificates.
+without_tls = pytest.mark.parametrize(
+    "link", [link for link in LINKS if link != "tls"], indirect=True
+)
 
 
 def c_example(name, address):
@@ -19,6 +24,7 @@ def c_example(name, address):
     return Child(path, address)
 
 
+@without_tls
 def test_python_client_calls_the_c_server(rig):
     with c_example("server", rig.new_address()) as server:
         client = rig.connect(server.read_line())
@@ -29,6 +35,7 @@ def test_python_client_calls_the_c_server(rig):
         assert_same(client.scale(sent[0]), sent[0] * 2)
 
 
+@without_tls
 @pytest.mark.parametrize("batch_size", [None, 8])
 def test_c_client_calls_a_python_server(rig, batch_size):
     server = rig.server()
