@@ -58,8 +58,8 @@ static ferry_status deliver(ferry_reader *reader, const ferry_frame *frame, cons
         ferry_fail_oversized(&problem, frame->value_bytes, reader->max_message_bytes, "receiver");
     } else if (!bytes) {
         ferry_fail_memory(&problem, "a received message");
-    } else if (ferry_value_decode(bytes, frame->value_bytes, owner, &message.value, &problem) ==
-               FERRY_OK) {
+    } else if (ferry_value_decode_counting(bytes, frame->value_bytes, owner, &message.value,
+                                           &message.node_count, &problem) == FERRY_OK) {
         message.error = NULL;
     }
     ferry_buffer_release(owner);

@@ -10,6 +10,7 @@ typedef struct ferry_message {
     ferry_frame frame;
     const char *name;         // `frame.name_bytes` long, with no zero byte after it.
     ferry_value *value;       // The receiver's to release. NULL for a frame that carries none.
+    size_t node_count;        // Of the value.
     const ferry_error *error; // Instead of a value that was malformed or too large.
 } ferry_message;
 

@@ -121,14 +121,12 @@ static const ferry_door door = {reply, fail, release_credit, destroy};
 static ferry_status check_nodes(const ferry_message *message, ferry_error *error) {
     unsigned bits = FERRY_MIN(message->frame.node_bits, FERRY_MAX_NODE_BITS);
     size_t bound = (size_t)1 << FERRY_MAX(bits, FERRY_MIN_NODE_BITS);
-    ferry_extent extent;
-    ferry_status status = ferry_value_measure(message->value, &extent, error);
-    if (status == FERRY_OK && extent.node_count >= bound) {
+    if (message->node_count >= bound) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "a call has %zu nodes, but its frame declares fewer than %zu",
-                          extent.node_count, bound);
+                          message->node_count, bound);
     }
-    return status;
+    return FERRY_OK;
 }
 
 // Takes a call's arguments out of its message's value.

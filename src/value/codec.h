@@ -43,6 +43,11 @@ void ferry_value_encode(const ferry_value *value, uint8_t *out_bytes, ferry_span
 ferry_status ferry_value_decode(const uint8_t *bytes, size_t size_bytes, ferry_buffer *owner,
                                 ferry_value **out_value, ferry_error *error);
 
+// The same, and says how many nodes the value has, as its extent would.
+ferry_status ferry_value_decode_counting(const uint8_t *bytes, size_t size_bytes,
+                                         ferry_buffer *owner, ferry_value **out_value,
+                                         size_t *out_node_count, ferry_error *error);
+
 // Counts a node of `kind` at `depth`, and fails once there are too many or they go too deep.
 typedef struct ferry_census {
     size_t leaves;

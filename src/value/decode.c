@@ -10,6 +10,7 @@ typedef struct decoder {
     size_t offset;
     ferry_buffer *owner;
     ferry_census census;
+    size_t key_count;
     size_t promised_items; // By all containers so far. Each costs memory before it has come.
     ferry_status status;
     ferry_error *error;
@@ -164,6 +165,7 @@ static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
     if (is_key && kind != FERRY_KIND_STRING && kind != FERRY_KIND_INT) {
         return refuse(self, "a map key of kind", kind);
     }
+    self->key_count += is_key;
     if (!is_key) {
         self->status = ferry_census_add(&self->census, kind, depth, self->error);
         if (self->status != FERRY_OK) {
@@ -200,10 +202,12 @@ static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
     }
 }
 
-ferry_status ferry_value_decode(const uint8_t *bytes, size_t size_bytes, ferry_buffer *owner,
-                                ferry_value **out_value, ferry_error *error) {
+ferry_status ferry_value_decode_counting(const uint8_t *bytes, size_t size_bytes,
+                                         ferry_buffer *owner, ferry_value **out_value,
+                                         size_t *out_node_count, ferry_error *error) {
     decoder self = {.bytes = bytes, .size_bytes = size_bytes, .owner = owner, .error = error};
     *out_value = decode(&self, 0, false);
+    *out_node_count = self.census.leaves + self.census.containers + self.key_count;
     if (*out_value && self.offset < size_bytes) {
         ferry_value_release(*out_value);
         *out_value = refuse(&self, "bytes left over:", size_bytes - self.offset);
@@ -212,4 +216,9 @@ ferry_status ferry_value_decode(const uint8_t *bytes, size_t size_bytes, ferry_b
         return ferry_fail_memory(error, "a received value");
     }
     return self.status;
+}
+
+ferry_status ferry_value_decode(const uint8_t *bytes, size_t size_bytes, ferry_buffer *owner,
+                                ferry_value **out_value, ferry_error *error) {
+    return ferry_value_decode_counting(bytes, size_bytes, owner, out_value, &(size_t){0}, error);
 }
