@@ -46,7 +46,7 @@ file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
 add_library(ferry ${sources})
 add_library(ferry::ferry ALIAS ferry)
 target_include_directories(ferry PUBLIC include PRIVATE src)
-target_link_libraries(ferry PUBLIC Threads::Threads PRIVATE OpenSSL::SSL OpenSSL::Crypto)
+target_link_libraries(ferry PUBLIC Threads::Threads PRIVATE OpenSSL::SSL OpenSSL::Crypto m)
 
 if(FERRY_PYTHON)
   add_subdirectory(python/ext)

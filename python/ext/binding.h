@@ -95,7 +95,7 @@ bool parse_tls(PyObject *tls, ferry_tls_options *storage, const ferry_tls_option
 typedef struct parameter_list {
     const char *function;
     Py_ssize_t positional_count; // How many may come by position.
-    const char *names[2];        // NULL where there are fewer.
+    const char *names[3];        // NULL where there are fewer.
 } parameter_list;
 
 // Puts a borrowed reference in `out_values` for each parameter that was given.

@@ -4,15 +4,6 @@
 #include "future.h"
 #include "mailbox.h"
 
-typedef struct channel_object {
-    PyObject_HEAD
-    ferry_client *client;
-    size_t max_message_bytes;
-    int64_t timeout_ns;
-    PyObject *choose_converter;          // From the library of a call's first tensor.
-    PyObject *converters[LIBRARY_COUNT]; // Its answers so far.
-} channel_object;
-
 // A borrowed reference.
 static PyObject *get_converter(channel_object *self, tensor_library library) {
     if (!self->converters[library]) {

@@ -3,7 +3,16 @@
 #ifndef CHANNEL_H
 #define CHANNEL_H
 
-#include "binding.h"
+#include "encode.h"
+
+typedef struct channel_object {
+    PyObject_HEAD
+    ferry_client *client;
+    size_t max_message_bytes;
+    int64_t timeout_ns;
+    PyObject *choose_converter;          // From the library of a call's first tensor.
+    PyObject *converters[LIBRARY_COUNT]; // Its answers so far.
+} channel_object;
 
 extern PyTypeObject channel_type;
 extern PyTypeObject method_type;

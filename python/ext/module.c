@@ -3,10 +3,12 @@
 #include "batch.h"
 #include "channel.h"
 #include "decode.h"
+#include "files.h"
 #include "future.h"
 #include "listener.h"
 #include "mailbox.h"
 #include "queue.h"
+#include "service.h"
 
 binding_hooks hooks;
 
@@ -77,6 +79,8 @@ static PyMethodDef functions[] = {
     {"exit_thread", exit_thread, METH_O, "Raises SystemExit at a thread's next bytecode."},
     {"features", features, METH_NOARGS,
      "features()\n--\n\nMaps each of the build's features to a line about it."},
+    {"load", load_value, METH_VARARGS, "Reads a value from a file."},
+    {"save", save_value, METH_VARARGS, "Writes a value to a file."},
     {"serve", serve, METH_VARARGS, "Answers a queue's batches with a handler until it closes."},
     {"set_hooks", AS_METHOD(set_hooks), METH_VARARGS | METH_KEYWORDS, "Must be called first."},
     {0},
@@ -102,8 +106,9 @@ static bool add_dtype_names(PyObject *module) {
 }
 
 static bool add_contents(PyObject *module) {
-    PyTypeObject *types[] = {&batch_type,   &channel_type, &future_type, &listener_type,
-                             &mailbox_type, &memory_type,  &method_type, &queue_type};
+    PyTypeObject *types[] = {&batch_type,       &channel_type, &future_type, &listener_type,
+                             &mailbox_type,     &memory_type,  &method_type, &queue_type,
+                             &model_store_type, &replay_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;

@@ -29,9 +29,12 @@ from tensorferry._errors import (
     Unauthenticated,
     Unavailable,
 )
+from tensorferry._files import load, save
 from tensorferry._future import Future
+from tensorferry._model_store import ModelStore
 from tensorferry._native import Batch, features
 from tensorferry._queue import BatchQueue
+from tensorferry._replay import Replay
 from tensorferry._server import Server
 from tensorferry._spec import Spec
 from tensorferry._tls import Tls
@@ -51,9 +54,11 @@ __all__ = [
     "FailedPrecondition",
     "Future",
     "InvalidArgument",
+    "ModelStore",
     "NotFound",
     "QueueClosed",
     "RemoteError",
+    "Replay",
     "ResourceExhausted",
     "Server",
     "Spec",
@@ -61,6 +66,8 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "features",
+    "load",
+    "save",
 ]
 
 

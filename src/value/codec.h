@@ -48,6 +48,9 @@ ferry_status ferry_value_decode_counting(const uint8_t *bytes, size_t size_bytes
                                          ferry_buffer *owner, ferry_value **out_value,
                                          size_t *out_node_count, ferry_error *error);
 
+// UTF-8, with surrogates allowed because a Python string may hold them. `text` ends in a zero byte.
+bool ferry_is_text(const uint8_t *text, size_t size_bytes);
+
 // Counts a node of `kind` at `depth`, and fails once there are too many or they go too deep.
 typedef struct ferry_census {
     size_t leaves;

@@ -52,9 +52,8 @@ static bool is_worth_viewing(const decoder *self, size_t size_bytes) {
            size_bytes >= FERRY_MIN(ALWAYS_VIEWED_BYTES, self->size_bytes / MIN_VIEWED_FRACTION);
 }
 
-// UTF-8, with surrogates allowed because a Python string may hold them. Checked here so that one
-// call's bad text cannot fail the batch that it joins. `text` ends in a zero byte.
-static bool is_text(const uint8_t *text, size_t size_bytes) {
+// Checked on arrival so that one call's bad text cannot fail the batch that it joins.
+bool ferry_is_text(const uint8_t *text, size_t size_bytes) {
     static const uint32_t least[] = {0, 0x80, 0x800, 0x10000};
     for (const uint8_t *end = text + size_bytes; text < end;) {
         uint8_t lead = *text++;
@@ -87,7 +86,7 @@ static ferry_value *decode_string_or_bytes(decoder *self, ferry_kind kind) {
                                                   : ferry_bytes_create(data, size_bytes);
     }
     ferry_value *string = ferry_string_create_sized((const char *)data, size_bytes);
-    if (string && !is_text(string->data, size_bytes)) {
+    if (string && !ferry_is_text(string->data, size_bytes)) {
         ferry_value_release(string);
         return refuse(self, "not UTF-8 in a string of size", size_bytes);
     }

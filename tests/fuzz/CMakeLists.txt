@@ -33,6 +33,8 @@ set(world clock_gettime ferry_thread_start)
 set(caller ${world} ferry_dialer_start ferry_dialer_cancel)
 
 ferry_add_fuzzer(codec 50000)
+ferry_add_fuzzer(file 10000)
+ferry_add_fuzzer(replay 5000)
 ferry_add_fuzzer(reader 20000)
 ferry_add_fuzzer(session 10000 ${world})
 ferry_add_fuzzer(client 8000 ${caller})

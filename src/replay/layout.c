@@ -1,0 +1,254 @@
+// Making a layout, and checking items against it.
+#include "replay/layout.h"
+
+#include "value/codec.h"
+#include "value/collate.h"
+#include "value/path.h"
+
+// A reply puts two tuples around the items, and a few leaves beside them.
+#define REPLY_DEPTH 2
+#define REPLY_LEAVES 16
+
+static const ferry_path *root_of(bool is_stacked) {
+    static const ferry_path roots[] = {{.root = "item"}, {.root = "items"}};
+    return &roots[is_stacked];
+}
+
+static ferry_status fail_unstacked(const ferry_value *leaf, const ferry_path *path,
+                                   ferry_error *error) {
+    return ferry_fail_at(error, path, "must be a tensor with a row for each item, not %s",
+                         ferry_phrase_of(leaf).text);
+}
+
+// Whether `value` could be the first item.
+static ferry_status check_first(const ferry_value *value, bool is_stacked, const ferry_path *path,
+                                ferry_error *error) {
+    bool is_tensor = value->kind == FERRY_KIND_TENSOR;
+    if (is_stacked && ferry_is_field(value) && (!is_tensor || value->rank == 0)) {
+        return fail_unstacked(value, path, error);
+    }
+    if (!is_stacked && is_tensor && value->rank == FERRY_MAX_RANK) {
+        return ferry_fail_at(error, path, "has the limit of %d axes, and stacking adds one",
+                             FERRY_MAX_RANK);
+    }
+    ferry_status status = FERRY_OK;
+    for (size_t index = 0; status == FERRY_OK && index < ferry_value_count(value); index++) {
+        ferry_path step = {.parent = path, .container = value, .index = index};
+        status = check_first(ferry_value_item(value, index), is_stacked, &step, error);
+    }
+    return status;
+}
+
+static ferry_value *model_leaf(const ferry_value *leaf, const void *context) {
+    size_t skipped = *(const bool *)context;
+    int64_t shape[FERRY_MAX_RANK] = {0};
+    switch (leaf->kind) {
+    case FERRY_KIND_BOOL:
+        return ferry_bool_create(false);
+    case FERRY_KIND_INT:
+    case FERRY_KIND_FLOAT:
+        return ferry_int_create(0);
+    case FERRY_KIND_BYTES:
+        return ferry_bytes_create(leaf->data, leaf->size);
+    case FERRY_KIND_TENSOR:
+        memcpy(shape + 1, leaf->shape + skipped, (leaf->rank - skipped) * sizeof *shape);
+        return ferry_tensor_create(leaf->dtype, leaf->rank - skipped + 1, shape, NULL);
+    default:
+        return ferry_value_retain(leaf);
+    }
+}
+
+ferry_status ferry_model_create(const ferry_value *items, bool is_stacked, ferry_value **out_model,
+                                ferry_error *error) {
+    ferry_status status = check_first(items, is_stacked, root_of(is_stacked), error);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    *out_model = ferry_value_map(items, model_leaf, &is_stacked);
+    return *out_model ? FERRY_OK : ferry_fail_memory(error, "an item's layout");
+}
+
+// Checks a model, and counts its fields.
+static ferry_status survey(const ferry_value *model, const ferry_path *path, size_t depth,
+                           ferry_census *census, size_t *field_count, ferry_error *error) {
+    if (model->kind == FERRY_KIND_HANDLE || model->kind == FERRY_KIND_SPEC ||
+        (model->kind == FERRY_KIND_TENSOR && (model->rank == 0 || model->shape[0] != 0))) {
+        return ferry_fail_at(error, path, "is %s, which a replay buffer cannot hold",
+                             ferry_kind_phrase(model->kind));
+    }
+    *field_count += ferry_is_field(model);
+    ferry_status status = ferry_census_add(census, model->kind, depth, error);
+    for (size_t index = 0; status == FERRY_OK && index < ferry_value_count(model); index++) {
+        ferry_path step = {.parent = path, .container = model, .index = index};
+        status =
+            survey(ferry_value_item(model, index), &step, depth + 1, census, field_count, error);
+    }
+    return status;
+}
+
+static void add_fields(ferry_layout *layout, const ferry_value *model) {
+    for (size_t index = 0; index < ferry_value_count(model); index++) {
+        add_fields(layout, ferry_value_item(model, index));
+    }
+    if (!ferry_is_field(model)) {
+        return;
+    }
+    size_t size_bytes = model->kind == FERRY_KIND_BOOL ? 1 : 8;
+    if (model->kind == FERRY_KIND_TENSOR) {
+        ferry_tensor_measure(model->dtype, model->rank - 1U, model->shape + 1, &size_bytes);
+    }
+    layout->fields[layout->field_count++] = (ferry_field){.model = model,
+                                                          .offset = layout->record_bytes,
+                                                          .size_bytes = size_bytes,
+                                                          .floats_from = FERRY_NEVER};
+    if (__builtin_add_overflow(layout->record_bytes, size_bytes, &layout->record_bytes)) {
+        layout->record_bytes = SIZE_MAX;
+    }
+}
+
+ferry_status ferry_layout_create(const ferry_value *model, ferry_layout **out_layout,
+                                 ferry_error *error) {
+    ferry_census census = {.leaves = REPLY_LEAVES, .containers = REPLY_DEPTH};
+    size_t field_count = 0;
+    ferry_status status = survey(model, root_of(false), REPLY_DEPTH, &census, &field_count, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    ferry_layout *layout = calloc(1, sizeof *layout + field_count * sizeof(ferry_field));
+    if (!layout) {
+        return ferry_fail_memory(error, "an item's layout");
+    }
+    layout->model = ferry_value_retain(model);
+    add_fields(layout, model);
+    if (layout->record_bytes == 0) {
+        ferry_layout_destroy(layout);
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "an item needs a number, or a tensor that is not empty");
+    }
+    *out_layout = layout;
+    return FERRY_OK;
+}
+
+void ferry_layout_destroy(ferry_layout *layout) {
+    if (layout) {
+        ferry_value_release(layout->model);
+        free(layout);
+    }
+}
+
+typedef struct matcher {
+    ferry_field *next_field;
+    bool is_stacked;
+    int64_t rows; // Negative until a stacked tensor was seen.
+    ferry_error *error;
+} matcher;
+
+__attribute__((cold, noinline)) static ferry_status fail_unlike(const matcher *self,
+                                                                const ferry_value *model,
+                                                                const ferry_value *given,
+                                                                const ferry_path *path) {
+    ferry_phrase expected =
+        ferry_is_number(model) ? (ferry_phrase){"a number"} : ferry_phrase_of(model);
+    if (model->kind == FERRY_KIND_TENSOR) {
+        ferry_value *row = ferry_spec_create(model->dtype, model->rank - 1U, model->shape + 1);
+        expected = row ? ferry_phrase_of(row) : expected;
+        ferry_value_release(row);
+    }
+    return ferry_fail_at(self->error, path, "must be %s%s as in the first item, not %s",
+                         self->is_stacked && ferry_is_field(model) ? "rows of " : "", expected.text,
+                         ferry_phrase_of(given).text);
+}
+
+// What NumPy, torch and JAX make of plain numbers.
+static bool holds_numbers(ferry_dtype dtype, const ferry_value *model) {
+    return model->kind == FERRY_KIND_BOOL
+               ? dtype == FERRY_DTYPE_BOOL
+               : dtype == FERRY_DTYPE_INT32 || dtype == FERRY_DTYPE_INT64 ||
+                     dtype == FERRY_DTYPE_FLOAT32 || dtype == FERRY_DTYPE_FLOAT64;
+}
+
+static bool field_fits(ferry_field *field, const ferry_value *given, size_t first_axis) {
+    const ferry_value *model = field->model;
+    if (given->kind != FERRY_KIND_TENSOR) {
+        return ferry_is_plain_number(given) &&
+               (model->kind == FERRY_KIND_TENSOR
+                    ? model->rank == 1 && ferry_number_store(given, model->dtype, field->element)
+                    : (model->kind == FERRY_KIND_BOOL) == (given->kind == FERRY_KIND_BOOL));
+    }
+    if (model->kind != FERRY_KIND_TENSOR) {
+        return given->rank == first_axis && holds_numbers(given->dtype, model);
+    }
+    bool fits = given->dtype == model->dtype && given->rank + 1U == model->rank + first_axis;
+    for (size_t axis = 1; fits && axis < model->rank; axis++) {
+        fits = given->shape[first_axis + axis - 1] == model->shape[axis];
+    }
+    return fits;
+}
+
+static ferry_status match_field(matcher *self, const ferry_value *given, const ferry_path *path) {
+    ferry_field *field = self->next_field++;
+    field->given = given;
+    if (self->is_stacked && ferry_tensor_rank(given) == 0) {
+        return fail_unstacked(given, path, self->error);
+    }
+    if (!field_fits(field, given, self->is_stacked)) {
+        return fail_unlike(self, field->model, given, path);
+    }
+    if (self->is_stacked && self->rows >= 0 && self->rows != given->shape[0]) {
+        return ferry_fail_at(self->error, path,
+                             "has %" PRId64 " rows, but the tensors before it have %" PRId64,
+                             given->shape[0], self->rows);
+    }
+    self->rows = self->is_stacked ? given->shape[0] : 1;
+    return FERRY_OK;
+}
+
+static ferry_status match(matcher *self, const ferry_value *model, const ferry_value *given,
+                          const ferry_path *path);
+
+static ferry_status match_items(matcher *self, const ferry_value *model, const ferry_value *given,
+                                const ferry_path *path) {
+    const ferry_value **aligned = NULL;
+    ferry_status status = FERRY_OK;
+    if (model->kind == FERRY_KIND_MAP && !ferry_map_has_keys_of(model, given)) {
+        aligned = calloc(model->size, sizeof(ferry_value *));
+        status = aligned ? ferry_map_align(model, given, aligned, 1) : FERRY_RESOURCE_EXHAUSTED;
+        if (status != FERRY_OK) {
+            free(aligned);
+            return status == FERRY_NOT_FOUND ? fail_unlike(self, model, given, path)
+                                             : ferry_fail_memory(self->error, "comparing maps");
+        }
+    }
+    for (size_t index = 0; status == FERRY_OK && index < model->size; index++) {
+        ferry_path step = {.parent = path, .container = model, .index = index};
+        status = match(self, *ferry_item_place(model, index),
+                       aligned ? aligned[index] : *ferry_item_place(given, index), &step);
+    }
+    free(aligned);
+    return status;
+}
+
+static ferry_status match(matcher *self, const ferry_value *model, const ferry_value *given,
+                          const ferry_path *path) {
+    if (ferry_is_field(model)) {
+        return match_field(self, given, path);
+    }
+    if (model->kind != given->kind || (ferry_is_container(model) && model->size != given->size)) {
+        return fail_unlike(self, model, given, path);
+    }
+    if (ferry_is_container(model)) {
+        return match_items(self, model, given, path);
+    }
+    return ferry_value_equal(model, given)
+               ? FERRY_OK
+               : ferry_fail_at(self->error, path,
+                               "differs from the first item's; only tensors and numbers may");
+}
+
+ferry_status ferry_layout_match(ferry_layout *layout, const ferry_value *items, bool is_stacked,
+                                size_t *out_rows, ferry_error *error) {
+    matcher self = {layout->fields, is_stacked, -1, error};
+    ferry_status status = match(&self, layout->model, items, root_of(is_stacked));
+    *out_rows = (size_t)self.rows;
+    return status;
+}

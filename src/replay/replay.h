@@ -1,0 +1,36 @@
+// The inside of a replay buffer.
+#ifndef FERRY_REPLAY_REPLAY_H
+#define FERRY_REPLAY_REPLAY_H
+
+#include "ferry/replay.h"
+#include "replay/ring.h"
+#include "replay/service.h"
+
+struct ferry_replay {
+    ferry_service service;
+    ferry_ring ring; // Zeroed if the buffer is a remote one.
+};
+
+// Every kind of service begins with "stats", so that two cannot be mounted under one name.
+typedef enum ferry_replay_operation {
+    FERRY_REPLAY_STATS,
+    FERRY_REPLAY_SIZE,
+    FERRY_REPLAY_ADD,
+    FERRY_REPLAY_ADD_BATCH,
+    FERRY_REPLAY_SAMPLE,
+    FERRY_REPLAY_UPDATE,
+    FERRY_REPLAY_TAKE,
+    FERRY_REPLAY_OPERATION_COUNT
+} ferry_replay_operation;
+
+extern const ferry_operation ferry_replay_operations[FERRY_REPLAY_OPERATION_COUNT];
+
+static inline ferry_ring *ferry_ring_of(ferry_service *service) {
+    return &FERRY_OWNER(service, ferry_replay, service)->ring;
+}
+
+// A local buffer whose ring has `state`, and has yet to get that state's items.
+ferry_status ferry_replay_create_with(const ferry_ring_state *state, ferry_replay **out_replay,
+                                      ferry_error *error);
+
+#endif

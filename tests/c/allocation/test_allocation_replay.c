@@ -1,0 +1,149 @@
+// Every allocation fails once, in turn, in a replay buffer, a model store and their files.
+#include "sweep.h"
+
+#include <unistd.h>
+
+static ferry_replay *local_replay;
+static ferry_model_store *local_store;
+static char path[64];
+
+static void mount(void) {
+    assert_ok(ferry_replay_create(4, NULL, &local_replay, &last_error));
+    assert_ok(ferry_model_store_create(&local_store, &last_error));
+    assert_ok(ferry_replay_mount(local_replay, rig.server, "replay", &last_error));
+    assert_ok(ferry_model_store_mount(local_store, rig.server, "model", &last_error));
+    start_and_connect();
+}
+
+// They outlive their server, which a new one replaces.
+static void destroy(void) {
+    rig_create_server(NULL);
+    rig_start();
+    rig_replace_client((ferry_client_options){0});
+    ferry_replay_destroy(local_replay);
+    ferry_model_store_destroy(local_store);
+}
+
+static size_t size_of(ferry_replay *replay) {
+    size_t size = 0;
+    famine_spare();
+    assert_ok(ferry_replay_size(replay, patiently(), &size, &last_error));
+    famine_unspare(ferry_none_create());
+    return size;
+}
+
+// A local buffer is as it was after a step that failed. A remote one may have lost only the reply.
+static void use_replay(ferry_replay *replay, bool is_local) {
+    ferry_value *item = SPARED(FERRY_MAP(TEXT("x"), VECTOR(1), TEXT("r"), INT(2)));
+    ferry_value *items =
+        SPARED(FERRY_MAP(TEXT("r"), VECTOR(3, 4), TEXT("x"), TENSOR(SHAPE(2, 1), 5, 6)));
+    ferry_value *priorities = SPARED(VECTOR(1, 2));
+    ferry_value *sample = NULL;
+    ferry_value *taken = NULL;
+    size_t size = went_well(ferry_replay_add(replay, item, NULL, patiently(), &last_error));
+    if (went_well(ferry_replay_add_batch(replay, items, priorities, patiently(), &last_error))) {
+        size += 2;
+    }
+    if (size > 0 && went_well(ferry_replay_sample(replay, 2, &(double){1}, patiently(), &sample,
+                                                  &last_error))) {
+        went_well(ferry_replay_update_priorities(replay, ferry_value_item(sample, 1), priorities,
+                                                 patiently(), NULL, &last_error));
+    }
+    if (went_well(ferry_replay_take_new(replay, 9, patiently(), &taken, &last_error))) {
+        assert_true(!is_local ||
+                    ferry_tensor_shape(ferry_value_item(taken, 1))[0] == (int64_t)size);
+        size = 0;
+    }
+    assert_true(!is_local || size_of(replay) == size);
+    ferry_value_release(taken);
+    ferry_value_release(sample);
+    ferry_value_release(priorities);
+    ferry_value_release(items);
+    ferry_value_release(item);
+}
+
+static void use_store(ferry_model_store *store) {
+    ferry_value *weights = SPARED(FERRY_LIST(VECTOR(1), random_block(1, 300 * KIB)));
+    ferry_value *latest = NULL;
+    if (went_well(ferry_model_store_publish(store, weights, patiently(), NULL, &last_error)) &&
+        went_well(ferry_model_store_latest(store, 0, patiently(), &latest, &last_error))) {
+        assert_true(ferry_value_equal(ferry_value_item(latest, 1), weights));
+    }
+    ferry_value_release(latest);
+    ferry_value_release(weights);
+}
+
+static void use_local(void) {
+    ferry_replay *replay = NULL;
+    ferry_model_store *store = NULL;
+    if (went_well(ferry_replay_create(4, NULL, &replay, &last_error))) {
+        use_replay(replay, true);
+    }
+    if (went_well(ferry_model_store_create(&store, &last_error))) {
+        use_store(store);
+    }
+    ferry_replay_destroy(replay);
+    ferry_model_store_destroy(store);
+}
+
+static void test_local(void **state) {
+    sweep((scenario){start_and_connect, use_local, NULL});
+}
+
+static void use_remote(void) {
+    ferry_replay *replay = NULL;
+    ferry_model_store *store = NULL;
+    // It parks, and an add wakes it.
+    ferry_future *waiting =
+        try_submit((ferry_request){.method = "replay.sample", .args = SPARED(FERRY_TUPLE(INT(1)))});
+    if (went_well(ferry_replay_connect(rig.client, "replay", &replay, &last_error))) {
+        use_replay(replay, false);
+    }
+    if (went_well(ferry_model_store_connect(rig.client, "model", &store, &last_error))) {
+        use_store(store);
+    }
+    if (waiting && !ferry_future_cancel(waiting)) {
+        went_well(ferry_future_result(waiting, NULL, NULL, &last_error));
+    }
+    ferry_future_release(waiting);
+    ferry_replay_destroy(replay);
+    ferry_model_store_destroy(store);
+}
+
+static void test_remote(void **state) {
+    sweep((scenario){mount, use_remote, destroy});
+}
+
+static void use_files(void) {
+    ferry_value *item = SPARED(FERRY_MAP(TEXT("x"), VECTOR(1), INT(0), FERRY_LIST(TEXT("a"))));
+    ferry_value *value = NULL;
+    ferry_replay *loaded = NULL;
+    if (went_well(ferry_value_save(item, path, patiently(), &last_error)) &&
+        went_well(ferry_value_load(path, patiently(), &value, &last_error))) {
+        assert_true(ferry_value_equal(value, item));
+    }
+    if (went_well(ferry_replay_add(local_replay, item, NULL, patiently(), &last_error)) &&
+        went_well(ferry_replay_save(local_replay, path, patiently(), &last_error)) &&
+        went_well(ferry_replay_load(path, patiently(), &loaded, &last_error))) {
+        assert_int_equal(size_of(loaded), 1);
+    }
+    ferry_replay_destroy(loaded);
+    ferry_value_release(value);
+    ferry_value_release(item);
+    unlink(path);
+}
+
+static void test_files(void **state) {
+    snprintf(path, sizeof path, "test_allocation.%d.ferry", getpid());
+    sweep((scenario){mount, use_files, destroy});
+}
+
+int main(int argc, char **argv) {
+    rig_init(argc, argv);
+    const struct CMUnitTest tests[] = {
+        sweep_test(test_local),
+        sweep_test(test_remote),
+        sweep_test(test_files),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,137 @@
+// The input is a file, or a body that gets a right header and checksums so that the parsers see it.
+// What loads must be usable, and what does not must be refused as damaged.
+#include "fuzz.h"
+
+#include "value/codec.h"
+
+#include <fcntl.h>
+#include <openssl/sha.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+// The input's first byte. The last two are the format's kinds.
+enum {
+    WHOLE_FILE,
+    VALUE_BODY,
+    REPLAY_BODY,
+    MODES
+};
+
+enum {
+    HEADER_BYTES = 16
+};
+
+static void add_block(stream *file, const void *block, size_t size_bytes) {
+    stream_add(file, block, size_bytes);
+    // The previous checksum lies just before the block.
+    size_t covered_bytes = SHA256_DIGEST_LENGTH + size_bytes;
+    uint8_t checksum[SHA256_DIGEST_LENGTH];
+    SHA256(file->bytes + file->size_bytes - covered_bytes, covered_bytes, checksum);
+    stream_add(file, checksum, sizeof checksum);
+}
+
+static void write_file(int fd, uint8_t mode, fuzz_input input) {
+    stream file = {0};
+    stream_add(&file, (uint8_t[SHA256_DIGEST_LENGTH]){0}, SHA256_DIGEST_LENGTH);
+    if (mode == WHOLE_FILE) {
+        stream_add(&file, input.bytes, input.size_bytes);
+    } else {
+        add_block(&file,
+                  (uint8_t[HEADER_BYTES]){0x89, 'F', 'E', 'R', 'R', 'Y', 13, 10, 1, 0, 0, 0, mode},
+                  HEADER_BYTES);
+        add_block(&file, input.bytes, input.size_bytes);
+    }
+    size_t size_bytes = file.size_bytes - SHA256_DIGEST_LENGTH;
+    require(write(fd, file.bytes + SHA256_DIGEST_LENGTH, size_bytes) == (ssize_t)size_bytes);
+    stream_clear(&file);
+}
+
+// A file may ask for more address space than there is.
+static bool is_loaded(ferry_status status, const ferry_error *error) {
+    if (status != FERRY_OK) {
+        require(status == FERRY_DATA_LOSS || status == FERRY_INVALID_ARGUMENT ||
+                status == FERRY_RESOURCE_EXHAUSTED);
+        require_plain_text(error->message);
+    }
+    return status == FERRY_OK;
+}
+
+static void use_replay(ferry_replay *replay) {
+    ferry_value *sample = NULL;
+    ferry_value *taken = NULL;
+    size_t count = 0;
+    if (ferry_replay_sample(replay, 5, NULL, 0, &sample, NULL) == FERRY_OK) {
+        require_ok(ferry_replay_update_priorities(replay, ferry_value_item(sample, 1),
+                                                  ferry_value_item(sample, 2), 0, &count, NULL));
+        require(count == 5);
+    }
+    require_ok(ferry_replay_take_new(replay, SIZE_MAX, 0, &taken, NULL));
+    require_ok(ferry_replay_add_batch(replay, ferry_value_item(taken, 0),
+                                      ferry_value_item(taken, 1), 0, NULL));
+    require_ok(ferry_replay_size(replay, 0, &count, NULL));
+    require((int64_t)count == ferry_tensor_shape(ferry_value_item(taken, 1))[0]);
+    ferry_value_release(sample);
+    ferry_value_release(taken);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
+    fuzz_input input = {bytes, size_bytes};
+    uint8_t mode = take_number(&input, 1) % MODES;
+    int fd = memfd_create("file", MFD_CLOEXEC);
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    write_file(fd, mode, input);
+    ferry_value *value = NULL;
+    ferry_replay *replay = NULL;
+    ferry_error error;
+    ferry_extent extent;
+    if (mode != REPLAY_BODY &&
+        is_loaded(ferry_value_load(path, FERRY_FOREVER, &value, &error), &error)) {
+        require_ok(ferry_value_measure(value, &extent, NULL));
+    }
+    if (mode != VALUE_BODY &&
+        is_loaded(ferry_replay_load(path, FERRY_FOREVER, &replay, &error), &error)) {
+        use_replay(replay);
+    }
+    ferry_value_release(value);
+    ferry_replay_destroy(replay);
+    close(fd);
+    return 0;
+}
+
+// Saves the file at `path` as a seed, and its body as another.
+static void save_seeds(const char *path, uint8_t mode) {
+    uint8_t bytes[4 * KIB];
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    require(fd >= 0);
+    ssize_t size = read(fd, bytes, sizeof bytes);
+    size_t start = HEADER_BYTES + SHA256_DIGEST_LENGTH;
+    require(size > 0 && (size_t)size < sizeof bytes && close(fd) == 0 && unlink(path) == 0);
+    stream seed = {0};
+    PUT(&seed, WHOLE_FILE);
+    stream_add(&seed, bytes, (size_t)size);
+    seed_save(&seed);
+    PUT(&seed, mode);
+    stream_add(&seed, bytes + start, (size_t)size - start - SHA256_DIGEST_LENGTH);
+    seed_save(&seed);
+}
+
+void fuzz_make_seeds(void) {
+    char path[64];
+    snprintf(path, sizeof path, "fuzz_file.%d.ferry", getpid());
+    ferry_replay *replay = NULL;
+    require_ok(ferry_replay_create(3, NULL, &replay, NULL));
+    for (int number = 0; number < 6; number++) {
+        require_ok(ferry_replay_save(replay, path, FERRY_FOREVER, NULL));
+        save_seeds(path, REPLAY_BODY);
+        ferry_value *item = FERRY_MAP(
+            TEXT("x"), VECTOR(number, 1), INT(0),
+            FERRY_LIST(number < 3 ? INT(number) : ferry_float_create(0.5), ferry_bool_create(true)),
+            TEXT("é"), FERRY_TUPLE(ferry_none_create(), ferry_bytes_create("b", 1)));
+        require_ok(ferry_replay_add(replay, item, NULL, 0, NULL));
+        require_ok(ferry_value_save(item, path, FERRY_FOREVER, NULL));
+        save_seeds(path, VALUE_BODY);
+        ferry_value_release(item);
+    }
+    ferry_replay_destroy(replay);
+}

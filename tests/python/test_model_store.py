@@ -1,0 +1,160 @@
+"""The model store, in this process and through a server."""
+
+import pickle
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+from support import BRIEF, PATIENCE, Rig, assert_same, eventually, wait_for_pending
+
+import tensorferry as ferry
+
+MIB = 1 << 20
+
+
+def mounted(rig, store, address=None):
+    server = rig.server(address)
+    server.mount("model", store)
+    return server, ferry.ModelStore.connect(rig.start(server), "model")
+
+
+@pytest.fixture(params=["local", "shm", "tcp"])
+def store(request):
+    if request.param == "local":
+        yield ferry.ModelStore()
+        return
+    with Rig(request.param) as rig:
+        yield mounted(rig, ferry.ModelStore())[1]
+
+
+def test_versions_count_from_one_and_only_newer_ones_are_given(store):
+    assert store.poll() is store.poll(5) is None
+    assert store.stats() == {"version": 0, "bytes": 0}
+    assert [store.publish(weights) for weights in (None, {"w": np.ones(2)})] == [1, 2]
+    for newer_than in (0, 1, 3, np.int64(100)):
+        assert_same(store.latest(newer_than), (2, {"w": np.ones(2)}))
+        assert_same(store.poll(newer_than=newer_than), (2, {"w": np.ones(2)}))
+    assert store.poll(2) is None
+    assert store.stats()["version"] == 2
+
+
+@pytest.mark.parametrize("length", [3, MIB])
+def test_a_version_is_an_immutable_copy(store, length):
+    weights = np.ones(length)
+    store.publish(weights)
+    weights[:] = 2
+    store.latest()[1][:] = 3
+    assert (store.latest()[1] == 1).all()
+
+
+def test_latest_waits_for_a_newer_version(store):
+    store.publish("old")
+    with ThreadPoolExecutor(3) as pool:
+        waiting = [pool.submit(store.latest, 1, timeout=PATIENCE) for _ in range(3)]
+        with pytest.raises(ferry.DeadlineExceeded):
+            store.latest(1, timeout=BRIEF)
+        store.publish("new")
+        assert [future.result() for future in waiting] == [(2, "new")] * 3
+
+
+def test_bad_input_publishes_nothing(store):
+    with pytest.raises(TypeError, match=r'weights\["w"\]: cannot send a value of type object'):
+        store.publish({"w": object()})
+    with pytest.raises(TypeError, match="newer_than must be an int, not NoneType"):
+        store.latest(None)
+    assert store.poll() is None
+
+
+def test_state_dict_reaches_another_module(store):
+    import torch
+
+    source, target = (torch.nn.BatchNorm1d(3) for _ in range(2))
+    source(torch.rand(4, 3))
+    store.publish(source.state_dict())
+    target.load_state_dict(store.latest(tensors="torch")[1])
+    assert torch.equal(target.running_mean, source.running_mean)
+    assert store.poll(tensors="torch", device="cpu")[1]["num_batches_tracked"].equal(
+        torch.tensor(1)
+    )
+
+
+def test_reader_never_sees_a_half_published_model(store):
+    def read():
+        version = 0
+        while version < 20:
+            newer, weights = store.latest(version, timeout=PATIENCE)
+            assert newer > version
+            assert all((layer == newer).all() for layer in weights)
+            version = newer
+
+    with ThreadPoolExecutor(3) as pool:
+        readers = [pool.submit(read) for _ in range(3)]
+        weights = [np.zeros(length) for length in (100_000, 3, 100_000)]
+        for version in range(1, 21):
+            for layer in weights:
+                layer[:] = version
+            store.publish(weights)
+        for reader in readers:
+            reader.result()
+
+
+def test_reader_follows_a_restarted_store(local):
+    server, reader = mounted(local, ferry.ModelStore())
+    reader.publish("before")
+    server.stop(grace=0)
+    restarted = ferry.ModelStore()
+    server, _ = mounted(local, restarted, server.address)
+    reader = pickle.loads(pickle.dumps(reader))
+    with ThreadPoolExecutor(2) as pool:
+        waiting = [pool.submit(reader.latest, seen) for seen in (1, 9)]
+        wait_for_pending(server, "model.latest", 2)
+        restarted.publish("after")
+        assert [future.result() for future in waiting] == [(1, "after")] * 2
+
+
+def test_replaced_versions_are_freed(local):
+    local.spawn(publish_many).finish()
+
+
+def publish_many():
+    with Rig("shm") as rig:
+        publish_and_measure(rig)
+
+
+def publish_and_measure(rig):
+    local = ferry.ModelStore()
+    _, remote = mounted(rig, local)
+    weights = np.ones(8 * MIB, np.uint8)
+    before = psutil.Process().memory_info().rss
+    for _ in range(10):
+        for publisher in (local, remote):
+            publisher.publish(weights)
+            assert remote.latest()[0] == local.latest()[0]
+    eventually(lambda: psutil.Process().memory_info().rss - before < 48 * MIB)
+
+
+def test_ctrl_c_ends_every_wait(local):
+    local.spawn(interrupt_waits).finish()
+
+
+def interrupt_waits():
+    replay, store = ferry.Replay(4), ferry.ModelStore()
+    with Rig("shm") as rig:
+        server = rig.server()
+        server.mount("replay", replay)
+        server.mount("model", store)
+        client = rig.start(server, timeout=None)
+        for wait in (
+            replay.sample,
+            store.latest,
+            ferry.Replay.connect(client, "replay").sample,
+            ferry.ModelStore.connect(client, "model").latest,
+        ):
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(BRIEF, signal.raise_signal, [signal.SIGINT]).start()
+                wait(1)
+    replay.add(1)
+    assert replay.sample(1)[0] == [1]
