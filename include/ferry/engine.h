@@ -40,8 +40,8 @@ typedef struct ferry_model_source {
     const ferry_value *outputs;
 } ferry_model_source;
 
-// None of these runs under the library's lock, or in a child that was forked after the engine was
-// created. All may block, and may run on several threads at once, for one program too.
+// None of these runs under the library's lock. All may block, and may run on several threads at
+// once, for one program too. A forked child never runs, releases or closes what it inherited.
 typedef struct ferry_engine_ops {
     // On FERRY_OK, `*out_program` is whatever `run` needs.
     ferry_status (*compile)(void *context, const ferry_model_source *source, void **out_program,
@@ -73,8 +73,9 @@ typedef struct ferry_onnxruntime_options {
     // The threads that one op may use. The first engine to compile sets it for the process.
     // Default: one for each core.
     size_t num_threads;
-    // What runs, and the outputs that are still held, may take together. A run that needs more is
-    // FERRY_RESOURCE_EXHAUSTED. Default: half of RAM.
+    // The host memory that runs, and outputs that are still held, may take together. A run that
+    // needs more is FERRY_RESOURCE_EXHAUSTED. Engines with equal limits may share theirs. Default:
+    // half of RAM.
     uint64_t max_bytes;
     uint64_t reserved[8];
 } ferry_onnxruntime_options;
@@ -82,7 +83,8 @@ typedef struct ferry_onnxruntime_options {
 // The library is loaded by the first compile. Without it, or without the provider, that is
 // FERRY_FAILED_PRECONDITION and says what to install. An op or dtype that it lacks is
 // FERRY_UNIMPLEMENTED, and an integer division by zero or one that overflows fails its run with
-// FERRY_INVALID_ARGUMENT.
+// FERRY_INVALID_ARGUMENT. ONNX Runtime does not survive a fork: once it is loaded, a child's
+// compiles are FERRY_FAILED_PRECONDITION.
 FERRY_API ferry_status ferry_onnxruntime_create(const ferry_onnxruntime_options *options,
                                                 ferry_engine **out_engine, ferry_error *error);
 
@@ -105,10 +107,10 @@ FERRY_API const ferry_value *ferry_model_inputs(const ferry_model *model);
 FERRY_API const ferry_value *ferry_model_outputs(const ferry_model *model);
 
 // The same two maps, which the caller owns, with no engine. It reads the file at `path`, or `data`
-// if that is NULL.
+// if that is NULL. `out_has_external_data` may be NULL.
 FERRY_API ferry_status ferry_model_describe(const char *path, const void *data, size_t size_bytes,
                                             ferry_value **out_inputs, ferry_value **out_outputs,
-                                            ferry_error *error);
+                                            bool *out_has_external_data, ferry_error *error);
 
 // Runs on the calling thread, so not under the library's lock. `inputs` is a tuple with a tensor
 // for each input, or a number that fits a scalar's spec; anything else is FERRY_INVALID_ARGUMENT.

@@ -3,6 +3,7 @@
 #include "batch.h"
 #include "channel.h"
 #include "decode.h"
+#include "engine.h"
 #include "files.h"
 #include "future.h"
 #include "listener.h"
@@ -76,6 +77,8 @@ static PyObject *features(PyObject *module, PyObject *unused) {
 static PyMethodDef functions[] = {
     {"check_count", check_count, METH_VARARGS, "Returns an int of at least 1, or raises."},
     {"check_seconds", check_seconds, METH_VARARGS, "Returns a float of at least 0, or raises."},
+    {"describe_model", describe_model, METH_O, "A model's inputs, outputs and use of other files."},
+    {"end_engines", python_engines_end, METH_NOARGS, "Counts the threads in Python engines."},
     {"exit_thread", exit_thread, METH_O, "Raises SystemExit at a thread's next bytecode."},
     {"features", features, METH_NOARGS,
      "features()\n--\n\nMaps each of the build's features to a line about it."},
@@ -106,9 +109,10 @@ static bool add_dtype_names(PyObject *module) {
 }
 
 static bool add_contents(PyObject *module) {
-    PyTypeObject *types[] = {&batch_type,       &channel_type, &future_type, &listener_type,
-                             &mailbox_type,     &memory_type,  &method_type, &queue_type,
-                             &model_store_type, &replay_type};
+    PyTypeObject *types[] = {&batch_type,   &cancel_type, &engine_type,   &model_type,
+                             &channel_type, &future_type, &listener_type, &mailbox_type,
+                             &memory_type,  &method_type, &queue_type,    &model_store_type,
+                             &replay_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;

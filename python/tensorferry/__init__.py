@@ -12,6 +12,7 @@ Times are seconds. Every call that can block takes `timeout=` and yields to Ctrl
 """
 
 from tensorferry import _hooks, _native
+from tensorferry import engines as engines
 from tensorferry._client import Client
 from tensorferry._errors import (
     AlreadyExists,

@@ -10,6 +10,7 @@ from support import LINKS, Rig  # noqa: E402 (must follow the registration)
 
 # Child processes inherit these.
 os.environ.pop("FERRY_TOKEN", None)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -1,0 +1,31 @@
+// The process's one ONNX Runtime: its library, environment and arena. None of this needs the lock.
+#ifndef FERRY_ENGINE_ORT_RUNTIME_H
+#define FERRY_ENGINE_ORT_RUNTIME_H
+
+#include "base/common.h"
+#include "engine/ort_api.h"
+
+// Filled by the first `ferry_ort_load` that succeeds, and never changed or released.
+typedef struct ferry_ort_runtime {
+    ferry_ort_api api;
+    OrtEnv *env;
+    OrtMemoryInfo *host_memory;
+    bool has_cuda;
+} ferry_ort_runtime;
+
+extern ferry_ort_runtime ferry_ort;
+
+// `library_path` may be NULL, and `num_threads` zero, for their defaults.
+ferry_status ferry_ort_load(const char *library_path, size_t num_threads, ferry_error *error);
+
+// Brackets each use of a loaded runtime. False, with no leave to follow, in a forked child and once
+// the process exits, which waits a moment for those inside before it destroys the library's state.
+bool ferry_ort_enter(void);
+void ferry_ort_leave(void);
+
+// Sessions that are created between the two use an arena of `max_bytes`. The second follows only a
+// first that returned NULL.
+OrtStatus *ferry_ort_hold_arena(uint64_t max_bytes);
+void ferry_ort_release_arena(void);
+
+#endif
