@@ -9,6 +9,7 @@
 #include "ferry/client.h"
 #include "ferry/engine.h"
 #include "ferry/file.h"
+#include "ferry/graph.h"
 #include "ferry/model_store.h"
 #include "ferry/replay.h"
 #include "ferry/runtime.h"

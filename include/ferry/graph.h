@@ -40,33 +40,34 @@ FERRY_API ferry_status ferry_op_export(const char *op, const ferry_value *inputs
 typedef struct ferry_graph ferry_graph;
 
 // Nodes count from 0, in the order in which they were added.
-typedef uint32_t ferry_node;
+typedef uint32_t ferry_graph_node;
 
 FERRY_API ferry_status ferry_graph_create(ferry_graph **out_graph, ferry_error *error);
 FERRY_API void ferry_graph_destroy(ferry_graph *graph); // Accepts NULL.
 
 // Adds a tensor that is given when the model runs. `spec` may have lengths of FERRY_ANY_LENGTH.
 FERRY_API ferry_status ferry_graph_input(ferry_graph *graph, const ferry_value *spec,
-                                         ferry_node *out_node, ferry_error *error);
+                                         ferry_graph_node *out_node, ferry_error *error);
 
 // Adds a copy of a tensor, or a bool, int or float.
 FERRY_API ferry_status ferry_graph_constant(ferry_graph *graph, const ferry_value *value,
-                                            ferry_node *out_node, ferry_error *error);
+                                            ferry_graph_node *out_node, ferry_error *error);
 
 // Adds the result of `op`. What depends on a length that is not known yet is checked by the engine.
 FERRY_API ferry_status ferry_graph_apply(ferry_graph *graph, const char *op, size_t operand_count,
-                                         const ferry_node *operands, const ferry_value *attributes,
-                                         ferry_node *out_node, ferry_error *error);
+                                         const ferry_graph_node *operands,
+                                         const ferry_value *attributes, ferry_graph_node *out_node,
+                                         ferry_error *error);
 
 // A node's spec, which lives as long as the graph. NULL for a node that is not there.
-FERRY_API const ferry_value *ferry_graph_spec(const ferry_graph *graph, ferry_node node);
+FERRY_API const ferry_value *ferry_graph_spec(const ferry_graph *graph, ferry_graph_node node);
 
 // Writes the model that computes `outputs` from `inputs`, with only the ops that this takes. Any
 // node can be an input, so one graph can be cut into several models. On FERRY_OK the caller owns
 // `*out_model`, bytes. Equal graphs give equal bytes.
 FERRY_API ferry_status ferry_graph_export(const ferry_graph *graph, size_t input_count,
-                                          const ferry_node *inputs, size_t output_count,
-                                          const ferry_node *outputs, ferry_value **out_model,
+                                          const ferry_graph_node *inputs, size_t output_count,
+                                          const ferry_graph_node *outputs, ferry_value **out_model,
                                           ferry_error *error);
 
 FERRY_END_DECLS

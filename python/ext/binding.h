@@ -20,6 +20,7 @@
     X(future_type)                                                                                 \
     X(make_error)                                                                                  \
     X(make_spec)                                                                                   \
+    X(record_call)                                                                                 \
     X(start_courier)
 
 typedef struct binding_hooks {

@@ -2,7 +2,10 @@
 #include "decode.h"
 #include "encode.h"
 #include "future.h"
+#include "graph.h"
 #include "mailbox.h"
+
+#include <structmember.h>
 
 // A borrowed reference.
 static PyObject *get_converter(channel_object *self, tensor_library library) {
@@ -48,7 +51,28 @@ static PyObject *submit(channel_object *self, const ferry_request *request, PyOb
     return future_wrap(future, converter);
 }
 
+// NotImplemented unless this thread is tracing.
+__attribute__((cold)) static PyObject *record(PyObject *channel, const invocation *call,
+                                              send_mode mode) {
+    Py_ssize_t count = call->count + (call->keywords ? PyTuple_GET_SIZE(call->keywords) : 0);
+    PyObject *values = PyTuple_New(count);
+    for (Py_ssize_t index = 0; values && index < count; index++) {
+        PyTuple_SET_ITEM(values, index, Py_NewRef(call->args[index]));
+    }
+    return PyObject_CallFunction(hooks.record_call, "OsNNOO", channel, call->method, values,
+                                 call->keywords ? Py_NewRef(call->keywords) : PyTuple_New(0),
+                                 call->timeout ? call->timeout : Py_None,
+                                 mode == SEND_CALL ? Py_True : Py_False);
+}
+
 PyObject *channel_send(PyObject *channel, const invocation *call, send_mode mode) {
+    if (open_trace_count > 0) {
+        PyObject *traced = record(channel, call, mode);
+        if (traced != Py_NotImplemented) {
+            return traced;
+        }
+        Py_DECREF(traced);
+    }
     channel_object *self = (channel_object *)channel;
     ferry_request request = {.method = call->method, .no_wait = mode == SEND_SUBMIT_NO_WAIT};
     if (!ensure_courier() ||
@@ -191,6 +215,7 @@ static void channel_dealloc(PyObject *object) {
     channel_object *self = (channel_object *)object;
     ferry_client_destroy(self->client);
     Py_XDECREF(self->choose_converter);
+    Py_XDECREF(self->origin);
     for (int library = 0; library < LIBRARY_COUNT; library++) {
         Py_XDECREF(self->converters[library]);
     }
@@ -207,6 +232,11 @@ static PyMethodDef channel_methods[] = {
     {0},
 };
 
+static PyMemberDef channel_members[] = {
+    {"origin", T_OBJECT_EX, offsetof(channel_object, origin), 0, "The address and the options."},
+    {0},
+};
+
 PyTypeObject channel_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "tensorferry._native.Channel",
@@ -216,4 +246,5 @@ PyTypeObject channel_type = {
     .tp_new = channel_new,
     .tp_dealloc = channel_dealloc,
     .tp_methods = channel_methods,
+    .tp_members = channel_members,
 };

@@ -12,6 +12,7 @@ typedef struct channel_object {
     int64_t timeout_ns;
     PyObject *choose_converter;          // From the library of a call's first tensor.
     PyObject *converters[LIBRARY_COUNT]; // Its answers so far.
+    PyObject *origin; // What the client was made from, for a computation to dial likewise.
 } channel_object;
 
 extern PyTypeObject channel_type;

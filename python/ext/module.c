@@ -6,6 +6,7 @@
 #include "engine.h"
 #include "files.h"
 #include "future.h"
+#include "graph.h"
 #include "listener.h"
 #include "mailbox.h"
 #include "queue.h"
@@ -77,11 +78,14 @@ static PyObject *features(PyObject *module, PyObject *unused) {
 static PyMethodDef functions[] = {
     {"check_count", check_count, METH_VARARGS, "Returns an int of at least 1, or raises."},
     {"check_seconds", check_seconds, METH_VARARGS, "Returns a float of at least 0, or raises."},
+    {"copy_value", copy_value, METH_O, "A copy of a value, with NumPy arrays for its tensors."},
+    {"count_trace", count_trace, METH_O, "Adds 1 or -1 to the number of open traces."},
     {"describe_model", describe_model, METH_O, "A model's inputs, outputs and use of other files."},
     {"end_engines", python_engines_end, METH_NOARGS, "Counts the threads in Python engines."},
     {"exit_thread", exit_thread, METH_O, "Raises SystemExit at a thread's next bytecode."},
     {"features", features, METH_NOARGS,
      "features()\n--\n\nMaps each of the build's features to a line about it."},
+    {"list_ops", list_ops, METH_NOARGS, "The names of the library's ops."},
     {"load", load_value, METH_VARARGS, "Reads a value from a file."},
     {"save", save_value, METH_VARARGS, "Writes a value to a file."},
     {"serve", serve, METH_VARARGS, "Answers a queue's batches with a handler until it closes."},
@@ -109,10 +113,10 @@ static bool add_dtype_names(PyObject *module) {
 }
 
 static bool add_contents(PyObject *module) {
-    PyTypeObject *types[] = {&batch_type,   &cancel_type, &engine_type,   &model_type,
-                             &channel_type, &future_type, &listener_type, &mailbox_type,
-                             &memory_type,  &method_type, &queue_type,    &model_store_type,
-                             &replay_type};
+    PyTypeObject *types[] = {&batch_type,       &cancel_type, &engine_type, &model_type,
+                             &channel_type,     &future_type, &graph_type,  &listener_type,
+                             &mailbox_type,     &memory_type, &method_type, &queue_type,
+                             &model_store_type, &replay_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;

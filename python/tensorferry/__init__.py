@@ -11,9 +11,10 @@
 Times are seconds. Every call that can block takes `timeout=` and yields to Ctrl-C.
 """
 
-from tensorferry import _hooks, _native
+from tensorferry import _hooks, _native, ops
 from tensorferry import engines as engines
 from tensorferry._client import Client
+from tensorferry._computation import Computation, computation
 from tensorferry._errors import (
     AlreadyExists,
     Cancelled,
@@ -49,6 +50,7 @@ __all__ = [
     "Cancelled",
     "Client",
     "Code",
+    "Computation",
     "DataLoss",
     "DeadlineExceeded",
     "Error",
@@ -66,8 +68,10 @@ __all__ = [
     "Tls",
     "Unauthenticated",
     "Unavailable",
+    "computation",
     "features",
     "load",
+    "ops",
     "save",
 ]
 
@@ -76,7 +80,7 @@ def _publish() -> None:
     """Makes tracebacks and pickles use the public names, which outlive the private modules."""
     for name in __all__:
         public = globals()[name]
-        if public.__module__ != __name__:
+        if getattr(public, "__module__", __name__) != __name__:
             public.__module__ = __name__
 
 

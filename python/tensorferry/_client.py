@@ -71,6 +71,7 @@ class Client:
         self._channel = _native.Channel(address, chooser, tls=unpack_tls(tls), **link)
         self._address = address
         self._options = {**link, "tls": tls, "tensors": tensors, "device": device}
+        self._channel.origin = (address, self._options)
         self._methods: dict[str, _native.Method] = {}
 
     def __getattr__(self, name: str) -> _native.Method:

@@ -1,6 +1,6 @@
 """Gives the extension the Python functions that it calls off its fast paths."""
 
-from tensorferry import _client, _courier, _errors, _future, _native, _spec, _tensors
+from tensorferry import _client, _courier, _errors, _future, _native, _spec, _tensors, _traced_calls
 
 
 def install() -> None:
@@ -12,5 +12,6 @@ def install() -> None:
         future_type=_future.Future,
         make_error=_errors.make_error,
         make_spec=_spec.Spec,
+        record_call=_traced_calls.record_call,
         start_courier=_courier.start,
     )

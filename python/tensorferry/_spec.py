@@ -28,7 +28,7 @@ class Spec:
 
     def __init__(self, shape: Iterable[SupportsIndex | None] | int, dtype: object) -> None:
         object.__setattr__(self, "shape", _check_shape(shape))
-        object.__setattr__(self, "dtype", _check_dtype(dtype))
+        object.__setattr__(self, "dtype", check_dtype(dtype, "a Spec's dtype"))
 
     def __repr__(self) -> str:
         return f"Spec({self.shape}, {self.dtype.name!r})"
@@ -53,7 +53,7 @@ def _check_shape(shape: Any) -> tuple[int | None, ...]:
     return tuple(None if length == -1 else length for length in lengths)
 
 
-def _check_dtype(dtype: Any) -> np.dtype[Any]:
+def check_dtype(dtype: Any, what: str) -> np.dtype[Any]:
     name = str(dtype).strip().lower().removeprefix("torch.")
     if name not in _native.DTYPES:
         try:
@@ -61,9 +61,7 @@ def _check_dtype(dtype: Any) -> np.dtype[Any]:
         except TypeError:
             name = ""
     if name not in _native.DTYPES:
-        raise InvalidArgument(
-            f"a Spec's dtype must be one of {', '.join(_native.DTYPES)}, not {dtype!r}"
-        )
+        raise InvalidArgument(f"{what} must be one of {', '.join(_native.DTYPES)}, not {dtype!r}")
     if name == "bfloat16":
         import ml_dtypes  # noqa: F401 (teaches NumPy the name)
     return np.dtype(name)

@@ -40,6 +40,8 @@ def adapt(value: Any) -> tuple[object, int]:
     if isinstance(value, Spec):
         lengths = (-1 if length is None else length for length in value.shape)
         return (_native.DTYPES.index(value.dtype.name), *lengths), _NUMPY
+    if hasattr(type(value), "_as_value"):
+        return value._as_value(), _NUMPY
     if hasattr(type(value), "__dlpack__"):
         return _export_dlpack(value), _NUMPY
     raise TypeError(

@@ -1,0 +1,213 @@
+"""Computations: functions as data, traced from Python or loaded from an ONNX file."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self, overload
+
+from tensorferry import _native, _ops, _trace
+from tensorferry._errors import Error, InvalidArgument, NotFound
+from tensorferry._nests import leaves, map_leaves
+from tensorferry._spec import check_specs, format_specs, restore_specs
+from tensorferry._steps import cut_into_steps
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Computation:
+    """A function that runs in C, here or on a server. `computation` and `load` make one.
+
+    Calling it returns a Ref at once. It runs in the session of the variables, queues and Refs that
+    it captured, else in that of its first Ref argument, else in the default session. Called inside
+    a traced function, it becomes a part of that one.
+
+    It can be bound as a method and put in a session. It pickles unless it captured something.
+    """
+
+    def __init__(self, name: str, doc: str | None, value: Mapping[str, Any]) -> None:
+        self.__name__ = name
+        self.__doc__ = doc
+        self._value = {"ferry.computation": 1, **value}
+        self._session: Any = None
+        self._owners: tuple[object, ...] = ()
+        self._clients: dict[str, dict[str, Any]] = {}  # How to dial each address that it calls.
+        self._file: tuple[Path, object] | None = None  # That it was loaded from, and its state.
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads an ONNX file, without compiling it yet.
+
+        The arguments are the graph's inputs, in order or by name. The result is its only output,
+        or else a dict of them by name. A model with external data stays on disk, and so runs only
+        in this process.
+        """
+        file = Path(path).expanduser().absolute()
+        stamp = _stamp(file)
+        try:
+            model = file.read_bytes()
+        except FileNotFoundError:
+            raise NotFound(f"there is no file {str(file)!r}") from None
+        try:
+            inputs, outputs, has_external_data = _native.describe_model(model)
+        except Error as error:
+            raise type(error)(f"{file}: {error}") from None
+        signature = tuple(spec or True for spec in inputs.values())
+        specs = tuple(spec or True for spec in outputs.values())
+        source = ("model", str(file)) if has_external_data else ("graph", model)
+        registers = {name: len(inputs) + index for index, name in enumerate(outputs)}
+        returns = outputs if len(outputs) != 1 else specs[0]
+        value = {
+            "parameters": tuple(inputs),
+            "signature": signature,
+            "returns": None if True in specs else returns,
+            "steps": [(*source, tuple(range(len(inputs))), specs)],
+            "result": registers if len(outputs) != 1 else len(inputs),
+        }
+        loaded = cls(file.stem, f"The ONNX model {file.name}.", value)
+        loaded._file = file, stamp
+        return loaded
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The arguments' names. It is empty for a function that was traced with *args."""
+        return tuple(self._value["parameters"])
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """A nest of Spec for each argument. True is a model's input of unknown rank."""
+        return tuple(map(restore_specs, self._value["signature"]))
+
+    @property
+    def returns(self) -> Any:
+        """The result's nest of Spec. None if there is no result, or a model leaves a rank open."""
+        return restore_specs(self._value["returns"])
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        args = self._bind(args, kwargs)
+        if trace := _trace.current():
+            return self._record(trace, args)
+        session = self._session if self._session is not None else _ops.session_of(leaves(args))
+        return session.call(self, *args)
+
+    def __getstate__(self) -> object:
+        if self._owners:
+            raise TypeError(
+                f"cannot pickle {self.__name__}, which captured {self._owners[0]!r} of a session"
+            )
+        return self.__dict__
+
+    def __repr__(self) -> str:
+        returns = "" if self.returns is None else f" -> {format_specs(self.returns)}"
+        return f"<tensorferry.Computation {self.__name__}{format_specs(self.signature)}{returns}>"
+
+    def _as_value(self) -> dict[str, Any]:
+        return self._value
+
+    def _as_local_value(self) -> dict[str, Any]:
+        """For an executor in this process, which optimizes a file further than it does bytes."""
+        if self._file is None or _stamp(self._file[0]) != self._file[1]:
+            return self._value
+        ((_, _, inputs, outputs),) = self._value["steps"]
+        return {**self._value, "steps": [("model", str(self._file[0]), inputs, outputs)]}
+
+    def _bind(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[object, ...]:
+        """Puts keywords in their places."""
+        count = len(self._value["signature"])
+        if not kwargs and len(args) == count:
+            return args
+        rest = self.parameters[len(args) :]
+        if len(args) + len(kwargs) != count or kwargs.keys() != set(rest):
+            expected = f": {', '.join(self.parameters)}" if self.parameters else ""
+            named = f" and the keywords {', '.join(kwargs)}" if kwargs else ""
+            raise InvalidArgument(
+                f"{self.__name__} takes {count} argument{'s' * (count != 1)}{expected}; "
+                f"it got {len(args)} by position{named}"
+            )
+        return (*args, *(kwargs[name] for name in rest))
+
+    def _record(self, trace: _trace.Trace, args: tuple[object, ...]) -> Any:
+        """Repeats the steps in `trace`."""
+        path = f"{self.__name__}: args"
+        registers = list(leaves(trace.conform(args, self._value["signature"], path)))
+        for owner in self._owners:
+            trace.adopt(owner)
+        trace.clients.update(self._clients)
+        for kind, operand, inputs, outputs in self._value["steps"]:
+            inputs = map_leaves(registers.__getitem__, inputs)
+            registers += leaves(trace.step(kind, operand, inputs, outputs))
+        return map_leaves(registers.__getitem__, self._value["result"])
+
+
+def _stamp(file: Path) -> object:
+    """Changes when the file does. For a pipe, or what is not there, it differs each time."""
+    if not file.is_file():
+        return object()
+    status = file.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
+
+@overload
+def computation(function: Callable[..., object], /) -> Computation: ...
+@overload
+def computation(*specs: object) -> Callable[[Callable[..., object]], Computation]: ...
+def computation(*specs: Any) -> Any:
+    """Makes a `Computation` of a function, by calling it once with traced values.
+
+        @ferry.computation(ferry.Spec((None, 4), "float32"), {"scale": ferry.Spec((), "float32")})
+        def scaled(x, options):
+            return ops.relu(x) * options["scale"]
+
+    Each argument needs a nest of `Spec`, unless it has a default, which it then keeps. A function
+    without arguments takes the bare `@ferry.computation`.
+
+    What the function does with `ferry.ops`, variables, queues, clients and other computations is
+    recorded, and happens on each call. All else happens once, now: arrays and numbers become
+    constants, and Python's loops are unrolled.
+    """
+    if len(specs) == 1 and callable(specs[0]) and not isinstance(specs[0], type):
+        return _trace_function(specs[0], ())
+    signature = tuple(check_specs(spec, f"specs[{index}]") for index, spec in enumerate(specs))
+    return lambda function: _trace_function(function, signature)
+
+
+def _name_parameters(function: Callable[..., object], name: str, count: int) -> tuple[str, ...]:
+    try:
+        declared = inspect.signature(function)
+    except ValueError:  # A builtin that does not say.
+        return ()
+    try:
+        declared.bind(*range(count))
+    except TypeError as error:
+        raise InvalidArgument(
+            f"{name}{declared} needs a spec for each argument, as in "
+            f'@ferry.computation(ferry.Spec((), "int32")), and got {count}: {error}'
+        ) from None
+    names = tuple(each.name for each in declared.parameters.values() if each.kind in _POSITIONAL)
+    return names[:count] if len(names) >= count else ()
+
+
+def _trace_function(function: Callable[..., object], signature: tuple[object, ...]) -> Computation:
+    name = getattr(function, "__name__", type(function).__name__)
+    if inspect.iscoroutinefunction(function):
+        raise TypeError(f"cannot trace {name}, which is an async def")
+    parameters = _name_parameters(function, name, len(signature))
+    trace = _trace.Trace(name)
+    arguments = trace.inputs(signature)
+    with trace.recording():
+        # The function gets containers of its own, since it may change them.
+        result = trace.lift(function(*trace.lift(arguments)))
+    steps, registers = cut_into_steps(trace, arguments, result)
+    returns = _trace.specs_of(result)
+    value = {
+        "parameters": parameters,
+        "signature": signature,
+        "returns": None if True in leaves(returns) else returns,
+        "steps": steps,
+        "result": registers,
+    }
+    traced = Computation(name, inspect.getdoc(function), value)
+    traced._session = trace.session
+    traced._owners = tuple(trace.owners.values())
+    traced._clients = trace.clients
+    return traced

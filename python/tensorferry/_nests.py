@@ -1,0 +1,23 @@
+"""Walks over nests, in the order in which a computation numbers its registers."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+def map_leaves(function: Callable[[Any], object], nest: object) -> Any:
+    """The same nest in plain dicts, lists and tuples, with each leaf converted. None stays None."""
+    if isinstance(nest, Mapping):
+        return {key: map_leaves(function, item) for key, item in nest.items()}
+    if isinstance(nest, tuple | list):
+        items = [map_leaves(function, item) for item in nest]
+        return tuple(items) if isinstance(nest, tuple) else items
+    return None if nest is None else function(nest)
+
+
+def leaves(nest: object) -> Iterator[Any]:
+    """Yields each leaf but None."""
+    if isinstance(nest, Mapping | tuple | list):
+        for item in nest.values() if isinstance(nest, Mapping) else nest:
+            yield from leaves(item)
+    elif nest is not None:
+        yield nest

@@ -1,0 +1,99 @@
+"""Where an op goes: into this thread's trace, or else to a session."""
+
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from tensorferry._spec import check_dtype
+
+if TYPE_CHECKING:
+    from tensorferry._trace import Trace
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+class _ThreadState(threading.local):
+    trace: "Trace | None" = None
+    session: Any = None  # For the parts of an op that is made of several.
+
+
+this_thread = _ThreadState()
+
+
+def apply(op: str, *operands: object, **attributes: Any) -> Any:
+    """Returns a traced value in a trace, and otherwise a Ref. None is an attribute left out."""
+    if attributes:
+        attributes = {
+            name: _normalize(op, name, value)
+            for name, value in attributes.items()
+            if value is not None
+        }
+    for operand in operands:
+        if isinstance(operand, list | tuple):
+            operands = tuple(as_operand(op, operand) for operand in operands)
+            break
+    if trace := this_thread.trace:
+        return trace.apply(op, operands, attributes)
+    return session_of(operands)._apply(op, operands, attributes)
+
+
+def session_of(values: Iterable[Any]) -> Any:
+    """The session of the first value that has one, or else the default session."""
+    for value in values:
+        if hasattr(value, "_capture"):
+            return value._session
+    if this_thread.session is not None:
+        return this_thread.session
+    from tensorferry._session import default_session  # type: ignore[import-untyped]
+
+    return default_session()
+
+
+@contextmanager
+def beside(operands: Iterable[object]) -> Iterator[None]:
+    """Runs ops on plain tensors where an op on all of `operands` would run."""
+    outer = this_thread.session
+    try:
+        this_thread.session = None if this_thread.trace else session_of(operands)
+        yield
+    finally:
+        this_thread.session = outer
+
+
+def as_operand(op: str, value: object) -> object:
+    """Turns nested lists of numbers into an array, and leaves all else as it is."""
+    if not isinstance(value, list | tuple):
+        return value
+    if _holds_lazy_value(value):
+        raise TypeError(f"{op}: a list may hold only numbers; join tensors with ops.stack")
+    return np.asarray(value)
+
+
+def _holds_lazy_value(items: Sequence[object]) -> bool:
+    return any(
+        _holds_lazy_value(item) if isinstance(item, list | tuple) else hasattr(item, "_capture")
+        for item in items
+    )
+
+
+def _to_ints(value: Any) -> int | tuple[int, ...]:
+    if isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0:
+        return tuple(map(operator.index, value))
+    return operator.index(value)
+
+
+def _normalize(op: str, name: str, value: Any) -> object:
+    if name == "dtype":
+        return check_dtype(value, f"{op}: dtype").name
+    convert: Callable[[Any], object] = bool if name == "keepdims" else _to_ints
+    try:
+        return convert(value)
+    except TypeError:
+        message = f"{op}: {name} must be made of ints, not {value!r}"
+        if name == "shape" and isinstance(value, tuple | list) and None in value:
+            message += "; for a length that is not known, use -1 in reshape, or an op named *_like"
+        raise TypeError(message) from None
