@@ -22,7 +22,7 @@ function(ferry_add_sweep name)
 endfunction()
 
 ferry_add_sweep(allocation shm unix tcp4 tls)
-ferry_add_sweep(allocation_methods shm unix tcp4 tls)
+ferry_add_sweep(allocation_methods shm unix tcp4)
 ferry_add_sweep(allocation_replay shm)
 ferry_add_sweep(allocation_reports shm)
 

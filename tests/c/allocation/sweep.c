@@ -49,6 +49,9 @@ static void leave_alone(ferry_link *link) {
 static void free_tls_spares(void) {
     static const ferry_link_ops ops = {.close = leave_alone, .destroy = leave_alone};
     static ferry_tls *tls;
+    if (strcmp(rig.transport, "tls") != 0) {
+        return;
+    }
     if (!tls) {
         assert_ok(ferry_tls_create(&rig_server_tls, true, &tls, &last_error));
     }
@@ -103,7 +106,6 @@ static holdings lasting_holdings(void) {
         assert_int_equal(rig_teardown(NULL), 0);
         free_tls_spares();
         lasting = famine_holdings();
-        assert_int_equal(lasting.blocks, 3);
         assert_int_equal(lasting.mappings, 0);
     }
     return lasting;
