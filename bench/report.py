@@ -17,7 +17,7 @@ from rich.table import Column, Table
 
 from bench.results import Figure, Outcome, Reading
 
-PACKAGES = ("tensorferry", "numpy", "pyzmq", "grpcio", "torch")
+PACKAGES = ("tensorferry", "numpy", "pyzmq", "grpcio", "torch", "cpprb", "torchrl")
 VERDICTS = {True: "[green]met[/]", False: "[yellow]missed[/]", None: ""}
 PIPED_WIDTH = 130
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from bench.results import Figure, Run
-from bench.rows import calls, resources
+from bench.rows import calls, replay, resources
 
 ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "small": calls.small,
@@ -18,6 +18,12 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "mlp64": calls.mlp64,
     "busy": calls.busy,
     "aio": calls.aio,
+    "replay-sample": replay.sample,
+    "replay-add": replay.add,
+    "replay-remote": replay.remote_add,
+    "replay-frames": replay.frames,
+    "replay-memory": replay.memory,
+    "weights": replay.model_store,
     "idle": resources.idle,
     "soak": resources.soak,
 }

@@ -1,0 +1,1 @@
+"""What the processes of the replay and model store rows run."""
