@@ -1,16 +1,15 @@
-"""The C examples against Python, and the CartPole demo."""
+"""The C examples against Python, and the Python examples."""
 
 import os
 import re
 import signal
 
 import numpy as np
+import psutil
 import pytest
-from support import LINKS, ROOT, Child, assert_same, method_stats, results
+from support import LINKS, ROOT, Child, assert_same, eventually, method_stats, results
 
 import tensorferry as ferry
-
-DEMO = ROOT / "examples" / "cartpole.py"
 
 # The C examples take no certificates.
 without_tls = pytest.mark.parametrize(
@@ -56,21 +55,23 @@ def test_c_client_reports_a_python_exception(local):
         assert "ZeroDivisionError" in client.errors
 
 
-def demo(*options):
-    source = f"import runpy; sys.argv[1:] = {options!r}\n"
-    return Child.python(source + f"runpy.run_path({str(DEMO)!r}, run_name='__main__')")
+def example(name, *options):
+    path = ROOT / "examples" / f"{name}.py"
+    source = f"import runpy; sys.argv[1:] = {[str(option) for option in options]!r}\n"
+    return Child.python(source + f"runpy.run_path({str(path)!r}, run_name='__main__')")
 
 
-def assert_ends_cleanly(child):
-    child.finish()
+def assert_ends_cleanly(child, **options):
+    output = child.finish(**options)
     assert child.errors == ""
     with pytest.raises(ProcessLookupError):
         os.killpg(child.process.pid, 0)
+    return output
 
 
 def test_demo_learns_and_ends_on_ctrl_c():
     line = r"seconds \S+ +calls/s [\d,]+ +batch size (\S+) +latency [\d,]+ µs +return (\d+)"
-    with demo("--seconds", "60") as child:
+    with example("cartpole", "--seconds", "60") as child:
         # Random play scores about 22. If the demo ends before it gets there, reading fails.
         sizes, returns = [], [0]
         while returns[-1] < 200:
@@ -84,5 +85,49 @@ def test_demo_learns_and_ends_on_ctrl_c():
 
 
 def test_demo_ends_by_itself():
-    with demo("--seconds", "1", "--actors", "2") as child:
+    with example("cartpole", "--seconds", "1", "--actors", "2") as child:
         assert_ends_cleanly(child)
+
+
+def numbers(pattern, output):
+    found = re.search(pattern, output)
+    assert found, output
+    return [int(number) for number in found.groups()]
+
+
+@pytest.mark.timeout(300)
+def test_apex_learns_across_the_death_of_its_learner(tmp_path):
+    plot = tmp_path / "curve.png"
+    with example("apex", "--steps", 1200, "--actors", 2, "--plot", plot) as child:
+        output = assert_ends_cleanly(child, timeout=280)
+    assert numbers(r"Killed the learner at step (\d+) \(status -(\d+)", output) == [610, 9]
+    step, transitions = numbers(r"resumed from step (\d+) with (\d+) transitions", output)
+    assert step == 400
+    assert transitions > 3000
+    assert numbers(r"without exploration: (\d+)", output)[0] > 60  # Random play scores about 22.
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.timeout(300)
+def test_selfplay_improves_while_its_batch_size_changes(tmp_path):
+    plot = tmp_path / "curve.png"
+    with example("selfplay", "--rounds", 4, "--workers", 2, "--plot", plot) as child:
+        output = assert_ends_cleanly(child, timeout=280)
+    before, after = numbers(r"(\d+)% at first, (\d+)% now", output)
+    assert after > before + 15
+    smallest, largest = numbers(r"Batch sizes: from (\d+) to (\d+)", output)
+    assert largest > 2 * smallest
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["apex", "selfplay"])
+def test_ctrl_c_ends_an_example_and_its_processes(name, tmp_path):
+    with example(name, "--plot", tmp_path / "curve.png") as child:
+        parent = psutil.Process(child.process.pid)
+
+        def are_at_work():
+            return sum(process.num_threads() > 1 for process in parent.children()) >= 4
+
+        eventually(are_at_work)
+        os.killpg(child.process.pid, signal.SIGINT)
+        assert_ends_cleanly(child, status=130)
