@@ -24,7 +24,10 @@ typedef struct ferry_client_options {
     uint64_t max_message_bytes; // The largest call or reply. Default: 4 GiB.
     int64_t peer_timeout_ns;    // The silence that ends a server on another host. Default: 30 s.
     const ferry_tls_options *tls; // Default: none.
-    uint64_t reserved[11];
+    // Once its connection has broken or the process has forked, calls are FERRY_UNAVAILABLE. For
+    // services that keep state for each connection.
+    bool no_reconnect;
+    uint64_t reserved[10];
 } ferry_client_options;
 
 typedef struct ferry_request {

@@ -39,7 +39,10 @@ typedef struct ferry_method_options {
     // tensor, except under FERRY_COLLATE_CONCAT. Default: no check.
     const ferry_value *signature;
     const ferry_value *returns; // One such nest, for each call's result. Default: no check.
-    uint64_t reserved[10];
+    // Gets the method's context once the server is destroyed and its last call has gone, under the
+    // library's lock. It does not run if binding fails.
+    void (*release)(void *context);
+    uint64_t reserved[9];
 } ferry_method_options;
 
 // Runs on one of its method's threads, and may block. On FERRY_OK the library takes over

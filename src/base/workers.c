@@ -1,4 +1,6 @@
 // The shared pool. Threads start when work waits, and end after a while without any.
+#include "base/workers.h"
+
 #include "base/fork.h"
 #include "base/wait.h"
 
@@ -15,6 +17,7 @@ typedef struct job {
     ferry_node node;
     void (*work)(void *context);
     void *context;
+    bool is_long;
 } job;
 
 static struct {
@@ -22,6 +25,7 @@ static struct {
     ferry_condition has_jobs;
     size_t thread_count;
     size_t busy_count;
+    size_t long_count; // Long jobs that wait or run.
 } pool;
 
 static void *run_worker(void *unused) {
@@ -40,8 +44,9 @@ static void *run_worker(void *unused) {
             pool.busy_count++;
             ferry_unlock();
             next->work(next->context);
-            free(next);
             ferry_lock();
+            pool.long_count -= next->is_long;
+            free(next);
             pool.busy_count--;
         }
     }
@@ -57,6 +62,7 @@ static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
         }
         pool.thread_count = 0;
         pool.busy_count = 0;
+        pool.long_count = 0;
     }
 }
 
@@ -72,7 +78,8 @@ static ferry_status add_job(job *added, ferry_error *error) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED, "%d pieces of work wait already",
                           MAX_WAITING);
     }
-    if (pool.busy_count + pool.jobs.count >= pool.thread_count && pool.thread_count < max_threads) {
+    if (pool.busy_count + pool.jobs.count >= pool.thread_count &&
+        pool.thread_count < max_threads + pool.long_count + added->is_long) {
         ferry_status status = ferry_thread_start("ferry-worker", run_worker, NULL, NULL, error);
         if (status == FERRY_OK) {
             pool.thread_count++;
@@ -80,17 +87,18 @@ static ferry_status add_job(job *added, ferry_error *error) {
             return status;
         }
     }
+    pool.long_count += added->is_long;
     ferry_list_append(&pool.jobs, &added->node);
     ferry_condition_signal(&pool.has_jobs);
     return FERRY_OK;
 }
 
-ferry_status ferry_work_submit(void (*work)(void *context), void *context, ferry_error *error) {
+static ferry_status submit(job model, ferry_error *error) {
     job *added = malloc(sizeof *added);
     if (!added) {
         return ferry_fail_memory(error, "a piece of work");
     }
-    *added = (job){.work = work, .context = context};
+    *added = model;
     ferry_lock();
     ferry_status status = add_job(added, error);
     ferry_unlock();
@@ -98,4 +106,13 @@ ferry_status ferry_work_submit(void (*work)(void *context), void *context, ferry
         free(added);
     }
     return status;
+}
+
+ferry_status ferry_work_submit(void (*work)(void *context), void *context, ferry_error *error) {
+    return submit((job){.work = work, .context = context}, error);
+}
+
+ferry_status ferry_work_submit_long(void (*work)(void *context), void *context,
+                                    ferry_error *error) {
+    return submit((job){.work = work, .context = context, .is_long = true}, error);
 }

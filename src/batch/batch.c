@@ -1,5 +1,7 @@
 // A batch from its start to its answer.
+#include "base/fork.h"
 #include "batch/entry.h"
+#include "batch/queue.h"
 
 static bool is_whole(const ferry_part *part) {
     return part->rows == part->entry->rows;
@@ -14,8 +16,48 @@ void ferry_entry_release(ferry_entry *entry) {
         ferry_value_release(answer->result);
         free(answer);
     }
+    entry->call->on_cancel = NULL;
     ferry_call_release(entry->call);
     free(entry);
+}
+
+// The batches that have a hook. There are no more of them than handler threads.
+static ferry_list watched;
+
+static bool has_callers(const ferry_batch *batch) {
+    for (size_t index = 0; index < batch->part_count; index++) {
+        if (!batch->parts[index].entry->call->is_complete) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void ferry_batch_on_deserted(ferry_batch *batch, void (*hook)(void *context), void *context) {
+    ferry_lock();
+    ferry_node_unlink(&batch->in_watched);
+    batch->on_deserted = hook;
+    batch->deserted_context = context;
+    batch->generation = ferry_fork_generation();
+    if (hook && has_callers(batch)) {
+        ferry_list_append(&watched, &batch->in_watched);
+    } else if (hook) {
+        hook(context);
+    }
+    ferry_unlock();
+}
+
+void ferry_batches_check_callers(void) {
+    // A hook may cancel more calls, so the search starts over after each.
+    for (ferry_node *node = watched.first; node;) {
+        ferry_batch *batch = FERRY_OWNER(node, ferry_batch, in_watched);
+        node = node->next;
+        if (batch->generation == ferry_fork_generation() && !has_callers(batch)) {
+            ferry_node_unlink(&batch->in_watched);
+            batch->on_deserted(batch->deserted_context);
+            node = watched.first;
+        }
+    }
 }
 
 // Joins the parts' positional or keyword arguments.

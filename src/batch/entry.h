@@ -38,6 +38,10 @@ struct ferry_batch {
     ferry_value *kwargs;
     int64_t started_ns;
     bool is_answered;
+    ferry_node in_watched;
+    void (*on_deserted)(void *context);
+    void *deserted_context;
+    unsigned generation;
     size_t rows;
     size_t part_count;
     ferry_part parts[];
@@ -53,6 +57,9 @@ typedef struct ferry_answer {
 // Takes what is left of the call out of its queue. May be repeated.
 void ferry_entry_withdraw(ferry_entry *entry);
 void ferry_entry_release(ferry_entry *entry);
+
+// Runs the hook of each batch whose last caller has just gone.
+void ferry_batches_check_callers(void);
 
 // Tells a queue that one of its batches has been answered.
 void ferry_queue_end_batch(ferry_queue *queue);

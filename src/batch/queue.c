@@ -198,13 +198,13 @@ void ferry_entry_withdraw(ferry_entry *entry) {
     ferry_node_unlink(&entry->in_group);
     ferry_node_unlink(&entry->resume.node);
     entry->queue = NULL;
-    entry->call->on_cancel = NULL;
     ferry_entry_release(entry);
     ferry_queue_release(queue);
 }
 
 static void on_cancel(void *entry, ferry_call *call) {
     ferry_entry_withdraw(entry);
+    ferry_batches_check_callers();
 }
 
 static void resume(ferry_task *task) {

@@ -34,7 +34,13 @@ static void on_close(void *context, const ferry_error *reason) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "lost the connection to %s: %s", client->address_text,
                reason->message);
+    if (client->no_reconnect) {
+        client->loss = cause;
+    }
     fail_all(&client->sent, cause, !client->has_goodbye_for_all);
+    if (client->no_reconnect) {
+        fail_all(&client->backlog, cause, false);
+    }
     ferry_condition_broadcast(&client->changed);
     ferry_client_tend(client);
     ferry_client_release(client);
@@ -131,7 +137,7 @@ static void tend(ferry_task *task) {
                                                           : client->sent.first
                                                               ? FERRY_INTEREST_BULK
                                                               : FERRY_INTEREST_NONE);
-    } else if (is_wanted && !client->dialer && !client->is_closed) {
+    } else if (is_wanted && !client->dialer && !client->is_closed && !client->loss.code) {
         client->dialer = ferry_dialer_start(&client->address, &client->party, client->next_dial_ns,
                                             on_dialed, client);
         if (!client->dialer) {
@@ -236,6 +242,7 @@ ferry_status ferry_client_create(const char *address, const ferry_client_options
     ferry_client model = {
         .references = 1,
         .connect_timeout_ns = options->connect_timeout_ns ?: DEFAULT_CONNECT_TIMEOUT_NS,
+        .no_reconnect = options->no_reconnect,
         .fork_hook.run = on_fork,
         .tend_task.run = tend,
     };
@@ -318,6 +325,9 @@ ferry_status ferry_client_fail_unsent(const ferry_client *client, ferry_status s
 
 ferry_status ferry_client_wait(ferry_client *client, int64_t deadline_ns,
                                int64_t connect_deadline_ns, ferry_error *error) {
+    if (client->loss.code) {
+        return ferry_fail_with(error, &client->loss);
+    }
     ferry_connection *connection = client->connection;
     bool is_connect_limited = !connection && connect_deadline_ns < deadline_ns;
     size_t refusals_before = client->refusal_count;

@@ -16,6 +16,8 @@ struct ferry_client {
     int64_t connect_timeout_ns;
     ferry_fork_hook fork_hook;
     bool is_closed;
+    bool no_reconnect;
+    ferry_error loss;  // With `no_reconnect`, why the connection ended. FERRY_OK until then.
     bool is_abandoned; // The owner has gone.
 
     ferry_dialer *dialer;

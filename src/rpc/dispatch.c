@@ -107,7 +107,14 @@ void ferry_method_dispatch(ferry_method *method, ferry_call *call) {
     }
 }
 
+static _Thread_local ferry_batch *handled_batch;
+
+ferry_batch *ferry_handled_batch(void) {
+    return handled_batch;
+}
+
 static void run_handler(const ferry_method *method, ferry_batch *batch) {
+    handled_batch = batch;
     ferry_value *result = NULL;
     ferry_error cause;
     cause.message[0] = '\0';

@@ -26,6 +26,11 @@ static ferry_method *find(ferry_methods *methods, const char *name, size_t name_
 }
 
 static void destroy(ferry_method *method) {
+    if (method->release) {
+        ferry_lock();
+        method->release(method->context);
+        ferry_unlock();
+    }
     ferry_queue_release(method->queue);
     ferry_value_release(method->doc);
     ferry_value_release(method->parameters);

@@ -23,6 +23,7 @@ typedef struct ferry_method {
     // Either an inline function,
     ferry_inline_fn run_inline;
     void *context;
+    void (*release)(void *context);
     // or a queue,
     ferry_queue *queue;
     ferry_collate collate;
@@ -56,6 +57,9 @@ void ferry_methods_clear(ferry_methods *methods);
 
 // Runs, queues or fails an open call.
 void ferry_method_dispatch(ferry_method *method, ferry_call *call);
+
+// The batch of the `ferry_handler_fn` that calls this.
+ferry_batch *ferry_handled_batch(void);
 
 // Starts the threads of a method that has a handler and lacks some. They end when its queue closes.
 ferry_status ferry_method_start_threads(ferry_method *method, ferry_error *error);

@@ -4,6 +4,7 @@
 #include "base/loop.h"
 #include "batch/queue.h"
 #include "ferry/client.h"
+#include "rpc/local.h"
 #include "rpc/report.h"
 
 #define DEFAULT_MAX_BUFFERED_BYTES (2 * FERRY_GIB)
@@ -125,6 +126,7 @@ static ferry_status bind_method(ferry_server *server, const char *name, ferry_qu
         method->run_inline = run_inline;
         method->handler = handler;
         method->context = context;
+        method->release = options->release;
         method->max_wait_ns = options->max_wait_ns;
         method->thread_count = handler ? FERRY_MAX(options->num_threads, 1) : 0;
     }
@@ -180,6 +182,7 @@ static void close_down(ferry_server *server) {
         ferry_connection_close(connection_at(server->guests.first), &cause);
     }
     ferry_guests_cancel_calls(server, NULL);
+    ferry_local_calls_cancel(server, NULL);
     FERRY_LIST_EACH (node, &server->methods.list) {
         if (ferry_method_at(node)->handler) {
             ferry_queue_close(ferry_method_at(node)->queue);
@@ -310,6 +313,7 @@ static void end_grace(ferry_server *server) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "the server stopped before the call finished");
     ferry_guests_cancel_calls(server, &cause);
+    ferry_local_calls_cancel(server, &cause);
 }
 
 static void drain(ferry_server *server, int64_t deadline_ns) {
@@ -322,7 +326,8 @@ static void drain(ferry_server *server, int64_t deadline_ns) {
             ferry_queue_hurry(ferry_method_at(node)->queue);
         }
     }
-    bool goes_on = wait_until_empty(server, &server->calls, deadline_ns);
+    bool goes_on = wait_until_empty(server, &server->local_calls, deadline_ns) &&
+                   wait_until_empty(server, &server->calls, deadline_ns);
     end_grace(server);
     bool has_backlog = say_goodbye(server);
     int64_t linger_end_ns = ferry_deadline_after(LINGER_NS);

@@ -33,6 +33,7 @@ struct ferry_server {
 
     ferry_list guests;
     ferry_list calls; // Until their answers are sent.
+    ferry_list local_calls;
     ferry_budget budget;
     ferry_methods methods;
 };

@@ -114,6 +114,10 @@ static ferry_status enqueue(ferry_future *future, const ferry_outgoing *outgoing
     }
     ferry_lock_resume(was_suspended);
     ferry_client *client = future->client;
+    if (client->loss.code) {
+        ferry_outgoing_free(copy);
+        return ferry_fail_with(error, &client->loss);
+    }
     if (!copy || !copy->value || client->is_closed) {
         ferry_outgoing_free(copy);
         return client->is_closed ? ferry_fail_client_closed(error)
