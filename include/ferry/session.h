@@ -40,8 +40,7 @@ FERRY_API ferry_status ferry_session_flush(ferry_session *session, int64_t deadl
                                            ferry_error *error);
 
 // Ends waits on queues and flushes. Then, however that went, it frees the session's values and
-// stops its graphs at their next op. May be repeated. A lost session closes with FERRY_OK, unless
-// it had sent updates since its last flush.
+// stops its graphs at their next op. May be repeated. A lost session closes with FERRY_OK.
 FERRY_API ferry_status ferry_session_close(ferry_session *session, int64_t deadline_ns,
                                            ferry_error *error);
 
@@ -67,8 +66,8 @@ FERRY_API ferry_status ferry_session_apply(ferry_session *session, const char *o
                                            const ferry_value *attributes, ferry_handle *out_ref,
                                            ferry_error *error);
 
-// An item of a container. `key` is a map's key or else an index, which may count from the end. One
-// that is not there is FERRY_NOT_FOUND.
+// An item of a container, or a row of a tensor. `key` is a map's key or else an index, which may
+// count from the end. One that is not there is FERRY_NOT_FOUND.
 FERRY_API ferry_status ferry_session_select(ferry_session *session, ferry_handle ref,
                                             const ferry_value *key, ferry_handle *out_ref,
                                             ferry_error *error);
@@ -92,7 +91,8 @@ FERRY_API void ferry_session_dispose(ferry_session *session, ferry_handle ref);
 // used is undone even if it had ended: its item returns to the front of the queue. Never waits.
 FERRY_API void ferry_session_cancel(ferry_session *session, ferry_handle ref);
 
-// Disposes of all the session's refs, and empties the executor's caches.
+// Disposes of all the session's refs, and empties the executor's caches. Computations that are
+// served keep what they hold.
 FERRY_API ferry_status ferry_session_clear(ferry_session *session, ferry_error *error);
 
 // A new map with the session's "values" and "pending", and the executor's counts as "executor".

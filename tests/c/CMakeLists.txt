@@ -9,7 +9,7 @@ execute_process(
           -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -out ${cert_file} -keyout ${key_file}
   ERROR_QUIET COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(ferry_test_support STATIC support.c random.c rig.c)
+add_library(ferry_test_support STATIC support.c random.c rig.c computations.c executor_rig.c)
 target_include_directories(ferry_test_support SYSTEM PUBLIC ${CMOCKA_INCLUDE_DIR})
 target_compile_definitions(ferry_test_support PRIVATE
   TEST_CERT_FILE="${cert_file}" TEST_KEY_FILE="${key_file}")
@@ -49,6 +49,7 @@ ferry_add_test(service LINKS shm tcp4)
 ferry_add_test(fork LINKS shm unix tcp4 tls)
 ferry_add_test(signatures)
 ferry_add_test(replay LINKS shm tcp4)
+ferry_add_test(executor LINKS shm tcp4)
 ferry_add_test(containers INTERNAL)
 ferry_add_test(codec INTERNAL)
 ferry_add_test(address INTERNAL)

@@ -1,0 +1,215 @@
+// FIFO queues. An item goes straight to the oldest waiting dequeue, so none waits while one is in.
+#include "executor/resource.h"
+#include "value/collate.h"
+#include "value/path.h"
+
+typedef struct item {
+    ferry_node node;
+    ferry_value *value;
+    size_t size_bytes;
+} item;
+
+void ferry_fifo_init(ferry_job *job) {
+    int64_t capacity = ferry_int_get(job->input);
+    if (capacity < 1) {
+        ferry_error cause;
+        ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "a queue's capacity must be at least 1, not %s",
+                   ferry_phrase_of(job->input).text);
+        ferry_job_fail(job, &cause);
+    }
+    job->resource->fifo.capacity = (size_t)capacity;
+    ferry_job_return(job, ferry_none_create());
+}
+
+static ferry_status add(ferry_resource *resource, const ferry_value *value, bool is_back,
+                        ferry_error *error) {
+    ferry_fifo *fifo = &resource->fifo;
+    if (fifo->dequeuers.first) {
+        ferry_job_return(ferry_job_at(fifo->dequeuers.first), ferry_value_retain(value));
+        return FERRY_OK;
+    }
+    item *added = malloc(sizeof *added);
+    if (!added) {
+        return ferry_fail_memory(error, "a queue's item");
+    }
+    ferry_executor *executor = resource->workspace->executor;
+    ferry_status status = ferry_value_weigh(value, &added->size_bytes, error);
+    if (status == FERRY_OK && is_back) {
+        executor->used_bytes += added->size_bytes;
+    } else if (status == FERRY_OK) {
+        status = ferry_executor_charge(executor, added->size_bytes, error);
+    }
+    if (status != FERRY_OK) {
+        free(added);
+        return status;
+    }
+    added->value = ferry_value_retain(value);
+    ferry_list_insert(&fifo->items, is_back ? NULL : fifo->items.last, &added->node);
+    return FERRY_OK;
+}
+
+ferry_status ferry_fifo_give_back(ferry_resource *resource, const ferry_value *value,
+                                  ferry_error *error) {
+    return add(resource, value, true, error);
+}
+
+static ferry_value *take(ferry_resource *resource) {
+    item *first = FERRY_OWNER(ferry_list_pop(&resource->fifo.items), item, node);
+    ferry_value *value = first->value;
+    resource->workspace->executor->used_bytes -= first->size_bytes;
+    free(first);
+    return value;
+}
+
+static void raise_closed(ferry_job *job) {
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_OUT_OF_RANGE, "the queue is closed%s",
+               job->workspace->is_closing ? ", as its session is closing" : "");
+    ferry_job_raise(job, &cause);
+}
+
+// `job->input` is a list of items.
+static void enqueue_rest(ferry_job *job) {
+    if (ferry_resource_refuses(job)) {
+        return;
+    }
+    ferry_fifo *fifo = &job->resource->fifo;
+    for (; !fifo->is_closed && job->enqueued_count < job->input->size; job->enqueued_count++) {
+        if (fifo->items.count >= fifo->capacity) {
+            if (fifo->is_closing || job->workspace->is_closing) {
+                raise_closed(job);
+            } else {
+                ferry_job_park(job, &fifo->enqueuers, enqueue_rest);
+            }
+            return;
+        }
+        ferry_error cause;
+        if (add(job->resource, job->input->items[job->enqueued_count], false, &cause) != FERRY_OK) {
+            ferry_job_raise(job, &cause);
+            return;
+        }
+    }
+    if (fifo->is_closed) {
+        raise_closed(job);
+    } else {
+        ferry_job_return(job, ferry_none_create());
+    }
+}
+
+void ferry_fifo_enqueue(ferry_job *job) {
+    job->input = FERRY_LIST(job->input);
+    job->enqueued_count = 0;
+    if (job->input) {
+        enqueue_rest(job);
+    } else {
+        ferry_job_return(job, NULL);
+    }
+}
+
+typedef struct survey {
+    const ferry_value *first_tensor;
+    size_t node_count;
+} survey;
+
+static void look_over(const ferry_value *value, survey *found) {
+    found->node_count++;
+    if (value->kind == FERRY_KIND_TENSOR && !found->first_tensor) {
+        found->first_tensor = value;
+    }
+    for (size_t index = 0; index < ferry_value_count(value); index++) {
+        look_over(*ferry_item_place(value, index), found);
+    }
+}
+
+static size_t count_rows(const survey *found) {
+    const ferry_value *tensor = found->first_tensor;
+    return tensor && tensor->rank > 0 ? (size_t)tensor->shape[0] : 0;
+}
+
+static ferry_status check_rows(const ferry_value *value, size_t rows, const ferry_path *path,
+                               ferry_error *error) {
+    if (value->kind == FERRY_KIND_TENSOR && (value->rank == 0 || (size_t)value->shape[0] != rows)) {
+        return ferry_fail_at(error, path, "is %s, but every tensor needs the same first axis",
+                             ferry_phrase_of(value).text);
+    }
+    ferry_status status = FERRY_OK;
+    for (size_t index = 0; status == FERRY_OK && index < ferry_value_count(value); index++) {
+        ferry_path step = {.parent = path, .container = value, .index = index};
+        status = check_rows(*ferry_item_place(value, index), rows, &step, error);
+    }
+    return status;
+}
+
+static ferry_status split(ferry_job *job, ferry_error *error) {
+    survey found = {0};
+    look_over(job->input, &found);
+    size_t rows = count_rows(&found);
+    if (!found.first_tensor || rows > FERRY_MAX_LEAVES / found.node_count) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "enqueue_many takes a list, or tensors with up to %zu rows, not %s",
+                          FERRY_MAX_LEAVES / found.node_count, ferry_phrase_of(job->input).text);
+    }
+    ferry_status status = check_rows(job->input, rows, &(ferry_path){.root = "items"}, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    ferry_value *items = ferry_container_create(FERRY_KIND_LIST, rows);
+    for (size_t row = 0; items && row < rows; row++) {
+        ferry_value *borrowed = ferry_value_slice(job->input, row, 1, FERRY_COLLATE_STACK);
+        items->items[row] = ferry_value_own(borrowed);
+        ferry_value_release(borrowed);
+        if (!items->items[row]) {
+            ferry_value_release(items);
+            items = NULL;
+        }
+    }
+    ferry_value_release(job->input);
+    job->input = items;
+    return items ? FERRY_OK : ferry_fail_memory(error, "a queue's items");
+}
+
+void ferry_fifo_enqueue_many(ferry_job *job) {
+    job->enqueued_count = 0;
+    if (job->input->kind == FERRY_KIND_LIST) {
+        enqueue_rest(job);
+        return;
+    }
+    survey found = {0};
+    look_over(job->input, &found);
+    size_t size_bytes;
+    ferry_value_weigh(job->input, &size_bytes, NULL);
+    size_t node_count = FERRY_MIN(count_rows(&found), FERRY_MAX_LEAVES) * found.node_count;
+    ferry_job_work(job, size_bytes + node_count * sizeof(ferry_value), split, enqueue_rest);
+}
+
+void ferry_fifo_dequeue(ferry_job *job) {
+    if (ferry_resource_refuses(job)) {
+        return;
+    }
+    ferry_fifo *fifo = &job->resource->fifo;
+    if (fifo->items.first) {
+        ferry_job_return(job, take(job->resource));
+        ferry_jobs_resume(&fifo->enqueuers);
+    } else if (fifo->is_closed || job->workspace->is_closing) {
+        raise_closed(job);
+    } else {
+        ferry_job_park(job, &fifo->dequeuers, ferry_fifo_dequeue);
+    }
+}
+
+void ferry_fifo_wake(ferry_resource *resource) {
+    ferry_jobs_resume(&resource->fifo.enqueuers);
+    ferry_jobs_resume(&resource->fifo.dequeuers);
+}
+
+void ferry_fifo_close(ferry_job *job) {
+    job->resource->fifo.is_closed = true;
+    ferry_fifo_wake(job->resource);
+    ferry_job_return(job, ferry_none_create());
+}
+
+void ferry_fifo_clear(ferry_resource *resource) {
+    while (resource->fifo.items.first) {
+        ferry_value_release(take(resource));
+    }
+}

@@ -1,0 +1,92 @@
+// What a session can ask of its executor, in either process. docs/wire.md lists the operands.
+#ifndef FERRY_EXECUTOR_OPERATIONS_H
+#define FERRY_EXECUTOR_OPERATIONS_H
+
+#include "executor/resource.h"
+
+typedef enum ferry_operation_kind {
+    FERRY_OPERATION_PUT,
+    FERRY_OPERATION_PIN, // A put that a clear leaves alone, for a computation that is served.
+    FERRY_OPERATION_CALL,
+    FERRY_OPERATION_SERVE, // A call of that, which holds up no later operation.
+    FERRY_OPERATION_APPLY,
+    FERRY_OPERATION_SELECT,
+    FERRY_OPERATION_DESCRIBE,
+    FERRY_OPERATION_VARIABLE,
+    FERRY_OPERATION_READ,
+    FERRY_OPERATION_ASSIGN,
+    FERRY_OPERATION_ASSIGN_ADD,
+    FERRY_OPERATION_APPLY_GRADIENT,
+    FERRY_OPERATION_FIFO,
+    FERRY_OPERATION_ENQUEUE,
+    FERRY_OPERATION_ENQUEUE_MANY,
+    FERRY_OPERATION_DEQUEUE,
+    FERRY_OPERATION_CLOSE_FIFO,
+    FERRY_OPERATION_DISPOSE,
+    FERRY_OPERATION_CANCEL,
+    FERRY_OPERATION_CLEAR,
+    FERRY_OPERATION_GET,
+    FERRY_OPERATION_STATS,
+    FERRY_OPERATION_FLUSH,
+    FERRY_OPERATION_CLOSE,
+    FERRY_OPERATION_COUNT
+} ferry_operation_kind;
+
+// Where an operation's result goes.
+typedef enum ferry_outlet {
+    FERRY_OUTLET_NONE,
+    FERRY_OUTLET_REF,      // A cell with the request's id.
+    FERRY_OUTLET_RESOURCE, // Nowhere, but the id names a new resource.
+    FERRY_OUTLET_ANSWER,   // The request's call or waiter.
+} ferry_outlet;
+
+// In which resources' lines an operation waits for its turn.
+typedef enum ferry_turns {
+    FERRY_TURNS_NONE,
+    FERRY_TURNS_TARGET,
+    FERRY_TURNS_CAPTURED,  // Of the computations among its operands.
+    FERRY_TURNS_PASSING,   // The same, but it gives them up as it starts.
+    FERRY_TURNS_VARIABLES, // All of the session's.
+} ferry_turns;
+
+struct ferry_operation {
+    const char *name;
+    size_t operand_count;
+    ferry_outlet outlet;
+    ferry_resource_kind target; // What the first operand names, or the new resource is.
+    ferry_turns turns;
+    bool has_effects;  // It runs even if nobody can use its result.
+    bool is_update;    // Its failure is its variable's to report.
+    bool passes_on;    // Its result may hold its operands' computations.
+    bool reads_shared; // It reads its tensors once and keeps none, so a peer may own their memory.
+    // Either it is done on arrival,
+    void (*perform)(ferry_workspace *workspace, const ferry_value *operands);
+    // or it is a job, which may have a look on arrival and starts when its inputs are ready.
+    void (*arrive)(ferry_job *job);
+    void (*start)(ferry_job *job);
+};
+
+extern const ferry_operation ferry_operations[FERRY_OPERATION_COUNT];
+
+// A thread of this process that waits for an answer. It owns the value or the failure.
+struct ferry_local_waiter {
+    ferry_condition answered;
+    ferry_job *job; // Until it is answered.
+    ferry_value *value;
+    ferry_failure *failure;
+};
+
+typedef struct ferry_order {
+    const ferry_operation *operation;
+    uint64_t id;
+    int64_t deadline_ns;
+    const ferry_value *operands; // A tuple within a value's limits, which nobody changes any more.
+    ferry_call *call;            // One of these two for FERRY_OUTLET_ANSWER.
+    ferry_local_waiter *waiter;
+} ferry_order;
+
+// Takes an order, and runs what that makes ready. An order that cannot even be recorded as failed
+// ends the workspace, so that no update is lost in silence.
+void ferry_workspace_submit(ferry_workspace *workspace, const ferry_order *order);
+
+#endif

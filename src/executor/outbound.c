@@ -1,0 +1,272 @@
+#include "executor/outbound.h"
+
+#include "rpc/local.h"
+
+enum {
+    MAX_DIALLED_CLIENTS = 64
+};
+
+typedef struct ferry_route {
+    ferry_node node;
+    size_t references; // Its list's, and one for each job that submits a call.
+    ferry_client *client;
+    char address[];
+} ferry_route;
+
+struct ferry_outbound {
+    ferry_client_options options;
+    ferry_tls_options tls;
+    ferry_list configured; // Routes with options of their own.
+    ferry_list dialled;    // The others, least recently used first.
+    char texts[];          // What the options point at.
+};
+
+static void release_route(ferry_route *route) {
+    if (route && --route->references == 0) {
+        ferry_lock(); // So that it does not wait.
+        ferry_client_destroy(route->client);
+        ferry_unlock();
+        free(route);
+    }
+}
+
+static void remove_route(ferry_route *route) {
+    ferry_node_unlink(&route->node);
+    release_route(route);
+}
+
+static ferry_status create_route(const char *address, const ferry_client_options *options,
+                                 ferry_route **out_route, ferry_error *error) {
+    size_t address_bytes = strlen(address) + 1;
+    ferry_route *route = calloc(1, sizeof *route + address_bytes);
+    if (!route) {
+        return ferry_fail_memory(error, "a client");
+    }
+    route->references = 1;
+    memcpy(route->address, address, address_bytes);
+    ferry_status status = ferry_client_create(address, options, &route->client, error);
+    if (status != FERRY_OK) {
+        free(route);
+        return status;
+    }
+    *out_route = route;
+    return FERRY_OK;
+}
+
+static ferry_route *find_route(const ferry_list *routes, const char *address) {
+    FERRY_LIST_EACH (node, routes) {
+        if (strcmp(FERRY_OWNER(node, ferry_route, node)->address, address) == 0) {
+            return FERRY_OWNER(node, ferry_route, node);
+        }
+    }
+    return NULL;
+}
+
+ferry_status ferry_outbound_create(const ferry_client_options *options,
+                                   ferry_outbound **out_outbound, ferry_error *error) {
+    ferry_outbound model = {.options = options ? *options : (ferry_client_options){0}};
+    model.tls = model.options.tls ? *model.options.tls : model.tls;
+    const char **texts[] = {&model.options.token, &model.tls.cert_file, &model.tls.key_file,
+                            &model.tls.ca_file, &model.tls.server_name};
+    size_t text_bytes = 0;
+    for (size_t index = 0; index < FERRY_LENGTH(texts); index++) {
+        text_bytes += *texts[index] ? strlen(*texts[index]) + 1 : 0;
+    }
+    ferry_outbound *outbound = malloc(sizeof *outbound + text_bytes);
+    if (!outbound) {
+        return ferry_fail_memory(error, "an executor's clients");
+    }
+    char *place = outbound->texts;
+    for (size_t index = 0; index < FERRY_LENGTH(texts); index++) {
+        if (*texts[index]) {
+            size_t size_bytes = strlen(*texts[index]) + 1;
+            *texts[index] = memcpy(place, *texts[index], size_bytes);
+            place += size_bytes;
+        }
+    }
+    model.options.tls = model.options.tls ? &outbound->tls : NULL;
+    memcpy(outbound, &model, offsetof(ferry_outbound, texts));
+    *out_outbound = outbound;
+    return FERRY_OK;
+}
+
+void ferry_outbound_destroy(ferry_outbound *outbound) {
+    while (outbound && (outbound->configured.first || outbound->dialled.first)) {
+        ferry_list *routes = outbound->dialled.first ? &outbound->dialled : &outbound->configured;
+        release_route(FERRY_OWNER(ferry_list_pop(routes), ferry_route, node));
+    }
+    free(outbound);
+}
+
+ferry_status ferry_executor_set_client_options(ferry_executor *executor, const char *address,
+                                               const ferry_client_options *options,
+                                               ferry_error *error) {
+    ferry_route *route;
+    ferry_status status = create_route(address, options, &route, error);
+    if (status == FERRY_OK) {
+        ferry_lock();
+        ferry_route *earlier = find_route(&executor->outbound->configured, address);
+        if (earlier) {
+            remove_route(earlier);
+        }
+        ferry_list_append(&executor->outbound->configured, &route->node);
+        ferry_unlock();
+    }
+    return status;
+}
+
+static const char *text_of(const ferry_job *job, const char *key) {
+    return ferry_string_get(ferry_map_find(job->operand, key), NULL);
+}
+
+// What a server on this host sent lies in memory that it can still write.
+static ferry_status own_output(ferry_job *job, ferry_error *error) {
+    ferry_value *owned = ferry_value_own(job->output);
+    ferry_value_release(job->output);
+    job->output = owned;
+    return FERRY_OK;
+}
+
+static void on_reply(void *job, ferry_future *future) {
+    if (((ferry_job *)job)->outbound.future) {
+        ferry_job_resume(job);
+    }
+}
+
+static void end_remote(ferry_job *job) {
+    ferry_future *future = job->outbound.future;
+    job->outbound.future = NULL;
+    if (future) {
+        ferry_future_cancel(future);
+    }
+    ferry_value *details = NULL;
+    ferry_error cause;
+    if (!job->failure && ferry_future_result(future, &job->output, &details, &cause) != FERRY_OK) {
+        job->failure = ferry_failure_create(&cause, details);
+    }
+    ferry_value_release(details);
+    ferry_future_release(future);
+    size_t size_bytes = 0;
+    if (job->output) {
+        ferry_value_weigh(job->output, &size_bytes, NULL);
+    }
+    ferry_job_work(job, size_bytes, own_output, ferry_job_return_output);
+}
+
+static ferry_status submit(ferry_job *job, ferry_error *error) {
+    ferry_request request = {.method = text_of(job, "method"),
+                             .args = job->input,
+                             .deadline_ns = job->deadline_ns,
+                             .no_wait = true};
+    return ferry_client_submit(job->outbound.route->client, &request, &job->outbound.future, error);
+}
+
+static void await_reply(ferry_job *job) {
+    release_route(job->outbound.route);
+    job->next = end_remote;
+    if (job->failure) {
+        end_remote(job);
+    } else {
+        ferry_future_on_done(job->outbound.future, on_reply, job, NULL);
+    }
+}
+
+static void send_call(ferry_job *job) {
+    size_t size_bytes;
+    ferry_value_weigh(job->input, &size_bytes, NULL);
+    ferry_job_work(job, size_bytes, submit, await_reply);
+}
+
+// Making a client reads its TLS files.
+static ferry_status dial(ferry_job *job, ferry_error *error) {
+    return create_route(text_of(job, "address"), &job->executor->outbound->options,
+                        &job->outbound.route, error);
+}
+
+static void keep_route(ferry_job *job) {
+    ferry_list *dialled = &job->executor->outbound->dialled;
+    ferry_route *route = job->outbound.route;
+    if (route && !find_route(dialled, route->address)) {
+        if (dialled->count == MAX_DIALLED_CLIENTS) {
+            remove_route(FERRY_OWNER(dialled->first, ferry_route, node));
+        }
+        route->references++;
+        ferry_list_append(dialled, &route->node);
+    }
+    send_call(job);
+}
+
+void ferry_outbound_call_remote(ferry_job *job) {
+    ferry_outbound *outbound = job->executor->outbound;
+    const char *address = text_of(job, "address");
+    ferry_route *route =
+        find_route(&outbound->configured, address) ?: find_route(&outbound->dialled, address);
+    job->outbound.route = route;
+    job->outbound.future = NULL;
+    if (!route) {
+        ferry_job_work(job, FERRY_COST_UNKNOWN, dial, keep_route);
+        return;
+    }
+    ferry_list *routes = route->node.list;
+    ferry_node_unlink(&route->node);
+    ferry_list_append(routes, &route->node);
+    route->references++;
+    send_call(job);
+}
+
+static void on_local_reply(void *context, ferry_value *result, const ferry_error *cause,
+                           const ferry_value *details) {
+    ferry_job *job = context;
+    job->output = result;
+    if (cause && !job->failure) {
+        job->failure = ferry_failure_create(cause, details);
+    }
+    ferry_job_resume(job);
+}
+
+static void end_local(ferry_job *job) {
+    ferry_local_call_end(job->outbound.local);
+    ferry_job_return_output(job);
+}
+
+// A handler may write to what it gets, and the session's values must not change.
+static ferry_status copy_arguments(ferry_job *job, ferry_error *error) {
+    job->input = ferry_value_copy(job->operands);
+    return job->input ? FERRY_OK : ferry_fail_memory(error, "a call's arguments");
+}
+
+static ferry_status start_local(ferry_job *job, ferry_error *error) {
+    ferry_server *server = job->workspace->server;
+    if (!server && job->executor->mounts.first) {
+        server = FERRY_OWNER(job->executor->mounts.first, ferry_mount, node)->server;
+    }
+    const ferry_value *kwargs = job->input->items[2];
+    ferry_local_request request = {.method = ferry_string_get(job->input->items[0], NULL),
+                                   .args = job->input->items[1],
+                                   .kwargs = kwargs->size > 0 ? kwargs : NULL,
+                                   .deadline_ns = job->deadline_ns,
+                                   .on_done = on_local_reply,
+                                   .context = job};
+    if (!server) {
+        return ferry_fail(error, FERRY_NOT_FOUND,
+                          "no method \"%s\": the executor is not mounted on a server",
+                          request.method);
+    }
+    job->next = end_local;
+    return ferry_local_call_start(server, &request, &job->outbound.local, error);
+}
+
+static void dispatch(ferry_job *job) {
+    ferry_error cause;
+    if (job->failure) {
+        ferry_job_return(job, NULL);
+    } else if (start_local(job, &cause) != FERRY_OK) {
+        ferry_job_raise(job, &cause);
+    }
+}
+
+void ferry_outbound_call_local(ferry_job *job) {
+    size_t size_bytes;
+    ferry_value_weigh(job->operands, &size_bytes, NULL);
+    ferry_job_work(job, size_bytes, copy_arguments, dispatch);
+}

@@ -1,0 +1,95 @@
+// Variables and FIFO queues: what has state, and so a line that keeps operations in program order.
+#ifndef FERRY_EXECUTOR_RESOURCE_H
+#define FERRY_EXECUTOR_RESOURCE_H
+
+#include "executor/job.h"
+
+typedef enum ferry_resource_kind {
+    FERRY_RESOURCE_NONE,
+    FERRY_RESOURCE_VARIABLE,
+    FERRY_RESOURCE_FIFO,
+} ferry_resource_kind;
+
+typedef struct ferry_variable {
+    ferry_value *tensor; // NULL until it has its initial value.
+    ferry_value *name;
+    ferry_optimizer_state state;
+    ferry_failure *update_failure; // For the first read that was sent after that update.
+    uint64_t update_serial;
+    bool is_busy; // A worker updates it.
+    ferry_list waiters;
+} ferry_variable;
+
+typedef struct ferry_fifo {
+    size_t capacity;
+    ferry_list items;
+    bool is_closing; // Its close has arrived, but may not have had its turn.
+    bool is_closed;
+    ferry_list enqueuers;
+    ferry_list dequeuers;
+} ferry_fifo;
+
+struct ferry_resource {
+    ferry_node node;
+    ferry_slot slot;
+    size_t references;
+    ferry_workspace *workspace;
+    ferry_resource_kind kind;
+    size_t size_bytes;
+    ferry_list line;        // Of uses. The first has the turn.
+    ferry_failure *failure; // It could not be made.
+    // Scratch for finding it among the uses of the job that is arriving.
+    uint64_t mark_serial;
+    size_t mark_index;
+    union {
+        ferry_variable variable;
+        ferry_fifo fifo;
+    };
+};
+
+// NULL when memory runs out.
+ferry_resource *ferry_resource_create(ferry_workspace *workspace, ferry_resource_kind kind,
+                                      uint64_t id);
+ferry_resource *ferry_resource_retain(ferry_resource *resource);
+void ferry_resource_release(ferry_resource *resource); // Accepts NULL.
+
+// Finds one that was disposed of too, as long as something uses it.
+ferry_status ferry_resource_find(ferry_workspace *workspace, const ferry_value *handle,
+                                 ferry_resource_kind kind, ferry_resource **out_resource,
+                                 ferry_error *error);
+
+// Counts more bytes as the resource's, until it is freed.
+ferry_status ferry_resource_charge(ferry_resource *resource, size_t size_bytes, ferry_error *error);
+
+// Ends the step and returns true if the job has failed, or its resource could not be made.
+bool ferry_resource_refuses(ferry_job *job);
+
+// Steps on `job->resource`. The optimizer of a gradient is `job->operand`.
+void ferry_variable_init(ferry_job *job);
+void ferry_variable_read(ferry_job *job);
+void ferry_variable_assign(ferry_job *job);
+void ferry_variable_assign_add(ferry_job *job);
+void ferry_variable_apply_gradient(ferry_job *job);
+void ferry_fifo_init(ferry_job *job);
+void ferry_fifo_enqueue(ferry_job *job);
+void ferry_fifo_enqueue_many(ferry_job *job);
+void ferry_fifo_dequeue(ferry_job *job);
+void ferry_fifo_close(ferry_job *job);
+
+// Keeps the failure of an update for the next read or flush.
+void ferry_variable_note_failure(ferry_job *job);
+
+// Fails `job` with the first such failure among the updates that were sent before it.
+void ferry_variables_report(ferry_job *job);
+
+void ferry_variable_clear(ferry_resource *resource);
+void ferry_fifo_clear(ferry_resource *resource);
+
+// Puts a dequeued item back in front, even if the queue has filled up meanwhile.
+ferry_status ferry_fifo_give_back(ferry_resource *resource, const ferry_value *value,
+                                  ferry_error *error);
+
+// Has the jobs that wait on the queue look again, after it or its session began to close.
+void ferry_fifo_wake(ferry_resource *resource);
+
+#endif

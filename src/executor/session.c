@@ -1,0 +1,400 @@
+// A session's life, and its two ways to the executor.
+#include "executor/session.h"
+
+#include "net/handshake.h"
+
+#include <stdio.h>
+
+#define DISPOSE_DELAY_NS (5 * FERRY_MILLISECOND)
+
+// An operation whose deadline has passed still gets its one try, so it needs time to be sent.
+#define MIN_SEND_NS (100 * FERRY_MILLISECOND)
+
+static ferry_status create(ferry_session **out_session, ferry_error *error) {
+    *out_session = calloc(1, sizeof **out_session);
+    if (!*out_session) {
+        return ferry_fail_memory(error, "a session");
+    }
+    (*out_session)->references = 1;
+    return ferry_random_fill(&(*out_session)->scope, sizeof(uint64_t), error);
+}
+
+static ferry_status hand_over(ferry_session *session, ferry_status status,
+                              ferry_session **out_session) {
+    if (status == FERRY_OK) {
+        *out_session = session;
+    } else {
+        ferry_session_release(session);
+    }
+    return status;
+}
+
+ferry_status ferry_session_open(ferry_executor *executor, ferry_session **out_session,
+                                ferry_error *error) {
+    ferry_session *session;
+    ferry_status status = create(&session, error);
+    if (status == FERRY_OK) {
+        session->executor = ferry_executor_retain(executor);
+        ferry_lock();
+        status = ferry_workspace_create(executor, NULL, session->scope, &session->workspace, error);
+        ferry_unlock();
+    }
+    return hand_over(session, status, out_session);
+}
+
+static char *name_method(const char *prefix, const char *operation) {
+    char *name;
+    return asprintf(&name, "%s.%s", prefix, operation) < 0 ? NULL : name;
+}
+
+static ferry_status greet(ferry_session *session, const char *address, const char *name,
+                          int64_t deadline_ns, ferry_error *error) {
+    char *method = name_method(name, "open");
+    ferry_value *args = FERRY_TUPLE(ferry_handle_create((ferry_handle){.scope = session->scope}));
+    bool has_all = method && args;
+    for (size_t index = 0; index < FERRY_OPERATION_COUNT; index++) {
+        session->methods[index] = name_method(name, ferry_operations[index].name);
+        has_all &= session->methods[index] != NULL;
+    }
+    ferry_request request = {.method = method, .args = args, .deadline_ns = deadline_ns};
+    ferry_status status = has_all ? ferry_client_call(session->client, &request, NULL, NULL, error)
+                                  : ferry_fail_memory(error, "a session");
+    free(method);
+    ferry_value_release(args);
+    return status == FERRY_NOT_FOUND
+               ? ferry_fail(error, status, "the server at %s has no executor mounted as \"%s\"",
+                            address, name)
+               : status;
+}
+
+ferry_status ferry_session_connect(const char *address, const char *name,
+                                   const ferry_client_options *options, int64_t deadline_ns,
+                                   ferry_session **out_session, ferry_error *error) {
+    ferry_client_options once = options ? *options : (ferry_client_options){0};
+    once.no_reconnect = true;
+    ferry_session *session;
+    ferry_status status = create(&session, error);
+    if (status == FERRY_OK) {
+        status = ferry_client_create(address, &once, &session->client, error);
+    }
+    if (status == FERRY_OK) {
+        status = greet(session, address, name ?: "executor", deadline_ns, error);
+    }
+    return hand_over(session, status, out_session);
+}
+
+static ferry_status fail_closed(ferry_error *error) {
+    return ferry_fail(error, FERRY_FAILED_PRECONDITION, "the session is closed");
+}
+
+static bool has_workspace(const ferry_session *session) {
+    return session->workspace && !ferry_executor_is_inherited(session->executor);
+}
+
+static void end_workspace(ferry_session *session) {
+    if (has_workspace(session)) {
+        ferry_error cause;
+        fail_closed(&cause);
+        ferry_workspace_end(session->workspace, &cause);
+        ferry_executor_drain(session->executor);
+    }
+}
+
+ferry_session *ferry_session_retain(ferry_session *session) {
+    if (session) {
+        ferry_lock();
+        session->references++;
+        ferry_unlock();
+    }
+    return session;
+}
+
+void ferry_session_release(ferry_session *session) {
+    if (!session) {
+        return;
+    }
+    ferry_lock();
+    if (--session->references > 0) {
+        ferry_unlock();
+        return;
+    }
+    ferry_timer_stop(&session->dispose_timer);
+    end_workspace(session);
+    if (has_workspace(session)) {
+        ferry_workspace_release(session->workspace);
+    }
+    ferry_client_destroy(session->client); // Under the lock it does not wait.
+    ferry_unlock();
+    ferry_executor_release(session->executor);
+    for (size_t index = 0; index < FERRY_OPERATION_COUNT; index++) {
+        free(session->methods[index]);
+    }
+    free(session->disposed);
+    free(session);
+}
+
+const char *ferry_session_transport(ferry_session *session) {
+    return session->client ? ferry_client_transport(session->client) : "local";
+}
+
+// Under the lock.
+static ferry_status check_open(const ferry_session *session, const ferry_order *order,
+                               ferry_error *error) {
+    if (session->is_closed && order->operation != &ferry_operations[FERRY_OPERATION_CLOSE]) {
+        return fail_closed(error);
+    }
+    if (session->workspace && !has_workspace(session)) {
+        return ferry_fail(error, FERRY_UNAVAILABLE,
+                          "the session belongs to the process that forked this one");
+    }
+    return session->workspace && session->workspace->end
+               ? ferry_fail_with(error, &session->workspace->end->error)
+               : FERRY_OK;
+}
+
+static void on_dispose_timer(ferry_timer *timer) {
+    ferry_session *session = FERRY_OWNER(timer, ferry_session, dispose_timer);
+    if (session->disposed_count > 0) {
+        ferry_session_send(session, FERRY_OPERATION_DISPOSE, ferry_tuple_create(0, NULL),
+                           FERRY_FOREVER, NULL, NULL);
+    }
+}
+
+// Without memory the value stays until the session ends.
+static void note_disposed(ferry_session *session, const void *ids, size_t count) {
+    size_t total = session->disposed_count + count;
+    if (total > session->disposed_capacity) {
+        uint64_t *grown = realloc(session->disposed, 2 * total * sizeof *grown);
+        if (!grown) {
+            return;
+        }
+        session->disposed = grown;
+        session->disposed_capacity = 2 * total;
+    }
+    memcpy(session->disposed + session->disposed_count, ids, count * sizeof(uint64_t));
+    session->disposed_count = total;
+    if (!ferry_timer_is_running(&session->dispose_timer)) {
+        ferry_timer_start(&session->dispose_timer, ferry_deadline_after(DISPOSE_DELAY_NS),
+                          on_dispose_timer);
+    }
+}
+
+void ferry_session_dispose(ferry_session *session, ferry_handle ref) {
+    ferry_lock();
+    if (ref.scope == session->scope && !session->is_closed) {
+        if (session->client) {
+            note_disposed(session, &ref.id, 1);
+        } else if (has_workspace(session)) {
+            ferry_workspace_dispose(session->workspace, ref.id);
+        }
+    }
+    ferry_unlock();
+}
+
+static ferry_status pack(ferry_session *session, const ferry_order *order, ferry_value **out_args,
+                         ferry_error *error) {
+    ferry_value *args = ferry_container_create(FERRY_KIND_TUPLE, 3 + order->operands->size);
+    *out_args = args;
+    if (!args) {
+        return ferry_fail_memory(error, "a request");
+    }
+    for (size_t index = 0; index < order->operands->size; index++) {
+        args->items[3 + index] = ferry_value_retain(order->operands->items[index]);
+    }
+    bool has_deadline = order->deadline_ns != FERRY_FOREVER;
+    args->items[0] = ferry_int_create((int64_t)order->id);
+    args->items[1] = ferry_int_create(
+        has_deadline ? FERRY_MAX(order->deadline_ns, 0) - ferry_now_ns() : FERRY_FOREVER);
+    ferry_lock();
+    ferry_status status = check_open(session, order, error);
+    size_t size_bytes = session->disposed_count * sizeof(uint64_t);
+    args->items[2] =
+        size_bytes > 0 ? ferry_bytes_create(session->disposed, size_bytes) : ferry_none_create();
+    session->disposed_count = args->items[2] ? 0 : session->disposed_count;
+    ferry_unlock();
+    bool has_all = args->items[0] && args->items[1] && args->items[2];
+    return has_all || status != FERRY_OK ? status : ferry_fail_memory(error, "a request");
+}
+
+// `request` has everything but the method and the arguments.
+static ferry_status call_remote(ferry_session *session, const ferry_order *order,
+                                ferry_request request, ferry_value **out_value,
+                                ferry_value **out_details, ferry_error *error) {
+    ferry_value *args;
+    ferry_status status = pack(session, order, &args, error);
+    request.method = session->methods[order->operation - ferry_operations];
+    request.args = args;
+    if (status == FERRY_OK && request.no_wait) {
+        ferry_future *future = NULL;
+        status = ferry_client_submit(session->client, &request, &future, error);
+        ferry_future_release(future);
+    } else if (status == FERRY_OK) {
+        status = ferry_client_call(session->client, &request, out_value, out_details, error);
+    }
+    if (status != FERRY_OK) {
+        // The disposed ids may not have been sent, and sending them twice does no harm.
+        const ferry_value *disposed = ferry_value_item(args, 2);
+        ferry_lock();
+        if (session->is_closed && order->operation != &ferry_operations[FERRY_OPERATION_CLOSE]) {
+            status = fail_closed(error);
+        } else if (disposed && disposed->size > 0 && status != FERRY_UNAVAILABLE) {
+            note_disposed(session, disposed->data, disposed->size / sizeof(uint64_t));
+        }
+        ferry_unlock();
+    }
+    ferry_value_release(args);
+    return status;
+}
+
+static ferry_status send_remote(ferry_session *session, const ferry_order *order,
+                                ferry_error *error) {
+    ferry_request request = {.no_reply = true,
+                             .no_wait =
+                                 order->operation == &ferry_operations[FERRY_OPERATION_CANCEL] ||
+                                 ferry_lock_is_held()};
+    if (order->deadline_ns != FERRY_FOREVER) {
+        int64_t earliest_ns = ferry_deadline_after(MIN_SEND_NS);
+        request.deadline_ns = FERRY_MAX(order->deadline_ns, earliest_ns);
+    }
+    ferry_status status = call_remote(session, order, request, NULL, NULL, error);
+    // One that was only queued may yet expire there, so it is not counted.
+    if (status == FERRY_OK && !request.no_wait) {
+        atomic_fetch_add(&session->sent_count, 1);
+    }
+    return status;
+}
+
+static ferry_status send_local(ferry_session *session, ferry_order *order, ferry_error *error) {
+    size_t size_bytes;
+    ferry_status status = ferry_value_weigh(order->operands, &size_bytes, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    ferry_value *copy = ferry_value_copy(order->operands);
+    if (!copy) {
+        return ferry_fail_memory(error, "an operation's operands");
+    }
+    order->operands = copy;
+    ferry_lock();
+    status = check_open(session, order, error);
+    if (status == FERRY_OK) {
+        ferry_workspace_submit(session->workspace, order);
+        status = check_open(session, order, error);
+    }
+    ferry_unlock();
+    ferry_value_release(copy);
+    return status;
+}
+
+ferry_status ferry_session_send(ferry_session *session, ferry_operation_kind kind,
+                                ferry_value *operands, int64_t deadline_ns, ferry_handle *out_ref,
+                                ferry_error *error) {
+    if (!operands) {
+        return ferry_fail_memory(error, "an operation's operands");
+    }
+    ferry_order order = {.operation = &ferry_operations[kind],
+                         .deadline_ns = deadline_ns ?: FERRY_FOREVER,
+                         .operands = operands};
+    if (out_ref) {
+        order.id = atomic_fetch_add(&session->last_id, 1) + 1;
+        *out_ref = (ferry_handle){session->scope, order.id};
+    }
+    ferry_status status =
+        session->client ? send_remote(session, &order, error) : send_local(session, &order, error);
+    ferry_value_release(operands);
+    return status;
+}
+
+static ferry_status await_answer(ferry_local_waiter *waiter, const ferry_order *order,
+                                 int64_t deadline_ns, ferry_error *error) {
+    ferry_status status = FERRY_OK;
+    while (waiter->job && status == FERRY_OK) {
+        status = ferry_wait(&waiter->answered, NULL, deadline_ns);
+    }
+    if (!waiter->job) {
+        return waiter->failure ? ferry_fail_with(error, &waiter->failure->error) : FERRY_OK;
+    }
+    ferry_error cause;
+    ferry_fail_wait(&cause, status, order->operation->turns ? "updates" : "a value");
+    waiter->job->waiter = NULL;
+    ferry_job_abort(waiter->job, &cause);
+    return ferry_fail_with(error, &cause);
+}
+
+static ferry_status ask_local(ferry_session *session, ferry_order *order, int64_t deadline_ns,
+                              ferry_value **out_value, ferry_value **out_details,
+                              ferry_error *error) {
+    ferry_local_waiter waiter = {0};
+    order->waiter = &waiter;
+    ferry_lock();
+    ferry_status status = check_open(session, order, error);
+    if (status == FERRY_OK) {
+        ferry_workspace_submit(session->workspace, order);
+        status = await_answer(&waiter, order, deadline_ns, error);
+    }
+    if (out_details && waiter.failure) {
+        *out_details = ferry_value_copy(waiter.failure->details);
+    }
+    ferry_failure_release(waiter.failure);
+    ferry_unlock();
+    order->waiter = NULL;
+    if (status == FERRY_OK && out_value) {
+        *out_value = ferry_value_copy(waiter.value);
+        status = *out_value ? FERRY_OK : ferry_fail_memory(error, "a copy of the value");
+    }
+    ferry_value_release(waiter.value);
+    return status;
+}
+
+ferry_status ferry_session_ask(ferry_session *session, ferry_operation_kind kind,
+                               ferry_value *operands, int64_t deadline_ns, ferry_value **out_value,
+                               ferry_value **out_details, ferry_error *error) {
+    if (out_details) {
+        *out_details = NULL;
+    }
+    if (!operands) {
+        return ferry_fail_memory(error, "an operation's operands");
+    }
+    deadline_ns = deadline_ns ?: FERRY_FOREVER;
+    ferry_order order = {
+        .operation = &ferry_operations[kind], .deadline_ns = FERRY_FOREVER, .operands = operands};
+    ferry_status status;
+    if (session->client) {
+        order.id = atomic_load(&session->sent_count);
+        status = call_remote(session, &order, (ferry_request){.deadline_ns = deadline_ns},
+                             out_value, out_details, error);
+    } else {
+        status = ask_local(session, &order, deadline_ns, out_value, out_details, error);
+    }
+    ferry_value_release(operands);
+    return status;
+}
+
+// Whether a failure to close only says that there was nothing left to close.
+static bool is_lost(ferry_session *session, ferry_status status) {
+    if (session->workspace) {
+        return !has_workspace(session) || session->workspace->end;
+    }
+    return status == FERRY_UNAVAILABLE;
+}
+
+ferry_status ferry_session_close(ferry_session *session, int64_t deadline_ns, ferry_error *error) {
+    ferry_lock();
+    bool has_work = !session->is_closed && !is_lost(session, FERRY_OK);
+    session->is_closed = true;
+    ferry_unlock();
+    if (!has_work) {
+        return FERRY_OK;
+    }
+    ferry_status status =
+        ferry_session_ask(session, FERRY_OPERATION_CLOSE, ferry_tuple_create(0, NULL), deadline_ns,
+                          NULL, NULL, error);
+    ferry_lock();
+    end_workspace(session);
+    if (session->client) {
+        status = is_lost(session, status) ? FERRY_OK : status;
+        ferry_client_close(session->client); // Under the lock it does not wait.
+    }
+    ferry_unlock();
+    return status;
+}
