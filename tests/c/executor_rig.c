@@ -85,7 +85,7 @@ void lab_create(ferry_executor_options options) {
 
 void lab_start(void) {
     rig_start();
-    lab.session = lab.session ?: lab_open();
+    lab.session = lab_open();
 }
 
 ferry_session *lab_open(void) {
