@@ -7,7 +7,7 @@
 // Stacked rows are written a field at a time, in runs that stay in the cache between fields.
 #define RUN_BYTES (16 * FERRY_KIB)
 
-// For the usual sizes of a scalar, a move instead of a call.
+// For scalars and short vectors, a move or two instead of a call.
 static inline void copy_field(uint8_t *target, const uint8_t *source, size_t size_bytes) {
     if (size_bytes == 8) {
         memcpy(target, source, 8);
@@ -15,6 +15,9 @@ static inline void copy_field(uint8_t *target, const uint8_t *source, size_t siz
         memcpy(target, source, 4);
     } else if (size_bytes == 1) {
         *target = *source;
+    } else if (size_bytes >= 16 && size_bytes <= 32) {
+        memcpy(target, source, 16);
+        memcpy(target + size_bytes - 16, source + size_bytes - 16, 16);
     } else {
         memcpy(target, source, size_bytes);
     }

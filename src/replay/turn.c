@@ -150,11 +150,16 @@ static void start(const ferry_binding *binding, ferry_call *call, ferry_job *job
 // Serves the queue until the turn is taken or is a thread's.
 static void advance(ferry_service *service) {
     for (ticket *next; !service->is_busy && (next = first_ticket(service));) {
-        if (!next->call) {
+        if (next->is_due.waiters.first) {
             ferry_condition_signal(&next->is_due);
             return;
         }
         ferry_node_unlink(&next->node);
+        // A thread that is away for the interrupt check loses its place. The check can run a
+        // program's signal handler, which may take long or want this very object.
+        if (!next->call) {
+            continue;
+        }
         if (!ferry_call_is_complete(next->call)) {
             start(next->binding, next->call, &next->job);
         }
@@ -187,10 +192,15 @@ static ferry_status await_turn(ferry_service *service, int64_t deadline_ns, ferr
         return FERRY_OK;
     }
     ticket mine = {0};
-    ferry_list_append(&service->tickets, &mine.node);
-    advance(service);
     ferry_status status = FERRY_OK;
     while (status == FERRY_OK && (service->is_busy || first_ticket(service) != &mine)) {
+        if (!mine.node.list) {
+            advance(service);
+            if (is_free(service)) {
+                break;
+            }
+            ferry_list_append(&service->tickets, &mine.node);
+        }
         status = ferry_wait(&mine.is_due, NULL, deadline_ns);
     }
     ferry_node_unlink(&mine.node);

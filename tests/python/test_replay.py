@@ -1,9 +1,11 @@
 """The replay buffer, which behaves the same in this process and through a server."""
 
+import contextlib
 import inspect
 import math
 import os
 import pickle
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +15,7 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BRIEF, PATIENCE, Rig, assert_same, wait_for_pending
+from support import BRIEF, PATIENCE, Rig, assert_same, eventually, wait_for_pending
 
 import tensorferry as ferry
 
@@ -287,6 +289,14 @@ def test_text_and_none_are_the_same_in_every_item(make):
     assert_same(replay.sample(2)[0], [np.array([1, 1]), "pong", b"v4", None, {}])
 
 
+def test_fields_of_every_small_size_stay_apart():
+    rng = np.random.default_rng(0)
+    items = [rng.integers(256, size=(3, size), dtype=np.uint8) for size in range(40)]
+    replay = ferry.Replay(3)
+    replay.add_batch(items)
+    assert_same(replay.take_new()[0], items)
+
+
 def test_buffer_shares_no_memory_with_its_callers(make):
     replay = make(4)
     frame = np.ones((84, 84, 40), np.uint8)
@@ -431,6 +441,26 @@ def test_threads_never_see_a_torn_or_lost_item(make):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
     assert replay.stats()["added"] == 1 + 4 * 8 * 19
+
+
+def test_signal_handler_can_use_the_buffer_that_its_thread_waits_for(local):
+    local.spawn(count_in_a_signal_handler).finish()
+
+
+def count_in_a_signal_handler():
+    replay, sizes = ferry.Replay(4), []
+    replay.add(True)
+    signal.signal(signal.SIGALRM, lambda *_: sizes.append(replay.stats(PATIENCE / 3)["size"]))
+    with ThreadPoolExecutor(1) as pool:
+        sampling = pool.submit(replay.sample, 2**23)
+        while not sampling.done():
+            with contextlib.suppress(ferry.DeadlineExceeded):
+                replay.stats(timeout=0)
+                continue
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            assert len(replay) == 1
+            eventually(lambda: sizes == [1])
+            break
 
 
 def test_calls_of_a_connection_keep_their_order_whatever_their_size(rig):
