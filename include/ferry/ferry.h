@@ -11,6 +11,7 @@
 #include "ferry/executor.h"
 #include "ferry/file.h"
 #include "ferry/graph.h"
+#include "ferry/group.h"
 #include "ferry/model_store.h"
 #include "ferry/replay.h"
 #include "ferry/runtime.h"
