@@ -108,6 +108,10 @@ FERRY_API void ferry_server_resume(ferry_server *server, const char *name);
 FERRY_API const char *ferry_server_address(ferry_server *server);
 FERRY_API uint16_t ferry_server_port(ferry_server *server);
 
+// Whether it listens beyond loopback with no token and no client certificates, as `insecure`
+// allows.
+FERRY_API bool ferry_server_is_exposed(ferry_server *server);
+
 // A new map with "connections" and "methods", as docs/calls.md lists it. NULL when memory runs out.
 FERRY_API ferry_value *ferry_server_stats(ferry_server *server);
 

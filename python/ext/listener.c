@@ -155,17 +155,22 @@ static PyObject *listener_wait(listener_object *self, PyObject *timeout) {
     return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
 }
 
+// Success sets the first item of a list, since Ctrl-C can come between this and its result's use.
 static PyObject *listener_pause(listener_object *self, PyObject *args) {
+    PyObject *has_paused = NULL;
     const char *name = NULL;
     PyObject *timeout = NULL;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "sO:paused", &name, &timeout) ||
+    if (!PyArg_ParseTuple(args, "sOO!:paused", &name, &timeout, &PyList_Type, &has_paused) ||
         !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
         return NULL;
     }
     ferry_error error;
     ferry_status status = FERRY_OK;
     WITHOUT_GIL(status = ferry_server_pause(self->server, name, deadline_ns, &error));
+    if (status == FERRY_OK) {
+        PyList_SetItem(has_paused, 0, Py_NewRef(Py_True));
+    }
     return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -186,6 +191,10 @@ static PyObject *listener_port(listener_object *self, PyObject *unused) {
     return PyLong_FromLong(ferry_server_port(self->server));
 }
 
+static PyObject *listener_is_exposed(listener_object *self, PyObject *unused) {
+    return PyBool_FromLong(ferry_server_is_exposed(self->server));
+}
+
 static PyObject *listener_stats(listener_object *self, PyObject *with_buckets) {
     return decode_and_release(Py_IsTrue(with_buckets) ? ferry_server_histograms(self->server)
                                                       : ferry_server_stats(self->server));
@@ -202,6 +211,7 @@ static PyMethodDef listener_methods[] = {
     {"resume", AS_METHOD(listener_resume), METH_O, "Ends a pause."},
     {"address", AS_METHOD(listener_address), METH_NOARGS, "What clients dial."},
     {"port", AS_METHOD(listener_port), METH_NOARGS, "The port in use."},
+    {"is_exposed", AS_METHOD(listener_is_exposed), METH_NOARGS, "Whether anybody may call."},
     {"stats", AS_METHOD(listener_stats), METH_O, "The statistics, with or without buckets."},
     {0},
 };

@@ -11,7 +11,7 @@ from inspect import Parameter
 from typing import Any, NamedTuple
 
 from tensorferry import _native
-from tensorferry._errors import printable
+from tensorferry._errors import InvalidArgument, printable
 
 _this_thread = threading.local()
 
@@ -89,6 +89,20 @@ def parameters_of(function: Callable[..., object]) -> Parameters:
             for parameter in parameters
         ),
     )
+
+
+def check_argument_count(function: Callable[..., object], count: int) -> None:
+    try:
+        # A wrapper may take other arguments than what it wraps.
+        declared = inspect.signature(_body_of(function), follow_wrapped=False)
+    except (TypeError, ValueError):
+        return
+    try:
+        declared.bind(*range(count))
+    except TypeError as error:
+        raise InvalidArgument(
+            f"the handler cannot take the signature's {count} arguments: {error}"
+        ) from None
 
 
 def doc_of(function: object) -> str:

@@ -132,6 +132,8 @@ class Server:
             _native.check_count(num_threads, "num_threads"),
         )
         parameters = _handlers.parameters_of(fn)
+        if isinstance(signature, tuple | list):
+            _handlers.check_argument_count(fn, len(signature))
         if "timeout" in parameters.names:
             warnings.warn(
                 f"timeout= sets a call's deadline, so pass the 'timeout' of {name!r} by position "
@@ -239,11 +241,13 @@ class Server:
             handler.name == name and handler.is_caller() for handler in self._lifecycle.handlers
         ):
             raise FailedPrecondition(f"the handler of {name!r} cannot wait for itself to end")
-        self._listener.pause(name, timeout)
+        has_paused = [False]
         try:
+            self._listener.pause(name, timeout, has_paused)
             yield
         finally:
-            self._listener.resume(name)
+            if has_paused[0]:
+                self._listener.resume(name)
 
     @property
     def address(self) -> str:

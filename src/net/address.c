@@ -43,7 +43,9 @@ static const char *parse_path(char *path, ferry_address *address) {
 // As in any URI, %20 is a space.
 static const char *parse_file(char *path, ferry_address *address) {
     address->scheme = FERRY_SCHEME_FILE;
-    skip_prefix(&path, "//");
+    if (skip_prefix(&path, "//") && skip_prefix(&path, "localhost/")) {
+        path--;
+    }
     size_t size = 0;
     for (; *path != '\0' && size < sizeof address->name - 1; size++) {
         bool is_escape =
@@ -74,7 +76,7 @@ static const char *parse_host_and_port(char *text, ferry_address *address) {
     }
     char *end;
     unsigned long port = strtoul(colon + 1, &end, 10);
-    if (end == colon + 1 || *end != '\0' || port > UINT16_MAX || strchr(colon, '-')) {
+    if (end == colon + 1 || end[*end == '/'] != '\0' || port > UINT16_MAX || strchr(colon, '-')) {
         return "has a port that is not a number from 0 to 65535";
     }
     address->port = (uint16_t)port;

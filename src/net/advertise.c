@@ -1,8 +1,8 @@
 #include "net/advertise.h"
 
+#include "base/file.h"
 #include "base/system.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -21,34 +21,37 @@ ferry_status ferry_advertisement_init(ferry_advertisement *advertisement, const 
     return FERRY_OK;
 }
 
-static ferry_status fail_on_file(ferry_error *error, const char *action, const char *path) {
-    int failure = errno;
-    char text[FERRY_MAX_ADDRESS_BYTES + 32];
-    snprintf(text, sizeof text, "cannot %s %s", action, path);
-    errno = failure;
-    return ferry_fail_errno(error, text);
-}
-
-ferry_status ferry_advertisement_post(ferry_advertisement *advertisement, const char *address,
+ferry_status ferry_advertisement_post(ferry_advertisement *advertisement, ferry_address address,
                                       ferry_error *error) {
     if (advertisement->file.scheme != FERRY_SCHEME_FILE) {
         return FERRY_OK;
     }
-    const char *path = advertisement->file.name;
-    char temporary[FERRY_MAX_ADDRESS_BYTES + 32];
-    snprintf(temporary, sizeof temporary, "%s.%" PRIx64 ".tmp", path, (uint64_t)ferry_now_ns());
-    int fd = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    ferry_status status = FERRY_OK;
-    if (fd < 0 || dprintf(fd, "%s\n", address) < 0 || fsync(fd) != 0 ||
-        fstat(fd, &advertisement->written) != 0 || rename(temporary, path) != 0) {
-        status = fail_on_file(error, "advertise the address in", path);
-        unlink(temporary);
+    // Clients have other working directories.
+    char path[PATH_MAX];
+    if (address.scheme == FERRY_SCHEME_UNIX && address.name[0] != '/' &&
+        realpath(address.name, path)) {
+        snprintf(address.name, sizeof address.name, "%.255s", path);
     }
-    ferry_close(&fd);
-    return status;
+    char line[FERRY_MAX_ADDRESS_BYTES + 1];
+    ferry_address_print(&address, line);
+    size_t size_bytes = strlen(line);
+    line[size_bytes++] = '\n';
+    ferry_draft draft;
+    ferry_error cause;
+    ferry_status status = ferry_draft_open(&draft, advertisement->file.name, &cause);
+    if (status == FERRY_OK) {
+        status = ferry_draft_write(&draft, line, size_bytes, &cause);
+    }
+    if (status == FERRY_OK) {
+        fstat(draft.fd, &advertisement->written);
+        status = ferry_draft_commit(&draft, &cause);
+    }
+    ferry_draft_close(&draft);
+    return status == FERRY_OK ? status
+                              : ferry_fail(error, status, "for advertise=, %s", cause.message);
 }
 
-void ferry_advertisement_withdraw(ferry_advertisement *advertisement) {
+void ferry_advertisement_withdraw(const ferry_advertisement *advertisement) {
     const struct stat *written = &advertisement->written;
     struct stat found;
     // Inode numbers are reused, so the time counts too.
@@ -57,14 +60,13 @@ void ferry_advertisement_withdraw(ferry_advertisement *advertisement) {
         memcmp(&found.st_mtim, &written->st_mtim, sizeof found.st_mtim) == 0) {
         unlink(advertisement->file.name);
     }
-    advertisement->written = (struct stat){0};
 }
 
 ferry_status ferry_address_follow(ferry_address *address, ferry_error *error) {
     char content[2 * FERRY_MAX_ADDRESS_BYTES] = "";
     int fd = open(address->name, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
     ssize_t size = fd < 0 ? -1 : read(fd, content, sizeof content - 1);
-    ferry_status status = size < 0 ? fail_on_file(error, "read", address->name) : FERRY_OK;
+    ferry_status status = size < 0 ? ferry_fail_errno(error, "cannot read the file") : FERRY_OK;
     ferry_close(&fd);
     if (status != FERRY_OK) {
         return status;

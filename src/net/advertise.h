@@ -1,4 +1,5 @@
-// The file in which a server leaves its address for clients. Nothing here needs the lock.
+// The file in which a server leaves its address for clients. It may be on a slow file system, so
+// call these without the lock.
 #ifndef FERRY_NET_ADVERTISE_H
 #define FERRY_NET_ADVERTISE_H
 
@@ -17,11 +18,11 @@ ferry_status ferry_advertisement_init(ferry_advertisement *advertisement, const 
                                       ferry_error *error);
 
 // Replaces the file at once, so that no reader sees part of it.
-ferry_status ferry_advertisement_post(ferry_advertisement *advertisement, const char *address,
+ferry_status ferry_advertisement_post(ferry_advertisement *advertisement, ferry_address address,
                                       ferry_error *error);
 
 // Removes the file if it is still the one that was posted.
-void ferry_advertisement_withdraw(ferry_advertisement *advertisement);
+void ferry_advertisement_withdraw(const ferry_advertisement *advertisement);
 
 // Replaces a file's address with the one in it. FERRY_UNAVAILABLE while there is none. May block.
 ferry_status ferry_address_follow(ferry_address *address, ferry_error *error);

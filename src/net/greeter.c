@@ -148,6 +148,7 @@ static void on_hello(void *context);
 static void start_tls(greeting *self) {
     const ferry_tls *tls = self->greeter->party->tls;
     if (!tls) {
+        ferry_log(FERRY_LOG_INFO, "refused a client with TLS, which this server has not");
         send_hello(self);
     }
     if (!tls || ferry_tls_link_accept(tls, &self->transcript.client, self->received_bytes,
@@ -172,7 +173,11 @@ static void on_hello(void *context) {
         end_greeting(self);
     } else if (is_whole(self, sizeof *hello)) {
         self->link->on_ready = on_proof;
-        if (!send_hello(self) || (self->greeter->party->tls && !self->is_encrypted) ||
+        bool lacks_tls = self->greeter->party->tls && !self->is_encrypted;
+        if (lacks_tls) {
+            ferry_log(FERRY_LOG_INFO, "refused a client without TLS");
+        }
+        if (!send_hello(self) || lacks_tls ||
             ferry_hello_read(hello, &self->client, NULL) != FERRY_OK) {
             end_greeting(self);
         }

@@ -99,6 +99,10 @@ static ferry_status init(ferry_tls *tls, const ferry_tls_options *options, bool 
     // An empty name would turn the check off.
     const char *name = options->server_name;
     size_t name_bytes = name ? ferry_trim(&name) : 0;
+    if (name_bytes > TLSEXT_MAXLEN_host_name) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "server_name is longer than %d bytes",
+                          TLSEXT_MAXLEN_host_name);
+    }
     tls->server_name = name_bytes > 0 ? strndup(name, name_bytes) : NULL;
     if (name_bytes > 0 && !tls->server_name) {
         return ferry_fail_memory(error, "a server's name");

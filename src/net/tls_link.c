@@ -11,6 +11,9 @@
 #define MAX_WRITE_BYTES (256 * FERRY_KIB)
 #define BUFFER_BYTES (MAX_WRITE_BYTES + 16 * FERRY_KIB)
 
+// What is received beyond what a read wants. It bounds what a stranger can make this side hold.
+#define READ_AHEAD_BYTES (4 * FERRY_KIB)
+
 // AES-GCM wears out after 2^24 records, and OpenSSL does not change keys by itself.
 #define RECORDS_PER_KEY 16384
 
@@ -30,7 +33,7 @@ typedef struct tls_link {
     // A write whose records have not all left reports one byte too few, so that its caller waits
     // for room. The next write starts with that byte again.
     bool owes_byte;
-    bool may_receive; // Until the socket has run dry during this read.
+    size_t receive_bytes; // What to ask the socket for. 0 once it has run dry during this read.
     size_t records_with_key;
     ferry_interest interest;
     ferry_error failure; // Ends the input, once its code is set.
@@ -81,14 +84,16 @@ static void receive(tls_link *self) {
         return;
     }
     ptrdiff_t size =
-        self->inner->ops->read(self->inner, self->input.data, BUFFER_BYTES, &self->failure);
+        self->inner->ops->read(self->inner, self->input.data, self->receive_bytes, &self->failure);
     self->input.end = (size_t)FERRY_MAX(size, 0);
-    self->may_receive = self->input.end == BUFFER_BYTES;
+    if (self->input.end < self->receive_bytes) {
+        self->receive_bytes = 0;
+    }
 }
 
 static int give_input(BIO *bio, char *bytes, size_t capacity, size_t *out_size_bytes) {
     tls_link *self = BIO_get_data(bio);
-    if (!self->input.data && self->may_receive) {
+    if (!self->input.data && self->receive_bytes > 0) {
         receive(self);
     }
     *out_size_bytes = FERRY_MIN(capacity, size_of(&self->input));
@@ -170,6 +175,8 @@ static void explain_stop(tls_link *self, int result) {
                    X509_verify_cert_error_string(verdict), hint);
     } else if (reason == SSL_R_WRONG_VERSION_NUMBER && !SSL_is_init_finished(self->ssl)) {
         ferry_fail(failure, FERRY_UNAUTHENTICATED, "the peer does not speak TLS");
+    } else if (reason == SSL_R_PEER_DID_NOT_RETURN_A_CERTIFICATE) {
+        ferry_fail(failure, FERRY_UNAUTHENTICATED, "the client has no TLS certificate");
     } else if (reason > SSL_AD_REASON_OFFSET && reason != SSL_R_TLSV1_ALERT_INTERNAL_ERROR) {
         ferry_fail(failure, FERRY_UNAUTHENTICATED, "the peer refused this side's TLS: %s",
                    ferry_tls_reason());
@@ -190,7 +197,7 @@ static void send_handshake(tls_link *self) {
 static ptrdiff_t read_tls(ferry_link *link, void *bytes, size_t capacity, ferry_error *error) {
     tls_link *self = self_of(link);
     size_t total_bytes = 0;
-    self->may_receive = true;
+    self->receive_bytes = FERRY_MIN(capacity + READ_AHEAD_BYTES, BUFFER_BYTES);
     for (bool goes_on = begin(self); goes_on;) {
         size_t size_bytes = 0;
         if (!SSL_read_ex(self->ssl, (uint8_t *)bytes + total_bytes, capacity - total_bytes,
@@ -199,9 +206,13 @@ static ptrdiff_t read_tls(ferry_link *link, void *bytes, size_t capacity, ferry_
             break;
         }
         total_bytes += size_bytes;
-        goes_on = total_bytes < capacity && (self->input.data || self->may_receive);
+        goes_on = total_bytes < capacity && (self->input.data || self->receive_bytes > 0);
     }
     send_handshake(self);
+    // Another thread may sleep on the socket, which no longer shows this input.
+    if (has_input(self)) {
+        self->inner->ops->interrupt(self->inner);
+    }
     if (total_bytes == 0 && self->failure.code) {
         ferry_fail_with(error, &self->failure);
         return -1;
@@ -362,7 +373,7 @@ ferry_status ferry_tls_link_connect(const ferry_tls *tls, const char *host, ferr
 
 ferry_status ferry_tls_link_shake(ferry_link *link, bool *out_is_done, ferry_error *error) {
     tls_link *self = self_of(link);
-    self->may_receive = true;
+    self->receive_bytes = READ_AHEAD_BYTES;
     int result = begin(self) ? SSL_do_handshake(self->ssl) : 1;
     if (result != 1) {
         explain_stop(self, result);

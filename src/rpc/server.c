@@ -55,7 +55,8 @@ static ferry_status add_builtin(ferry_server *server, const char *name, ferry_in
 static ferry_status init(ferry_server *server, const char *address,
                          const ferry_server_options *options, ferry_error *error) {
     server->references = 1;
-    server->may_be_exposed = options->insecure || (options->tls && options->tls->ca_file);
+    server->is_insecure = options->insecure;
+    server->needs_certificates = options->tls && options->tls->ca_file;
     server->budget.max_bytes = options->max_buffered_bytes ?: DEFAULT_MAX_BUFFERED_BYTES;
     ferry_status status = ferry_address_parse(address, &server->address, error);
     if (status == FERRY_OK && server->address.scheme == FERRY_SCHEME_FILE) {
@@ -161,9 +162,7 @@ ferry_status ferry_server_bind_inline(ferry_server *server, const char *name,
 }
 
 static void stop_listening(ferry_server *server) {
-    if (!server->is_inherited) {
-        ferry_advertisement_withdraw(&server->advertisement);
-    }
+
     ferry_listener_destroy(server->listener);
     ferry_greeter_destroy(server->greeter);
     server->listener = NULL;
@@ -206,37 +205,12 @@ static void on_accepted(void *server, int fd) {
     ferry_greeter_greet(((ferry_server *)server)->greeter, fd);
 }
 
-static ferry_status check_exposure(const ferry_server *server, const ferry_endpoints *endpoints,
-                                   ferry_error *error) {
+static bool is_exposed(const ferry_server *server, const ferry_endpoints *endpoints) {
+    bool is_remote = false;
     for (size_t index = 0; index < endpoints->count; index++) {
-        if (!ferry_endpoint_is_loopback(&endpoints->items[index]) && !server->party.token &&
-            !server->may_be_exposed) {
-            return ferry_fail(
-                error, FERRY_INVALID_ARGUMENT,
-                "%s is open to other machines, so it needs a token (token= or "
-                "FERRY_TOKEN), client certificates (a Tls with ca=), or insecure=True",
-                server->given_address);
-        }
+        is_remote |= !ferry_endpoint_is_loopback(&endpoints->items[index]);
     }
-    return FERRY_OK;
-}
-
-// Settles the address that clients dial, once the server listens on `endpoint`.
-static ferry_status announce(ferry_server *server, const ferry_endpoint *endpoint,
-                             ferry_error *error) {
-    ferry_address address = server->address;
-    address.port = ferry_listener_port(server->listener);
-    if (ferry_endpoint_is_wildcard(endpoint)) {
-        ferry_address_make_dialable(&address, endpoint->any.sa_family);
-    }
-    char text[FERRY_MAX_ADDRESS_BYTES];
-    ferry_address_print(&address, text);
-    ferry_status status = ferry_advertisement_post(&server->advertisement, text, error);
-    if (status == FERRY_OK) {
-        server->address = address;
-        memcpy(server->dialable_address, text, sizeof text);
-    }
-    return status;
+    return is_remote && !server->party.token && !server->needs_certificates;
 }
 
 static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints,
@@ -244,6 +218,13 @@ static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints
     if (server->state != FERRY_SERVER_NEW) {
         return ferry_fail(error, FERRY_FAILED_PRECONDITION, "the server has %s already",
                           server->state == FERRY_SERVER_RUNNING ? "started" : "stopped");
+    }
+    server->is_exposed = is_exposed(server, endpoints);
+    if (server->is_exposed && !server->is_insecure) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "%s is open to other machines, so it needs a token (token= or "
+                          "FERRY_TOKEN), client certificates (a Tls with ca=), or insecure=True",
+                          server->given_address);
     }
     ferry_status status = ferry_loop_start(error);
     if (status == FERRY_OK) {
@@ -258,17 +239,49 @@ static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints
          node = node->next) {
         status = ferry_method_start_threads(ferry_method_at(node), error);
     }
-    if (status == FERRY_OK) {
-        status = announce(server, &endpoints->items[0], error);
-    }
+
     if (status != FERRY_OK) {
         stop_listening(server);
         return status;
     }
+    server->address.port = ferry_listener_port(server->listener);
+    if (ferry_endpoint_is_wildcard(&endpoints->items[0])) {
+        ferry_address_make_dialable(&server->address, endpoints->items[0].any.sa_family);
+    }
+    ferry_address_print(&server->address, server->dialable_address);
     server->fork_hook.run = on_fork;
     ferry_fork_add_hook(&server->fork_hook);
     server->state = FERRY_SERVER_RUNNING;
     return FERRY_OK;
+}
+
+// Lets go of the lock, since the file may be on a slow disk.
+static ferry_status advertise(ferry_server *server, ferry_error *error) {
+    ferry_advertisement advertisement = server->advertisement;
+    ferry_address address = server->address;
+    bool was_suspended = ferry_lock_suspend();
+    ferry_status status = ferry_advertisement_post(&advertisement, address, error);
+    ferry_lock_resume(was_suspended);
+    server->advertisement = advertisement;
+    return status;
+}
+
+static void withdraw_advertisement(ferry_server *server) {
+    ferry_advertisement advertisement = server->advertisement;
+    server->advertisement = (ferry_advertisement){0};
+    if (advertisement.file.scheme == FERRY_SCHEME_FILE && !server->is_inherited) {
+        bool was_suspended = ferry_lock_suspend();
+        ferry_advertisement_withdraw(&advertisement);
+        ferry_lock_resume(was_suspended);
+    }
+}
+
+static void undo_start(ferry_server *server, const ferry_address *given) {
+    stop_listening(server);
+    ferry_node_unlink(&server->fork_hook.node);
+    server->address = *given;
+    server->dialable_address[0] = '\0';
+    server->state = FERRY_SERVER_NEW;
 }
 
 ferry_status ferry_server_start(ferry_server *server, ferry_error *error) {
@@ -277,14 +290,19 @@ ferry_status ferry_server_start(ferry_server *server, ferry_error *error) {
     ferry_unlock();
     ferry_endpoints endpoints;
     ferry_status status = ferry_address_resolve(&address, true, &endpoints, error);
+    ferry_lock();
     if (status == FERRY_OK) {
-        status = check_exposure(server, &endpoints, error);
-    }
-    if (status == FERRY_OK) {
-        ferry_lock();
         status = start(server, &endpoints, error);
-        ferry_unlock();
     }
+    if (status == FERRY_OK) {
+        status = advertise(server, error);
+        if (server->state != FERRY_SERVER_RUNNING) {
+            withdraw_advertisement(server);
+        } else if (status != FERRY_OK) {
+            undo_start(server, &address);
+        }
+    }
+    ferry_unlock();
     return status;
 }
 
@@ -356,6 +374,7 @@ void ferry_server_stop(ferry_server *server, int64_t grace_ns) {
         wait_until_stopped(server, ferry_deadline_after(LINGER_NS));
     }
     close_down(server);
+    withdraw_advertisement(server);
     ferry_server_release(server);
     ferry_unlock();
 }
@@ -424,6 +443,13 @@ uint16_t ferry_server_port(ferry_server *server) {
     uint16_t port = server->address.port;
     ferry_unlock();
     return port;
+}
+
+bool ferry_server_is_exposed(ferry_server *server) {
+    ferry_lock();
+    bool is_open = server->state == FERRY_SERVER_RUNNING && server->is_exposed;
+    ferry_unlock();
+    return is_open;
 }
 
 static ferry_value *report(ferry_server *server, bool with_buckets) {

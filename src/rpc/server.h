@@ -21,7 +21,9 @@ struct ferry_server {
     ferry_server_state state;
     ferry_condition changed; // The state, or while stopping the last call or guest going.
     ferry_party party;
-    bool may_be_exposed; // Without a token.
+    bool is_insecure;
+    bool needs_certificates;
+    bool is_exposed;
     ferry_address address;
     char given_address[FERRY_MAX_ADDRESS_BYTES];
     char dialable_address[FERRY_MAX_ADDRESS_BYTES];

@@ -57,6 +57,7 @@ ferry_add_test(codec INTERNAL)
 ferry_add_test(address INTERNAL)
 ferry_add_test(reader INTERNAL)
 ferry_add_test(region INTERNAL)
+ferry_add_test(tls_link INTERNAL)
 ferry_add_test(replay_parts INTERNAL)
 ferry_add_test(bad_peers INTERNAL LINKS unix tcp4)
 

@@ -18,6 +18,8 @@ static void test_addresses_print_in_their_usual_form(void **state) {
         {"[::1]:80", "[::1]:80"},
         {" localhost:80\n", "localhost:80"},
         {"tcp://[::1]:80", "[::1]:80"},
+        {"TCP://localhost:80/", "localhost:80"},
+        {"file://localhost/a%20b", "file:///a b"},
         {"unix:/run/a:b", "unix:/run/a:b"},
         {"unix:///run/ferry", "unix:/run/ferry"},
     };

@@ -77,7 +77,7 @@ def test_useless_file_is_named_as_the_cause(local, content, error, message):
 def test_unwritable_file_fails_the_start_which_can_be_repeated(local):
     path = local.directory / "later" / "address"
     server = local.server(advertise=path)
-    with pytest.raises(ferry.Error, match=f"cannot advertise the address in {path}: No such file"):
+    with pytest.raises(ferry.Error, match=f'advertise=, cannot write "{path}": No such file'):
         server.start()
     path.parent.mkdir()
     server.start()
@@ -105,3 +105,10 @@ def test_forked_child_leaves_the_file_alone(rig):
         os._exit(0)
     assert os.waitpid(pid, 0)[1] == 0
     assert path.read_text().strip() == server.address
+
+
+def test_relative_socket_is_advertised_by_its_full_path(local, monkeypatch):
+    monkeypatch.chdir(local.directory)
+    with local.server("unix:here.sock", advertise=local.directory / "address") as server:
+        server.start()
+        assert (local.directory / "address").read_text() == f"unix:{os.getcwd()}/here.sock\n"

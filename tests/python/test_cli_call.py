@@ -251,3 +251,11 @@ def test_failed_call_leaves_the_output_as_it_was(local, tmp_path):
     for name in ("old.json", "new.json"):
         assert "TypeError" in ask("call", server, "f", "-o", name).error()
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.json": "1"}
+
+
+def test_negative_number_with_an_exponent_is_no_flag(local):
+    gate = local.gate()
+    gate.open()
+    server, _ = local.serve(gate)
+    ask("call", server, "f", "-2.5e-3")
+    assert gate.seen == [-2.5e-3]

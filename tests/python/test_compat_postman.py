@@ -360,3 +360,8 @@ def test_server_beyond_loopback_serves_and_warns_unless_it_has_a_token():
     source = f"import {__name__}; {__name__}.serve_on_all_interfaces()"
     with Child(*alone, sys.executable, "-c", source, cwd=HERE) as child:
         child.finish()
+
+
+def test_explicit_refusal_to_be_insecure_holds():
+    with pytest.raises(ValueError, match="needs a token"):
+        postman.Server("0.0.0.0:0", insecure=False).run()

@@ -1,8 +1,10 @@
+import _thread
 import threading
+import time
 
 import numpy as np
 import pytest
-from support import BRIEF, PATIENCE, method_stats, results, wait_for_pending
+from support import BRIEF, PATIENCE, isolated, method_stats, results, wait_for_pending
 
 import tensorferry as ferry
 
@@ -100,3 +102,15 @@ def test_stop_fails_the_calls_that_a_pause_holds(local):
     error = future.exception(PATIENCE)
     assert isinstance(error, ferry.Unavailable)
     assert not error.may_have_run
+
+
+@isolated
+def test_ctrl_c_just_before_the_pause_begins_does_not_leave_it_on(rig):
+    gate = rig.gate()
+    server, client = rig.serve(gate)
+    client.f.submit(1)
+    gate.wait_for_entry()
+    threading.Timer(BRIEF / 2, lambda: (_thread.interrupt_main(), gate.open())).start()
+    with pytest.raises(KeyboardInterrupt), server.paused("f"):
+        time.sleep(PATIENCE)
+    assert client.f(2) == 2

@@ -251,3 +251,8 @@ def test_methods_and_help_show_the_signature(local):
     )
     assert shown in pydoc.render_doc(client)
     assert shown in client.f.__doc__
+
+
+def test_signature_that_the_handler_cannot_take_is_refused(local):
+    with pytest.raises(ferry.InvalidArgument, match="signature's 2 arguments: too many"):
+        local.server().bind("f", echo, signature=(str, str))

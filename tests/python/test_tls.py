@@ -92,12 +92,21 @@ def test_refusal_names_its_cause(local, pki, case):
     assert method_stats(server, "echo")["calls"] == 0
 
 
-def test_server_logs_whom_it_refused(local, pki, caplog):
+@pytest.mark.parametrize(
+    ("case", "line"),
+    [
+        ("unknown client", "the client's TLS certificate is not trusted"),
+        ("anonymous client", "the client has no TLS certificate"),
+        ("plain client", "refused a client without TLS"),
+        ("plain server", "refused a client with TLS"),
+    ],
+)
+def test_server_logs_whom_it_refused(local, pki, caplog, case, line):
     caplog.set_level(logging.INFO, "tensorferry")
-    server = start(local, Tls(*pki.server, ca=pki.ca))
+    server_tls, client_tls, _ = REFUSALS[case](pki)
     with pytest.raises(ferry.Unauthenticated):
-        local.client(server.address, tls=Tls(*pki.stranger, ca=pki.ca)).connect()
-    eventually(lambda: "the client's TLS certificate is not trusted" in caplog.text)
+        local.client(start(local, server_tls).address, tls=client_tls).connect()
+    eventually(lambda: line in caplog.text)
 
 
 def test_encryption_alone_does_not_open_a_server_to_other_machines(local, pki):
@@ -119,6 +128,7 @@ def test_unusable_files_are_named_when_the_server_is_made(pki):
     command = ["openssl", "pkey", "-in", pki.server.key, "-aes128", "-passout", "pass:word"]
     subprocess.run([*command, "-out", locked], check=True)
     for tls, message in (
+        (Tls(*pki.server, server_name="x" * 300), "server_name is longer"),
         (Tls(), "needs cert= on a server"),
         (Tls("missing.pem", pki.server.key), "certificate from /.*missing.pem: No such file"),
         (Tls(pki.server.cert), "key from .*server.pem: the file has none in PEM form"),

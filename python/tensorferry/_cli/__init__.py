@@ -7,10 +7,11 @@ that draw import rich, so that the rest starts quickly.
 import argparse
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import tensorferry as ferry
 from tensorferry._cli import bench, call, listing, serve, top
@@ -31,6 +32,12 @@ failure, 2 for a wrong command line and 130 after Ctrl-C.
 
 
 class _Parser(argparse.ArgumentParser):
+    _NUMBER = re.compile(r"-\.?\d")
+
+    def _parse_optional(self, word: str) -> Any:
+        """argparse would take -2.5e-3 for a flag."""
+        return None if self._NUMBER.match(word) else super()._parse_optional(word)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {one_line(message)} (see '{self.prog} --help')\n")
 

@@ -1,10 +1,10 @@
 """The serving half of `postman`."""
 
-import functools
+import contextlib
 import math
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
@@ -84,9 +84,8 @@ class Server:
     """Serves functions and queues. `options` are those of `tensorferry.Server`, such as `token`."""
 
     def __init__(self, address: str, **options: Any) -> None:
-        self._make = functools.partial(ferry.Server, address, **{"tensors": "torch", **options})
-        self._server = self._make()
-        self._bindings: list[Callable[[ferry.Server], None]] = []
+        self._should_warn = "insecure" not in options
+        self._server = ferry.Server(address, **{"tensors": "torch", "insecure": True, **options})
         self._port = 0
         self._is_running = False
 
@@ -103,11 +102,10 @@ class Server:
         With no `batch_size` it sees each call as it was sent. Must come before `run`.
         """
         max_wait = math.inf if wait_till_full else 0.0
-        self._add(
-            lambda server: server.bind(
+        with _ignoring_name_warnings():
+            self._server.bind(
                 name, function, batch_size, max_wait=max_wait, num_threads=num_threads
             )
-        )
 
     def bind_queue(self, name: str, queue: ComputationQueue) -> None:
         """Sends the calls of `name` to `queue`, which stacks them on a new first axis."""
@@ -122,19 +120,10 @@ class Server:
 
         Warns if other machines can call it without a token.
         """
-        try:
-            self._server.start()
-            is_exposed = False
-        except ferry.InvalidArgument:
-            # Only a start tells whether the address is exposed. Any other cause comes up again.
-            server = self._make(insecure=True)
-            for binding in self._bindings:
-                _apply(binding, server)
-            server.start()
-            self._server, is_exposed = server, True
+        self._server.start()
         self._port = self._server.port or _UNIX_PORT
         self._is_running = True
-        if is_exposed:
+        if self._should_warn and self._server._listener.is_exposed():
             warnings.warn(
                 f"anyone who can reach {self._server.address} may call this server; "
                 "set FERRY_TOKEN here and in the clients",
@@ -161,15 +150,13 @@ class Server:
     def _add_queue(self, name: str, queue: ComputationQueue, collate: str) -> None:
         if not isinstance(queue, ComputationQueue):
             raise TypeError(f"queue must be a ComputationQueue, not {type(queue).__name__}")
-        self._add(lambda server: server.bind_queue(name, queue._queue, collate=collate))
-
-    def _add(self, binding: Callable[[ferry.Server], None]) -> None:
-        _apply(binding, self._server)
-        self._bindings.append(binding)
+        with _ignoring_name_warnings():
+            self._server.bind_queue(name, queue._queue, collate=collate)
 
 
-def _apply(binding: Callable[[ferry.Server], None], server: ferry.Server) -> None:
+@contextlib.contextmanager
+def _ignoring_name_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         # These concern `tensorferry.Client`'s own attributes and keywords.
         warnings.filterwarnings("ignore", "Client shadows|timeout= sets")
-        binding(server)
+        yield
