@@ -78,6 +78,7 @@ static void open_sides(void) {
     static const ferry_link_ops ops = {.read = read_pipe,
                                        .write = write_pipe,
                                        .watch = watch_pipe,
+                                       .interrupt = leave_alone,
                                        .finish = leave_alone,
                                        .close = leave_alone,
                                        .destroy = leave_alone};
