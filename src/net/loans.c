@@ -7,6 +7,9 @@
 #define TRIM_STEP_BYTES (32 * FERRY_MIB)
 #define TRIM_STEP_NS (10 * FERRY_MILLISECOND)
 
+// Messages that come up to this far apart, such as a learner's weights, find warm pages.
+#define MAX_PATIENCE_NS (10 * FERRY_SECOND)
+
 static bool is_lent(const ferry_region *region, uint64_t slot) {
     return region->out.slots_in_use[slot / 64] & ferry_slot_bit(slot);
 }
@@ -62,17 +65,34 @@ static void trim(ferry_timer *timer) {
     size_t step_bytes = FERRY_MIN(region->warm_end - needed_end, TRIM_STEP_BYTES);
     ferry_way_free_pages(&region->out, region->warm_end - step_bytes, region->warm_end);
     region->warm_end -= step_bytes;
+    region->was_trimmed |= step_bytes > 0;
     if (region->warm_end > needed_end) {
         ferry_timer_start(timer, ferry_deadline_after(TRIM_STEP_NS), trim);
         return;
     }
     if (region->recent_end == 0 && region->has_warm_gaps) {
         free_gaps(region);
+        region->was_trimmed = true;
     }
     region->recent_end = 0;
     if (region->warm_end > 0) {
-        ferry_timer_start(timer, ferry_buffer_next_trim_ns(), trim);
+        ferry_timer_start(timer, ferry_buffer_next_trim_ns() + region->patience_ns, trim);
     }
+}
+
+// If a trim came between two loans, later trims wait as long as that pause took.
+static void schedule_trim(ferry_region *region) {
+    int64_t now_ns = ferry_now_ns();
+    if (region->was_trimmed) {
+        int64_t pause_ns = (now_ns - region->lent_ns) / FERRY_SECOND * FERRY_SECOND;
+        region->patience_ns = pause_ns <= MAX_PATIENCE_NS ? pause_ns : 0;
+    }
+    if (region->was_trimmed || !ferry_timer_is_running(&region->trim_timer)) {
+        ferry_timer_start(&region->trim_timer, ferry_buffer_next_trim_ns() + region->patience_ns,
+                          trim);
+    }
+    region->was_trimmed = false;
+    region->lent_ns = now_ns;
 }
 
 static uint64_t take_slot(ferry_region *region) {
@@ -112,9 +132,7 @@ uint8_t *ferry_region_lend(ferry_region *region, size_t size_bytes, ferry_block 
     region->out.block_bytes += size_bytes;
     region->recent_end = FERRY_MAX(region->recent_end, start + needed);
     region->warm_end = FERRY_MAX(region->warm_end, start + needed);
-    if (!ferry_timer_is_running(&region->trim_timer)) {
-        ferry_timer_start(&region->trim_timer, ferry_buffer_next_trim_ns(), trim);
-    }
+    schedule_trim(region);
     return region->out.arena + start;
 }
 

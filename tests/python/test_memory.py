@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import resource
 import sys
 import time
 
 import numpy as np
 import psutil
+import pytest
 from support import PATIENCE, echo, eventually, isolated, method_stats
 
 import tensorferry as ferry
@@ -107,3 +109,17 @@ def test_memory_of_large_messages_is_given_back_when_idle(rig):
     before = usage()[0]
     assert client.f(np.ones(64 * MIB, np.uint8)).all()
     eventually(lambda: psutil.Process().memory_info().rss - before < 16 * MIB)
+
+
+@pytest.mark.parametrize("link", ["shm"], indirect=True)
+@isolated
+def test_pool_that_is_needed_every_few_seconds_stays_warm(rig):
+    _, client = rig.serve(lambda tensor: None)
+    tensor = np.ones(32 << 20, np.uint8)
+    faults = []
+    for pause in (0, 2.5, 2.5):
+        time.sleep(pause)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        client.f(tensor)
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    assert faults[2] < faults[1] / 4
