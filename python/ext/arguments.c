@@ -91,6 +91,35 @@ bool parse_tls(PyObject *tls, ferry_tls_options *storage, const ferry_tls_option
                                               &storage->ca_file, &size, &storage->server_name);
 }
 
+bool parse_dialing(PyObject *dialing, ferry_tls_options *tls_storage,
+                   ferry_client_options *out_options) {
+    PyObject *connect_timeout = NULL;
+    PyObject *token = NULL;
+    int shared_memory = 0;
+    PyObject *max_message_bytes = NULL;
+    PyObject *peer_timeout = NULL;
+    PyObject *tls = NULL;
+    size_t max_bytes = 0;
+    *out_options = (ferry_client_options){0};
+    if (!PyArg_ParseTuple(dialing, "OOpOOO", &connect_timeout, &token, &shared_memory,
+                          &max_message_bytes, &peer_timeout, &tls) ||
+        !parse_tls(tls, tls_storage, &out_options->tls) ||
+        !parse_duration(connect_timeout, "connect_timeout", &out_options->connect_timeout_ns) ||
+        !parse_optional_text(token, "token", &out_options->token) ||
+        !parse_count(max_message_bytes, "max_message_bytes", &max_bytes) ||
+        !parse_peer_timeout(peer_timeout, &out_options->peer_timeout_ns)) {
+        return false;
+    }
+    if (out_options->connect_timeout_ns == 0) {
+        raise_status(FERRY_INVALID_ARGUMENT,
+                     "connect_timeout must be above 0: connecting takes time");
+        return false;
+    }
+    out_options->no_shared_memory = !shared_memory;
+    out_options->max_message_bytes = max_bytes;
+    return true;
+}
+
 // -1 if there is none of that name.
 static Py_ssize_t find_parameter(const parameter_list *parameters, PyObject *keyword) {
     for (size_t slot = 0; slot < Py_ARRAY_LENGTH(parameters->names); slot++) {

@@ -21,6 +21,7 @@
     X(make_error)                                                                                  \
     X(make_spec)                                                                                   \
     X(record_call)                                                                                 \
+    X(ref_type)                                                                                    \
     X(start_courier)
 
 typedef struct binding_hooks {
@@ -91,6 +92,10 @@ bool parse_optional_text(PyObject *text, const char *name, const char **out_text
 // What `unpack_tls` returns. `*out_tls` is NULL for None and otherwise `storage`, whose strings
 // live as long as `tls`.
 bool parse_tls(PyObject *tls, ferry_tls_options *storage, const ferry_tls_options **out_tls);
+
+// What `pack_dialing` returns. `*out_options` points into `dialing` and `tls_storage`.
+bool parse_dialing(PyObject *dialing, ferry_tls_options *tls_storage,
+                   ferry_client_options *out_options);
 
 // The parameters of a METH_FASTCALL method, all of them optional.
 typedef struct parameter_list {

@@ -80,7 +80,9 @@ PyObject *channel_send(PyObject *channel, const invocation *call, send_mode mode
         return NULL;
     }
     bool has_kwargs = call->keywords && PyTuple_GET_SIZE(call->keywords) > (call->skipped >= 0);
-    encoder state = {.max_bytes = self->max_message_bytes};
+    encoder state = {.max_bytes = self->max_message_bytes,
+                     .deadline_ns = request.deadline_ns,
+                     .must_not_wait = request.no_wait};
     ferry_value *args = encode_args(&state, call->args, call->count);
     ferry_value *kwargs = NULL;
     if (args && has_kwargs) {
@@ -153,51 +155,22 @@ static PyObject *channel_timeout(channel_object *self, PyObject *unused) {
                                   : (double)self->timeout_ns / (double)FERRY_SECOND);
 }
 
-static bool channel_open(channel_object *self, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"address",
-                            "choose_converter",
-                            "timeout",
-                            "connect_timeout",
-                            "token",
-                            "shared_memory",
-                            "max_message_bytes",
-                            "peer_timeout",
-                            "tls",
-                            NULL};
+static bool channel_open(channel_object *self, PyObject *args) {
     PyObject *address = NULL;
     PyObject *choose_converter = NULL;
     PyObject *timeout = NULL;
-    PyObject *connect_timeout = NULL;
-    PyObject *token = NULL;
-    int shared_memory = 0;
-    PyObject *max_message_bytes = NULL;
-    PyObject *peer_timeout = NULL;
-    PyObject *tls = NULL;
-    ferry_tls_options tls_options;
+    PyObject *dialing = NULL;
     const char *address_text = NULL;
-    size_t max_bytes = 0;
-    ferry_client_options options = {0};
+    ferry_tls_options tls;
+    ferry_client_options options;
     self->timeout_ns = FERRY_FOREVER;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOpOOO", names, &address, &choose_converter,
-                                     &timeout, &connect_timeout, &token, &shared_memory,
-                                     &max_message_bytes, &peer_timeout, &tls) ||
-        !parse_tls(tls, &tls_options, &options.tls) ||
+    if (!PyArg_ParseTuple(args, "OOOO", &address, &choose_converter, &timeout, &dialing) ||
         !parse_text(address, "address", &address_text) ||
         (timeout != Py_None && !parse_duration(timeout, "timeout", &self->timeout_ns)) ||
-        !parse_duration(connect_timeout, "connect_timeout", &options.connect_timeout_ns) ||
-        !parse_optional_text(token, "token", &options.token) ||
-        !parse_count(max_message_bytes, "max_message_bytes", &max_bytes) ||
-        !parse_peer_timeout(peer_timeout, &options.peer_timeout_ns)) {
+        !parse_dialing(dialing, &tls, &options)) {
         return false;
     }
-    if (options.connect_timeout_ns == 0) {
-        raise_status(FERRY_INVALID_ARGUMENT,
-                     "connect_timeout must be above 0: connecting takes time");
-        return false;
-    }
-    options.no_shared_memory = !shared_memory;
-    options.max_message_bytes = max_bytes;
-    self->max_message_bytes = max_bytes;
+    self->max_message_bytes = options.max_message_bytes;
     self->choose_converter = Py_NewRef(choose_converter);
     ferry_error error;
     return check_status(ferry_client_create(address_text, &options, &self->client, &error), &error);
@@ -205,7 +178,7 @@ static bool channel_open(channel_object *self, PyObject *args, PyObject *kwargs)
 
 static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *self = type->tp_alloc(type, 0);
-    if (self && !channel_open((channel_object *)self, args, kwargs)) {
+    if (self && !channel_open((channel_object *)self, args)) {
         Py_CLEAR(self);
     }
     return self;

@@ -1,6 +1,7 @@
 // Scalars and containers as values, and the path to whatever cannot be sent.
 #include "encode.h"
 #include "arrays.h"
+#include "handle.h"
 
 // The library enforces FERRY_MAX_LEAVES on each message. This only ends the walk over a nest whose
 // shared parts would unfold to more than memory holds.
@@ -309,6 +310,9 @@ static ferry_value *encode(encoder *state, PyObject *object, int levels_left) {
     }
     if (PyBytes_Check(object)) {
         return encode_bytes(state, object);
+    }
+    if (PyObject_TypeCheck(object, &handle_type)) {
+        return encode_handle(state, (handle_object *)object);
     }
     // Before other floats, because numpy.float64 is one.
     if (PyArray_IsScalar(object, Generic)) {

@@ -21,6 +21,11 @@ typedef struct encoder {
     size_t object_count;    // Of the items of containers.
     bool has_tensor;        // Whether `library` is settled.
     tensor_library library; // Of the first tensor.
+    // A Ref of `session`, which may be NULL, is sent as its handle. Any other is fetched, until
+    // `deadline_ns` unless that is 0, or else raises BlockingIOError.
+    ferry_session *session;
+    int64_t deadline_ns;
+    bool must_not_wait;
     // While a refusal unwinds: why, whether a limit or a type is at fault, and the path so far.
     PyObject *refusal;
     bool is_over_limit;

@@ -4,13 +4,16 @@
 #include "channel.h"
 #include "decode.h"
 #include "engine.h"
+#include "executor.h"
 #include "files.h"
 #include "future.h"
 #include "graph.h"
+#include "handle.h"
 #include "listener.h"
 #include "mailbox.h"
 #include "queue.h"
 #include "service.h"
+#include "session.h"
 
 binding_hooks hooks;
 
@@ -113,10 +116,11 @@ static bool add_dtype_names(PyObject *module) {
 }
 
 static bool add_contents(PyObject *module) {
-    PyTypeObject *types[] = {&batch_type,       &cancel_type, &engine_type, &model_type,
-                             &channel_type,     &future_type, &graph_type,  &listener_type,
-                             &mailbox_type,     &memory_type, &method_type, &queue_type,
-                             &model_store_type, &replay_type};
+    PyTypeObject *types[] = {&batch_type,       &cancel_type, &engine_type,   &model_type,
+                             &channel_type,     &future_type, &graph_type,    &listener_type,
+                             &mailbox_type,     &memory_type, &method_type,   &queue_type,
+                             &model_store_type, &replay_type, &executor_type, &handle_type,
+                             &session_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;

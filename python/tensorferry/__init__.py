@@ -31,19 +31,27 @@ from tensorferry._errors import (
     Unauthenticated,
     Unavailable,
 )
+from tensorferry._events import TraceEvent
+from tensorferry._executor import Executor
+from tensorferry._fifo import FifoQueue
 from tensorferry._files import load, save
 from tensorferry._future import Future
 from tensorferry._model_store import ModelStore
 from tensorferry._native import Batch, features
+from tensorferry._optimizers import Adam, Sgd
 from tensorferry._queue import BatchQueue
+from tensorferry._ref import Ref
 from tensorferry._replay import Replay
 from tensorferry._server import Server
+from tensorferry._session import Session, default_session
 from tensorferry._spec import Spec
 from tensorferry._tls import Tls
+from tensorferry._variable import Variable
 
 __version__: str = _native.VERSION
 
 __all__ = [
+    "Adam",
     "AlreadyExists",
     "Batch",
     "BatchQueue",
@@ -54,21 +62,29 @@ __all__ = [
     "DataLoss",
     "DeadlineExceeded",
     "Error",
+    "Executor",
     "FailedPrecondition",
+    "FifoQueue",
     "Future",
     "InvalidArgument",
     "ModelStore",
     "NotFound",
     "QueueClosed",
+    "Ref",
     "RemoteError",
     "Replay",
     "ResourceExhausted",
     "Server",
+    "Session",
+    "Sgd",
     "Spec",
     "Tls",
+    "TraceEvent",
     "Unauthenticated",
     "Unavailable",
+    "Variable",
     "computation",
+    "default_session",
     "features",
     "load",
     "ops",

@@ -1,11 +1,16 @@
 """Waiting for futures in asyncio. Each event loop watches a mailbox itself, with no thread."""
 
 import asyncio
+import concurrent.futures
 import itertools
 import os
+import threading
+import time
 import weakref
+from typing import Any
 
 from tensorferry import _native
+from tensorferry._nests import map_leaves
 
 
 class _Watcher:
@@ -53,3 +58,25 @@ async def wait(future: _native.Future) -> None:
         raise
     finally:
         del watcher.waiters[ticket]
+
+
+async def fetch(nest: object, timeout: float) -> Any:
+    """The same nest with the value of each Ref and Variable."""
+    deadline = time.monotonic() + timeout
+    outcome: concurrent.futures.Future[object] = concurrent.futures.Future()
+
+    def fetch_leaf(leaf: Any) -> object:
+        if not isinstance(leaf, _native.Handle):
+            return leaf
+        return leaf._session._fetch(leaf, max(deadline - time.monotonic(), 0.0))
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(map_leaves(fetch_leaf, nest))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    # Not the loop's executor, whose shutdown would wait for the fetch of a cancelled task.
+    threading.Thread(target=run, name="tensorferry-fetch", daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -9,7 +9,7 @@ from tensorferry._converters import Converter, choose_converter
 from tensorferry._errors import Error, printable
 from tensorferry._spec import format_specs, restore_specs
 from tensorferry._tensors import LIBRARIES
-from tensorferry._tls import Tls, unpack_tls
+from tensorferry._tls import Tls
 
 # How long `help()` waits for a server.
 _HELP_TIMEOUT = 1.0
@@ -49,7 +49,7 @@ class Client:
         address: str,
         *,
         timeout: float | None = None,
-        connect_timeout: float = 60.0,
+        connect_timeout: float = _options.CONNECT_TIMEOUT,
         token: str | None = None,
         tls: Tls | None = None,
         shared_memory: bool = True,
@@ -68,7 +68,8 @@ class Client:
         }
         choose_converter(tensors, device, "numpy")  # A mistake shows here, not in the first call.
         chooser = functools.partial(_converter_for_library, tensors, device)
-        self._channel = _native.Channel(address, chooser, tls=unpack_tls(tls), **link)
+        dialing = _options.pack_dialing(tls=tls, **link)
+        self._channel = _native.Channel(address, chooser, timeout, dialing)
         self._address = address
         self._options = {**link, "tls": tls, "tensors": tensors, "device": device}
         self._channel.origin = (address, self._options)

@@ -66,13 +66,17 @@ async def call_async(
     while True:
         try:
             future = channel.submit_no_wait(name, (*args, *kwargs.values()), (*kwargs,), timeout)
+        except BlockingIOError:  # A Ref or a Variable has to be fetched first.
+            from tensorferry import _aio
+
+            args, kwargs = await _aio.fetch((args, kwargs), timeout)
         except Error as error:
             if error.code != Code.ABORTED:
                 raise
+            await asyncio.sleep(min(pause, timeout))
+            pause = min(2 * pause, _LAST_PAUSE)
         else:
             return await future
-        await asyncio.sleep(min(pause, timeout))
-        pause = min(2 * pause, _LAST_PAUSE)
         timeout = deadline - time.monotonic()
         if timeout <= 0:
             raise DeadlineExceeded(f"time ran out while waiting for room to send {name!r}")

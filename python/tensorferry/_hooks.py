@@ -1,6 +1,16 @@
 """Gives the extension the Python functions that it calls off its fast paths."""
 
-from tensorferry import _client, _courier, _errors, _future, _native, _spec, _tensors, _traced_calls
+from tensorferry import (
+    _client,
+    _courier,
+    _errors,
+    _future,
+    _native,
+    _ref,
+    _spec,
+    _tensors,
+    _traced_calls,
+)
 
 
 def install() -> None:
@@ -13,5 +23,6 @@ def install() -> None:
         make_error=_errors.make_error,
         make_spec=_spec.Spec,
         record_call=_traced_calls.record_call,
+        ref_type=_ref.Ref,
         start_courier=_courier.start,
     )

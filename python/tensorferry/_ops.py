@@ -48,7 +48,7 @@ def session_of(values: Iterable[Any]) -> Any:
             return value._session
     if this_thread.session is not None:
         return this_thread.session
-    from tensorferry._session import default_session  # type: ignore[import-untyped]
+    from tensorferry._session import default_session
 
     return default_session()
 

@@ -12,11 +12,13 @@ from typing import Any, Protocol, Self
 
 from tensorferry import _handlers, _native, _options
 from tensorferry._client import Client
+from tensorferry._computation import Computation
 from tensorferry._converters import choose_converter
 from tensorferry._courier import logger
-from tensorferry._errors import FailedPrecondition
+from tensorferry._errors import FailedPrecondition, InvalidArgument
 from tensorferry._lifecycle import GRACE, Lifecycle
 from tensorferry._queue import BatchQueue
+from tensorferry._session import Session, choose_session
 from tensorferry._spec import check_signature, check_specs
 from tensorferry._tls import Tls, unpack_tls
 
@@ -97,12 +99,15 @@ class Server:
         returns: object = None,
         tensors: str | None = None,
         device: object = None,
+        session: Session | None = None,
     ) -> None:
         """Serves `fn` as `name`, on threads of its own. Must come before `start`.
 
         Args:
             name: What clients call.
-            fn: The handler. What it raises reaches its callers as a `RemoteError`.
+            fn: The handler. What it raises reaches its callers as a `RemoteError`. A
+                `Computation` runs in C and describes a batch. By default it gives the `signature`
+                and `returns`, and it ignores `tensors` and `device`.
             batch_size: The most calls in a batch, or the most rows under "concat". With None, `fn`
                 sees each call as it was sent, and `collate` and `max_wait` have no effect.
             collate: "stack" puts the calls on a new first axis, "concat" joins their first axes,
@@ -116,9 +121,34 @@ class Server:
             tensors: "numpy", "torch" or "jax", for the arguments. By default a torch Module gets
                 torch's tensors and anything else NumPy's. A Module runs without autograd.
             device: Where the arguments go, such as "cuda". It implies torch in place of NumPy.
+            session: Whose executor and engine run a `Computation`. By default that of what it
+                captured, or else the default session.
         """
         _handlers.check_function(fn)
         collation = _check_collate(collate)
+        if batch_size is None and (collation != _native.COLLATE_STACK or max_wait):
+            warnings.warn("collate and max_wait do nothing without batch_size", stacklevel=2)
+        if isinstance(fn, Computation):
+            session = choose_session(session, fn._session)
+            session._core.bind(
+                self._listener,
+                name,
+                session._admit(fn),
+                batch_size=batch_size,
+                collate=collation,
+                max_wait=max_wait,
+                num_threads=num_threads,
+                max_pending=max_pending,
+                doc=_handlers.doc_of(fn),
+                signature=check_signature(signature),
+                returns=check_specs(returns, "returns"),
+            )
+            self._lifecycle.services += (fn, session)
+            _warn_if_timeout_is_taken(name, fn.parameters)
+            _warn_if_shadowed(name)
+            return
+        if session is not None:
+            raise InvalidArgument("session is only for a Computation; a function runs in Python")
         converter = choose_converter(
             self._tensors if tensors is None else tensors,
             self._device if device is None else device,
@@ -134,15 +164,8 @@ class Server:
         parameters = _handlers.parameters_of(fn)
         if isinstance(signature, tuple | list):
             _handlers.check_argument_count(fn, len(signature))
-        if "timeout" in parameters.names:
-            warnings.warn(
-                f"timeout= sets a call's deadline, so pass the 'timeout' of {name!r} by position "
-                "or through client.call()",
-                stacklevel=2,
-            )
+        _warn_if_timeout_is_taken(name, parameters.names)
         if batch_size is None:
-            if collation != _native.COLLATE_STACK or handler.max_wait:
-                warnings.warn("collate and max_wait do nothing without batch_size", stacklevel=2)
             collation = _native.COLLATE_NONE
             if signature is None:
                 parameters = _handlers.Parameters((), needs_keywords=True)
@@ -306,6 +329,15 @@ def _raising_on_sigterm() -> Iterator[None]:
 
 def _check_collate(collate: object) -> int:
     return _COLLATES[_options.check_choice(collate, "collate", _COLLATES)]
+
+
+def _warn_if_timeout_is_taken(name: str, parameters: Sequence[str]) -> None:
+    if "timeout" in parameters:
+        warnings.warn(
+            f"timeout= sets a call's deadline, so pass the 'timeout' of {name!r} by position "
+            "or through client.call()",
+            stacklevel=3,
+        )
 
 
 def _warn_if_shadowed(name: str) -> None:

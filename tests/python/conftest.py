@@ -4,8 +4,9 @@ import socket
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("remote", "support")
 
+from remote import Site  # noqa: E402
 from support import LINKS, Rig  # noqa: E402 (must follow the registration)
 
 # Child processes inherit these.
@@ -53,3 +54,17 @@ def echo_client(link):
     """A client for each link that a module's tests share. Its server has only "echo"."""
     with Rig(link) as rig:
         yield rig.start(rig.server())
+
+
+@pytest.fixture(params=["local", "shm", "tcp"])
+def site(request):
+    """Runs the test with executors in this process, and then behind a server."""
+    with Site(request.param) as site:
+        yield site
+
+
+@pytest.fixture
+def session(site):
+    """The default session during the test."""
+    with site.session().as_default() as session:
+        yield session

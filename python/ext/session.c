@@ -1,0 +1,272 @@
+#include "session.h"
+#include "decode.h"
+#include "executor.h"
+#include "handle.h"
+#include "listener.h"
+#include "mailbox.h"
+
+static PyObject *session_wrap(ferry_session *session, size_t max_message_bytes, ferry_status status,
+                              const ferry_error *error) {
+    session_object *self =
+        check_status(status, error) ? PyObject_New(session_object, &session_type) : NULL;
+    if (!self) {
+        ferry_session_release(session);
+        return NULL;
+    }
+    self->session = session;
+    self->max_message_bytes = max_message_bytes;
+    return (PyObject *)self;
+}
+
+static PyObject *session_open(PyObject *unused, PyObject *args) {
+    executor_object *executor = NULL;
+    if (!PyArg_ParseTuple(args, "O!", &executor_type, &executor) || !ensure_courier()) {
+        return NULL;
+    }
+    ferry_session *session = NULL;
+    ferry_error error;
+    ferry_status status = ferry_session_open(executor->executor, &session, &error);
+    return session_wrap(session, 0, status, &error);
+}
+
+static PyObject *session_connect(PyObject *unused, PyObject *args) {
+    PyObject *address = NULL;
+    PyObject *name = NULL;
+    PyObject *dialing = NULL;
+    PyObject *timeout = NULL;
+    const char *address_text = NULL;
+    const char *name_text = NULL;
+    ferry_tls_options tls;
+    ferry_client_options options;
+    int64_t deadline_ns = 0;
+    if (!PyArg_ParseTuple(args, "OOOO", &address, &name, &dialing, &timeout) ||
+        !parse_text(address, "address", &address_text) || !parse_text(name, "name", &name_text) ||
+        !parse_dialing(dialing, &tls, &options) ||
+        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns) || !ensure_courier()) {
+        return NULL;
+    }
+    ferry_session *session = NULL;
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_session_connect(address_text, name_text, &options, deadline_ns,
+                                               &session, &error));
+    return session_wrap(session, options.max_message_bytes, status, &error);
+}
+
+static void session_dealloc(PyObject *self) {
+    PyObject *exception = take_exception(); // An engine in Python may be closed from here.
+    WITHOUT_GIL(ferry_session_release(((session_object *)self)->session));
+    restore_exception(exception);
+    PyObject_Free(self);
+}
+
+// The methods that make something take the facade first.
+
+static PyObject *session_put(session_object *self, PyObject *args) {
+    PyObject *facade = NULL;
+    PyObject *object = NULL;
+    if (!PyArg_ParseTuple(args, "OO", &facade, &object)) {
+        return NULL;
+    }
+    operation op;
+    operation_begin(&op, self, facade);
+    const ferry_value *value = operation_encode(&op, object, "value");
+    OPERATION_SEND(&op, ferry_session_put(self->session, value, &op.made, &op.error));
+    return operation_end_as_ref(&op);
+}
+
+static PyObject *session_call(session_object *self, PyObject *args) {
+    PyObject *facade = NULL;
+    PyObject *callee = NULL;
+    PyObject *values = NULL;
+    PyObject *keywords = NULL;
+    PyObject *timeout = NULL;
+    int64_t deadline_ns = 0;
+    if (!PyArg_ParseTuple(args, "OOO!O!O", &facade, &callee, &PyTuple_Type, &values, &PyDict_Type,
+                          &keywords, &timeout) ||
+        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    operation op;
+    operation_begin(&op, self, facade);
+    op.state.deadline_ns = deadline_ns;
+    const ferry_value *function = operation_encode(&op, callee, "function");
+    op.state.has_tensor = false; // A computation's constants have no say in the result's library.
+    op.state.library = LIBRARY_NUMPY;
+    const ferry_value *positional = function ? operation_encode(&op, values, "args") : NULL;
+    const ferry_value *named = positional && PyDict_GET_SIZE(keywords) > 0
+                                   ? operation_encode(&op, keywords, "kwargs")
+                                   : NULL;
+    OPERATION_SEND(&op, ferry_session_call(self->session, function, positional, named, deadline_ns,
+                                           &op.made, &op.error));
+    return operation_end_as_ref(&op);
+}
+
+static PyObject *session_apply(session_object *self, PyObject *args) {
+    PyObject *facade = NULL;
+    const char *name = NULL;
+    PyObject *operand_tuple = NULL;
+    PyObject *attribute_dict = NULL;
+    if (!PyArg_ParseTuple(args, "OsO!O!", &facade, &name, &PyTuple_Type, &operand_tuple,
+                          &PyDict_Type, &attribute_dict)) {
+        return NULL;
+    }
+    operation op;
+    operation_begin(&op, self, facade);
+    const ferry_value *operands = operation_encode(&op, operand_tuple, "operands");
+    const ferry_value *attributes = operands && PyDict_GET_SIZE(attribute_dict) > 0
+                                        ? operation_encode(&op, attribute_dict, "attributes")
+                                        : NULL;
+    OPERATION_SEND(
+        &op, ferry_session_apply(self->session, name, operands, attributes, &op.made, &op.error));
+    return operation_end_as_ref(&op);
+}
+
+static PyObject *session_variable(session_object *self, PyObject *args) {
+    PyObject *facade = NULL;
+    PyTypeObject *type = NULL;
+    PyObject *object = NULL;
+    PyObject *name = NULL;
+    const char *name_text = NULL;
+    if (!PyArg_ParseTuple(args, "OO!OO", &facade, &PyType_Type, &type, &object, &name) ||
+        !parse_optional_text(name, "name", &name_text)) {
+        return NULL;
+    }
+    if (!PyType_IsSubtype(type, &handle_type)) {
+        return PyErr_Format(PyExc_TypeError, "%s is not a kind of Handle", type->tp_name);
+    }
+    operation op;
+    operation_begin(&op, self, facade);
+    const ferry_value *initial = operation_encode(&op, object, "initial");
+    OPERATION_SEND(&op,
+                   ferry_session_variable(self->session, initial, name_text, &op.made, &op.error));
+    return operation_end_as(&op, type);
+}
+
+static PyObject *session_fifo(session_object *self, PyObject *args) {
+    PyObject *facade = NULL;
+    PyObject *number = NULL;
+    size_t capacity = 0;
+    if (!PyArg_ParseTuple(args, "OO", &facade, &number) ||
+        !parse_count(number, "capacity", &capacity)) {
+        return NULL;
+    }
+    operation op;
+    operation_begin(&op, self, facade);
+    OPERATION_SEND(&op, ferry_session_fifo(self->session, capacity, &op.made, &op.error));
+    return operation_end_as(&op, &handle_type);
+}
+
+static PyObject *session_bind(session_object *self, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"listener", "name",      "computation", "batch_size",
+                            "collate",  "max_wait",  "num_threads", "max_pending",
+                            "doc",      "signature", "returns",     NULL};
+    listener_object *listener = NULL;
+    PyObject *name = NULL;
+    PyObject *computation = NULL;
+    PyObject *batch_size = NULL;
+    int collate = 0;
+    PyObject *max_wait = NULL;
+    PyObject *num_threads = NULL;
+    PyObject *max_pending = NULL;
+    PyObject *signature = NULL;
+    PyObject *returns = NULL;
+    const char *name_text = NULL;
+    ferry_method_options options = {0};
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!OOOiOOOsOO", names, &listener_type, &listener,
+                                     &name, &computation, &batch_size, &collate, &max_wait,
+                                     &num_threads, &max_pending, &options.doc, &signature,
+                                     &returns) ||
+        !parse_text(name, "a method's name", &name_text) ||
+        (batch_size != Py_None && !parse_count(batch_size, "batch_size", &options.batch_size)) ||
+        !parse_duration(max_wait, "max_wait", &options.max_wait_ns) ||
+        !parse_count(num_threads, "num_threads", &options.num_threads) ||
+        !parse_count(max_pending, "max_pending", &options.max_pending)) {
+        return NULL;
+    }
+    options.collate = (ferry_collate)collate;
+    operation op;
+    operation_begin(&op, self, Py_None);
+    const ferry_value *value = operation_encode(&op, computation, "computation");
+    if (!PyErr_Occurred() && signature != Py_None) {
+        options.signature = operation_encode(&op, signature, "signature");
+    }
+    if (!PyErr_Occurred() && returns != Py_None) {
+        options.returns = operation_encode(&op, returns, "returns");
+    }
+    OPERATION_SEND(&op, ferry_server_bind_computation(listener->server, name_text, self->session,
+                                                      value, &options, &op.error));
+    return operation_end(&op);
+}
+
+static PyObject *session_clear(session_object *self, PyObject *unused) {
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_session_clear(self->session, &error));
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *wait_for(session_object *self, PyObject *timeout,
+                          ferry_status (*wait)(ferry_session *, int64_t, ferry_error *)) {
+    int64_t deadline_ns = 0;
+    if (!parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = wait(self->session, deadline_ns, &error));
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *session_flush(session_object *self, PyObject *timeout) {
+    return wait_for(self, timeout, ferry_session_flush);
+}
+
+static PyObject *session_close(session_object *self, PyObject *timeout) {
+    return wait_for(self, timeout, ferry_session_close);
+}
+
+static PyObject *session_stats(session_object *self, PyObject *timeout) {
+    int64_t deadline_ns = 0;
+    if (!parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    ferry_value *stats = NULL;
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_session_stats(self->session, deadline_ns, &stats, &error));
+    PyObject *result = check_status(status, &error) ? decode_value(stats, Py_None) : NULL;
+    ferry_value_release(stats);
+    return result;
+}
+
+static PyObject *session_transport(session_object *self, PyObject *unused) {
+    return Py_BuildValue("z", ferry_session_transport(self->session));
+}
+
+static PyMethodDef session_methods[] = {
+    {"open", session_open, METH_VARARGS | METH_STATIC, "A session in the executor's process."},
+    {"connect", session_connect, METH_VARARGS | METH_STATIC, "A session with a server's executor."},
+    {"put", AS_METHOD(session_put), METH_VARARGS, "A Ref to a copy of a value."},
+    {"call", AS_METHOD(session_call), METH_VARARGS, "A Ref to a call's result."},
+    {"apply", AS_METHOD(session_apply), METH_VARARGS, "A Ref to an op's result."},
+    {"variable", AS_METHOD(session_variable), METH_VARARGS, "A variable, of the given class."},
+    {"fifo", AS_METHOD(session_fifo), METH_VARARGS, "A queue's handle."},
+    {"bind", AS_METHOD(session_bind), METH_VARARGS | METH_KEYWORDS, "Serves a computation."},
+    {"clear", AS_METHOD(session_clear), METH_NOARGS, "Frees all that the session holds."},
+    {"flush", AS_METHOD(session_flush), METH_O, "Waits for the updates of variables."},
+    {"close", AS_METHOD(session_close), METH_O, "Flushes, and ends the session."},
+    {"stats", AS_METHOD(session_stats), METH_O, "The session's counts and the executor's."},
+    {"transport", AS_METHOD(session_transport), METH_NOARGS, "The connection's kind."},
+    {0},
+};
+
+PyTypeObject session_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "tensorferry._native.Session",
+    .tp_doc = "Owns the library's session.",
+    .tp_basicsize = sizeof(session_object),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_dealloc = session_dealloc,
+    .tp_methods = session_methods,
+};

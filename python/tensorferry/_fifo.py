@@ -1,0 +1,94 @@
+"""First-in, first-out queues on an executor."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tensorferry import _trace
+from tensorferry._errors import FailedPrecondition, InvalidArgument, QueueClosed
+from tensorferry._ref import Ref
+from tensorferry._session import Session, choose_session
+from tensorferry._spec import check_specs
+
+# The executor ends a wait at its deadline. This much later, we stop waiting for the executor.
+_SLACK = 1.0
+
+
+class FifoQueue:
+    """A queue of any values on an executor, for threads and computations to pass items through.
+
+    In a computation its methods become steps, which wait on the executor until the call's deadline.
+    Iteration dequeues until the queue is closed and empty. Dropping it frees its items.
+
+    Args:
+        capacity: How many items it holds before `enqueue` waits.
+        session: Where it lives. By default the default session.
+    """
+
+    def __init__(self, capacity: int, *, session: Session | None = None) -> None:
+        if _trace.current():
+            raise TypeError("make a FifoQueue outside the computation that uses it")
+        self._session = choose_session(session)
+        self._handle = self._session._core.fifo(self._session, capacity)
+        self._capacity = int(capacity)
+
+    @property
+    def capacity(self) -> int:
+        """How many items it can hold."""
+        return self._capacity
+
+    def enqueue(self, item: object, timeout: float | None = None) -> None:
+        """Waits for room, and adds `item`. Raises `QueueClosed` once the queue is closed."""
+        self._add("enqueue", item, timeout)
+
+    def enqueue_many(self, items: object, timeout: float | None = None) -> None:
+        """Adds the items of a list, or the rows of any other nest of tensors, as there is room.
+
+        Those that are in stay there if the rest fail.
+        """
+        self._add("enqueue_many", items, timeout)
+
+    def dequeue(self, timeout: float | None = None, *, spec: object = None) -> Any:
+        """Waits for the oldest item and returns it. After a timeout or Ctrl-C no item is lost.
+
+        Raises `QueueClosed` once the queue is closed and empty. In a computation, `spec` is the
+        item's nest of `Spec`.
+        """
+        if trace := _trace.current():
+            if spec is None:
+                raise InvalidArgument("in a computation, dequeue needs the item's spec=")
+            specs = check_specs(spec, "spec")
+            return trace.step("dequeue", self._handle._alias(), None, specs, owner=self)
+        timeout = self._session._patience(timeout)
+        return self._wait(self._handle._dequeue(timeout), timeout)
+
+    def close(self) -> None:
+        """Fails enqueues that wait or come later. Dequeues get what is left. It may be repeated."""
+        if _trace.current():
+            raise FailedPrecondition("a computation cannot close a queue")
+        self._handle._close_fifo()
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            try:
+                item = self.dequeue()
+            except QueueClosed:
+                return
+            yield item
+
+    def __repr__(self) -> str:
+        return f"<tensorferry.FifoQueue of capacity {self._capacity}>"
+
+    def _add(self, kind: str, value: object, timeout: float | None) -> None:
+        if trace := _trace.current():
+            trace.step(kind, self._handle._alias(), value, None, owner=self)
+            return
+        timeout = self._session._patience(timeout)
+        self._wait(self._handle._enqueue(value, kind == "enqueue_many", timeout), timeout)
+
+    def _wait(self, outcome: Ref, timeout: float | None) -> Any:
+        try:
+            return outcome.get(None if timeout is None else timeout + _SLACK)
+        except BaseException:
+            outcome.cancel()
+            outcome.dispose()  # Or else the traceback would keep it.
+            raise

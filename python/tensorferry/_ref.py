@@ -1,0 +1,153 @@
+"""Refs, and what they share with variables."""
+
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tensorferry import _native, _trace
+from tensorferry._nests import map_leaves
+from tensorferry._operators import Operators
+from tensorferry._spec import Spec
+
+if TYPE_CHECKING:
+    from tensorferry._session import Session
+
+_NUMBERS = (bool, int, float)
+
+
+class Remote(_native.Handle, Operators):
+    """A value on an executor. In a plain call, and to another session, it is sent as that value."""
+
+    __slots__ = ()
+
+    def numpy(self, timeout: float | None = None) -> Any:
+        """Waits for the value, and returns it with NumPy arrays. A number becomes an array too."""
+        value = self._session._fetch(self, timeout, as_numpy=True)
+        return np.asarray(value) if isinstance(value, _NUMBERS) else value
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """A tensor's shape. It may wait for the tensor, but does not fetch it."""
+        return self._tensor_spec().shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """A tensor's dtype, as NumPy names it. It waits as `shape` does."""
+        return self._tensor_spec().dtype
+
+    @property
+    def ndim(self) -> int:
+        """A tensor's number of axes. It waits as `shape` does."""
+        return len(self.shape)
+
+    @property
+    def device(self) -> str:
+        """Where it lives, such as "/job:localhost/replica:0/task:0/device:CPU:0"."""
+        return self._session._device
+
+    @property
+    def session(self) -> "Session":
+        """The session that it belongs to."""
+        return self._session
+
+    def dispose(self) -> None:
+        """Frees it now, as dropping it would. Work that is chained on it still finishes.
+
+        A later use is `NotFound`. It never waits, and may be repeated.
+        """
+        self._dispose()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a value on an executor cannot become an array without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __int__(self) -> int:
+        return int(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy())
+
+    def _tensor_spec(self) -> Spec:
+        form = _spec_of(self._session._fetch(self._describe(), None))
+        if not isinstance(form, Spec):
+            raise TypeError(f"only a tensor has a shape and a dtype, not a {type(form).__name__}")
+        return form
+
+
+class Ref(Remote):
+    """A value on an executor, which may not be ready yet. Sessions and `ferry.ops` make them.
+
+    It nests in any value, `ref[key]` selects from a container, and operators apply `ferry.ops`.
+    None of those waits. Dropping the Ref frees the value.
+    """
+
+    __slots__ = ("__weakref__",)
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Waits for the value and returns it, or raises the first cause of its failure.
+
+        If `timeout` seconds pass first, raises `DeadlineExceeded` and leaves the work running.
+        """
+        return self._session._fetch(self, timeout)
+
+    def describe(self, timeout: float | None = None) -> Any:
+        """Waits like `get`, and returns the value with a `Spec` in place of each tensor."""
+        return self._session._fetch(self._describe(), timeout)
+
+    def cancel(self) -> None:
+        """Stops the work on the value, a graph at its next op. The value becomes `Cancelled`."""
+        self._cancel()
+
+    def __getitem__(self, key: str | SupportsIndex) -> "Ref":
+        """The item of a name or an index. A mapping's items can be selected by position too."""
+        if isinstance(key, str):
+            return self._select(key)
+        if isinstance(key, bool) or not hasattr(key, "__index__"):
+            raise TypeError(
+                f"a Ref selects by a str or an int, not {type(key).__name__}; ferry.ops.take "
+                "selects from a tensor"
+            )
+        return self._select(operator.index(key))
+
+    def __iter__(self) -> Iterator[Any]:
+        """Waits for a container. Gives a Ref for each item of a list or tuple, or a dict's keys."""
+        form = self.describe()
+        if isinstance(form, dict):
+            return iter(form)
+        if not isinstance(form, list | tuple):
+            kind = "tensor" if isinstance(form, Spec) else type(form).__name__
+            raise TypeError(f"cannot iterate over a Ref to a {kind}; get() it first")
+        return iter([self._select(index) for index in range(len(form))])
+
+    def __repr__(self) -> str:
+        return f"<tensorferry.Ref {self._id}>"
+
+    def _capture(self, trace: _trace.Trace) -> Any:
+        specs = map_leaves(_spec_of, self.describe())
+        return trace.step("constant", self, None, specs, owner=self)
+
+
+def _spec_of(leaf: object) -> object:
+    return Spec((), type(leaf)) if isinstance(leaf, _NUMBERS) else leaf
+
+
+def as_tensor(value: object, dtype: np.dtype[Any]) -> object:
+    """Makes an array of a list or tuple, and passes anything else on.
+
+    Like a Python number, its numbers take `dtype` unless that would change their kind.
+    """
+    if not isinstance(value, tuple | list):
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        return array
+    rank = {"b": 0, "i": 1, "u": 1}
+    fits = array.size == 0 or rank.get(array.dtype.kind, 2) <= rank.get(dtype.kind, 2)
+    return np.asarray(value, dtype) if fits else array

@@ -1,0 +1,313 @@
+"""Sessions, and which of them is the default."""
+
+import atexit
+import contextlib
+import contextvars
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from tensorferry import _native, _options
+from tensorferry._computation import Computation
+from tensorferry._converters import Converter, choose_converter
+from tensorferry._courier import logger
+from tensorferry._errors import Error, InvalidArgument, ResourceExhausted
+from tensorferry._executor import Executor
+from tensorferry._lifecycle import GRACE
+from tensorferry._ref import Ref, as_tensor
+from tensorferry._spec import Spec
+from tensorferry._tensors import LIBRARIES
+from tensorferry._tls import Tls
+
+_LOCAL_DEVICE = "/job:localhost/replica:0/task:0/device:CPU:0"
+_REMOTE_DEVICE = "/job:worker/replica:0/task:0/device:CPU:0"
+
+# The innermost comes last. Each thread and each asyncio task has its own.
+_entered: contextvars.ContextVar[tuple["Session", ...]] = contextvars.ContextVar(
+    "tensorferry.sessions", default=()
+)
+_sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
+_fallback: "Session | None" = None
+_fallback_lock = threading.RLock()
+
+
+class Session:
+    """Values that live on an executor, and the operations that make new ones.
+
+        with ferry.Session(address) as session:
+            y = session.call(add_one, session.put(np.int32(10)))
+            y.get()
+
+    An operation returns its `Ref` at once and starts when its inputs are ready. Its failure reaches
+    every dependent, and is raised by `Ref.get`. The session is thread-safe. It never reconnects:
+    once it is lost, or in a forked child, everything is `Unavailable`.
+
+    `with` makes it the default session of this thread or task, and closes it when the last such
+    block ends. Once it and its Refs are dropped, it closes without waiting for updates.
+
+    Args:
+        address: A server's address, an `Executor` of this process, or None for a new one.
+        name: What the server has mounted its executor as.
+        timeout: The seconds for connecting, and for each wait that gives no `timeout=`.
+        connect_timeout: How long to wait for the server before it is `Unavailable`.
+        token: The secret shared with the server. None reads FERRY_TOKEN.
+        tls: Encrypts the connection, and checks the server's certificate and name.
+        shared_memory: Whether to use shared memory when the server is on this host.
+        max_message_bytes: The largest value to send or fetch.
+        peer_timeout: The silence after which a server on another host counts as dead.
+        tensors: "numpy", "torch" or "jax", for what `get` returns. By default a value comes in the
+            library of the first tensor that it was made from.
+        device: Where fetched tensors go, such as "cuda". It implies torch in place of NumPy.
+    """
+
+    def __init__(
+        self,
+        address: str | Executor | None = None,
+        *,
+        name: str = "executor",
+        timeout: float | None = None,
+        connect_timeout: float = _options.CONNECT_TIMEOUT,
+        token: str | None = None,
+        tls: Tls | None = None,
+        shared_memory: bool = True,
+        max_message_bytes: int = _options.MAX_MESSAGE_BYTES,
+        peer_timeout: float = _options.PEER_TIMEOUT,
+        tensors: str | None = None,
+        device: object = None,
+    ) -> None:
+        self._timeout = None if timeout is None else _native.check_seconds(timeout, "timeout")
+        self._placement = (tensors, device)
+        self._converters = {0: choose_converter(tensors, device, LIBRARIES[0])}
+        self._owns_executor = address is None
+        if isinstance(address, str):
+            dialing = _options.pack_dialing(
+                connect_timeout=connect_timeout,
+                token=token,
+                shared_memory=shared_memory,
+                max_message_bytes=max_message_bytes,
+                peer_timeout=peer_timeout,
+                tls=tls,
+            )
+            self._executor = None
+            self._core = _native.Session.connect(address, name, dialing, timeout)
+        elif address is None or isinstance(address, Executor):
+            if address is not None and (token is not None or tls is not None):
+                raise InvalidArgument("token and tls are for an address; give them to the Executor")
+            self._executor = Executor(token=token, tls=tls) if address is None else address
+            self._core = _native.Session.open(self._executor._core)
+        else:
+            raise TypeError(
+                f"a Session takes an address, an Executor or None, not {type(address).__name__}"
+            )
+        self._address = address if isinstance(address, str) else None
+        self._device = _REMOTE_DEVICE if self._executor is None else _LOCAL_DEVICE
+        self._herald = None if self._executor is None else self._executor._herald
+        # Plain handles, since Refs would tie the session into a cycle.
+        self._sent: weakref.WeakKeyDictionary[Computation, _native.Handle]
+        self._sent = weakref.WeakKeyDictionary()
+        self._blocks: list[None] = []  # An entry for each `with` that has yet to end.
+        self._is_closed = False
+        _sessions.add(self)
+
+    def put(self, value: object) -> Ref:
+        """Sends a value or a computation, which may be changed once this returns.
+
+        Refs may be nested in it. One of another session is waited for and copied.
+        """
+        if isinstance(value, Computation):
+            value = self._admit(value)
+        return self._core.put(self, value)
+
+    def call(
+        self,
+        fn: Computation | Ref | str,
+        /,
+        *args: object,
+        timeout: float | None = None,
+        **kwargs: object,
+    ) -> Ref:
+        """Calls a computation, a method that the executor's server has bound, or a Ref to either.
+
+        After `timeout` the result is `DeadlineExceeded`, and a graph stops at its next op.
+        """
+        if isinstance(fn, Computation):
+            args = tuple(map(_fit_lists, fn._bind(args, kwargs), fn._value["signature"]))
+            return self._core.call(self, self._send_once(fn), args, {}, timeout)
+        if not isinstance(fn, Ref | str):
+            raise TypeError(
+                f"cannot call a {type(fn).__name__} on an executor; pass a ferry.computation, the "
+                "name of a method that its server has bound, or a Ref to either"
+            )
+        return self._core.call(self, fn, args, kwargs, timeout)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Waits for the updates of variables so far, and raises an error that no use has."""
+        self._core.flush(self._patience(timeout))
+
+    def clear(self) -> None:
+        """Frees all its values, variables and queues, and empties the executor's caches."""
+        self._core.clear()
+        self._sent = weakref.WeakKeyDictionary()
+
+    def stats(self, timeout: float | None = None) -> dict[str, Any]:
+        """Counts its live "values" and "pending" operations. "executor" is `Executor.stats`."""
+        sent = list(self._sent.values())  # Held, so that the count stays true.
+        stats = self._core.stats(self._patience(timeout))
+        stats["values"] = max(stats["values"] - len(sent), 0)
+        self._deliver_events()
+        return stats
+
+    def close(self, timeout: float | None = None) -> None:
+        """Waits as `flush` does. Then, however that ends, frees its values and stops its graphs.
+
+        Any later use is `FailedPrecondition`. It may be repeated.
+        """
+        timeout = self._patience(timeout)
+        try:
+            self._core.close(timeout)
+        finally:
+            self._is_closed = True
+            if self._owns_executor and self._executor is not None:
+                self._executor.close(0.0)
+            self._deliver_events()
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[Self]:
+        """Makes it the default session of this thread or task for a block, and leaves it open."""
+        _entered.set((*_entered.get(), self))
+        try:
+            yield self
+        finally:
+            _leave(self)
+
+    @property
+    def address(self) -> str | None:
+        """The server's address, or None in the executor's process."""
+        return self._address
+
+    @property
+    def transport(self) -> str:
+        """As `Client.transport`, or "local" in the executor's process."""
+        return self._core.transport()
+
+    def __enter__(self) -> Self:
+        self._blocks.append(None)
+        _entered.set((*_entered.get(), self))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        _leave(self)
+        self._blocks.pop()
+        if self._blocks:
+            return
+        if kind is None:
+            self.close()
+            return
+        with contextlib.suppress(Error):  # The block's own exception matters more.
+            self.close(GRACE if issubclass(kind, Exception) else 0.0)
+
+    def __repr__(self) -> str:
+        place = "in this process" if self._address is None else f"with {self._address}"
+        return f"<tensorferry.Session {place}>"
+
+    def _apply(self, op: str, operands: tuple[object, ...], attributes: dict[str, Any]) -> Ref:
+        return self._core.apply(self, op, operands, attributes)
+
+    def _fetch(self, handle: _native.Handle, timeout: float | None, as_numpy: bool = False) -> Any:
+        converter = None if as_numpy else self._converter(handle._library)
+        try:
+            return handle._get(self._timeout if timeout is None else timeout, converter)
+        except ResourceExhausted:
+            self._sent = weakref.WeakKeyDictionary()  # One of those may be what did not fit.
+            raise
+        finally:
+            self._deliver_events()
+
+    def _converter(self, library: int) -> Converter | None:
+        if library not in self._converters:
+            self._converters[library] = choose_converter(*self._placement, LIBRARIES[library])
+        return self._converters[library]
+
+    def _patience(self, timeout: float | None) -> float | None:
+        return self._timeout if timeout is None else _native.check_seconds(timeout, "timeout")
+
+    def _deliver_events(self) -> None:
+        if self._herald is not None:
+            self._herald.deliver()
+
+    def _admit(self, computation: Computation) -> dict[str, Any]:
+        """What to send for it. An executor of this process learns to dial as its clients would."""
+        if self._executor is None:
+            return computation._as_value()
+        for address, options in computation._clients.items():
+            self._executor._core.set_dialing(address, _options.pack_dialing(**options))
+        return computation._as_local_value()
+
+    def _send_once(self, computation: Computation) -> _native.Handle:
+        sent = self._sent  # After a `clear` on another thread, nobody looks here again.
+        handle = sent.get(computation)
+        if handle is None:
+            handle = sent[computation] = self._core.put(None, self._admit(computation))
+        return handle
+
+
+def default_session() -> Session:
+    """The session of this thread's or task's innermost `with`, or else one in this process."""
+    global _fallback
+    if entered := _entered.get():
+        return entered[-1]
+    with _fallback_lock:
+        if _fallback is None or _fallback._is_closed:
+            _fallback = Session()
+        return _fallback
+
+
+def choose_session(given: object, fallback: Session | None = None) -> Session:
+    """What `session=` comes to."""
+    if given is not None and not isinstance(given, Session):
+        raise TypeError(f"session must be a Session or None, not {type(given).__name__}")
+    return given or fallback or default_session()
+
+
+def _leave(session: Session) -> None:
+    """Not `ContextVar.reset`, since generators end their blocks out of order and in other tasks."""
+    entered = _entered.get()
+    if session in entered:
+        index = len(entered) - 1 - entered[::-1].index(session)
+        _entered.set(entered[:index] + entered[index + 1 :])
+
+
+def _fit_lists(value: Any, specs: Any) -> object:
+    """Makes a tensor of each list or tuple that stands where the signature has a `Spec`."""
+    if isinstance(specs, Spec):
+        return as_tensor(value, specs.dtype)
+    if isinstance(specs, dict) and isinstance(value, Mapping):
+        return {key: _fit_lists(item, specs.get(key)) for key, item in value.items()}
+    is_pair = isinstance(specs, tuple | list) and isinstance(value, tuple | list)
+    if is_pair and len(specs) == len(value):
+        items = map(_fit_lists, value, specs)
+        return list(items) if isinstance(value, list) else tuple(items)
+    return value
+
+
+def _forget_in_child() -> None:
+    global _fallback, _fallback_lock
+    _fallback = None
+    _fallback_lock = threading.RLock()
+    _sessions.clear()
+
+
+@atexit.register
+def _close_all() -> None:
+    deadline = time.monotonic() + GRACE
+    for session in list(_sessions):
+        try:
+            session.close(max(deadline - time.monotonic(), 0.0))
+        except Error as error:
+            logger.warning("at exit, %r failed to update a variable: %s", session, error)
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

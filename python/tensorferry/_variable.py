@@ -1,0 +1,131 @@
+"""Variables."""
+
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from tensorferry import _trace
+from tensorferry._optimizers import Adam, Sgd
+from tensorferry._ref import Remote, as_tensor
+from tensorferry._session import Session, choose_session
+from tensorferry._spec import Spec
+
+
+class Variable(Remote):
+    """A tensor on an executor that can be updated. Its dtype and shape are fixed.
+
+    A session's operations on it run in program order, and none but `numpy` waits. An update that
+    fails changes nothing, and its error is raised by the next read, or by closing the session.
+    Wherever a tensor may stand it is read, and a computation that uses it reads it on each call.
+
+    Args:
+        initial: A tensor or a Ref to one, or numbers in nested lists, which get NumPy's dtype.
+        name: For messages.
+        dtype: What to convert `initial` to.
+        session: Where it lives. By default that of a Ref in `initial`, or the default session.
+    """
+
+    __slots__ = ("__weakref__", "_name", "_spec")
+    _name: str | None
+    _spec: Spec | None
+
+    def __new__(
+        cls,
+        initial: Any,
+        name: str | None = None,
+        *,
+        dtype: object = None,
+        session: Session | None = None,
+    ) -> Self:
+        if _trace.current():
+            raise TypeError("make a Variable outside the computation that uses it")
+        home = choose_session(session, initial._session if isinstance(initial, Remote) else None)
+        initial = _check_initial(initial, None if dtype is None else Spec((), dtype).dtype, home)
+        self = home._core.variable(home, cls, initial, name)
+        self._name = name
+        self._spec = Spec(initial.shape, initial.dtype) if isinstance(initial, np.ndarray) else None
+        return self
+
+    @property
+    def name(self) -> str | None:
+        """The name that it was given."""
+        return self._name
+
+    def read(self) -> Any:
+        """A `Ref` to its value after the updates so far, which later ones do not change."""
+        if trace := _trace.current():
+            return self._capture(trace)
+        return self._read()
+
+    def assign(self, value: object) -> None:
+        """Replaces its value with one of the same dtype and shape, or fills it with a scalar."""
+        if not self._trace_update("assign", self._alias(), value):
+            self._assign(self._as_tensor(value))
+
+    def assign_add(self, value: object) -> None:
+        """Adds what `assign` would take, atomically. `+=` does the same."""
+        if not self._trace_update("assign_add", self._alias(), value):
+            self._assign_add(self._as_tensor(value))
+
+    def apply_gradient(self, gradient: object, optimizer: Sgd | Adam) -> None:
+        """Takes one step of `optimizer` on the executor, atomically.
+
+        The variable keeps the optimizer's state, so a new `lr` needs only a new optimizer.
+        """
+        if not isinstance(optimizer, Sgd | Adam):
+            raise TypeError(f"optimizer must be a ferry.Sgd or ferry.Adam, not {optimizer!r}")
+        settings = optimizer._settings()
+        if not self._trace_update("apply_gradient", (self._alias(), settings), gradient):
+            self._apply_gradient(self._as_tensor(gradient), settings)
+
+    def __iadd__(self, value: object) -> Self:  # type: ignore[misc]
+        self.assign_add(value)
+        return self
+
+    def _refuse_in_place(self, value: object) -> NoReturn:
+        """Python would otherwise bind the name to a Ref, and leave the variable as it was."""
+        raise TypeError("a Variable has only += in place; use assign_add(-x) or assign(v * x)")
+
+    __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _refuse_in_place
+    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _refuse_in_place
+
+    def __bool__(self) -> bool:
+        return bool(self.read())  # In a trace, that points to `ops.where`.
+
+    def __repr__(self) -> str:
+        name = self._id if self._name is None else repr(self._name)
+        return f"<tensorferry.Variable {name}{'' if self._spec is None else f', {self._spec}'}>"
+
+    def _tensor_spec(self) -> Spec:
+        if self._spec is None:
+            self._spec = super()._tensor_spec()
+        return self._spec
+
+    def _as_tensor(self, value: object) -> object:
+        return as_tensor(value, self.dtype) if isinstance(value, tuple | list) else value
+
+    def _capture(self, trace: _trace.Trace) -> Any:
+        return trace.step("read", self._alias(), None, self._tensor_spec(), owner=self)
+
+    def _trace_update(self, kind: str, operand: object, value: object) -> bool:
+        """Makes the update a step of the computation that is being traced, if there is one."""
+        trace = _trace.current()
+        if trace is None:
+            return False
+        spec = self._tensor_spec()
+        value = self._as_tensor(value)
+        if isinstance(value, bool | int | float) or getattr(value, "shape", None) == ():
+            spec = Spec((), spec.dtype)
+        trace.step(kind, operand, trace.conform(value, spec, f"{kind}'s value"), None, owner=self)
+        return True
+
+
+def _check_initial(initial: Any, dtype: np.dtype[Any] | None, session: Session) -> Any:
+    if isinstance(initial, bool | int | float | complex | list | tuple | np.ndarray | np.generic):
+        return np.asanyarray(initial, dtype)
+    if not isinstance(initial, Remote) and not hasattr(type(initial), "__dlpack__"):
+        raise TypeError(
+            "a Variable starts from a tensor, a Ref, or numbers in nested lists, "
+            f"not {type(initial).__name__}"
+        )
+    return initial if dtype is None else session.put(initial).astype(dtype)
