@@ -200,7 +200,7 @@ static void on_cancel(void *job, ferry_call *call) {
 
 // Questions need no room, so that a full executor can still be read and asked about.
 static ferry_status charge(ferry_job *job, ferry_error *error) {
-    if (job->operation->outlet == FERRY_OUTLET_ANSWER || !job->operands) {
+    if (job->operation->outlet == FERRY_OUTLET_ANSWER) {
         return FERRY_OK;
     }
     size_t size_bytes = 0;
@@ -287,6 +287,7 @@ static ferry_job *create_job(ferry_workspace *workspace, const ferry_order *orde
     } else {
         join_lines(job);
     }
+    ferry_job_review_effects(job);
     if (job->operation->arrive) {
         job->operation->arrive(job);
     }

@@ -34,6 +34,27 @@ void ferry_job_unblock(ferry_job *job) {
     }
 }
 
+void ferry_job_stop_if_unwanted(ferry_job *job) {
+    static ferry_failure unwanted = {
+        .references = 1,
+        .error = {.code = FERRY_CANCELLED, .message = "nobody can use the result any more"},
+    };
+    if (!job->cell && !job->has_effects) {
+        ferry_job_abort_with(job, &unwanted);
+    }
+}
+
+void ferry_job_review_effects(ferry_job *job) {
+    // Only a call can have a computation as its first operand and effects.
+    if (job->has_effects && !job->failure && job->operands->items[0]->kind == FERRY_KIND_HANDLE) {
+        const ferry_cell *function = job->inputs[0].cell;
+        if (function && function->program && function->program->is_pure) {
+            job->has_effects = false;
+            ferry_job_stop_if_unwanted(job);
+        }
+    }
+}
+
 void ferry_job_leave_lines(ferry_job *job) {
     for (size_t index = 0; index < job->use_count; index++) {
         ferry_node *node = &job->uses[index].in_line;
@@ -89,6 +110,7 @@ static void settle_cell(ferry_job *job, ferry_cell *cell) {
         if (cell->failure) {
             ferry_job_abort_with(dependent, cell->failure);
         } else {
+            ferry_job_review_effects(dependent);
             ferry_job_unblock(dependent);
         }
     }
@@ -174,6 +196,7 @@ void ferry_job_end(ferry_job *job) {
     ferry_value_release(job->detail);
     ferry_value_release(job->input);
     ferry_value_release(job->output);
+    ferry_failure_release(job->failure);
     ferry_call_release(job->call);
     ferry_node_unlink(&job->node);
     ferry_node_unlink(&job->in_workspace);

@@ -109,6 +109,12 @@ void ferry_job_return_output(ferry_job *job);
 void ferry_job_abort(ferry_job *job, const ferry_error *cause);
 void ferry_job_abort_with(ferry_job *job, ferry_failure *failure);
 
+// For a job whose ref is gone, and which then has to go on only if it has effects.
+void ferry_job_stop_if_unwanted(ferry_job *job);
+
+// A call that has not started counts as having effects until its function is known to be pure.
+void ferry_job_review_effects(ferry_job *job);
+
 // One input or turn fewer to wait for.
 void ferry_job_unblock(ferry_job *job);
 void ferry_job_leave_lines(ferry_job *job);

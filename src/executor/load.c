@@ -2,6 +2,8 @@
 #include "ferry/session.h"
 #include "value/node.h"
 
+#include <limits.h>
+
 // Registers `first` and up, in the place of a model's inputs or outputs.
 static ferry_value *number(const ferry_value *ports, size_t first, ferry_kind kind) {
     ferry_value *nest = kind == FERRY_KIND_MAP ? ferry_container_create_like(ports)
@@ -63,13 +65,13 @@ ferry_status ferry_computation_load(const char *path, ferry_value **out_computat
         return status;
     }
     // Absolute, since the working directory may change before the first call.
-    char *absolute = realpath(path, NULL);
-    *out_computation = absolute ? build(path[0] == '/' ? path : absolute, inputs, outputs) : NULL;
-    if (!*out_computation) {
-        status =
-            absolute ? ferry_fail_memory(error, "a computation") : ferry_fail_errno(error, path);
+    char absolute[PATH_MAX];
+    if (path[0] != '/' && !realpath(path, absolute)) {
+        status = ferry_fail_errno(error, path);
+    } else {
+        *out_computation = build(path[0] == '/' ? path : absolute, inputs, outputs);
+        status = *out_computation ? FERRY_OK : ferry_fail_memory(error, "a computation");
     }
-    free(absolute);
     ferry_value_release(inputs);
     ferry_value_release(outputs);
     return status;

@@ -98,14 +98,14 @@ static void take_request(const endpoint *self, ferry_workspace *workspace, ferry
     ferry_order order = {.operation = self->operation, .call = is_question ? call : NULL};
     ferry_error cause;
     ferry_status status = unpack(args, &order, &cause);
-    // A question's id counts the requests before it, since nobody hears of one that was refused.
+    // A question's id counts the jobs before it, since nobody hears of one that was refused.
     if (status == FERRY_OK && is_question && order.id > workspace->received_count) {
         status =
             ferry_fail(&cause, FERRY_DATA_LOSS,
                        "the session has ended, as the server had to refuse one of its requests");
     }
     if (status == FERRY_OK) {
-        workspace->received_count += !is_question;
+        workspace->received_count += !is_question && !self->operation->perform;
         order.id = is_question ? 0 : order.id;
         dispose_all(workspace, args->items[2]);
         ferry_workspace_submit(workspace, &order);
@@ -126,7 +126,9 @@ static void serve(void *context, ferry_call *call) {
     ferry_workspace *workspace = ferry_peer_state(ferry_call_peer(call), self->service);
     ferry_error cause;
     if (self->operation && workspace) {
+        workspace->references++; // An answer that cannot be sent ends the connection.
         take_request(self, workspace, call);
+        ferry_workspace_release(workspace);
     } else if (self->operation) {
         ferry_fail(&cause, FERRY_FAILED_PRECONDITION, "this connection has opened no session");
         ferry_call_fail(call, &cause, NULL);

@@ -43,8 +43,12 @@ ferry_status ferry_session_open(ferry_executor *executor, ferry_session **out_se
 }
 
 static char *name_method(const char *prefix, const char *operation) {
-    char *name;
-    return asprintf(&name, "%s.%s", prefix, operation) < 0 ? NULL : name;
+    size_t size_bytes = strlen(prefix) + strlen(operation) + 2;
+    char *name = malloc(size_bytes);
+    if (name) {
+        snprintf(name, size_bytes, "%s.%s", prefix, operation);
+    }
+    return name;
 }
 
 static ferry_status greet(ferry_session *session, const char *address, const char *name,
@@ -257,8 +261,7 @@ static ferry_status send_remote(ferry_session *session, const ferry_order *order
         request.deadline_ns = FERRY_MAX(order->deadline_ns, earliest_ns);
     }
     ferry_status status = call_remote(session, order, request, NULL, NULL, error);
-    // One that was only queued may yet expire there, so it is not counted.
-    if (status == FERRY_OK && !request.no_wait) {
+    if (status == FERRY_OK && !order->operation->perform) {
         atomic_fetch_add(&session->sent_count, 1);
     }
     return status;

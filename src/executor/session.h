@@ -17,7 +17,7 @@ struct ferry_session {
     // or a client.
     ferry_client *client;
     char *methods[FERRY_OPERATION_COUNT];
-    atomic_uint_fast64_t sent_count; // Of requests that get no answer.
+    atomic_uint_fast64_t sent_count; // Of jobs that get no answer.
     // Disposed ids ride on the next request, or on one of their own when the timer is due.
     uint64_t *disposed;
     size_t disposed_count;

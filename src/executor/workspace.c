@@ -69,14 +69,8 @@ void ferry_cell_release(ferry_cell *cell) {
         return;
     }
     if (cell->job) {
-        static ferry_failure unwanted = {
-            .references = 1,
-            .error = {.code = FERRY_CANCELLED, .message = "nobody can use the result any more"},
-        };
         cell->job->cell = NULL;
-        if (!cell->job->has_effects) {
-            ferry_job_abort_with(cell->job, &unwanted);
-        }
+        ferry_job_stop_if_unwanted(cell->job);
     }
     cell->executor->used_bytes -= cell->size_bytes;
     for (size_t index = 0; index < cell->use_count; index++) {

@@ -134,10 +134,14 @@ static void test_work_chained_on_a_disposed_value_finishes(void **state) {
 
 static void test_graph_stops_when_nobody_can_use_its_result(void **state) {
     ferry_handle slow = increment(INT(BLOCKS));
-    ferry_handle dependent = pick(slow, INT(0));
+    ferry_handle function = put(increment_create(scalar_spec_create(), 0));
+    ferry_handle called = call(REF(function), FERRY_TUPLE(REF(slow)));
+    ferry_handle picked = pick(called, INT(0));
     assert_true(counter_await(&lab.blocked, 1));
-    ferry_session_dispose(lab.session, slow);
-    ferry_session_dispose(lab.session, dependent);
+    const ferry_handle refs[] = {slow, function, called, picked};
+    for (size_t index = 0; index < LENGTH(refs); index++) {
+        ferry_session_dispose(lab.session, refs[index]);
+    }
     assert_true(counter_await(&lab.stopped, 1));
     lab_await_stat("bytes", 0);
 }

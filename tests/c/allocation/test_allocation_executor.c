@@ -1,0 +1,201 @@
+// Every allocation fails once, in turn, in an executor and its sessions.
+#include "computations.h"
+#include "sweep.h"
+
+#define REF(handle) ferry_handle_create(handle)
+#define SPEC scalar_spec_create()
+
+static ferry_executor *executor;
+static ferry_session *session;
+static bool is_local;
+static bool has_failed; // In this run. What follows may rely on the step that failed.
+
+static ferry_status compile(void *context, const ferry_model_source *source, void **out_program,
+                            ferry_error *error) {
+    *out_program = &executor;
+    return FERRY_OK;
+}
+
+static ferry_status run(void *context, void *program, const ferry_value *inputs,
+                        ferry_cancel *cancel, ferry_value **out_outputs, ferry_error *error) {
+    return mock_add(inputs, out_outputs, error);
+}
+
+static bool is_ok(ferry_status status) {
+    // The server had no memory for a request that gets no answer.
+    if (status == FERRY_DATA_LOSS && !is_local) {
+        assert_true(famine_has_struck());
+        has_failed = true;
+    } else {
+        has_failed |= !went_well(status);
+    }
+    return !has_failed;
+}
+
+// Runs `operation` unless an earlier one failed. It may use `given`, which is `value`.
+#define STEP(value, operation)                                                                     \
+    do {                                                                                           \
+        ferry_value *given = SPARED(value);                                                        \
+        if (!has_failed) {                                                                         \
+            is_ok(operation);                                                                      \
+        }                                                                                          \
+        ferry_value_release(given);                                                                \
+    } while (0)
+#define ITEM(index) ferry_value_item(given, index)
+
+static void check(ferry_handle ref, ferry_value *expected) {
+    ferry_value *value = NULL;
+    if (!has_failed &&
+        is_ok(ferry_session_get(session, ref, patiently(), &value, NULL, &last_error))) {
+        assert_true(ferry_value_equal(value, expected));
+    }
+    ferry_value_release(value);
+    ferry_value_release(expected);
+}
+
+static void create(void) {
+    ferry_executor_options options = {.cache_bytes = MIB};
+    ferry_engine_ops ops = {.compile = compile, .run = run};
+    has_failed = false;
+    if (is_ok(ferry_engine_create(&ops, NULL, &options.engine, &last_error)) &&
+        is_ok(ferry_executor_create(&options, &executor, &last_error))) {
+        is_ok(ferry_executor_mount(executor, rig.server, "executor", &last_error));
+    }
+    ferry_engine_release(options.engine);
+}
+
+static void open_session(void) {
+    if (!has_failed) {
+        is_ok(is_local ? ferry_session_open(executor, &session, &last_error)
+                       : ferry_session_connect(rig.address, NULL, NULL, patiently(), &session,
+                                               &last_error));
+    }
+}
+
+static void prepare(void) {
+    rig_create_server(NULL);
+    create();
+    start_and_connect();
+    open_session();
+}
+
+static void mend(void) {
+    ferry_session_release(session);
+    session = NULL;
+    if (executor) {
+        assert_ok(ferry_executor_close(executor, patiently(), &last_error));
+        ferry_value *stats = ferry_executor_stats(executor);
+        assert_value(ferry_map_find(stats, "bytes"), INT(0));
+        ferry_value_release(stats);
+    }
+    ferry_executor_release(executor);
+    executor = NULL;
+}
+
+// Workers copy and send a value of this size.
+static ferry_value *large_create(void) {
+    ferry_value *tensor = ferry_tensor_create(FERRY_DTYPE_UINT8, SHAPE(MIB + 1), NULL);
+    memset(ferry_tensor_data(tensor), 7, MIB + 1);
+    return tensor;
+}
+
+static void use_values(void) {
+    ferry_handle function = {0};
+    ferry_handle ref = {0};
+    ferry_handle large = {0};
+    STEP(increment_create(SPEC, 0), ferry_session_put(session, given, &function, &last_error));
+    STEP(FERRY_TUPLE(REF(function), FERRY_TUPLE(INT(1))),
+         ferry_session_call(session, ITEM(0), ITEM(1), NULL, 0, &ref, &last_error));
+    STEP(FERRY_TUPLE(REF(ref), INT(2)),
+         ferry_session_apply(session, "add", given, NULL, &ref, &last_error));
+    ferry_session_dispose(session, function);
+    STEP(FERRY_TUPLE(TEXT("echo"), FERRY_TUPLE(REF(ref), large_create())),
+         ferry_session_call(session, ITEM(0), ITEM(1), NULL, 0, &ref, &last_error));
+    STEP(INT(1), ferry_session_select(session, ref, given, &large, &last_error));
+    STEP(INT(0), ferry_session_select(session, ref, given, &ref, &last_error));
+    check(ref, SPARED(scalar_create(4)));
+    check(large, SPARED(large_create()));
+    STEP(ferry_none_create(), ferry_session_stats(session, patiently(), NULL, &last_error));
+    STEP(ferry_none_create(), ferry_session_close(session, patiently(), &last_error));
+}
+
+static ferry_value *stateful_create(ferry_handle variable, ferry_handle fifo) {
+    ferry_value *target =
+        FERRY_MAP(TEXT("address"), TEXT(rig.address), TEXT("method"), TEXT("ping"));
+    return computation_create(
+        ferry_tuple_create(0, NULL),
+        FERRY_LIST(step_create("dequeue", REF(fifo), NULL, SPEC),
+                   step_create("call", target, FERRY_TUPLE(INT(0)), FERRY_TUPLE(SPEC)),
+                   step_create("assign_add", REF(variable), INT(1), NULL),
+                   step_create("read", REF(variable), NULL, SPEC)),
+        INT(2));
+}
+
+static void use_state(void) {
+    ferry_handle total = {0};
+    ferry_handle weight = {0};
+    ferry_handle fifo = {0};
+    ferry_handle ref = {0};
+    STEP(scalar_create(1), ferry_session_variable(session, given, "count", &total, &last_error));
+    STEP(ferry_none_create(), ferry_session_fifo(session, 2, &fifo, &last_error));
+    STEP(VECTOR(5, 6), ferry_session_enqueue_many(session, fifo, given, 0, &ref, &last_error));
+    check(ref, ferry_none_create());
+    STEP(stateful_create(total, fifo),
+         ferry_session_call(session, given, NULL, NULL, 0, &ref, &last_error));
+    check(ref, SPARED(scalar_create(6)));
+    STEP(REF(total), ferry_session_assign_add(session, total, given, &last_error));
+    check(total, SPARED(scalar_create(12)));
+    STEP(ferry_float_create(1), ferry_session_variable(session, given, NULL, &weight, &last_error));
+    STEP(FERRY_TUPLE(INT(2), FERRY_MAP(TEXT("kind"), TEXT("sgd"), TEXT("lr"), INT(1),
+                                       TEXT("momentum"), INT(1))),
+         ferry_session_apply_gradient(session, weight, ITEM(0), ITEM(1), &last_error));
+    check(weight, SPARED(ferry_tensor_create(FERRY_DTYPE_FLOAT64, 0, NULL, &(double){-1})));
+}
+
+static void test_values_and_state(void **state) {
+    for (int round = 0; round < 2; round++) {
+        is_local = round == 0;
+        sweep((scenario){prepare, use_values, mend});
+        sweep((scenario){prepare, use_state, mend});
+    }
+}
+
+static void prepare_server(void) {
+    rig_create_server(NULL);
+}
+
+static void serve(void) {
+    ferry_handle total = {0};
+    create();
+    open_session();
+    STEP(increment_create(ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH)), 0),
+         ferry_server_bind_computation(rig.server, "pure", session, given,
+                                       &(ferry_method_options){.batch_size = 2}, &last_error));
+    STEP(scalar_create(1), ferry_session_variable(session, given, NULL, &total, &last_error));
+    STEP(computation_create(ferry_tuple_create(0, NULL),
+                            FERRY_LIST(step_create("read", REF(total), NULL, SPEC)), INT(0)),
+         ferry_server_bind_computation(rig.server, "read", session, given, NULL, &last_error));
+    famine_spare();
+    rig_start();
+    famine_unspare(ferry_none_create());
+    if (!has_failed) {
+        expect_result(
+            try_submit((ferry_request){.method = "pure", .args = SPARED(FERRY_TUPLE(INT(1)))}),
+            SPARED(scalar_create(2)));
+        expect_result(try_submit((ferry_request){.method = "read"}), SPARED(scalar_create(1)));
+    }
+}
+
+static void test_serving(void **state) {
+    is_local = true;
+    sweep((scenario){prepare_server, serve, mend});
+}
+
+int main(int argc, char **argv) {
+    rig_init(argc, argv);
+    const struct CMUnitTest tests[] = {
+        sweep_test(test_values_and_state),
+        sweep_test(test_serving),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
