@@ -80,6 +80,9 @@ static void prepare(void) {
 }
 
 static void mend(void) {
+    if (session) {
+        ferry_session_close(session, patiently(), NULL); // It may report an update's failure.
+    }
     ferry_session_release(session);
     session = NULL;
     if (executor) {
