@@ -282,7 +282,7 @@ static ferry_job *create_job(ferry_workspace *workspace, const ferry_order *orde
     ferry_error cause;
     if (admit(job, &cause) != FERRY_OK) {
         ferry_job_fail(job, &cause);
-    } else if (job->operation->passes_on) {
+    } else if (job->cell && job->operation->passes_on) {
         pass_uses_on(job);
     } else {
         join_lines(job);

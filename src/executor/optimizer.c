@@ -146,7 +146,7 @@ typedef struct block {
             gradients[index] += decay * weights[index];                                            \
         }                                                                                          \
         type rate = (type)self->lr;                                                                \
-        if (self->kind == FERRY_OPTIMIZER_ADAM) {                                                  \
+        if (mean && square) { /* Adam */                                                           \
             if (number == 1) {                                                                     \
                 memset(mean, 0, count * sizeof(type));                                             \
                 memset(square, 0, count * sizeof(type));                                           \
@@ -163,7 +163,7 @@ typedef struct block {
                 square[index] = beta2 * square[index] + share2 * gradient * gradient;              \
                 gradients[index] = mean[index] / (square_root(square[index]) / correction + eps);  \
             }                                                                                      \
-        } else if (self->momentum != 0) {                                                          \
+        } else if (mean) {                                                                         \
             type momentum = (type)self->momentum;                                                  \
             type share = (type)(1 - self->dampening);                                              \
             bool looks_ahead = self->nesterov;                                                     \

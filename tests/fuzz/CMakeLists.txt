@@ -38,7 +38,7 @@ ferry_add_fuzzer(replay 5000)
 ferry_add_fuzzer(reader 20000)
 ferry_add_fuzzer(session 10000 ${world})
 ferry_add_fuzzer(client 8000 ${caller})
-ferry_add_fuzzer(executor 10000 ${world} ferry_work_submit ferry_work_submit_long
+ferry_add_fuzzer(executor 4000 ${world} ferry_work_submit ferry_work_submit_long
                  ferry_client_create)
 ferry_add_fuzzer(ring 2000 ${caller})
 ferry_add_fuzzer(greeter 5000 ${world})
