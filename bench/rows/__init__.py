@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from bench.results import Figure, Run
-from bench.rows import calls, replay, resources
+from bench.rows import calls, executor, replay, resources
 
 ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "small": calls.small,
@@ -24,6 +24,7 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "replay-frames": replay.frames,
     "replay-memory": replay.memory,
     "weights": replay.model_store,
+    "chain": executor.chain,
     "idle": resources.idle,
     "soak": resources.soak,
 }

@@ -260,7 +260,7 @@ def test_closing_a_queue_wakes_those_who_wait(session):
     full.enqueue(1)
     with ThreadPoolExecutor(2) as pool:
         waiters = [pool.submit(empty.dequeue), pool.submit(full.enqueue, 2)]
-        eventually(lambda: session.stats()["pending"] == 2)
+        eventually(lambda: session.stats()["pending"] == 4)  # Each has a get as well.
         empty.close()
         full.close()
         assert [type(waiter.exception(PATIENCE)) for waiter in waiters] == [ferry.QueueClosed] * 2
