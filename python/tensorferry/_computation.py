@@ -1,5 +1,6 @@
 """Computations: functions as data, traced from Python or loaded from an ONNX file."""
 
+import contextlib
 import inspect
 import os
 from collections.abc import Callable, Mapping
@@ -192,7 +193,16 @@ def _trace_function(function: Callable[..., object], signature: tuple[object, ..
     if inspect.iscoroutinefunction(function):
         raise TypeError(f"cannot trace {name}, which is an async def")
     parameters = _name_parameters(function, name, len(signature))
-    trace = _trace.Trace(name)
+    with contextlib.closing(_trace.Trace(name)) as trace:
+        return _run_trace(trace, function, parameters, signature)
+
+
+def _run_trace(
+    trace: _trace.Trace,
+    function: Callable[..., object],
+    parameters: tuple[str, ...],
+    signature: tuple[object, ...],
+) -> Computation:
     arguments = trace.inputs(signature)
     with trace.recording():
         # The function gets containers of its own, since it may change them.
@@ -206,7 +216,7 @@ def _trace_function(function: Callable[..., object], signature: tuple[object, ..
         "steps": steps,
         "result": registers,
     }
-    traced = Computation(name, inspect.getdoc(function), value)
+    traced = Computation(trace.name, inspect.getdoc(function), value)
     traced._session = trace.session
     traced._owners = tuple(trace.owners.values())
     traced._clients = trace.clients

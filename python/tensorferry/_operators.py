@@ -12,8 +12,7 @@ if TYPE_CHECKING:
 
 
 def _is_operand(value: object) -> bool:
-    kinds = (Operators, int, float, complex, np.generic, tuple, list)
-    return isinstance(value, kinds) or hasattr(type(value), "__dlpack__")
+    return isinstance(value, _OPERAND_TYPES) or hasattr(type(value), "__dlpack__")
 
 
 def _binary(op: str, is_reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -103,3 +102,6 @@ class Operators:
     def squeeze(self, axis: _ops.Axes = None) -> Any:
         """The same as `ops.squeeze`."""
         return _ops.apply("squeeze", self, axis=axis)
+
+
+_OPERAND_TYPES = (int, float, Operators, np.ndarray, np.generic, tuple, list, complex)

@@ -33,7 +33,7 @@ def apply(op: str, *operands: object, **attributes: Any) -> Any:
             if value is not None
         }
     for operand in operands:
-        if isinstance(operand, list | tuple):
+        if isinstance(operand, (list, tuple)):
             operands = tuple(as_operand(op, operand) for operand in operands)
             break
     if trace := this_thread.trace:

@@ -49,6 +49,13 @@ class Trace:
             _ops.this_thread.trace = outer
             _native.count_trace(-1)
 
+    def close(self) -> None:
+        """Lets go of everything now, since the trace is in a cycle with its traced values."""
+        self.session = None
+        for held in (self.constants, self.steps, self.owners):
+            held.clear()
+        del self.graph
+
     def apply(self, op: str, operands: tuple[object, ...], attributes: dict[str, object]) -> Traced:
         nodes = tuple(self._node_of(op, operand) for operand in operands)
         node, spec = self.graph.apply(op, nodes, attributes)

@@ -241,12 +241,12 @@ def relu(x: Any) -> Any:
 
 def softmax(x: Any, axis: int = -1) -> Any:
     """`exp(x)` over its sum along `axis`, without overflow."""
-    return _apply("softmax", x, axis=axis)
+    return _apply("softmax", x, axis=operator.index(axis))
 
 
 def log_softmax(x: Any, axis: int = -1) -> Any:
     """`log(softmax(x))`, without overflow or underflow."""
-    return _apply("log_softmax", x, axis=axis)
+    return _apply("log_softmax", x, axis=operator.index(axis))
 
 
 # Comparisons and logic.
@@ -442,8 +442,10 @@ def take(a: Any, indices: Any, axis: int | None = None) -> Any:
     return _apply("take", a, indices, axis=axis)
 
 
-def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Any:
+def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     """Picks from each line along `axis` by that line of `indices`, which has the same rank."""
+    if axis is None:
+        return take(arr, indices)
     return _apply("take_along_axis", arr, indices, axis=axis)
 
 
@@ -479,4 +481,4 @@ def add_at(a: Any, indices: Any, values: Any, axis: int | None = None) -> Any:
 
 def add_along_axis(a: Any, indices: Any, values: Any, axis: int = -1) -> Any:
     """A copy of `a` with `values` added to what `take_along_axis` picks, each time that it does."""
-    return _apply("add_along_axis", a, indices, values, axis=axis)
+    return _apply("add_along_axis", a, indices, values, axis=operator.index(axis))

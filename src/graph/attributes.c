@@ -77,7 +77,8 @@ static ferry_status parse_entry(ferry_use *use, const ferry_value *key, const fe
                                          ferry_phrase_of(value).text)
                         : FERRY_OK;
     }
-    return ferry_use_fail(use, "no attribute is named by %s", ferry_phrase_of(key).text);
+    const char *name = ferry_string_get(key, NULL);
+    return ferry_use_fail(use, "there is no attribute \"%.64s\"", name ? name : "");
 }
 
 ferry_status ferry_attributes_parse(ferry_use *use, const ferry_value *attributes) {

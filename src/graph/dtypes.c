@@ -13,7 +13,7 @@ ferry_dtype ferry_dtype_of(const ferry_value *value) {
     case FERRY_KIND_FLOAT:
         return FERRY_DTYPE_FLOAT64;
     default:
-        return (ferry_dtype)value->dtype;
+        return ferry_tensor_dtype(value);
     }
 }
 

@@ -34,6 +34,7 @@ set(caller ${world} ferry_dialer_start ferry_dialer_cancel)
 
 ferry_add_fuzzer(codec 50000)
 ferry_add_fuzzer(file 10000)
+ferry_add_fuzzer(graph 30000)
 ferry_add_fuzzer(replay 5000)
 ferry_add_fuzzer(reader 20000)
 ferry_add_fuzzer(session 10000 ${world})

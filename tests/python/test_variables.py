@@ -1,6 +1,5 @@
 """Variables, optimizers and queues on an executor."""
 
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -164,7 +163,6 @@ def test_variable_and_queue_are_freed_once_no_computation_uses_them(session):
     count = make()
     assert [float(session.call(count)) for _ in range(2)] == [1, 2]
     del count
-    gc.collect()
     stats = session.stats()
     assert stats["values"] == stats["executor"]["values"] == stats["executor"]["bytes"] == 0
 

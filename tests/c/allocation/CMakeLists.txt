@@ -23,6 +23,7 @@ endfunction()
 
 ferry_add_sweep(allocation shm unix tcp4 tls)
 ferry_add_sweep(allocation_methods shm unix tcp4)
+ferry_add_sweep(allocation_graph shm)
 ferry_add_sweep(allocation_replay shm)
 ferry_add_sweep(allocation_executor shm)
 ferry_add_sweep(allocation_reports shm)
