@@ -7,6 +7,7 @@
 #   make lint      clang-format, clang-tidy, ruff and mypy
 #   make sanitize  the C tests under ASan with UBSan, and under TSan
 #   make fuzz      a short run of each fuzz target; FUZZ_SECONDS=600 is a long one, FUZZ=ring picks
+#   make check-ort our declarations of ONNX Runtime's API, against its header
 #   make format    rewrites the sources in the house format
 #   make clean     removes what these made
 
@@ -18,15 +19,15 @@ CLANG ?= clang
 BIN := $(CURDIR)/.venv/bin
 PIP := .venv/bin/python -m pip install --quiet --disable-pip-version-check
 CTEST := .venv/bin/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
-C_FILES := $(shell find include src python/ext tests examples bench -name '*.[ch]')
-PACKAGE_FILES := pyproject.toml CMakeLists.txt python/ext/CMakeLists.txt \
-                 $(filter include/% src/% python/%,$(C_FILES))
+C_FILES := $(shell find include src tools python/ext tests examples bench -name '*.[ch]')
+PACKAGE_FILES := pyproject.toml CMakeLists.txt python/ext/CMakeLists.txt tools/ferryd/CMakeLists.txt \
+                 $(filter include/% src/% tools/% python/%,$(C_FILES))
 
 CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-level=WARNING \
              -DCMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR) -S . -B
 TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
 
-.PHONY: demo setup test bench lint sanitize fuzz format clean test-packages
+.PHONY: demo setup test bench lint sanitize fuzz check-ort format clean test-packages
 .NOTPARALLEL:
 
 demo: .venv/has-extra-demo
@@ -70,6 +71,9 @@ fuzz: .venv/has-tools
 	    -DFERRY_SANITIZE=address,undefined
 	.venv/bin/cmake --build build/fuzz --target fuzzers
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(CTEST) build/fuzz/tests/fuzz --tests-regex "fuzz_$(FUZZ)"
+
+check-ort:
+	scripts/check-onnxruntime-api $(ORT_HEADER)
 
 # Once the tools are there, this works on code that does not compile.
 format:

@@ -111,8 +111,10 @@ ferry_status ferry_onnx_check(ferry_proto_span model, bool *out_has_external_dat
 ferry_status ferry_onnx_describe(ferry_proto_span model, ferry_value **out_inputs,
                                  ferry_value **out_outputs, ferry_error *error);
 
-// The node that fails in place of a division has this in its name.
-#define FERRY_ONNX_GUARD_NAME "ferry.division"
+// What fails in place of a division is the reshaping of a tensor of this shape, which ONNX Runtime
+// quotes. A node's name would not do, since its optimizers rename nodes.
+#define FERRY_ONNX_GUARD_RANK 11
+#define FERRY_ONNX_GUARD_SHAPE "{1,1,1,1,1,1,1,1,1,1,1}"
 
 // Writes a checked model again, so that an integer Div or Mod that would trap fails its run
 // instead. Leaves `*out_model` empty if no node needs that. The caller frees its data.

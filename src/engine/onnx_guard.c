@@ -70,14 +70,16 @@ static name emit_cast(rewriter *self, name input, ferry_dtype dtype) {
     return emit_with(self, "Cast", input, "to", ferry_onnx_element_of(dtype));
 }
 
-// A constant of shape [1].
-static name emit_constant(rewriter *self, ferry_dtype dtype, const void *element) {
+// A constant of one element.
+static name emit_constant(rewriter *self, ferry_dtype dtype, size_t rank, const void *element) {
     size_t node = begin_node(self, "Constant", absent, absent);
     size_t attribute = ferry_proto_begin(self->out, ONNX_NODE_ATTRIBUTE);
     ferry_proto_put_string(self->out, ONNX_ATTRIBUTE_NAME, "value");
     ferry_proto_put_varint(self->out, ONNX_ATTRIBUTE_TYPE, ONNX_HOLDS_TENSOR);
     size_t tensor = ferry_proto_begin(self->out, ONNX_ATTRIBUTE_TENSOR);
-    ferry_proto_put_varint(self->out, ONNX_TENSOR_DIMS, 1);
+    for (size_t axis = 0; axis < rank; axis++) {
+        ferry_proto_put_varint(self->out, ONNX_TENSOR_DIMS, 1);
+    }
     ferry_proto_put_varint(self->out, ONNX_TENSOR_ELEMENT, (uint64_t)ferry_onnx_element_of(dtype));
     ferry_proto_put_bytes(self->out, ONNX_TENSOR_RAW_DATA, element, ferry_dtype_size(dtype));
     ferry_proto_end(self->out, tensor);
@@ -86,7 +88,7 @@ static name emit_constant(rewriter *self, ferry_dtype dtype, const void *element
 }
 
 static name emit_integer(rewriter *self, int64_t integer) {
-    return emit_constant(self, FERRY_DTYPE_INT64, &integer);
+    return emit_constant(self, FERRY_DTYPE_INT64, 1, &integer);
 }
 
 static name emit_is_zero(rewriter *self, name input) {
@@ -113,18 +115,15 @@ static name emit_guard(rewriter *self, name dividend, name divisor, ferry_dtype 
         is_bad = emit(self, "Or", is_bad, emit_overflows(self, dividend, divisor, dtype));
     }
     if (dtype == FERRY_DTYPE_COUNT && self->opset >= FIRST_OPSET_WITH_CAST_LIKE) {
-        name half = emit_constant(self, FERRY_DTYPE_FLOAT32, &(float){0.5F});
+        name half = emit_constant(self, FERRY_DTYPE_FLOAT32, 1, &(float){0.5F});
         is_bad =
             emit(self, "And", is_bad, emit_is_zero(self, emit(self, "CastLike", half, divisor)));
     }
     name count = emit_cast(self, is_bad, FERRY_DTYPE_INT64);
     count = emit_with(self, "ReduceSum", count, "keepdims", 0);
     name length = emit(self, "Add", count, emit_integer(self, 1));
-    size_t check = begin_node(self, "Reshape", emit_integer(self, 0), length);
-    char text[48];
-    snprintf(text, sizeof text, FERRY_ONNX_GUARD_NAME ".%zu", self->names_made);
-    ferry_proto_put_string(self->out, ONNX_NODE_NAME, text);
-    name zero = end_node(self, check);
+    name zero = emit_constant(self, FERRY_DTYPE_INT64, FERRY_ONNX_GUARD_RANK, &(int64_t){0});
+    zero = emit(self, "Reshape", zero, length);
     name shape = emit(self, "Add", emit(self, "Shape", divisor, absent), zero);
     return emit(self, "Reshape", divisor, shape);
 }

@@ -65,7 +65,7 @@ static ferry_status check(const settings *engine, OrtStatus *failure, ferry_erro
     ferry_status status = FERRY_INVALID_ARGUMENT;
     char text[2 * sizeof error->message];
     drop_source_places(message, text, sizeof text);
-    if (strstr(message, FERRY_ONNX_GUARD_NAME)) {
+    if (strstr(message, FERRY_ONNX_GUARD_SHAPE)) {
         ferry_fail(error, status, "integer division by zero, or of the lowest integer by -1");
     } else if (strstr(message, "BFCArena") || strstr(message, "bad_alloc")) {
         const char *detail = strstr(text, "Available memory");

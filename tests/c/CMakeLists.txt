@@ -53,6 +53,7 @@ ferry_add_test(replay LINKS shm tcp4)
 ferry_add_test(executor LINKS shm tcp4)
 ferry_add_test(variables LINKS shm tcp4)
 ferry_add_test(computations LINKS shm tcp4)
+ferry_add_test(engine INTERNAL)
 ferry_add_test(containers INTERNAL)
 ferry_add_test(codec INTERNAL)
 ferry_add_test(address INTERNAL)
@@ -61,6 +62,16 @@ ferry_add_test(region INTERNAL)
 ferry_add_test(tls_link INTERNAL)
 ferry_add_test(replay_parts INTERNAL)
 ferry_add_test(bad_peers INTERNAL LINKS unix tcp4)
+
+# The tests of ONNX Runtime are skipped without it.
+file(GLOB wheel_library CONFIGURE_DEPENDS
+     ${PROJECT_SOURCE_DIR}/.venv/lib/*/site-packages/onnxruntime/capi/libonnxruntime.so*)
+set_source_files_properties(test_engine.c PROPERTIES
+  COMPILE_DEFINITIONS WHEEL_LIBRARY="${wheel_library}")
+# ASan looks for C++'s `throw` as the program starts, long before ONNX Runtime is opened.
+if(FERRY_SANITIZE AND TARGET test_engine)
+  target_link_libraries(test_engine PRIVATE -Wl,--no-as-needed -l:libstdc++.so.6)
+endif()
 
 get_property(tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${tests} PROPERTIES

@@ -25,7 +25,8 @@ ADD = binary("Add", "float")
 ENDLESS = build("""
     g (float[1] x) => (float[1] y) {
         on = Constant <value = bool {1}> ()
-        y = Loop("", on, x) <body = b (int64 i, bool go, float[1] a) => (bool more, float[1] c) {
+        most = Constant <value = int64 {9223372036854775807}> ()
+        y = Loop(most, on, x) <body = b (int64 i, bool go, float[1] a) => (bool more, float[1] c) {
             more = Identity(go)
             c = Neg(a)
         }>

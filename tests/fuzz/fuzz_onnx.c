@@ -1,0 +1,116 @@
+// The input is an ONNX model. Its fields must survive being written again, and once it is guarded
+// it must be as sound as before and look the same from outside.
+#include "fuzz.h"
+#include "models.h"
+
+static void write_again(ferry_proto_writer *out, const ferry_proto_field *field) {
+    if (field->type == FERRY_PROTO_VARINT) {
+        ferry_proto_put_varint(out, field->number, field->integer);
+    } else if (field->type == FERRY_PROTO_FIXED32) {
+        ferry_proto_put_fixed32(out, field->number, (uint32_t)field->integer);
+    } else if (field->type == FERRY_PROTO_FIXED64) {
+        ferry_proto_put_fixed64(out, field->number, field->integer);
+    } else {
+        size_t mark = ferry_proto_begin(out, field->number);
+        ferry_proto_append(out, field->bytes.data, field->bytes.size_bytes);
+        ferry_proto_end(out, mark);
+    }
+}
+
+static void check_fields(ferry_proto_span message) {
+    ferry_proto_reader reader = {.rest = message};
+    ferry_proto_writer out = {0};
+    ferry_proto_field field;
+    size_t size_bytes = 0;
+    while (ferry_proto_next(&reader, &field)) {
+        require(field.whole.data == message.data + size_bytes);
+        size_bytes += field.whole.size_bytes;
+        out.size_bytes = 0;
+        write_again(&out, &field);
+        ferry_proto_reader again = {.rest = {out.data, out.size_bytes}};
+        ferry_proto_field copy;
+        require(ferry_proto_next(&again, &copy) && again.rest.size_bytes == 0);
+        require(copy.number == field.number && copy.type == field.type);
+        require(copy.integer == field.integer && ferry_proto_span_equal(copy.bytes, field.bytes));
+    }
+    require((size_bytes == message.size_bytes) == !reader.damage);
+    free(out.data);
+}
+
+// NULL if it is refused.
+static ferry_value *describe(const uint8_t *bytes, size_t size_bytes, ferry_error *error) {
+    ferry_value *inputs = NULL;
+    ferry_value *outputs = NULL;
+    bool is_external = false;
+    if (ferry_model_describe(NULL, bytes, size_bytes, &inputs, &outputs, &is_external, error) !=
+        FERRY_OK) {
+        require(error->code == FERRY_INVALID_ARGUMENT && !inputs && !outputs);
+        require_plain_text(error->message);
+        return NULL;
+    }
+    return FERRY_TUPLE(inputs, outputs, ferry_bool_create(is_external));
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
+    ferry_proto_span model = {bytes, size_bytes};
+    check_fields(model);
+    ferry_error error;
+    ferry_value *before = describe(bytes, size_bytes, &error);
+    ferry_proto_writer guarded = {0};
+    if (before) {
+        require_ok(ferry_onnx_guard(model, &guarded, NULL));
+    }
+    if (guarded.size_bytes > 0) {
+        // A guard's constants lie two messages below its node.
+        ferry_value *after = describe(guarded.data, guarded.size_bytes, &error);
+        require(after ? ferry_value_equal(before, after) : strstr(error.message, "deeply") != NULL);
+        ferry_value_release(after);
+    }
+    free(guarded.data);
+    ferry_value_release(before);
+    return 0;
+}
+
+static void put_tensor(ferry_proto_writer *out, uint32_t number, uint32_t data_number) {
+    size_t tensor = ferry_proto_begin(out, number);
+    ferry_proto_put_string(out, ONNX_TENSOR_NAME, "y");
+    ferry_proto_put_varint(out, ONNX_TENSOR_ELEMENT,
+                           (uint64_t)ferry_onnx_element_of(FERRY_DTYPE_INT32));
+    ferry_proto_put_string(out, data_number, "abcdefgh");
+    ferry_proto_end(out, tensor);
+}
+
+static void put_node_with(ferry_proto_writer *out, const char *op, uint32_t data_number) {
+    size_t node = ferry_proto_begin(out, ONNX_GRAPH_NODE);
+    put_binary(out, op);
+    size_t attribute = ferry_proto_begin(out, ONNX_NODE_ATTRIBUTE);
+    ferry_proto_put_string(out, ONNX_ATTRIBUTE_NAME, "to");
+    ferry_proto_put_varint(out, ONNX_ATTRIBUTE_TYPE, ONNX_HOLDS_TENSOR);
+    put_tensor(out, ONNX_ATTRIBUTE_TENSOR, data_number);
+    ferry_proto_end(out, attribute);
+    ferry_proto_end(out, node);
+}
+
+void fuzz_make_seeds(void) {
+    static const char *const ops[] = {"Cast", "Constant", "Where", "Split", "Sqrt", "Mod"};
+    static const uint32_t data_numbers[] = {ONNX_TENSOR_RAW_DATA, ONNX_TENSOR_INT32_DATA,
+                                            ONNX_TENSOR_EXTERNAL_DATA};
+    for (size_t index = 0; index < 12; index++) {
+        ferry_proto_writer out = {0};
+        size_t graph = begin_binary_model(&out, "Div", (ferry_dtype)index);
+        put_node_with(&out, ops[index % LENGTH(ops)], data_numbers[index % 3]);
+        put_vector(&out, ONNX_GRAPH_VALUE_INFO, "z", FERRY_DTYPE_INT32);
+        put_nested_graphs(&out, ONNX_GRAPH_NODE, (int)index % 3);
+        if (index % 2 == 1) {
+            put_tensor(&out, ONNX_GRAPH_INITIALIZER, data_numbers[index % 3]);
+        }
+        ferry_proto_end(&out, graph);
+        size_t function = ferry_proto_begin(&out, ONNX_MODEL_FUNCTION);
+        ferry_proto_put_string(&out, ONNX_FUNCTION_DOMAIN, "local");
+        ferry_proto_put_string(&out, ONNX_FUNCTION_INPUT, "y");
+        put_nested_graphs(&out, ONNX_FUNCTION_NODE, 1);
+        ferry_proto_end(&out, function);
+        stream seed = {out.data, out.size_bytes};
+        seed_save(&seed);
+    }
+}
