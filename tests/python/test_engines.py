@@ -18,7 +18,7 @@ class Delegating(engines.OnnxRuntime):
     """A subclass is called through Python, as any engine that is written in it."""
 
 
-ENGINES = {"onnxruntime": engines.OnnxRuntime, "python": Delegating}
+ENGINES = {"onnxruntime": engines.OnnxRuntime, "python": Delegating, "iree": engines.Iree}
 
 
 @pytest.fixture(scope="module", params=ENGINES)
@@ -80,7 +80,7 @@ def test_threads_run_one_program_at_once(add):
         ((np.ones(2, "f4"), np.ones(2)), r'"y" must be float32\[\?\], not float64\[2\]'),
         ((np.ones((1, 2), "f4"), np.ones(2, "f4")), r'"x" must be float32\[\?\]'),
         ((np.ones(2, "f4"), "text"), '"y" must be float32'),
-        ((np.ones(2, "f4"), np.ones(3, "f4")), "2.*3"),
+        ((np.ones(2, "f4"), np.ones(3, "f4")), "broadcast|Incompatible dimensions"),
     ],
 )
 def test_wrong_inputs_are_refused(add, inputs, message):

@@ -6,10 +6,11 @@
 """
 
 from tensorferry.engines._engine import CancelToken, Engine, Graph
+from tensorferry.engines._iree import Iree
 from tensorferry.engines._onnxruntime import OnnxRuntime
 from tensorferry.engines._onnxruntime import native_engine as _native_engine  # noqa: F401
 
-__all__ = ["CancelToken", "Engine", "Graph", "OnnxRuntime"]
+__all__ = ["CancelToken", "Engine", "Graph", "Iree", "OnnxRuntime"]
 
 for _name in __all__:
     globals()[_name].__module__ = __name__
