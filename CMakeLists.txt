@@ -48,6 +48,7 @@ add_library(ferry::ferry ALIAS ferry)
 target_include_directories(ferry PUBLIC include PRIVATE src)
 target_link_libraries(ferry PUBLIC Threads::Threads PRIVATE OpenSSL::SSL OpenSSL::Crypto m)
 
+add_subdirectory(tools/ferryd)
 if(FERRY_PYTHON)
   add_subdirectory(python/ext)
 endif()

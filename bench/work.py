@@ -98,12 +98,15 @@ class Mlp(Vector):
     def reply_length(self) -> int:
         return 8
 
-    def handler(self) -> Call:
+    def weights(self) -> list[Floats]:
         random = np.random.default_rng(0)
-        first, second, last = (
+        return [
             random.standard_normal((rows, columns), dtype=np.float32) / rows**0.5
             for rows, columns in ((self.length, 256), (256, 256), (256, self.reply_length))
-        )
+        ]
+
+    def handler(self) -> Call:
+        first, second, last = self.weights()
 
         def forward(inputs: Floats) -> Any:
             return np.maximum(np.maximum(inputs @ first, 0) @ second, 0) @ last

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from bench.results import Figure, Run
-from bench.rows import calls, executor, replay, resources
+from bench.rows import calls, executor, models, replay, resources
 
 ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "small": calls.small,
@@ -18,6 +18,8 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "mlp64": calls.mlp64,
     "busy": calls.busy,
     "aio": calls.aio,
+    "ferryd-model": models.real_model,
+    "ferryd-mlp": models.mlp,
     "replay-sample": replay.sample,
     "replay-add": replay.add,
     "replay-remote": replay.remote_add,

@@ -15,7 +15,7 @@ from tensorferry._cli.signatures import parse_signature
 from tensorferry._cli.text import Failure, UsageError, one_line
 from tensorferry._tensors import LIBRARIES
 
-SUMMARY = "serve Python functions and torch Modules"
+SUMMARY = "serve Python functions, torch Modules and ONNX models"
 USAGE = "TARGET [TARGET ...]"
 HELP = """\
 It prints its address on standard output once it listens. On SIGTERM or Ctrl-C
@@ -29,6 +29,7 @@ examples:
   ferry serve model:predict
   ferry serve act=agent.py:policy --batch-size 64 --signature 'float32[128]'
   ferry serve 'net=model:Net()' --batch-size 32 --device cuda
+  ferry serve classify=resnet.onnx --batch-size 32 --provider cuda
   ferry serve ops:add ops:norm --signature 'norm=float32[?]'
   ferry serve model:predict --address 0.0.0.0:7000 --token-file secret
 """
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="TARGET",
         help="[NAME=]module:callable or [NAME=]path/to/file.py:callable. With () at its end, "
-        "it is called once and its result is served",
+        "it is called once and its result is served. Or [NAME=]path/to/model.onnx",
     )
     parser.add_argument(
         "-a",
@@ -114,6 +115,7 @@ def _add_method_flags(group: argparse._ArgumentGroup) -> None:
         help="what handlers get (default: torch for a Module, else numpy)",
     )
     group.add_argument("--device", help="where arguments and Modules go, such as cuda")
+    group.add_argument("--provider", help="where ONNX models run: cpu (default), cuda or cuda:N")
     for flag, text in (("--signature", "the arguments to accept"), ("--returns", "the result")):
         group.add_argument(
             flag,
@@ -140,11 +142,17 @@ def run(options: argparse.Namespace) -> None:
         name: nests[0] if len(nests) == 1 else nests
         for name, nests in _specs_by_name(options.returns, names).items()
     }
-    with _make_server(options) as server, _serving_metrics(server, options):
+    with (
+        _session_for_models(chosen, options) as session,
+        _make_server(options) as server,
+        _serving_metrics(server, options),
+    ):
         for target in chosen:
             function = targets.load(target)
             name = target.name
-            _bind(server, name, function, options, signatures.get(name), returns.get(name))
+            extras: dict[str, Any] = {"session": session} if target.is_model else {}
+            extras |= {"signature": signatures.get(name), "returns": returns.get(name)}
+            _bind(server, name, function, options, extras)
         _serve(server, names, options.grace)
 
 
@@ -162,6 +170,25 @@ def _specs_by_name(texts: list[str], names: list[str]) -> dict[str, tuple[Any, .
         else:
             raise UsageError(f"{text!r} names no target; they are {', '.join(names)}")
     return common | named
+
+
+@contextlib.contextmanager
+def _session_for_models(
+    chosen: list[targets.Target], options: argparse.Namespace
+) -> Iterator[ferry.Session | None]:
+    if options.device is not None and all(target.is_model for target in chosen):
+        raise UsageError("--device is for Python targets; ONNX models take --provider")
+    if not any(target.is_model for target in chosen):
+        if options.provider is not None:
+            raise UsageError("--provider is for ONNX models; Python targets take --device")
+        yield None
+        return
+    try:
+        engine = ferry.engines.OnnxRuntime("cpu" if options.provider is None else options.provider)
+    except ValueError as error:
+        raise UsageError(error) from None
+    with contextlib.closing(ferry.Session(ferry.Executor(engine))) as session:
+        yield session
 
 
 def _make_server(options: argparse.Namespace) -> ferry.Server:
@@ -182,8 +209,7 @@ def _bind(
     name: str,
     function: Callable[..., object],
     options: argparse.Namespace,
-    signature: tuple[Any, ...] | None,
-    returns: Any,
+    extras: dict[str, Any],
 ) -> None:
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -198,8 +224,7 @@ def _bind(
                 max_pending=options.max_pending,
                 tensors=options.tensors,
                 device=options.device,
-                signature=signature,
-                returns=returns,
+                **extras,
             )
         _prepare_module(function, options.device)
     # A build of torch without CUDA says so with an AssertionError.

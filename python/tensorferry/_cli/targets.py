@@ -14,30 +14,44 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from tensorferry._cli.text import Failure, UsageError
+from tensorferry._computation import Computation
 
 _TARGET = re.compile(
     r"\s*(?:(?P<name>[^=]+?)\s*=\s*)??(?P<source>/.+\.py|[^=]+\.py|\w+(?:\.\w+)*)"
     r"\s*:\s*(?P<attribute>\w+(?:\.\w+)*)(?P<call>\(\))?\s*"
 )
+_MODEL = re.compile(r"\s*(?:(?P<name>[^=/]+?)\s*=\s*)?(?P<source>.+\.onnx)\s*", re.IGNORECASE)
 
 
 class Target(NamedTuple):
     name: str
-    source: str  # A module's name, or a path that ends in ".py".
-    attribute: str
+    source: str  # A module's name, or a path that ends in ".py" or ".onnx".
+    attribute: str  # Empty for an ONNX model.
     is_factory: bool
+
+    @property
+    def is_model(self) -> bool:
+        return not self.attribute
 
 
 def parse(text: str) -> Target:
     match = _TARGET.fullmatch(text)
+    if model := _MODEL.fullmatch(text):
+        # An equals sign may be part of a path, as in lr=0.1/model.onnx.
+        name, source = (None, text) if os.path.exists(text) else model.groups()
+        return Target(name or Path(source).stem, source, "", False)
     if not match:
-        raise UsageError(f"write {text!r} as module:callable or path/to/file.py:callable")
+        raise UsageError(
+            f"write {text!r} as module:callable or path/to/file.py:callable, or name a .onnx file"
+        )
     name = match["name"] or match["attribute"].rpartition(".")[2]
     return Target(name, match["source"], match["attribute"], bool(match["call"]))
 
 
 def load(target: Target) -> Callable[..., object]:
     source, attribute = target.source, target.attribute
+    if target.is_model:
+        return Computation.load(source)
     module = _import_file(source) if source.endswith(".py") else _import_module(source)
     try:
         found: Any = functools.reduce(getattr, attribute.split("."), module)

@@ -1,0 +1,8 @@
+add_executable(ferryd main.c options.c library.c)
+target_link_libraries(ferryd PRIVATE ferry::ferry)
+
+if(SKBUILD)
+  install(TARGETS ferryd RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+else()
+  install(TARGETS ferryd RUNTIME)
+endif()

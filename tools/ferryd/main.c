@@ -1,0 +1,160 @@
+// Serves ONNX models and hosts an executor, over the public headers alone.
+#include "options.h"
+
+#include <semaphore.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+// How long the exit waits for the executor's graphs to reach their next op.
+#define CLOSE_WAIT_NS FERRY_SECOND
+
+typedef struct daemon_state {
+    ferry_server *server;
+    ferry_executor *executor;
+    ferry_session *session;
+} daemon_state;
+
+static sem_t signalled;
+static atomic_int signal_count;
+static atomic_int first_signal;
+
+static void on_signal(int number) {
+    if (atomic_fetch_add(&signal_count, 1) == 0) {
+        atomic_store(&first_signal, number);
+    }
+    sem_post(&signalled);
+}
+
+static bool has_second_signal(void) {
+    return atomic_load(&signal_count) > 1;
+}
+
+static void handle_signals(void (*handler)(int)) {
+    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+}
+
+static ferry_status create_engine(const options *given, ferry_engine **out_engine,
+                                  ferry_error *error) {
+    ferry_onnxruntime_options settings = given->engine;
+    const char *chosen = getenv("FERRY_ONNXRUNTIME");
+    char *found = settings.library_path || (chosen && *chosen) ? NULL : find_wheel_library();
+    settings.library_path = found ? found : settings.library_path;
+    ferry_status status = ferry_onnxruntime_create(&settings, out_engine, error);
+    free(found);
+    return status;
+}
+
+// What fails here with FERRY_INVALID_ARGUMENT is a wrong command line.
+static ferry_status create(daemon_state *self, const options *given, ferry_error *error) {
+    ferry_engine *engine = NULL;
+    ferry_status status = create_engine(given, &engine, error);
+    if (status == FERRY_OK) {
+        // The token of a flag reaches "call" steps, as that of $FERRY_TOKEN does.
+        ferry_client_options dialling = {.token = given->server.token};
+        ferry_executor_options settings = {.engine = engine,
+                                           .max_bytes = given->engine.max_bytes,
+                                           .cache_bytes = given->cache_bytes,
+                                           .client_options = &dialling};
+        status = ferry_executor_create(&settings, &self->executor, error);
+    }
+    ferry_engine_release(engine);
+    if (status == FERRY_OK) {
+        status = ferry_server_create(given->address, &given->server, &self->server, error);
+    }
+    return status;
+}
+
+static ferry_status bind_model(daemon_state *self, const options *given, const model_target *model,
+                               ferry_error *error) {
+    ferry_value *computation = NULL;
+    ferry_status status = ferry_computation_load(model->path, &computation, error);
+    if (status == FERRY_OK) {
+        status = ferry_server_bind_computation(self->server, model->name, self->session,
+                                               computation, &given->method, error);
+    }
+    ferry_value_release(computation);
+    return status;
+}
+
+static bool bind_all(daemon_state *self, const options *given) {
+    ferry_error error;
+    ferry_status status = ferry_session_open(self->executor, &self->session, &error);
+    if (status == FERRY_OK && given->hosts_executor) {
+        status = ferry_executor_mount(self->executor, self->server, "executor", &error);
+    }
+    if (status != FERRY_OK) {
+        say("%s", error.message);
+        return false;
+    }
+    for (size_t index = 0; index < given->model_count; index++) {
+        if (bind_model(self, given, &given->models[index], &error) != FERRY_OK) {
+            say("cannot serve %s: %s", given->models[index].name, error.message);
+            return false;
+        }
+    }
+    return true;
+}
+
+static void announce(const options *given, const char *address) {
+    char names[256] = "";
+    size_t count = given->model_count + given->hosts_executor;
+    for (size_t index = 0, size = 0; index < count && size < sizeof names; index++) {
+        const char *name = index < given->model_count ? given->models[index].name : "an executor";
+        size += (size_t)snprintf(names + size, sizeof names - size, "%s%s", index > 0 ? ", " : "",
+                                 name);
+    }
+    say("serving %s on %s", names, address);
+    puts(address);
+    fflush(stdout);
+}
+
+// Until here a signal ends the process at once, which is right while models load.
+static int serve(ferry_server *server, const options *given) {
+    sem_init(&signalled, 0, 0);
+    handle_signals(on_signal);
+    ferry_interrupt_set_check(has_second_signal);
+    ferry_error error;
+    if (ferry_server_start(server, &error) != FERRY_OK) {
+        say("%s", error.message);
+        return EXIT_FAILURE;
+    }
+    announce(given, ferry_server_address(server));
+    while (sem_wait(&signalled) != 0) {
+    }
+    say("stopping; accepted calls get %g s", (double)given->grace_ns / (double)FERRY_SECOND);
+    ferry_server_stop(server, given->grace_ns);
+    // What is left waits for ops that cannot be stopped.
+    handle_signals(SIG_DFL);
+    return atomic_load(&first_signal) == SIGINT ? 128 + SIGINT : EXIT_SUCCESS;
+}
+
+static int run(daemon_state *self, const options *given) {
+    ferry_error error;
+    ferry_status status = create(self, given, &error);
+    if (status != FERRY_OK) {
+        say("%s", error.message);
+        return status == FERRY_INVALID_ARGUMENT ? EXIT_USAGE : EXIT_FAILURE;
+    }
+    return bind_all(self, given) ? serve(self->server, given) : EXIT_FAILURE;
+}
+
+int main(int argc, char **argv) {
+    static options given;
+    options_parse(&given, argc, argv);
+    // A reader of the address or the log may leave before we do.
+    signal(SIGPIPE, SIG_IGN);
+    daemon_state self = {0};
+    int status = run(&self, &given);
+    ferry_server_destroy(self.server);
+    ferry_session_release(self.session);
+    if (self.executor) {
+        ferry_executor_close(self.executor, ferry_deadline_after(CLOSE_WAIT_NS), NULL);
+    }
+    ferry_executor_release(self.executor);
+    options_clear(&given);
+    return status;
+}

@@ -1,0 +1,44 @@
+// ferryd's command line.
+#ifndef FERRYD_OPTIONS_H
+#define FERRYD_OPTIONS_H
+
+#include <ferry/ferry.h>
+
+#include <limits.h>
+
+#define EXIT_USAGE 2
+#define MAX_TOKEN_BYTES 4096
+
+typedef struct model_target {
+    char *name;
+    const char *path;
+} model_target;
+
+// Its strings point into the arguments or into itself.
+typedef struct options {
+    const char *address;
+    int64_t grace_ns;
+    bool hosts_executor;
+    uint64_t cache_bytes;
+    ferry_server_options server;
+    ferry_tls_options tls;
+    ferry_method_options method;
+    ferry_onnxruntime_options engine;
+    model_target *models;
+    size_t model_count;
+    char token[MAX_TOKEN_BYTES + 1];
+    char advertise[2 * PATH_MAX];
+} options;
+
+// Exits after --help, --version or a mistake.
+void options_parse(options *self, int argc, char **argv);
+void options_clear(options *self);
+
+// Prints "ferryd: " and one line to standard error, with control characters escaped.
+void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+// The ONNX Runtime of the Python environment that this program is installed in, which the caller
+// frees. NULL if there is none.
+char *find_wheel_library(void);
+
+#endif
