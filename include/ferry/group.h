@@ -78,7 +78,7 @@ typedef struct ferry_group_engine {
 
 // Each collective begins with one `all_gather` of this many bytes a rank, which shows whether the
 // ranks agree. A value that fits travels in it, and needs no second one.
-#define FERRY_GROUP_ENVELOPE_BYTES 1024
+#define FERRY_GROUP_ENVELOPE_BYTES 2048
 
 // A group on a copy of `engine`. On FERRY_OK it owns `context`.
 FERRY_API ferry_status ferry_group_create_on(const ferry_group_engine *engine, void *context,

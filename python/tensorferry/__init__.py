@@ -36,6 +36,7 @@ from tensorferry._executor import Executor
 from tensorferry._fifo import FifoQueue
 from tensorferry._files import load, save
 from tensorferry._future import Future
+from tensorferry._group import Group
 from tensorferry._model_store import ModelStore
 from tensorferry._native import Batch, features
 from tensorferry._optimizers import Adam, Sgd
@@ -66,6 +67,7 @@ __all__ = [
     "FailedPrecondition",
     "FifoQueue",
     "Future",
+    "Group",
     "InvalidArgument",
     "ModelStore",
     "NotFound",
