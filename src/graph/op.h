@@ -59,7 +59,7 @@ typedef struct ferry_op {
     // attributes into what `lower` needs.
     ferry_status (*check)(ferry_use *use);
     // Gets the operands in the dtypes of their roles, and may return a wider dtype than the
-    // result's. One model serves all lengths, so it looks only at ranks, dtypes and attributes.
+    // result's. One model serves all lengths, so it looks at no operand's shape, only its rank.
     ferry_wire (*lower)(ferry_onnx *onnx, const ferry_use *use, const ferry_wire *in);
     const char *type; // ONNX's op, where several ops share `lower`.
     unsigned keywords;
@@ -76,6 +76,7 @@ struct ferry_use {
     ferry_dtype dtype;    // Of the values.
     bool has_mixed_signs; // It compares a uint64 with a signed int, which no dtype holds both of.
     bool may_reduce_nothing; // It needs an element, and only the run can tell whether there is one.
+    bool is_long_sum;        // It may add too many floats in a row for float32.
     ferry_dtype result_dtype;
     ferry_ints result_shape;
 };

@@ -3,6 +3,10 @@
 
 #include <math.h>
 
+enum {
+    MAX_SHORT_SUM = 256
+};
+
 // Leaves the reduced axes in the attributes, in order, and their lengths in `*out_reduced`.
 static ferry_status reduce_shape(ferry_use *use, ferry_ints *out_reduced) {
     ferry_ints shape = ferry_shape_of(use->operands[0]);
@@ -33,6 +37,19 @@ static ferry_status reduce_shape(ferry_use *use, ferry_ints *out_reduced) {
 static ferry_status check_reduce(ferry_use *use) {
     ferry_ints reduced;
     return reduce_shape(use, &reduced);
+}
+
+// Along the last axis NumPy adds pairwise, which keeps a long sum accurate. An engine may not.
+static ferry_status check_sum(ferry_use *use) {
+    ferry_ints reduced;
+    ferry_status status = reduce_shape(use, &reduced);
+    const ferry_ints *axes = &use->attributes.ints;
+    if (status == FERRY_OK && axes->count > 0 &&
+        axes->items[axes->count - 1] + 1 == (int64_t)ferry_use_rank(use, 0)) {
+        int64_t count = ferry_shape_size(&reduced);
+        use->is_long_sum = count == FERRY_ANY_LENGTH || count > MAX_SHORT_SUM;
+    }
+    return status;
 }
 
 static ferry_status check_extreme(ferry_use *use) {
@@ -104,9 +121,12 @@ static ferry_wire sum_ints(ferry_onnx *onnx, const ferry_use *use, ferry_wire x)
 }
 
 static ferry_wire lower_sum(ferry_onnx *onnx, const ferry_use *use, const ferry_wire *in) {
-    ferry_wire x = emit_widen(onnx, in[0]);
-    return ferry_dtype_is_float(x.dtype) ? reduce(onnx, use, "ReduceSum", x)
-                                         : sum_ints(onnx, use, x);
+    if (!ferry_dtype_is_float(use->dtype)) {
+        return sum_ints(onnx, use, emit_widen(onnx, in[0]));
+    }
+    ferry_wire x =
+        use->is_long_sum ? emit_cast(onnx, in[0], FERRY_DTYPE_FLOAT64) : emit_widen(onnx, in[0]);
+    return reduce(onnx, use, "ReduceSum", x);
 }
 
 // ReduceMean leaves the mean of nothing undefined, where this gives NaN.
@@ -266,8 +286,8 @@ static ferry_wire lower_matmul(ferry_onnx *onnx, const ferry_use *use, const fer
 
 const ferry_op ferry_reduction_ops[] = {
     {"matmul", "VV", FERRY_TYPING_SAME, check_matmul, lower_matmul, NULL, 0, 0},
-    REDUCTION("sum", SUM, check_reduce, lower_sum, NULL),
-    REDUCTION("mean", QUOTIENT, check_reduce, lower_mean, NULL),
+    REDUCTION("sum", SUM, check_sum, lower_sum, NULL),
+    REDUCTION("mean", QUOTIENT, check_sum, lower_mean, NULL),
     REDUCTION("max", SAME, check_extreme, lower_extreme, "ReduceMax"),
     REDUCTION("min", SAME, check_extreme, lower_extreme, "ReduceMin"),
     REDUCTION("argmax", SAME, check_position, lower_position, "ArgMax"),

@@ -38,13 +38,10 @@ static ferry_value *inputs_create(const ferry_use *use) {
 // All that `lower` may look at.
 static ferry_value *key_create(const ferry_use *use, const ferry_value *inputs) {
     const ferry_attributes *attributes = &use->attributes;
-    const int64_t numbers[] = {attributes->given,
-                               attributes->keepdims,
-                               attributes->dtype,
-                               attributes->start,
-                               attributes->stop,
-                               attributes->step,
-                               (int64_t)attributes->ints.count};
+    const int64_t numbers[] = {use->is_long_sum,     attributes->given,
+                               attributes->keepdims, attributes->dtype,
+                               attributes->start,    attributes->stop,
+                               attributes->step,     (int64_t)attributes->ints.count};
     ferry_proto_writer writer = {0};
     ferry_proto_append(&writer, use->op->name, strlen(use->op->name) + 1);
     for (size_t index = 0; index < FERRY_LENGTH(numbers); index++) {

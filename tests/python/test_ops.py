@@ -375,6 +375,12 @@ def test_reduction_agrees_at_the_edges_of_each_dtype(name):
     check(name, np.array([[1, np.nan, 5, np.nan] * 9, [1, 7, 7, 1] * 9]), axis=-1)
 
 
+@pytest.mark.parametrize("name", ["sum", "mean"])
+def test_long_sum_of_floats_is_as_accurate_as_numpys(name):
+    for length in (3, 1_000_000):
+        check(name, np.full(length, 0.1, np.float32))
+
+
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 @EXAMPLES
 @given(data=st.data())
