@@ -66,7 +66,7 @@ ferry_add_test(bad_peers INTERNAL LINKS unix tcp4)
 # The tests of ONNX Runtime are skipped without it.
 file(GLOB wheel_library CONFIGURE_DEPENDS
      ${PROJECT_SOURCE_DIR}/.venv/lib/*/site-packages/onnxruntime/capi/libonnxruntime.so*)
-set_source_files_properties(test_engine.c PROPERTIES
+set_source_files_properties(test_engine.c test_graph.c PROPERTIES
   COMPILE_DEFINITIONS WHEEL_LIBRARY="${wheel_library}")
 # ASan looks for C++'s `throw` as the program starts, long before ONNX Runtime is opened.
 if(FERRY_SANITIZE AND TARGET test_engine)

@@ -10,7 +10,8 @@ static ferry_engine *engine;
 static ferry_graph *graph;
 
 static int set_up(void **state) {
-    assert_ok(ferry_onnxruntime_create(NULL, &engine, &last_error));
+    ferry_onnxruntime_options options = {.library_path = WHEEL_LIBRARY, .num_threads = 1};
+    assert_ok(ferry_onnxruntime_create(&options, &engine, &last_error));
     assert_ok(ferry_graph_create(&graph, &last_error));
     return 0;
 }
@@ -21,9 +22,9 @@ static int tear_down(void **state) {
     return 0;
 }
 
-// Skips a test that runs a model, unless the build was told where ONNX Runtime is.
+// Skips a test that runs a model, unless the build found ONNX Runtime.
 static void need_engine(void) {
-    if (!getenv("FERRY_ONNXRUNTIME")) {
+    if (strlen(WHEEL_LIBRARY) == 0) {
         skip();
     }
 }
