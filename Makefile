@@ -34,14 +34,14 @@ demo: .venv/has-extra-demo
 	.venv/bin/python examples/cartpole.py
 
 setup: test-packages .venv/has-extra-test
-	$(CONFIGURE) build/c $(TESTED)
+	$(CONFIGURE) build/c $(TESTED) -DFERRY_MPI=ON
 	.venv/bin/cmake --build build/c
 
 test: setup
 	$(CTEST) build/c
 	.venv/bin/python -m pytest tests/python
 
-bench: .venv/has-extra-bench
+bench: test-packages .venv/has-extra-bench
 	$(CONFIGURE) build/bench -DCMAKE_BUILD_TYPE=Release -DFERRY_BENCH=ON
 	.venv/bin/cmake --build build/bench
 	.venv/bin/python -m bench
@@ -50,7 +50,8 @@ bench: .venv/has-extra-bench
 lint: test-packages .venv/has-extra-lint
 	@.venv/bin/clang-format --dry-run --Werror $(C_FILES)
 	$(CONFIGURE) build/lint -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON -DFERRY_BENCH=ON \
-	    -DFERRY_PYTHON=ON -DCMAKE_BUILD_TYPE=Debug -DPython_EXECUTABLE="$(BIN)/python"
+	    -DFERRY_PYTHON=ON -DFERRY_MPI=ON -DCMAKE_BUILD_TYPE=Debug \
+	    -DPython_EXECUTABLE="$(BIN)/python"
 	.venv/bin/cmake --build build/lint
 	@echo $(filter %.c,$(C_FILES)) | xargs -n 4 -P $(JOBS) .venv/bin/clang-tidy --quiet -p build/lint
 	.venv/bin/ruff check

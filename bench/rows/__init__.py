@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from bench.results import Figure, Run
-from bench.rows import calls, executor, models, replay, resources
+from bench.rows import calls, executor, groups, models, replay, resources
 
 ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "small": calls.small,
@@ -27,6 +27,7 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "replay-memory": replay.memory,
     "weights": replay.model_store,
     "chain": executor.chain,
+    "all-reduce": groups.all_reduce,
     "idle": resources.idle,
     "soak": resources.soak,
 }

@@ -186,6 +186,9 @@ static ferry_status take_seat(host *self, ferry_call *call, ferry_error *error) 
                           rank, world_size, self->group.world_size);
     }
     seat *wanted = &self->seats[rank];
+    if (ferry_peer_state(ferry_call_peer(call), self) == wanted) {
+        return FERRY_OK; // It missed the first answer.
+    }
     if (wanted->is_taken) {
         return ferry_fail(error, FERRY_ALREADY_EXISTS, "the group has a rank %" PRId64 " already",
                           rank);

@@ -62,6 +62,16 @@ ferry_add_test(region INTERNAL)
 ferry_add_test(tls_link INTERNAL)
 ferry_add_test(replay_parts INTERNAL)
 ferry_add_test(bad_peers INTERNAL LINKS unix tcp4)
+ferry_add_test(group LINKS shm tcp4)
+target_sources(test_group PRIVATE group_suite.c)
+
+if(FERRY_MPI)
+  add_executable(test_group_mpi test_group_mpi.c group_suite.c)
+  target_link_libraries(test_group_mpi PRIVATE ferry_test_support ferry::mpi)
+  add_test(NAME group_mpi
+    COMMAND ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -n 3
+            --mca btl self,vader --mca oob_tcp_if_include lo $<TARGET_FILE:test_group_mpi>)
+endif()
 
 # The tests of ONNX Runtime are skipped without it.
 file(GLOB wheel_library CONFIGURE_DEPENDS

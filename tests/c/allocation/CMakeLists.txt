@@ -26,6 +26,7 @@ ferry_add_sweep(allocation_methods shm unix tcp4)
 ferry_add_sweep(allocation_graph shm)
 ferry_add_sweep(allocation_replay shm)
 ferry_add_sweep(allocation_executor shm)
+ferry_add_sweep(allocation_group shm)
 ferry_add_sweep(allocation_reports shm)
 
 get_property(tests DIRECTORY PROPERTY TESTS)

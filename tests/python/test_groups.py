@@ -1,0 +1,111 @@
+"""One suite on every kind of group, and how `from_env` chooses among them."""
+
+import contextlib
+import json
+import os
+import sys
+
+import group_suite
+import launchers
+import pytest
+from support import PATIENCE, Child
+
+import tensorferry as ferry
+
+pytestmark = pytest.mark.timeout(10 * PATIENCE)  # A world runs in the set-up of its first test.
+
+# The number of ranks, and the engine that they must end up on.
+WORLDS = {
+    "embedded": (3, "embedded"),
+    "mpirun": (3, "MPI"),
+    "torchrun": (2, "gloo"),
+    "gloo": (3, "gloo"),
+    "nccl": (2, "nccl"),
+}
+
+
+def start(kind, size, folder):
+    if kind in ("mpirun", "torchrun"):
+        return [getattr(launchers, kind)(size, group_suite.__file__, "launched", folder)]
+    env = os.environ | launchers.LOOPBACK | {"SUITE_DEVICE": "cuda" if kind == "nccl" else "cpu"}
+    script = (sys.executable, group_suite.__file__, kind, folder)
+    return [Child(*script, str(rank), str(size), env=env) for rank in range(size)]
+
+
+@pytest.fixture(scope="module", params=WORLDS)
+def reports(request, tmp_path_factory):
+    """What each rank of a world says about each check."""
+    size, engine = WORLDS[request.param]
+    if engine == "nccl" and pytest.importorskip("torch").cuda.device_count() < size:
+        pytest.skip("NCCL needs a GPU for each rank")
+    folder = tmp_path_factory.mktemp("world")
+    with contextlib.ExitStack() as stack:
+        children = [stack.enter_context(child) for child in start(request.param, size, folder)]
+        for child in children:
+            child.finish(timeout=9 * PATIENCE)
+    found = [json.loads((folder / f"report{rank}").read_text()) for rank in range(size)]
+    for rank, report in enumerate(found):
+        assert report["group"] == f"<tensorferry.Group ({engine}): rank {rank} of {size}>"
+    return found
+
+
+def assert_passed(reports, name):
+    assert not any(report[name] for report in reports), "\n".join(each[name] for each in reports)
+
+
+@pytest.mark.parametrize("name", group_suite.CHECKS)
+def test_suite(reports, name):
+    assert_passed(reports, name)
+
+
+def test_timeout_and_ctrl_c_end_a_wait(reports):
+    assert_passed(reports, "waits_end")
+
+
+def test_torch_makes_few_collectives_on_the_given_process_group(reports):
+    if "engine" not in reports[0]:
+        pytest.skip("only for torch.distributed")
+    assert_passed(reports, "engine")
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("OMPI_", "PMI", "SLURM_", "MASTER_", "RANK", "WORLD_SIZE")):
+            monkeypatch.delenv(name)
+    return monkeypatch
+
+
+@pytest.mark.parametrize("given", [{}, {"SLURM_NTASKS": "4"}, {"SLURM_STEP_NUM_TASKS": " 1 "}])
+def test_process_that_was_started_alone_is_a_group_of_one(environment, given):
+    for name, text in given.items():
+        environment.setenv(name, text)
+    with ferry.Group.from_env() as group:
+        assert (group.rank, group.world_size) == (0, 1)
+        assert group.all_reduce({"n": 3}, "mean") == {"n": 3.0}
+        assert group.all_gather("x") == ["x"]
+
+
+def test_world_size_with_no_launcher_is_refused(environment):
+    environment.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ferry.FailedPrecondition, match="MASTER_ADDR is not set"):
+        ferry.Group.from_env()
+
+
+def test_from_torch_needs_a_process_group():
+    with pytest.raises(ferry.FailedPrecondition, match="init_process_group"):
+        ferry.Group.from_torch()
+
+
+def test_mpi_that_sees_fewer_ranks_than_were_started_is_refused(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import os, pytest, tensorferry as ferry\n"
+        "from mpi4py import MPI\n"
+        "del os.environ['OMPI_COMM_WORLD_SIZE']\n"
+        "os.environ['SLURM_STEP_NUM_TASKS'] = '4'\n"
+        "with pytest.raises(ferry.FailedPrecondition, match='4 processes.*MPI sees 1'):\n"
+        "    ferry.Group.from_env()\n"
+    )
+    with launchers.mpirun(1, script) as child:
+        child.finish()
