@@ -11,10 +11,12 @@
 
 // Less than this costs less than handing it to another thread.
 #define MAX_INLINE_BYTES (64 * FERRY_KIB)
+#define SPIN_NS (30 * FERRY_MICROSECOND)
 #define STALL_NS (10 * FERRY_MILLISECOND)
 
 enum {
-    MAX_EXTRA_WORKERS = 32
+    MAX_EXTRA_WORKERS = 32,
+    MAX_SPIN_MISSES = 10
 };
 
 typedef struct worker {
@@ -91,11 +93,35 @@ static void work_on(worker *self, ferry_job *job) {
     ferry_executor_drain(executor);
 }
 
+// The next op of a pipeline is often microseconds away, and waking a thread for it costs more than
+// the op. So the last worker spins for a moment, and backs off after misses as wait.c does.
+static bool await_more(ferry_executor *executor) {
+    if (executor->seeking_count > 1 || executor->is_closed) {
+        return false;
+    }
+    if (executor->spins_to_skip > 0) {
+        executor->spins_to_skip--;
+        return false;
+    }
+    atomic_store_explicit(&executor->has_news, false, memory_order_relaxed);
+    ferry_unlock();
+    int64_t until_ns = ferry_deadline_after(SPIN_NS);
+    while (!atomic_load_explicit(&executor->has_news, memory_order_relaxed) &&
+           ferry_now_ns() < until_ns) {
+        ferry_cpu_relax();
+    }
+    ferry_lock();
+    bool has_work = executor->runnable.first;
+    executor->spin_misses = has_work ? 0 : FERRY_MIN(executor->spin_misses + 1, MAX_SPIN_MISSES);
+    executor->spins_to_skip = (1U << executor->spin_misses) - 1;
+    return has_work;
+}
+
 static void run_worker(void *context) {
     worker *self = context;
     ferry_executor *executor = self->executor;
     ferry_lock();
-    while (executor->runnable.first) {
+    while (executor->runnable.first || await_more(executor)) {
         work_on(self, ferry_job_at(ferry_list_pop(&executor->runnable)));
     }
     executor->seeking_count--;
@@ -177,6 +203,7 @@ void ferry_job_work(ferry_job *job, size_t cost_bytes, ferry_work *work, ferry_c
     }
     if (is_long && !job->failure) {
         ferry_list_append(&job->executor->runnable, &job->node);
+        atomic_store_explicit(&job->executor->has_news, true, memory_order_relaxed);
     } else {
         next(job);
     }
