@@ -1,6 +1,8 @@
 // Computations of several steps, calls of methods, and computations that are served.
 #include "executor_rig.h"
 
+#include <unistd.h>
+
 #define NONE ferry_none_create()
 #define SPEC scalar_spec_create()
 #define ROWS ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH))
@@ -99,12 +101,13 @@ static void test_malformed_computation_is_refused(void **state) {
 
 static void test_model_files_are_only_for_the_executors_process(void **state) {
     char path[] = "/tmp/ferry-model-XXXXXX";
-    FILE *file = fdopen(mkstemp(path), "w");
+    int fd = mkstemp(path);
+    assert_true(fd >= 0);
     ferry_value *graph = graph_create(SPEC, 0);
     size_t size_bytes;
     const void *data = ferry_bytes_get(graph, &size_bytes);
-    assert_int_equal(fwrite(data, 1, size_bytes, file), size_bytes);
-    fclose(file);
+    assert_int_equal(write(fd, data, size_bytes), size_bytes);
+    close(fd);
     ferry_value_release(graph);
     ferry_value *computation;
     assert_ok(ferry_computation_load(path, &computation, &last_error));
