@@ -102,7 +102,8 @@ FERRY_API ferry_status ferry_executor_set_client_options(ferry_executor *executo
                                                          ferry_error *error);
 
 // A new map of counts, or NULL when memory runs out. Now: "sessions", "values", "bytes", "pending"
-// (operations), "graphs" and "cache_bytes". Since the start: "compiles", "runs" and "cache_hits".
+// (operations and gets), "graphs" and "cache_bytes". Since the start: "compiles", "runs" and
+// "cache_hits".
 FERRY_API ferry_value *ferry_executor_stats(ferry_executor *executor);
 
 FERRY_END_DECLS
