@@ -1,7 +1,7 @@
 """Refs, and what they share with variables."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from tensorferry import _native, _trace
 from tensorferry._nests import map_leaves
 from tensorferry._operators import Operators
+from tensorferry._ops import this_thread
 from tensorferry._spec import Spec
 
 if TYPE_CHECKING:
@@ -18,10 +19,28 @@ if TYPE_CHECKING:
 _NUMBERS = (bool, int, float)
 
 
+def _shortcut(op: str, general: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """An operator that skips the dispatch of `ferry.ops`, which costs as much as all the rest."""
+
+    def method(self: "Remote", other: object) -> Any:
+        if type(other) not in _PLAIN_OPERANDS or this_thread.trace is not None:
+            return general(self, other)
+        session = self._session
+        return session._core.apply(session, op, (self, other), {})
+
+    return method
+
+
 class Remote(_native.Handle, Operators):
     """A value on an executor. In a plain call, and to another session, it is sent as that value."""
 
     __slots__ = ()
+
+    __add__ = _shortcut("add", Operators.__add__)
+    __sub__ = _shortcut("subtract", Operators.__sub__)
+    __mul__ = _shortcut("multiply", Operators.__mul__)
+    __truediv__ = _shortcut("divide", Operators.__truediv__)
+    __matmul__ = _shortcut("matmul", Operators.__matmul__)
 
     def numpy(self, timeout: float | None = None) -> Any:
         """Waits for the value, and returns it with NumPy arrays. A number becomes an array too."""
@@ -106,7 +125,7 @@ class Ref(Remote):
         self._cancel()
 
     def __getitem__(self, key: str | SupportsIndex) -> "Ref":
-        """The item of a name or an index. A mapping's items can be selected by position too."""
+        """The item of a name or an index, or a tensor's row. A mapping's items have indices too."""
         if isinstance(key, str):
             return self._select(key)
         if isinstance(key, bool) or not hasattr(key, "__index__"):
@@ -132,6 +151,9 @@ class Ref(Remote):
     def _capture(self, trace: _trace.Trace) -> Any:
         specs = map_leaves(_spec_of, self.describe())
         return trace.step("constant", self, None, specs, owner=self)
+
+
+_PLAIN_OPERANDS = frozenset((int, float, np.ndarray, Ref))
 
 
 def _spec_of(leaf: object) -> object:

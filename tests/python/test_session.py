@@ -131,6 +131,7 @@ def test_ref_behaves_like_its_array(session):
     assert_same(np.array(ref, np.int8), array.astype(np.int8))
     assert_same((1 + array * -ref @ ref.T / [1, 2]).numpy(), 1 + array * -array @ array.T / [1, 2])
     assert (float(ref.sum()), int(ref.max()), bool(ref.min() > 0)) == (15.0, 5, False)
+    assert_same(((ref + 1) * ref / 2.0 - array)[-1].get(), ((array + 1) * array / 2 - array)[-1])
     assert ref in {ref}
     assert ref.session is session
 
