@@ -315,6 +315,11 @@ def test_plain_call_sends_a_ref_or_a_variable_as_its_value(site, session):
     assert_same(client.f(variable), np.int32(3))  # The handler's own Ref leaves as a value too.
 
 
+def test_file_is_given_the_values_of_refs_and_variables(session, tmp_path):
+    ferry.save(tmp_path / "state", {"ref": add_one(1), "variable": ferry.Variable([1.5])})
+    assert_same(ferry.load(tmp_path / "state"), {"ref": np.int32(2), "variable": np.array([1.5])})
+
+
 def test_plain_call_waits_for_a_ref_within_its_timeout_and_off_the_event_loop(site):
     engine = site.engine()
     session = site.session(engine)
