@@ -1,9 +1,13 @@
+// OpenSSL's newer digests use global state, which it frees at exit under a thread that still saves,
+// and locks that a forked child may inherit held. The SHA256_ functions use neither.
+#define OPENSSL_SUPPRESS_DEPRECATED
+
 #include "value/stream.h"
 
 #include "base/wait.h"
 
 #include <errno.h>
-#include <openssl/evp.h>
+#include <openssl/sha.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -33,12 +37,11 @@ static void begin(ferry_stream *stream, const char *path, int64_t deadline_ns, f
 }
 
 // Replaces the previous checksum with the block's. Each covers the one before, and so the order.
-static bool add_to_checksum(ferry_stream *stream) {
-    if (!EVP_Digest(stream->memory, CHECKSUM_BYTES + stream->block_bytes, stream->memory, NULL,
-                    EVP_sha256(), NULL)) {
-        stream->status = ferry_fail_memory(stream->error, "a checksum");
-    }
-    return stream->status == FERRY_OK;
+static void add_to_checksum(ferry_stream *stream) {
+    SHA256_CTX context;
+    SHA256_Init(&context);
+    SHA256_Update(&context, stream->memory, CHECKSUM_BYTES + stream->block_bytes);
+    SHA256_Final(stream->memory, &context);
 }
 
 // Between blocks, a stream looks at its deadline and lets an interrupt in.
@@ -58,9 +61,10 @@ static bool may_go_on(ferry_stream *stream) {
 
 static void write_block(ferry_file_writer *writer) {
     ferry_stream *stream = &writer->stream;
-    if (stream->status != FERRY_OK || !may_go_on(stream) || !add_to_checksum(stream)) {
+    if (stream->status != FERRY_OK || !may_go_on(stream)) {
         return;
     }
+    add_to_checksum(stream);
     memcpy(block_of(stream) + stream->block_bytes, stream->memory, CHECKSUM_BYTES);
     stream->status = ferry_draft_write(&writer->draft, block_of(stream),
                                        stream->block_bytes + CHECKSUM_BYTES, stream->error);
@@ -136,9 +140,10 @@ static bool verify_block(ferry_file_reader *reader, size_t filled_bytes) {
     ferry_stream *stream = &reader->stream;
     if (filled_bytes < stream->block_bytes + CHECKSUM_BYTES) {
         ferry_file_refuse(reader, "it is cut short");
-    } else if (add_to_checksum(stream) &&
-               memcmp(stream->memory, block_of(stream) + stream->block_bytes, CHECKSUM_BYTES) !=
-                   0) {
+        return false;
+    }
+    add_to_checksum(stream);
+    if (memcmp(stream->memory, block_of(stream) + stream->block_bytes, CHECKSUM_BYTES) != 0) {
         ferry_file_refuse(reader, "a checksum is wrong, so it was changed or cut short");
     }
     return stream->status == FERRY_OK;

@@ -336,6 +336,35 @@ def test_ctrl_c_ends_a_save(path):
     assert_only_the_old_file_is_there(path)
 
 
+SAVING_AT_EXIT = """
+import ctypes, os, threading, time
+
+# Exit handlers run last to first, so this one lets the saves go on after all the others.
+libc = ctypes.CDLL(None)
+libc["__cxa_atexit"](libc.usleep, ctypes.c_void_p(100_000), None)
+
+import numpy as np
+import tensorferry as ferry
+
+value = [np.zeros(1 << 20)] * 1000
+for _ in range(3):
+    threading.Thread(target=ferry.save, args=("saved.ferry", value), daemon=True).start()
+while sum(entry.stat().st_size > 1 << 20 for entry in os.scandir()) < 3:
+    time.sleep(0.001)
+"""
+
+
+def test_interpreter_exits_cleanly_while_threads_save(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    ferry.save(path, "old")
+    with Child.python(SAVING_AT_EXIT) as child:
+        child.finish()
+        assert child.errors == ""
+    assert ferry.load(path) == "old"
+    ferry.save(path, "old")
+    assert_only_the_old_file_is_there(path)
+
+
 def test_saves_of_one_path_at_once_each_write_a_whole_file(path):
     def save_and_load(number):
         for _ in range(5):
