@@ -69,8 +69,8 @@ FERRY_API ferry_status ferry_replay_update_priorities(ferry_replay *replay, cons
                                                       ferry_error *error);
 
 // Removes up to `max_items` of what came since the last take, oldest first, and from a remote
-// buffer up to 1 GiB. On FERRY_OK the caller owns `*out_taken`, a tuple of the stacked items (None
-// if there never was one) and their float64 priorities.
+// buffer up to 1 GiB or the client's `max_message_bytes`. On FERRY_OK the caller owns `*out_taken`,
+// a tuple of the stacked items (None if there never was one) and their float64 priorities.
 FERRY_API ferry_status ferry_replay_take_new(ferry_replay *replay, size_t max_items,
                                              int64_t deadline_ns, ferry_value **out_taken,
                                              ferry_error *error);

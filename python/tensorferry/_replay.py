@@ -70,8 +70,9 @@ class Replay(Service, _native.Replay):
         """Removes what came since the last take, and returns it stacked, with its priorities.
 
         The oldest come first, and the pair suits `add_batch`. It does not wait for items: there
-        may be 0 rows, or None before the first add. Past `max_items`, or 1 GiB from a connected
-        buffer, the rest stay for the next take. The other arguments are those of `sample`.
+        may be 0 rows, or None before the first add. Past `max_items`, or from a connected buffer
+        1 GiB or the client's `max_message_bytes`, the rest stay for the next take. The other
+        arguments are those of `sample`.
         """
         return self._take_new(max_items, self._converter(tensors, device), timeout)
 

@@ -9,6 +9,9 @@
 #define REPLY_DEPTH 2
 #define REPLY_LEAVES 16
 
+// What stacking can add to a node's encoding: padding, a shape, and its mark.
+#define NODE_GROWTH_BYTES (FERRY_BUFFER_ALIGNMENT + 16)
+
 static const ferry_path *root_of(bool is_stacked) {
     static const ferry_path roots[] = {{.root = "item"}, {.root = "items"}};
     return &roots[is_stacked];
@@ -110,7 +113,9 @@ ferry_status ferry_layout_create(const ferry_value *model, ferry_layout **out_la
                                  ferry_error *error) {
     ferry_census census = {.leaves = REPLY_LEAVES, .containers = REPLY_DEPTH};
     size_t field_count = 0;
-    ferry_status status = survey(model, root_of(false), REPLY_DEPTH, &census, &field_count, error);
+    ferry_extent extent;
+    ferry_status status = survey(model, root_of(false), REPLY_DEPTH, &census, &field_count, error)
+                              ?: ferry_value_measure(model, &extent, error);
     if (status != FERRY_OK) {
         return status;
     }
@@ -119,6 +124,8 @@ ferry_status ferry_layout_create(const ferry_value *model, ferry_layout **out_la
         return ferry_fail_memory(error, "an item's layout");
     }
     layout->model = ferry_value_retain(model);
+    layout->wrapping_bytes =
+        extent.size_bytes + (extent.node_count + REPLY_DEPTH) * NODE_GROWTH_BYTES;
     add_fields(layout, model);
     if (layout->record_bytes == 0) {
         ferry_layout_destroy(layout);

@@ -26,6 +26,7 @@ typedef struct ferry_layout {
     // The first item, with each tensor replaced by a stack of 0 like it, and each number by 0.
     ferry_value *model;
     size_t record_bytes;
+    size_t wrapping_bytes; // The most that a reply takes beside its rows.
     size_t field_count;
     ferry_field fields[];
 } ferry_layout;

@@ -8,7 +8,7 @@
 // What a row costs beside its record: a walk of the tree, and a pow().
 #define ROW_COST_BYTES ((size_t)256)
 
-// Well below the default limit of a message, since items are lost if their reply is refused.
+// Bounds the server's memory for one reply, whatever the client would accept.
 #define MAX_REMOTE_TAKE_BYTES FERRY_GIB
 
 // A record of this size is over every limit, and no product of it and a row count overflows.
@@ -225,19 +225,39 @@ static ferry_status run_update(ferry_service *service, ferry_job *job, ferry_err
     return status;
 }
 
+// Items are lost if their reply is refused, so it has to fit the caller's `max_bytes`.
 static size_t rows_to_take(const ferry_ring *ring, const ferry_job *job) {
+    if (ring->state.count == 0) {
+        return 0;
+    }
     size_t rows = FERRY_MIN(ring->state.count, (size_t)ferry_int_get(job->args[0]) ?: SIZE_MAX);
-    size_t remote_rows = MAX_REMOTE_TAKE_BYTES / (record_bytes_of(ring) + sizeof(double));
-    return job->is_remote ? FERRY_MIN(rows, FERRY_MAX(remote_rows, 1)) : rows;
+    size_t row_bytes = ring->layout->record_bytes + sizeof(double);
+    if (job->is_remote) {
+        rows = FERRY_MIN(rows, FERRY_MAX(MAX_REMOTE_TAKE_BYTES / row_bytes, 1));
+    }
+    size_t max_bytes = (size_t)ferry_int_get(job->args[1]) ?: SIZE_MAX;
+    return FERRY_MIN(rows,
+                     (max_bytes - FERRY_MIN(max_bytes, ring->layout->wrapping_bytes)) / row_bytes);
+}
+
+static ferry_status check_limit(const ferry_value *given, const char *name, ferry_error *error) {
+    size_t limit;
+    return given->kind == FERRY_KIND_NONE ? FERRY_OK : read_count(given, name, &limit, error);
 }
 
 static ferry_status plan_take(ferry_service *service, ferry_job *job, ferry_error *error) {
     const ferry_ring *ring = ferry_ring_of(service);
-    size_t max_items;
-    job->cost_bytes = cost_of_rows(ring, rows_to_take(ring, job));
-    return job->args[0]->kind == FERRY_KIND_NONE
-               ? FERRY_OK
-               : read_count(job->args[0], "max_items", &max_items, error);
+    size_t rows = rows_to_take(ring, job);
+    job->cost_bytes = cost_of_rows(ring, rows);
+    ferry_status status = check_limit(job->args[0], "max_items", error)
+                              ?: check_limit(job->args[1], "max_bytes", error);
+    if (status == FERRY_OK && rows == 0 && ring->state.count > 0) {
+        return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
+                          "an item of %zu bytes does not fit a reply of %" PRId64
+                          "; raise the client's max_message_bytes",
+                          ring->layout->record_bytes, ferry_int_get(job->args[1]));
+    }
+    return status;
 }
 
 static ferry_status run_take(ferry_service *service, ferry_job *job, ferry_error *error) {
@@ -280,10 +300,11 @@ const ferry_operation ferry_replay_operations[] = {
                              2,
                              plan_update,
                              run_update},
-    [FERRY_REPLAY_TAKE] = {"take_new",
-                           "take_new(max_items=None) gives ((items, priorities), marks).",
-                           {"max_items"},
-                           0,
-                           plan_take,
-                           run_take},
+    [FERRY_REPLAY_TAKE] =
+        {"take_new",
+         "take_new(max_items=None, max_bytes=None) gives ((items, priorities), marks).",
+         {"max_items", "max_bytes"},
+         0,
+         plan_take,
+         run_take},
 };

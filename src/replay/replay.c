@@ -2,6 +2,7 @@
 #include "replay/replay.h"
 
 #include "net/handshake.h"
+#include "rpc/client.h"
 
 #define DEFAULT_ALPHA 0.6
 #define DEFAULT_BETA 0.4
@@ -128,8 +129,16 @@ ferry_status ferry_replay_sample(ferry_replay *replay, size_t batch_size, const 
 
 ferry_status ferry_replay_take_new(ferry_replay *replay, size_t max_items, int64_t deadline_ns,
                                    ferry_value **out_taken, ferry_error *error) {
-    return call_for_items(replay, FERRY_REPLAY_TAKE, max_items, NULL, 2, deadline_ns, out_taken,
-                          error);
+    const ferry_client *client = replay->service.client;
+    ferry_value *max_bytes =
+        client
+            ? ferry_int_create((int64_t)FERRY_MIN(client->party.terms.max_message_bytes, INT64_MAX))
+            : ferry_none_create();
+    ferry_status status = max_bytes ? call_for_items(replay, FERRY_REPLAY_TAKE, max_items,
+                                                     max_bytes, 2, deadline_ns, out_taken, error)
+                                    : ferry_fail_memory(error, "an argument");
+    ferry_value_release(max_bytes);
+    return status;
 }
 
 static ferry_status call_for_count(ferry_replay *replay, ferry_replay_operation operation,

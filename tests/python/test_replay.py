@@ -125,6 +125,27 @@ def test_take_new_removes_what_came_since_the_last_take(make):
     assert_same(replay.sample(8)[0], steps([9] * 8))
 
 
+@pytest.mark.parametrize("field_count", [1, 30])
+def test_remote_take_leaves_what_its_reply_cannot_hold(local, field_count):
+    buffer = ferry.Replay(20_000)
+    for number in range(20_000):
+        buffer.add([number] * field_count)
+    _, replay = mounted(local, buffer, max_message_bytes=150_000)
+    taken = []
+    while len(buffer):
+        taken += replay.take_new()[0][0].tolist()
+    assert taken == list(range(20_000))
+
+
+def test_remote_take_keeps_an_item_that_no_reply_can_hold(local):
+    buffer = ferry.Replay(1)
+    buffer.add(np.zeros(20_000))
+    _, replay = mounted(local, buffer, max_message_bytes=150_000)
+    with pytest.raises(ferry.ResourceExhausted, match="max_message_bytes"):
+        replay.take_new()
+    assert len(buffer) == 1
+
+
 def test_ids_that_are_not_in_the_buffer_are_skipped(make):
     replay = make(3)
     replay.add_batch(np.arange(3))
@@ -509,7 +530,8 @@ def test_malformed_calls_get_errors_and_the_buffer_goes_on(local):
         ("sample", ("many",)),
         ("sample", (1, "half")),
         ("take_new", (0,)),
-        ("take_new", (1, 2)),
+        ("take_new", (1, -2)),
+        ("take_new", (1, 2, 3)),
         ("update_priorities", ({}, {})),
     ]:
         with pytest.raises(ferry.InvalidArgument):
