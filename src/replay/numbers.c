@@ -83,8 +83,11 @@ static bool is_column(const ferry_value *value, bool is_integral) {
     if (value->kind != FERRY_KIND_TENSOR) {
         return is_integral ? value->kind == FERRY_KIND_INT : ferry_is_number(value);
     }
-    ferry_dtype last = is_integral ? FERRY_DTYPE_UINT64 : FERRY_DTYPE_FLOAT64;
-    return (value->size == 0 || (value->dtype >= FERRY_DTYPE_INT8 && value->dtype <= last)) &&
+    // Narrower ids have been cut, and would all be skipped without a word.
+    bool has_dtype = is_integral
+                         ? value->dtype == FERRY_DTYPE_INT64 || value->dtype == FERRY_DTYPE_UINT64
+                         : value->dtype >= FERRY_DTYPE_INT8 && value->dtype <= FERRY_DTYPE_FLOAT64;
+    return (value->size == 0 || has_dtype) &&
            (value->rank < 2 || (value->rank == 2 && value->shape[1] == 1));
 }
 
@@ -95,7 +98,7 @@ static ferry_status check(const ferry_value *numbers, const char *name, bool is_
         return is_column(numbers, is_integral)
                    ? FERRY_OK
                    : ferry_fail_at(error, &root, "must be %s, one for each item, not %s",
-                                   is_integral ? "integers" : "real numbers",
+                                   is_integral ? "integers of 64 bits" : "real numbers",
                                    ferry_phrase_of(numbers).text);
     }
     for (size_t index = 0; index < numbers->size; index++) {
@@ -103,7 +106,7 @@ static ferry_status check(const ferry_value *numbers, const char *name, bool is_
         if (!is_column(item, is_integral) || ferry_numbers_count(item) != 1) {
             return ferry_fail_at(
                 error, &(ferry_path){.parent = &root, .container = numbers, .index = index},
-                "must be %s, not %s", is_integral ? "an integer" : "a real number",
+                "must be %s, not %s", is_integral ? "an integer of 64 bits" : "a real number",
                 ferry_phrase_of(item).text);
         }
     }

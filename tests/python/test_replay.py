@@ -232,6 +232,8 @@ def test_bad_input_is_refused_and_changes_nothing(make):
         *((replay.add, (bad, 99), text) for bad, text in UNLIKE_ITEMS),
         *((replay.add_batch, (bad,), text) for bad, text in UNLIKE_BATCHES),
         (replay.update_priorities, (ids.astype(float), [9, 9]), "ids must be integers"),
+        (replay.update_priorities, (ids.astype(np.int32), [9, 9]), "64 bits.* not int32"),
+        (replay.update_priorities, (list(ids.astype(np.uint32)), [9, 9]), "of 64 bits"),
         (replay.update_priorities, (ids, None), "must be 2 numbers"),
         (replay.sample, (0,), "batch_size must be at least 1"),
         (lambda: replay.sample(1, beta=-1), (), "beta must be finite and not negative"),
