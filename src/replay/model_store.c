@@ -39,11 +39,17 @@ static ferry_status plan_publish(ferry_service *service, ferry_job *job, ferry_e
     return FERRY_OK;
 }
 
+// Bytes are copied too, since a view of them would keep the whole message that they came in.
+static ferry_value *copy_leaf(const ferry_value *leaf, const void *context) {
+    return leaf->kind == FERRY_KIND_BYTES ? ferry_bytes_create(leaf->data, leaf->size)
+                                          : ferry_value_copy(leaf);
+}
+
 static ferry_status run_publish(ferry_service *service, ferry_job *job, ferry_error *error) {
     ferry_model_store *store = store_of(service);
     job->result = ferry_int_create(store->version + 1);
-    ferry_value *latest =
-        FERRY_TUPLE(ferry_value_retain(job->result), ferry_value_copy(job->args[0]));
+    ferry_value *latest = FERRY_TUPLE(ferry_value_retain(job->result),
+                                      ferry_value_map(job->args[0], copy_leaf, NULL));
     ferry_extent extent;
     ferry_status status = latest ? ferry_value_measure(latest, &extent, error)
                                  : ferry_fail_memory(error, "a copy of the weights");

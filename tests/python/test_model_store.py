@@ -136,6 +136,19 @@ def publish_and_measure(rig):
     eventually(lambda: psutil.Process().memory_info().rss - before < 48 * MIB)
 
 
+def test_version_does_not_keep_the_message_that_it_came_in(local):
+    local.spawn(publish_with_bytes).finish()
+
+
+def publish_with_bytes():
+    with Rig("tcp") as rig:
+        _, remote = mounted(rig, ferry.ModelStore())
+        weights = {"w": np.ones(64 * MIB, np.uint8), "config": bytes(5000)}
+        before = psutil.Process().memory_info().rss
+        remote.publish(weights)
+        eventually(lambda: psutil.Process().memory_info().rss - before < 96 * MIB)
+
+
 def test_ctrl_c_ends_every_wait(local):
     local.spawn(interrupt_waits).finish()
 
