@@ -10,7 +10,8 @@
 #include <unistd.h>
 
 enum {
-    MAX_DRAFTS = 1024 // Of one file at one time.
+    MAX_DRAFTS = 1024, // Of one file at one time.
+    MAX_LINKS = 40,    // As in the kernel.
 };
 
 static ferry_status status_of(int number) {
@@ -99,15 +100,36 @@ static bool create_draft(ferry_draft *draft, mode_t mode) {
     return false;
 }
 
-// Follows a symbolic link, so that its target is replaced. Sets errno on failure.
+// Follows symbolic links, even to a file that does not exist yet. Sets errno on failure.
+static bool follow_links(const char *given, char path[PATH_MAX]) {
+    char target[PATH_MAX];
+    const char *next = given;
+    size_t kept_bytes = 0;
+    for (int count = 0; count <= MAX_LINKS; count++) {
+        size_t next_bytes = strlen(next);
+        if (next_bytes >= PATH_MAX - kept_bytes) {
+            errno = ENAMETOOLONG;
+            return false;
+        }
+        memcpy(path + kept_bytes, next, next_bytes + 1);
+        ssize_t size = readlink(path, target, sizeof target - 1);
+        if (size < 0) {
+            return true;
+        }
+        target[size] = '\0';
+        next = target;
+        const char *slash = strrchr(path, '/');
+        kept_bytes = slash && target[0] != '/' ? (size_t)(slash + 1 - path) : 0;
+    }
+    errno = ELOOP;
+    return false;
+}
+
+// Opens the folder of the file that will be replaced. Sets errno on failure.
 static bool open_folder(ferry_draft *draft) {
     char path[PATH_MAX];
-    errno = ENAMETOOLONG;
-    if (strlen(draft->path) >= sizeof path) {
+    if (!follow_links(draft->path, path)) {
         return false;
-    }
-    if (!realpath(draft->path, path)) {
-        snprintf(path, sizeof path, "%s", draft->path);
     }
     char *slash = strrchr(path, '/');
     char *name = slash ? slash + 1 : path;
@@ -126,6 +148,10 @@ ferry_status ferry_draft_open(ferry_draft *draft, const char *path, ferry_error 
     *draft = (ferry_draft){.path = path, .folder_fd = -1, .fd = -1};
     struct stat old;
     bool exists = stat(path, &old) == 0;
+    // Such as a link that the kernel would not follow for this user.
+    if (!exists && errno != ENOENT) {
+        return ferry_fail_file(error, "write", path);
+    }
     if (exists && check_regular(&old, path, error) != FERRY_OK) {
         return FERRY_INVALID_ARGUMENT;
     }

@@ -266,6 +266,18 @@ def test_saving_keeps_permissions_and_links_and_takes_any_name(tmp_path, monkeyp
     assert Path("link").is_symlink()
 
 
+def test_first_save_through_links_makes_their_target(tmp_path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "first").symlink_to(tmp_path / "disk/second")
+    (tmp_path / "disk/second").symlink_to("file")
+    ferry.save(tmp_path / "first", 1)
+    assert ferry.load(tmp_path / "disk/file") == 1
+    assert (tmp_path / "first").is_symlink()
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(ferry.FailedPrecondition, match="symbolic links"):
+        ferry.save(tmp_path / "loop", 1)
+
+
 def assert_only_the_old_file_is_there(path):
     assert ferry.load(path) == "old"
     assert os.listdir(path.parent) == [path.name]
