@@ -11,6 +11,7 @@
 
 enum {
     MAX_DRAFTS = 1024, // Of one file at one time.
+    MAX_GAP = 16,      // Unused numbers in a row, after which no more drafts are looked for.
     MAX_LINKS = 40,    // As in the kernel.
 };
 
@@ -68,22 +69,42 @@ static bool is_named(const ferry_draft *draft, int fd) {
            opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
 }
 
-// A writer keeps its draft locked, so one that can be locked has lost its writer.
-static void remove_if_abandoned(const ferry_draft *draft) {
-    int fd =
-        openat(draft->folder_fd, draft->draft_name, O_WRONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
-    if (fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0 && is_named(draft, fd)) {
+static void name_draft(ferry_draft *draft, int number) {
+    snprintf(draft->draft_name, sizeof draft->draft_name, ".%.200s.draft%d", draft->name, number);
+}
+
+// A writer keeps its draft locked, so one that can be locked has lost its writer. Returns whether
+// there was a draft to look at.
+static bool remove_if_abandoned(const ferry_draft *draft) {
+    // NFS locks only what is open for writing, but a read-only file's draft is read-only too.
+    int flags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
+    int fd = openat(draft->folder_fd, draft->draft_name, flags | O_WRONLY);
+    if (fd < 0 && errno == EACCES) {
+        fd = openat(draft->folder_fd, draft->draft_name, flags | O_RDONLY);
+    }
+    if (fd < 0) {
+        return false;
+    }
+    if (flock(fd, LOCK_EX | LOCK_NB) == 0 && is_named(draft, fd)) {
         unlinkat(draft->folder_fd, draft->draft_name, 0);
     }
     ferry_close(&fd);
+    return true;
+}
+
+// Writers that finished leave gaps between the drafts of those that were killed.
+static void remove_abandoned(ferry_draft *draft) {
+    for (int number = 0, gap = 0; number < MAX_DRAFTS && gap < MAX_GAP; number++) {
+        name_draft(draft, number);
+        gap = remove_if_abandoned(draft) ? 0 : gap + 1;
+    }
 }
 
 // Takes the first name that no other writer has. Sets errno on failure.
 static bool create_draft(ferry_draft *draft, mode_t mode) {
+    remove_abandoned(draft);
     for (int number = 0; number < MAX_DRAFTS; number++) {
-        snprintf(draft->draft_name, sizeof draft->draft_name, ".%.200s.draft%d", draft->name,
-                 number);
-        remove_if_abandoned(draft);
+        name_draft(draft, number);
         draft->fd = openat(draft->folder_fd, draft->draft_name,
                            O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, mode);
         if (draft->fd < 0 && errno != EEXIST) {

@@ -331,6 +331,22 @@ def test_killed_save_leaves_the_previous_file_and_the_next_one_clears_up(path):
     assert_only_the_old_file_is_there(path)
 
 
+def save_among_abandoned_drafts(folder):
+    os.chdir(folder)
+    os.chmod(".", 0o777)
+    if os.getuid() == 0:
+        os.seteuid(65534)
+    for number, mode in (1, 0o644), (2, 0o444), (7, 0o644):
+        Path(f".file.draft{number}").touch(mode)
+    ferry.save("file", 1)
+
+
+def test_save_clears_up_after_several_killed_writers_and_read_only_drafts(tmp_path):
+    with Child.of(save_among_abandoned_drafts, tmp_path) as child:
+        child.finish()
+    assert os.listdir(tmp_path) == ["file"]
+
+
 def interrupt_a_save(path):
     def interrupt():
         eventually(lambda: len(os.listdir(path.parent)) == 2)
