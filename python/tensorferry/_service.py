@@ -38,8 +38,11 @@ class Service:
         return service
 
     def _converter(self, tensors: str | None, device: object) -> Converter | None:
-        if tensors is None and device is None and self._client is not None:
-            tensors, device = self._client._options["tensors"], self._client._options["device"]
+        if self._client is not None:
+            defaults = self._client._options
+            if device is None and str(tensors).lower() != "numpy":  # NumPy has no devices.
+                device = defaults["device"]
+            tensors = defaults["tensors"] if tensors is None else tensors
         return _choose_converter(tensors, device, "numpy")
 
     def __reduce__(self) -> tuple[Callable[..., Self], tuple[Client, str]]:

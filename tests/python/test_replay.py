@@ -561,6 +561,18 @@ def test_connected_buffer_pickles_and_takes_its_clients_defaults(local):
     assert list(inspect.signature(copy.add).parameters) == ["item", "priority", "timeout"]
 
 
+def test_tensors_and_device_each_default_to_the_clients(local):
+    import torch
+
+    server, replay = mounted(local, ferry.Replay(4), tensors="torch", device="meta")
+    replay.add(1)
+    assert replay.sample(1, device="cpu")[0].device == torch.device("cpu")
+    assert replay.sample(1, tensors="torch")[0].is_meta
+    assert isinstance(replay.sample(1, tensors="numpy")[0], np.ndarray)
+    implied = ferry.Replay.connect(local.client(server.address, device="meta"), "replay")
+    assert implied.sample(1, tensors="torch")[0].is_meta
+
+
 def test_misuse_of_mount_and_connect_is_explained(local, tmp_path):
     server = local.server()
     server.mount("replay", ferry.Replay(4))
