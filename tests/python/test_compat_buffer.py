@@ -160,6 +160,13 @@ def test_model_queue_gives_the_latest_model_itself_with_ids_from_zero():
     assert queue.get_model() == (1, second)
 
 
+def test_model_may_be_released_by_an_id_that_came_as_a_tensor():
+    queue = buffer.ModelQueue("model")
+    queue.release_model(torch.tensor(queue.get_model()[0]))
+    with pytest.raises(ValueError, match="nobody holds"):
+        queue.release_model(0)
+
+
 def test_model_queue_may_start_empty():
     queue = buffer.ModelQueue()
     with pytest.raises(RuntimeError, match="no model yet"):

@@ -1,6 +1,7 @@
 """The `buffer` module that comes with postman: prioritized replay, and versions of a model."""
 
 import collections
+import operator
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -112,6 +113,7 @@ class ModelQueue:
 
     def release_model(self, id: int) -> None:
         """Ends one `get_model`."""
+        id = operator.index(id)  # Over postman it comes as a tensor, which hashes by identity.
         with self._lock:
             if not self._holders[id]:
                 raise ferry.InvalidArgument(f"nobody holds the model with the id {id!r}")
