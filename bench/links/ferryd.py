@@ -1,6 +1,7 @@
 """ONNX models served by ferryd, and ONNX Runtime called directly."""
 
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -19,14 +20,12 @@ ENCODER = "Xenova/all-MiniLM-L6-v2"
 TOKENS = 32
 
 
-def become_ferryd(model: Path, directory: Path, *flags: str) -> NoReturn:
+def become_ferryd(model: Path, *flags: str) -> NoReturn:
     """Answers the parent with the address. The process stays the one that it stops and ends."""
-    address = f"unix:{directory}/ferryd.sock"
-    answer(address)
-    quiet = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(quiet, sys.__stdout__.fileno())
-    os.dup2(quiet, sys.stderr.fileno())
-    os.execv(FERRYD, [FERRYD, f"work={model}", "--address", address, *flags])
+    to_json = subprocess.Popen(["sed", 's/.*/"&"/; q'], stdin=subprocess.PIPE)
+    os.dup2(to_json.stdin.fileno(), sys.__stdout__.fileno())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    os.execv(FERRYD, [FERRYD, f"work={model}", *flags])
 
 
 class FerrydMlp(Link[Mlp]):
@@ -45,7 +44,7 @@ class FerrydMlp(Link[Mlp]):
             model.graph.initializer.append(onnx.numpy_helper.from_array(weights, f"w{index}"))
         onnx.save(model, directory / "mlp.onnx")
         flags = ("--batch-size", str(work.batch_size), "--op-threads", "1")
-        become_ferryd(directory / "mlp.onnx", directory, *flags)
+        become_ferryd(directory / "mlp.onnx", *flags)
 
     def connect(self, work: Mlp, address: str) -> Call:
         return connect(address)["work"]

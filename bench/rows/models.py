@@ -29,7 +29,7 @@ def real_model(run: Run) -> list[Figure]:
         with Team("the expected results") as reference:
             reference.spawn(ferryd.call_directly, model, CLIENTS, expected).receive()
         flags = ("--batch-size", str(CLIENTS), "--max-wait", "inf")
-        address = team.spawn(ferryd.become_ferryd, model, team.directory, *flags).receive()
+        address = team.spawn(ferryd.become_ferryd, model, *flags).receive()
         callers = [
             team.spawn(ferryd.call_encoder, address, CLIENTS, row, expected)
             for row in range(CLIENTS)
