@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from bench.results import Figure, Run
-from bench.rows import calls, executor, groups, models, replay, resources
+from bench.rows import calls, executor, groups, meters, models, replay, resources
 
 ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "small": calls.small,
@@ -28,6 +28,9 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "weights": replay.model_store,
     "chain": executor.chain,
     "all-reduce": groups.all_reduce,
+    "meter-update": meters.update,
+    "meter-sync": meters.sync_embedded,
+    "meter-sync-gloo": meters.sync_gloo,
     "idle": resources.idle,
     "soak": resources.soak,
 }

@@ -12,6 +12,7 @@
 #include "handle.h"
 #include "listener.h"
 #include "mailbox.h"
+#include "meter.h"
 #include "queue.h"
 #include "service.h"
 #include "session.h"
@@ -117,11 +118,11 @@ static bool add_dtype_names(PyObject *module) {
 }
 
 static bool add_contents(PyObject *module) {
-    PyTypeObject *types[] = {&batch_type,       &cancel_type, &engine_type, &model_type,
-                             &channel_type,     &future_type, &graph_type,  &listener_type,
-                             &mailbox_type,     &memory_type, &method_type, &queue_type,
-                             &model_store_type, &replay_type, &group_type,  &executor_type,
-                             &handle_type,      &session_type};
+    PyTypeObject *types[] = {&batch_type,    &cancel_type,      &engine_type, &model_type,
+                             &channel_type,  &future_type,      &graph_type,  &listener_type,
+                             &mailbox_type,  &memory_type,      &method_type, &queue_type,
+                             &meter_type,    &model_store_type, &replay_type, &group_type,
+                             &executor_type, &handle_type,      &session_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;

@@ -27,6 +27,7 @@ ferry_add_sweep(allocation_graph shm)
 ferry_add_sweep(allocation_replay shm)
 ferry_add_sweep(allocation_executor shm)
 ferry_add_sweep(allocation_group shm)
+ferry_add_sweep(allocation_meter shm)
 ferry_add_sweep(allocation_reports shm)
 
 get_property(tests DIRECTORY PROPERTY TESTS)

@@ -1,0 +1,98 @@
+// Meters: top-k figures of a classifier, and means, counted on each rank and summed over a group.
+//
+// Tensors may have any real dtype and are read in place. A function that fails leaves the counts as
+// they were. docs/meters.md has the definitions and the format of a state.
+#ifndef FERRY_METER_H
+#define FERRY_METER_H
+
+#include "ferry/group.h"
+
+FERRY_BEGIN_DECLS
+
+// How many values of k one meter takes.
+#define FERRY_METER_MAX_TOPK 128
+
+typedef struct ferry_meter ferry_meter;
+
+typedef enum ferry_meter_kind {
+    FERRY_METER_ACCURACY,
+    FERRY_METER_PRECISION_AT_K,
+    FERRY_METER_RECALL_AT_K,
+    FERRY_METER_VIDEO_ACCURACY,
+    FERRY_METER_MEAN,
+} ferry_meter_kind;
+
+typedef struct ferry_meter_options {
+    const int64_t *topk; // Copied, sorted and rid of repeats. Default: 1 alone. Not for a mean.
+    size_t topk_count;
+    size_t clips_per_video_train; // Only for video accuracy. Default: 1.
+    size_t clips_per_video_test;  // The same.
+    uint64_t reserved[12];
+} ferry_meter_options;
+
+typedef struct ferry_meter_update_options {
+    const ferry_value *mask; // 1 for each row that counts and 0 for the others, which are not read.
+    bool is_train;           // Picks the count of clips in a video.
+    uint64_t reserved[6];
+} ferry_meter_update_options;
+
+FERRY_API ferry_status ferry_meter_create(ferry_meter_kind kind, const ferry_meter_options *options,
+                                          ferry_meter **out_meter, ferry_error *error);
+
+// Not while another thread uses it. Accepts NULL.
+FERRY_API void ferry_meter_destroy(ferry_meter *meter);
+
+// Checks a model's shapes before a run: scores of rank 2, a target of rank 1 or 2, and every k
+// below the class count.
+FERRY_API ferry_status ferry_meter_validate(const ferry_meter *meter, size_t scores_rank,
+                                            const int64_t *scores_shape, size_t target_rank,
+                                            ferry_error *error);
+
+// Counts a batch. `scores` is (rows, classes). `target` holds class indices, (rows) or (rows, 1),
+// or a weight for each class, (rows, classes). Not for a mean.
+FERRY_API ferry_status ferry_meter_update(ferry_meter *meter, const ferry_value *scores,
+                                          const ferry_value *target,
+                                          const ferry_meter_update_options *options,
+                                          ferry_error *error);
+
+// Adds a number, or each element of a tensor, to a mean. `weight` is NULL for 1, one number, or a
+// tensor of the same shape. A mask has an entry for each row on the first axis.
+FERRY_API ferry_status ferry_meter_update_mean(ferry_meter *meter, const ferry_value *value,
+                                               const ferry_value *weight,
+                                               const ferry_meter_update_options *options,
+                                               ferry_error *error);
+
+// A new map from "top_<k>" to a float, or for a mean a float. It covers all ranks up to the last
+// sync, and this one since. NULL when memory runs out.
+FERRY_API ferry_value *ferry_meter_value(const ferry_meter *meter);
+
+FERRY_API void ferry_meter_reset(ferry_meter *meter);
+
+// Adds what every rank has counted since the last sync, in one collective. With a NULL `group` this
+// process is the only rank. A failed sync may be repeated, even if it succeeded on other ranks.
+// FERRY_INVALID_ARGUMENT if the ranks' meters differ, and FERRY_FAILED_PRECONDITION if they go on
+// from different states.
+FERRY_API ferry_status ferry_meter_sync(ferry_meter *meter, ferry_group *group, int64_t deadline_ns,
+                                        ferry_error *error);
+
+// An all-gather. `part` is a float64 vector, whose length goes by the meter. On FERRY_OK the caller
+// owns `*out_parts`, a list of every rank's in rank order. Runs on the syncing thread with no lock.
+typedef ferry_status (*ferry_meter_gather_fn)(void *context, const ferry_value *part,
+                                              int64_t deadline_ns, ferry_value **out_parts,
+                                              ferry_error *error);
+
+// `ferry_meter_sync` over a collective of the caller's own.
+FERRY_API ferry_status ferry_meter_sync_through(ferry_meter *meter, ferry_meter_gather_fn gather,
+                                                void *context, int64_t deadline_ns,
+                                                ferry_error *error);
+
+// A new map of plain numbers, strings and lists. NULL when memory runs out.
+FERRY_API ferry_value *ferry_meter_state(const ferry_meter *meter);
+
+// Replaces the counts. Refuses the state of a meter of another kind or with other options.
+FERRY_API ferry_status ferry_meter_load_state(ferry_meter *meter, const ferry_value *state,
+                                              ferry_error *error);
+
+FERRY_END_DECLS
+
+#endif

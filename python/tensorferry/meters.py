@@ -1,0 +1,222 @@
+"""Meters that count on each rank and add up over a group.
+
+    meter = ferry.meters.Accuracy(topk=(1, 5))
+    for images, labels in loader:
+        meter.update(model(images), labels)
+    meter.sync_state(group)
+    print(meter.value)  # {"top_1": ..., "top_5": ...}
+
+They are thread-safe, and pickle with their counts.
+"""
+
+import copyreg
+import operator
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, SupportsIndex
+
+import numpy as np
+
+from tensorferry import _native
+from tensorferry._errors import FailedPrecondition, InvalidArgument
+from tensorferry._group import Group
+
+__all__ = ["Accuracy", "Mean", "Meter", "PrecisionAtK", "RecallAtK", "VideoAccuracy"]
+
+# A state's names for the kinds, in the order of `ferry_meter_kind`.
+_KINDS = ("accuracy", "precision_at_k", "recall_at_k", "video_accuracy", "mean")
+
+
+class Meter(_native.Meter):
+    """What all meters have in common. Make one of its subclasses."""
+
+    _kind: ClassVar[str]
+
+    def _open(self, topk: Iterable[int] = (), clips: Sequence[int] = ()) -> None:
+        train, test = clips or (0, 0)
+        self._create(_KINDS.index(self._kind), tuple(topk), train, test)
+
+    @property
+    def value(self) -> Any:
+        """The figures of all ranks up to the last sync, and of this one since. 0 with no rows."""
+        return self._value()
+
+    def reset(self) -> None:
+        """Forgets all counts. Call it on every rank."""
+        self._reset()
+
+    def sync_state(self, group: Group | None = None, *, timeout: float | None = None) -> None:
+        """Adds what every rank has counted since the last sync, in one collective.
+
+        A sync that fails loses no counts. It may be repeated, even if it succeeded on other ranks.
+
+        Args:
+            group: By default `torch.distributed`'s default group, or without one this process
+                alone. The latter is `FailedPrecondition` if WORLD_SIZE is above 1.
+            timeout: The seconds after which it gives up. By default the group's.
+        """
+        ranks = _default_group() if group is None else group
+        if ranks is None:
+            self._sync(lambda part, seconds: [part], timeout)
+        elif hasattr(ranks, "all_gather"):
+            self._sync(lambda part, seconds: ranks.all_gather(part, timeout=seconds), timeout)
+        else:
+            raise TypeError(
+                f"group must be a tensorferry.Group, not {type(group).__name__}; "
+                "Group.from_torch and Group.from_mpi wrap those of other libraries"
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings and counts as plain data. One taken after a sync resumes on any ranks."""
+        return self._state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replaces the counts. A state of another kind of meter or `topk` is `InvalidArgument`."""
+        self._load_state(state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without `__init__`, whose parameters a subclass may have changed.
+        return copyreg.__newobj__, (type(self),), (self._state(), vars(self))  # type: ignore[attr-defined]
+
+    def __setstate__(self, pickled: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        state, attributes = pickled
+        self._open(state["topk"], state["clips_per_video"])
+        self._load_state(state)
+        vars(self).update(attributes)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._value()}>"
+
+
+class _TopK(Meter):
+    """A meter of the k best classes of each row. Of equal scores the lower index is the better."""
+
+    def __init__(self, topk: int | Iterable[int] = (1,)) -> None:
+        self._open(_read_topk(topk))
+
+    @property
+    def topk(self) -> tuple[int, ...]:
+        """The values of k, in ascending order."""
+        return tuple(self._state()["topk"])
+
+    @property
+    def value(self) -> dict[str, float]:
+        """{"top_<k>": figure}, of all ranks up to the last sync and of this one since."""
+        figures: dict[str, float] = self._value()
+        return figures
+
+    def update(
+        self, scores: object, target: object, mask: object = None, *, is_train: bool = False
+    ) -> None:
+        """Counts a batch, or raises `InvalidArgument` and counts none of it.
+
+        Args:
+            scores: (rows, classes), with no NaN.
+            target: Class indices, (rows,) or (rows, 1); or one-hot, multi-hot or soft targets,
+                (rows, classes).
+            mask: True for each row that counts. The others are not read.
+            is_train: Picks the count of clips for `VideoAccuracy`. Other meters ignore it.
+        """
+        self._update(_tensor(scores), _tensor(target), _tensor(mask), is_train)
+
+    def validate(self, scores_shape: Sequence[int | None], target_shape: Sequence[object]) -> None:
+        """Checks a model's shapes before a run, or raises `InvalidArgument`.
+
+        Scores must have rank 2, the target rank 1 or 2, and every k be below the class count.
+        """
+        lengths = tuple(sys.maxsize if length is None else length for length in scores_shape)
+        self._validate(lengths, len(target_shape))
+
+
+class Accuracy(_TopK):
+    """The mean over rows of the largest target among the k best classes."""
+
+    _kind = "accuracy"
+
+
+class PrecisionAtK(_TopK):
+    """The sum of min(1, target) among each row's k best classes, over k times the rows."""
+
+    _kind = "precision_at_k"
+
+
+class RecallAtK(_TopK):
+    """The sum of min(1, target) among each row's k best classes, over the sum of all targets."""
+
+    _kind = "recall_at_k"
+
+
+class VideoAccuracy(_TopK):
+    """`Accuracy` of videos, each of which is consecutive rows whose scores are averaged.
+
+    `update` refuses a video with mixed labels, and a batch whose unmasked rows split a video.
+    """
+
+    _kind = "video_accuracy"
+
+    def __init__(
+        self, topk: int | Iterable[int], clips_per_video_train: int, clips_per_video_test: int
+    ) -> None:
+        train = _native.check_count(clips_per_video_train, "clips_per_video_train")
+        test = _native.check_count(clips_per_video_test, "clips_per_video_test")
+        self._open(_read_topk(topk), (train, test))
+
+
+class Mean(Meter):
+    """A weighted mean, such as that of a loss, summed in float64. Its `value` is a float."""
+
+    _kind = "mean"
+
+    def __init__(self) -> None:
+        self._open()
+
+    def update(
+        self, value: object, weight: object = 1, mask: object = None, *, is_train: bool = False
+    ) -> None:
+        """Counts a number or each element of a tensor, or raises `InvalidArgument` and counts none.
+
+        Args:
+            value: Must be finite.
+            weight: One number for every element, or a tensor with the shape of `value`.
+            mask: True for each row of `value` that counts.
+            is_train: Ignored.
+        """
+        self._update_mean(_tensor(value), _tensor(weight), _tensor(mask), is_train)
+
+
+def _read_topk(topk: int | Iterable[int]) -> tuple[int, ...]:
+    values: tuple[object, ...] = tuple(topk) if isinstance(topk, Iterable) else (topk,)
+    if not values:
+        raise InvalidArgument("topk must hold at least one k")
+    ints = [k for k in values if isinstance(k, SupportsIndex) and not isinstance(k, bool)]
+    if len(ints) < len(values):
+        raise TypeError(f"topk must be an int or a sequence of ints, not {topk!r}")
+    return tuple(map(operator.index, ints))
+
+
+def _tensor(value: object) -> object:
+    if not isinstance(value, list | tuple):
+        return value
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InvalidArgument(f"a list does not make a tensor: {error}") from None
+
+
+def _default_group() -> Group | None:
+    # No default group can exist unless its module is loaded.
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return Group.from_torch()
+    world_size = os.environ.get("WORLD_SIZE", "").strip() or "1"
+    try:
+        is_alone = int(world_size) <= 1
+    except ValueError:
+        raise FailedPrecondition(f"WORLD_SIZE must be a number, not {world_size!r}") from None
+    if not is_alone:
+        raise FailedPrecondition(
+            f"WORLD_SIZE is {world_size}, but there is no group to sync over; pass one, such as "
+            "Group.from_env(), or call torch.distributed.init_process_group first"
+        )
+    return None
