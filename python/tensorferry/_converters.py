@@ -27,7 +27,9 @@ def choose_converter(tensors: str | None, device: object, default: str) -> Conve
     """
     library = default if tensors is None else check_choice(tensors, "tensors", LIBRARIES)
     if library == "numpy":
-        if device is None or str(device).partition(":")[0] == "cpu":
+        # A library's own device object means that library, so a program runs the same on a CPU.
+        implies_library = tensors is None and not isinstance(device, str)
+        if device is None or (str(device).partition(":")[0] == "cpu" and not implies_library):
             return None
         if tensors is not None:
             raise InvalidArgument(f'NumPy arrays cannot be on {device}; use tensors="torch"')

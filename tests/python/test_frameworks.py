@@ -230,3 +230,9 @@ def test_missing_gpu_is_refused_before_any_call(local):
     device = f"cuda:{torch.cuda.device_count()}"
     with pytest.raises(ferry.InvalidArgument, match=r"it sees \d+ CUDA devices"):
         local.server().bind("f", Model(), device=device)
+
+
+def test_torch_device_object_means_torch_on_the_cpu_too(local):
+    server, _ = local.serve()
+    for device, kind in ((torch.device("cpu"), torch.Tensor), ("cpu", np.ndarray)):
+        assert type(local.client(server.address, device=device).f(np.ones(2))) is kind
