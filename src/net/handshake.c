@@ -98,6 +98,9 @@ ferry_status ferry_proof_make(const ferry_party *party, bool is_server,
     uint8_t signed_bytes[1 + sizeof *transcript] = {is_server ? 'S' : 'C'};
     memcpy(signed_bytes + 1, transcript, sizeof *transcript);
     memset(out_proof, 0, FERRY_PROOF_BYTES);
+    if (party->token && !ferry_openssl_is_usable()) {
+        return ferry_fail(error, FERRY_UNAVAILABLE, "the process is exiting");
+    }
     if (party->token && !HMAC(EVP_sha256(), party->token, (int)strlen(party->token), signed_bytes,
                               sizeof signed_bytes, out_proof, NULL)) {
         return ferry_fail(error, FERRY_INTERNAL, "OpenSSL could not compute an HMAC-SHA256");

@@ -26,7 +26,9 @@ static void watch_for_exit(void) {
     atexit(note_exit);
 }
 
-bool ferry_tls_is_usable(void) {
+bool ferry_openssl_is_usable(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_for_exit);
     ferry_lock();
     bool is_usable = !is_exiting;
     ferry_unlock();
@@ -125,8 +127,9 @@ static ferry_status init(ferry_tls *tls, const ferry_tls_options *options, bool 
 
 ferry_status ferry_tls_create(const ferry_tls_options *options, bool is_server, ferry_tls **out_tls,
                               ferry_error *error) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_for_exit);
+    if (!ferry_openssl_is_usable()) {
+        return ferry_fail(error, FERRY_UNAVAILABLE, "the process is exiting");
+    }
     ferry_tls *tls = calloc(1, sizeof *tls);
     if (!tls) {
         return ferry_fail_memory(error, "TLS");

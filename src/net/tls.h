@@ -21,7 +21,7 @@ ferry_status ferry_tls_create(const ferry_tls_options *options, bool is_server, 
 void ferry_tls_destroy(ferry_tls *tls);
 
 // False once the process exits, since OpenSSL then frees itself under the threads that still run.
-bool ferry_tls_is_usable(void);
+bool ferry_openssl_is_usable(void);
 
 // The oldest cause in this thread's queue of OpenSSL's errors.
 const char *ferry_tls_reason(void);

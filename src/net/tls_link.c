@@ -135,7 +135,7 @@ static bool flush(tls_link *self, ferry_error *error) {
 
 static bool has_input(const tls_link *self) {
     return self->failure.code || self->input.data ||
-           (ferry_tls_is_usable() && SSL_pending(self->ssl) > 0);
+           (ferry_openssl_is_usable() && SSL_pending(self->ssl) > 0);
 }
 
 static bool watch_tls(ferry_link *link, ferry_interest interest, bool wants_room) {
@@ -147,7 +147,7 @@ static bool watch_tls(ferry_link *link, ferry_interest interest, bool wants_room
 
 // OpenSSL reads this thread's queue of errors, which other libraries share.
 static bool begin(tls_link *self) {
-    if (!ferry_tls_is_usable()) {
+    if (!ferry_openssl_is_usable()) {
         ferry_fail(&self->failure, FERRY_UNAVAILABLE, "the process is exiting");
     } else if (ERR_peek_error()) {
         ERR_clear_error();
@@ -285,7 +285,7 @@ static void close_tls(ferry_link *link) {
 }
 
 static void free_own(tls_link *self) {
-    if (ferry_tls_is_usable()) {
+    if (ferry_openssl_is_usable()) {
         SSL_free(self->ssl);
     }
     free(self->input.data);
@@ -319,7 +319,7 @@ static BIO *create_bio(void) {
 
 // NULL when memory runs out.
 static tls_link *create(const ferry_tls *tls, ferry_link *inner) {
-    tls_link *self = ferry_tls_is_usable() ? malloc(sizeof *self) : NULL;
+    tls_link *self = ferry_openssl_is_usable() ? malloc(sizeof *self) : NULL;
     if (!self) {
         return NULL;
     }
