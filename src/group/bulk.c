@@ -1,6 +1,7 @@
 // Large reductions on an engine: one all-reduce for each dtype that the tensors travel in.
 #include "group/engine.h"
 
+#include "base/loop.h"
 #include "value/collate.h"
 
 // From here on, packing a tensor with others costs more than a collective of its own.
@@ -185,6 +186,10 @@ static ferry_status reduce_packed(const plan *self, ferry_dtype carrier) {
 
 ferry_status ferry_exchange_reduce(const ferry_exchange *exchange, const ferry_value *value,
                                    ferry_reduction op, ferry_value **outline) {
+    // Only a process with a loop reuses warm buffers, and fresh pages would add half to the time.
+    ferry_lock();
+    ferry_loop_start(NULL);
+    ferry_unlock();
     plan self = {exchange, op, calloc(count_tensors(value) + 1, sizeof(leaf)), 0};
     ferry_status status = self.leaves && list_leaves(&self, value, outline)
                               ? FERRY_OK

@@ -260,7 +260,8 @@ static ferry_status assemble(host *self, int64_t deadline_ns, ferry_error *error
     self->own_error = error;
     if (self->present_count < self->group.world_size) {
         ferry_loop_arrive();
-        while (self->own_error && self->present_count < self->group.world_size) {
+        while (self->open_number == self->group.number &&
+               self->present_count < self->group.world_size) {
             if (status == FERRY_OK) {
                 status = ferry_wait(&self->changed, ferry_loop_source(), deadline_ns);
             } else {
@@ -269,7 +270,7 @@ static ferry_status assemble(host *self, int64_t deadline_ns, ferry_error *error
         }
         ferry_loop_leave(&self->changed);
     }
-    if (!self->own_error) {
+    if (self->open_number != self->group.number) {
         return error->code;
     }
     clear_seats(self, self->calls);

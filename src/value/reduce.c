@@ -25,22 +25,27 @@ static bool is_shaped(const ferry_value *value) {
     return value->kind == FERRY_KIND_TENSOR || value->kind == FERRY_KIND_SPEC;
 }
 
-static ferry_status check(const ferry_value *value, ferry_reduction op, const ferry_path *path,
-                          ferry_error *error) {
-    ferry_status status = FERRY_OK;
-    if (ferry_is_container(value)) {
-        for (size_t index = 0; status == FERRY_OK && index < value->size; index++) {
-            ferry_path step = {.parent = path, .container = value, .index = index};
-            status = check(*ferry_item_place(value, index), op, &step, error);
-        }
-        return status;
-    }
+static ferry_status check_leaf(const ferry_value *value, ferry_reduction op, const ferry_path *path,
+                               ferry_error *error) {
     bool needs_order = op == FERRY_REDUCE_MIN || op == FERRY_REDUCE_MAX;
     bool applies = is_shaped(value) ? !needs_order || value->dtype < FERRY_DTYPE_COMPLEX64
                                     : is_scalar(value) || value->kind == FERRY_KIND_NONE;
-    return applies ? status
+    return applies ? FERRY_OK
                    : ferry_fail_at(error, path, "is %s, which has no %s",
                                    ferry_phrase_of(value).text, ferry_reduction_name(op));
+}
+
+static ferry_status check(const ferry_value *value, ferry_reduction op, const ferry_path *path,
+                          ferry_error *error) {
+    if (!ferry_is_container(value)) {
+        return check_leaf(value, op, path, error);
+    }
+    ferry_status status = FERRY_OK;
+    for (size_t index = 0; status == FERRY_OK && index < value->size; index++) {
+        ferry_path step = {.parent = path, .container = value, .index = index};
+        status = check(*ferry_item_place(value, index), op, &step, error);
+    }
+    return status;
 }
 
 ferry_status ferry_value_check_reducible(const ferry_value *value, ferry_reduction op,
@@ -177,7 +182,7 @@ static ferry_status reduce(const reducer *state, const ferry_value *const *value
     if (ferry_is_container(first)) {
         return reduce_items(state, values, path, out);
     }
-    ferry_status status = check(first, state->op, path, state->error);
+    ferry_status status = check_leaf(first, state->op, path, state->error);
     if (status == FERRY_OK && is_scalar(first)) {
         status = reduce_scalars(state, values, path, out);
     } else if (status == FERRY_OK) {
