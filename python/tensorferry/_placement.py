@@ -13,10 +13,14 @@ from tensorferry._nests import leaves, map_leaves
 _choose_converter = functools.lru_cache(maxsize=16)(choose_converter)
 
 
+def _is_a(leaf: object, module: str, name: str) -> bool:
+    return isinstance(leaf, getattr(sys.modules.get(module), name, ()))
+
+
 def _converter_for(leaf: Any) -> Converter | None:
-    if isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if _is_a(leaf, "torch", "Tensor"):
         return _choose_converter("torch", leaf.device, "torch")
-    if isinstance(leaf, getattr(sys.modules.get("jax"), "Array", ())):
+    if _is_a(leaf, "jax", "Array"):
         return _choose_converter("jax", min(leaf.devices(), key=lambda one: one.id), "jax")
     return None
 
@@ -32,7 +36,7 @@ def find_converter(value: object, tensors: str | None, device: object) -> Conver
     first = next((leaf for leaf in leaves(value) if hasattr(leaf, "shape")), None)
     if tensors is None and device is None:
         return _converter_for(first)
-    is_jax = isinstance(first, getattr(sys.modules.get("jax"), "Array", ()))
+    is_jax = _is_a(first, "jax", "Array")
     library = "jax" if is_jax else "torch" if _converter_for(first) else "numpy"
     return _choose_converter(tensors, device, library)
 
