@@ -30,7 +30,8 @@
 //
 // A graph's outputs are only counted, so one of unknown rank may have any leaf, None too. Likewise
 // the bool true in the signature stands for a tensor of any form. "model" is refused unless the
-// session is in the executor's process.
+// session is in the executor's process, and so is a "call" of a "file:" address that
+// `ferry_executor_set_client_options` has not named.
 #ifndef FERRY_EXECUTOR_H
 #define FERRY_EXECUTOR_H
 

@@ -1,5 +1,6 @@
 #include "executor/outbound.h"
 
+#include "net/address.h"
 #include "rpc/local.h"
 
 enum {
@@ -196,11 +197,27 @@ static void keep_route(ferry_job *job) {
     send_call(job);
 }
 
+static bool is_file(const char *text) {
+    ferry_address address;
+    return ferry_address_parse(text, &address, NULL) == FERRY_OK &&
+           address.scheme == FERRY_SCHEME_FILE;
+}
+
 void ferry_outbound_call_remote(ferry_job *job) {
     ferry_outbound *outbound = job->executor->outbound;
     const char *address = text_of(job, "address");
-    ferry_route *route =
-        find_route(&outbound->configured, address) ?: find_route(&outbound->dialled, address);
+    ferry_route *route = find_route(&outbound->configured, address);
+    // The client's errors quote what the file holds.
+    if (!route && job->workspace->server && is_file(address)) {
+        ferry_error cause;
+        ferry_fail(&cause, FERRY_PERMISSION_DENIED,
+                   "an executor reads address files only for sessions in its own process; give "
+                   "the client the server's own address, not %s",
+                   address);
+        ferry_job_raise(job, &cause);
+        return;
+    }
+    route = route ?: find_route(&outbound->dialled, address);
     job->outbound.route = route;
     job->outbound.future = NULL;
     if (!route) {

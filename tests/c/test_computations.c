@@ -204,9 +204,8 @@ static void test_stopping_the_server_fails_a_call_by_name(void **state) {
     assert_get_fails(waiting, FERRY_UNAVAILABLE);
 }
 
-static ferry_value *caller_create(const char *method) {
-    ferry_value *target =
-        FERRY_MAP(TEXT("address"), TEXT(rig.address), TEXT("method"), TEXT(method));
+static ferry_value *caller_create(const char *address, const char *method) {
+    ferry_value *target = FERRY_MAP(TEXT("address"), TEXT(address), TEXT("method"), TEXT(method));
     return computation_create(
         FERRY_TUPLE(SPEC),
         FERRY_LIST(step_create("call", target, FERRY_TUPLE(INT(0)), FERRY_TUPLE(SPEC))), INT(1));
@@ -215,14 +214,30 @@ static ferry_value *caller_create(const char *method) {
 static void test_computation_calls_another_server_with_the_executors_credentials(void **state) {
     rig_create_server(&(ferry_server_options){.token = "secret"});
     rig_start();
-    assert_get_fails(call(caller_create("echo"), FERRY_TUPLE(INT(1))), FERRY_UNAUTHENTICATED);
+    assert_get_fails(call(caller_create(rig.address, "echo"), FERRY_TUPLE(INT(1))),
+                     FERRY_UNAUTHENTICATED);
     assert_ok(ferry_executor_set_client_options(
         lab.executor, rig.address, &(ferry_client_options){.token = "secret"}, &last_error));
-    assert_gets(call(caller_create("echo"), FERRY_TUPLE(INT(2))), SCALAR(2));
-    ferry_handle waiting = call(caller_create("queued"), FERRY_TUPLE(INT(3)));
+    assert_gets(call(caller_create(rig.address, "echo"), FERRY_TUPLE(INT(2))), SCALAR(2));
+    ferry_handle waiting = call(caller_create(rig.address, "queued"), FERRY_TUPLE(INT(3)));
     rig_await_pending("queued", 1);
     ferry_session_cancel(lab.session, waiting);
     rig_await_pending("queued", 0);
+}
+
+static void test_address_files_are_only_for_the_executors_process(void **state) {
+    rig_start();
+    char address[] = "FILE:///tmp/ferry-address-XXXXXX";
+    char *path = strstr(address, "/tmp");
+    FILE *file = fdopen(mkstemp(path), "w");
+    fputs(rig.address, file);
+    fclose(file);
+    ferry_status unnamed = get(call(caller_create(address, "echo"), FERRY_TUPLE(INT(1))), NULL);
+    ferry_executor_set_client_options(lab.executor, address, NULL, NULL);
+    ferry_status named = get(call(caller_create(address, "echo"), FERRY_TUPLE(INT(1))), NULL);
+    remove(path);
+    assert_status(unnamed, lab.is_local ? FERRY_OK : FERRY_PERMISSION_DENIED);
+    assert_ok(named);
 }
 
 static void test_served_computation_is_batched_and_checked_by_its_signature(void **state) {
@@ -326,6 +341,7 @@ int main(int argc, char **argv) {
         lab_test(test_calls_by_name_share_batches_with_other_clients),
         session_test(test_stopping_the_server_fails_a_call_by_name),
         serving_test(test_computation_calls_another_server_with_the_executors_credentials),
+        serving_test(test_address_files_are_only_for_the_executors_process),
         serving_test(test_served_computation_is_batched_and_checked_by_its_signature),
         serving_test(test_served_graph_stops_when_all_its_callers_have_gone),
         serving_test(test_concurrent_served_calls_lose_no_update),
