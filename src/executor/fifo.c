@@ -83,6 +83,10 @@ static void enqueue_rest(ferry_job *job) {
             }
             return;
         }
+        // From here on the item counts as the queue's.
+        size_t share_bytes = job->copied_bytes / (job->input->size - job->enqueued_count);
+        job->copied_bytes -= share_bytes;
+        job->executor->used_bytes -= share_bytes;
         ferry_error cause;
         if (add(job->resource, job->input->items[job->enqueued_count], false, &cause) != FERRY_OK) {
             ferry_job_raise(job, &cause);
@@ -178,8 +182,9 @@ void ferry_fifo_enqueue_many(ferry_job *job) {
     look_over(job->input, &found);
     size_t size_bytes;
     ferry_value_weigh(job->input, &size_bytes, NULL);
-    size_t node_count = FERRY_MIN(count_rows(&found), FERRY_MAX_LEAVES) * found.node_count;
-    ferry_job_work(job, size_bytes + node_count * sizeof(ferry_value), split, enqueue_rest);
+    size_t rows = FERRY_MIN(count_rows(&found), FERRY_MAX_LEAVES / found.node_count);
+    size_t node_count = rows * found.node_count;
+    ferry_job_copy(job, size_bytes + node_count * sizeof(ferry_value), split, enqueue_rest);
 }
 
 void ferry_fifo_dequeue(ferry_job *job) {

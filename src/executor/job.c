@@ -14,6 +14,8 @@ void ferry_job_return(ferry_job *job, ferry_value *output) {
         ferry_fail_memory(&cause, "a result");
         ferry_job_fail(job, &cause);
     }
+    job->executor->used_bytes -= job->copied_bytes;
+    job->copied_bytes = 0;
     job->output = output;
     job->next = job->on_return;
     ferry_job_resume(job);

@@ -66,6 +66,7 @@ struct ferry_job {
     ferry_resource *resource;
     ferry_value *input;
     ferry_value *output;
+    size_t copied_bytes; // Counted against the executor's limit until it returns.
     union {
         struct {
             ferry_value *key;
@@ -136,6 +137,10 @@ void ferry_job_park(ferry_job *job, ferry_list *list, ferry_continuation *next);
 // Runs `work` unless the job fails first, and then `next`. Work that touches few bytes runs at
 // once.
 void ferry_job_work(ferry_job *job, size_t cost_bytes, ferry_work *work, ferry_continuation *next);
+
+// The same for work that copies `size_bytes`, and fails the job if the executor has no room for
+// that. Refs share their values, so a small operation can ask for copies of any size.
+void ferry_job_copy(ferry_job *job, size_t size_bytes, ferry_work *work, ferry_continuation *next);
 
 // Runs ready jobs until there are none.
 void ferry_executor_drain(ferry_executor *executor);

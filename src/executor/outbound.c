@@ -285,5 +285,5 @@ static void dispatch(ferry_job *job) {
 void ferry_outbound_call_local(ferry_job *job) {
     size_t size_bytes;
     ferry_value_weigh(job->operands, &size_bytes, NULL);
-    ferry_job_work(job, size_bytes, copy_arguments, dispatch);
+    ferry_job_copy(job, size_bytes, copy_arguments, dispatch);
 }

@@ -208,3 +208,13 @@ void ferry_job_work(ferry_job *job, size_t cost_bytes, ferry_work *work, ferry_c
         next(job);
     }
 }
+
+void ferry_job_copy(ferry_job *job, size_t size_bytes, ferry_work *work, ferry_continuation *next) {
+    ferry_error cause;
+    if (ferry_executor_charge(job->executor, size_bytes, &cause) == FERRY_OK) {
+        job->copied_bytes = size_bytes;
+    } else {
+        ferry_job_fail(job, &cause);
+    }
+    ferry_job_work(job, size_bytes, work, next);
+}

@@ -250,6 +250,39 @@ static void test_max_bytes_refuses_a_value_and_the_session_goes_on(void **state)
     assert_gets(put(zeros_create(600 * KIB)), zeros_create(600 * KIB));
 }
 
+static void test_copies_of_a_value_count_against_max_bytes(void **state) {
+    lab_create((ferry_executor_options){.max_bytes = MIB});
+    lab_start();
+    ferry_handle x = put(zeros_create(400 * KIB));
+    ferry_handle waiting = call(TEXT("queued"), FERRY_TUPLE(REF(x)));
+    rig_await_pending("queued", 1);
+    assert_get_fails(call(TEXT("echo"), FERRY_TUPLE(REF(x))), FERRY_RESOURCE_EXHAUSTED);
+    ferry_session_cancel(lab.session, waiting);
+    assert_get_fails(waiting, FERRY_CANCELLED);
+    assert_ok(get(call(TEXT("echo"), FERRY_TUPLE(REF(x))), NULL));
+    assert_ok(ferry_session_clear(lab.session, &last_error));
+    lab_await_stat("bytes", 0);
+}
+
+static void test_rows_that_wait_for_a_queue_count_against_max_bytes_once(void **state) {
+    lab_create((ferry_executor_options){.max_bytes = MIB});
+    lab_start();
+    ferry_value *rows = ferry_tensor_create(FERRY_DTYPE_UINT8, SHAPE(8, 50 * KIB), NULL);
+    memset(ferry_tensor_data(rows), 0, 400 * KIB);
+    ferry_handle x = put(rows);
+    ferry_value *twice = FERRY_TUPLE(REF(x), REF(x));
+    ferry_handle refs[2];
+    assert_ok(ferry_session_enqueue_many(lab.session, fifo_create(1), twice, FERRY_FOREVER,
+                                         &refs[0], &last_error));
+    assert_get_fails(refs[0], FERRY_RESOURCE_EXHAUSTED);
+    assert_ok(ferry_session_enqueue_many(lab.session, fifo_create(8), ferry_value_item(twice, 0),
+                                         FERRY_FOREVER, &refs[1], &last_error));
+    assert_ok(get(refs[1], NULL));
+    ferry_value_release(twice);
+    assert_ok(ferry_session_clear(lab.session, &last_error));
+    lab_await_stat("bytes", 0);
+}
+
 static void test_refs_cannot_build_a_value_past_the_limits(void **state) {
     ferry_handle wide = put(INT(1));
     ferry_handle deep = wide;
@@ -411,6 +444,8 @@ int main(int argc, char **argv) {
         remote_test(test_lost_session_never_reconnects),
         session_test(test_values_go_when_dropped_cleared_or_left),
         lab_test(test_max_bytes_refuses_a_value_and_the_session_goes_on),
+        lab_test(test_copies_of_a_value_count_against_max_bytes),
+        lab_test(test_rows_that_wait_for_a_queue_count_against_max_bytes_once),
         session_test(test_refs_cannot_build_a_value_past_the_limits),
         lab_test(test_graphs_compile_once_in_a_bounded_cache),
         lab_test(test_equal_pure_calls_are_computed_once),
