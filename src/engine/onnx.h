@@ -16,11 +16,13 @@ enum {
     ONNX_OPSET_VERSION = 2,
     ONNX_TRAINING_INITIALIZATION = 1,
     ONNX_TRAINING_ALGORITHM = 2,
+    ONNX_FUNCTION_NAME = 1,
     ONNX_FUNCTION_INPUT = 4,
     ONNX_FUNCTION_NODE = 7,
     ONNX_FUNCTION_OPSET = 9,
     ONNX_FUNCTION_DOMAIN = 10,
     ONNX_FUNCTION_ATTRIBUTE = 11,
+    ONNX_FUNCTION_OVERLOAD = 13,
     ONNX_GRAPH_NODE = 1,
     ONNX_GRAPH_NAME = 2,
     ONNX_GRAPH_INITIALIZER = 5,
@@ -34,6 +36,7 @@ enum {
     ONNX_NODE_OP = 4,
     ONNX_NODE_ATTRIBUTE = 5,
     ONNX_NODE_DOMAIN = 7,
+    ONNX_NODE_OVERLOAD = 8,
     ONNX_ATTRIBUTE_NAME = 1,
     ONNX_ATTRIBUTE_INT = 3,
     ONNX_ATTRIBUTE_STRING = 4,
@@ -56,6 +59,7 @@ enum {
     ONNX_TENSOR_LOCATION = 14,
     ONNX_SPARSE_VALUES = 1,
     ONNX_SPARSE_INDICES = 2,
+    ONNX_SPARSE_DIMS = 3,
     ONNX_VALUE_NAME = 1,
     ONNX_VALUE_TYPE = 2,
     ONNX_TYPE_TENSOR = 1,
@@ -110,6 +114,11 @@ ferry_status ferry_onnx_check(ferry_proto_span model, bool *out_has_external_dat
 // The maps of `ferry_model_inputs` and `ferry_model_outputs`, for a checked model.
 ferry_status ferry_onnx_describe(ferry_proto_span model, ferry_value **out_inputs,
                                  ferry_value **out_outputs, ferry_error *error);
+
+// Fails if a checked model would grow by more than about `max_bytes` as it is loaded, which no
+// arena bounds and no cancel stops.
+ferry_status ferry_onnx_check_growth(ferry_proto_span model, uint64_t max_bytes,
+                                     ferry_error *error);
 
 // What fails in place of a division is the reshaping of a tensor of this shape, which ONNX Runtime
 // quotes. A node's name would not do, since its optimizers rename nodes.

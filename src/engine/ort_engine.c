@@ -166,9 +166,12 @@ static ferry_status create_session(const settings *engine, const ferry_model_sou
     if (status == FERRY_OK && engine->cuda_device >= 0) {
         status = choose_cuda(engine, options, error);
     }
+    ferry_proto_span model = {source->data, source->size_bytes};
+    if (status == FERRY_OK && !source->path) {
+        status = ferry_onnx_check_growth(model, engine->max_bytes, error);
+    }
     if (status == FERRY_OK) {
-        status =
-            ferry_onnx_guard((ferry_proto_span){source->data, source->size_bytes}, &guarded, error);
+        status = ferry_onnx_guard(model, &guarded, error);
     }
     if (status == FERRY_OK) {
         status = check(engine, ferry_ort_hold_arena(engine->max_bytes), error);

@@ -8,6 +8,7 @@ import graphs
 import numpy as np
 import psutil
 import pytest
+from onnx import helper, numpy_helper
 from support import Child, assert_same, isolated
 
 import tensorferry as ferry
@@ -114,6 +115,38 @@ def test_constants_of_a_graph_given_as_bytes_are_not_folded_past_the_limit(rig):
     model = compile_graph(graphs.build(text), max_bytes=32 << 20)
     with pytest.raises(ferry.ResourceExhausted):
         run(model)
+
+
+@pytest.mark.parametrize("place", ["initializer", "constant"])
+def test_sparse_tensor_counts_as_dense_against_the_limit(place):
+    model = graphs.parse("g () => (float y) { y = ReduceSum <keepdims = 0> (w) }")
+    tensor = helper.make_sparse_tensor(
+        numpy_helper.from_array(ONES, "w"), numpy_helper.from_array(np.arange(2)), [1024, 1024]
+    )
+    if place == "initializer":
+        model.graph.sparse_initializer.append(tensor)
+    else:
+        model.graph.node.insert(0, helper.make_node("Constant", [], ["w"], sparse_value=tensor))
+    with pytest.raises(ferry.ResourceExhausted, match="made dense"):
+        compile_graph(model.SerializeToString(), max_bytes=3 << 20)
+    assert run(compile_graph(model.SerializeToString(), max_bytes=32 << 20))[0] == 2
+
+
+def doubling_functions(depth, last):
+    head = '<domain: "local", opset_import: ["": 18, "local": 1]>'
+    text = "g (float[2] x) => (float[2] y) { y = local.f0(x) }"
+    for level in range(depth):
+        callee = f"local.f{level + 1}"
+        text += f"{head} f{level} (x) => (y) {{ t = {callee}(x) y = {callee}(t) }}"
+    return graphs.build(f"{text} {head} f{depth} (x) => (y) {{ y = {last} }}")
+
+
+def test_functions_count_as_inlined_against_the_limit():
+    assert_same(run(compile_graph(doubling_functions(3, "Add(x, x)")), ONES), (256 * ONES,))
+    with pytest.raises(ferry.ResourceExhausted, match="inlined"):
+        compile_graph(doubling_functions(9, "Neg(x)"), max_bytes=1 << 20)
+    with pytest.raises(ferry.InvalidArgument, match="call themselves"):
+        compile_graph(doubling_functions(3, "local.f0(x)"))
 
 
 @once
