@@ -134,8 +134,8 @@ void ferry_job_park(ferry_job *job, ferry_list *list, ferry_continuation *next);
 // A cost for work that may block or take any time.
 #define FERRY_COST_UNKNOWN SIZE_MAX
 
-// Runs `work` unless the job fails first, and then `next`. Work that touches few bytes runs at
-// once.
+// Runs `work` unless the job fails first, and then `next`. Work that touches few bytes usually
+// runs at once.
 void ferry_job_work(ferry_job *job, size_t cost_bytes, ferry_work *work, ferry_continuation *next);
 
 // The same for work that copies `size_bytes`, and fails the job if the executor has no room for

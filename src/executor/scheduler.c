@@ -12,6 +12,8 @@
 // Less than this costs less than handing it to another thread.
 #define MAX_INLINE_BYTES (64 * FERRY_KIB)
 #define SPIN_NS (30 * FERRY_MICROSECOND)
+// A backlog of such work may become ready at once. What is past this goes to workers after all.
+#define MAX_DRAIN_BYTES FERRY_MIB
 #define STALL_NS (10 * FERRY_MILLISECOND)
 
 enum {
@@ -39,6 +41,7 @@ void ferry_executor_drain(ferry_executor *executor) {
     }
     ferry_lock();
     executor->is_draining = true;
+    executor->drained_bytes = 0;
     executor->holds++;
     while (executor->ready.first) {
         ferry_job *job = ferry_job_at(ferry_list_pop(&executor->ready));
@@ -196,7 +199,8 @@ static ferry_status staff(ferry_executor *executor, ferry_error *error) {
 void ferry_job_work(ferry_job *job, size_t cost_bytes, ferry_work *work, ferry_continuation *next) {
     job->work = work;
     job->next = next;
-    bool is_long = cost_bytes > MAX_INLINE_BYTES;
+    bool is_long = cost_bytes > MAX_INLINE_BYTES || job->executor->drained_bytes > MAX_DRAIN_BYTES;
+    job->executor->drained_bytes += is_long ? 0 : cost_bytes + sizeof *job;
     ferry_error cause;
     if (!job->failure && (is_long ? staff(job->executor, &cause) : work(job, &cause)) != FERRY_OK) {
         ferry_job_fail(job, &cause);

@@ -44,7 +44,8 @@ struct ferry_executor {
     ferry_list ready; // Jobs that can go on under the lock.
     ferry_task drain_task;
     bool is_draining;
-    ferry_list runnable; // Jobs that need a worker.
+    size_t drained_bytes; // What this drain's work has touched.
+    ferry_list runnable;  // Jobs that need a worker.
     size_t worker_count;
     size_t seeking_count; // Workers that are about to look at `runnable`.
     atomic_bool has_news; // For a worker that spins without the lock.

@@ -2,6 +2,7 @@
 #include "executor_rig.h"
 
 #include <math.h>
+#include <pthread.h>
 
 #define REAL(number) ferry_float_create(number)
 #define TYPED(dtype, type, ...)                                                                    \
@@ -41,6 +42,37 @@ static void test_operations_on_a_variable_run_in_program_order(void **state) {
     assert_gets(first, SCALAR(BLOCKS + 1));
     assert_gets(second, FERRY_LIST(SCALAR(5)));
     assert_gets(third, SCALAR(10));
+}
+
+typedef struct updaters {
+    size_t count;
+    pthread_t first;
+    pthread_t last;
+} updaters;
+
+static void note_updater(void *context, const ferry_trace_event *event) {
+    updaters *seen = context;
+    if (strcmp(event->operation, "assign_add") == 0) {
+        seen->last = pthread_self();
+        seen->first = seen->count++ == 0 ? seen->last : seen->first;
+    }
+}
+
+// The thread that frees the backlog has the library's lock, and cannot let go of it.
+static void test_backlog_of_small_updates_moves_to_a_worker(void **state) {
+    static updaters seen;
+    seen = (updaters){0};
+    lab_create((ferry_executor_options){.trace = note_updater, .trace_context = &seen});
+    lab_start();
+    ferry_handle fifo = fifo_create(1);
+    ferry_handle variable = variable_create(REF(dequeue(fifo)));
+    for (int index = 0; index < 1000; index++) {
+        assign_add(variable, INT(1));
+    }
+    enqueue(fifo, filled_create(4096, 0));
+    assert_gets(variable, filled_create(4096, 1000));
+    assert_int_equal(lab_stat("pending"), 0);
+    assert_false(pthread_equal(seen.first, seen.last));
 }
 
 static void test_read_keeps_its_value_through_later_updates(void **state) {
@@ -291,6 +323,7 @@ int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
         session_test(test_operations_on_a_variable_run_in_program_order),
+        lab_test(test_backlog_of_small_updates_moves_to_a_worker),
         session_test(test_read_keeps_its_value_through_later_updates),
         session_test(test_assign_add_in_each_kind_of_dtype),
         session_test(test_failed_update_is_reported_once_by_the_next_read),
