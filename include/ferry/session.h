@@ -130,7 +130,8 @@ FERRY_API ferry_status ferry_session_apply_gradient(ferry_session *session, ferr
 
 // FIFO queues of any values. Items go in and come out in the order in which the operations were
 // sent. An operation that has to wait does so on the executor, until its `deadline_ns`. A closed
-// queue is FERRY_OUT_OF_RANGE.
+// queue is FERRY_OUT_OF_RANGE. A call of a computation that dequeues takes no turn on that queue,
+// since it may wait for a later enqueue, so later operations on the queue can overtake it.
 
 FERRY_API ferry_status ferry_session_fifo(ferry_session *session, size_t capacity,
                                           ferry_handle *out_fifo, ferry_error *error);
