@@ -14,6 +14,8 @@
 PYTHON ?= python3
 WERROR ?= OFF
 JOBS ?= $(shell nproc)
+# More than the cores of a small machine, since many tests wait.
+WORKERS ?= 4
 CLANG ?= clang
 
 BIN := $(CURDIR)/.venv/bin
@@ -26,6 +28,7 @@ PACKAGE_FILES := pyproject.toml CMakeLists.txt python/ext/CMakeLists.txt tools/f
 CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-level=WARNING \
              -DCMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR) -S . -B
 TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
+SANITIZED := $(TESTED) -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O1 -g1"
 
 .PHONY: demo setup test bench lint sanitize fuzz check-ort format clean test-packages
 .NOTPARALLEL:
@@ -34,41 +37,41 @@ demo: .venv/has-extra-demo
 	.venv/bin/python examples/cartpole.py
 
 setup: test-packages .venv/has-extra-test
-	$(CONFIGURE) build/c $(TESTED) -DFERRY_MPI=ON
+	$(CONFIGURE) build/c $(TESTED) -DFERRY_MPI=ON -DFERRY_BENCH=ON
 	.venv/bin/cmake --build build/c
 
 test: setup
 	$(CTEST) build/c
-	.venv/bin/python -m pytest tests/python
+	.venv/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile tests/python
 
 bench: test-packages .venv/has-extra-bench
 	$(CONFIGURE) build/bench -DCMAKE_BUILD_TYPE=Release -DFERRY_BENCH=ON
 	.venv/bin/cmake --build build/bench
 	.venv/bin/python -m bench
 
-# The build in build/lint has every C file in it, and so tells clang-tidy how each is compiled.
-lint: test-packages .venv/has-extra-lint
+# build/lint is only configured. It has every C file in it, and so tells clang-tidy how each is compiled.
+lint: test-packages .venv/has-linters
 	@.venv/bin/clang-format --dry-run --Werror $(C_FILES)
 	$(CONFIGURE) build/lint -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON -DFERRY_BENCH=ON \
 	    -DFERRY_PYTHON=ON -DFERRY_MPI=ON -DCMAKE_BUILD_TYPE=Debug \
 	    -DPython_EXECUTABLE="$(BIN)/python"
-	.venv/bin/cmake --build build/lint
 	@echo $(filter %.c,$(C_FILES)) | xargs -n 4 -P $(JOBS) .venv/bin/clang-tidy --quiet -p build/lint
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy python/tensorferry
 
+# Under TSan the allocation sweeps take minutes, and IPv6 adds no thread of its own.
 sanitize: test-packages .venv/has-tools
-	$(CONFIGURE) build/asan $(TESTED) -DFERRY_SANITIZE=address,undefined
+	$(CONFIGURE) build/asan $(SANITIZED) -DFERRY_SANITIZE=address,undefined
 	.venv/bin/cmake --build build/asan
 	$(CTEST) build/asan
-	$(CONFIGURE) build/tsan $(TESTED) -DFERRY_SANITIZE=thread
+	$(CONFIGURE) build/tsan $(SANITIZED) -DFERRY_SANITIZE=thread
 	.venv/bin/cmake --build build/tsan
-	$(CTEST) build/tsan
+	$(CTEST) build/tsan --exclude-regex "allocation|tcp6"
 
 fuzz: .venv/has-tools
 	@PYTHON="$(PYTHON)" CLANG="$(CLANG)" scripts/system-packages tests fuzzer
-	$(CONFIGURE) build/fuzz $(TESTED) -DCMAKE_C_COMPILER="$(CLANG)" -DFERRY_FUZZ=ON \
+	$(CONFIGURE) build/fuzz $(SANITIZED) -DCMAKE_C_COMPILER="$(CLANG)" -DFERRY_FUZZ=ON \
 	    -DFERRY_SANITIZE=address,undefined
 	.venv/bin/cmake --build build/fuzz --target fuzzers
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(CTEST) build/fuzz/tests/fuzz --tests-regex "fuzz_$(FUZZ)"
@@ -78,7 +81,7 @@ check-ort:
 
 # Once the tools are there, this works on code that does not compile.
 format:
-	@test -e .venv/has-extra-lint || $(MAKE) .venv/has-extra-lint
+	@test -e .venv/has-linters || $(MAKE) .venv/has-linters
 	@.venv/bin/clang-format -i $(C_FILES)
 	.venv/bin/ruff format
 
@@ -92,6 +95,10 @@ test-packages:
 	@PYTHON="$(PYTHON)" scripts/system-packages
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	$(PIP) cmake ninja
+	@touch $@
+
+.venv/has-linters: .ci/linters.txt | .venv/has-tools
+	$(PIP) --requirement $<
 	@touch $@
 
 # Installs the package with one of the extras in pyproject.toml, again whenever its C changes.
