@@ -248,6 +248,14 @@ def test_without_the_library_calls_work_and_a_compile_says_what_to_install():
 
 @once
 @isolated
+def test_environment_chooses_the_library(rig):
+    os.environ["FERRY_ONNXRUNTIME"] = "libm.so.6"
+    with pytest.raises(ferry.FailedPrecondition, match=r"libm\.so\.6 is not ONNX Runtime"):
+        compile_graph(graphs.ADD)
+
+
+@once
+@isolated
 def test_library_that_is_something_else_is_refused_and_the_right_one_still_loads(rig):
     with pytest.raises(ferry.FailedPrecondition, match=r"libm\.so\.6 is not ONNX Runtime"):
         compile_graph(graphs.ADD, library="libm.so.6")

@@ -10,9 +10,9 @@ from tensorferry.engines._engine import Adapter, Arrays, CancelToken, Engine, Gr
 
 
 def find_library() -> str:
-    """The library in the installed wheel, which is not imported. "" leaves the choice to C."""
-    if os.environ.get("FERRY_ONNXRUNTIME"):
-        return ""
+    """$FERRY_ONNXRUNTIME, or the wheel's library, found without import. "" is the loader's."""
+    if chosen := os.environ.get("FERRY_ONNXRUNTIME"):
+        return chosen
     package = importlib.util.find_spec("onnxruntime")
     folders = (package and package.submodule_search_locations) or ()
     found = (path for folder in folders for path in Path(folder).glob("capi/libonnxruntime.so*"))
