@@ -96,7 +96,13 @@ class Computation:
             raise TypeError(
                 f"cannot pickle {self.__name__}, which captured {self._owners[0]!r} of a session"
             )
-        return self.__dict__
+        return self.__dict__ | {"_clients": {}}  # Those hold tokens.
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __repr__(self) -> str:
         returns = "" if self.returns is None else f" -> {format_specs(self.returns)}"

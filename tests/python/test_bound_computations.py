@@ -1,6 +1,8 @@
 """Computations as a server's methods."""
 
+import copy
 import math
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import graphs
@@ -117,6 +119,18 @@ def test_remote_executor_dials_with_its_own_token():
         assert site.session(token="secret").call(relay, 1).get() == 2
         with pytest.raises(ferry.Unauthenticated):
             site.session().call(relay, 1).get()
+
+
+def test_pickled_computation_leaves_its_clients_token_behind(local):
+    server = local.server(token="open sesame")
+    server.bind("f", add_one)
+    relay = ferry.computation(INT)(local.start(server, token="open sesame").f)
+    pickled = pickle.dumps(relay)
+    assert b"open sesame" not in pickled
+    with ferry.Session(token="open sesame", timeout=PATIENCE):
+        assert pickle.loads(pickled)(1).get() == 2
+    with ferry.Session(timeout=PATIENCE):
+        assert copy.deepcopy(relay)(1).get() == 2
 
 
 def test_server_keeps_what_its_computation_captured(local):
