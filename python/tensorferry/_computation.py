@@ -112,7 +112,10 @@ class Computation:
         return self._value
 
     def _as_local_value(self) -> dict[str, Any]:
-        """For an executor in this process, which optimizes a file further than it does bytes."""
+        """For compiling at once in this process, where a file is optimized further than bytes are.
+
+        A later compile might find another model in the file, or none.
+        """
         if self._file is None or _stamp(self._file[0]) != self._file[1]:
             return self._value
         ((_, _, inputs, outputs),) = self._value["steps"]

@@ -133,7 +133,7 @@ class Server:
             session._core.bind(
                 self._listener,
                 name,
-                session._admit(fn),
+                session._admit(fn, compiles_now=True),
                 batch_size=batch_size,
                 collate=collation,
                 max_wait=max_wait,

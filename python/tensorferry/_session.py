@@ -238,13 +238,13 @@ class Session:
         if self._herald is not None:
             self._herald.deliver()
 
-    def _admit(self, computation: Computation) -> dict[str, Any]:
+    def _admit(self, computation: Computation, compiles_now: bool = False) -> dict[str, Any]:
         """What to send for it. An executor of this process learns to dial as its clients would."""
         if self._executor is None:
             return computation._as_value()
         for address, options in computation._clients.items():
             self._executor._core.set_dialing(address, _options.pack_dialing(**options))
-        return computation._as_local_value()
+        return computation._as_local_value() if compiles_now else computation._as_value()
 
     def _send_once(self, computation: Computation) -> _native.Handle:
         sent = self._sent  # After a `clear` on another thread, nobody looks here again.

@@ -321,6 +321,20 @@ def test_loaded_model_outlives_its_file(tmp_path):
     assert_same(run(pickle.loads(pickle.dumps(removed)), x), -x)
 
 
+def test_model_in_a_session_outlives_its_file(tmp_path):
+    path = save(tmp_path / "m.onnx", "g (float[n] x) => (float[n] y) { y = Neg(x) }")
+    x = np.full(2, 4, "f")
+    with ferry.Session(timeout=PATIENCE) as session:
+        model, queue = ferry.Computation.load(path), ferry.FifoQueue(1)
+        put = session.put(model)
+        waiting = model(ferry.computation(lambda: queue.dequeue(spec=model.signature[0]))())
+        save(path, "g (float[n] x) => (float[n] y) { y = Sqrt(x) }")
+        assert_same(session.call(put, x).get(), -x)
+        path.unlink()
+        queue.enqueue(x)
+        assert_same(waiting.get(), -x)
+
+
 def test_loaded_model_finds_its_external_data(tmp_path, monkeypatch):
     weights = np.arange(600, dtype="f").reshape(2, 300)
     monkeypatch.chdir(tmp_path)
