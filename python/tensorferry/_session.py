@@ -154,7 +154,8 @@ class Session:
 
     def stats(self, timeout: float | None = None) -> dict[str, Any]:
         """Counts its live "values" and "pending" operations. "executor" is `Executor.stats`."""
-        sent = list(self._sent.values())  # Held, so that the count stays true.
+        # Held, so that the count stays true. Iterating would fail if another thread added one.
+        sent = [each for key in self._sent.keyrefs() if (each := key()) is not None]
         stats = self._core.stats(self._patience(timeout))
         stats["values"] = max(stats["values"] - len(sent), 0)
         self._deliver_events()

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -293,6 +294,24 @@ def test_connecting_says_what_is_wrong(local):
         ferry.Session(local.vacant_address(), connect_timeout=BRIEF)
     with pytest.raises(TypeError, match="an address, an Executor or None"):
         ferry.Session(server)
+
+
+def test_stats_bears_new_computations_at_any_moment():
+    with ferry.Session() as session:
+        called = []
+
+        def call_another(*event):  # As another thread might, whenever a function starts or ends.
+            called.append(ferry.computation(lambda: None))
+            session.call(called[-1])
+
+        call_another()
+        sys.setprofile(lambda *event: len(called) < 100 and call_another())
+        try:
+            stats = session.stats()
+        finally:
+            sys.setprofile(None)
+        assert stats["executor"]["sessions"] == 1
+        assert len(called) > 2
 
 
 def test_ref_of_another_session_is_copied(site):
