@@ -1,10 +1,18 @@
 #include "handle.h"
 #include "decode.h"
 
+static int64_t default_deadline(const session_object *session) {
+    return session->timeout_ns == FERRY_FOREVER ? FERRY_FOREVER
+                                                : ferry_deadline_after(session->timeout_ns);
+}
+
 void operation_begin(operation *op, session_object *session, PyObject *facade) {
     op->session = session;
     op->facade = facade;
     op->state = (encoder){.session = session->session, .max_bytes = session->max_message_bytes};
+    if (session->timeout_ns != FERRY_FOREVER) {
+        op->state.deadline_ns = default_deadline(session);
+    }
     op->value_count = 0;
     op->status = FERRY_ABORTED; // Until it is sent.
 }
@@ -98,7 +106,7 @@ ferry_value *encode_handle(encoder *state, handle_object *self) {
         PyErr_SetNone(PyExc_BlockingIOError);
         return NULL;
     }
-    return fetch(self, state->deadline_ns ? state->deadline_ns : FERRY_FOREVER);
+    return fetch(self, state->deadline_ns ? state->deadline_ns : default_deadline(self->session));
 }
 
 static PyObject *handle_get(handle_object *self, PyObject *args) {

@@ -8,6 +8,7 @@ typedef struct session_object {
     PyObject_HEAD
     ferry_session *session;
     size_t max_message_bytes; // 0 in the executor's process.
+    int64_t timeout_ns;       // For the waits that encoding a handle brings.
 } session_object;
 
 // A subclass's instance stands for a value, which is fetched when it is sent out of its session. An

@@ -5,8 +5,8 @@
 #include "listener.h"
 #include "mailbox.h"
 
-static PyObject *session_wrap(ferry_session *session, size_t max_message_bytes, ferry_status status,
-                              const ferry_error *error) {
+static PyObject *session_wrap(ferry_session *session, size_t max_message_bytes, int64_t timeout_ns,
+                              ferry_status status, const ferry_error *error) {
     session_object *self =
         check_status(status, error) ? PyObject_New(session_object, &session_type) : NULL;
     if (!self) {
@@ -15,18 +15,27 @@ static PyObject *session_wrap(ferry_session *session, size_t max_message_bytes, 
     }
     self->session = session;
     self->max_message_bytes = max_message_bytes;
+    self->timeout_ns = timeout_ns;
     return (PyObject *)self;
+}
+
+static bool parse_timeout(PyObject *timeout, int64_t *out_ns) {
+    *out_ns = FERRY_FOREVER;
+    return timeout == Py_None || parse_duration(timeout, "timeout", out_ns);
 }
 
 static PyObject *session_open(PyObject *unused, PyObject *args) {
     executor_object *executor = NULL;
-    if (!PyArg_ParseTuple(args, "O!", &executor_type, &executor) || !ensure_courier()) {
+    PyObject *timeout = NULL;
+    int64_t timeout_ns = 0;
+    if (!PyArg_ParseTuple(args, "O!O", &executor_type, &executor, &timeout) ||
+        !parse_timeout(timeout, &timeout_ns) || !ensure_courier()) {
         return NULL;
     }
     ferry_session *session = NULL;
     ferry_error error;
     ferry_status status = ferry_session_open(executor->executor, &session, &error);
-    return session_wrap(session, 0, status, &error);
+    return session_wrap(session, 0, timeout_ns, status, &error);
 }
 
 static PyObject *session_connect(PyObject *unused, PyObject *args) {
@@ -38,10 +47,11 @@ static PyObject *session_connect(PyObject *unused, PyObject *args) {
     const char *name_text = NULL;
     ferry_tls_options tls;
     ferry_client_options options;
+    int64_t timeout_ns = 0;
     int64_t deadline_ns = 0;
     if (!PyArg_ParseTuple(args, "OOOO", &address, &name, &dialing, &timeout) ||
         !parse_text(address, "address", &address_text) || !parse_text(name, "name", &name_text) ||
-        !parse_dialing(dialing, &tls, &options) ||
+        !parse_dialing(dialing, &tls, &options) || !parse_timeout(timeout, &timeout_ns) ||
         !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns) || !ensure_courier()) {
         return NULL;
     }
@@ -50,7 +60,7 @@ static PyObject *session_connect(PyObject *unused, PyObject *args) {
     ferry_status status = FERRY_OK;
     WITHOUT_GIL(status = ferry_session_connect(address_text, name_text, &options, deadline_ns,
                                                &session, &error));
-    return session_wrap(session, options.max_message_bytes, status, &error);
+    return session_wrap(session, options.max_message_bytes, timeout_ns, status, &error);
 }
 
 static void session_dealloc(PyObject *self) {
@@ -89,7 +99,9 @@ static PyObject *session_call(session_object *self, PyObject *args) {
     }
     operation op;
     operation_begin(&op, self, facade);
-    op.state.deadline_ns = deadline_ns;
+    if (timeout != Py_None) {
+        op.state.deadline_ns = deadline_ns;
+    }
     const ferry_value *function = operation_encode(&op, callee, "function");
     op.state.has_tensor = false; // A computation's constants have no say in the result's library.
     op.state.library = LIBRARY_NUMPY;

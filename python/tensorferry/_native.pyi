@@ -327,7 +327,7 @@ _Kind = TypeVar("_Kind", bound=Handle)
 @final
 class Session:
     @staticmethod
-    def open(executor: Executor, /) -> Session: ...
+    def open(executor: Executor, timeout: float | None, /) -> Session: ...
     @staticmethod
     def connect(
         address: str, name: str, dialing: tuple[object, ...], timeout: float | None, /

@@ -97,7 +97,7 @@ class Session:
             if address is not None and (token is not None or tls is not None):
                 raise InvalidArgument("token and tls are for an address; give them to the Executor")
             self._executor = Executor(token=token, tls=tls) if address is None else address
-            self._core = _native.Session.open(self._executor._core)
+            self._core = _native.Session.open(self._executor._core, timeout)
         else:
             raise TypeError(
                 f"a Session takes an address, an Executor or None, not {type(address).__name__}"

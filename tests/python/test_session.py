@@ -322,6 +322,20 @@ def test_ref_of_another_session_is_copied(site):
     assert copied.get() == {"x": 4}
 
 
+def test_sessions_timeout_covers_the_wait_for_a_ref_that_changes_places(site, tmp_path):
+    engine = site.engine()
+    held = site.session(engine).call(add_one, HOLD)
+    with ferry.Session(timeout=BRIEF) as hasty:
+        for attempt in (hasty.put, ferry.Variable(0).assign, lambda ref: hasty.call(add_one, ref)):
+            with pytest.raises(ferry.DeadlineExceeded):
+                attempt(held)
+        queue = ferry.FifoQueue(1)
+        never = ferry.computation(lambda: queue.dequeue(spec=INT))()
+        with pytest.raises(ferry.DeadlineExceeded):
+            ferry.save(tmp_path / "never", never)
+        engine.open()
+
+
 def test_plain_call_sends_a_ref_or_a_variable_as_its_value(site, session):
     _, client = site.serve(lambda x: add_one(x))
     variable = ferry.Variable(np.int32(1))
