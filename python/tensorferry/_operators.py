@@ -18,6 +18,12 @@ def _is_operand(value: object) -> bool:
 def _binary(op: str, is_reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: object, other: object) -> Any:
         if not _is_operand(other):
+            # For == and !=, Python would compare identities, and so always take one branch.
+            if op in ("equal", "not_equal") and isinstance(other, str | bytes):
+                raise TypeError(
+                    f"cannot compare {self!r} with text: a computation can only pass text on, and "
+                    "a Ref needs get() first"
+                )
             return NotImplemented
         return _ops.apply(op, other, self) if is_reflected else _ops.apply(op, self, other)
 

@@ -194,6 +194,14 @@ def test_threads_trace_apart_while_others_call_and_compute(local):
     assert [run(each.result(), 0) for each in traces] == [2, 20, 200]
 
 
+@pytest.mark.parametrize("compare", [lambda x: x == "train", lambda x: x != b"train"])
+def test_comparing_with_text_is_refused_rather_than_constant(compare):
+    with pytest.raises(TypeError, match="only pass text on"):
+        ferry.computation(str)(compare)
+    with ferry.Session() as session, pytest.raises(TypeError, match=r"get\(\) first"):
+        compare(session.put("train"))
+
+
 def test_pure_computation_pickles():
     copy = pickle.loads(pickle.dumps(add_one))
     assert (run(copy, 1), copy.__doc__, copy.signature) == (2, "Adds one.", (INT,))
