@@ -57,6 +57,15 @@ class Variable(Remote):
             return self._capture(trace)
         return self._read()
 
+    def numpy(self, timeout: float | None = None) -> Any:
+        """Waits for the updates so far, and returns its value as an array."""
+        if _trace.current():
+            raise TypeError(
+                f"{self!r} would stay at its present value in this computation; compute on the "
+                "variable itself with ferry.ops, or fetch it before tracing"
+            )
+        return super().numpy(timeout)
+
     def assign(self, value: object) -> None:
         """Replaces its value with one of the same dtype and shape, or fills it with a scalar."""
         if not self._trace_update("assign", self._alias(), value):

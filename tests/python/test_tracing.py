@@ -207,6 +207,15 @@ def test_pure_computation_pickles():
     assert (run(copy, 1), copy.__doc__, copy.signature) == (2, "Adds one.", (INT,))
 
 
+@pytest.mark.parametrize("fetch", [ferry.Variable.numpy, float, np.asarray, lambda v: np.dot(v, 2)])
+def test_variable_cannot_be_frozen_into_a_computation(fetch):
+    with ferry.Session():
+        rate = ferry.Variable(0.5)
+        with pytest.raises(TypeError, match="would stay at its present value"):
+            ferry.computation(lambda: fetch(rate))
+        assert fetch(rate) > 0
+
+
 def test_variables_and_queues_are_used_in_program_order():
     with ferry.Session() as session:
         total, log = ferry.Variable(np.int32(1)), ferry.FifoQueue(8)
