@@ -73,6 +73,21 @@ def as_operand(op: str, value: object) -> object:
     return np.asarray(value)
 
 
+def as_tensor(value: object, dtype: np.dtype[Any]) -> object:
+    """Makes an array of a list or tuple, and passes anything else on.
+
+    Like a Python number, its numbers take `dtype` unless that would change their kind.
+    """
+    if not isinstance(value, tuple | list):
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        return array
+    rank = {"b": 0, "i": 1, "u": 1}
+    fits = array.size == 0 or rank.get(array.dtype.kind, 2) <= rank.get(dtype.kind, 2)
+    return np.asarray(value, dtype) if fits else array
+
+
 def _holds_lazy_value(items: Sequence[object]) -> bool:
     return any(
         _holds_lazy_value(item) if isinstance(item, list | tuple) else hasattr(item, "_capture")

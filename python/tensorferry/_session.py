@@ -17,7 +17,8 @@ from tensorferry._courier import logger
 from tensorferry._errors import Error, InvalidArgument, ResourceExhausted
 from tensorferry._executor import Executor
 from tensorferry._lifecycle import GRACE
-from tensorferry._ref import Ref, as_tensor
+from tensorferry._ops import as_tensor
+from tensorferry._ref import Ref
 from tensorferry._spec import Spec
 from tensorferry._tensors import LIBRARIES
 from tensorferry._tls import Tls

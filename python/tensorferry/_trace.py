@@ -8,10 +8,12 @@ import numpy as np
 
 from tensorferry import _native, _ops
 from tensorferry._errors import InvalidArgument
-from tensorferry._nests import map_leaves
+from tensorferry._nests import leaves, map_leaves
 from tensorferry._operators import Operators
 from tensorferry._spec import Spec, format_specs
 from tensorferry._traced import Traced, describe_leaf
+
+_NUMBERS = (bool, int, float)
 
 
 class Step(NamedTuple):
@@ -102,8 +104,10 @@ class Trace:
                     self.conform(item, specs[index], f"{path}[{index}]")
                     for index, item in enumerate(value)
                 )
-        elif isinstance(specs, Spec) and type(value) in (bool, int, float):
+        elif isinstance(specs, Spec) and type(value) in _NUMBERS:
             value = _convert_number(value, specs.dtype, path)
+        elif isinstance(specs, Spec) and all(type(each) in _NUMBERS for each in leaves(value)):
+            value = _ops.as_tensor(value, specs.dtype)
         value = self.lift(value)
         if value is None is specs or (isinstance(value, Traced) and _fits(value._leaf, specs)):
             return value

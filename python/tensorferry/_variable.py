@@ -5,8 +5,9 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from tensorferry import _trace
+from tensorferry._ops import as_tensor
 from tensorferry._optimizers import Adam, Sgd
-from tensorferry._ref import Remote, as_tensor
+from tensorferry._ref import Remote
 from tensorferry._session import Session, choose_session
 from tensorferry._spec import Spec
 

@@ -141,7 +141,7 @@ def test_result_that_is_no_value_is_a_type_error():
         (lambda x: x[x > 0], ferry.InvalidArgument, "indices must be ints, not bool"),
         (lambda x: add_one(x), ferry.InvalidArgument, r"args\[0\] must be int32\[\], not float32"),
         (lambda x: add_one(2**31), ferry.InvalidArgument, "does not fit in int32"),
-        (lambda x: add_one([1]), ferry.InvalidArgument, r"not \[int64\[\]\]"),
+        (lambda x: add_one([1]), ferry.InvalidArgument, r"not int32\[1\]"),
     ],
 )
 def test_mistake_is_raised_while_tracing_and_ends_the_trace(function, error, message):
@@ -200,6 +200,12 @@ def test_comparing_with_text_is_refused_rather_than_constant(compare):
         ferry.computation(str)(compare)
     with ferry.Session() as session, pytest.raises(TypeError, match=r"get\(\) first"):
         compare(session.put("train"))
+
+
+def test_lists_of_numbers_are_tensors_inside_a_trace_as_outside():
+    double = ferry.computation({"x": ROWS})(lambda given: given["x"] * 2)
+    inside = ferry.computation(lambda: double({"x": [[1, 2]]}))
+    assert_same(run(inside), run(double, {"x": [[1, 2]]}))
 
 
 def test_pure_computation_pickles():
