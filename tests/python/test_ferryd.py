@@ -112,6 +112,11 @@ def test_executor_is_hosted_only_on_request():
         assert_same(y.get(), ROWS @ WEIGHTS + 1)
 
 
+def test_advertised_path_is_no_url():
+    with serving("linear.onnx", "--advertise", "top%10"):
+        assert Path("top%10").exists()
+
+
 def test_token_tls_and_advertised_address():
     identity = certificates.issue(Path.cwd(), "server")
     Path("secret").write_bytes(b"\xef\xbb\xbf open sesame\r\n")

@@ -218,8 +218,13 @@ static const char *make_advertise(options *self, char *text) {
     if (*text != '/' && !getcwd(folder, sizeof folder)) {
         QUIT(EXIT_FAILURE, "cannot find the working directory: %s", strerror(errno));
     }
-    snprintf(self->advertise, sizeof self->advertise, "file://%s%s%s", folder, *folder ? "/" : "",
-             text);
+    char path[sizeof self->advertise / 3]; // Leaves room for an escape in each place.
+    snprintf(path, sizeof path, "file://%s%s%s", folder, *folder ? "/" : "", text);
+    char *end = self->advertise;
+    for (const char *letter = path; *letter; letter++) {
+        *end++ = *letter;
+        end = stpcpy(end, *letter == '%' ? "25" : "");
+    }
     return self->advertise;
 }
 
