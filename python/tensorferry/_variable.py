@@ -88,6 +88,12 @@ class Variable(Remote):
         if not self._trace_update("apply_gradient", (self._alias(), settings), gradient):
             self._apply_gradient(self._as_tensor(gradient), settings)
 
+    def __getitem__(self, key: Any) -> Any:
+        """The same as `read()[key]`."""
+        return self.read()[key]
+
+    __iter__ = None  # Python would otherwise select rows without end.
+
     def __iadd__(self, value: object) -> Self:  # type: ignore[misc]
         self.assign_add(value)
         return self

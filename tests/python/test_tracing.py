@@ -222,6 +222,17 @@ def test_variable_cannot_be_frozen_into_a_computation(fetch):
         assert fetch(rate) > 0
 
 
+def test_variable_is_indexed_as_what_it_reads():
+    with ferry.Session():
+        table = ferry.Variable([[1, 2], [3, 4]])
+        look_up = ferry.computation(INT)(lambda row: table[row])
+        table.assign_add(10)
+        assert_same(run(look_up, 1), np.array([13, 14]))
+        assert_same(table[-1].get(PATIENCE), np.array([13, 14]))
+        with pytest.raises(TypeError, match="not iterable"):
+            iter(table)
+
+
 def test_variables_and_queues_are_used_in_program_order():
     with ferry.Session() as session:
         total, log = ferry.Variable(np.int32(1)), ferry.FifoQueue(8)
