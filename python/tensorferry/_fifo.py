@@ -1,6 +1,7 @@
 """First-in, first-out queues on an executor."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorferry import _trace
@@ -58,8 +59,7 @@ class FifoQueue:
                 raise InvalidArgument("in a computation, dequeue needs the item's spec=")
             specs = check_specs(spec, "spec")
             return trace.step("dequeue", self._handle._alias(), None, specs, owner=self)
-        timeout = self._session._patience(timeout)
-        return self._wait(self._handle._dequeue(timeout), timeout)
+        return self._wait(self._handle._dequeue, timeout)
 
     def close(self) -> None:
         """Fails enqueues that wait or come later. Dequeues get what is left. It may be repeated."""
@@ -82,13 +82,17 @@ class FifoQueue:
         if trace := _trace.current():
             trace.step(kind, self._handle._alias(), value, None, owner=self)
             return
-        timeout = self._session._patience(timeout)
-        self._wait(self._handle._enqueue(value, kind == "enqueue_many", timeout), timeout)
+        self._wait(functools.partial(self._handle._enqueue, value, kind == "enqueue_many"), timeout)
 
-    def _wait(self, outcome: Ref, timeout: float | None) -> Any:
+    def _wait(self, send: Callable[[float | None], Ref], timeout: float | None) -> Any:
+        timeout = self._session._patience(timeout)
+        sent: list[Ref] = []
         try:
-            return outcome.get(None if timeout is None else timeout + _SLACK)
+            # All in C, since Ctrl-C could come between a call's return and an assignment.
+            sent.extend(map(send, (timeout,)))
+            return sent[0].get(None if timeout is None else timeout + _SLACK)
         except BaseException:
-            outcome.cancel()
-            outcome.dispose()  # Or else the traceback would keep it.
+            for outcome in sent:
+                outcome.cancel()
+                outcome.dispose()  # Or else the traceback would keep it.
             raise

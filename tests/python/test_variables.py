@@ -1,5 +1,6 @@
 """Variables, optimizers and queues on an executor."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -279,3 +280,29 @@ def test_computation_waits_on_a_queue_without_holding_up_the_session(session):
 def test_bad_capacity_is_refused(capacity, kind):
     with pytest.raises(kind, match="capacity"):
         ferry.FifoQueue(capacity)
+
+
+def test_ctrl_c_at_any_point_of_a_dequeue_loses_no_item(session):
+    queue = ferry.FifoQueue(1)
+    queue.enqueue("item")
+    left = 0
+
+    def interrupt(frame, event, argument):
+        nonlocal left
+        if event in ("call", "c_return"):  # Where CPython runs signal handlers.
+            left -= 1
+            if left == 0:
+                raise KeyboardInterrupt
+
+    for point in range(1, 100):
+        left = point
+        sys.setprofile(interrupt)
+        try:
+            item = queue.dequeue(PATIENCE)
+            left = -1
+            break
+        except KeyboardInterrupt:
+            continue
+        finally:
+            sys.setprofile(None)
+    assert (item, point > 3) == ("item", True)
