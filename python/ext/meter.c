@@ -1,5 +1,6 @@
 #include "meter.h"
 #include "decode.h"
+#include "group.h"
 #include "service.h"
 
 // A meter is a `service_object` that is never remote.
@@ -169,6 +170,20 @@ static PyObject *meter_sync(service_object *self, PyObject *args) {
     return service_finish(status, &error, NULL, Py_None);
 }
 
+static PyObject *meter_sync_in(service_object *self, PyObject *args) {
+    service_object *group = NULL;
+    PyObject *timeout = NULL;
+    int64_t deadline_ns = 0;
+    if (!PyArg_ParseTuple(args, "O!O", &group_type, &group, &timeout) || !check_open(self) ||
+        !service_begin(group, timeout, &deadline_ns)) {
+        return NULL;
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_meter_sync(self->handle, group->handle, deadline_ns, &error));
+    return service_finish(status, &error, NULL, Py_None);
+}
+
 static PyObject *meter_state(service_object *self, PyObject *unused) {
     return check_open(self) ? decode_and_release(ferry_meter_state(self->handle)) : NULL;
 }
@@ -192,6 +207,7 @@ static PyMethodDef meter_methods[] = {
     {"_reset", AS_METHOD(meter_reset), METH_NOARGS, "Forgets its counts."},
     {"_state", AS_METHOD(meter_state), METH_NOARGS, "Its settings and counts."},
     {"_sync", AS_METHOD(meter_sync), METH_VARARGS, "Sums it through an all-gather."},
+    {"_sync_in", AS_METHOD(meter_sync_in), METH_VARARGS, "Sums it over a group."},
     {"_update", AS_METHOD(meter_update), METH_VARARGS, "Counts scores and targets."},
     {"_update_mean", AS_METHOD(meter_update_mean), METH_VARARGS, "Counts weighted values."},
     {"_validate", AS_METHOD(meter_validate), METH_VARARGS, "Checks a model's shapes."},

@@ -59,6 +59,8 @@ class Meter(_native.Meter):
         ranks = _default_group() if group is None else group
         if ranks is None:
             self._sync(lambda part, seconds: [part], timeout)
+        elif isinstance(ranks, Group):
+            self._sync_in(ranks, ranks._timeout if timeout is None else timeout)
         elif hasattr(ranks, "all_gather"):
             self._sync(lambda part, seconds: ranks.all_gather(part, timeout=seconds), timeout)
         else:

@@ -12,7 +12,7 @@
 
 // What a rank sends.
 typedef struct part {
-    bool is_newcomer; // Has no total, and has never offered anything: it can build on any total.
+    bool is_newcomer; // Has no total, and nobody has counted its offers: it can build on any.
     ferry_anchor latest;
     ferry_anchor previous;
 } part;
@@ -210,6 +210,17 @@ static ferry_status absorb(const ferry_meter *meter, const ferry_value *gathered
     return status;
 }
 
+static ferry_status gather_in_group(void *group, const ferry_value *sent, int64_t deadline_ns,
+                                    ferry_value **out_parts, ferry_error *error) {
+    return ferry_group_all_gather(group, sent, deadline_ns, out_parts, error);
+}
+
+// Whether a sync over a group is known to have failed on every rank.
+static bool is_void(const ferry_error *cause) {
+    return !cause->may_have_run &&
+           (cause->code == FERRY_DEADLINE_EXCEEDED || cause->code == FERRY_INVALID_ARGUMENT);
+}
+
 ferry_status ferry_meter_sync_through(ferry_meter *meter, ferry_meter_gather_fn gather,
                                       void *context, int64_t deadline_ns, ferry_error *error) {
     ferry_lock();
@@ -218,6 +229,7 @@ ferry_status ferry_meter_sync_through(ferry_meter *meter, ferry_meter_gather_fn 
         ferry_unlock();
         return status;
     }
+    bool was_in_doubt = meter->counts.is_in_doubt;
     part mine = offer(meter);
     uint64_t replacements = meter->replacements;
     ferry_unlock();
@@ -234,10 +246,13 @@ ferry_status ferry_meter_sync_through(ferry_meter *meter, ferry_meter_gather_fn 
 
     ferry_lock();
     // A reset that came meanwhile counts as having come after.
-    if (status == FERRY_OK && replacements == meter->replacements) {
+    bool is_current = replacements == meter->replacements;
+    if (is_current && status == FERRY_OK) {
         meter->counts.latest = mine.latest;
         meter->counts.previous = mine.previous;
         meter->counts.is_in_doubt = false;
+    } else if (is_current && gather == gather_in_group && is_void(error)) {
+        meter->counts.is_in_doubt = was_in_doubt;
     }
     meter->is_syncing = false;
     ferry_condition_broadcast(&meter->sync_ended);
@@ -251,13 +266,8 @@ static ferry_status gather_alone(void *context, const ferry_value *sent, int64_t
     return *out_parts ? FERRY_OK : ferry_fail_memory(error, "a meter's counts");
 }
 
-static ferry_status gather_in_group(void *group, const ferry_value *sent, int64_t deadline_ns,
-                                    ferry_value **out_parts, ferry_error *error) {
-    return ferry_group_all_gather(group, sent, deadline_ns, out_parts, error);
-}
-
 ferry_status ferry_meter_sync(ferry_meter *meter, ferry_group *group, int64_t deadline_ns,
                               ferry_error *error) {
     return ferry_meter_sync_through(meter, group ? gather_in_group : gather_alone, group,
-                                    deadline_ns, error);
+                                    deadline_ns, error ?: &(ferry_error){0});
 }

@@ -98,6 +98,21 @@ def test_state_saved_on_two_ranks_resumes_on_three(world, loaders):
     assert states(after) == [synced_alone(accuracy(*batches))] * 3
 
 
+@pytest.mark.parametrize("cause", [ferry.DeadlineExceeded, ferry.InvalidArgument])
+def test_new_meter_takes_a_state_over_after_a_sync_that_failed_for_all(world, cause):
+    ranks, groups = [accuracy(), accuracy(batch(5))], world(2)
+    ranks[0].load_state_dict(synced_alone(accuracy(batch(4))))
+    if cause is ferry.InvalidArgument:
+        errors = try_sync([meters.Mean(), ranks[1]], groups)
+        assert [type(error) for error in errors] == [cause] * 2
+    else:
+        for rank in (0, 1):
+            with pytest.raises(cause):
+                ranks[rank].sync_state(groups[rank], timeout=PATIENCE if rank else BRIEF)
+    sync(ranks, groups)
+    assert states(ranks) == [synced_alone(accuracy(batch(4), batch(5)))] * 2
+
+
 def test_one_rank_may_reload_its_own_state_between_syncs(world):
     ranks, groups = [accuracy(batch(4)), accuracy(batch(5))], world(2)
     sync(ranks, groups)
