@@ -27,6 +27,7 @@ typedef struct ferry_tally {
 typedef struct ferry_anchor {
     ferry_tally total;
     ferry_tally offered;
+    double origin; // Names the sync that made `total`. 0 for a loaded one, which may be any's.
 } ferry_anchor;
 
 // sync.c says why there are two anchors.

@@ -5,14 +5,18 @@
 // the rank has offered on top of it. Whoever missed a result still has the total that it built on.
 // A sync gathers both anchors of every rank, finds a total that all have, and adds what each has
 // offered since. Every rank does the same sums in the same order, and so gets the same bits.
+//
+// Ranks that synced apart may have equal totals by chance, so a total also has a random origin.
 #include "base/fork.h"
 #include "meter/meter.h"
+#include "net/handshake.h"
 
 #define PART_VERSION 1
 
 // What a rank sends.
 typedef struct part {
     bool is_newcomer; // Has no total, and nobody has counted its offers: it can build on any.
+    double origin;    // For the total that this sync makes. Rank 0's is used.
     ferry_anchor latest;
     ferry_anchor previous;
 } part;
@@ -21,6 +25,9 @@ typedef struct part {
 enum {
     AT_VERSION,
     AT_NEWCOMER,
+    AT_ORIGIN,
+    AT_LATEST_ORIGIN,
+    AT_PREVIOUS_ORIGIN,
     AT_KIND,
     AT_CLIPS_TRAIN,
     AT_CLIPS_TEST,
@@ -42,13 +49,14 @@ static ferry_status take_turn(ferry_meter *meter, int64_t deadline_ns, ferry_err
     return FERRY_OK;
 }
 
-static part offer(ferry_meter *meter) {
+static part offer(ferry_meter *meter, uint64_t random) {
     ferry_meter_counts *counts = &meter->counts;
     ferry_tally_add(&counts->latest.offered, &counts->fresh);
     ferry_tally_add(&counts->previous.offered, &counts->fresh);
     counts->fresh = (ferry_tally){0};
     part mine = {
         .is_newcomer = counts->latest.total.rows == 0 && !counts->is_in_doubt,
+        .origin = (double)(random % FERRY_MAX_EXACT + 1),
         .latest = counts->latest,
         .previous = counts->previous,
     };
@@ -74,6 +82,9 @@ static ferry_value *pack(const ferry_meter_settings *settings, part *mine) {
     double numbers[MAX_LENGTH] = {
         [AT_VERSION] = PART_VERSION,
         [AT_NEWCOMER] = mine->is_newcomer,
+        [AT_ORIGIN] = mine->origin,
+        [AT_LATEST_ORIGIN] = mine->latest.origin,
+        [AT_PREVIOUS_ORIGIN] = mine->previous.origin,
         [AT_KIND] = (double)settings->kind,
         [AT_CLIPS_TRAIN] = (double)settings->clips_train,
         [AT_CLIPS_TEST] = (double)settings->clips_test,
@@ -121,6 +132,9 @@ static ferry_status unpack(const ferry_meter_settings *ours, const ferry_value *
                           ferry_meter_describe(ours).text);
     }
     out_part->is_newcomer = numbers[AT_NEWCOMER] != 0;
+    out_part->origin = numbers[AT_ORIGIN];
+    out_part->latest.origin = numbers[AT_LATEST_ORIGIN];
+    out_part->previous.origin = numbers[AT_PREVIOUS_ORIGIN];
     for (size_t index = 0; index < TALLIES; index++) {
         memcpy(tally_of(out_part, index), numbers + tally_offset(ours, index),
                tally_length(ours) * sizeof(double));
@@ -128,26 +142,28 @@ static ferry_status unpack(const ferry_meter_settings *ours, const ferry_value *
     return FERRY_OK;
 }
 
-static bool is_same(const ferry_tally *left, const ferry_tally *right) {
-    bool is_equal = left->rows == right->rows && left->weight == right->weight;
+static bool has_same_total(const ferry_anchor *left, const ferry_anchor *right) {
+    bool is_equal = (left->origin == right->origin || left->origin == 0 || right->origin == 0) &&
+                    left->total.rows == right->total.rows &&
+                    left->total.weight == right->total.weight;
     for (size_t index = 0; index < FERRY_METER_MAX_TOPK; index++) {
-        is_equal &= left->sums[index] == right->sums[index];
+        is_equal &= left->total.sums[index] == right->total.sums[index];
     }
     return is_equal;
 }
 
 // What a rank has offered on top of `base`, or NULL if it does not have that total.
-static const ferry_tally *offered_since(const part *sent, const ferry_tally *base) {
-    if (sent->is_newcomer || is_same(&sent->latest.total, base)) {
+static const ferry_tally *offered_since(const part *sent, const ferry_anchor *base) {
+    if (sent->is_newcomer || has_same_total(&sent->latest, base)) {
         return &sent->latest.offered;
     }
-    return is_same(&sent->previous.total, base) ? &sent->previous.offered : NULL;
+    return has_same_total(&sent->previous, base) ? &sent->previous.offered : NULL;
 }
 
 // Returns the first rank that does not have `base`, or else `count`.
-static size_t sum_on(const ferry_tally *base, const part *parts, size_t count,
+static size_t sum_on(const ferry_anchor *base, const part *parts, size_t count,
                      ferry_tally *out_total) {
-    *out_total = *base;
+    *out_total = base->total;
     for (size_t rank = 0; rank < count; rank++) {
         const ferry_tally *offered = offered_since(&parts[rank], base);
         if (!offered) {
@@ -165,10 +181,10 @@ static ferry_status combine(const part *parts, size_t count, part *mine, ferry_e
         guide++;
     }
     ferry_tally total;
-    const ferry_tally *base = &parts[guide].latest.total;
+    const ferry_anchor *base = &parts[guide].latest;
     size_t stranger = sum_on(base, parts, count, &total);
     if (stranger < count) {
-        base = &parts[guide].previous.total;
+        base = &parts[guide].previous;
         if (sum_on(base, parts, count, &total) < count) {
             return ferry_fail(error, FERRY_FAILED_PRECONDITION,
                               "ranks %zu and %zu go on from different synced counts (%.0f and %.0f "
@@ -182,9 +198,10 @@ static ferry_status combine(const part *parts, size_t count, part *mine, ferry_e
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "the ranks' counts overflow, or leave out this rank's");
     }
-    ferry_anchor previous = {*base, *offered};
+    ferry_anchor previous = {base->total, *offered, base->origin};
     mine->previous = previous;
-    mine->latest = (ferry_anchor){.total = total};
+    mine->latest = (ferry_anchor){
+        .total = total, .origin = total.rows == base->total.rows ? base->origin : parts[0].origin};
     return FERRY_OK;
 }
 
@@ -223,14 +240,19 @@ static bool is_void(const ferry_error *cause) {
 
 ferry_status ferry_meter_sync_through(ferry_meter *meter, ferry_meter_gather_fn gather,
                                       void *context, int64_t deadline_ns, ferry_error *error) {
+    uint64_t random = 0;
+    ferry_status status = ferry_random_fill(&random, sizeof random, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
     ferry_lock();
-    ferry_status status = take_turn(meter, deadline_ns, error);
+    status = take_turn(meter, deadline_ns, error);
     if (status != FERRY_OK) {
         ferry_unlock();
         return status;
     }
     bool was_in_doubt = meter->counts.is_in_doubt;
-    part mine = offer(meter);
+    part mine = offer(meter, random);
     uint64_t replacements = meter->replacements;
     ferry_unlock();
 

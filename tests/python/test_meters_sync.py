@@ -121,6 +121,17 @@ def test_one_rank_may_reload_its_own_state_between_syncs(world):
     assert states(ranks) == [synced_alone(accuracy(batch(4), batch(5), batch(6)))] * 2
 
 
+def test_equal_totals_of_ranks_that_synced_apart_are_not_taken_for_one(world):
+    ranks, groups = [accuracy(batch(4)), accuracy(batch(4))], world(2)
+    for meter in ranks:
+        synced_alone(meter)
+    sync(ranks, groups)
+    assert states(ranks) == [synced_alone(accuracy(batch(4), batch(4)))] * 2
+    for meter in ranks * 2:
+        synced_alone(fed(meter, batch(3)))
+    assert [type(error) for error in try_sync(ranks, groups)] == [ferry.FailedPrecondition] * 2
+
+
 def test_ranks_that_go_on_from_different_states_get_an_error(world):
     ranks = [accuracy(), accuracy()]
     for rows, meter in enumerate(ranks, 4):
