@@ -13,6 +13,7 @@ import copyreg
 import operator
 import os
 import sys
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, SupportsIndex
 
@@ -26,6 +27,9 @@ __all__ = ["Accuracy", "Mean", "Meter", "PrecisionAtK", "RecallAtK", "VideoAccur
 
 # A state's names for the kinds, in the order of `ferry_meter_kind`.
 _KINDS = ("accuracy", "precision_at_k", "recall_at_k", "video_accuracy", "mean")
+
+# One for each default process group, so that it stays failed once the ranks are out of step.
+_default_groups: "weakref.WeakKeyDictionary[object, Group]" = weakref.WeakKeyDictionary()
 
 
 class Meter(_native.Meter):
@@ -210,7 +214,8 @@ def _default_group() -> Group | None:
     # No default group can exist unless its module is loaded.
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return Group.from_torch()
+        world = distributed.group.WORLD
+        return _default_groups.get(world) or _default_groups.setdefault(world, Group.from_torch())
     world_size = os.environ.get("WORLD_SIZE", "").strip() or "1"
     try:
         is_alone = int(world_size) <= 1

@@ -296,6 +296,30 @@ def test_pickled_meters_hold_the_single_process_value_after_every_sync(engine, t
         assert json.loads(zero.finish(timeout=100)) == json.loads(one.finish()) == expected
 
 
+def time_out_on_the_default_group(address, rank):
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=address, rank=rank, world_size=2)
+    meter = accuracy(batch(4))
+    meter.sync_state()
+    if rank == 1:
+        sys.stdin.read()
+    else:
+        with pytest.raises(ferry.DeadlineExceeded):
+            meter.sync_state(timeout=BRIEF)
+        with pytest.raises(ferry.Unavailable, match="out of step"):
+            meter.sync_state(timeout=BRIEF)
+    os._exit(0)
+
+
+def test_default_group_stays_failed_so_that_a_retry_meets_no_other_meters_sync(tmp_path):
+    arguments = time_out_on_the_default_group, f"file://{tmp_path}/group"
+    with Child.of(*arguments, 0) as zero, Child.of(*arguments, 1) as one:
+        zero.finish(timeout=100)
+        one.finish()
+
+
 def test_digits_example_prints_the_same_alone_under_torchrun_and_under_mpirun():
     script = ROOT / "examples" / "digits.py"
     with (
