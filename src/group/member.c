@@ -248,7 +248,9 @@ static ferry_status await(member *self, ferry_future *future, int64_t deadline_n
         }
         if (has_lost_host) {
             ferry_future_cancel(future);
-            return take_outcome(self, self->watch, out_result, error);
+            status = take_outcome(self, self->watch, out_result, error);
+            error->may_have_run = true; // The call has gone out, and got no answer.
+            return status;
         }
         if (status != FERRY_OK) {
             return give_up(self, future, status, out_result, error);
@@ -287,7 +289,9 @@ static ferry_status run(ferry_group *group, const ferry_collective *collective, 
     }
     if (status != FERRY_OK && group->is_closed) {
         hang_up(self);
-        return ferry_fail_group_closed(error);
+        bool may_have_run = error->may_have_run;
+        status = ferry_fail_group_closed(error);
+        error->may_have_run = may_have_run;
     }
     return status;
 }

@@ -262,6 +262,15 @@ def test_close_ends_a_wait_and_a_second_thread_is_refused(world, rank):
         groups[1 - rank].barrier()
 
 
+def test_member_that_is_closed_in_a_collective_says_that_it_may_have_run(world):
+    groups = world.ranks()
+    wait = world.pool.submit(groups[1].barrier)
+    world.wait_for_parked(1)
+    groups[1].close()
+    assert isinstance(wait.exception(), ferry.FailedPrecondition)
+    assert wait.exception().may_have_run
+
+
 def fork_between_collectives(address, rank):
     group = ferry.Group(address, rank, 2)
     group.all_reduce(1)
