@@ -121,11 +121,14 @@ void ferry_tally_add(ferry_tally *tally, const ferry_tally *more) {
     }
 }
 
-bool ferry_tally_is_valid(const ferry_tally *tally) {
+bool ferry_tally_is_valid(const ferry_meter_settings *settings, const ferry_tally *tally) {
     bool is_valid = tally->rows >= 0 && tally->rows <= (double)FERRY_MAX_EXACT &&
-                    tally->weight >= 0 && isfinite(tally->weight);
-    for (size_t index = 0; index < FERRY_METER_MAX_TOPK; index++) {
-        is_valid &= isfinite(tally->sums[index]) != 0;
+                    tally->weight >= 0 && isfinite(tally->weight) &&
+                    (tally->rows > 0 || tally->weight == 0);
+    for (size_t index = 0; index < ferry_meter_sum_count(settings); index++) {
+        double sum = tally->sums[index];
+        is_valid &= isfinite(sum) && (sum >= 0 || settings->kind == FERRY_METER_MEAN) &&
+                    (tally->rows > 0 || sum == 0);
     }
     return is_valid;
 }
@@ -148,7 +151,7 @@ ferry_status ferry_meter_add(ferry_meter *meter, const ferry_tally *batch, ferry
     ferry_lock();
     ferry_tally after = all_known(&meter->counts);
     ferry_tally_add(&after, batch);
-    bool fits = ferry_tally_is_valid(&after);
+    bool fits = ferry_tally_is_valid(&meter->settings, &after);
     if (fits) {
         ferry_tally_add(&meter->counts.fresh, batch);
     }

@@ -65,7 +65,7 @@ static inline size_t ferry_meter_sum_count(const ferry_meter_settings *settings)
 void ferry_tally_add(ferry_tally *tally, const ferry_tally *more);
 
 // Whether counting could have given it.
-bool ferry_tally_is_valid(const ferry_tally *tally);
+bool ferry_tally_is_valid(const ferry_meter_settings *settings, const ferry_tally *tally);
 
 // These take the lock.
 ferry_meter_counts ferry_meter_read(const ferry_meter *meter);

@@ -101,16 +101,12 @@ static bool read_tally(const ferry_meter_settings *settings, const ferry_value *
     const ferry_value *sums = ferry_map_find(map, "sums");
     size_t count = ferry_meter_sum_count(settings);
     bool is_valid = is_kind(rows, FERRY_KIND_INT) && read_real(rows, &out_tally->rows) &&
-                    read_real(ferry_map_find(map, "weight"), &out_tally->weight) &&
-                    (out_tally->rows > 0 || out_tally->weight == 0) && is_list(sums) &&
+                    read_real(ferry_map_find(map, "weight"), &out_tally->weight) && is_list(sums) &&
                     ferry_value_count(sums) == count;
     for (size_t index = 0; is_valid && index < count; index++) {
-        double *sum = &out_tally->sums[index];
-        is_valid = read_real(ferry_value_item(sums, index), sum) &&
-                   (*sum >= 0 || settings->kind == FERRY_METER_MEAN) &&
-                   (out_tally->rows > 0 || *sum == 0);
+        is_valid = read_real(ferry_value_item(sums, index), &out_tally->sums[index]);
     }
-    return is_valid && ferry_tally_is_valid(out_tally);
+    return is_valid && ferry_tally_is_valid(settings, out_tally);
 }
 
 ferry_status ferry_meter_load_state(ferry_meter *meter, const ferry_value *state,

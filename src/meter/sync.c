@@ -138,6 +138,10 @@ static ferry_status unpack(const ferry_meter_settings *ours, const ferry_value *
     for (size_t index = 0; index < TALLIES; index++) {
         memcpy(tally_of(out_part, index), numbers + tally_offset(ours, index),
                tally_length(ours) * sizeof(double));
+        if (!ferry_tally_is_valid(ours, tally_of(out_part, index))) {
+            return ferry_fail(error, FERRY_INVALID_ARGUMENT, "rank %zu sent impossible counts",
+                              rank);
+        }
     }
     return FERRY_OK;
 }
@@ -175,7 +179,8 @@ static size_t sum_on(const ferry_anchor *base, const part *parts, size_t count,
 }
 
 // Replaces the anchors of `mine` with those after the sync.
-static ferry_status combine(const part *parts, size_t count, part *mine, ferry_error *error) {
+static ferry_status combine(const ferry_meter_settings *settings, const part *parts, size_t count,
+                            part *mine, ferry_error *error) {
     size_t guide = 0;
     while (guide + 1 < count && parts[guide].is_newcomer) {
         guide++;
@@ -194,7 +199,7 @@ static ferry_status combine(const part *parts, size_t count, part *mine, ferry_e
         }
     }
     const ferry_tally *offered = offered_since(mine, base);
-    if (!offered || !ferry_tally_is_valid(&total)) {
+    if (!offered || !ferry_tally_is_valid(settings, &total)) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "the ranks' counts overflow, or leave out this rank's");
     }
@@ -221,7 +226,7 @@ static ferry_status absorb(const ferry_meter *meter, const ferry_value *gathered
             unpack(&meter->settings, ferry_value_item(gathered, rank), rank, &parts[rank], error);
     }
     if (status == FERRY_OK) {
-        status = combine(parts, count, mine, error);
+        status = combine(&meter->settings, parts, count, mine, error);
     }
     free(parts);
     return status;

@@ -159,6 +159,20 @@ def test_ranks_whose_meters_differ_get_an_error_and_keep_their_counts(world, oth
     assert meter.state_dict() == synced_alone(accuracy(batch(5), batch(3)))
 
 
+@pytest.mark.parametrize("place", range(-12, -8))  # The rows, weight and sums on offer.
+def test_impossible_counts_of_a_peer_are_refused(place):
+    class Damaged:
+        def all_gather(self, value, timeout):
+            other = value.copy()
+            other[place] = -1
+            return [value, other]
+
+    meter = accuracy(batch(20))
+    with pytest.raises(ferry.InvalidArgument, match="rank 1 sent impossible counts"):
+        meter.sync_state(Damaged())
+    assert meter.value == accuracy(batch(20)).value
+
+
 class Lossy:
     """A group whose link breaks after the others have got this rank's part."""
 
