@@ -22,6 +22,7 @@ import numpy as np
 from tensorferry import _native
 from tensorferry._errors import FailedPrecondition, InvalidArgument
 from tensorferry._group import Group
+from tensorferry._nests import map_leaves
 
 __all__ = ["Accuracy", "Mean", "Meter", "PrecisionAtK", "RecallAtK", "VideoAccuracy"]
 
@@ -192,7 +193,10 @@ class Mean(Meter):
 
 
 def _read_topk(topk: int | Iterable[int]) -> tuple[int, ...]:
-    values: tuple[object, ...] = tuple(topk) if isinstance(topk, Iterable) else (topk,)
+    is_scalar = getattr(topk, "ndim", None) == 0
+    values: tuple[object, ...] = (
+        tuple(topk) if isinstance(topk, Iterable) and not is_scalar else (topk,)
+    )
     if not values:
         raise InvalidArgument("topk must hold at least one k")
     ints = [k for k in values if isinstance(k, SupportsIndex) and not isinstance(k, bool)]
@@ -205,9 +209,14 @@ def _tensor(value: object) -> object:
     if not isinstance(value, list | tuple):
         return value
     try:
-        return np.asarray(value)
+        return np.asarray(map_leaves(_numbers, value))
     except ValueError as error:
         raise InvalidArgument(f"a list does not make a tensor: {error}") from None
+
+
+def _numbers(leaf: Any) -> object:
+    # NumPy cannot read a torch tensor that has a gradient, is bfloat16 or is on a GPU.
+    return leaf.tolist() if hasattr(leaf, "detach") else leaf
 
 
 def _default_group() -> Group | None:

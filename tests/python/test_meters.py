@@ -241,6 +241,17 @@ def test_mean_refuses_with_the_cause_and_changes_nothing(arguments, cause):
     assert meter.state_dict() == before
 
 
+def test_list_of_losses_may_have_gradients_and_any_dtype():
+    import torch
+
+    losses = [torch.tensor(1.0, requires_grad=True), torch.tensor(2.0, dtype=torch.bfloat16), 6]
+    assert fed(meters.Mean(), (losses,)).value == 3
+
+
+def test_topk_may_be_a_tensor_without_axes():
+    assert meters.Accuracy(np.array(5)).topk == (5,)
+
+
 def test_mean_leaves_masked_rows_out():
     meter = meters.Mean()
     meter.update([[1, 2], [np.nan, 0], [3, 4]], [[1, 1], [9, 9], [2, 4]], [1, 0, 1], is_train=True)
