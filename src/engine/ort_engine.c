@@ -123,9 +123,10 @@ static OrtStatus *configure(OrtSessionOptions *options, bool is_trusted) {
         // It would otherwise take bytes that look like its other format for that, unchecked.
         {"session.load_model_format", "ONNX"},
         // Constant folding ignores the arena's limit. The fusion turns y * (1 / x) into y / x,
-        // whose dividend no guard has seen.
+        // whose dividend no guard has seen. The elimination takes a float64 such as 1e-52 for zero.
         {"optimization.disable_specified_optimizers",
-         is_trusted ? "DivMulFusion" : "DivMulFusion;ConstantFolding"},
+         is_trusted ? "DivMulFusion;NoopElimination"
+                    : "DivMulFusion;NoopElimination;ConstantFolding"},
     };
     OrtStatus *failure = api->DisablePerSessionThreads(options);
     // A pattern is kept for each set of input shapes, without limit.

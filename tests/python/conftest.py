@@ -3,6 +3,7 @@ import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 pytest.register_assert_rewrite("remote", "support")
 
@@ -23,6 +24,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# It would also draw the literals of our modules, so its examples would depend on what was imported.
+providers.is_local_module_file = lambda path: False
 
 
 @pytest.fixture(scope="session", params=LINKS)

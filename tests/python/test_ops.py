@@ -581,3 +581,7 @@ def test_dtype_that_the_engine_lacks_is_named_with_the_op(way):
 def test_mistake_is_named(way, function, message):
     with pytest.raises(ferry.InvalidArgument, match=message):
         way(lambda x: function(ops.asarray(x)), [np.ones((2, 3), np.int8)])
+
+
+def test_tiny_float64_constant_is_not_taken_for_zero():
+    check("remainder", 2**40, -4.404538163739235e-52)
