@@ -96,7 +96,7 @@ static int give_input(BIO *bio, char *bytes, size_t capacity, size_t *out_size_b
     if (!self->input.data && self->receive_bytes > 0) {
         receive(self);
     }
-    *out_size_bytes = FERRY_MIN(capacity, size_of(&self->input));
+    *out_size_bytes = self->input.data ? FERRY_MIN(capacity, size_of(&self->input)) : 0;
     BIO_clear_retry_flags(bio);
     if (*out_size_bytes > 0) {
         memcpy(bytes, self->input.data + self->input.start, *out_size_bytes);

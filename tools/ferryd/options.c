@@ -219,7 +219,10 @@ static const char *make_advertise(options *self, char *text) {
         QUIT(EXIT_FAILURE, "cannot find the working directory: %s", strerror(errno));
     }
     char path[sizeof self->advertise / 3]; // Leaves room for an escape in each place.
-    snprintf(path, sizeof path, "file://%s%s%s", folder, *folder ? "/" : "", text);
+    if (snprintf(path, sizeof path, "file://%s%s%s", folder, *folder ? "/" : "", text) >=
+        (int)sizeof path) {
+        QUIT(EXIT_FAILURE, "the path for --advertise is too long");
+    }
     char *end = self->advertise;
     for (const char *letter = path; *letter; letter++) {
         *end++ = *letter;
