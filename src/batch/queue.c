@@ -428,7 +428,8 @@ ferry_status ferry_queue_pause(ferry_queue *queue, int64_t deadline_ns, ferry_er
 
 void ferry_queue_resume(ferry_queue *queue) {
     ferry_lock();
-    if (queue->pause_count > 0 && --queue->pause_count == 0) {
+    queue->pause_count -= queue->pause_count > 0;
+    if (queue->pause_count == 0) {
         wake_getters(queue);
     }
     ferry_unlock();

@@ -21,15 +21,15 @@ struct ferry_model {
     ferry_teardown teardown;
 };
 
+#define CANNOT_READ "cannot read the model %s: %s"
+
 static ferry_status fail_reading(const char *path, const char *reason, ferry_error *error) {
-    return ferry_fail(error, errno == ENOENT ? FERRY_NOT_FOUND : FERRY_INVALID_ARGUMENT,
-                      "cannot read the model %s: %s", path, reason);
+    return ferry_fail(error, FERRY_INVALID_ARGUMENT, CANNOT_READ, path, reason);
 }
 
 static ferry_status read_whole(int fd, const char *path, ferry_proto_span *out_file,
                                ferry_error *error) {
     struct stat info;
-    errno = 0;
     if (fstat(fd, &info) != 0 || !S_ISREG(info.st_mode)) {
         return fail_reading(path, "it is not a file", error);
     }
@@ -58,7 +58,8 @@ static ferry_status read_file(const char *path, ferry_proto_span *out_file, ferr
     // Opening a pipe would otherwise wait for its writer.
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0) {
-        return fail_reading(path, strerror(errno), error);
+        return ferry_fail(error, errno == ENOENT ? FERRY_NOT_FOUND : FERRY_INVALID_ARGUMENT,
+                          CANNOT_READ, path, strerror(errno));
     }
     ferry_status status = read_whole(fd, path, out_file, error);
     close(fd);

@@ -229,9 +229,9 @@ static void test_address_files_are_only_for_the_executors_process(void **state) 
     rig_start();
     char address[] = "FILE:///tmp/ferry-address-XXXXXX";
     char *path = strstr(address, "/tmp");
-    FILE *file = fdopen(mkstemp(path), "w");
-    fputs(rig.address, file);
-    fclose(file);
+    int fd = mkstemp(path);
+    assert_int_equal(dprintf(fd, "%s", rig.address), strlen(rig.address));
+    close(fd);
     ferry_status unnamed = get(call(caller_create(address, "echo"), FERRY_TUPLE(INT(1))), NULL);
     ferry_executor_set_client_options(lab.executor, address, NULL, NULL);
     ferry_status named = get(call(caller_create(address, "echo"), FERRY_TUPLE(INT(1))), NULL);

@@ -195,7 +195,7 @@ static const char *read_token(const char *path, char buffer[MAX_TOKEN_BYTES + 1]
     if (size > MAX_TOKEN_BYTES) {
         QUIT(EXIT_FAILURE, "the token file %s has over %d bytes", path, MAX_TOKEN_BYTES);
     }
-    buffer[size] = 0;
+    buffer[size] = 0; // NOLINT(clang-analyzer-security.ArrayBound): it was just checked.
     bool is_text = strlen(buffer) == size;
     const char *token = trim(buffer + (strncmp(buffer, "\xef\xbb\xbf", 3) == 0 ? 3 : 0));
     for (const char *letter = token; *letter; letter++) {

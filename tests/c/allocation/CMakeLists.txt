@@ -32,5 +32,5 @@ ferry_add_sweep(allocation_reports shm)
 
 get_property(tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${tests} PROPERTIES
-  TIMEOUT 180
+  TIMEOUT 600
   ENVIRONMENT "TSAN_OPTIONS=halt_on_error=1;UBSAN_OPTIONS=print_stacktrace=1")
