@@ -32,6 +32,7 @@ static struct {
 
     ferry_list pollers;
     int64_t last_epoll_ns;
+    bool had_traffic_in_sleep; // For the next poll to report.
     int64_t sockets_busy_until_ns;
     bool is_asleep;
     bool is_interrupted;
@@ -197,13 +198,14 @@ static bool run_pollers(void) {
 }
 
 bool ferry_events_poll(int64_t now_ns) {
-    bool had_traffic = false;
+    bool had_traffic = events.had_traffic_in_sleep;
+    events.had_traffic_in_sleep = false;
     ferry_lock();
     if (now_ns < events.sockets_busy_until_ns ||
         now_ns - events.last_epoll_ns > QUIET_EPOLL_PERIOD_NS) {
         struct epoll_event ready[MAX_EVENTS];
         events.last_epoll_ns = now_ns;
-        had_traffic = dispatch(ready, epoll_wait(events.epoll_fd, ready, MAX_EVENTS, 0));
+        had_traffic |= dispatch(ready, epoll_wait(events.epoll_fd, ready, MAX_EVENTS, 0));
     }
     had_traffic |= run_pollers();
     run_timers(now_ns);
@@ -225,9 +227,9 @@ static void on_sleep_over(ferry_timer *timer) {
 void ferry_events_sleep(int64_t deadline_ns) {
     set_asleep(true);
     ferry_lock();
-    bool had_traffic = run_pollers();
+    events.had_traffic_in_sleep = run_pollers();
     ferry_unlock();
-    if (had_traffic) {
+    if (events.had_traffic_in_sleep) {
         set_asleep(false);
         return;
     }
@@ -245,6 +247,6 @@ void ferry_events_sleep(int64_t deadline_ns) {
     set_asleep(false);
     ferry_timer_stop(&events.sleep_timer);
     ferry_lock();
-    dispatch(ready, count);
+    events.had_traffic_in_sleep = dispatch(ready, count);
     ferry_unlock();
 }

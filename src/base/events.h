@@ -58,7 +58,8 @@ void ferry_events_close(void);
 // Handles what is ready, and returns whether that was any traffic.
 bool ferry_events_poll(int64_t now_ns);
 
-// Sleeps without the lock, and handles what woke it. One thread at a time.
+// Sleeps without the lock, and handles what woke it. The next poll reports that traffic, so that
+// the thread spins for more. One thread at a time.
 void ferry_events_sleep(int64_t deadline_ns);
 void ferry_events_interrupt(void);
 
