@@ -232,7 +232,11 @@ def train(options: argparse.Namespace, progress: Progress) -> History:
             for number in range(options.rounds):
                 seeds = [(options.seed, number, worker) for worker in range(options.workers)]
                 jobs = [workers.submit(play, server.address, seed) for seed in seeds]
-                while not all(job.done() for job in jobs):
+                # Not `job.done()`: Ctrl-C inside it can leave the job's lock held.
+                ended: list[object] = []
+                for job in jobs:
+                    job.add_done_callback(ended.append)
+                while len(ended) < len(jobs):
                     judge.answer_one()
                 for job in jobs:
                     job.result()  # Raises what the worker raised.

@@ -259,7 +259,8 @@ def test_close_ends_a_wait_and_a_second_thread_is_refused(world, rank):
     with pytest.raises(ferry.FailedPrecondition, match="closed"):
         groups[rank].barrier()
     with pytest.raises(ferry.Unavailable, match=f"rank {rank} has"):
-        groups[1 - rank].barrier()
+        for _ in range(2):  # The first may still meet the barrier that the closed rank had sent.
+            groups[1 - rank].barrier()
 
 
 def test_member_that_is_closed_in_a_collective_says_that_it_may_have_run(world):

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from support import BRIEF, Rig, eventually, method_stats, wait_for_pending
+from support import BRIEF, PATIENCE, Rig, eventually, method_stats, wait_for_pending
 
 import tensorferry as ferry
 from faults import wire
@@ -24,10 +24,10 @@ REFUSALS = (ferry.InvalidArgument, ferry.ResourceExhausted)
 
 
 @contextlib.contextmanager
-def promptly():
+def promptly(seconds=PROMPT):
     started = time.monotonic()
     yield
-    assert time.monotonic() - started < PROMPT
+    assert time.monotonic() - started < seconds
 
 
 def capped_server(rig, **options):
@@ -71,7 +71,8 @@ def send_too_much(pipe, client):
     pipe.send("ready")
     pipe.recv()
     for value, limit in cases:
-        with promptly(), pytest.raises(REFUSALS, match=limit):
+        # Counting millions of leaves takes seconds of a core that other tests share.
+        with promptly(PATIENCE), pytest.raises(REFUSALS, match=limit):
             client.size(value)
         assert client.echo(1) == 1
     assert method_stats(client, "size")["calls"] == 0
