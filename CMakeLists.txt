@@ -40,14 +40,25 @@ if(CMAKE_C_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_6
   add_compile_options(-mstringop-strategy=libcall)
 endif()
 
+include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto SSL)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
-add_library(ferry ${sources})
-add_library(ferry::ferry ALIAS ferry)
-target_include_directories(ferry PUBLIC include PRIVATE src)
+add_library(ferry STATIC ${sources})
+add_library(ferry::static ALIAS ferry)
+set(headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_include_directories(ferry PUBLIC ${headers} PRIVATE src)
 target_link_libraries(ferry PUBLIC Threads::Threads PRIVATE OpenSSL::SSL OpenSSL::Crypto m)
+
+# The same objects serve for both. Threads and fork handlers outlive any `dlclose`, hence nodelete.
+add_library(ferry_shared SHARED $<TARGET_OBJECTS:ferry>)
+add_library(ferry::ferry ALIAS ferry_shared)
+set_target_properties(ferry_shared PROPERTIES OUTPUT_NAME ferry VERSION ${version} SOVERSION 0)
+target_include_directories(ferry_shared PUBLIC ${headers})
+target_link_libraries(ferry_shared PRIVATE $<TARGET_PROPERTY:ferry,LINK_LIBRARIES>)
+target_link_options(ferry_shared PRIVATE LINKER:-z,nodelete)
 
 add_subdirectory(tools/ferryd)
 if(FERRY_MPI)
@@ -55,6 +66,8 @@ if(FERRY_MPI)
 endif()
 if(FERRY_PYTHON)
   add_subdirectory(python/ext)
+else()
+  include(cmake/install.cmake)
 endif()
 if(FERRY_EXAMPLES)
   add_subdirectory(examples/c)

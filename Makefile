@@ -3,6 +3,7 @@
 #   make demo      16 actors train a CartPole policy through one batched server
 #   make setup     the editable Python package, and the C library with its tests and examples
 #   make test      the C and Python tests
+#   make interop   stock TensorFlow and Triton clients against the gRPC door
 #   make bench     speed and memory, beside other RPC libraries
 #   make lint      clang-format, clang-tidy, ruff and mypy
 #   make sanitize  the C tests under ASan with UBSan, and under TSan
@@ -19,18 +20,20 @@ WORKERS ?= 4
 CLANG ?= clang
 
 BIN := $(CURDIR)/.venv/bin
-PIP := .venv/bin/python -m pip install --quiet --disable-pip-version-check
+QUIETLY := --quiet --disable-pip-version-check
+PIP := .venv/bin/python -m pip install $(QUIETLY)
 CTEST := .venv/bin/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 C_FILES := $(shell find include src tools python/ext tests examples bench -name '*.[ch]')
 PACKAGE_FILES := pyproject.toml CMakeLists.txt python/ext/CMakeLists.txt tools/ferryd/CMakeLists.txt \
                  $(filter include/% src/% tools/% python/%,$(C_FILES))
+PEERS := .venv/peers/has-tensorflow .venv/peers/has-triton
 
 CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-level=WARNING \
              -DCMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR) -S . -B
 TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
 SANITIZED := $(TESTED) -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O1 -g1"
 
-.PHONY: demo setup test bench lint sanitize fuzz check-ort format clean test-packages
+.PHONY: demo setup test interop bench lint sanitize fuzz check-ort format clean test-packages
 .NOTPARALLEL:
 
 demo: .venv/has-extra-demo
@@ -44,7 +47,11 @@ test: setup
 	$(CTEST) build/c
 	.venv/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile tests/python
 
-bench: test-packages .venv/has-extra-bench
+interop: setup $(PEERS)
+	.venv/bin/python -m pytest tests/interop
+
+bench: .venv/peers/has-tensorflow .venv/has-extra-bench
+	@PYTHON="$(PYTHON)" scripts/system-packages tests bench
 	$(CONFIGURE) build/bench -DCMAKE_BUILD_TYPE=Release -DFERRY_BENCH=ON
 	.venv/bin/cmake --build build/bench
 	.venv/bin/python -m bench
@@ -99,6 +106,12 @@ test-packages:
 
 .venv/has-linters: .ci/linters.txt | .venv/has-tools
 	$(PIP) --requirement $<
+	@touch $@
+
+# Other projects' clients each get an environment of their own, since their pins conflict.
+.venv/peers/has-%: tests/interop/requirements/%.txt | .venv/has-tools
+	$(PYTHON) -m venv --without-pip .venv/peers/$*
+	.venv/bin/python -m pip --python .venv/peers/$*/bin/python install $(QUIETLY) --no-compile -r $<
 	@touch $@
 
 # Installs the package with one of the extras in pyproject.toml, again whenever its C changes.

@@ -13,15 +13,12 @@ add_library(ferry_test_support STATIC support.c random.c rig.c computations.c ex
 target_include_directories(ferry_test_support SYSTEM PUBLIC ${CMOCKA_INCLUDE_DIR})
 target_compile_definitions(ferry_test_support PRIVATE
   TEST_CERT_FILE="${cert_file}" TEST_KEY_FILE="${key_file}")
-target_link_libraries(ferry_test_support PUBLIC ferry::ferry ${CMOCKA_LIBRARY})
+target_link_libraries(ferry_test_support PUBLIC ferry::static ${CMOCKA_LIBRARY})
 
 # Builds test_<name>.c, and runs it once or else once for each of LINKS. An INTERNAL test sees the
-# private headers, and so needs the static library.
+# private headers.
 function(ferry_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg INTERNAL "" LINKS)
-  if(arg_INTERNAL AND BUILD_SHARED_LIBS)
-    return()
-  endif()
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE ferry_test_support)
   if(arg_INTERNAL)
@@ -69,7 +66,7 @@ target_sources(test_group PRIVATE group_suite.c)
 
 if(FERRY_MPI)
   add_executable(test_group_mpi test_group_mpi.c group_suite.c)
-  target_link_libraries(test_group_mpi PRIVATE ferry_test_support ferry::mpi)
+  target_link_libraries(test_group_mpi PRIVATE ferry::mpi ferry_test_support)
   add_test(NAME group_mpi
     COMMAND ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -n 3
             --mca btl self,vader --mca oob_tcp_if_include lo $<TARGET_FILE:test_group_mpi>)

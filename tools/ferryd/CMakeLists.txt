@@ -1,5 +1,5 @@
 add_executable(ferryd main.c options.c library.c)
-target_link_libraries(ferryd PRIVATE ferry::ferry)
+target_link_libraries(ferryd PRIVATE ferry::static)
 
 if(SKBUILD)
   install(TARGETS ferryd RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)

@@ -1,5 +1,7 @@
 find_package(MPI 3 REQUIRED COMPONENTS C)
 
-add_library(ferry_mpi mpi.c)
+# It names neither form of libferry, so that a program can link it with either.
+add_library(ferry_mpi STATIC mpi.c)
 add_library(ferry::mpi ALIAS ferry_mpi)
-target_link_libraries(ferry_mpi PUBLIC ferry MPI::MPI_C)
+target_include_directories(ferry_mpi PUBLIC ${headers})
+target_link_libraries(ferry_mpi PUBLIC MPI::MPI_C)

@@ -1,8 +1,4 @@
-# The linker can replace functions only in what it links, so this needs the static library.
-if(BUILD_SHARED_LIBS)
-  return()
-endif()
-
+# The linker can replace functions only in what it links, so this rests on the static library.
 set(wrapped malloc calloc realloc strdup strndup free mmap munmap pthread_create socket eventfd
             memfd_create ferry_loop_is_running)
 list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
