@@ -87,7 +87,10 @@ class Computation:
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         args = self._bind(args, kwargs)
         if trace := _trace.current():
-            return self._record(trace, args)
+            result = self._record(trace, args)
+            if recorder := _ops.this_thread.recorder:
+                recorder.note_call(self, args, result)
+            return result
         session = self._session if self._session is not None else _ops.session_of(leaves(args))
         return session.call(self, *args)
 

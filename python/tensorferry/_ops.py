@@ -11,6 +11,7 @@ import numpy as np
 from tensorferry._spec import check_dtype
 
 if TYPE_CHECKING:
+    from tensorferry._recorder import Recorder
     from tensorferry._trace import Trace
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -18,6 +19,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 class _ThreadState(threading.local):
     trace: "Trace | None" = None
+    recorder: "Recorder | None" = None  # While a gradient tape records.
     session: Any = None  # For the parts of an op that is made of several.
 
 
@@ -36,6 +38,8 @@ def apply(op: str, *operands: object, **attributes: Any) -> Any:
         if isinstance(operand, (list, tuple)):
             operands = tuple(as_operand(op, operand) for operand in operands)
             break
+    if recorder := this_thread.recorder:
+        return recorder.apply(op, operands, attributes)
     if trace := this_thread.trace:
         return trace.apply(op, operands, attributes)
     return session_of(operands)._apply(op, operands, attributes)
@@ -62,6 +66,24 @@ def beside(operands: Iterable[object]) -> Iterator[None]:
         yield
     finally:
         this_thread.session = outer
+
+
+@contextmanager
+def on_device_of(value: object) -> Iterator[None]:
+    """Runs ops where `value`, the result of an op, was computed. For the gradients of that op."""
+    with beside((value,)):
+        yield
+
+
+@contextmanager
+def recording_with(recorder: "Recorder | None") -> Iterator[None]:
+    """Replaces this thread's recorder for a block. With None, no tape sees what is done in it."""
+    outer = this_thread.recorder
+    try:
+        this_thread.recorder = recorder
+        yield
+    finally:
+        this_thread.recorder = outer
 
 
 def as_operand(op: str, value: object) -> object:

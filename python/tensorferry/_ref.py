@@ -23,7 +23,7 @@ def _shortcut(op: str, general: Callable[[Any, Any], Any]) -> Callable[[Any, Any
     """An operator that skips the dispatch of `ferry.ops`, which costs as much as all the rest."""
 
     def method(self: "Remote", other: object) -> Any:
-        if type(other) not in _PLAIN_OPERANDS or this_thread.trace is not None:
+        if type(other) not in _PLAIN_OPERANDS or this_thread.trace or this_thread.recorder:
             return general(self, other)
         session = self._session
         return session._core.apply(session, op, (self, other), {})
@@ -107,7 +107,8 @@ class Ref(Remote):
     None of those waits. Dropping the Ref frees the value.
     """
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "_owners")
+    _owners: tuple[object, ...]  # Only for a computation: what it captured.
 
     def get(self, timeout: float | None = None) -> Any:
         """Waits for the value and returns it, or raises the first cause of its failure.
@@ -127,13 +128,13 @@ class Ref(Remote):
     def __getitem__(self, key: str | SupportsIndex) -> "Ref":
         """The item of a name or an index, or a tensor's row. A mapping's items have indices too."""
         if isinstance(key, str):
-            return self._select(key)
+            return self._item(key)
         if isinstance(key, bool) or not hasattr(key, "__index__"):
             raise TypeError(
                 f"a Ref selects by a str or an int, not {type(key).__name__}; ferry.ops.take "
                 "selects from a tensor"
             )
-        return self._select(operator.index(key))
+        return self._item(operator.index(key))
 
     def __iter__(self) -> Iterator[Any]:
         """Waits for a container. Gives a Ref for each item of a list or tuple, or a dict's keys."""
@@ -143,14 +144,23 @@ class Ref(Remote):
         if not isinstance(form, list | tuple):
             kind = "tensor" if isinstance(form, Spec) else type(form).__name__
             raise TypeError(f"cannot iterate over a Ref to a {kind}; get() it first")
-        return iter([self._select(index) for index in range(len(form))])
+        return iter([self._item(index) for index in range(len(form))])
 
     def __repr__(self) -> str:
         return f"<tensorferry.Ref {self._id}>"
 
+    def _item(self, key: str | int) -> "Ref":
+        item = self._select(key)
+        if recorder := this_thread.recorder:
+            recorder.note_item(self, key, item)
+        return item
+
     def _capture(self, trace: _trace.Trace) -> Any:
         specs = map_leaves(_spec_of, self.describe())
-        return trace.step("constant", self, None, specs, owner=self)
+        traced = trace.step("constant", self, None, specs, owner=self)
+        if recorder := this_thread.recorder:
+            recorder.note_copy(self, traced)
+        return traced
 
 
 _PLAIN_OPERANDS = frozenset((int, float, np.ndarray, Ref))

@@ -17,7 +17,7 @@ from tensorferry._courier import logger
 from tensorferry._errors import Error, InvalidArgument, ResourceExhausted
 from tensorferry._executor import Executor
 from tensorferry._lifecycle import GRACE
-from tensorferry._ops import as_tensor
+from tensorferry._ops import as_tensor, this_thread
 from tensorferry._ref import Ref
 from tensorferry._spec import Spec
 from tensorferry._tensors import LIBRARIES
@@ -119,8 +119,13 @@ class Session:
         Refs may be nested in it. One of another session is waited for and copied.
         """
         if isinstance(value, Computation):
-            value = self._admit(value)
-        return self._core.put(self, value)
+            ref = self._core.put(self, self._admit(value))
+            ref._owners = value._owners
+            return ref
+        ref = self._core.put(self, value)
+        if recorder := this_thread.recorder:
+            recorder.note_copy(value, ref)
+        return ref
 
     def call(
         self,
@@ -136,13 +141,17 @@ class Session:
         """
         if isinstance(fn, Computation):
             args = tuple(map(_fit_lists, fn._bind(args, kwargs), fn._value["signature"]))
-            return self._core.call(self, self._send_once(fn), args, {}, timeout)
-        if not isinstance(fn, Ref | str):
+            result = self._core.call(self, self._send_once(fn), args, {}, timeout)
+        elif isinstance(fn, Ref | str):
+            result = self._core.call(self, fn, args, kwargs, timeout)
+        else:
             raise TypeError(
                 f"cannot call a {type(fn).__name__} on an executor; pass a ferry.computation, the "
                 "name of a method that its server has bound, or a Ref to either"
             )
-        return self._core.call(self, fn, args, kwargs, timeout)
+        if recorder := this_thread.recorder:
+            recorder.note_call(fn, (args, kwargs), result)
+        return result
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits for the updates of variables so far, and raises an error that no use has."""

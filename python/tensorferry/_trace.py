@@ -46,7 +46,8 @@ class Trace:
         _native.count_trace(1)
         try:
             _ops.this_thread.trace = self
-            yield
+            with _ops.recording_with(None):  # A tape outside sees the calls, not the tracing.
+                yield
         finally:
             _ops.this_thread.trace = outer
             _native.count_trace(-1)

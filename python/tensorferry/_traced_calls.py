@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from tensorferry import _native, _trace
+from tensorferry import _native, _ops, _trace
 from tensorferry._errors import InvalidArgument, NotFound
 from tensorferry._operators import Operators
 
@@ -55,6 +55,8 @@ def record_call(
         args = trace.conform(args, tuple(method["signature"]), f"{name}: args")
     trace.clients[address] = options
     result = trace.step("call", {"address": address, "method": name}, args, method["returns"])
+    if recorder := _ops.this_thread.recorder:
+        recorder.note_call(name, values, result)
     return _Undeclared(name) if method["returns"] is None else result
 
 

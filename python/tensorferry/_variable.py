@@ -5,7 +5,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from tensorferry import _trace
-from tensorferry._ops import as_tensor
+from tensorferry._ops import as_tensor, this_thread
 from tensorferry._optimizers import Adam, Sgd
 from tensorferry._ref import Remote
 from tensorferry._session import Session, choose_session
@@ -56,7 +56,10 @@ class Variable(Remote):
         """A `Ref` to its value after the updates so far, which later ones do not change."""
         if trace := _trace.current():
             return self._capture(trace)
-        return self._read()
+        value = self._read()
+        if recorder := this_thread.recorder:
+            recorder.note_copy(self, value)
+        return value
 
     def numpy(self, timeout: float | None = None) -> Any:
         """Waits for the updates so far, and returns its value as an array."""
@@ -121,7 +124,10 @@ class Variable(Remote):
         return as_tensor(value, self.dtype) if isinstance(value, tuple | list) else value
 
     def _capture(self, trace: _trace.Trace) -> Any:
-        return trace.step("read", self._alias(), None, self._tensor_spec(), owner=self)
+        traced = trace.step("read", self._alias(), None, self._tensor_spec(), owner=self)
+        if recorder := this_thread.recorder:
+            recorder.note_copy(self, traced)
+        return traced
 
     def _trace_update(self, kind: str, operand: object, value: object) -> bool:
         """Makes the update a step of the computation that is being traced, if there is one."""

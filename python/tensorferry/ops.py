@@ -31,8 +31,8 @@ __all__ = [
     "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean", "min",
     "minimum", "multiply", "negative", "not_equal", "ones", "ones_like", "positive", "power",
     "relu", "remainder", "reshape", "reshape_like", "sigmoid", "sign", "sin", "size", "slice",
-    "softmax", "sqrt", "square", "squeeze", "stack", "subtract", "sum", "sum_like", "take",
-    "take_along_axis", "tanh", "transpose", "where", "zeros", "zeros_like",
+    "softmax", "sqrt", "square", "squeeze", "stack", "stop_gradient", "subtract", "sum",
+    "sum_like", "take", "take_along_axis", "tanh", "transpose", "where", "zeros", "zeros_like",
 ]
 # fmt: on
 
@@ -457,6 +457,12 @@ def slice(
 
 
 # What gradients need, and NumPy lacks. These read the shape of `like` when they run.
+
+
+def stop_gradient(x: Any) -> Any:
+    """The value of `x`, which every `GradientTape` takes for a constant."""
+    with _ops.recording_with(None):
+        return asarray(x)
 
 
 def reshape_like(a: Any, like: Any) -> Any:
