@@ -46,6 +46,7 @@ from tensorferry._replay import Replay
 from tensorferry._server import Server
 from tensorferry._session import Session, default_session
 from tensorferry._spec import Spec
+from tensorferry._tape import GradientTape
 from tensorferry._tls import Tls
 from tensorferry._variable import Variable
 
@@ -67,6 +68,7 @@ __all__ = [
     "FailedPrecondition",
     "FifoQueue",
     "Future",
+    "GradientTape",
     "Group",
     "InvalidArgument",
     "ModelStore",

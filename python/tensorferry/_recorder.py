@@ -11,6 +11,7 @@ from tensorferry._variable import Variable
 # Entries that are not ops.
 COPY = "copy"  # The same value under another name, such as a variable's when it is read.
 OPAQUE = "opaque"  # Something with no known derivative. Its attribute "what" names it.
+ESCAPE = "escape"  # Such a thing whose result is plain data, which a tape cannot follow.
 
 
 class Entry(NamedTuple):
@@ -33,6 +34,11 @@ class Record:
     def watch(self, value: object) -> None:
         self.values[id(value)] = value
 
+    def forget(self) -> None:
+        """Lets go of all but the variables."""
+        self.values = {key: each for key, each in self.values.items() if isinstance(each, Variable)}
+        self.entries = []
+
     def follows(self, operands: Iterable[object]) -> bool:
         return any(
             id(operand) in self.values
@@ -46,7 +52,8 @@ class Record:
         for operand in entry.operands:
             if self._watches_variables and isinstance(operand, Variable):
                 self.watch(operand)
-        self.watch(entry.result)
+        if entry.result is not None:
+            self.watch(entry.result)
         self.entries.append(entry)
 
 
@@ -89,8 +96,11 @@ class Recorder:
         captured = getattr(function, "_owners", ())
         self._add_opaque(f"the call of {name!r}", (function, arguments, captured), result)
 
+    def note_plain_call(self, name: str, arguments: object) -> None:
+        self._add(Entry(ESCAPE, _lazy_leaves(arguments), {"what": f"the call of {name!r}"}, None))
+
     def _add_opaque(self, what: str, inputs: object, outputs: object) -> None:
-        operands = tuple(leaf for leaf in leaves(inputs) if isinstance(leaf, Operators))
+        operands = _lazy_leaves(inputs)
         for output in leaves(outputs):
             if not any(output is operand for operand in operands):
                 self._add(Entry(OPAQUE, operands, {"what": what}, output))
@@ -98,6 +108,10 @@ class Recorder:
     def _add(self, entry: Entry) -> None:
         for record in self.records:
             record.add(entry)
+
+
+def _lazy_leaves(nest: object) -> tuple[Operators, ...]:
+    return tuple(leaf for leaf in leaves(nest) if isinstance(leaf, Operators))
 
 
 def _is_plain_tensor(operand: object) -> bool:

@@ -38,6 +38,9 @@ def record_call(
     `keywords` names the last of `values`, and may include the one that gave `timeout`.
     """
     trace = _trace.current()
+    recorder = _ops.this_thread.recorder
+    if trace is None and recorder:
+        recorder.note_plain_call(name, values)
     if trace is None or name in _QUERIES:
         return NotImplemented
     if not waits or timeout is not None:
@@ -55,7 +58,7 @@ def record_call(
         args = trace.conform(args, tuple(method["signature"]), f"{name}: args")
     trace.clients[address] = options
     result = trace.step("call", {"address": address, "method": name}, args, method["returns"])
-    if recorder := _ops.this_thread.recorder:
+    if recorder:
         recorder.note_call(name, values, result)
     return _Undeclared(name) if method["returns"] is None else result
 

@@ -23,16 +23,17 @@ from tensorferry._traced import Traced
 
 # fmt: off
 __all__ = [
-    "Traced", "abs", "add", "add_along_axis", "add_at", "all", "any", "arange", "argmax", "argmin",
-    "asarray", "astype", "bitwise_and", "bitwise_or", "bitwise_xor", "broadcast_like",
-    "broadcast_to", "ceil", "clip", "concatenate", "cos", "divide", "equal", "exp", "expand_dims",
-    "eye", "floor", "floor_divide", "full", "full_like", "greater", "greater_equal", "invert",
-    "isfinite", "isnan", "less", "less_equal", "log", "log_softmax", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean", "min",
-    "minimum", "multiply", "negative", "not_equal", "ones", "ones_like", "positive", "power",
-    "relu", "remainder", "reshape", "reshape_like", "sigmoid", "sign", "sin", "size", "slice",
-    "softmax", "sqrt", "square", "squeeze", "stack", "stop_gradient", "subtract", "sum",
-    "sum_like", "take", "take_along_axis", "tanh", "transpose", "where", "zeros", "zeros_like",
+    "Traced", "abs", "add", "add_along_axis", "add_at", "all", "any", "arange", "arange_like",
+    "argmax", "argmin", "asarray", "astype", "bitwise_and", "bitwise_or", "bitwise_xor",
+    "broadcast_like", "broadcast_to", "ceil", "clip", "concatenate", "cos", "divide", "equal",
+    "exp", "expand_dims", "eye", "floor", "floor_divide", "full", "full_like", "greater",
+    "greater_equal", "invert", "isfinite", "isnan", "less", "less_equal", "log", "log_softmax",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matmul_left_gradient",
+    "matmul_right_gradient", "matrix_transpose", "max", "maximum", "mean", "min", "minimum",
+    "multiply", "negative", "not_equal", "ones", "ones_like", "positive", "power", "relu",
+    "remainder", "reshape", "reshape_like", "sigmoid", "sign", "sin", "size", "slice", "softmax",
+    "sqrt", "square", "squeeze", "stack", "stop_gradient", "subtract", "sum", "sum_like", "take",
+    "take_along_axis", "tanh", "transpose", "where", "zeros", "zeros_like",
 ]
 # fmt: on
 
@@ -157,6 +158,9 @@ def minimum(x1: Any, x2: Any) -> Any:
 def clip(a: Any, min: Any = None, max: Any = None) -> Any:
     """`a` held between `min` and `max`, either of which may be None."""
     with _ops.beside((a, min, max)):
+        if _ops.this_thread.recorder:  # On a bound, `maximum` would halve the gradient of `a`.
+            a = asarray(a) if min is None else where(greater_equal(a, min), a, maximum(a, min))
+            return a if max is None else where(less_equal(a, max), a, minimum(a, max))
         a = asarray(a) if min is None else maximum(a, min)
         return a if max is None else minimum(a, max)
 
@@ -476,8 +480,26 @@ def broadcast_like(a: Any, like: Any) -> Any:
 
 
 def sum_like(a: Any, like: Any) -> Any:
-    """Sums the floats `a` over the axes along which `like` broadcasts to it, giving that shape."""
+    """Sums `a` over the axes along which `like` broadcasts to it, into the dtype of `like`.
+
+    Both must be floats.
+    """
     return _apply("sum_like", a, like)
+
+
+def arange_like(like: Any, axis: int = 0) -> Any:
+    """`arange(like.shape[axis])`."""
+    return _apply("arange_like", like, axis=operator.index(axis))
+
+
+def matmul_left_gradient(gradient: Any, x1: Any, x2: Any) -> Any:
+    """The gradient for the floats `x1`, given that for `x1 @ x2`, whatever their ranks."""
+    return _apply("matmul_left_gradient", gradient, x1, x2)
+
+
+def matmul_right_gradient(gradient: Any, x1: Any, x2: Any) -> Any:
+    """The gradient for the floats `x2`, given that for `x1 @ x2`, whatever their ranks."""
+    return _apply("matmul_right_gradient", gradient, x1, x2)
 
 
 def add_at(a: Any, indices: Any, values: Any, axis: int | None = None) -> Any:

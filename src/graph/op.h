@@ -84,6 +84,7 @@ struct ferry_use {
 // The families. Each ends with an op that has no name.
 extern const ferry_op ferry_creation_ops[];
 extern const ferry_op ferry_elementwise_ops[];
+extern const ferry_op ferry_gradient_ops[];
 extern const ferry_op ferry_indexing_ops[];
 extern const ferry_op ferry_layout_ops[];
 extern const ferry_op ferry_reduction_ops[];
@@ -176,5 +177,8 @@ ferry_phrase ferry_ints_phrase(const ferry_ints *ints);
 
 // A `check`: the result's shape is the attribute's.
 ferry_status ferry_check_shape_attribute(ferry_use *use);
+
+// The shape of the matrix product of the operand `first` and the next.
+ferry_status ferry_check_product(ferry_use *use, size_t first, ferry_ints *out_shape);
 
 #endif

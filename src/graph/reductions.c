@@ -192,38 +192,6 @@ static ferry_wire lower_position(ferry_onnx *onnx, const ferry_use *use, const f
     return emit_where(onnx, any_of(onnx, use, is_nan), first_nan, position);
 }
 
-// The reverse of broadcasting.
-
-static ferry_status check_sum_like(ferry_use *use) {
-    ferry_ints shape = ferry_shape_of(use->operands[0]);
-    use->result_shape = ferry_shape_of(use->operands[1]);
-    if (!ferry_dtype_is_float(use->dtype)) {
-        return ferry_fail(use->error, FERRY_UNIMPLEMENTED, "%s: the engine has no kernel for %s",
-                          use->op->name, ferry_dtype_name(use->dtype));
-    }
-    return ferry_shape_stretches_to(&use->result_shape, &shape)
-               ? FERRY_OK
-               : ferry_use_fail(use, "%s does not broadcast to %s", FERRY_OPERAND_TEXT(use, 1),
-                                FERRY_OPERAND_TEXT(use, 0));
-}
-
-// The axes to sum over are those where the target, padded to the same rank, has the length 1.
-static ferry_wire lower_sum_like(ferry_onnx *onnx, const ferry_use *use, const ferry_wire *in) {
-    if (ferry_use_rank(use, 0) == 0) {
-        return in[0];
-    }
-    int64_t added = (int64_t)(ferry_use_rank(use, 0) - ferry_use_rank(use, 1));
-    ferry_wire one = emit_scalar(onnx, FERRY_DTYPE_INT64, 1);
-    ferry_wire target = emit_shape(onnx, in[1]);
-    ferry_wire padded = NODE("Concat", NODE("Expand", one, emit_one_int(onnx, added)), target);
-    ferry_onnx_set(onnx, "axis", 0);
-    ferry_wire is_summed = TEST("Equal", padded, one);
-    ferry_wire axes = ferry_onnx_node(onnx, "NonZero", FERRY_DTYPE_INT64, 1, &is_summed);
-    ferry_wire sum = NODE("ReduceSum", emit_widen(onnx, in[0]), emit_flatten(onnx, axes));
-    ferry_onnx_set(onnx, "noop_with_empty_axes", 1);
-    return emit_reshape(onnx, sum, target);
-}
-
 // Softmax.
 
 static ferry_status check_softmax(ferry_use *use) {
@@ -239,32 +207,8 @@ static ferry_wire lower_softmax(ferry_onnx *onnx, const ferry_use *use, const fe
 
 // Matrix products.
 
-// Removes the last two axes of `shape`, or the only one.
-static void drop_matrix(ferry_ints *shape) {
-    shape->count -= FERRY_MIN(shape->count, 2);
-}
-
 static ferry_status check_matmul(ferry_use *use) {
-    ferry_ints left = ferry_shape_of(use->operands[0]);
-    ferry_ints right = ferry_shape_of(use->operands[1]);
-    ferry_ints *result = &use->result_shape;
-    ferry_ints stack = right;
-    *result = left;
-    drop_matrix(result);
-    drop_matrix(&stack);
-    if (left.count == 0 || right.count == 0 ||
-        !ferry_length_merge(&left.items[left.count - 1], right.items[stack.count]) ||
-        !ferry_shape_broadcast(result, &stack)) {
-        return ferry_use_fail(use, "cannot multiply %s by %s", FERRY_OPERAND_TEXT(use, 0),
-                              FERRY_OPERAND_TEXT(use, 1));
-    }
-    if (left.count > 1) {
-        result->items[result->count++] = left.items[left.count - 2];
-    }
-    if (right.count > 1) {
-        result->items[result->count++] = right.items[right.count - 1];
-    }
-    return FERRY_OK;
+    return ferry_check_product(use, 0, &use->result_shape);
 }
 
 static ferry_wire lower_matmul(ferry_onnx *onnx, const ferry_use *use, const ferry_wire *in) {
@@ -297,6 +241,5 @@ const ferry_op ferry_reduction_ops[] = {
     SOFTMAX("softmax", "Softmax"),
     SOFTMAX("log_softmax", "LogSoftmax"),
     {"size", "S", FERRY_TYPING_SAME, check_size, lower_size, NULL, FERRY_KEYWORD_AXIS, 0},
-    {"sum_like", "VS", FERRY_TYPING_SAME, check_sum_like, lower_sum_like, NULL, 0, 0},
     {0},
 };

@@ -86,3 +86,30 @@ ferry_status ferry_check_shape_attribute(ferry_use *use) {
     use->result_shape = *shape;
     return FERRY_OK;
 }
+
+// Removes the last two axes of `shape`, or the only one.
+static void drop_matrix(ferry_ints *shape) {
+    shape->count -= FERRY_MIN(shape->count, 2);
+}
+
+ferry_status ferry_check_product(ferry_use *use, size_t first, ferry_ints *out_shape) {
+    ferry_ints left = ferry_shape_of(use->operands[first]);
+    ferry_ints right = ferry_shape_of(use->operands[first + 1]);
+    ferry_ints stack = right;
+    *out_shape = left;
+    drop_matrix(out_shape);
+    drop_matrix(&stack);
+    if (left.count == 0 || right.count == 0 ||
+        !ferry_length_merge(&left.items[left.count - 1], right.items[stack.count]) ||
+        !ferry_shape_broadcast(out_shape, &stack)) {
+        return ferry_use_fail(use, "cannot multiply %s by %s", FERRY_OPERAND_TEXT(use, first),
+                              FERRY_OPERAND_TEXT(use, first + 1));
+    }
+    if (left.count > 1) {
+        out_shape->items[out_shape->count++] = left.items[left.count - 2];
+    }
+    if (right.count > 1) {
+        out_shape->items[out_shape->count++] = right.items[right.count - 1];
+    }
+    return FERRY_OK;
+}

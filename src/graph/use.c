@@ -3,8 +3,8 @@
 #include "graph/emit.h"
 
 static const ferry_op *const families[] = {ferry_elementwise_ops, ferry_reduction_ops,
-                                           ferry_layout_ops, ferry_indexing_ops,
-                                           ferry_creation_ops};
+                                           ferry_layout_ops,      ferry_indexing_ops,
+                                           ferry_creation_ops,    ferry_gradient_ops};
 
 const char *ferry_op_name(size_t index) {
     for (size_t family = 0; family < FERRY_LENGTH(families); family++) {

@@ -71,15 +71,14 @@ def add_to_picked(a, picked, values):
 
 
 def sum_like(a, like):
-    sums = np.zeros_like(like, a.dtype)
-    return add_to_picked(
-        sums, np.broadcast_to(np.arange(like.size).reshape(like.shape), a.shape), a
-    )
+    picked = np.broadcast_to(np.arange(like.size).reshape(like.shape), a.shape)
+    return add_to_picked(np.zeros_like(like, a.dtype), picked, a).astype(like.dtype)
 
 
 REFERENCES = {
     "add_along_axis": add_along_axis,
     "add_at": add_at,
+    "arange_like": lambda like, axis: np.arange(like.shape[axis]),
     "astype": lambda x, dtype: x.astype(dtype),
     "broadcast_like": lambda a, like: np.broadcast_to(a, like.shape),
     "floor_divide": refusing_zero(np.floor_divide),
@@ -432,7 +431,10 @@ def test_broadcasting_and_its_reverse(data, x):
     whole = np.broadcast_shapes(x.shape, other)
     check("broadcast_to", x, shape=whole if 0 in whole else other)
     check("broadcast_like", x, np.zeros(whole))
-    check("sum_like", data.draw(arrays(whole, st.sampled_from(FLOATS), is_summed=True)), x)
+    floats = st.sampled_from(FLOATS)
+    like = np.zeros(x.shape, data.draw(floats))
+    check("sum_like", data.draw(arrays(whole, floats, is_summed=True)), like)
+    check("arange_like", x, axis=data.draw(st.integers(-3, 3)))
 
 
 @settings(max_examples=50)
