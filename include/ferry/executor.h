@@ -69,7 +69,7 @@ typedef struct ferry_executor_options {
     size_t max_graphs;    // Compiled graphs that are kept. Default: 1,024, and 1 GiB of them.
     ferry_trace_fn trace; // Not called once `ferry_executor_close` has returned.
     void *trace_context;
-    // How "call" steps dial. A computation never carries credentials. Default: a client's.
+    // How "call" steps and transfers dial. Neither carries credentials. Default: a client's.
     const ferry_client_options *client_options;
     uint64_t reserved[9];
 } ferry_executor_options;

@@ -47,6 +47,9 @@ FERRY_API ferry_status ferry_session_close(ferry_session *session, int64_t deadl
 // As `ferry_client_transport`, or "local".
 FERRY_API const char *ferry_session_transport(ferry_session *session);
 
+// Whether the session has ended without being closed, as far as is known. Never waits.
+FERRY_API bool ferry_session_is_lost(ferry_session *session);
+
 // Values.
 
 FERRY_API ferry_status ferry_session_put(ferry_session *session, const ferry_value *value,
@@ -75,6 +78,15 @@ FERRY_API ferry_status ferry_session_select(ferry_session *session, ferry_handle
 // The same nest with a spec in place of each tensor, to learn shapes without fetching elements.
 FERRY_API ferry_status ferry_session_describe(ferry_session *session, ferry_handle ref,
                                               ferry_handle *out_ref, ferry_error *error);
+
+// Gives `to` a ref to the value of `ref`, which is `from`'s and may be disposed of at once. The
+// value goes from executor to executor when it is ready: `to`'s dials the address that `from` was
+// connected with, using its own client options. An executor of this process needs neither: it
+// fetches over `from`'s connection, and sends in the background. The result is FERRY_UNAVAILABLE if
+// `from`'s executor cannot be reached, or `from` is closed or lost before the value has left.
+FERRY_API ferry_status ferry_session_transfer(ferry_session *from, ferry_handle ref,
+                                              ferry_session *to, ferry_handle *out_ref,
+                                              ferry_error *error);
 
 // Waits for a value. `out_value` and `out_details` are as for `ferry_client_call`, and the value
 // shares no tensor with the executor. Running out of time here leaves the work running.

@@ -15,15 +15,15 @@ typedef enum tensor_library {
 // The state of one message. Start it zeroed. Its values borrow memory that it keeps alive, so
 // release them before `encoder_clear`.
 typedef struct encoder {
-    PyObject *owners;       // A list of what large tensors point into, or NULL.
+    PyObject *owners;       // A list of what tensors point into and handles name, or NULL.
     size_t size_bytes;      // Of tensors, strings and bytes.
     size_t max_bytes;       // Past this, no tensor is copied. 0 for no limit.
     size_t object_count;    // Of the items of containers.
     bool has_tensor;        // Whether `library` is settled.
     tensor_library library; // Of the first tensor.
-    // A Ref of `session`, which may be NULL, is sent as its handle. Any other is fetched, until
-    // `deadline_ns` unless that is 0, or else raises BlockingIOError.
-    ferry_session *session;
+    // A Ref of `session`, which may be NULL, is sent as its handle. Any other is transferred within
+    // a cluster, or fetched until `deadline_ns` unless that is 0, or else raises BlockingIOError.
+    struct session_object *session;
     int64_t deadline_ns;
     bool must_not_wait;
     // While a refusal unwinds: why, whether a limit or a type is at fault, and the path so far.

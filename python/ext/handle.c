@@ -9,7 +9,7 @@ static int64_t default_deadline(const session_object *session) {
 void operation_begin(operation *op, session_object *session, PyObject *facade) {
     op->session = session;
     op->facade = facade;
-    op->state = (encoder){.session = session->session, .max_bytes = session->max_message_bytes};
+    op->state = (encoder){.session = session, .max_bytes = session->max_message_bytes};
     if (session->timeout_ns != FERRY_FOREVER) {
         op->state.deadline_ns = default_deadline(session);
     }
@@ -41,6 +41,7 @@ static handle_object *handle_create(PyTypeObject *type, session_object *session,
         self->session = (session_object *)Py_NewRef(session);
         self->facade = Py_NewRef(facade);
         self->handle = handle;
+        self->clear_count = session->clear_count;
     }
     return self;
 }
@@ -93,14 +94,59 @@ static ferry_value *fetch(handle_object *self, int64_t deadline_ns) {
     return value;
 }
 
+static bool can_transfer(const session_object *from, const session_object *to) {
+    return to && (from->is_task ? to->is_task || to->is_local : from->is_local && to->is_task);
+}
+
+static PyObject *transfer(handle_object *self, session_object *to) {
+    operation op;
+    operation_begin(&op, to, Py_None);
+    OPERATION_SEND(&op, ferry_session_transfer(self->session->session, self->handle, to->session,
+                                               &op.made, &op.error));
+    return operation_end_as(&op, &handle_type);
+}
+
+// A Ref's value never changes, so it is transferred to each session once.
+static PyObject *copy_in(handle_object *self, session_object *to) {
+    if (!PyObject_TypeCheck(self, (PyTypeObject *)hooks.ref_type) || !self->is_owner ||
+        self->clear_count != self->session->clear_count) {
+        return transfer(self, to);
+    }
+    PyObject *copy = self->copies ? PyDict_GetItem(self->copies, (PyObject *)to) : NULL;
+    if (copy && ((handle_object *)copy)->clear_count == to->clear_count) {
+        return Py_NewRef(copy);
+    }
+    copy = transfer(self, to);
+    if (copy && !self->copies) {
+        self->copies = PyDict_New();
+    }
+    if (copy && (!self->copies || PyDict_SetItem(self->copies, (PyObject *)to, copy) < 0)) {
+        Py_CLEAR(copy);
+    }
+    return copy;
+}
+
+static ferry_value *encode_copy(encoder *state, handle_object *self) {
+    PyObject *copy = copy_in(self, state->session);
+    if (copy && !state->owners) {
+        state->owners = PyList_New(0);
+    }
+    bool is_kept = copy && state->owners && PyList_Append(state->owners, copy) == 0;
+    Py_XDECREF(copy);
+    return is_kept ? check_created(ferry_handle_create(((handle_object *)copy)->handle)) : NULL;
+}
+
 ferry_value *encode_handle(encoder *state, handle_object *self) {
     inherit_library(state, self);
-    if (state->session == self->session->session) {
+    if (state->session == self->session) {
         return check_created(ferry_handle_create(self->handle));
     }
     if (Py_IS_TYPE(self, &handle_type)) {
         return refuse_limit(state, "a computation cannot leave the session of the variables and "
                                    "queues that it uses");
+    }
+    if (can_transfer(self->session, state->session)) {
+        return encode_copy(state, self);
     }
     if (state->must_not_wait) {
         PyErr_SetNone(PyExc_BlockingIOError);
@@ -234,6 +280,7 @@ static void dispose(handle_object *self) {
         self->is_owner = false;
         ferry_session_dispose(self->session->session, self->handle);
     }
+    Py_CLEAR(self->copies);
 }
 
 static PyObject *handle_dispose(handle_object *self, PyObject *unused) {

@@ -9,6 +9,9 @@ typedef struct session_object {
     ferry_session *session;
     size_t max_message_bytes; // 0 in the executor's process.
     int64_t timeout_ns;       // For the waits that encoding a handle brings.
+    bool is_local;
+    bool is_task; // Of a cluster, whose executors can reach each other.
+    uint64_t clear_count;
 } session_object;
 
 // A subclass's instance stands for a value, which is fetched when it is sent out of its session. An
@@ -18,7 +21,9 @@ typedef struct handle_object {
     session_object *session;
     PyObject *facade; // The Python layer's `Session`, or None.
     ferry_handle handle;
-    bool is_owner; // Whether it has yet to dispose of `handle`.
+    bool is_owner;        // Whether it has yet to dispose of `handle`.
+    PyObject *copies;     // A dict of the plain handles that a Ref has in other sessions, or NULL.
+    uint64_t clear_count; // Its session's, when it was made.
     // As the encoder left them for the operation that made it.
     bool has_tensor;
     tensor_library library;

@@ -16,6 +16,9 @@ static PyObject *session_wrap(ferry_session *session, size_t max_message_bytes, 
     self->session = session;
     self->max_message_bytes = max_message_bytes;
     self->timeout_ns = timeout_ns;
+    self->is_local = strcmp(ferry_session_transport(session), "local") == 0;
+    self->is_task = false;
+    self->clear_count = 0;
     return (PyObject *)self;
 }
 
@@ -215,6 +218,7 @@ static PyObject *session_clear(session_object *self, PyObject *unused) {
     ferry_error error;
     ferry_status status = FERRY_OK;
     WITHOUT_GIL(status = ferry_session_clear(self->session, &error));
+    self->clear_count++;
     return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -256,6 +260,15 @@ static PyObject *session_transport(session_object *self, PyObject *unused) {
     return Py_BuildValue("z", ferry_session_transport(self->session));
 }
 
+static PyObject *session_enable_transfers(session_object *self, PyObject *unused) {
+    self->is_task = true;
+    Py_RETURN_NONE;
+}
+
+static PyObject *session_is_lost(session_object *self, PyObject *unused) {
+    return PyBool_FromLong(ferry_session_is_lost(self->session));
+}
+
 static PyMethodDef session_methods[] = {
     {"open", session_open, METH_VARARGS | METH_STATIC, "A session in the executor's process."},
     {"connect", session_connect, METH_VARARGS | METH_STATIC, "A session with a server's executor."},
@@ -270,6 +283,9 @@ static PyMethodDef session_methods[] = {
     {"close", AS_METHOD(session_close), METH_O, "Flushes, and ends the session."},
     {"stats", AS_METHOD(session_stats), METH_O, "The session's counts and the executor's."},
     {"transport", AS_METHOD(session_transport), METH_NOARGS, "The connection's kind."},
+    {"enable_transfers", AS_METHOD(session_enable_transfers), METH_NOARGS,
+     "Has other such sessions' Refs come from executor to executor."},
+    {"is_lost", AS_METHOD(session_is_lost), METH_NOARGS, "Whether it ended without a close."},
     {0},
 };
 

@@ -239,7 +239,9 @@ static bool add_outlet(ferry_job *job, const ferry_order *order) {
             cell->resource = ferry_resource_create(job->workspace, job->operation->target, job->id);
             job->resource = cell->resource ? ferry_resource_retain(cell->resource) : NULL;
         }
-        return job->cell || job->resource;
+        if (!job->cell && !job->resource) {
+            return false;
+        }
     }
     if (order->call) {
         job->call = ferry_call_retain(order->call);
@@ -332,6 +334,7 @@ static ferry_status take(ferry_workspace *workspace, const ferry_order *order, f
 
 void ferry_workspace_submit(ferry_workspace *workspace, const ferry_order *order) {
     ferry_lock();
+    ferry_executor *executor = workspace->executor;
     ferry_error cause;
     bool is_taken = !workspace->end && take(workspace, order, &cause) == FERRY_OK;
     if (!is_taken && !workspace->end) {
@@ -342,8 +345,8 @@ void ferry_workspace_submit(ferry_workspace *workspace, const ferry_order *order
     if (!is_taken && order->call) {
         ferry_call_fail(order->call, &workspace->end->error, NULL);
     } else if (!is_taken && order->waiter) {
-        order->waiter->failure = ferry_failure_retain(workspace->end);
+        ferry_local_waiter_answer(order->waiter, NULL, ferry_failure_retain(workspace->end));
     }
-    ferry_executor_drain(workspace->executor);
+    ferry_executor_drain(executor);
     ferry_unlock();
 }

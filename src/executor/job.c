@@ -30,6 +30,21 @@ void ferry_job_return_output(ferry_job *job) {
     ferry_job_return(job, job->output);
 }
 
+static ferry_status own_output(ferry_job *job, ferry_error *error) {
+    ferry_value *owned = ferry_value_own(job->output);
+    ferry_value_release(job->output);
+    job->output = owned;
+    return FERRY_OK;
+}
+
+void ferry_job_return_received(ferry_job *job) {
+    size_t size_bytes = 0;
+    if (job->output) {
+        ferry_value_weigh(job->output, &size_bytes, NULL);
+    }
+    ferry_job_work(job, size_bytes, own_output, ferry_job_return_output);
+}
+
 void ferry_job_unblock(ferry_job *job) {
     if (--job->blocker_count == 0 && !job->failure) {
         ferry_job_resume(job);
@@ -118,18 +133,30 @@ static void settle_cell(ferry_job *job, ferry_cell *cell) {
     }
 }
 
+void ferry_local_waiter_answer(ferry_local_waiter *waiter, ferry_value *value,
+                               ferry_failure *failure) {
+    waiter->value = value;
+    waiter->failure = failure;
+    waiter->job = NULL;
+    ferry_condition_signal(&waiter->answered);
+    if (waiter->on_answer) {
+        ferry_lock();
+        waiter->on_answer(waiter);
+        ferry_unlock();
+    }
+}
+
 static void answer(ferry_job *job) {
     ferry_failure *failure = job->failure;
     if (job->call && failure) {
         ferry_call_fail(job->call, &failure->error, failure->details);
     } else if (job->call) {
-        ferry_call_reply(job->call, job->output);
+        ferry_call_reply(job->call, job->output ?: ferry_none_create());
     } else if (job->waiter) {
-        job->waiter->value = failure ? NULL : ferry_value_retain(job->output);
-        job->waiter->failure = ferry_failure_retain(failure);
-        job->waiter->job = NULL;
-        ferry_condition_signal(&job->waiter->answered);
+        ferry_local_waiter *waiter = job->waiter;
         job->waiter = NULL;
+        ferry_local_waiter_answer(waiter, failure ? NULL : ferry_value_retain(job->output),
+                                  ferry_failure_retain(failure));
     }
 }
 

@@ -81,6 +81,7 @@ struct ferry_job {
         } outbound;
         ferry_optimizer optimizer;
         size_t enqueued_count;
+        ferry_slot expectation;
     };
 
     size_t use_count;
@@ -105,6 +106,9 @@ void ferry_job_raise(ferry_job *job, const ferry_error *cause);
 
 // A continuation that returns `job->output`.
 void ferry_job_return_output(ferry_job *job);
+
+// The same for an output that came from a peer, who may still be able to write its memory.
+void ferry_job_return_received(ferry_job *job);
 
 // Fails a job from outside, wherever it is. Its result is published without waiting for its work.
 void ferry_job_abort(ferry_job *job, const ferry_error *cause);

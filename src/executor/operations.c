@@ -1,6 +1,7 @@
 // What each operation does once its inputs are ready.
 #include "executor/operations.h"
 
+#include "executor/exchange.h"
 #include "executor/outbound.h"
 #include "executor/program.h"
 #include "ferry/graph.h"
@@ -37,6 +38,10 @@ static void start_put(ferry_job *job) {
 static void pin(ferry_job *job) {
     ferry_node_unlink(&job->cell->node);
     ferry_list_append(&job->workspace->pinned_cells, &job->cell->node);
+}
+
+static void start_export(ferry_job *job) {
+    ferry_job_return(job, ferry_value_retain(job->operands->items[0]));
 }
 
 static const ferry_value *find_item(const ferry_value *container, const ferry_value *key) {
@@ -298,4 +303,11 @@ const ferry_operation ferry_operations[FERRY_OPERATION_COUNT] = {
                                .start = start_flush},
     [FERRY_OPERATION_CLOSE] = {"close", 0, ANSWER, .turns = FERRY_TURNS_VARIABLES,
                                .arrive = begin_closing, .start = start_close},
+    [FERRY_OPERATION_EXPORT] = {"export", 1, REF, .arrive = pin, .start = start_export},
+    [FERRY_OPERATION_IMPORT] = {"import", 2, REF, .is_acknowledged = true, .start = ferry_import},
+    [FERRY_OPERATION_EXPECT] = {"expect", 0, REF, .start = ferry_expect},
+    [FERRY_OPERATION_DELIVER] = {"deliver", 3, .perform = ferry_deliver},
 };
+
+const ferry_operation ferry_claim_operation = {"claim", 1, ANSWER, .arrive = note_fetched,
+                                               .start = start_get};

@@ -29,6 +29,10 @@ typedef enum ferry_operation_kind {
     FERRY_OPERATION_STATS,
     FERRY_OPERATION_FLUSH,
     FERRY_OPERATION_CLOSE,
+    FERRY_OPERATION_EXPORT,
+    FERRY_OPERATION_IMPORT,
+    FERRY_OPERATION_EXPECT,
+    FERRY_OPERATION_DELIVER,
     FERRY_OPERATION_COUNT
 } ferry_operation_kind;
 
@@ -59,6 +63,7 @@ struct ferry_operation {
     bool is_update;    // Its failure is its variable's to report.
     bool passes_on;    // Its result may hold its operands' computations.
     bool reads_shared; // It reads its tensors once and keeps none, so a peer may own their memory.
+    bool is_acknowledged; // Besides making a ref, it answers with None when it has ended.
     // Either it is done on arrival,
     void (*perform)(ferry_workspace *workspace, const ferry_value *operands);
     // or it is a job, which may have a look on arrival and starts when its inputs are ready.
@@ -68,20 +73,35 @@ struct ferry_operation {
 
 extern const ferry_operation ferry_operations[FERRY_OPERATION_COUNT];
 
-// A thread of this process that waits for an answer. It owns the value or the failure.
+// A get of an exported value, by somebody outside its session.
+extern const ferry_operation ferry_claim_operation;
+
+// Whether both ends count it, to notice a request that was lost on its way.
+static inline bool ferry_operation_is_counted(const ferry_operation *operation) {
+    return operation == &ferry_operations[FERRY_OPERATION_DELIVER] ||
+           (!operation->perform && operation->outlet != FERRY_OUTLET_ANSWER);
+}
+
+// Somebody in this process who waits for an answer. It owns the value or the failure.
 struct ferry_local_waiter {
     ferry_condition answered;
-    ferry_job *job; // Until it is answered.
+    void (*on_answer)(ferry_local_waiter *waiter); // May be NULL, and may free the waiter.
+    ferry_client *source; // For an import: the connection to claim its value on.
+    ferry_job *job;       // Until it is answered.
     ferry_value *value;
     ferry_failure *failure;
 };
+
+// Takes over `value` and `failure`.
+void ferry_local_waiter_answer(ferry_local_waiter *waiter, ferry_value *value,
+                               ferry_failure *failure);
 
 typedef struct ferry_order {
     const ferry_operation *operation;
     uint64_t id;
     int64_t deadline_ns;
     const ferry_value *operands; // A tuple within a value's limits, which nobody changes any more.
-    ferry_call *call;            // One of these two for FERRY_OUTLET_ANSWER.
+    ferry_call *call;            // One of these two, if it is answered or acknowledged.
     ferry_local_waiter *waiter;
 } ferry_order;
 

@@ -1,6 +1,8 @@
 #include "executor/outbound.h"
 
+#include "executor/operations.h"
 #include "net/address.h"
+#include "rpc/client.h"
 #include "rpc/local.h"
 
 enum {
@@ -54,10 +56,11 @@ static ferry_status create_route(const char *address, const ferry_client_options
     return FERRY_OK;
 }
 
-static ferry_route *find_route(const ferry_list *routes, const char *address) {
+static ferry_route *find_route(const ferry_list *routes, const char *address, bool dials_once) {
     FERRY_LIST_EACH (node, routes) {
-        if (strcmp(FERRY_OWNER(node, ferry_route, node)->address, address) == 0) {
-            return FERRY_OWNER(node, ferry_route, node);
+        ferry_route *route = FERRY_OWNER(node, ferry_route, node);
+        if (route->client->dials_once == dials_once && strcmp(route->address, address) == 0) {
+            return route;
         }
     }
     return NULL;
@@ -106,7 +109,7 @@ ferry_status ferry_executor_set_client_options(ferry_executor *executor, const c
     ferry_status status = create_route(address, options, &route, error);
     if (status == FERRY_OK) {
         ferry_lock();
-        ferry_route *earlier = find_route(&executor->outbound->configured, address);
+        ferry_route *earlier = find_route(&executor->outbound->configured, address, false);
         if (earlier) {
             remove_route(earlier);
         }
@@ -118,14 +121,6 @@ ferry_status ferry_executor_set_client_options(ferry_executor *executor, const c
 
 static const char *text_of(const ferry_job *job, const char *key) {
     return ferry_string_get(ferry_map_find(job->operand, key), NULL);
-}
-
-// What a server on this host sent lies in memory that it can still write.
-static ferry_status own_output(ferry_job *job, ferry_error *error) {
-    ferry_value *owned = ferry_value_own(job->output);
-    ferry_value_release(job->output);
-    job->output = owned;
-    return FERRY_OK;
 }
 
 static void on_reply(void *job, ferry_future *future) {
@@ -147,19 +142,19 @@ static void end_remote(ferry_job *job) {
     }
     ferry_value_release(details);
     ferry_future_release(future);
-    size_t size_bytes = 0;
-    if (job->output) {
-        ferry_value_weigh(job->output, &size_bytes, NULL);
-    }
-    ferry_job_work(job, size_bytes, own_output, ferry_job_return_output);
+    ferry_job_return_received(job);
 }
 
-static ferry_status submit(ferry_job *job, ferry_error *error) {
+static ferry_status submit_on(ferry_client *client, ferry_job *job, ferry_error *error) {
     ferry_request request = {.method = text_of(job, "method"),
                              .args = job->input,
                              .deadline_ns = job->deadline_ns,
                              .no_wait = true};
-    return ferry_client_submit(job->outbound.route->client, &request, &job->outbound.future, error);
+    return ferry_client_submit(client, &request, &job->outbound.future, error);
+}
+
+static ferry_status submit(ferry_job *job, ferry_error *error) {
+    return submit_on(job->outbound.route->client, job, error);
 }
 
 static void await_reply(ferry_job *job) {
@@ -184,10 +179,18 @@ static ferry_status dial(ferry_job *job, ferry_error *error) {
                         &job->outbound.route, error);
 }
 
+// An import's server was up a moment ago, so one that does not answer now is not worth waiting for.
+static bool is_import(const ferry_job *job) {
+    return job->operation == &ferry_operations[FERRY_OPERATION_IMPORT];
+}
+
 static void keep_route(ferry_job *job) {
     ferry_list *dialled = &job->executor->outbound->dialled;
     ferry_route *route = job->outbound.route;
-    if (route && !find_route(dialled, route->address)) {
+    if (route) {
+        route->client->dials_once = is_import(job);
+    }
+    if (route && !find_route(dialled, route->address, is_import(job))) {
         if (dialled->count == MAX_DIALLED_CLIENTS) {
             remove_route(FERRY_OWNER(dialled->first, ferry_route, node));
         }
@@ -206,7 +209,7 @@ static bool is_file(const char *text) {
 void ferry_outbound_call_remote(ferry_job *job) {
     ferry_outbound *outbound = job->executor->outbound;
     const char *address = text_of(job, "address");
-    ferry_route *route = find_route(&outbound->configured, address);
+    ferry_route *route = find_route(&outbound->configured, address, false);
     // The client's errors quote what the file holds.
     if (!route && job->workspace->server && is_file(address)) {
         ferry_error cause;
@@ -217,7 +220,7 @@ void ferry_outbound_call_remote(ferry_job *job) {
         ferry_job_raise(job, &cause);
         return;
     }
-    route = route ?: find_route(&outbound->dialled, address);
+    route = route ?: find_route(&outbound->dialled, address, is_import(job));
     job->outbound.route = route;
     job->outbound.future = NULL;
     if (!route) {
@@ -229,6 +232,16 @@ void ferry_outbound_call_remote(ferry_job *job) {
     ferry_list_append(routes, &route->node);
     route->references++;
     send_call(job);
+}
+
+void ferry_outbound_call_on(ferry_job *job, ferry_client *client) {
+    job->outbound.route = NULL;
+    job->outbound.future = NULL;
+    ferry_error cause;
+    if (submit_on(client, job, &cause) != FERRY_OK) {
+        ferry_job_fail(job, &cause);
+    }
+    await_reply(job);
 }
 
 static void on_local_reply(void *context, ferry_value *result, const ferry_error *cause,

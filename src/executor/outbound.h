@@ -18,4 +18,7 @@ void ferry_outbound_call_local(ferry_job *job);
 // Calls what the map `job->operand` names, with the arguments `job->input`.
 void ferry_outbound_call_remote(ferry_job *job);
 
+// The same with small arguments, on a client of the caller's.
+void ferry_outbound_call_on(ferry_job *job, ferry_client *client);
+
 #endif

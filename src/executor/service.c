@@ -1,4 +1,5 @@
 // The executor's methods on a server. A connection has at most one session, in its peer's slot.
+#include "executor/exchange.h"
 #include "executor/operations.h"
 #include "net/frame.h"
 
@@ -11,14 +12,14 @@ enum {
 
 typedef struct endpoint {
     struct service *service;
-    const ferry_operation *operation; // NULL for "open".
+    const ferry_operation *operation; // NULL for "open" and "claim".
 } endpoint;
 
 typedef struct service {
     ferry_mount mount;
     size_t references; // One for each method.
     ferry_wait_list *questions;
-    endpoint endpoints[FERRY_OPERATION_COUNT + 1];
+    endpoint endpoints[FERRY_OPERATION_COUNT + 2];
 } service;
 
 static void release_service(service *self) {
@@ -95,7 +96,8 @@ static void dispose_all(ferry_workspace *workspace, const ferry_value *ids) {
 static void take_request(const endpoint *self, ferry_workspace *workspace, ferry_call *call) {
     const ferry_value *args = ferry_call_args(call);
     bool is_question = self->operation->outlet == FERRY_OUTLET_ANSWER;
-    ferry_order order = {.operation = self->operation, .call = is_question ? call : NULL};
+    bool is_answered = is_question || self->operation->is_acknowledged;
+    ferry_order order = {.operation = self->operation, .call = is_answered ? call : NULL};
     ferry_error cause;
     ferry_status status = unpack(args, &order, &cause);
     // A question's id counts the jobs before it, since nobody hears of one that was refused.
@@ -105,7 +107,7 @@ static void take_request(const endpoint *self, ferry_workspace *workspace, ferry
                        "the session has ended, as the server had to refuse one of its requests");
     }
     if (status == FERRY_OK) {
-        workspace->received_count += !is_question && !self->operation->perform;
+        workspace->received_count += ferry_operation_is_counted(self->operation);
         order.id = is_question ? 0 : order.id;
         dispose_all(workspace, args->items[2]);
         ferry_workspace_submit(workspace, &order);
@@ -114,7 +116,10 @@ static void take_request(const endpoint *self, ferry_workspace *workspace, ferry
         ferry_call_fail(call, &cause, NULL);
     }
     ferry_value_release((ferry_value *)order.operands);
-    if (is_question) {
+    if (self->operation == &ferry_operations[FERRY_OPERATION_EXPORT]) {
+        ferry_claims_retry(workspace);
+    }
+    if (is_answered) {
         ferry_wait_list_park(self->service->questions, call);
     } else {
         ferry_call_reply(call, ferry_none_create());
@@ -125,30 +130,45 @@ static void serve(void *context, ferry_call *call) {
     const endpoint *self = context;
     ferry_workspace *workspace = ferry_peer_state(ferry_call_peer(call), self->service);
     ferry_error cause;
-    if (self->operation && workspace) {
+    if (workspace) {
         workspace->references++; // An answer that cannot be sent ends the connection.
         take_request(self, workspace, call);
         ferry_workspace_release(workspace);
-    } else if (self->operation) {
+    } else {
         ferry_fail(&cause, FERRY_FAILED_PRECONDITION, "this connection has opened no session");
         ferry_call_fail(call, &cause, NULL);
-    } else if (open_session(self->service, call, &cause) == FERRY_OK) {
+    }
+}
+
+static void serve_open(void *context, ferry_call *call) {
+    ferry_error cause;
+    if (open_session(((endpoint *)context)->service, call, &cause) == FERRY_OK) {
         ferry_call_reply(call, ferry_none_create());
     } else {
         ferry_call_fail(call, &cause, NULL);
     }
 }
 
+static void serve_claim(void *context, ferry_call *call) {
+    ferry_claim(((endpoint *)context)->service->mount.executor, call);
+}
+
 static ferry_status bind_endpoint(service *self, size_t index, const char *prefix,
                                   ferry_error *error) {
+    static const struct {
+        const char *name;
+        void (*serve)(void *context, ferry_call *call);
+    } others[] = {{"open", serve_open}, {"claim", serve_claim}};
+    bool is_other = index < FERRY_LENGTH(others);
     endpoint *bound = &self->endpoints[index];
-    *bound = (endpoint){self, index > 0 ? &ferry_operations[index - 1] : NULL};
+    *bound = (endpoint){self, is_other ? NULL : &ferry_operations[index - FERRY_LENGTH(others)]};
     char name[2 * FERRY_MAX_NAME_BYTES];
-    snprintf(name, sizeof name, "%s.%s", prefix, index > 0 ? bound->operation->name : "open");
+    snprintf(name, sizeof name, "%s.%s", prefix,
+             is_other ? others[index].name : bound->operation->name);
     ferry_method_options options = {.doc = "Part of an executor. Use it through a session.",
                                     .release = release_endpoint};
-    ferry_status status =
-        ferry_server_bind_inline(self->mount.server, name, serve, bound, &options, error);
+    ferry_status status = ferry_server_bind_inline(
+        self->mount.server, name, is_other ? others[index].serve : serve, bound, &options, error);
     self->references += status == FERRY_OK;
     return status;
 }

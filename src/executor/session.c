@@ -1,7 +1,8 @@
 // A session's life, and its two ways to the executor.
 #include "executor/session.h"
 
-#include "net/handshake.h"
+#include "net/advertise.h"
+#include "rpc/client.h"
 
 #include <stdio.h>
 
@@ -16,6 +17,7 @@ static ferry_status create(ferry_session **out_session, ferry_error *error) {
         return ferry_fail_memory(error, "a session");
     }
     (*out_session)->references = 1;
+    (*out_session)->generation = ferry_fork_generation();
     return ferry_random_fill(&(*out_session)->scope, sizeof(uint64_t), error);
 }
 
@@ -71,6 +73,23 @@ static ferry_status greet(ferry_session *session, const char *address, const cha
                : status;
 }
 
+// Another executor would not read an address file for us.
+static ferry_status describe_source(ferry_session *session, const char *name, ferry_error *error) {
+    ferry_address address = session->client->address;
+    ferry_status status =
+        address.scheme == FERRY_SCHEME_FILE ? ferry_address_follow(&address, error) : FERRY_OK;
+    if (status != FERRY_OK) {
+        return status;
+    }
+    char text[FERRY_MAX_ADDRESS_BYTES];
+    ferry_address_print(&address, text);
+    char *method = name_method(name, "claim");
+    session->source = FERRY_MAP(ferry_string_create("address"), ferry_string_create(text),
+                                ferry_string_create("method"), ferry_string_create(method));
+    free(method);
+    return session->source ? FERRY_OK : ferry_fail_memory(error, "a session");
+}
+
 ferry_status ferry_session_connect(const char *address, const char *name,
                                    const ferry_client_options *options, int64_t deadline_ns,
                                    ferry_session **out_session, ferry_error *error) {
@@ -83,6 +102,9 @@ ferry_status ferry_session_connect(const char *address, const char *name,
     }
     if (status == FERRY_OK) {
         status = greet(session, address, name ?: "executor", deadline_ns, error);
+    }
+    if (status == FERRY_OK) {
+        status = describe_source(session, name ?: "executor", error);
     }
     return hand_over(session, status, out_session);
 }
@@ -123,6 +145,7 @@ void ferry_session_release(ferry_session *session) {
         return;
     }
     ferry_timer_stop(&session->dispose_timer);
+    ferry_session_cancel_imports(session);
     end_workspace(session);
     if (has_workspace(session)) {
         ferry_workspace_release(session->workspace);
@@ -133,6 +156,7 @@ void ferry_session_release(ferry_session *session) {
     for (size_t index = 0; index < FERRY_OPERATION_COUNT; index++) {
         free(session->methods[index]);
     }
+    ferry_value_release(session->source);
     free(session->disposed);
     free(session);
 }
@@ -141,19 +165,43 @@ const char *ferry_session_transport(ferry_session *session) {
     return session->client ? ferry_client_transport(session->client) : "local";
 }
 
-// Under the lock.
-static ferry_status check_open(const ferry_session *session, const ferry_order *order,
-                               ferry_error *error) {
-    if (session->is_closed && order->operation != &ferry_operations[FERRY_OPERATION_CLOSE]) {
-        return fail_closed(error);
-    }
-    if (session->workspace && !has_workspace(session)) {
+// Under the lock. FERRY_OK unless the session is lost.
+static ferry_status check_loss(const ferry_session *session, ferry_error *error) {
+    if (session->generation != ferry_fork_generation()) {
         return ferry_fail(error, FERRY_UNAVAILABLE,
                           "the session belongs to the process that forked this one");
+    }
+    if (session->client && session->client->loss.code) {
+        return ferry_fail(error, FERRY_UNAVAILABLE,
+                          "the executor at %s has stopped or restarted, or its connection broke, "
+                          "so this session's refs and variables are gone (%s)",
+                          session->client->address_text, session->client->loss.message);
     }
     return session->workspace && session->workspace->end
                ? ferry_fail_with(error, &session->workspace->end->error)
                : FERRY_OK;
+}
+
+bool ferry_session_is_lost(ferry_session *session) {
+    ferry_lock();
+    if (session->client && session->client->connection) {
+        ferry_connection_poll(session->client->connection);
+    }
+    bool is_lost = !session->is_closed && check_loss(session, NULL) != FERRY_OK;
+    ferry_unlock();
+    return is_lost;
+}
+
+// Closing waits for updates, which may wait for a delivery.
+static bool is_closed_to(const ferry_session *session, const ferry_order *order) {
+    return session->is_closed && order->operation != &ferry_operations[FERRY_OPERATION_CLOSE] &&
+           order->operation != &ferry_operations[FERRY_OPERATION_DELIVER];
+}
+
+// Under the lock.
+static ferry_status check_open(const ferry_session *session, const ferry_order *order,
+                               ferry_error *error) {
+    return is_closed_to(session, order) ? fail_closed(error) : check_loss(session, error);
 }
 
 static void on_dispose_timer(ferry_timer *timer) {
@@ -220,31 +268,34 @@ static ferry_status pack(ferry_session *session, const ferry_order *order, ferry
     return has_all || status != FERRY_OK ? status : ferry_fail_memory(error, "a request");
 }
 
-// `request` has everything but the method and the arguments.
+// `request` has everything but the method and the arguments. With `out_future` this only submits.
 static ferry_status call_remote(ferry_session *session, const ferry_order *order,
-                                ferry_request request, ferry_value **out_value,
-                                ferry_value **out_details, ferry_error *error) {
+                                ferry_request request, ferry_future **out_future,
+                                ferry_value **out_value, ferry_value **out_details,
+                                ferry_error *error) {
     ferry_value *args;
     ferry_status status = pack(session, order, &args, error);
     request.method = session->methods[order->operation - ferry_operations];
     request.args = args;
-    if (status == FERRY_OK && request.no_wait) {
-        ferry_future *future = NULL;
-        status = ferry_client_submit(session->client, &request, &future, error);
-        ferry_future_release(future);
-    } else if (status == FERRY_OK) {
-        status = ferry_client_call(session->client, &request, out_value, out_details, error);
+    if (status == FERRY_OK) {
+        status = out_future
+                     ? ferry_client_submit(session->client, &request, out_future, error)
+                     : ferry_client_call(session->client, &request, out_value, out_details, error);
     }
     if (status != FERRY_OK) {
         // The disposed ids may not have been sent, and sending them twice does no harm.
         const ferry_value *disposed = ferry_value_item(args, 2);
         ferry_lock();
-        if (session->is_closed && order->operation != &ferry_operations[FERRY_OPERATION_CLOSE]) {
+        if (is_closed_to(session, order)) {
             status = fail_closed(error);
-        } else if (disposed && disposed->size > 0 && status != FERRY_UNAVAILABLE) {
+        } else if (status == FERRY_UNAVAILABLE) {
+            check_loss(session, error);
+        } else if (disposed && disposed->size > 0) {
             note_disposed(session, disposed->data, disposed->size / sizeof(uint64_t));
         }
         ferry_unlock();
+    } else if (ferry_operation_is_counted(order->operation)) {
+        atomic_fetch_add(&session->sent_count, 1);
     }
     ferry_value_release(args);
     return status;
@@ -260,10 +311,10 @@ static ferry_status send_remote(ferry_session *session, const ferry_order *order
         int64_t earliest_ns = ferry_deadline_after(MIN_SEND_NS);
         request.deadline_ns = FERRY_MAX(order->deadline_ns, earliest_ns);
     }
-    ferry_status status = call_remote(session, order, request, NULL, NULL, error);
-    if (status == FERRY_OK && !order->operation->perform) {
-        atomic_fetch_add(&session->sent_count, 1);
-    }
+    ferry_future *future = NULL;
+    ferry_status status =
+        call_remote(session, order, request, request.no_wait ? &future : NULL, NULL, NULL, error);
+    ferry_future_release(future);
     return status;
 }
 
@@ -282,11 +333,20 @@ static ferry_status send_local(ferry_session *session, ferry_order *order, ferry
     status = check_open(session, order, error);
     if (status == FERRY_OK) {
         ferry_workspace_submit(session->workspace, order);
-        status = check_open(session, order, error);
+        status = order->waiter ? FERRY_OK : check_open(session, order, error);
     }
     ferry_unlock();
     ferry_value_release(copy);
     return status;
+}
+
+static void name_result(ferry_session *session, ferry_order *order, ferry_handle *out_ref) {
+    if (out_ref) {
+        order->id = atomic_fetch_add(&session->last_id, 1) + 1;
+        *out_ref = (ferry_handle){session->scope, order->id};
+    } else if (session->client && order->operation->outlet == FERRY_OUTLET_ANSWER) {
+        order->id = atomic_load(&session->sent_count);
+    }
 }
 
 ferry_status ferry_session_send(ferry_session *session, ferry_operation_kind kind,
@@ -298,54 +358,108 @@ ferry_status ferry_session_send(ferry_session *session, ferry_operation_kind kin
     ferry_order order = {.operation = &ferry_operations[kind],
                          .deadline_ns = deadline_ns ?: FERRY_FOREVER,
                          .operands = operands};
-    if (out_ref) {
-        order.id = atomic_fetch_add(&session->last_id, 1) + 1;
-        *out_ref = (ferry_handle){session->scope, order.id};
-    }
+    name_result(session, &order, out_ref);
     ferry_status status =
         session->client ? send_remote(session, &order, error) : send_local(session, &order, error);
     ferry_value_release(operands);
     return status;
 }
 
-static ferry_status await_answer(ferry_local_waiter *waiter, const ferry_order *order,
-                                 int64_t deadline_ns, ferry_error *error) {
+ferry_status ferry_session_submit(ferry_session *session, ferry_operation_kind kind,
+                                  ferry_value *operands, int64_t deadline_ns, ferry_handle *out_ref,
+                                  ferry_local_waiter *waiter, ferry_future **out_future,
+                                  ferry_error *error) {
+    if (!operands) {
+        return ferry_fail_memory(error, "an operation's operands");
+    }
+    ferry_order order = {.operation = &ferry_operations[kind],
+                         .deadline_ns = FERRY_FOREVER,
+                         .operands = operands,
+                         .waiter = waiter};
+    name_result(session, &order, out_ref);
+    ferry_request request = {.deadline_ns = deadline_ns};
+    ferry_status status = session->client
+                              ? call_remote(session, &order, request, out_future, NULL, NULL, error)
+                              : send_local(session, &order, error);
+    ferry_value_release(operands);
+    return status;
+}
+
+void ferry_session_abandon(ferry_local_waiter *waiter, ferry_future *future) {
+    ferry_lock();
+    if (future) {
+        ferry_future_cancel(future);
+        ferry_future_release(future);
+    } else if (waiter->job) {
+        ferry_error cause;
+        ferry_fail(&cause, FERRY_CANCELLED, "nobody waits for the answer any more");
+        waiter->job->waiter = NULL;
+        ferry_job_abort(waiter->job, &cause);
+    }
+    ferry_failure_release(waiter->failure);
+    ferry_unlock();
+    ferry_value_release(waiter->value);
+}
+
+static ferry_status await_local(ferry_local_waiter *waiter, int64_t deadline_ns,
+                                ferry_value **out_value, ferry_value **out_details,
+                                ferry_error *error) {
     ferry_status status = FERRY_OK;
+    ferry_lock();
     while (waiter->job && status == FERRY_OK) {
         status = ferry_wait(&waiter->answered, NULL, deadline_ns);
     }
-    if (!waiter->job) {
-        return waiter->failure ? ferry_fail_with(error, &waiter->failure->error) : FERRY_OK;
+    if (waiter->job) {
+        ferry_error cause;
+        ferry_fail_wait(&cause, status, waiter->job->operation->turns ? "updates" : "a value");
+        ferry_fail_with(error, &cause);
+        waiter->job->waiter = NULL;
+        ferry_job_abort(waiter->job, &cause);
+        waiter->job = NULL;
+    } else {
+        status = waiter->failure ? ferry_fail_with(error, &waiter->failure->error) : FERRY_OK;
     }
-    ferry_error cause;
-    ferry_fail_wait(&cause, status, order->operation->turns ? "updates" : "a value");
-    waiter->job->waiter = NULL;
-    ferry_job_abort(waiter->job, &cause);
-    return ferry_fail_with(error, &cause);
-}
-
-static ferry_status ask_local(ferry_session *session, ferry_order *order, int64_t deadline_ns,
-                              ferry_value **out_value, ferry_value **out_details,
-                              ferry_error *error) {
-    ferry_local_waiter waiter = {0};
-    order->waiter = &waiter;
-    ferry_lock();
-    ferry_status status = check_open(session, order, error);
-    if (status == FERRY_OK) {
-        ferry_workspace_submit(session->workspace, order);
-        status = await_answer(&waiter, order, deadline_ns, error);
-    }
-    if (out_details && waiter.failure) {
-        *out_details = ferry_value_copy(waiter.failure->details);
-    }
-    ferry_failure_release(waiter.failure);
     ferry_unlock();
-    order->waiter = NULL;
+    if (out_details && waiter->failure) {
+        *out_details = ferry_value_copy(waiter->failure->details);
+    }
     if (status == FERRY_OK && out_value) {
-        *out_value = ferry_value_copy(waiter.value);
+        *out_value = ferry_value_copy(waiter->value);
         status = *out_value ? FERRY_OK : ferry_fail_memory(error, "a copy of the value");
     }
-    ferry_value_release(waiter.value);
+    return status;
+}
+
+// The future has its own deadline.
+static ferry_status await_remote(ferry_session *session, ferry_future *future,
+                                 ferry_value **out_value, ferry_value **out_details,
+                                 ferry_error *error) {
+    ferry_status status = ferry_future_wait(future, FERRY_FOREVER, error);
+    if (status == FERRY_OK) {
+        status = ferry_future_result(future, out_value, out_details, error);
+    }
+    if (status != FERRY_OK) {
+        ferry_lock();
+        if (session->is_closed) {
+            status = fail_closed(error);
+        } else if (status == FERRY_UNAVAILABLE) {
+            check_loss(session, error);
+        }
+        ferry_unlock();
+    }
+    return status;
+}
+
+ferry_status ferry_session_await(ferry_session *session, ferry_local_waiter *waiter,
+                                 ferry_future *future, int64_t deadline_ns, ferry_value **out_value,
+                                 ferry_value **out_details, ferry_error *error) {
+    if (out_details) {
+        *out_details = NULL;
+    }
+    ferry_status status =
+        future ? await_remote(session, future, out_value, out_details, error)
+               : await_local(waiter, deadline_ns ?: FERRY_FOREVER, out_value, out_details, error);
+    ferry_session_abandon(waiter, future);
     return status;
 }
 
@@ -355,20 +469,19 @@ ferry_status ferry_session_ask(ferry_session *session, ferry_operation_kind kind
     if (out_details) {
         *out_details = NULL;
     }
-    if (!operands) {
-        return ferry_fail_memory(error, "an operation's operands");
+    if (!session->client || !operands) {
+        ferry_local_waiter waiter = {0};
+        ferry_status status =
+            ferry_session_submit(session, kind, operands, deadline_ns, NULL, &waiter, NULL, error);
+        return status == FERRY_OK ? ferry_session_await(session, &waiter, NULL, deadline_ns,
+                                                        out_value, out_details, error)
+                                  : status;
     }
-    deadline_ns = deadline_ns ?: FERRY_FOREVER;
     ferry_order order = {
         .operation = &ferry_operations[kind], .deadline_ns = FERRY_FOREVER, .operands = operands};
-    ferry_status status;
-    if (session->client) {
-        order.id = atomic_load(&session->sent_count);
-        status = call_remote(session, &order, (ferry_request){.deadline_ns = deadline_ns},
-                             out_value, out_details, error);
-    } else {
-        status = ask_local(session, &order, deadline_ns, out_value, out_details, error);
-    }
+    name_result(session, &order, NULL);
+    ferry_status status = call_remote(session, &order, (ferry_request){.deadline_ns = deadline_ns},
+                                      NULL, out_value, out_details, error);
     ferry_value_release(operands);
     return status;
 }

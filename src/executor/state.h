@@ -98,6 +98,9 @@ typedef struct ferry_workspace {
     ferry_list resources; // Those that were disposed of too, while something uses them.
     ferry_table resources_by_id;
     ferry_list jobs;
+    ferry_table expectations;      // Jobs that wait for the client to deliver a value, by id.
+    ferry_wait_list *claims;       // Of its exports. Both are NULL until the first claim.
+    ferry_wait_list *early_claims; // Those that overtook their export.
     uint64_t received_count;
     size_t refusals_in_a_row;
     bool is_closing;

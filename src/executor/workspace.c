@@ -1,4 +1,5 @@
 // A session's values on the executor.
+#include "executor/exchange.h"
 #include "executor/program.h"
 #include "executor/resource.h"
 
@@ -110,6 +111,9 @@ void ferry_workspace_release(ferry_workspace *workspace) {
     }
     ferry_table_clear(&workspace->cells_by_id);
     ferry_table_clear(&workspace->resources_by_id);
+    ferry_table_clear(&workspace->expectations);
+    ferry_wait_list_destroy(workspace->claims);
+    ferry_wait_list_destroy(workspace->early_claims);
     ferry_failure_release(workspace->update_failure);
     ferry_failure_release(workspace->end);
     ferry_executor_drop_hold(workspace->executor);
@@ -134,6 +138,7 @@ void ferry_workspace_end(ferry_workspace *workspace, const ferry_error *cause) {
     }
     workspace->end = ferry_failure_create(cause, NULL);
     ferry_node_unlink(&workspace->node);
+    ferry_claims_refuse(workspace);
     FERRY_LIST_EACH (node, &workspace->jobs) {
         ferry_job_abort_with(FERRY_OWNER(node, ferry_job, in_workspace), workspace->end);
     }

@@ -89,7 +89,8 @@ static void note_failed_dial(ferry_client *client, const ferry_error *cause) {
                                   : FERRY_MIN(2 * client->redial_delay_ns, MAX_REDIAL_DELAY_NS);
     client->next_dial_ns = ferry_deadline_after(client->redial_delay_ns);
     client->dial_error = *cause;
-    if (cause->code == FERRY_UNAVAILABLE || cause->code == FERRY_RESOURCE_EXHAUSTED) {
+    if ((cause->code == FERRY_UNAVAILABLE && !client->dials_once) ||
+        cause->code == FERRY_RESOURCE_EXHAUSTED) {
         if (is_first) {
             ferry_log(FERRY_LOG_WARNING, "waiting for a server at %s (%s)", client->address_text,
                       cause->message);
@@ -316,6 +317,9 @@ ferry_status ferry_client_fail_unsent(const ferry_client *client, ferry_status s
                    : ferry_fail(error, status, "the deadline passed before %s was reached (%s)",
                                 address, why);
     case FERRY_UNAVAILABLE:
+        if (client->dials_once) {
+            return ferry_fail(error, status, "could not reach %s (%s)", address, why);
+        }
         return ferry_fail(error, status, "could not reach %s within connect_timeout of %g s (%s)",
                           address, (double)client->connect_timeout_ns / FERRY_SECOND, why);
     default:

@@ -17,6 +17,7 @@ struct ferry_client {
     ferry_fork_hook fork_hook;
     bool is_closed;
     bool no_reconnect;
+    bool dials_once;   // A call fails with the first attempt that does, instead of waiting.
     ferry_error loss;  // With `no_reconnect`, why the connection ended. FERRY_OK until then.
     bool is_abandoned; // The owner has gone.
 

@@ -1,0 +1,175 @@
+// The client's side of transfers between sessions. exchange.h describes them.
+#include "base/workers.h"
+#include "executor/session.h"
+#include "net/frame.h"
+
+// It keeps the producer's session, and the export in it, until the consumer is done with them.
+typedef struct import {
+    ferry_node node; // In the consumer's session, if that is in another process.
+    ferry_local_waiter waiter;
+    ferry_future *future;
+    ferry_session *from;
+    ferry_handle ticket;
+} import;
+
+static void end_import(import *self) {
+    ferry_node_unlink(&self->node);
+    ferry_future_release(self->future);
+    ferry_failure_release(self->waiter.failure);
+    ferry_session_dispose(self->from, self->ticket);
+    ferry_session_release(self->from);
+    free(self);
+}
+
+static void on_imported_here(ferry_local_waiter *waiter) {
+    end_import(FERRY_OWNER(waiter, import, waiter));
+}
+
+static void on_imported(void *self, ferry_future *future) {
+    end_import(self);
+}
+
+void ferry_session_cancel_imports(ferry_session *session) {
+    while (session->imports.first) {
+        ferry_future_cancel(FERRY_OWNER(ferry_list_pop(&session->imports), import, node)->future);
+    }
+}
+
+static ferry_status start_import(ferry_session *from, ferry_handle ref, ferry_session *to,
+                                 ferry_handle *out_ref, ferry_error *error) {
+    import *self = malloc(sizeof *self);
+    if (!self) {
+        return ferry_fail_memory(error, "a transfer");
+    }
+    *self = (import){.waiter = {.on_answer = on_imported_here, .source = from->client},
+                     .from = ferry_session_retain(from)};
+    ferry_future *future = NULL;
+    ferry_status status =
+        ferry_session_send(from, FERRY_OPERATION_EXPORT, FERRY_TUPLE(ferry_handle_create(ref)),
+                           FERRY_FOREVER, &self->ticket, error);
+    if (status == FERRY_OK) {
+        // Not as a handle, which the consumer would take for a ref of its own.
+        ferry_value *ticket = FERRY_TUPLE(ferry_int_create((int64_t)self->ticket.scope),
+                                          ferry_int_create((int64_t)self->ticket.id));
+        status = ferry_session_submit(to, FERRY_OPERATION_IMPORT,
+                                      FERRY_TUPLE(ferry_value_retain(from->source), ticket),
+                                      FERRY_FOREVER, out_ref, &self->waiter, &future, error);
+    }
+    if (status != FERRY_OK) {
+        end_import(self);
+    } else if (future) {
+        ferry_lock();
+        self->future = future;
+        ferry_list_append(&to->imports, &self->node);
+        ferry_future_on_done(future, on_imported, self, NULL);
+        ferry_unlock();
+    }
+    return status;
+}
+
+// A value of this process on its way to a session that expects it.
+typedef struct delivery {
+    ferry_node node;
+    ferry_local_waiter waiter;
+    ferry_session *to;
+    uint64_t id;
+} delivery;
+
+// With a `cause`, `value` is its details.
+static ferry_status deliver(const delivery *self, const ferry_value *value,
+                            const ferry_error *cause, ferry_error *error) {
+    ferry_value *failure =
+        cause ? FERRY_TUPLE(ferry_int_create(cause->code),
+                            ferry_bytes_create(cause->message, strlen(cause->message)))
+              : ferry_none_create();
+    ferry_value *operands = FERRY_TUPLE(ferry_int_create((int64_t)self->id),
+                                        ferry_value_retain(value) ?: ferry_none_create(), failure);
+    return ferry_session_send(self->to, FERRY_OPERATION_DELIVER, operands, FERRY_FOREVER, NULL,
+                              error);
+}
+
+static ferry_status deliver_answer(const delivery *self, ferry_error *error) {
+    const ferry_failure *failure = self->waiter.failure;
+    return failure ? deliver(self, failure->details, &failure->error, error)
+                   : deliver(self, self->waiter.value, NULL, error);
+}
+
+// The consumer is told `cause`, unless that is NULL.
+static void end_delivery(delivery *self, const ferry_error *cause) {
+    if (cause) {
+        deliver(self, NULL, cause, NULL);
+    }
+    ferry_session_abandon(&self->waiter, NULL);
+    ferry_session_release(self->to);
+    free(self);
+}
+
+// A session has at most one courier, which may wait for send credit.
+static void run_courier(void *context) {
+    ferry_session *session = context;
+    ferry_lock();
+    while (session->deliveries.first) {
+        delivery *next = FERRY_OWNER(ferry_list_pop(&session->deliveries), delivery, node);
+        ferry_unlock();
+        ferry_error cause;
+        end_delivery(next, deliver_answer(next, &cause) == FERRY_OK ? NULL : &cause);
+        ferry_lock();
+    }
+    session->has_courier = false;
+    ferry_unlock();
+    ferry_session_release(session);
+}
+
+static void on_ready(ferry_local_waiter *waiter) {
+    delivery *self = FERRY_OWNER(waiter, delivery, waiter);
+    ferry_session *to = self->to;
+    size_t size_bytes = 0;
+    if (waiter->value) {
+        ferry_value_weigh(waiter->value, &size_bytes, NULL);
+    }
+    if (size_bytes <= FERRY_MAX_INLINE_BYTES && deliver_answer(self, NULL) == FERRY_OK) {
+        end_delivery(self, NULL);
+        return;
+    }
+    ferry_error cause;
+    if (!to->has_courier && ferry_work_submit_long(run_courier, to, &cause) != FERRY_OK) {
+        end_delivery(self, &cause);
+        return;
+    }
+    to->references += !to->has_courier;
+    to->has_courier = true;
+    ferry_list_append(&to->deliveries, &self->node);
+}
+
+static ferry_status start_delivery(ferry_session *from, ferry_handle ref, ferry_session *to,
+                                   ferry_handle *out_ref, ferry_error *error) {
+    delivery *self = malloc(sizeof *self);
+    if (!self) {
+        return ferry_fail_memory(error, "a transfer");
+    }
+    ferry_status status = ferry_session_send(
+        to, FERRY_OPERATION_EXPECT, ferry_tuple_create(0, NULL), FERRY_FOREVER, out_ref, error);
+    if (status != FERRY_OK) {
+        free(self);
+        return status;
+    }
+    *self =
+        (delivery){.waiter.on_answer = on_ready, .to = ferry_session_retain(to), .id = out_ref->id};
+    status = ferry_session_submit(from, FERRY_OPERATION_GET, FERRY_TUPLE(ferry_handle_create(ref)),
+                                  FERRY_FOREVER, NULL, &self->waiter, NULL, error);
+    if (status != FERRY_OK) {
+        ferry_session_dispose(to, *out_ref);
+        end_delivery(self, NULL);
+    }
+    return status;
+}
+
+ferry_status ferry_session_transfer(ferry_session *from, ferry_handle ref, ferry_session *to,
+                                    ferry_handle *out_ref, ferry_error *error) {
+    if (from == to) {
+        return ferry_session_send(to, FERRY_OPERATION_PUT, FERRY_TUPLE(ferry_handle_create(ref)),
+                                  FERRY_FOREVER, out_ref, error);
+    }
+    return from->client ? start_import(from, ref, to, out_ref, error)
+                        : start_delivery(from, ref, to, out_ref, error);
+}
