@@ -7,6 +7,7 @@
 
 #include "ferry/batch.h"
 #include "ferry/client.h"
+#include "ferry/cluster.h"
 #include "ferry/engine.h"
 #include "ferry/executor.h"
 #include "ferry/file.h"

@@ -115,8 +115,8 @@ FERRY_API ferry_status ferry_session_stats(ferry_session *session, int64_t deadl
 // in the order in which they were sent, calls of computations that hold it included. An update that
 // fails changes nothing, and the next read or flush fails with its error.
 
-// `initial` is a tensor, or a bool, int or float for a scalar of bool, int64 or float64. `name` is
-// for messages, and may be NULL.
+// A variable of this session alone. `initial` is a tensor, a snapshot, or a bool, int or float for
+// a scalar of bool, int64 or float64. `name` is for messages, and may be NULL.
 FERRY_API ferry_status ferry_session_variable(ferry_session *session, const ferry_value *initial,
                                               const char *name, ferry_handle *out_variable,
                                               ferry_error *error);
@@ -139,6 +139,45 @@ FERRY_API ferry_status ferry_session_apply_gradient(ferry_session *session, ferr
                                                     const ferry_value *gradient,
                                                     const ferry_value *optimizer,
                                                     ferry_error *error);
+
+// Reads a variable with its optimizer's state. The snapshot is a map of "value", the tensor, and
+// "optimizer", which is None or a map of "kind", "steps" and "moments". docs/files.md has more.
+FERRY_API ferry_status ferry_session_snapshot(ferry_session *session, ferry_handle variable,
+                                              ferry_handle *out_ref, ferry_error *error);
+
+// An update that replaces both, from a snapshot of the variable's dtype and shape.
+FERRY_API ferry_status ferry_session_restore(ferry_session *session, ferry_handle variable,
+                                             const ferry_value *snapshot, ferry_error *error);
+
+// Named variables belong to the executor, and last until they are deleted or it closes. Each ref to
+// one has its own order of operations and its own errors, and disposing of it frees only the ref.
+// `ferry_cluster_find_variable` waits for a name.
+
+typedef enum ferry_if_exists {
+    FERRY_IF_EXISTS_ATTACH,    // Leaves it as it is.
+    FERRY_IF_EXISTS_OVERWRITE, // Replaces its value, and its optimizer's state.
+    FERRY_IF_EXISTS_ERROR,     // FERRY_ALREADY_EXISTS.
+} ferry_if_exists;
+
+// Makes a named variable, from what `ferry_session_variable` takes. One that exists with another
+// dtype or shape is FERRY_INVALID_ARGUMENT. A failure comes out of each use of the ref.
+FERRY_API ferry_status ferry_session_declare(ferry_session *session, const char *name,
+                                             const ferry_value *initial, ferry_if_exists if_exists,
+                                             ferry_handle *out_variable, ferry_error *error);
+
+// A ref to one that exists. Otherwise each use is FERRY_NOT_FOUND.
+FERRY_API ferry_status ferry_session_attach(ferry_session *session, const char *name,
+                                            ferry_handle *out_variable, ferry_error *error);
+
+// These two first wait for the session's operations on variables. The first gives a new map from
+// each name to its spec, oldest first.
+FERRY_API ferry_status ferry_session_list_variables(ferry_session *session, int64_t deadline_ns,
+                                                    ferry_value **out_specs, ferry_error *error);
+
+// Frees the name. Every ref to the variable becomes FERRY_NOT_FOUND, and its memory goes with the
+// last of them.
+FERRY_API ferry_status ferry_session_delete_variable(ferry_session *session, const char *name,
+                                                     int64_t deadline_ns, ferry_error *error);
 
 // FIFO queues of any values. Items go in and come out in the order in which the operations were
 // sent. An operation that has to wait does so on the executor, until its `deadline_ns`. A closed

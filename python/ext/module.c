@@ -2,6 +2,7 @@
 #include "arrays.h"
 #include "batch.h"
 #include "channel.h"
+#include "cluster.h"
 #include "decode.h"
 #include "engine.h"
 #include "executor.h"
@@ -81,6 +82,7 @@ static PyObject *features(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef functions[] = {
+    {"apply_gradients", apply_gradients, METH_VARARGS, "An optimizer's step on each variable."},
     {"check_count", check_count, METH_VARARGS, "Returns an int of at least 1, or raises."},
     {"check_seconds", check_seconds, METH_VARARGS, "Returns a float of at least 0, or raises."},
     {"copy_value", copy_value, METH_O, "A copy of a value, with NumPy arrays for its tensors."},
@@ -90,9 +92,14 @@ static PyMethodDef functions[] = {
     {"exit_thread", exit_thread, METH_O, "Raises SystemExit at a thread's next bytecode."},
     {"features", features, METH_NOARGS,
      "features()\n--\n\nMaps each of the build's features to a line about it."},
+    {"fetch_all", fetch_all, METH_VARARGS, "The values of Refs and variables of any sessions."},
+    {"find_variable", find_variable, METH_VARARGS, "Which session has a name, and its Spec."},
     {"list_ops", list_ops, METH_NOARGS, "The names of the library's ops."},
     {"load", load_value, METH_VARARGS, "Reads a value from a file."},
+    {"load_checkpoint", load_checkpoint, METH_VARARGS, "A checkpoint's snapshots, by name."},
+    {"restore_variables", restore_variables, METH_VARARGS, "Sets variables from a checkpoint."},
     {"save", save_value, METH_VARARGS, "Writes a value to a file."},
+    {"save_variables", save_variables, METH_VARARGS, "Writes variables to a checkpoint."},
     {"serve", serve, METH_VARARGS, "Answers a queue's batches with a handler until it closes."},
     {"set_hooks", AS_METHOD(set_hooks), METH_VARARGS | METH_KEYWORDS, "Must be called first."},
     {0},

@@ -137,6 +137,13 @@ static PyObject *session_apply(session_object *self, PyObject *args) {
     return operation_end_as_ref(&op);
 }
 
+static bool check_kind(PyTypeObject *type) {
+    if (!PyType_IsSubtype(type, &handle_type)) {
+        PyErr_Format(PyExc_TypeError, "%s is not a kind of Handle", type->tp_name);
+    }
+    return !PyErr_Occurred();
+}
+
 static PyObject *session_variable(session_object *self, PyObject *args) {
     PyObject *facade = NULL;
     PyTypeObject *type = NULL;
@@ -144,11 +151,8 @@ static PyObject *session_variable(session_object *self, PyObject *args) {
     PyObject *name = NULL;
     const char *name_text = NULL;
     if (!PyArg_ParseTuple(args, "OO!OO", &facade, &PyType_Type, &type, &object, &name) ||
-        !parse_optional_text(name, "name", &name_text)) {
+        !check_kind(type) || !parse_optional_text(name, "name", &name_text)) {
         return NULL;
-    }
-    if (!PyType_IsSubtype(type, &handle_type)) {
-        return PyErr_Format(PyExc_TypeError, "%s is not a kind of Handle", type->tp_name);
     }
     operation op;
     operation_begin(&op, self, facade);
@@ -156,6 +160,57 @@ static PyObject *session_variable(session_object *self, PyObject *args) {
     OPERATION_SEND(&op,
                    ferry_session_variable(self->session, initial, name_text, &op.made, &op.error));
     return operation_end_as(&op, type);
+}
+
+static PyObject *session_declare(session_object *self, PyObject *args) {
+    PyObject *facade = NULL;
+    PyTypeObject *type = NULL;
+    PyObject *name = NULL;
+    PyObject *object = NULL;
+    int if_exists = 0;
+    const char *name_text = NULL;
+    if (!PyArg_ParseTuple(args, "OO!OOi", &facade, &PyType_Type, &type, &name, &object,
+                          &if_exists) ||
+        !check_kind(type) || !parse_text(name, "name", &name_text)) {
+        return NULL;
+    }
+    operation op;
+    operation_begin(&op, self, facade);
+    const ferry_value *initial = operation_encode(&op, object, "initial");
+    OPERATION_SEND(&op, ferry_session_declare(self->session, name_text, initial,
+                                              (ferry_if_exists)if_exists, &op.made, &op.error));
+    return operation_end_as(&op, type);
+}
+
+static PyObject *session_attach(session_object *self, PyObject *args) {
+    PyObject *facade = NULL;
+    PyTypeObject *type = NULL;
+    PyObject *name = NULL;
+    const char *name_text = NULL;
+    if (!PyArg_ParseTuple(args, "OO!O", &facade, &PyType_Type, &type, &name) || !check_kind(type) ||
+        !parse_text(name, "name", &name_text)) {
+        return NULL;
+    }
+    operation op;
+    operation_begin(&op, self, facade);
+    OPERATION_SEND(&op, ferry_session_attach(self->session, name_text, &op.made, &op.error));
+    return operation_end_as(&op, type);
+}
+
+static PyObject *session_delete_variable(session_object *self, PyObject *args) {
+    PyObject *name = NULL;
+    PyObject *timeout = NULL;
+    const char *name_text = NULL;
+    int64_t deadline_ns = 0;
+    if (!PyArg_ParseTuple(args, "OO", &name, &timeout) || !parse_text(name, "name", &name_text) ||
+        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status =
+                    ferry_session_delete_variable(self->session, name_text, deadline_ns, &error));
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *session_fifo(session_object *self, PyObject *args) {
@@ -242,18 +297,28 @@ static PyObject *session_close(session_object *self, PyObject *timeout) {
     return wait_for(self, timeout, ferry_session_close);
 }
 
-static PyObject *session_stats(session_object *self, PyObject *timeout) {
+static PyObject *ask(session_object *self, PyObject *timeout,
+                     ferry_status (*question)(ferry_session *, int64_t, ferry_value **,
+                                              ferry_error *)) {
     int64_t deadline_ns = 0;
     if (!parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
         return NULL;
     }
-    ferry_value *stats = NULL;
+    ferry_value *answer = NULL;
     ferry_error error;
     ferry_status status = FERRY_OK;
-    WITHOUT_GIL(status = ferry_session_stats(self->session, deadline_ns, &stats, &error));
-    PyObject *result = check_status(status, &error) ? decode_value(stats, Py_None) : NULL;
-    ferry_value_release(stats);
+    WITHOUT_GIL(status = question(self->session, deadline_ns, &answer, &error));
+    PyObject *result = check_status(status, &error) ? decode_value(answer, Py_None) : NULL;
+    ferry_value_release(answer);
     return result;
+}
+
+static PyObject *session_stats(session_object *self, PyObject *timeout) {
+    return ask(self, timeout, ferry_session_stats);
+}
+
+static PyObject *session_list_variables(session_object *self, PyObject *timeout) {
+    return ask(self, timeout, ferry_session_list_variables);
 }
 
 static PyObject *session_transport(session_object *self, PyObject *unused) {
@@ -276,6 +341,10 @@ static PyMethodDef session_methods[] = {
     {"call", AS_METHOD(session_call), METH_VARARGS, "A Ref to a call's result."},
     {"apply", AS_METHOD(session_apply), METH_VARARGS, "A Ref to an op's result."},
     {"variable", AS_METHOD(session_variable), METH_VARARGS, "A variable, of the given class."},
+    {"declare", AS_METHOD(session_declare), METH_VARARGS, "A named variable, made if need be."},
+    {"attach", AS_METHOD(session_attach), METH_VARARGS, "A named variable that exists."},
+    {"list_variables", AS_METHOD(session_list_variables), METH_O, "Each name's Spec."},
+    {"delete_variable", AS_METHOD(session_delete_variable), METH_VARARGS, "Frees a name."},
     {"fifo", AS_METHOD(session_fifo), METH_VARARGS, "A queue's handle."},
     {"bind", AS_METHOD(session_bind), METH_VARARGS | METH_KEYWORDS, "Serves a computation."},
     {"clear", AS_METHOD(session_clear), METH_NOARGS, "Frees all that the session holds."},

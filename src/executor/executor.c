@@ -1,5 +1,6 @@
 // An executor's life, its budget and its counts.
 #include "executor/job.h"
+#include "executor/names.h"
 #include "executor/outbound.h"
 #include "value/codec.h"
 
@@ -98,6 +99,7 @@ static void begin_closing(ferry_executor *executor) {
         ferry_workspace_end(FERRY_OWNER(executor->workspaces.first, ferry_workspace, node), &cause);
     }
     ferry_executor_drain(executor);
+    ferry_names_clear(executor);
     executor->trace = NULL;
     if (executor->worker_count == 0) {
         ferry_executor_retire(executor);

@@ -2,6 +2,7 @@
 #include "executor/operations.h"
 
 #include "executor/exchange.h"
+#include "executor/names.h"
 #include "executor/outbound.h"
 #include "executor/program.h"
 #include "ferry/graph.h"
@@ -173,6 +174,7 @@ STEP(variable_init)
 STEP(variable_assign)
 STEP(variable_assign_add)
 STEP(variable_apply_gradient)
+STEP(variable_restore)
 STEP(fifo_init)
 STEP(fifo_enqueue)
 STEP(fifo_enqueue_many)
@@ -259,6 +261,29 @@ static void perform_clear(ferry_workspace *workspace, const ferry_value *operand
     ferry_workspace_clear(workspace);
 }
 
+// Each pair of a variable and its gradient is an update of its own.
+static void perform_apply_gradients(ferry_workspace *workspace, const ferry_value *operands) {
+    const ferry_value *pairs = operands->items[0];
+    for (size_t index = 0; index < ferry_value_count(pairs) && !workspace->end; index += 2) {
+        ferry_value *update = FERRY_TUPLE(ferry_value_retain(ferry_value_item(pairs, index)),
+                                          ferry_value_retain(ferry_value_item(pairs, index + 1))
+                                              ?: ferry_none_create(),
+                                          ferry_value_retain(operands->items[1]));
+        if (!update) {
+            ferry_error cause;
+            ferry_fail_memory(&cause, "an update, so the executor ended the session");
+            ferry_workspace_end(workspace, &cause);
+            return;
+        }
+        ferry_workspace_submit(
+            workspace,
+            &(ferry_order){.operation = &ferry_operations[FERRY_OPERATION_APPLY_GRADIENT],
+                           .deadline_ns = FERRY_FOREVER,
+                           .operands = update});
+        ferry_value_release(update);
+    }
+}
+
 #define REF FERRY_OUTLET_REF
 #define ANSWER FERRY_OUTLET_ANSWER
 #define ON_VARIABLE .target = FERRY_RESOURCE_VARIABLE, .turns = FERRY_TURNS_TARGET
@@ -306,7 +331,22 @@ const ferry_operation ferry_operations[FERRY_OPERATION_COUNT] = {
     [FERRY_OPERATION_EXPORT] = {"export", 1, REF, .arrive = pin, .start = start_export},
     [FERRY_OPERATION_IMPORT] = {"import", 2, REF, .is_acknowledged = true, .start = ferry_import},
     [FERRY_OPERATION_EXPECT] = {"expect", 0, REF, .start = ferry_expect},
-    [FERRY_OPERATION_DELIVER] = {"deliver", 3, .perform = ferry_deliver},
+    [FERRY_OPERATION_DELIVER] = {"deliver", 3, .has_effects = true, .perform = ferry_deliver},
+    [FERRY_OPERATION_DECLARE] = {"declare", 3, FERRY_OUTLET_RESOURCE, ON_VARIABLE,
+                                 .start = ferry_names_declare},
+    [FERRY_OPERATION_ATTACH] = {"attach", 1, FERRY_OUTLET_RESOURCE, ON_VARIABLE,
+                                .start = ferry_names_attach},
+    [FERRY_OPERATION_FIND] = {"find", 2, ANSWER, .start = ferry_names_find},
+    [FERRY_OPERATION_LIST] = {"list", 0, ANSWER, .turns = FERRY_TURNS_VARIABLES,
+                              .start = ferry_names_list},
+    [FERRY_OPERATION_DELETE] = {"delete", 1, ANSWER, .turns = FERRY_TURNS_VARIABLES,
+                                .start = ferry_names_delete},
+    [FERRY_OPERATION_SNAPSHOT] = {"snapshot", 1, REF, ON_VARIABLE,
+                                  .start = ferry_variable_snapshot},
+    [FERRY_OPERATION_RESTORE] = {"restore", 2, ON_VARIABLE, .is_update = true,
+                                 .start = start_variable_restore},
+    [FERRY_OPERATION_APPLY_GRADIENTS] = {"apply_gradients", 2, .has_effects = true,
+                                         .perform = perform_apply_gradients},
 };
 
 const ferry_operation ferry_claim_operation = {"claim", 1, ANSWER, .arrive = note_fetched,

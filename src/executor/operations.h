@@ -33,6 +33,14 @@ typedef enum ferry_operation_kind {
     FERRY_OPERATION_IMPORT,
     FERRY_OPERATION_EXPECT,
     FERRY_OPERATION_DELIVER,
+    FERRY_OPERATION_DECLARE,
+    FERRY_OPERATION_ATTACH,
+    FERRY_OPERATION_FIND,
+    FERRY_OPERATION_LIST,
+    FERRY_OPERATION_DELETE,
+    FERRY_OPERATION_SNAPSHOT,
+    FERRY_OPERATION_RESTORE,
+    FERRY_OPERATION_APPLY_GRADIENTS,
     FERRY_OPERATION_COUNT
 } ferry_operation_kind;
 
@@ -78,8 +86,7 @@ extern const ferry_operation ferry_claim_operation;
 
 // Whether both ends count it, to notice a request that was lost on its way.
 static inline bool ferry_operation_is_counted(const ferry_operation *operation) {
-    return operation == &ferry_operations[FERRY_OPERATION_DELIVER] ||
-           (!operation->perform && operation->outlet != FERRY_OUTLET_ANSWER);
+    return operation->perform ? operation->has_effects : operation->outlet != FERRY_OUTLET_ANSWER;
 }
 
 // Somebody in this process who waits for an answer. It owns the value or the failure.

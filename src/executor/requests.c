@@ -112,6 +112,47 @@ ferry_status ferry_session_apply_gradient(ferry_session *session, ferry_handle v
                               NULL, error);
 }
 
+ferry_status ferry_session_snapshot(ferry_session *session, ferry_handle variable,
+                                    ferry_handle *out_ref, ferry_error *error) {
+    return ferry_session_send(session, FERRY_OPERATION_SNAPSHOT, alone(variable), FERRY_FOREVER,
+                              out_ref, error);
+}
+
+ferry_status ferry_session_restore(ferry_session *session, ferry_handle variable,
+                                   const ferry_value *snapshot, ferry_error *error) {
+    return ferry_session_send(session, FERRY_OPERATION_RESTORE, pair(variable, snapshot),
+                              FERRY_FOREVER, NULL, error);
+}
+
+ferry_status ferry_session_declare(ferry_session *session, const char *name,
+                                   const ferry_value *initial, ferry_if_exists if_exists,
+                                   ferry_handle *out_variable, ferry_error *error) {
+    ferry_value *operands = FERRY_TUPLE(ferry_string_create(name), ferry_value_retain(initial),
+                                        ferry_int_create(if_exists));
+    return ferry_session_send(session, FERRY_OPERATION_DECLARE, operands, FERRY_FOREVER,
+                              out_variable, error);
+}
+
+ferry_status ferry_session_attach(ferry_session *session, const char *name,
+                                  ferry_handle *out_variable, ferry_error *error) {
+    return ferry_session_send(session, FERRY_OPERATION_ATTACH,
+                              FERRY_TUPLE(ferry_string_create(name)), FERRY_FOREVER, out_variable,
+                              error);
+}
+
+ferry_status ferry_session_list_variables(ferry_session *session, int64_t deadline_ns,
+                                          ferry_value **out_specs, ferry_error *error) {
+    return ferry_session_ask(session, FERRY_OPERATION_LIST, ferry_tuple_create(0, NULL),
+                             deadline_ns, out_specs, NULL, error);
+}
+
+ferry_status ferry_session_delete_variable(ferry_session *session, const char *name,
+                                           int64_t deadline_ns, ferry_error *error) {
+    return ferry_session_ask(session, FERRY_OPERATION_DELETE,
+                             FERRY_TUPLE(ferry_string_create(name)), deadline_ns, NULL, NULL,
+                             error);
+}
+
 ferry_status ferry_session_fifo(ferry_session *session, size_t capacity, ferry_handle *out_fifo,
                                 ferry_error *error) {
     ferry_value *operands = FERRY_TUPLE(ferry_int_create((int64_t)FERRY_MIN(capacity, INT64_MAX)));

@@ -10,12 +10,17 @@ typedef enum ferry_resource_kind {
     FERRY_RESOURCE_FIFO,
 } ferry_resource_kind;
 
+// A variable itself. A named one is the executor's, and each session has a resource for it.
 typedef struct ferry_variable {
-    ferry_value *tensor; // NULL until it has its initial value.
+    ferry_node node; // Both in the executor, while it has the variable by name.
+    ferry_slot slot;
+    size_t references; // The executor's, and one for each resource.
+    ferry_executor *executor;
+    size_t size_bytes;
+    ferry_value *tensor;
     ferry_value *name;
     ferry_optimizer_state state;
-    ferry_failure *update_failure; // For the first read that was sent after that update.
-    uint64_t update_serial;
+    bool is_deleted;
     bool is_busy; // A worker updates it.
     ferry_list waiters;
 } ferry_variable;
@@ -42,7 +47,11 @@ struct ferry_resource {
     uint64_t mark_serial;
     size_t mark_index;
     union {
-        ferry_variable variable;
+        struct {
+            ferry_variable *variable;      // NULL until it is made or found.
+            ferry_failure *update_failure; // For the first read that was sent after that update.
+            uint64_t update_serial;
+        };
         ferry_fifo fifo;
     };
 };
@@ -70,11 +79,22 @@ void ferry_variable_read(ferry_job *job);
 void ferry_variable_assign(ferry_job *job);
 void ferry_variable_assign_add(ferry_job *job);
 void ferry_variable_apply_gradient(ferry_job *job);
+void ferry_variable_snapshot(ferry_job *job);
+void ferry_variable_restore(ferry_job *job);
 void ferry_fifo_init(ferry_job *job);
 void ferry_fifo_enqueue(ferry_job *job);
 void ferry_fifo_enqueue_many(ferry_job *job);
 void ferry_fifo_dequeue(ferry_job *job);
 void ferry_fifo_close(ferry_job *job);
+
+// Gives the job's resource a new variable named `name`, from `job->input`.
+ferry_status ferry_variable_create(ferry_job *job, const ferry_value *name, ferry_error *error);
+void ferry_variable_release(ferry_variable *variable); // Accepts NULL.
+
+// Checks that `job->input` is a snapshot or a tensor, or makes one of a number. It must fit
+// `variable`, unless that is NULL.
+ferry_status ferry_variable_check_start(ferry_job *job, const ferry_value *name,
+                                        const ferry_variable *variable, ferry_error *error);
 
 // Keeps the failure of an update for the next read or flush.
 void ferry_variable_note_failure(ferry_job *job);

@@ -37,6 +37,9 @@ struct ferry_executor {
     uint64_t used_bytes;
     ferry_list workspaces;
     ferry_list mounts;
+    ferry_list variables; // Those with names.
+    ferry_table variables_by_name;
+    ferry_list seekers; // Jobs that wait for a name.
     ferry_cache graphs;
     ferry_cache results;
     struct ferry_outbound *outbound;

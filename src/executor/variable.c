@@ -1,4 +1,5 @@
 // Variables. A read shares the tensor, and an update writes in place only while nothing else does.
+#include "executor/contents.h"
 #include "executor/resource.h"
 #include "value/collate.h"
 #include "value/number.h"
@@ -10,8 +11,8 @@ typedef struct title {
     char text[96];
 } title;
 
-static title title_of(const ferry_resource *resource) {
-    const char *name = ferry_string_get(resource->variable.name, NULL);
+static title title_of(const ferry_value *given) {
+    const char *name = ferry_string_get(given, NULL);
     title result = {"the variable"};
     if (name) {
         snprintf(result.text, sizeof result.text, "the variable \"%.64s\"", name);
@@ -24,11 +25,12 @@ static bool is_plain_number(const ferry_value *value) {
 }
 
 // Turns a number in `job->input` into a scalar of `dtype`.
-static ferry_status make_scalar(ferry_job *job, ferry_dtype dtype, ferry_error *error) {
+static ferry_status make_scalar(ferry_job *job, const ferry_value *name, ferry_dtype dtype,
+                                ferry_error *error) {
     uint8_t element[FERRY_MAX_ELEMENT_BYTES];
     if (!ferry_number_store(job->input, dtype, element)) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s holds %s, which %s does not fit",
-                          title_of(job->resource).text, ferry_dtype_name(dtype),
+                          title_of(name).text, ferry_dtype_name(dtype),
                           ferry_phrase_of(job->input).text);
     }
     ferry_value_release(job->input);
@@ -36,35 +38,96 @@ static ferry_status make_scalar(ferry_job *job, ferry_dtype dtype, ferry_error *
     return job->input ? FERRY_OK : ferry_fail_memory(error, "a scalar");
 }
 
-static ferry_status init(ferry_job *job, ferry_error *error) {
-    ferry_variable *variable = &job->resource->variable;
-    variable->name = ferry_value_retain(job->operand);
+ferry_status ferry_variable_check_start(ferry_job *job, const ferry_value *name,
+                                        const ferry_variable *variable, ferry_error *error) {
     ferry_kind kind = job->input->kind;
     ferry_status status = FERRY_OK;
     if (is_plain_number(job->input)) {
-        status = make_scalar(job,
+        status = make_scalar(job, name,
                              kind == FERRY_KIND_BOOL  ? FERRY_DTYPE_BOOL
                              : kind == FERRY_KIND_INT ? FERRY_DTYPE_INT64
                                                       : FERRY_DTYPE_FLOAT64,
                              error);
-    } else if (kind != FERRY_KIND_TENSOR) {
+    } else if (kind != FERRY_KIND_TENSOR && !ferry_map_find(job->input, "optimizer")) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s must start as a tensor, not as %s",
-                          title_of(job->resource).text, ferry_phrase_of(job->input).text);
+                          title_of(name).text, ferry_phrase_of(job->input).text);
     }
+    ferry_contents start;
     if (status == FERRY_OK) {
-        // The job's share of the budget was for this tensor.
-        job->executor->used_bytes -= job->size_bytes;
-        job->size_bytes = 0;
-        status =
-            ferry_resource_charge(job->resource, job->input->size + variable->name->size, error);
+        status = ferry_contents_parse(job->input, &start, error);
     }
-    variable->tensor = status == FERRY_OK ? ferry_value_retain(job->input) : NULL;
+    if (status == FERRY_OK && variable && !ferry_tensors_match(variable->tensor, start.tensor)) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s exists as %s, so it cannot be %s",
+                          title_of(name).text, ferry_phrase_of(variable->tensor).text,
+                          ferry_phrase_of(start.tensor).text);
+    }
     return status;
+}
+
+static void clear_contents(ferry_variable *variable) {
+    ferry_value_release(variable->tensor);
+    ferry_value_release(variable->state.moments[0]);
+    ferry_value_release(variable->state.moments[1]);
+}
+
+// Replaces the tensor and the optimizer's state with those of `job->input`, which was checked.
+static ferry_status take_snapshot(ferry_job *job, ferry_variable *variable, ferry_error *error) {
+    ferry_contents given;
+    ferry_contents_parse(job->input, &given, NULL);
+    size_t size_bytes = sizeof *variable + variable->name->size + given.tensor->size;
+    for (size_t index = 0; index < FERRY_LENGTH(given.state.moments); index++) {
+        size_bytes += ferry_tensor_size_bytes(given.state.moments[index]);
+    }
+    // The job's share of the budget was for these tensors.
+    ferry_executor *executor = job->executor;
+    executor->used_bytes -= job->size_bytes + variable->size_bytes;
+    job->size_bytes = 0;
+    ferry_status status = ferry_executor_charge(executor, size_bytes, error);
+    if (status != FERRY_OK) {
+        executor->used_bytes += variable->size_bytes;
+        return status;
+    }
+    clear_contents(variable);
+    variable->size_bytes = size_bytes;
+    variable->tensor = ferry_value_retain(given.tensor);
+    variable->state = given.state;
+    ferry_value_retain(given.state.moments[0]);
+    ferry_value_retain(given.state.moments[1]);
+    return FERRY_OK;
+}
+
+ferry_status ferry_variable_create(ferry_job *job, const ferry_value *name, ferry_error *error) {
+    ferry_status status = ferry_variable_check_start(job, name, NULL, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    ferry_variable *variable = malloc(sizeof *variable);
+    if (!variable) {
+        return ferry_fail_memory(error, "a variable");
+    }
+    *variable = (ferry_variable){
+        .references = 1, .executor = job->executor, .name = ferry_value_retain(name)};
+    status = take_snapshot(job, variable, error);
+    if (status != FERRY_OK) {
+        ferry_variable_release(variable);
+        return status;
+    }
+    job->resource->variable = variable;
+    return FERRY_OK;
+}
+
+void ferry_variable_release(ferry_variable *variable) {
+    if (variable && --variable->references == 0) {
+        variable->executor->used_bytes -= variable->size_bytes;
+        clear_contents(variable);
+        ferry_value_release(variable->name);
+        free(variable);
+    }
 }
 
 void ferry_variable_init(ferry_job *job) {
     ferry_error cause;
-    if (init(job, &cause) != FERRY_OK) {
+    if (ferry_variable_create(job, job->operand, &cause) != FERRY_OK) {
         ferry_job_fail(job, &cause);
     }
     ferry_job_return(job, ferry_none_create());
@@ -72,13 +135,18 @@ void ferry_variable_init(ferry_job *job) {
 
 // Otherwise the step has ended, or goes on with `retry`.
 static bool is_available(ferry_job *job, ferry_continuation *retry) {
-    ferry_variable *variable = &job->resource->variable;
+    ferry_variable *variable = job->resource->variable;
     if (ferry_resource_refuses(job)) {
         return false;
     }
-    if (!variable->tensor) {
-        ferry_error cause;
+    ferry_error cause;
+    if (!variable) {
         ferry_fail(&cause, FERRY_FAILED_PRECONDITION, "the variable has no value yet");
+        ferry_job_raise(job, &cause);
+        return false;
+    }
+    if (variable->is_deleted) {
+        ferry_fail(&cause, FERRY_NOT_FOUND, "%s was deleted", title_of(variable->name).text);
         ferry_job_raise(job, &cause);
         return false;
     }
@@ -88,32 +156,52 @@ static bool is_available(ferry_job *job, ferry_continuation *retry) {
     return !variable->is_busy;
 }
 
-static void report(ferry_job *job, ferry_variable *variable) {
-    if (!job->failure && variable->update_failure && variable->update_serial < job->serial) {
-        job->failure = variable->update_failure;
-        variable->update_failure = NULL;
+static void report(ferry_job *job, ferry_resource *resource) {
+    if (!job->failure && resource->update_failure && resource->update_serial < job->serial) {
+        job->failure = resource->update_failure;
+        resource->update_failure = NULL;
     }
 }
 
 void ferry_variable_read(ferry_job *job) {
     if (is_available(job, ferry_variable_read)) {
-        report(job, &job->resource->variable);
-        ferry_job_return(job, ferry_value_retain(job->resource->variable.tensor));
+        report(job, job->resource);
+        ferry_job_return(job, ferry_value_retain(job->resource->variable->tensor));
     }
 }
 
+void ferry_variable_snapshot(ferry_job *job) {
+    if (is_available(job, ferry_variable_snapshot)) {
+        const ferry_variable *variable = job->resource->variable;
+        report(job, job->resource);
+        ferry_job_return(job, ferry_contents_describe(variable->tensor, &variable->state));
+    }
+}
+
+void ferry_variable_restore(ferry_job *job) {
+    if (!is_available(job, ferry_variable_restore)) {
+        return;
+    }
+    ferry_variable *variable = job->resource->variable;
+    ferry_error cause;
+    if (ferry_variable_check_start(job, variable->name, variable, &cause) != FERRY_OK ||
+        take_snapshot(job, variable, &cause) != FERRY_OK) {
+        ferry_job_fail(job, &cause);
+    }
+    ferry_job_return(job, ferry_none_create());
+}
+
 static ferry_status check_input(ferry_job *job, ferry_error *error) {
-    const ferry_value *tensor = job->resource->variable.tensor;
+    const ferry_value *tensor = job->resource->variable->tensor;
     const ferry_value *input = job->input;
     if (is_plain_number(input)) {
-        return make_scalar(job, tensor->dtype, error);
+        return make_scalar(job, job->resource->variable->name, tensor->dtype, error);
     }
     if (input->kind != FERRY_KIND_TENSOR || input->dtype != tensor->dtype ||
-        (input->rank > 0 &&
-         (input->rank != tensor->rank ||
-          memcmp(input->shape, tensor->shape, input->rank * sizeof(int64_t)) != 0))) {
+        (input->rank > 0 && !ferry_tensors_match(input, tensor))) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "%s is %s, so it cannot be updated with %s", title_of(job->resource).text,
+                          "%s is %s, so it cannot be updated with %s",
+                          title_of(job->resource->variable->name).text,
                           ferry_phrase_of(tensor).text, ferry_phrase_of(input).text);
     }
     return FERRY_OK;
@@ -127,7 +215,7 @@ static bool is_sole_owner(const ferry_value *tensor) {
 
 // Puts the tensor that an update writes into `job->output`. A busy variable gains no readers.
 static ferry_status make_output(ferry_job *job, ferry_error *error) {
-    ferry_value *tensor = job->resource->variable.tensor;
+    ferry_value *tensor = job->resource->variable->tensor;
     job->output = is_sole_owner(tensor)
                       ? ferry_value_retain(tensor)
                       : ferry_tensor_create(tensor->dtype, tensor->rank, tensor->shape, NULL);
@@ -141,7 +229,7 @@ static void replace(ferry_variable *variable, ferry_value *tensor) {
 
 // An update that ran counts even if its job failed meanwhile, as it may have been in place.
 static void end_update(ferry_job *job) {
-    ferry_variable *variable = &job->resource->variable;
+    ferry_variable *variable = job->resource->variable;
     if (job->output) {
         replace(variable, job->output);
     }
@@ -151,7 +239,7 @@ static void end_update(ferry_job *job) {
 }
 
 static void update(ferry_job *job, ferry_work *work) {
-    ferry_variable *variable = &job->resource->variable;
+    ferry_variable *variable = job->resource->variable;
     variable->is_busy = true;
     ferry_job_work(job, variable->tensor->size, work, end_update);
 }
@@ -168,7 +256,7 @@ void ferry_variable_assign(ferry_job *job) {
     if (!is_available(job, ferry_variable_assign)) {
         return;
     }
-    ferry_variable *variable = &job->resource->variable;
+    ferry_variable *variable = job->resource->variable;
     ferry_error cause;
     if (check_input(job, &cause) != FERRY_OK) {
         ferry_job_raise(job, &cause);
@@ -183,7 +271,7 @@ void ferry_variable_assign(ferry_job *job) {
 static ferry_status add(ferry_job *job, ferry_error *error) {
     ferry_status status = make_output(job, error);
     if (status == FERRY_OK) {
-        ferry_tensor_add(job->output, job->resource->variable.tensor, job->input);
+        ferry_tensor_add(job->output, job->resource->variable->tensor, job->input);
     }
     return status;
 }
@@ -194,9 +282,9 @@ void ferry_variable_assign_add(ferry_job *job) {
     }
     ferry_error cause;
     ferry_status status =
-        job->resource->variable.tensor->dtype == FERRY_DTYPE_BOOL
+        job->resource->variable->tensor->dtype == FERRY_DTYPE_BOOL
             ? ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "%s holds bools, which cannot be added to",
-                         title_of(job->resource).text)
+                         title_of(job->resource->variable->name).text)
             : check_input(job, &cause);
     if (status == FERRY_OK) {
         update(job, add);
@@ -205,33 +293,47 @@ void ferry_variable_assign_add(ferry_job *job) {
     }
 }
 
-static ferry_status add_moments(ferry_resource *resource, size_t count, ferry_error *error) {
-    const ferry_value *tensor = resource->variable.tensor;
+static ferry_status add_moments(ferry_variable *variable, size_t count, ferry_error *error) {
+    const ferry_value *tensor = variable->tensor;
     ferry_dtype dtype = ferry_moment_dtype(tensor->dtype);
     if (dtype == FERRY_DTYPE_COUNT) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "%s holds %s, and only floats take gradients", title_of(resource).text,
-                          ferry_dtype_name(tensor->dtype));
+                          "%s holds %s, and only floats take gradients",
+                          title_of(variable->name).text, ferry_dtype_name(tensor->dtype));
     }
-    ferry_value **moments = resource->variable.state.moments;
+    ferry_value **moments = variable->state.moments;
     for (size_t index = 0; index < count; index++) {
         if (moments[index]) {
             continue;
         }
         ferry_value *moment = ferry_tensor_create(dtype, tensor->rank, tensor->shape, NULL);
-        ferry_status status = moment ? ferry_resource_charge(resource, moment->size, error)
-                                     : ferry_fail_memory(error, "an optimizer's state");
+        ferry_status status = moment
+                                  ? ferry_executor_charge(variable->executor, moment->size, error)
+                                  : ferry_fail_memory(error, "an optimizer's state");
         if (status != FERRY_OK) {
             ferry_value_release(moment);
             return status;
         }
         moments[index] = moment;
+        variable->size_bytes += moment->size;
     }
     return FERRY_OK;
 }
 
 static ferry_status descend(ferry_job *job, ferry_error *error) {
-    ferry_variable *variable = &job->resource->variable;
+    ferry_variable *variable = job->resource->variable;
+    // A step writes the moments in place, and a snapshot may share them.
+    for (size_t index = 0; index < ferry_optimizer_moment_count(&job->optimizer); index++) {
+        ferry_value **moment = &variable->state.moments[index];
+        if (!is_sole_owner(*moment)) {
+            ferry_value *copy = ferry_value_copy(*moment);
+            if (!copy) {
+                return ferry_fail_memory(error, "an optimizer's state");
+            }
+            ferry_value_release(*moment);
+            *moment = copy;
+        }
+    }
     ferry_status status = make_output(job, error);
     if (status == FERRY_OK) {
         ferry_optimizer_step(&job->optimizer, &variable->state, job->output, variable->tensor,
@@ -247,8 +349,8 @@ void ferry_variable_apply_gradient(ferry_job *job) {
     ferry_error cause;
     if (ferry_optimizer_parse(job->operand, &job->optimizer, &cause) == FERRY_OK &&
         check_input(job, &cause) == FERRY_OK &&
-        add_moments(job->resource, ferry_optimizer_moment_count(&job->optimizer), &cause) ==
-            FERRY_OK) {
+        add_moments(job->resource->variable, ferry_optimizer_moment_count(&job->optimizer),
+                    &cause) == FERRY_OK) {
         update(job, descend);
     } else {
         ferry_job_raise(job, &cause);
@@ -256,13 +358,13 @@ void ferry_variable_apply_gradient(ferry_job *job) {
 }
 
 void ferry_variable_note_failure(ferry_job *job) {
-    ferry_variable *variable = job->resource ? &job->resource->variable : NULL;
-    if (!variable && !job->workspace->update_failure) {
+    ferry_resource *resource = job->resource;
+    if (!resource && !job->workspace->update_failure) {
         job->workspace->update_failure = ferry_failure_retain(job->failure);
-    } else if (variable && (!variable->update_failure || job->serial < variable->update_serial)) {
-        ferry_failure_release(variable->update_failure);
-        variable->update_failure = ferry_failure_retain(job->failure);
-        variable->update_serial = job->serial;
+    } else if (resource && (!resource->update_failure || job->serial < resource->update_serial)) {
+        ferry_failure_release(resource->update_failure);
+        resource->update_failure = ferry_failure_retain(job->failure);
+        resource->update_serial = job->serial;
     }
 }
 
@@ -272,21 +374,17 @@ void ferry_variables_report(ferry_job *job) {
     FERRY_LIST_EACH (node, &job->workspace->resources) {
         ferry_resource *resource = FERRY_OWNER(node, ferry_resource, node);
         if (resource->kind == FERRY_RESOURCE_VARIABLE) {
-            report(job, &resource->variable);
+            report(job, resource);
         }
     }
 }
 
 void ferry_variable_clear(ferry_resource *resource) {
-    ferry_variable *variable = &resource->variable;
     // A variable that could not be made has reported that at each use.
     if (resource->workspace->update_failure || resource->failure) {
-        ferry_failure_release(variable->update_failure);
+        ferry_failure_release(resource->update_failure);
     } else {
-        resource->workspace->update_failure = variable->update_failure;
+        resource->workspace->update_failure = resource->update_failure;
     }
-    ferry_value_release(variable->tensor);
-    ferry_value_release(variable->name);
-    ferry_value_release(variable->state.moments[0]);
-    ferry_value_release(variable->state.moments[1]);
+    ferry_variable_release(resource->variable);
 }

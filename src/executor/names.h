@@ -1,0 +1,16 @@
+// The executor's table of named variables, and the operations on it.
+#ifndef FERRY_EXECUTOR_NAMES_H
+#define FERRY_EXECUTOR_NAMES_H
+
+#include "executor/job.h"
+
+void ferry_names_declare(ferry_job *job);
+void ferry_names_attach(ferry_job *job);
+void ferry_names_find(ferry_job *job);
+void ferry_names_list(ferry_job *job);
+void ferry_names_delete(ferry_job *job);
+
+// Empties the table of an executor that is closing.
+void ferry_names_clear(ferry_executor *executor);
+
+#endif
