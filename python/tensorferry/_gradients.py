@@ -213,15 +213,19 @@ def differentiate(entry: Entry, g: Any, places: Sequence[int]) -> Iterator[Any]:
         assert rule
         gradient = rule(g, entry.result, *entry.operands, **entry.attributes)
         operand = entry.operands[place]
-        yield gradient if _is_exact(entry, operand) else fit(gradient, operand)
+        yield gradient if _is_exact(entry, operand) else _fit(gradient, operand)
 
 
-def fit(gradient: Any, value: Any) -> Any:
+def _fit(gradient: Any, value: Any) -> Any:
     """Sums and casts `gradient` to the shape and dtype of `value`."""
-    is_traced = isinstance(gradient, Traced) and isinstance(value, Traced)
-    if is_traced and gradient.spec == value.spec and None not in value.shape:
+    if not isinstance(gradient, Traced) or not isinstance(value, Traced) or None in value.shape:
+        return ops.sum_like(gradient, value)
+    if gradient.spec == value.spec:
         return gradient
-    return ops.sum_like(gradient, value)
+    # With the axes spelled out, engines that compile ahead can run it too.
+    padded = (1,) * (gradient.ndim - value.ndim) + value.shape
+    axes = [axis for axis, length in enumerate(padded) if length == 1]
+    return ops.reshape_like(gradient.sum(axes), value).astype(value.dtype)
 
 
 def _is_exact(entry: Entry, operand: object) -> bool:
@@ -236,4 +240,4 @@ def _split(g: Any, parts: Sequence[Any], places: Sequence[int], axis: int = 0) -
         for part in parts[counted:place]:
             offset = ops.size(part, axis) + offset
         counted = place
-        yield fit(ops.take(g, ops.arange_like(parts[place], axis) + offset, axis), parts[place])
+        yield _fit(ops.take(g, ops.arange_like(parts[place], axis) + offset, axis), parts[place])
