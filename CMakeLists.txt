@@ -6,7 +6,8 @@ project(tensorferry VERSION ${version} LANGUAGES C)
 
 option(FERRY_PYTHON "Build the Python extension" ${SKBUILD})
 option(FERRY_MPI "Build ferry::mpi, a library for groups on MPI" OFF)
-option(FERRY_TESTS "Build the C tests, which need cmocka" OFF)
+option(FERRY_GRPC "Build the gRPC door, if nghttp2 is found" ON)
+option(FERRY_TESTS "Build the C tests, which need cmocka and nghttp2" OFF)
 option(FERRY_FUZZ "With FERRY_TESTS and clang, build the library for the fuzz targets" OFF)
 option(FERRY_EXAMPLES "Build the C examples" OFF)
 option(FERRY_BENCH "Build the C benchmarks" OFF)
@@ -51,6 +52,7 @@ set(headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_include_directories(ferry PUBLIC ${headers} PRIVATE src)
 target_link_libraries(ferry PUBLIC Threads::Threads PRIVATE OpenSSL::SSL OpenSSL::Crypto m)
+add_subdirectory(src/grpc/http2)
 
 # The same objects serve for both. Threads and fork handlers outlive any `dlclose`, hence nodelete.
 add_library(ferry_shared SHARED $<TARGET_OBJECTS:ferry>)

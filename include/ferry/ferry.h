@@ -13,6 +13,7 @@
 #include "ferry/file.h"
 #include "ferry/graph.h"
 #include "ferry/group.h"
+#include "ferry/grpc.h"
 #include "ferry/meter.h"
 #include "ferry/model_store.h"
 #include "ferry/replay.h"

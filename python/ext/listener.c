@@ -4,10 +4,29 @@
 #include "mailbox.h"
 #include "queue.h"
 
+// None asks for it where the build has it.
+static bool install_grpc(ferry_server *server, PyObject *choice) {
+    if (choice != Py_None && !PyBool_Check(choice)) {
+        PyErr_Format(PyExc_TypeError, "grpc must be True, False or None, not %s",
+                     Py_TYPE(choice)->tp_name);
+        return false;
+    }
+    ferry_error error;
+    ferry_status status = Py_IsFalse(choice) ? FERRY_OK : ferry_grpc_install(server, &error);
+    return (status == FERRY_UNIMPLEMENTED && choice == Py_None) || check_status(status, &error);
+}
+
 static bool listener_open(listener_object *self, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {
-        "address",   "token", "insecure", "max_message_bytes", "max_buffered_bytes", "peer_timeout",
-        "advertise", "tls",   NULL};
+    static char *names[] = {"address",
+                            "token",
+                            "insecure",
+                            "max_message_bytes",
+                            "max_buffered_bytes",
+                            "peer_timeout",
+                            "advertise",
+                            "tls",
+                            "grpc",
+                            NULL};
     PyObject *address = NULL;
     PyObject *token = NULL;
     int insecure = 0;
@@ -16,14 +35,15 @@ static bool listener_open(listener_object *self, PyObject *args, PyObject *kwarg
     PyObject *peer_timeout = NULL;
     PyObject *advertise = NULL;
     PyObject *tls = NULL;
+    PyObject *grpc = NULL;
     ferry_tls_options tls_options;
     const char *address_text = NULL;
     size_t message_bytes = 0;
     size_t buffered_bytes = 0;
     ferry_server_options options = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOpOOOOO", names, &address, &token, &insecure,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOpOOOOOO", names, &address, &token, &insecure,
                                      &max_message_bytes, &max_buffered_bytes, &peer_timeout,
-                                     &advertise, &tls) ||
+                                     &advertise, &tls, &grpc) ||
         !parse_tls(tls, &tls_options, &options.tls) ||
         !parse_optional_text(advertise, "advertise", &options.advertise) ||
         !parse_text(address, "address", &address_text) ||
@@ -37,7 +57,9 @@ static bool listener_open(listener_object *self, PyObject *args, PyObject *kwarg
     options.max_message_bytes = message_bytes;
     options.max_buffered_bytes = buffered_bytes;
     ferry_error error;
-    return check_status(ferry_server_create(address_text, &options, &self->server, &error), &error);
+    return check_status(ferry_server_create(address_text, &options, &self->server, &error),
+                        &error) &&
+           install_grpc(self->server, grpc);
 }
 
 static PyObject *listener_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {

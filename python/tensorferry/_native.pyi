@@ -146,6 +146,7 @@ class Listener:
         peer_timeout: float,
         advertise: str | None,
         tls: tuple[object, ...] | None,
+        grpc: bool | None,
     ) -> Self: ...
     def bind_queue(
         self,

@@ -46,6 +46,8 @@ class Server:
         insecure: Allows listening beyond loopback without a token or client certificates.
         advertise: "file:///path" or a Path. The server keeps its address there while it runs, for
             `Client("file:///path")`.
+        grpc: Whether gRPC clients are answered too, on the same port. By default they are, unless
+            the build lacks nghttp2.
         max_message_bytes: The largest call.
         max_buffered_bytes: The budget for waiting calls and unread replies. Past it, clients wait.
         peer_timeout: The silence after which a client on another host counts as dead.
@@ -61,6 +63,7 @@ class Server:
         tls: Tls | None = None,
         insecure: bool = False,
         advertise: str | os.PathLike[str] | None = None,
+        grpc: bool | None = None,
         max_message_bytes: int = _options.MAX_MESSAGE_BYTES,
         max_buffered_bytes: int = _options.MAX_BUFFERED_BYTES,
         peer_timeout: float = _options.PEER_TIMEOUT,
@@ -81,6 +84,7 @@ class Server:
             peer_timeout=peer_timeout,
             advertise=advertise,
             tls=unpack_tls(tls),
+            grpc=grpc,
         )
         self._lifecycle = Lifecycle(self._listener)
         weakref.finalize(self, self._lifecycle.stop)

@@ -12,6 +12,7 @@ struct ferry_greeter {
     const ferry_party *party;
     ferry_greeted_fn on_greeted;
     void *context;
+    const ferry_other_protocol *other; // Or NULL.
     ferry_list greetings;
     ferry_hub *hub;
     ferry_listener *rendezvous; // NULL without shared memory.
@@ -161,6 +162,28 @@ static void start_tls(greeting *self) {
     on_hello(self);
 }
 
+// What came as the start of a hello is not one.
+static void pass_on(greeting *self) {
+    const ferry_greeter *greeter = self->greeter;
+    const ferry_other_protocol *other = greeter->other;
+    ferry_hello early = self->transcript.client;
+    size_t early_bytes = self->received_bytes;
+    ferry_link *link = NULL;
+    if (other && other->recognizes((const uint8_t *)&early, early_bytes)) {
+        if (greeter->party->tls && !self->is_encrypted) {
+            ferry_log(FERRY_LOG_INFO, "refused a client without TLS");
+        } else {
+            link = self->link;
+            self->link = NULL;
+        }
+    }
+    // First, since a method that the other protocol runs may stop the server.
+    end_greeting(self);
+    if (link) {
+        other->open(greeter->context, link, (const uint8_t *)&early, early_bytes);
+    }
+}
+
 static void on_hello(void *context) {
     greeting *self = context;
     ferry_hello *hello = &self->transcript.client;
@@ -170,7 +193,7 @@ static void on_hello(void *context) {
     if (!self->is_encrypted && hello->magic[0] == FERRY_TLS_FIRST_BYTE) {
         start_tls(self);
     } else if (!ferry_hello_may_follow(hello, self->received_bytes)) {
-        end_greeting(self);
+        pass_on(self);
     } else if (is_whole(self, sizeof *hello)) {
         self->link->on_ready = on_proof;
         bool lacks_tls = self->greeter->party->tls && !self->is_encrypted;
@@ -182,6 +205,10 @@ static void on_hello(void *context) {
             end_greeting(self);
         }
     }
+}
+
+void ferry_greeter_share_port(ferry_greeter *greeter, const ferry_other_protocol *other) {
+    greeter->other = other;
 }
 
 void ferry_greeter_greet(ferry_greeter *greeter, int fd) {

@@ -13,6 +13,17 @@ typedef void (*ferry_greeted_fn)(void *context, ferry_link *link, const ferry_te
 ferry_status ferry_greeter_create(const ferry_party *party, ferry_greeted_fn on_greeted,
                                   void *context, ferry_greeter **out_greeter, ferry_error *error);
 
+// Another protocol on the same port. It gets the greeter's context.
+typedef struct ferry_other_protocol {
+    // Whether a connection that begins with these bytes, of which there are some, may speak it.
+    bool (*recognizes)(const uint8_t *bytes, size_t size_bytes);
+    // Takes over `link`, from which `early` was read. TLS has let the client in, but no token.
+    void (*open)(void *context, ferry_link *link, const uint8_t *early, size_t early_bytes);
+} ferry_other_protocol;
+
+// `other` must outlive the greeter.
+void ferry_greeter_share_port(ferry_greeter *greeter, const ferry_other_protocol *other);
+
 // Starts a handshake on `fd`, which it takes over.
 void ferry_greeter_greet(ferry_greeter *greeter, int fd);
 

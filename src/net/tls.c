@@ -145,6 +145,25 @@ ferry_status ferry_tls_create(const ferry_tls_options *options, bool is_server, 
     return FERRY_OK;
 }
 
+// The client's list has a byte of length before each name, and OpenSSL has checked that.
+static int choose_protocol(SSL *ssl, const uint8_t **out_name, uint8_t *out_name_bytes,
+                           const uint8_t *list, unsigned list_bytes, void *name) {
+    for (unsigned at = 0; at < list_bytes; at += 1U + list[at]) {
+        if (list[at] == strlen(name) && memcmp(list + at + 1, name, list[at]) == 0) {
+            *out_name = list + at + 1;
+            *out_name_bytes = list[at];
+            return SSL_TLSEXT_ERR_OK;
+        }
+    }
+    return SSL_TLSEXT_ERR_ALERT_FATAL;
+}
+
+void ferry_tls_offer_protocol(ferry_tls *tls, const char *name) {
+    if (!is_exiting) {
+        SSL_CTX_set_alpn_select_cb(tls->context, choose_protocol, (void *)name);
+    }
+}
+
 void ferry_tls_destroy(ferry_tls *tls) {
     if (tls) {
         ferry_lock();

@@ -17,6 +17,9 @@ typedef struct ferry_tls {
 ferry_status ferry_tls_create(const ferry_tls_options *options, bool is_server, ferry_tls **out_tls,
                               ferry_error *error);
 
+// Has a server agree to `name`, a static string, with clients that ask for it by ALPN.
+void ferry_tls_offer_protocol(ferry_tls *tls, const char *name);
+
 // Its links may outlive it. Accepts NULL.
 void ferry_tls_destroy(ferry_tls *tls);
 

@@ -15,6 +15,17 @@ static uint64_t share(uint64_t budget, uint64_t used, uint64_t floor) {
     return FERRY_MAX(free_amount / 2, floor);
 }
 
+ferry_amount ferry_budget_share(const ferry_budget *budget) {
+    return (ferry_amount){share(BUDGET_CALLS, budget->used.calls, FERRY_FIRST_CREDIT_CALLS),
+                          share(budget->max_bytes, budget->used.bytes, FERRY_FIRST_CREDIT_BYTES)};
+}
+
+// It ends well below where it began, since each change moves all of the peer's waiting calls.
+bool ferry_budget_is_congested(ferry_amount allowed, const ferry_peer *peer,
+                               uint64_t unread_bytes) {
+    return unread_bytes > (peer->is_congested ? allowed.bytes / 2 : allowed.bytes);
+}
+
 static uint64_t room(uint64_t allowed, uint64_t held, uint64_t ahead) {
     return FERRY_MIN(allowed - FERRY_MIN(held, allowed), ahead);
 }
@@ -60,14 +71,11 @@ void ferry_account_review(ferry_account *account) {
     // A few small replies are about to be written, and not worth a timer.
     size_t unread_bytes = ferry_connection_unread_bytes(account->connection);
     set_unread(account, unread_bytes > FERRY_RING_BYTES ? unread_bytes : 0);
-    uint64_t call_share = share(BUDGET_CALLS, budget->used.calls, FERRY_FIRST_CREDIT_CALLS);
-    uint64_t byte_share = share(budget->max_bytes, budget->used.bytes, FERRY_FIRST_CREDIT_BYTES);
-    // It ends well below where it began, since each change moves all of the peer's waiting calls.
-    bool is_congested =
-        account->unread_bytes > (account->peer->is_congested ? byte_share / 2 : byte_share);
+    ferry_amount allowed = ferry_budget_share(budget);
+    bool is_congested = ferry_budget_is_congested(allowed, account->peer, account->unread_bytes);
     ferry_amount offer = {
-        is_congested ? 0 : room(call_share, account->held.calls, CALLS_AHEAD),
-        room(byte_share, account->held.bytes + account->unread_bytes, BYTES_AHEAD)};
+        is_congested ? 0 : room(allowed.calls, account->held.calls, CALLS_AHEAD),
+        room(allowed.bytes, account->held.bytes + account->unread_bytes, BYTES_AHEAD)};
     ferry_amount *received = &account->received;
     ferry_amount *limit = &account->limit;
     bool is_granting = is_worth_granting(received->calls, limit->calls, offer.calls) ||
@@ -128,14 +136,22 @@ void ferry_account_refund(ferry_account *account, uint64_t size_bytes) {
     account->budget->used.bytes -= size_bytes;
 }
 
-ferry_status ferry_account_check_reply(const ferry_account *account, ferry_error *error) {
-    uint64_t max_bytes = FERRY_MAX(account->budget->max_bytes, FERRY_FIRST_CREDIT_BYTES);
-    if (account->unread_bytes > max_bytes &&
-        ferry_connection_unread_bytes(account->connection) > max_bytes) {
+ferry_status ferry_budget_check_reply(const ferry_budget *budget, uint64_t unread_bytes,
+                                      ferry_error *error) {
+    if (unread_bytes > FERRY_MAX(budget->max_bytes, FERRY_FIRST_CREDIT_BYTES)) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                           "the reply was dropped: this client's unread replies fill the server's "
                           "budget of %" PRIu64 " bytes; raise max_buffered_bytes",
-                          account->budget->max_bytes);
+                          budget->max_bytes);
     }
     return FERRY_OK;
+}
+
+ferry_status ferry_account_check_reply(const ferry_account *account, ferry_error *error) {
+    // The count from the last review is cheap, and may be too high.
+    if (account->unread_bytes <= account->budget->max_bytes) {
+        return FERRY_OK;
+    }
+    return ferry_budget_check_reply(account->budget,
+                                    ferry_connection_unread_bytes(account->connection), error);
 }

@@ -22,6 +22,16 @@ typedef struct ferry_budget {
     ferry_timer review_timer;
 } ferry_budget;
 
+// What one client may hold just now.
+ferry_amount ferry_budget_share(const ferry_budget *budget);
+
+// Whether a client with that share, and so many bytes of replies to read, is congested.
+bool ferry_budget_is_congested(ferry_amount allowed, const ferry_peer *peer, uint64_t unread_bytes);
+
+// Fails if a reply would pile onto a whole budget's worth that its client has not read.
+ferry_status ferry_budget_check_reply(const ferry_budget *budget, uint64_t unread_bytes,
+                                      ferry_error *error);
+
 typedef struct ferry_account {
     ferry_budget *budget;
     ferry_connection *connection; // NULL once closed.
@@ -44,7 +54,7 @@ void ferry_account_refund(ferry_account *account, uint64_t size_bytes);
 // Grants what credit is due, and marks the peer as congested or not. Call it after every change.
 void ferry_account_review(ferry_account *account);
 
-// Fails if a reply would pile onto a whole budget's worth that the client has not read.
+// `ferry_budget_check_reply` for this client.
 ferry_status ferry_account_check_reply(const ferry_account *account, ferry_error *error);
 
 #endif

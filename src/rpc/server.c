@@ -173,6 +173,14 @@ static ferry_connection *connection_at(const ferry_node *guest_node) {
     return FERRY_OWNER(guest_node, ferry_guest, node)->connection;
 }
 
+static void cancel_calls(ferry_server *server, const ferry_error *cause) {
+    ferry_guests_cancel_calls(server, cause);
+    ferry_local_calls_cancel(server, cause);
+    if (server->annex.ops) {
+        server->annex.ops->cancel_calls(server, cause);
+    }
+}
+
 static void close_down(ferry_server *server) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "the server has stopped");
@@ -180,8 +188,10 @@ static void close_down(ferry_server *server) {
     while (server->guests.first) {
         ferry_connection_close(connection_at(server->guests.first), &cause);
     }
-    ferry_guests_cancel_calls(server, NULL);
-    ferry_local_calls_cancel(server, NULL);
+    if (server->annex.ops) {
+        server->annex.ops->close(server);
+    }
+    cancel_calls(server, NULL);
     FERRY_LIST_EACH (node, &server->methods.list) {
         if (ferry_method_at(node)->handler) {
             ferry_queue_close(ferry_method_at(node)->queue);
@@ -234,6 +244,9 @@ static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints
     if (status == FERRY_OK) {
         status =
             ferry_greeter_create(&server->party, ferry_guest_open, server, &server->greeter, error);
+    }
+    if (status == FERRY_OK && server->annex.ops) {
+        ferry_greeter_share_port(server->greeter, &server->annex.ops->protocol);
     }
     for (ferry_node *node = server->methods.list.first; node && status == FERRY_OK;
          node = node->next) {
@@ -324,14 +337,13 @@ static bool say_goodbye(ferry_server *server) {
         has_backlog |= connection_at(node)->outbox.size_bytes > 0;
         ferry_connection_finish(connection_at(node), "the server has stopped", flags);
     }
-    return has_backlog;
+    return (server->annex.ops && server->annex.ops->say_goodbye(server)) || has_backlog;
 }
 
 static void end_grace(ferry_server *server) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "the server stopped before the call finished");
-    ferry_guests_cancel_calls(server, &cause);
-    ferry_local_calls_cancel(server, &cause);
+    cancel_calls(server, &cause);
 }
 
 static void drain(ferry_server *server, int64_t deadline_ns) {
@@ -339,19 +351,24 @@ static void drain(ferry_server *server, int64_t deadline_ns) {
     ferry_loop_catch_up();
     server->state = FERRY_SERVER_STOPPING;
     stop_listening(server);
+    if (server->annex.ops) {
+        server->annex.ops->announce_stop(server);
+    }
     FERRY_LIST_EACH (node, &server->methods.list) {
         if (ferry_method_at(node)->queue) {
             ferry_queue_hurry(ferry_method_at(node)->queue);
         }
     }
     bool goes_on = wait_until_empty(server, &server->local_calls, deadline_ns) &&
-                   wait_until_empty(server, &server->calls, deadline_ns);
+                   wait_until_empty(server, &server->calls, deadline_ns) &&
+                   wait_until_empty(server, &server->annex.calls, deadline_ns);
     end_grace(server);
     bool has_backlog = say_goodbye(server);
     int64_t linger_end_ns = ferry_deadline_after(LINGER_NS);
-    wait_until_empty(server, &server->guests,
-                     has_backlog && goes_on ? FERRY_MAX(deadline_ns, linger_end_ns)
-                                            : linger_end_ns);
+    int64_t end_ns = has_backlog && goes_on ? FERRY_MAX(deadline_ns, linger_end_ns) : linger_end_ns;
+    if (wait_until_empty(server, &server->guests, end_ns)) {
+        wait_until_empty(server, &server->annex.guests, end_ns);
+    }
 }
 
 static ferry_status wait_until_stopped(ferry_server *server, int64_t deadline_ns) {
@@ -457,7 +474,8 @@ static ferry_value *report(ferry_server *server, bool with_buckets) {
     if (server->state == FERRY_SERVER_RUNNING) {
         ferry_loop_catch_up();
     }
-    ferry_value *stats = ferry_report_stats(&server->methods, server->guests.count, with_buckets);
+    size_t connections = server->guests.count + server->annex.guests.count;
+    ferry_value *stats = ferry_report_stats(&server->methods, connections, with_buckets);
     ferry_unlock();
     return stats;
 }

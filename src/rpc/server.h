@@ -16,6 +16,28 @@ typedef enum ferry_server_state {
     FERRY_SERVER_STOPPED,
 } ferry_server_state;
 
+// A second door on the server's port, which is installed from outside. The slots are in the order
+// of a stop, and the last may come at any time. Its context is the server.
+typedef struct ferry_annex_ops {
+    ferry_other_protocol protocol;
+    // The server has begun to stop, and refuses new calls.
+    void (*announce_stop)(ferry_server *server);
+    // Cancels each of its calls that is not being answered this moment. `cause` may be NULL.
+    void (*cancel_calls)(ferry_server *server, const ferry_error *cause);
+    // Returns whether any client has yet to be sent all its replies.
+    bool (*say_goodbye)(ferry_server *server);
+    // Closes its connections, and writes nothing to them, since this may be a forked child.
+    void (*close)(ferry_server *server);
+} ferry_annex_ops;
+
+// While the server stops, the annex signals `changed` when its last call or guest goes.
+typedef struct ferry_annex {
+    const ferry_annex_ops *ops; // NULL without one.
+    ferry_list strangers;       // Connections that are not authenticated yet.
+    ferry_list guests;
+    ferry_list calls; // Until they are answered.
+} ferry_annex;
+
 struct ferry_server {
     size_t references; // The owner's, and one for each guest.
     ferry_server_state state;
@@ -36,6 +58,7 @@ struct ferry_server {
     ferry_list guests;
     ferry_list calls; // Until their answers are sent.
     ferry_list local_calls;
+    ferry_annex annex;
     ferry_budget budget;
     ferry_methods methods;
 };

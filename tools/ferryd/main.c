@@ -65,6 +65,11 @@ static ferry_status create(daemon_state *self, const options *given, ferry_error
     if (status == FERRY_OK) {
         status = ferry_server_create(given->address, &given->server, &self->server, error);
     }
+    if (status == FERRY_OK && !given->refuses_grpc) {
+        status = ferry_grpc_install(self->server, error);
+        // --version says when a build lacks it.
+        status = status == FERRY_UNIMPLEMENTED ? FERRY_OK : status;
+    }
     return status;
 }
 

@@ -19,6 +19,7 @@ static const char help[] =
     "options:\n"
     "  -a, --address ADDRESS  host:port or unix:/path (default: a free port on 127.0.0.1)\n"
     "  --advertise FILE       write the address there, for clients of file:///FILE\n"
+    "  --no-grpc              refuse gRPC clients\n"
     "  --grace SECONDS        how long accepted calls get at the end (default: 5)\n"
     "  -h, --help             show this help\n"
     "  -V, --version          show the version and the build's features\n"
@@ -72,6 +73,7 @@ static const char help[] =
     X(MAX_BYTES, "max-bytes", required_argument)                                                   \
     X(MAX_PENDING, "max-pending", required_argument)                                               \
     X(MAX_WAIT, "max-wait", required_argument)                                                     \
+    X(NO_GRPC, "no-grpc", no_argument)                                                             \
     X(ONNXRUNTIME, "onnxruntime", required_argument)                                               \
     X(OP_THREADS, "op-threads", required_argument)                                                 \
     X(PROVIDER, "provider", required_argument)                                                     \
@@ -382,6 +384,8 @@ void options_parse(options *self, int argc, char **argv) {
             print_version();
         } else if (flag == FLAG_EXECUTOR) {
             self->hosts_executor = true;
+        } else if (flag == FLAG_NO_GRPC) {
+            self->refuses_grpc = true;
         } else if (flag == FLAG_INSECURE) {
             self->server.insecure = true;
         } else if (flag == FLAG_TOKEN_FILE) {

@@ -19,6 +19,7 @@ typedef struct options {
     const char *address;
     int64_t grace_ns;
     bool hosts_executor;
+    bool refuses_grpc;
     uint64_t cache_bytes;
     ferry_server_options server;
     ferry_tls_options tls;

@@ -65,6 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--metrics-host", default="127.0.0.1", metavar="HOST", help="where (default: %(default)s)"
     )
+    parser.add_argument(
+        "--no-grpc", action="store_false", dest="grpc", default=None, help="refuse gRPC clients"
+    )
     _add_method_flags(parser.add_argument_group("methods"))
     group = parser.add_argument_group("security")
     flags.add_token_flags(group)
@@ -198,7 +201,11 @@ def _make_server(options: argparse.Namespace) -> ferry.Server:
     keywords = flags.security(options)
     try:
         return ferry.Server(
-            options.address, insecure=options.insecure, advertise=advertise, **keywords
+            options.address,
+            insecure=options.insecure,
+            advertise=advertise,
+            grpc=options.grpc,
+            **keywords,
         )
     except ValueError as error:
         raise UsageError(error) from None
