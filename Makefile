@@ -5,6 +5,8 @@
 #   make test      the C and Python tests
 #   make interop   stock TensorFlow and Triton clients against the gRPC door
 #   make bench     speed and memory, beside other RPC libraries
+#   make dist      an sdist, and a wheel that has its libraries inside, in dist/
+#   make check-install  those, the repository and the C library, each installed somewhere new
 #   make lint      clang-format, clang-tidy, ruff and mypy
 #   make sanitize  the C tests under ASan with UBSan, and under TSan
 #   make fuzz      a short run of each fuzz target; FUZZ_SECONDS=600 is a long one, FUZZ=ring picks
@@ -33,7 +35,7 @@ CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-
 TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
 SANITIZED := $(TESTED) -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O1 -g1"
 
-.PHONY: demo setup test interop bench lint sanitize fuzz check-ort format clean test-packages
+.PHONY: demo setup test interop bench dist check-install lint sanitize fuzz check-ort format clean test-packages
 .NOTPARALLEL:
 
 demo: .venv/has-extra-demo
@@ -55,6 +57,17 @@ bench: .venv/peers/has-tensorflow .venv/has-extra-bench
 	$(CONFIGURE) build/bench -DCMAKE_BUILD_TYPE=Release -DFERRY_BENCH=ON
 	.venv/bin/cmake --build build/bench
 	.venv/bin/python -m bench
+
+# The wheel is built from the sdist.
+dist: .venv/has-packagers test-packages
+	rm -rf dist build/dist
+	PATH="$(BIN):$$PATH" .venv/bin/python -m build --quiet --outdir build/dist
+	PATH="$(BIN):$$PATH" .venv/bin/auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+
+check-install: setup dist .venv/peers/has-tensorflow
+	@PYTHON="$(PYTHON)" scripts/system-packages install
+	.venv/bin/python -m pytest tests/install
 
 # build/lint is only configured. It has every C file in it, and so tells clang-tidy how each is compiled.
 lint: test-packages .venv/has-linters
@@ -102,6 +115,10 @@ test-packages:
 	@PYTHON="$(PYTHON)" scripts/system-packages
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	$(PIP) cmake ninja
+	@touch $@
+
+.venv/has-packagers: | .venv/has-tools
+	$(PIP) build auditwheel patchelf
 	@touch $@
 
 .venv/has-linters: .ci/linters.txt | .venv/has-tools

@@ -1,0 +1,136 @@
+"""What `make dist` builds, and the repository itself, each installed in a new environment."""
+
+import os
+import re
+import signal
+import sys
+import zipfile
+
+import certificates
+import graphs
+import numpy as np
+import pytest
+from commands import run
+from support import ROOT, Child
+
+pytestmark = pytest.mark.timeout(600)
+
+# The wheel shows that the sources build in earnest. The others build unoptimized, to save minutes.
+QUICKLY = "--config-settings=cmake.build-type=Debug"
+WITHOUT_NGHTTP2 = "--config-settings=cmake.define.FERRY_GRPC=OFF"
+
+
+def built(pattern):
+    (path,) = (ROOT / "dist").glob(pattern)
+    return path
+
+
+def packages_of(environment):
+    (folder,) = environment.glob("lib/python*/site-packages")
+    return folder
+
+
+def install(folder, *what):
+    """Returns the programs' folder of a new environment."""
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
+    run(*pip, "install", "--no-compile", *what, cwd=folder)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("wheel"), f"{built('*.whl')}[onnx]")
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    return install(folder, QUICKLY, WITHOUT_NGHTTP2, f"{built('*.tar.gz')}[onnx]")
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    return install(
+        tmp_path_factory.mktemp("git"), QUICKLY, f"tensorferry[onnx] @ git+file://{ROOT}"
+    )
+
+
+@pytest.fixture(params=["wheel", "sdist", "repository"])
+def programs(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return request.getfixturevalue(request.param)
+
+
+def test_readme_example_runs(programs):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert run(programs / "python", "-c", example).strip() in ("0", "1")
+
+
+def test_ferry_calls_a_model_in_ferryd(programs, tmp_path):
+    model = graphs.linear(np.float32([[2], [3]]))
+    (tmp_path / "dot.onnx").write_bytes(model.SerializeToString())
+    with Child(programs / "ferryd", "dot.onnx") as ferryd:
+        address = ferryd.read_line()
+        assert "dot" in run(programs / "ferry", "list", address)
+        assert "320" in run(programs / "ferry", "call", address, "dot", "[[10, 100]]")
+        ferryd.process.send_signal(signal.SIGTERM)
+        ferryd.finish()
+
+
+def test_build_without_nghttp2_says_so(wheel, sdist):
+    for program in ("ferry", "ferryd"):
+        assert re.search(r"grpc.*nghttp2 \d", run(wheel / program, "--version"))
+        assert re.search(r"grpc.*without nghttp2", run(sdist / program, "--version"))
+
+
+def test_wheel_needs_only_the_c_library_of_its_host(wheel):
+    assert "manylinux" in built("*.whl").name
+    packages = packages_of(wheel.parent)
+    binaries = [*packages.glob("tensorferry/*.so"), packages / "tensorferry.scripts" / "ferryd"]
+    assert len(binaries) == 2
+    for binary in binaries:
+        paths = re.findall(r"=> (\S+)", run("ldd", binary))
+        outside = {os.path.basename(path) for path in paths if not path.startswith(str(packages))}
+        assert outside <= {"libc.so.6", "libm.so.6"}
+
+
+def test_wheel_is_typed():
+    with zipfile.ZipFile(built("*.whl")) as archive:
+        assert {"tensorferry/py.typed", "tensorferry/_native.pyi"} <= set(archive.namelist())
+
+
+# Both sides use their own TLS and HTTP/2, in one process, and talk to each other.
+TOGETHER = """
+import sys
+sys.path.append({packages!r})
+import {modules}
+import grpc, ssl, tensorferry as ferry
+
+assert ferry.__file__.startswith(sys.prefix)
+ssl.create_default_context(cafile={cert!r})
+with ferry.Server("127.0.0.1:0", tls=ferry.Tls({cert!r}, {key!r}), token="secret") as server:
+    server.bind("double", lambda x: 2 * x)
+    server.start()
+    options = dict(tls=ferry.Tls(ca={cert!r}), token="secret", shared_memory=False)
+    assert ferry.Client(server.address, **options).double(21) == 42
+    credentials = grpc.ssl_channel_credentials(open({cert!r}, "rb").read())
+    with grpc.secure_channel(server.address, credentials) as channel:
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        assert check(b"", metadata=[("authorization", "Bearer secret")]) == b"\\x08\\x01"
+"""
+
+
+@pytest.mark.parametrize("is_first", [True, False], ids=["before", "after"])
+@pytest.mark.parametrize("framework", ["torch", "tensorflow"])
+def test_bundled_libraries_work_beside_a_frameworks(wheel, tmp_path, framework, is_first):
+    home = ROOT / ".venv" / "peers" / "tensorflow" if framework == "tensorflow" else ROOT / ".venv"
+    identity = certificates.issue(tmp_path, "server")
+    modules = ["tensorferry", framework] if is_first else [framework, "grpc", "tensorferry"]
+    source = TOGETHER.format(
+        packages=str(packages_of(home)),
+        modules=", ".join(modules),
+        cert=str(identity.cert),
+        key=str(identity.key),
+    )
+    run(wheel / "python", "-c", source)
