@@ -10,6 +10,7 @@
 #   make lint      clang-format, clang-tidy, ruff and mypy
 #   make sanitize  the C tests under ASan with UBSan, and under TSan
 #   make fuzz      a short run of each fuzz target; FUZZ_SECONDS=600 is a long one, FUZZ=ring picks
+#   make test-arm64  the C tests for arm64, under qemu
 #   make check-ort our declarations of ONNX Runtime's API, against its header
 #   make format    rewrites the sources in the house format
 #   make clean     removes what these made
@@ -35,7 +36,7 @@ CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-
 TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
 SANITIZED := $(TESTED) -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O1 -g1"
 
-.PHONY: demo setup test interop bench dist check-install lint sanitize fuzz check-ort format clean test-packages
+.PHONY: demo setup test test-arm64 interop bench dist check-install lint sanitize fuzz check-ort format clean test-packages
 .NOTPARALLEL:
 
 demo: .venv/has-extra-demo
@@ -47,7 +48,7 @@ setup: test-packages .venv/has-extra-test
 
 test: setup
 	$(CTEST) build/c
-	.venv/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile tests/python
+	.venv/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder tests/python
 
 interop: setup $(PEERS)
 	.venv/bin/python -m pytest tests/interop
@@ -95,6 +96,14 @@ fuzz: .venv/has-tools
 	    -DFERRY_SANITIZE=address,undefined
 	.venv/bin/cmake --build build/fuzz --target fuzzers
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(CTEST) build/fuzz/tests/fuzz --tests-regex "fuzz_$(FUZZ)"
+
+# qemu aborts when a forked child starts a thread, and is too slow for the sweeps and a TLS flood.
+test-arm64: .venv/has-tools
+	@PYTHON="$(PYTHON)" scripts/system-packages tests arm64
+	scripts/arm64-sysroot build/arm64-sysroot
+	$(CONFIGURE) build/arm64 $(TESTED) --toolchain cmake/arm64.cmake
+	.venv/bin/cmake --build build/arm64
+	FERRY_SKIP_TESTS="*fork*" $(CTEST) build/arm64 --exclude-regex "^fork|allocation|limits.tls"
 
 check-ort:
 	scripts/check-onnxruntime-api $(ORT_HEADER)

@@ -50,6 +50,7 @@ ferry_server_options rig_server_options(const ferry_server_options *options) {
 void rig_init(int argc, char **argv) {
     unsetenv("FERRY_TOKEN");
     setvbuf(stdout, NULL, _IOLBF, 0);
+    cmocka_set_skip_filter(getenv("FERRY_SKIP_TESTS"));
     if (argc > 2) {
         cmocka_set_test_filter(argv[2]);
     }

@@ -51,9 +51,7 @@ def sdist(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    return install(
-        tmp_path_factory.mktemp("git"), QUICKLY, f"tensorferry[onnx] @ git+file://{ROOT}"
-    )
+    return install(tmp_path_factory.mktemp("git"), QUICKLY, f"git+file://{ROOT}", "onnxruntime")
 
 
 @pytest.fixture(params=["wheel", "sdist", "repository"])

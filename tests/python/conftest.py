@@ -28,6 +28,12 @@ settings.load_profile("seeded")
 providers.is_local_module_file = lambda path: False
 
 
+def pytest_collection_modifyitems(items):
+    """The files that start whole programs go first, so that no worker is left alone with one."""
+    slowest = ("test_docs.py", "test_examples.py", "test_kills.py", "test_groups.py")
+    items.sort(key=lambda item: item.path.name not in slowest)
+
+
 @pytest.fixture(scope="session", params=LINKS)
 def link(request):
     if request.param == "tcp6":

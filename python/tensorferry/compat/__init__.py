@@ -2,3 +2,5 @@
 
 For `import postman`, write `from tensorferry.compat import postman`.
 """
+
+__all__: list[str] = []

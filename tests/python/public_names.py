@@ -1,0 +1,100 @@
+"""What programs may rely on: C functions, Python names with their parameters, and flags.
+
+Run this file to add what is new to the record. It never takes anything out.
+"""
+
+import enum
+import importlib
+import inspect
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from support import HERE, ROOT
+
+import tensorferry
+
+RECORD = HERE / "data" / "public-names.txt"
+PROGRAMS = Path(sys.executable).parent
+
+
+def output_of(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def c_functions():
+    library = ROOT / "build" / "c" / "libferry.so"
+    return set(output_of("nm", "--dynamic", "--defined-only", "-j", library).split())
+
+
+def python_objects():
+    """Maps each public dotted name to its object."""
+    walk = pkgutil.walk_packages(tensorferry.__path__, "tensorferry.")
+    modules = ["tensorferry", *(each.name for each in walk if "._" not in each.name)]
+    objects = {}
+    for module in map(importlib.import_module, modules):
+        for name in module.__all__:
+            found = objects[f"{module.__name__}.{name}"] = getattr(module, name)
+            for base in reversed(found.__mro__ if inspect.isclass(found) else ()):
+                if base.__module__.startswith("tensorferry"):
+                    members = (member for member in vars(base) if not member.startswith("_"))
+                    for member in members:
+                        objects[f"{module.__name__}.{name}.{member}"] = getattr(found, member)
+    return objects
+
+
+def parameters_of(function):
+    """Each way to pass an argument: its name, and its position where it has one."""
+    if isinstance(function, enum.EnumType):  # Its signature is Python's, and varies with that.
+        return set()
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return set()
+    ways = set()
+    for position, each in enumerate(each for each in parameters if each.name != "self"):
+        ways.add(
+            {
+                each.POSITIONAL_ONLY: f"{position}",
+                each.POSITIONAL_OR_KEYWORD: f"{position}={each.name}",
+                each.VAR_POSITIONAL: "*",
+                each.KEYWORD_ONLY: each.name,
+                each.VAR_KEYWORD: "**",
+            }[each.kind]
+        )
+    return ways
+
+
+def flags_of(*command):
+    text = output_of(PROGRAMS / command[0], *command[1:], "--help")
+    options = "".join(re.findall(r"^  -.*?(?:  |$)", text, re.MULTILINE))
+    return set(re.findall(r"(?<= )--?[a-zA-Z][\w-]*", options))
+
+
+def current():
+    """Maps each name to its parameters or flags."""
+    commands = re.findall(r"^    (\w+)  ", output_of(PROGRAMS / "ferry", "--help"), re.MULTILINE)
+    commands = [("ferryd",), ("ferry",), *(("ferry", name) for name in commands)]
+    names = {name: set() for name in c_functions()}
+    names |= {name: parameters_of(found) for name, found in python_objects().items()}
+    return names | {" ".join(command): flags_of(*command) for command in commands}
+
+
+def recorded():
+    lines = (line.partition(":") for line in RECORD.read_text().splitlines())
+    return {name: set(rest.split()) for name, _, rest in lines}
+
+
+def lacking(have, want):
+    """What of `want` is not in `have`."""
+    names = [name for name in want if name not in have]
+    return names + [f"{name}: {w}" for name in want if name in have for w in want[name] - have[name]]
+
+
+if __name__ == "__main__":
+    old, new = recorded(), current()
+    merged = {name: old.get(name, set()) | new.get(name, set()) for name in sorted(old | new)}
+    lines = (f"{name}: {' '.join(sorted(ways))}" if ways else name for name, ways in merged.items())
+    RECORD.write_text("\n".join(lines) + "\n")
