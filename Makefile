@@ -1,19 +1,19 @@
 # Every target does its own set-up, in .venv and build/.
 #
-#   make demo      16 actors train a CartPole policy through one batched server
-#   make setup     the editable Python package, and the C library with its tests and examples
-#   make test      the C and Python tests
-#   make interop   stock TensorFlow and Triton clients against the gRPC door
-#   make bench     speed and memory, beside other RPC libraries
-#   make dist      an sdist, and a wheel that has its libraries inside, in dist/
-#   make check-install  those, the repository and the C library, each installed somewhere new
-#   make lint      clang-format, clang-tidy, ruff and mypy
-#   make sanitize  the C tests under ASan with UBSan, and under TSan
-#   make fuzz      a short run of each fuzz target; FUZZ_SECONDS=600 is a long one, FUZZ=ring picks
-#   make test-arm64  the C tests for arm64, under qemu
-#   make check-ort our declarations of ONNX Runtime's API, against its header
-#   make format    rewrites the sources in the house format
-#   make clean     removes what these made
+#   make demo           16 actors train a CartPole policy through one batched server
+#   make setup          the editable Python package, and the C library with its tests and examples
+#   make test           the C and Python tests
+#   make interop        stock TensorFlow and Triton clients against the gRPC door
+#   make bench          speed and memory, beside other libraries
+#   make dist           an sdist, and a wheel with its libraries inside, in dist/
+#   make check-install  those two, the repository and the C library, each installed somewhere new
+#   make lint           clang-format, clang-tidy, ruff and mypy
+#   make sanitize       the C tests under ASan with UBSan, and under TSan
+#   make fuzz           a short run of each fuzz target; FUZZ_SECONDS=600 is a long one, FUZZ=ring picks
+#   make test-arm64     the C tests for arm64, under qemu
+#   make check-ort      our declarations of ONNX Runtime's API, against its header
+#   make format         rewrites the sources in the house format
+#   make clean          removes what these made
 
 PYTHON ?= python3
 WERROR ?= OFF
@@ -23,20 +23,21 @@ WORKERS ?= 4
 CLANG ?= clang
 
 BIN := $(CURDIR)/.venv/bin
+SYSTEM_PACKAGES := PYTHON="$(PYTHON)" CLANG="$(CLANG)" scripts/system-packages
 QUIETLY := --quiet --disable-pip-version-check
 PIP := .venv/bin/python -m pip install $(QUIETLY)
 CTEST := .venv/bin/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 C_FILES := $(shell find include src tools python/ext tests examples bench -name '*.[ch]')
 PACKAGE_FILES := pyproject.toml CMakeLists.txt python/ext/CMakeLists.txt tools/ferryd/CMakeLists.txt \
                  $(filter include/% src/% tools/% python/%,$(C_FILES))
-PEERS := .venv/peers/has-tensorflow .venv/peers/has-triton
 
 CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-level=WARNING \
              -DCMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR) -S . -B
 TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
 SANITIZED := $(TESTED) -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O1 -g1"
 
-.PHONY: demo setup test test-arm64 interop bench dist check-install lint sanitize fuzz check-ort format clean test-packages
+.PHONY: demo setup test interop bench dist check-install lint sanitize fuzz test-arm64 check-ort \
+        format clean tools peers sanitized-builds fuzz-build test-packages
 .NOTPARALLEL:
 
 demo: .venv/has-extra-demo
@@ -50,11 +51,11 @@ test: setup
 	$(CTEST) build/c
 	.venv/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder tests/python
 
-interop: setup $(PEERS)
+interop: setup peers
 	.venv/bin/python -m pytest tests/interop
 
-bench: .venv/peers/has-tensorflow .venv/has-extra-bench
-	@PYTHON="$(PYTHON)" scripts/system-packages tests bench
+bench: test-packages .venv/peers/has-tensorflow .venv/has-extra-bench
+	@$(SYSTEM_PACKAGES) bench
 	$(CONFIGURE) build/bench -DCMAKE_BUILD_TYPE=Release -DFERRY_BENCH=ON
 	.venv/bin/cmake --build build/bench
 	.venv/bin/python -m bench
@@ -67,7 +68,7 @@ dist: .venv/has-packagers test-packages
 	cp build/dist/*.tar.gz dist
 
 check-install: setup dist .venv/peers/has-tensorflow
-	@PYTHON="$(PYTHON)" scripts/system-packages install
+	@$(SYSTEM_PACKAGES) install
 	.venv/bin/python -m pytest tests/install
 
 # build/lint is only configured. It has every C file in it, and so tells clang-tidy how each is compiled.
@@ -82,24 +83,16 @@ lint: test-packages .venv/has-linters
 	.venv/bin/mypy python/tensorferry
 
 # Under TSan the allocation sweeps take minutes, and IPv6 adds no thread of its own.
-sanitize: test-packages .venv/has-tools
-	$(CONFIGURE) build/asan $(SANITIZED) -DFERRY_SANITIZE=address,undefined
-	.venv/bin/cmake --build build/asan
+sanitize: sanitized-builds
 	$(CTEST) build/asan
-	$(CONFIGURE) build/tsan $(SANITIZED) -DFERRY_SANITIZE=thread
-	.venv/bin/cmake --build build/tsan
 	$(CTEST) build/tsan --exclude-regex "allocation|tcp6"
 
-fuzz: .venv/has-tools
-	@PYTHON="$(PYTHON)" CLANG="$(CLANG)" scripts/system-packages tests fuzzer
-	$(CONFIGURE) build/fuzz $(SANITIZED) -DCMAKE_C_COMPILER="$(CLANG)" -DFERRY_FUZZ=ON \
-	    -DFERRY_SANITIZE=address,undefined
-	.venv/bin/cmake --build build/fuzz --target fuzzers
+fuzz: fuzz-build
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(CTEST) build/fuzz/tests/fuzz --tests-regex "fuzz_$(FUZZ)"
 
 # qemu aborts when a forked child starts a thread, and is too slow for the sweeps and a TLS flood.
 test-arm64: .venv/has-tools
-	@PYTHON="$(PYTHON)" scripts/system-packages tests arm64
+	@$(SYSTEM_PACKAGES) tests arm64
 	scripts/arm64-sysroot build/arm64-sysroot
 	$(CONFIGURE) build/arm64 $(TESTED) --toolchain cmake/arm64.cmake
 	.venv/bin/cmake --build build/arm64
@@ -117,11 +110,29 @@ format:
 clean:
 	rm -rf .venv build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
+# The rest are parts of those targets. With `tools` made, two of them can run at once.
+tools: .venv/has-linters .venv/has-packagers
+	@$(SYSTEM_PACKAGES) tests install fuzzer
+
+peers: .venv/peers/has-tensorflow .venv/peers/has-triton
+
+sanitized-builds: test-packages .venv/has-tools
+	$(CONFIGURE) build/asan $(SANITIZED) -DFERRY_SANITIZE=address,undefined
+	.venv/bin/cmake --build build/asan
+	$(CONFIGURE) build/tsan $(SANITIZED) -DFERRY_SANITIZE=thread
+	.venv/bin/cmake --build build/tsan
+
+fuzz-build: .venv/has-tools
+	@$(SYSTEM_PACKAGES) tests fuzzer
+	$(CONFIGURE) build/fuzz $(SANITIZED) -DCMAKE_C_COMPILER="$(CLANG)" -DFERRY_FUZZ=ON \
+	    -DFERRY_SANITIZE=address,undefined
+	.venv/bin/cmake --build build/fuzz --target fuzzers
+
 test-packages:
-	@PYTHON="$(PYTHON)" scripts/system-packages tests
+	@$(SYSTEM_PACKAGES) tests
 
 .venv/has-tools:
-	@PYTHON="$(PYTHON)" scripts/system-packages
+	@$(SYSTEM_PACKAGES)
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	$(PIP) cmake ninja
 	@touch $@
