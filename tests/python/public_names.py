@@ -90,7 +90,9 @@ def recorded():
 def lacking(have, want):
     """What of `want` is not in `have`."""
     names = [name for name in want if name not in have]
-    return names + [f"{name}: {w}" for name in want if name in have for w in want[name] - have[name]]
+    return names + [
+        f"{name}: {w}" for name in want if name in have for w in want[name] - have[name]
+    ]
 
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ import re
 import pytest
 from support import ROOT
 
-TABLE = re.findall(r"^\| `(\S+)/` \|", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE)
+TABLE = re.findall(
+    r"^\| `(\S+)/` \|", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE
+)
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"](.+)[>"]', re.MULTILINE)
 
 
