@@ -5,11 +5,13 @@
 #ifndef FERRY_FERRY_H
 #define FERRY_FERRY_H
 
+#include "ferry/accumulator.h"
 #include "ferry/batch.h"
 #include "ferry/client.h"
 #include "ferry/cluster.h"
 #include "ferry/engine.h"
 #include "ferry/executor.h"
+#include "ferry/federated.h"
 #include "ferry/file.h"
 #include "ferry/graph.h"
 #include "ferry/group.h"

@@ -6,6 +6,7 @@
 #include "decode.h"
 #include "engine.h"
 #include "executor.h"
+#include "federated.h"
 #include "files.h"
 #include "future.h"
 #include "graph.h"
@@ -94,6 +95,7 @@ static PyMethodDef functions[] = {
      "features()\n--\n\nMaps each of the build's features to a line about it."},
     {"fetch_all", fetch_all, METH_VARARGS, "The values of Refs and variables of any sessions."},
     {"find_variable", find_variable, METH_VARARGS, "Which session has a name, and its Spec."},
+    {"fold", fold, METH_VARARGS, "A Ref to what a plan gives for a range of clients."},
     {"list_ops", list_ops, METH_NOARGS, "The names of the library's ops."},
     {"load", load_value, METH_VARARGS, "Reads a value from a file."},
     {"load_checkpoint", load_checkpoint, METH_VARARGS, "A checkpoint's snapshots, by name."},
@@ -101,6 +103,7 @@ static PyMethodDef functions[] = {
     {"save", save_value, METH_VARARGS, "Writes a value to a file."},
     {"save_variables", save_variables, METH_VARARGS, "Writes variables to a checkpoint."},
     {"serve", serve, METH_VARARGS, "Answers a queue's batches with a handler until it closes."},
+    {"snapshot", snapshot, METH_VARARGS, "A converted copy of a value, and its own library."},
     {"set_hooks", AS_METHOD(set_hooks), METH_VARARGS | METH_KEYWORDS, "Must be called first."},
     {0},
 };
@@ -125,11 +128,11 @@ static bool add_dtype_names(PyObject *module) {
 }
 
 static bool add_contents(PyObject *module) {
-    PyTypeObject *types[] = {&batch_type,    &cancel_type,      &engine_type, &model_type,
-                             &channel_type,  &future_type,      &graph_type,  &listener_type,
-                             &mailbox_type,  &memory_type,      &method_type, &queue_type,
-                             &meter_type,    &model_store_type, &replay_type, &group_type,
-                             &executor_type, &handle_type,      &session_type};
+    PyTypeObject *types[] = {&batch_type,    &cancel_type,      &engine_type,  &model_type,
+                             &channel_type,  &future_type,      &graph_type,   &listener_type,
+                             &mailbox_type,  &memory_type,      &method_type,  &queue_type,
+                             &meter_type,    &model_store_type, &replay_type,  &group_type,
+                             &executor_type, &handle_type,      &session_type, &accumulator_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;

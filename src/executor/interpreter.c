@@ -6,6 +6,7 @@ typedef struct ferry_activation {
     size_t step_index;
     uint8_t digest[FERRY_DIGEST_BYTES];
     ferry_cached *claim; // On its result.
+    ferry_continuation *on_return;
 } ferry_activation;
 
 static void finish(ferry_job *job) {
@@ -25,8 +26,9 @@ static void finish(ferry_job *job) {
                          size_bytes + sizeof(ferry_cached));
     }
     ferry_registers_clear(&self->registers);
+    job->on_return = self->on_return;
     free(self);
-    ferry_job_end(job);
+    job->on_return(job);
 }
 
 static ferry_status set_up(ferry_job *job, const ferry_step *step, ferry_error *error) {
@@ -118,7 +120,7 @@ void ferry_interpret(ferry_job *job) {
         ferry_job_return(job, NULL);
         return;
     }
-    *self = (ferry_activation){0};
+    *self = (ferry_activation){.on_return = job->on_return};
     job->activation = self;
     job->on_return = end_step;
     bool is_pure = job->program->is_pure;

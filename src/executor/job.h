@@ -60,6 +60,7 @@ struct ferry_job {
     ferry_value *detail;   // A string for the trace, or NULL.
     ferry_program *program;
     struct ferry_activation *activation;
+    struct ferry_fold *fold;
 
     // The current step's.
     const ferry_value *operand;

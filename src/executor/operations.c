@@ -2,6 +2,7 @@
 #include "executor/operations.h"
 
 #include "executor/exchange.h"
+#include "executor/fold.h"
 #include "executor/names.h"
 #include "executor/outbound.h"
 #include "executor/program.h"
@@ -300,6 +301,8 @@ const ferry_operation ferry_operations[FERRY_OPERATION_COUNT] = {
                                .start = start_apply},
     [FERRY_OPERATION_SELECT] = {"select", 2, REF, .passes_on = true, .start = start_select},
     [FERRY_OPERATION_DESCRIBE] = {"describe", 1, REF, .start = start_describe},
+    [FERRY_OPERATION_FOLD] = {"fold", 4, REF, .turns = FERRY_TURNS_CAPTURED,
+                              .start = ferry_fold_start},
     [FERRY_OPERATION_VARIABLE] = {"variable", 2, FERRY_OUTLET_RESOURCE, ON_VARIABLE,
                                   .start = start_variable_init},
     [FERRY_OPERATION_READ] = {"read", 1, REF, ON_VARIABLE, .start = ferry_variable_read},

@@ -88,7 +88,7 @@ ferry_status ferry_registers_store(ferry_registers *registers, const ferry_step 
 // `job->graph.key`. `job->operand` is what `ferry_compile` takes, or an apply's operands.
 void ferry_graph_step(ferry_job *job);
 
-// Runs `job->program` on a call's operands, and ends the job.
+// A step that runs `job->program` on a call's operands.
 void ferry_interpret(ferry_job *job);
 
 #endif

@@ -155,11 +155,33 @@ static void use_state(void) {
     check(weight, SPARED(ferry_tensor_create(FERRY_DTYPE_FLOAT64, 0, NULL, &(double){-1})));
 }
 
+static void use_folds(void) {
+    ferry_handle ref = {0};
+    ferry_value *steps = SPARED(
+        FERRY_LIST(FERRY_TUPLE(TEXT("each"), FERRY_LIST(INT(1), INT(2)), ferry_none_create()),
+                   FERRY_TUPLE(TEXT("call"), increment_create(SPEC, 0), FERRY_TUPLE(INT(0))),
+                   FERRY_TUPLE(TEXT("call"), TEXT("echo"), FERRY_TUPLE(INT(1), INT(0)))));
+    STEP(FERRY_MAP(TEXT("steps"), steps, TEXT("reduction"), TEXT("mean"), TEXT("inputs"),
+                   FERRY_TUPLE(INT(2), INT(0))),
+         ferry_session_fold(session, given, 0, 2, 0, &ref, &last_error));
+    ferry_value *result = NULL;
+    STEP(ferry_none_create(),
+         ferry_session_get(session, ref, patiently(), &result, NULL, &last_error));
+    if (ferry_bool_get(ferry_value_item(result, 2))) { // It lists a client's failure.
+        assert_true(famine_has_struck());
+    } else if (result) {
+        const ferry_value *totals = ferry_value_item(ferry_value_item(result, 0), 1);
+        assert_true(ferry_float_get(ferry_value_item(totals, 1)) == 5);
+    }
+    ferry_value_release(result);
+}
+
 static void test_values_and_state(void **state) {
     for (int round = 0; round < 2; round++) {
         is_local = round == 0;
         sweep((scenario){prepare, use_values, mend});
         sweep((scenario){prepare, use_state, mend});
+        sweep((scenario){prepare, use_folds, mend});
     }
 }
 
