@@ -53,8 +53,8 @@ static ferry_status create(daemon_state *self, const options *given, ferry_error
     ferry_engine *engine = NULL;
     ferry_status status = create_engine(given, &engine, error);
     if (status == FERRY_OK) {
-        // The token of a flag reaches "call" steps, as that of $FERRY_TOKEN does.
-        ferry_client_options dialling = {.token = given->server.token};
+        // The workers of a cluster fetch from each other, and are all secured alike.
+        ferry_client_options dialling = {.token = given->server.token, .tls = given->server.tls};
         ferry_executor_options settings = {.engine = engine,
                                            .max_bytes = given->engine.max_bytes,
                                            .cache_bytes = given->cache_bytes,
