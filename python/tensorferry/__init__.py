@@ -14,7 +14,9 @@ Times are seconds. Every call that can block takes `timeout=` and yields to Ctrl
 from tensorferry import _hooks, _native, meters, ops
 from tensorferry import engines as engines
 from tensorferry._client import Client
+from tensorferry._cluster import Cluster
 from tensorferry._computation import Computation, computation
+from tensorferry._devices import device
 from tensorferry._errors import (
     AlreadyExists,
     Cancelled,
@@ -40,6 +42,7 @@ from tensorferry._group import Group
 from tensorferry._model_store import ModelStore
 from tensorferry._native import Batch, features
 from tensorferry._optimizers import Adam, Sgd
+from tensorferry._parameter_servers import parameter_servers
 from tensorferry._queue import BatchQueue
 from tensorferry._ref import Ref
 from tensorferry._replay import Replay
@@ -49,6 +52,12 @@ from tensorferry._spec import Spec
 from tensorferry._tape import GradientTape
 from tensorferry._tls import Tls
 from tensorferry._variable import Variable
+from tensorferry._variable_sets import (
+    apply_gradients,
+    read_variables,
+    restore_variables,
+    save_variables,
+)
 
 __version__: str = _native.VERSION
 
@@ -59,6 +68,7 @@ __all__ = [
     "BatchQueue",
     "Cancelled",
     "Client",
+    "Cluster",
     "Code",
     "Computation",
     "DataLoss",
@@ -87,13 +97,19 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "Variable",
+    "apply_gradients",
     "computation",
     "default_session",
+    "device",
     "features",
     "load",
     "meters",
     "ops",
+    "parameter_servers",
+    "read_variables",
+    "restore_variables",
     "save",
+    "save_variables",
 ]
 
 

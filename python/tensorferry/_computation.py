@@ -19,9 +19,10 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 class Computation:
     """A function that runs in C, here or on a server. `computation` and `load` make one.
 
-    Calling it returns a Ref at once. It runs in the session of the variables, queues and Refs that
-    it captured, else in that of its first Ref argument, else in the default session. Called inside
-    a traced function, it becomes a part of that one.
+    Calling it returns a Ref at once. It runs where `ferry.device` says, else in the session of the
+    variables, queues and Refs that it captured, else in that of its first Ref argument, else in the
+    default session. In a cluster, remote tasks come before this process. Called inside a traced
+    function, it becomes a part of that one.
 
     It can be bound as a method and put in a session. It pickles unless it captured something.
     """
@@ -32,6 +33,8 @@ class Computation:
         self._value = {"ferry.computation": 1, **value}
         self._session: Any = None
         self._owners: tuple[object, ...] = ()
+        self._homes: dict[int, Any] = {}  # As a trace has them.
+        self._parts: list[Any] | None = None  # For when those are elsewhere. See `_spread`.
         self._clients: dict[str, dict[str, Any]] = {}  # How to dial each address that it calls.
         self._file: tuple[Path, object] | None = None  # That it was loaded from, and its state.
 
@@ -91,8 +94,7 @@ class Computation:
             if recorder := _ops.this_thread.recorder:
                 recorder.note_call(self, args, result)
             return result
-        session = self._session if self._session is not None else _ops.session_of(leaves(args))
-        return session.call(self, *args)
+        return self._place(args).call(self, *args)
 
     def __getstate__(self) -> object:
         if self._owners:
@@ -110,6 +112,15 @@ class Computation:
     def __repr__(self) -> str:
         returns = "" if self.returns is None else f" -> {format_specs(self.returns)}"
         return f"<tensorferry.Computation {self.__name__}{format_specs(self.signature)}{returns}>"
+
+    def _place(self, args: tuple[object, ...]) -> Any:
+        captured = self._session
+        if captured is None or _ops.placer.get():
+            return _ops.session_of(leaves(args))
+        if captured._is_remote_task:
+            return captured
+        tasks = (getattr(leaf, "_session", None) for leaf in leaves(args))
+        return next((task for task in tasks if getattr(task, "_is_remote_task", False)), captured)
 
     def _as_value(self) -> dict[str, Any]:
         return self._value
@@ -145,6 +156,7 @@ class Computation:
         registers = list(leaves(trace.conform(args, self._value["signature"], path)))
         for owner in self._owners:
             trace.adopt(owner)
+        trace.homes.update(self._homes)
         trace.clients.update(self._clients)
         for kind, operand, inputs, outputs in self._value["steps"]:
             inputs = map_leaves(registers.__getitem__, inputs)
@@ -231,5 +243,6 @@ def _run_trace(
     traced = Computation(trace.name, inspect.getdoc(function), value)
     traced._session = trace.session
     traced._owners = tuple(trace.owners.values())
+    traced._homes = dict(trace.homes)
     traced._clients = trace.clients
     return traced

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensorferry import _trace
+from tensorferry import _ops, _trace
 from tensorferry._errors import FailedPrecondition, InvalidArgument, QueueClosed
 from tensorferry._ref import Ref
 from tensorferry._session import Session, choose_session
@@ -22,13 +22,13 @@ class FifoQueue:
 
     Args:
         capacity: How many items it holds before `enqueue` waits.
-        session: Where it lives. By default the default session.
+        session: Where it lives. By default where `ferry.device` says, or the default session.
     """
 
     def __init__(self, capacity: int, *, session: Session | None = None) -> None:
         if _trace.current():
             raise TypeError("make a FifoQueue outside the computation that uses it")
-        self._session = choose_session(session)
+        self._session: Session = _ops.session_of(()) if session is None else choose_session(session)
         self._handle = self._session._core.fifo(self._session, capacity)
         self._capacity = int(capacity)
 
@@ -36,6 +36,11 @@ class FifoQueue:
     def capacity(self) -> int:
         """How many items it can hold."""
         return self._capacity
+
+    @property
+    def device(self) -> str:
+        """Where it lives, as `Ref.device` names that."""
+        return self._session._device
 
     def enqueue(self, item: object, timeout: float | None = None) -> None:
         """Waits for room, and adds `item`. Raises `QueueClosed` once the queue is closed."""

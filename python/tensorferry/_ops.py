@@ -3,7 +3,8 @@
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -20,10 +21,12 @@ Axes: TypeAlias = int | Sequence[int] | None
 class _ThreadState(threading.local):
     trace: "Trace | None" = None
     recorder: "Recorder | None" = None  # While a gradient tape records.
-    session: Any = None  # For the parts of an op that is made of several.
 
 
 this_thread = _ThreadState()
+
+# Gives the session of the device scope that this thread or asyncio task is in.
+placer: ContextVar[Callable[[], Any] | None] = ContextVar("tensorferry.placer", default=None)
 
 
 def apply(op: str, *operands: object, **attributes: Any) -> Any:
@@ -46,33 +49,50 @@ def apply(op: str, *operands: object, **attributes: Any) -> Any:
 
 
 def session_of(values: Iterable[Any]) -> Any:
-    """The session of the first value that has one, or else the default session."""
+    """Where an op on `values` runs: where it is placed, or else in the default session.
+
+    Between those come the session of the first value on a cluster's remote task, and then that of
+    the first value that has any.
+    """
+    if place := placer.get():
+        return place()
+    first = None
     for value in values:
         if hasattr(value, "_capture"):
-            return value._session
-    if this_thread.session is not None:
-        return this_thread.session
+            session = value._session
+            if session._is_remote_task:
+                return session
+            first = first or session
+    if first is not None:
+        return first
     from tensorferry._session import default_session
 
     return default_session()
 
 
 @contextmanager
-def beside(operands: Iterable[object]) -> Iterator[None]:
-    """Runs ops on plain tensors where an op on all of `operands` would run."""
-    outer = this_thread.session
+def placed_by(place: Callable[[], Any] | None) -> Iterator[None]:
+    """Has `place` give the session for all that a block makes."""
+    outer = placer.get()
     try:
-        this_thread.session = None if this_thread.trace else session_of(operands)
+        placer.set(place)
         yield
     finally:
-        this_thread.session = outer
+        placer.set(outer)  # Not `reset`, since a generator may end its block in another task.
 
 
-@contextmanager
-def on_device_of(value: object) -> Iterator[None]:
+def beside(operands: Iterable[object]) -> AbstractContextManager[None]:
+    """Runs the parts of an op that is made of several where an op on all `operands` would run."""
+    return nullcontext() if this_thread.trace else _placed_in(session_of(operands))
+
+
+def on_device_of(value: Any) -> AbstractContextManager[None]:
     """Runs ops where `value`, the result of an op, was computed. For the gradients of that op."""
-    with beside((value,)):
-        yield
+    return nullcontext() if this_thread.trace else _placed_in(value._session)
+
+
+def _placed_in(session: object) -> AbstractContextManager[None]:
+    return placed_by(lambda: session)
 
 
 @contextmanager

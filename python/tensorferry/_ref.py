@@ -10,13 +10,14 @@ from numpy.typing import DTypeLike, NDArray
 from tensorferry import _native, _trace
 from tensorferry._nests import map_leaves
 from tensorferry._operators import Operators
-from tensorferry._ops import this_thread
+from tensorferry._ops import placer, this_thread
 from tensorferry._spec import Spec
 
 if TYPE_CHECKING:
     from tensorferry._session import Session
 
 _NUMBERS = (bool, int, float)
+_get_placer = placer.get
 
 
 def _shortcut(op: str, general: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -26,6 +27,8 @@ def _shortcut(op: str, general: Callable[[Any, Any], Any]) -> Callable[[Any, Any
         if type(other) not in _PLAIN_OPERANDS or this_thread.trace or this_thread.recorder:
             return general(self, other)
         session = self._session
+        if _get_placer() or (type(other) is Ref and other._session is not session):
+            return general(self, other)
         return session._core.apply(session, op, (self, other), {})
 
     return method
@@ -70,7 +73,7 @@ class Remote(_native.Handle, Operators):
     @property
     def session(self) -> "Session":
         """The session that it belongs to."""
-        return self._session
+        return self._session._whole
 
     def dispose(self) -> None:
         """Frees it now, as dropping it would. Work that is chained on it still finishes.
@@ -93,8 +96,8 @@ class Remote(_native.Handle, Operators):
     def __float__(self) -> float:
         return float(self.numpy())
 
-    def _tensor_spec(self) -> Spec:
-        form = _spec_of(self._session._fetch(self._describe(), None))
+    def _tensor_spec(self, timeout: float | None = None) -> Spec:
+        form = _spec_of(self._session._fetch(self._describe(), timeout))
         if not isinstance(form, Spec):
             raise TypeError(f"only a tensor has a shape and a dtype, not a {type(form).__name__}")
         return form

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tensorferry import _native, _options
 from tensorferry._computation import Computation
@@ -20,8 +20,15 @@ from tensorferry._lifecycle import GRACE
 from tensorferry._ops import as_tensor, this_thread
 from tensorferry._ref import Ref
 from tensorferry._spec import Spec
+from tensorferry._spread import call_in_parts
 from tensorferry._tensors import LIBRARIES
 from tensorferry._tls import Tls
+
+if TYPE_CHECKING:
+    from tensorferry._cluster import Cluster
+    from tensorferry._jobs import Task
+
+_Item = TypeVar("_Item")
 
 _LOCAL_DEVICE = "/job:localhost/replica:0/task:0/device:CPU:0"
 _REMOTE_DEVICE = "/job:worker/replica:0/task:0/device:CPU:0"
@@ -63,6 +70,13 @@ class Session:
             library of the first tensor that it was made from.
         device: Where fetched tensors go, such as "cuda". It implies torch in place of NumPy.
     """
+
+    # `_join` sets these for the session with a cluster's task.
+    _cluster: "Cluster | None" = None
+    _task: "Task | None" = None
+    _is_remote_task = False
+
+    _cpu = 0  # The number of its logical device.
 
     def __init__(
         self,
@@ -116,7 +130,8 @@ class Session:
     def put(self, value: object) -> Ref:
         """Sends a value or a computation, which may be changed once this returns.
 
-        Refs may be nested in it. One of another session is waited for and copied.
+        Refs may be nested in it. One of another session is waited for and copied, but the tasks of
+        a cluster fetch from each other.
         """
         if isinstance(value, Computation):
             ref = self._core.put(self, self._admit(value))
@@ -141,7 +156,10 @@ class Session:
         """
         if isinstance(fn, Computation):
             args = tuple(map(_fit_lists, fn._bind(args, kwargs), fn._value["signature"]))
-            result = self._core.call(self, self._send_once(fn), args, {}, timeout)
+            if fn._homes and self._must_spread(fn):
+                result = call_in_parts(self, fn, args, timeout)
+            else:
+                result = self._core.call(self, self._send_once(fn), args, {}, timeout)
         elif isinstance(fn, Ref | str):
             result = self._core.call(self, fn, args, kwargs, timeout)
         else:
@@ -158,9 +176,16 @@ class Session:
         self._core.flush(self._patience(timeout))
 
     def clear(self) -> None:
-        """Frees all its values, variables and queues, and empties the executor's caches."""
+        """Frees all its values, variables and queues, and empties the executor's caches.
+
+        Named variables stay on the executor.
+        """
         self._core.clear()
         self._sent = weakref.WeakKeyDictionary()
+
+    def variables(self, timeout: float | None = None) -> dict[str, Spec]:
+        """The executor's named variables, whoever made them."""
+        return self._core.list_variables(self._patience(timeout))
 
     def stats(self, timeout: float | None = None) -> dict[str, Any]:
         """Counts its live "values" and "pending" operations. "executor" is `Executor.stats`."""
@@ -188,11 +213,11 @@ class Session:
     @contextlib.contextmanager
     def as_default(self) -> Iterator[Self]:
         """Makes it the default session of this thread or task for a block, and leaves it open."""
-        _entered.set((*_entered.get(), self))
+        enter_default(self)
         try:
             yield self
         finally:
-            _leave(self)
+            leave_default(self)
 
     @property
     def address(self) -> str | None:
@@ -206,11 +231,11 @@ class Session:
 
     def __enter__(self) -> Self:
         self._blocks.append(None)
-        _entered.set((*_entered.get(), self))
+        enter_default(self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        _leave(self)
+        leave_default(self)
         self._blocks.pop()
         if self._blocks:
             return
@@ -223,6 +248,27 @@ class Session:
     def __repr__(self) -> str:
         place = "in this process" if self._address is None else f"with {self._address}"
         return f"<tensorferry.Session {place}>"
+
+    @property
+    def _whole(self) -> "Session":
+        """The session itself, for one of its logical devices too."""
+        return self
+
+    def _on_cpu(self, number: int) -> "Session":
+        return _LogicalDevice(self, number) if number else self
+
+    def _join(self, cluster: "Cluster", task: "Task") -> None:
+        self._core.enable_transfers()
+        self._cluster = cluster
+        self._task = task
+        self._is_remote_task = self._executor is None
+        self._device = f"{task}/device:CPU:0"
+
+    def _must_spread(self, computation: Computation) -> bool:
+        return any(
+            home._core is not self._core and (home._cluster or self._cluster)
+            for home in computation._homes.values()
+        )
 
     def _apply(self, op: str, operands: tuple[object, ...], attributes: dict[str, Any]) -> Ref:
         return self._core.apply(self, op, operands, attributes)
@@ -265,11 +311,33 @@ class Session:
         return handle
 
 
+class _LogicalDevice(Session):
+    """A session under the name of another CPU, which the Refs that it makes report."""
+
+    __slots__ = ("_cpu", "_device", "_whole")
+    _whole: Session
+
+    def __init__(self, whole: Session, number: int) -> None:
+        self.__dict__ = whole.__dict__  # Everything but the slots is shared.
+        self._whole = whole
+        self._cpu = number
+        self._device = f"{whole._device.rpartition(':')[0]}:{number}"
+
+
 def default_session() -> Session:
     """The session of this thread's or task's innermost `with`, or else one in this process."""
+    entered = _entered.get()
+    return entered[-1] if entered else _fallback_session()
+
+
+def local_session() -> Session:
+    """As `default_session`, but it passes over those with servers."""
+    local = (session for session in reversed(_entered.get()) if session._executor is not None)
+    return next(local, None) or _fallback_session()
+
+
+def _fallback_session() -> Session:
     global _fallback
-    if entered := _entered.get():
-        return entered[-1]
     with _fallback_lock:
         if _fallback is None or _fallback._is_closed:
             _fallback = Session()
@@ -283,12 +351,20 @@ def choose_session(given: object, fallback: Session | None = None) -> Session:
     return given or fallback or default_session()
 
 
-def _leave(session: Session) -> None:
+def enter_default(session: Session) -> None:
+    _entered.set((*_entered.get(), session))
+
+
+def leave_default(session: Session) -> None:
+    _entered.set(without_last(_entered.get(), session))
+
+
+def without_last(entered: tuple[_Item, ...], item: _Item) -> tuple[_Item, ...]:
     """Not `ContextVar.reset`, since generators end their blocks out of order and in other tasks."""
-    entered = _entered.get()
-    if session in entered:
-        index = len(entered) - 1 - entered[::-1].index(session)
-        _entered.set(entered[:index] + entered[index + 1 :])
+    if item not in entered:
+        return entered
+    index = len(entered) - 1 - entered[::-1].index(item)
+    return entered[:index] + entered[index + 1 :]
 
 
 def _fit_lists(value: Any, specs: Any) -> object:

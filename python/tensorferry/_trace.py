@@ -36,6 +36,7 @@ class Trace:
         self.steps: list[Step] = []
         self.session: Any = None
         self.owners: dict[int, object] = {}  # By identity.
+        self.homes: dict[int, Any] = {}  # The sessions of steps' variables and queues, likewise.
         self.clients: dict[str, dict[str, Any]] = {}  # Each address's options.
         self._opaque_count = 0
 
@@ -55,7 +56,7 @@ class Trace:
     def close(self) -> None:
         """Lets go of everything now, since the trace is in a cycle with its traced values."""
         self.session = None
-        for held in (self.constants, self.steps, self.owners):
+        for held in (self.constants, self.steps, self.owners, self.homes):
             held.clear()
         del self.graph
 
@@ -74,15 +75,22 @@ class Trace:
         """
         if owner is not None:
             self.adopt(owner)
+            if kind != "constant":
+                self.homes[id(resource_of(operand))] = owner._session._whole
         step = Step(kind, operand, self.lift(inputs), self.inputs(outputs))
         self.steps.append(step)
         # The caller gets containers of its own, to change as it likes.
         return map_leaves(lambda traced: traced, step.outputs)
 
     def adopt(self, owner: Any) -> None:
-        if self.session is not None and owner._session is not self.session:
-            raise InvalidArgument(f"{self.name} uses values of two sessions, but can run in one")
-        self.session = owner._session
+        session = owner._session
+        first = self.session or session
+        if session._core is not first._core and not (session._cluster or first._cluster):
+            raise InvalidArgument(
+                f"{self.name} uses values of two sessions, but can run in one, unless they are the "
+                "tasks of a cluster"
+            )
+        self.session = session if session._is_remote_task > first._is_remote_task else first
         self.owners[id(owner)] = owner
 
     def inputs(self, specs: object) -> Any:
@@ -145,6 +153,11 @@ class Trace:
 def current() -> Trace | None:
     """The trace of the function that this thread is in, if any."""
     return _ops.this_thread.trace
+
+
+def resource_of(operand: object) -> object:
+    """The variable or queue in the operand of a step that has one."""
+    return operand[0] if isinstance(operand, tuple) else operand
 
 
 def specs_of(nest: object) -> Any:

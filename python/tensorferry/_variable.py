@@ -4,11 +4,13 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from tensorferry import _trace
+from tensorferry import _trace, _variable_homes
+from tensorferry._errors import InvalidArgument
 from tensorferry._ops import as_tensor, this_thread
 from tensorferry._optimizers import Adam, Sgd
+from tensorferry._options import check_choice
 from tensorferry._ref import Remote
-from tensorferry._session import Session, choose_session
+from tensorferry._session import Session
 from tensorferry._spec import Spec
 
 
@@ -21,9 +23,14 @@ class Variable(Remote):
 
     Args:
         initial: A tensor or a Ref to one, or numbers in nested lists, which get NumPy's dtype.
-        name: For messages.
+        name: Makes it belong to the executor, so that it outlives its session and others can attach
+            to it. A name is unique in a cluster's job. Making a named variable waits for it.
         dtype: What to convert `initial` to.
-        session: Where it lives. By default that of a Ref in `initial`, or the default session.
+        if_exists: What to do if the name is taken: "attach" to that variable, "overwrite" its value
+            and optimizer state, or "error". Another dtype or shape always fails.
+        session: Where it lives. By default where `parameter_servers` or `device` says, else with a
+            Ref in `initial`, else in the default session.
+        timeout: The seconds to wait for a named variable.
     """
 
     __slots__ = ("__weakref__", "_name", "_spec")
@@ -36,16 +43,49 @@ class Variable(Remote):
         name: str | None = None,
         *,
         dtype: object = None,
+        if_exists: str = "attach",
         session: Session | None = None,
+        timeout: float | None = None,
     ) -> Self:
         if _trace.current():
             raise TypeError("make a Variable outside the computation that uses it")
-        home = choose_session(session, initial._session if isinstance(initial, Remote) else None)
-        initial = _check_initial(initial, None if dtype is None else Spec((), dtype).dtype, home)
-        self = home._core.variable(home, cls, initial, name)
-        self._name = name
+        if_exists = check_choice(if_exists, "if_exists", _variable_homes.IF_EXISTS)
+        if name is not None:
+            _check_name(name)
+        home = _variable_homes.choose_home(initial, session, timeout)
+        dtype = None if dtype is None else Spec((), dtype).dtype
+        initial = _check_initial(initial, dtype, home.session)
+        if name is not None:
+            self = _variable_homes.declare(cls, initial, name, if_exists, home)
+            return self._confirm(name, home.patience.left())
+        self = _variable_homes.create(cls, initial, home)
+        self._name = None
         self._spec = Spec(initial.shape, initial.dtype) if isinstance(initial, np.ndarray) else None
         return self
+
+    @classmethod
+    def attach(
+        cls,
+        name: str,
+        *,
+        job: str | None = None,
+        session: Session | None = None,
+        timeout: float | None = None,
+    ) -> Self:
+        """Waits until somebody has made the variable of that name, and returns a handle to it.
+
+        Args:
+            name: The variable's.
+            job: Whose tasks to ask. By default that of the `parameter_servers` or `device` block,
+                else "ps" if the cluster has it, else all its jobs.
+            session: The only one to ask. Outside a cluster, by default the default session.
+            timeout: The seconds after which it gives up with `DeadlineExceeded`.
+        """
+        if _trace.current():
+            raise TypeError("attach to a Variable outside the computation that uses it")
+        _check_name(name)
+        self, patience = _variable_homes.attach(cls, name, job, session, timeout)
+        return self._confirm(name, patience.left())
 
     @property
     def name(self) -> str | None:
@@ -85,11 +125,16 @@ class Variable(Remote):
 
         The variable keeps the optimizer's state, so a new `lr` needs only a new optimizer.
         """
-        if not isinstance(optimizer, Sgd | Adam):
-            raise TypeError(f"optimizer must be a ferry.Sgd or ferry.Adam, not {optimizer!r}")
-        settings = optimizer._settings()
+        settings = check_optimizer(optimizer)
         if not self._trace_update("apply_gradient", (self._alias(), settings), gradient):
             self._apply_gradient(self._as_tensor(gradient), settings)
+
+    def delete(self, timeout: float | None = None) -> None:
+        """Frees it and its name, after the updates so far. Any handle's use is then `NotFound`."""
+        if self._name is not None:
+            self._describe().get(timeout)
+            self._session._core.delete_variable(self._name, self._session._patience(timeout))
+        self.dispose()
 
     def __getitem__(self, key: Any) -> Any:
         """The same as `read()[key]`."""
@@ -115,9 +160,15 @@ class Variable(Remote):
         name = self._id if self._name is None else repr(self._name)
         return f"<tensorferry.Variable {name}{'' if self._spec is None else f', {self._spec}'}>"
 
-    def _tensor_spec(self) -> Spec:
+    def _confirm(self, name: str, timeout: float | None) -> Self:
+        """Waits for a named variable, so that a refusal is raised here and others can attach."""
+        self._name = name
+        self._spec = super()._tensor_spec(timeout)
+        return self
+
+    def _tensor_spec(self, timeout: float | None = None) -> Spec:
         if self._spec is None:
-            self._spec = super()._tensor_spec()
+            self._spec = super()._tensor_spec(timeout)
         return self._spec
 
     def _as_tensor(self, value: object) -> object:
@@ -140,6 +191,20 @@ class Variable(Remote):
             spec = Spec((), spec.dtype)
         trace.step(kind, operand, trace.conform(value, spec, f"{kind}'s value"), None, owner=self)
         return True
+
+
+def check_optimizer(optimizer: object) -> dict[str, object]:
+    """Returns its settings, as an executor takes them."""
+    if not isinstance(optimizer, Sgd | Adam):
+        raise TypeError(f"optimizer must be a ferry.Sgd or ferry.Adam, not {optimizer!r}")
+    return optimizer._settings()
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a variable's name must be a str, not {type(name).__name__}")
+    if not name:
+        raise InvalidArgument("a variable's name must not be empty")
 
 
 def _check_initial(initial: Any, dtype: np.dtype[Any] | None, session: Session) -> Any:

@@ -1,7 +1,8 @@
 """Operations on tensors, with NumPy's names and NumPy 2's rules for dtypes and broadcasting.
 
 Inside a `ferry.computation` an op is recorded. Elsewhere it returns a Ref at once, and runs in the
-session of its first Ref or Variable, or else in the default session.
+session of its first Ref or Variable, or else in the default session. `ferry.device` overrides
+that.
 
 Operands are traced values, Refs, Variables, tensors, numbers or lists of numbers. A Python number
 takes the dtype of the tensor beside it. No op takes complex numbers.
