@@ -1,10 +1,7 @@
 // Content keys. A peer picks what is hashed, and the caches are shared, so the hash is a strong
 // one.
-#define OPENSSL_SUPPRESS_DEPRECATED // For the reason that value/stream.c gives.
-
+#include "base/sha256.h"
 #include "executor/program.h"
-
-#include <openssl/sha.h>
 
 static void add(SHA256_CTX *context, const ferry_value *value) {
     bool has_shape = value->kind == FERRY_KIND_TENSOR || value->kind == FERRY_KIND_SPEC;

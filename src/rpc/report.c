@@ -41,7 +41,7 @@ static ferry_value *summarize(const ferry_histogram *histogram, double unit, boo
     return ferry_map_create(FERRY_LENGTH(pairs) / 2 - !with_buckets, pairs);
 }
 
-static ferry_value *stats_of(const ferry_method *method, bool with_buckets) {
+static ferry_value *summarize_method(const ferry_method *method, bool with_buckets) {
     const ferry_method_stats *stats = &method->stats;
     // clang-format off
     return FERRY_MAP(KEY("calls"), count(stats->calls),
@@ -56,7 +56,15 @@ static ferry_value *stats_of(const ferry_method *method, bool with_buckets) {
     // clang-format on
 }
 
-static ferry_value *description_of(const ferry_method *method, bool unused) {
+static ferry_value *stats_of(const ferry_method *method) {
+    return summarize_method(method, false);
+}
+
+static ferry_value *histograms_of(const ferry_method *method) {
+    return summarize_method(method, true);
+}
+
+static ferry_value *description_of(const ferry_method *method) {
     static const char *const collate_names[] = {"stack", "concat", "list"};
     bool is_batched = method->queue && method->collate != FERRY_COLLATE_NONE;
     ferry_value *none = ferry_none_create();
@@ -73,8 +81,7 @@ static ferry_value *description_of(const ferry_method *method, bool unused) {
 
 // A map from each name that is not reserved.
 static ferry_value *by_name(const ferry_methods *methods,
-                            ferry_value *(*describe)(const ferry_method *, bool),
-                            bool with_buckets) {
+                            ferry_value *(*describe)(const ferry_method *)) {
     ferry_value **pairs = calloc(2 * methods->list.count + 1, sizeof(ferry_value *));
     if (!pairs) {
         return NULL;
@@ -84,7 +91,7 @@ static ferry_value *by_name(const ferry_methods *methods,
         const ferry_method *method = ferry_method_at(node);
         if (!ferry_is_reserved(method->name)) {
             pairs[entries++] = KEY(method->name);
-            pairs[entries++] = describe(method, with_buckets);
+            pairs[entries++] = describe(method);
         }
     }
     ferry_value *map = ferry_map_create(entries / 2, pairs);
@@ -95,9 +102,9 @@ static ferry_value *by_name(const ferry_methods *methods,
 ferry_value *ferry_report_stats(const ferry_methods *methods, size_t connections,
                                 bool with_buckets) {
     return FERRY_MAP(KEY("connections"), count(connections), KEY("methods"),
-                     by_name(methods, stats_of, with_buckets));
+                     by_name(methods, with_buckets ? histograms_of : stats_of));
 }
 
 ferry_value *ferry_report_methods(const ferry_methods *methods) {
-    return by_name(methods, description_of, false);
+    return by_name(methods, description_of);
 }

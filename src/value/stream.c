@@ -1,13 +1,9 @@
-// OpenSSL's newer digests use global state, which it frees at exit under a thread that still saves,
-// and locks that a forked child may inherit held. The SHA256_ functions use neither.
-#define OPENSSL_SUPPRESS_DEPRECATED
-
 #include "value/stream.h"
 
+#include "base/sha256.h"
 #include "base/wait.h"
 
 #include <errno.h>
-#include <openssl/sha.h>
 #include <stdio.h>
 #include <unistd.h>
 
