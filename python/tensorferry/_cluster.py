@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from tensorferry import _jobs, _options
@@ -25,6 +26,7 @@ from tensorferry._errors import (
     Unavailable,
 )
 from tensorferry._executor import Executor
+from tensorferry._fifo import FifoQueue
 from tensorferry._group import Group
 from tensorferry._jobs import LOCAL, Address, Addresses, Task
 from tensorferry._lifecycle import GRACE
@@ -40,8 +42,16 @@ _MIN_DIAL = 0.1  # A wait with no time left still gets its one try.
 _entered: contextvars.ContextVar[tuple["Cluster", ...]] = contextvars.ContextVar(
     "tensorferry.clusters", default=()
 )
-_entered_anywhere: list["Cluster"] = []
+_entered_anywhere: list["_Block"] = []
 _clusters: weakref.WeakSet["Cluster"] = weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class _Block:
+    """A `with` that has yet to end, and the session that it made the default."""
+
+    cluster: "Cluster"
+    default: Session | None
 
 
 class Cluster:
@@ -87,7 +97,8 @@ class Cluster:
         self._tasks: dict[DeviceName, Task | None] = {}  # What `_find_task` has found.
         self._executor: Executor | None = None
         self._server: Server | None = None
-        self._blocks: list[Session | None] = []  # The default session of each open `with`.
+        self._queues: weakref.WeakSet[FifoQueue] = weakref.WeakSet()
+        self._blocks: list[_Block] = []
         _clusters.add(self)
 
     @classmethod
@@ -218,8 +229,12 @@ class Cluster:
         with self._lock:
             sessions, self._sessions = list(self._sessions.values()), {}
             server, self._server = self._server, None
+            queues, self._queues = list(self._queues), weakref.WeakSet()
         try:
-            # An update may still be fetching from any other task.
+            for queue in queues:  # An update that waits for an item would hold up the flush.
+                with contextlib.suppress(Error):
+                    queue.close()
+            # An update may still be fetching from any other task, so none closes yet.
             _flush(sessions, patience, ignores_lost=True)
         finally:
             for session in sessions:
@@ -232,16 +247,18 @@ class Cluster:
         session = None if self._own is None else self._session_with(self._own)
         if session is not None:
             enter_default(session)
-        self._blocks.append(session)
+        block = _Block(self, session)
+        self._blocks.append(block)
         _entered.set((*_entered.get(), self))
-        _entered_anywhere.append(self)
+        _entered_anywhere.append(block)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         _entered.set(without_last(_entered.get(), self))
-        _entered_anywhere.remove(self)
-        if (session := self._blocks.pop()) is not None:
-            leave_default(session)
+        block = self._blocks.pop()
+        _entered_anywhere.remove(block)
+        if block.default is not None:
+            leave_default(block.default)
         if self._blocks:
             return
         if kind is None:
@@ -352,8 +369,10 @@ class Cluster:
 
 def current_cluster() -> Cluster | None:
     """That of this thread's or task's innermost `with`, or else of the process's latest."""
-    entered = _entered.get() or _entered_anywhere[-1:]
-    return entered[-1] if entered else None
+    if entered := _entered.get():
+        return entered[-1]
+    latest = _entered_anywhere[-1:]
+    return latest[0].cluster if latest else None
 
 
 def _choose_own_task(jobs: _jobs.Jobs, given: str | None) -> Task | None:

@@ -132,7 +132,7 @@ class Variable(Remote):
     def delete(self, timeout: float | None = None) -> None:
         """Frees it and its name, after the updates so far. Any handle's use is then `NotFound`."""
         if self._name is not None:
-            self._describe().get(timeout)
+            self._describe().get(timeout)  # Fails if the name has passed to another variable.
             self._session._core.delete_variable(self._name, self._session._patience(timeout))
         self.dispose()
 

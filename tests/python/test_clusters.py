@@ -267,6 +267,18 @@ def test_closing_waits_for_an_update_that_still_fetches(addresses):
             total.assign_add(step @ step / 512)
 
 
+def test_closing_ends_an_update_that_waits_for_a_queue(addresses):
+    name = new_name()
+    with cluster_of({"work": addresses}), on(0):
+        total, queue = ferry.Variable(0.0, name), ferry.FifoQueue(1)
+        take = ferry.computation(lambda: total.assign_add(queue.dequeue(spec=SCALAR)))
+        queue.enqueue(np.float64(3))
+        take()
+        take()
+    with cluster_of({"work": addresses}):
+        assert ferry.Variable.attach(name).numpy() == 3
+
+
 def test_closing_raises_an_update_that_failed(addresses):
     with (
         pytest.raises(ferry.InvalidArgument, match="cannot be updated"),
@@ -300,6 +312,25 @@ def test_advertised_workers_fetch_from_each_other_with_a_token_over_tls(tmp_path
             pytest.raises(ferry.Unauthenticated, match="/job:work/replica:0/task:1: "),
         ):
             ops.ones(1)
+
+
+def add_in_a_forked_child(pipe, addresses, name):
+    with cluster_of({"work": ["local", *addresses]}) as cluster, on(1):
+        total = ferry.Variable(1, name)
+        if (child := os.fork()) == 0:
+            try:
+                ferry.Variable.attach(name).assign_add(ops.asarray(10))
+                cluster.close()
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        pipe.send(int(total))
+
+
+def test_forked_child_dials_anew(addresses):
+    with Process(add_in_a_forked_child, addresses, new_name()) as parent:
+        assert parent.receive() == 11
+        parent.finish()
 
 
 def test_absent_task_is_named_and_holds_up_no_other(addresses, tmp_path):

@@ -123,7 +123,10 @@ def test_deleted_variable_frees_its_name(cluster):
     model["b"].delete()
     with pytest.raises(ferry.NotFound):
         other.numpy()
-    assert make_model({"b": [1, 2]})["b"].numpy().tolist() == [1, 2]
+    successor = make_model({"b": [1, 2]})["b"]
+    with pytest.raises(ferry.NotFound):
+        other.delete()
+    assert successor.numpy().tolist() == [1, 2]
 
 
 def test_others_wait_for_the_chief_and_never_overwrite(jobs):
