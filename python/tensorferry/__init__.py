@@ -11,7 +11,7 @@
 Times are seconds. Every call that can block takes `timeout=` and yields to Ctrl-C.
 """
 
-from tensorferry import _hooks, _native, meters, ops
+from tensorferry import _hooks, _native, federated, meters, ops
 from tensorferry import engines as engines
 from tensorferry._client import Client
 from tensorferry._cluster import Cluster
@@ -102,6 +102,7 @@ __all__ = [
     "default_session",
     "device",
     "features",
+    "federated",
     "load",
     "meters",
     "ops",

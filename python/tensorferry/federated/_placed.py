@@ -1,0 +1,130 @@
+"""Values that are placed at the server, or at the clients."""
+
+import operator
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+
+from tensorferry import _native
+from tensorferry._errors import DeadlineExceeded, Error
+from tensorferry.federated._cohorts import ClientId, Cohort, count_clients
+from tensorferry.federated._lanes import find_item
+from tensorferry.federated._plans import Node
+from tensorferry.federated._rounds import NotYet, Outcome, deadline_after, time_left
+
+if TYPE_CHECKING:
+    from tensorferry.federated._runtime import Runtime
+
+
+class AtServer:
+    """One value in this process, which may not be ready yet. A `Runtime` makes them."""
+
+    def __init__(self, runtime: "Runtime", wait: Callable[[float | None], Outcome]) -> None:
+        self._runtime = runtime
+        self._state: Callable[[float | None], Outcome] | Outcome | Exception = wait
+        self._lock = threading.Lock()
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Waits for the value and returns it, or raises the cause of its failure.
+
+        If `timeout` seconds pass first, raises `DeadlineExceeded` and leaves the work running.
+        """
+        timeout = None if timeout is None else _native.check_seconds(timeout, "timeout")
+        try:
+            return self._wait(deadline_after(timeout)).value
+        except NotYet:
+            raise DeadlineExceeded(f"the clients have not all reported in {timeout:g} s") from None
+
+    @property
+    def missing(self) -> list[ClientId]:
+        """The clients that `min_clients=` did without. It waits as `get` does."""
+        return list(self._wait(None).errors)
+
+    @property
+    def errors(self) -> dict[ClientId, Error]:
+        """Why each of those is missing."""
+        return dict(self._wait(None).errors)
+
+    def __getitem__(self, key: str | SupportsIndex) -> "AtServer":
+        """An item of a mapping, list or tuple. It does not wait."""
+        checked = _check_key(key)
+
+        def wait(until: float | None) -> Outcome:
+            value, errors = self._wait(until)
+            return Outcome(find_item(value, checked), errors)
+
+        return AtServer(self._runtime, wait)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("cannot iterate over a value at the server; get() it first")
+
+    def __repr__(self) -> str:
+        return "<tensorferry.federated.AtServer>"
+
+    def _wait(self, until: float | None) -> Outcome:
+        timeout = time_left(until)
+        if not self._lock.acquire(True, -1 if timeout is None else min(timeout, 1e9)):
+            raise NotYet
+        try:
+            if callable(self._state):
+                self._state = self._state(until)
+        except NotYet:
+            raise
+        except Exception as error:
+            self._state = error
+        finally:
+            self._lock.release()
+        if isinstance(self._state, Exception):
+            raise self._state
+        return self._state
+
+
+class AtClients:
+    """A value at each client. A mapped one is a recipe, which each reduction runs anew."""
+
+    def __init__(
+        self,
+        runtime: "Runtime",
+        node: Node,
+        cohort: Cohort | None,
+        errors: dict[ClientId, Error] | None = None,
+    ) -> None:
+        self._runtime = runtime
+        self._node = node
+        self._cohort = cohort  # None if it fits any clients, as a broadcast does.
+        self._errors = errors or {}
+
+    def get(self, timeout: float | None = None) -> list[Any]:
+        """Brings every client's value here, as `Runtime.collect` does."""
+        values: list[Any] = self._runtime.collect(self, timeout=timeout).get()
+        return values
+
+    @property
+    def clients(self) -> list[ClientId]:
+        """The ids of the clients that a reduction of it would run."""
+        return list(self._runtime._settle(self._cohort).ids)
+
+    @property
+    def missing(self) -> list[ClientId]:
+        """The clients that `Runtime.keep` did without."""
+        return list(self._errors)
+
+    def __getitem__(self, key: str | SupportsIndex) -> "AtClients":
+        """That item of each client's mapping, list or tuple."""
+        node = Node("item", _check_key(key), self._node)
+        return AtClients(self._runtime, node, self._cohort, self._errors)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("cannot iterate over a value at the clients; index it, or get() it first")
+
+    def __repr__(self) -> str:
+        where = "any clients" if self._cohort is None else count_clients(len(self._cohort))
+        return f"<tensorferry.federated.AtClients: at {where}>"
+
+
+def _check_key(key: str | SupportsIndex) -> str | int:
+    if isinstance(key, str):
+        return key
+    if isinstance(key, bool) or not hasattr(key, "__index__"):
+        raise TypeError(f"a placed value selects by a str or an int, not {type(key).__name__}")
+    return operator.index(key)

@@ -1,0 +1,40 @@
+"""The server's end of each reduction: from the tasks' parts to one value."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorferry import _native
+from tensorferry._converters import Converter, choose_converter
+from tensorferry._errors import InvalidArgument
+from tensorferry._tensors import LIBRARIES
+from tensorferry.federated._cohorts import ClientId, Cohort
+from tensorferry.federated._plans import Part
+
+Parts = Sequence[tuple[list[ClientId], Part]]
+
+
+def add_up(parts: Parts, is_mean: bool) -> Any:
+    total = _native.Accumulator(is_mean)
+    for clients, part in parts:
+        try:
+            total.merge(part.state)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"client {clients[0]!r}: {error}") from None
+    return total.result(_converter(max(part.library for _, part in parts)))
+
+
+def line_up(parts: Parts, reported: Cohort) -> list[Any]:
+    values: dict[ClientId, Any] = {}
+    for clients, part in parts:
+        values.update(zip(clients, state_of(part), strict=True))
+    return [values[client] for client in reported.ids]
+
+
+def state_of(part: Part) -> Any:
+    """In the library that the clients' values were given in."""
+    converter = _converter(part.library)
+    return part.state if converter is None else _native.snapshot(part.state, converter)[0]
+
+
+def _converter(library: int) -> Converter | None:
+    return choose_converter(None, None, LIBRARIES[library])

@@ -1,0 +1,114 @@
+"""A reduction in progress: waiting for its tasks, and deciding whether enough clients came."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from tensorferry._errors import DeadlineExceeded, Error, Unavailable
+from tensorferry.federated._cohorts import ClientId, Cohort, count_clients, name_clients
+from tensorferry.federated._plans import Lost, Part, Task
+
+# After the deadline, the time that tasks get to say how far they came,
+_GRACE = 1.0
+# and what each still gets when others have used that up.
+_LAST_LOOK = 0.2
+
+
+class Outcome(NamedTuple):
+    value: Any
+    errors: dict[ClientId, Error]  # Of the missing clients, in order.
+
+
+class NotYet(Exception):
+    """The wait ran out, and the work goes on."""
+
+
+class Round:
+    """`finish` gets each task's clients that reported with its part, and all that reported."""
+
+    def __init__(
+        self,
+        tasks: Iterable[Task],
+        cohort: Cohort,
+        min_clients: int | None,
+        deadline: float | None,
+        finish: Callable[[list[tuple[list[ClientId], Part]], Cohort], Any],
+    ) -> None:
+        self._tasks = deque(tasks)
+        self._cohort = cohort
+        self._min_clients = min_clients
+        self._deadline = deadline
+        self._finish = finish
+        self._parts: list[tuple[Any, Part]] = []
+        self._errors: dict[ClientId, Error] = {}
+
+    def wait(self, until: float | None) -> Outcome:
+        """After `NotYet` or Ctrl-C it may be called again."""
+        try:
+            while self._tasks:
+                self._take(self._tasks[0], until)
+                self._tasks.popleft()
+                self._check_enough()
+        except NotYet:
+            raise
+        except Exception:
+            while self._tasks:
+                self._tasks.pop().give_up(is_late=False)
+            raise
+        errors, reported = self._errors, self._cohort
+        if errors:
+            errors = {client: errors[client] for client in reported.ids if client in errors}
+            reported = Cohort([each for each in reported.ids if each not in errors], True)
+        return Outcome(self._finish(self._parts, reported), errors)
+
+    def _take(self, task: Task, until: float | None) -> None:
+        now = time.monotonic()
+        cutoff = None if self._deadline is None else max(self._deadline + _GRACE, now + _LAST_LOOK)
+        is_last_chance = cutoff is not None and (until is None or cutoff <= until)
+        if task.wait(time_left(cutoff if is_last_chance else until)):
+            try:
+                part = task.take(time_left(until))
+            except Lost as loss:
+                self._lose(task, loss.cause)
+                return
+            except DeadlineExceeded:
+                if until is not None and time.monotonic() >= until:
+                    raise NotYet from None
+                raise
+            self._errors |= part.failures
+            reported: Any = task.clients
+            if part.failures:
+                reported = [client for client in reported if client not in part.failures]
+            self._parts.append((reported, part))
+        elif is_last_chance:
+            task.give_up(is_late=True)
+            self._lose(task, DeadlineExceeded("there was no answer in time"))
+        else:
+            raise NotYet
+
+    def _lose(self, task: Task, cause: Error) -> None:
+        cause.may_have_run = True
+        self._errors |= dict.fromkeys(task.clients, cause)
+
+    def _check_enough(self) -> None:
+        count = len(self._cohort)
+        if count - len(self._errors) >= (self._min_clients or count):
+            return
+        cause = next(iter(self._errors.values()))
+        rule = f"min_clients={self._min_clients}" if self._min_clients else "no min_clients="
+        kind = DeadlineExceeded if isinstance(cause, DeadlineExceeded) else Unavailable
+        error = kind(
+            f"of {count_clients(count)}, {name_clients(list(self._errors))} did not report, with "
+            f"{rule}. The first cause: {cause}"
+        )
+        error.may_have_run = True
+        raise error from cause
+
+
+def deadline_after(timeout: float | None) -> float | None:
+    return None if timeout is None or timeout == float("inf") else time.monotonic() + timeout
+
+
+def time_left(deadline: float | None) -> float | None:
+    return None if deadline is None else max(deadline - time.monotonic(), 0.0)

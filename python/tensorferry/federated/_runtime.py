@@ -1,0 +1,487 @@
+"""The federated operators."""
+
+import concurrent.futures
+import difflib
+import functools
+import operator
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar, cast
+
+from tensorferry import _native, _options
+from tensorferry._errors import Error, FailedPrecondition, InvalidArgument, NotFound
+from tensorferry._lifecycle import GRACE
+from tensorferry._nests import leaves, map_leaves
+from tensorferry._tls import Tls
+from tensorferry.federated import _results
+from tensorferry.federated._cohorts import (
+    ClientId,
+    Cohort,
+    check_ids,
+    count_clients,
+    join,
+    name_clients,
+)
+from tensorferry.federated._copies import duplicate, duplicate_all
+from tensorferry.federated._placed import AtClients, AtServer
+from tensorferry.federated._plans import Node, Plan, number_steps
+from tensorferry.federated._pools import Pool
+from tensorferry.federated._rounds import Outcome, Round, deadline_after
+from tensorferry.federated._workers import Workers
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+_Function = Callable[..., Any] | str
+
+_OPERATORS: list[str] = []
+_REDUCTIONS = ("aggregate", "collect", "mean", "sum")
+
+
+def _operator(method: _Method) -> _Method:
+    """Lets `strategy` replace it. Inside the replacement it is itself again."""
+    name = method.__name__
+    _OPERATORS.append(name)
+
+    @functools.wraps(method)
+    def dispatch(self: "Runtime", /, *args: Any, **kwargs: Any) -> Any:
+        self._check_open()
+        if name not in self._strategy or getattr(self._replacing, name, False):
+            return method(self, *args, **kwargs)
+        setattr(self._replacing, name, True)
+        try:
+            result = self._strategy[name](*args, **kwargs)
+        finally:
+            setattr(self._replacing, name, False)
+        is_plain = name in _REDUCTIONS and not isinstance(result, AtServer)
+        return self._ready(result, {}) if is_plain else result
+
+    return cast(_Method, dispatch)
+
+
+class Runtime:
+    """Runs federated rounds, with this process as their server.
+
+    `map` only describes work. A reduction starts it, and adds each client's result to a running
+    total as it comes. So a mapped value that is reduced twice is computed twice, unless it is kept.
+
+    Every reduction takes `min_clients=`, with which it goes on without clients that fail or are
+    lost, and `timeout=`, after which those that have not reported are lost. Its result's `get`
+    waits, and raises its errors.
+
+    Args:
+        workers: None for threads of this process; a `concurrent.futures.Executor`, which stays
+            open; a list of addresses of executors; or {address: [client ids]} when the clients'
+            data is on those.
+        default_num_clients: How many clients there are where no value says.
+        clients_per_thread: A thread is started for each so many clients, up to `max_threads`.
+        strategy: Maps operators' names to functions that are called in their place.
+        max_threads: The most threads here (default: the cores plus 4, up to 32), on each worker
+            (4), or tasks on an Executor (one for each of its workers).
+        timeout: For each reduction that gives none.
+        connect_timeout: How long a reduction waits for a worker that it has to dial.
+        name: What the workers have mounted their executor as.
+        token: The secret shared with the workers. None reads FERRY_TOKEN.
+        tls: Encrypts the connections, and checks the workers' certificates and names.
+        shared_memory: Whether to use shared memory with workers on this host.
+        max_message_bytes: The largest broadcast, result, or worker's share of an `at_clients`.
+        peer_timeout: The silence after which a worker on another host counts as dead.
+    """
+
+    def __init__(
+        self,
+        workers: Sequence[str]
+        | Mapping[str, Iterable[ClientId]]
+        | concurrent.futures.Executor
+        | None = None,
+        *,
+        default_num_clients: int = 0,
+        clients_per_thread: int = 1,
+        strategy: Mapping[str, Callable[..., Any]] | None = None,
+        max_threads: int | None = None,
+        timeout: float | None = None,
+        connect_timeout: float = _options.CONNECT_TIMEOUT,
+        name: str = "executor",
+        token: str | None = None,
+        tls: Tls | None = None,
+        shared_memory: bool = True,
+        max_message_bytes: int = _options.MAX_MESSAGE_BYTES,
+        peer_timeout: float = _options.PEER_TIMEOUT,
+    ) -> None:
+        if operator.index(default_num_clients) < 0:
+            raise InvalidArgument(f"default_num_clients cannot be {default_num_clients}")
+        clients_per_thread = _native.check_count(clients_per_thread, "clients_per_thread")
+        if max_threads is not None:
+            max_threads = _native.check_count(max_threads, "max_threads")
+        self._timeout = None if timeout is None else _native.check_seconds(timeout, "timeout")
+        self._strategy = _check_strategy(strategy or {})
+        self._replacing = threading.local()
+        self._is_closed = False
+        self._population: Cohort | None = None  # If the workers have the data.
+        self._default = Cohort(range(default_num_clients))
+        self._backend: Pool | Workers
+        if workers is None or isinstance(workers, concurrent.futures.Executor):
+            self._backend = Pool(workers, clients_per_thread, max_threads)
+            return
+        addresses = _check_addresses(workers)
+        owners = _find_owners(workers) if isinstance(workers, Mapping) else None
+        if owners is not None:
+            self._default = self._population = Cohort(tuple(owners))
+            if default_num_clients not in (0, len(owners)):
+                raise InvalidArgument(
+                    f"the client counts conflict: default_num_clients is {default_num_clients}, "
+                    f"but the workers have {count_clients(len(owners))}"
+                )
+        options = {
+            "name": name,
+            "token": token,
+            "tls": tls,
+            "shared_memory": shared_memory,
+            "max_message_bytes": max_message_bytes,
+            "peer_timeout": peer_timeout,
+        }
+        patience = _native.check_seconds(connect_timeout, "connect_timeout")
+        self._backend = Workers(
+            addresses, owners, clients_per_thread, max_threads, patience, options
+        )
+
+    @_operator
+    def at_clients(self, values: Iterable[Any] | Mapping[Any, Any]) -> AtClients:
+        """Places a copy of each value at a client: those of a list in order, or {id: value}.
+
+        A list's clients are 0, 1 and so on, or else all that the workers were said to have.
+        """
+        if isinstance(values, Mapping):
+            cohort = self._check_known(Cohort(check_ids(values.keys(), "the keys")))
+            items = list(values.values())
+        elif isinstance(values, str | bytes | AtClients | AtServer) or not _is_iterable(values):
+            raise TypeError(
+                f"at_clients takes a list with a value for each client, not {type(values).__name__}"
+                "; broadcast gives all the same one"
+            )
+        else:
+            items = list(values)
+            cohort = Cohort(range(len(items))) if self._population is None else self._population
+            if len(items) != len(cohort):
+                raise InvalidArgument(
+                    f"the client counts conflict: the workers have {count_clients(len(cohort))}, "
+                    f"but at_clients got {len(items)} values; {{id: value}} places some of them"
+                )
+        return AtClients(self, Node("each", self._backend.hold_each(items, cohort)), cohort)
+
+    @_operator
+    def at_server(self, value: Any) -> AtServer:
+        """Places a copy of a value at the server."""
+        value, errors = self._resolve(value, "at_server")
+        return self._ready(duplicate(value), errors)
+
+    @_operator
+    def broadcast(self, value: Any) -> AtClients:
+        """Gives each client its own copy of a value. It waits for one that is `AtServer`."""
+        value, _ = self._resolve(value, "broadcast")
+        return AtClients(self, Node("all", self._backend.hold_one(value)), None)
+
+    @_operator
+    def client_ids(self) -> AtClients:
+        """Each client's own id, by which a worker's method finds its data."""
+        return AtClients(self, Node("ids"), None)
+
+    @_operator
+    def select(self, ids: Iterable[ClientId], values: AtClients | None = None) -> AtClients:
+        """`values` at just these clients, in this order. By default that is their ids.
+
+        Whatever is combined with a selection is narrowed to its clients too.
+        """
+        cohort = self._check_known(Cohort(check_ids(ids, "the selection"), is_selection=True))
+        if values is None:
+            return AtClients(self, Node("ids"), cohort)
+        self._check_clients(values, "select's values")
+        if values._cohort is not None and (absent := values._cohort.lacks(cohort)):
+            raise NotFound(
+                f"the value is not at {name_clients(absent)}, but at "
+                f"{name_clients(values._cohort.ids)}"
+            )
+        return AtClients(self, values._node, cohort)
+
+    @_operator
+    def zip(self, *values: Any) -> Any:
+        """Turns a nest of values of one placement into one value of nests. Several make a tuple."""
+        nest = values[0] if len(values) == 1 else values
+        placed = list(leaves(nest))
+        if self._are_at_clients(placed, "zip"):
+            return self._derive("pack", None, nest)
+        return AtServer(self, functools.partial(_wait_for_all, map_leaves(lambda x: x, nest)))
+
+    @_operator
+    def map(self, fn: _Function, /, *args: Any) -> Any:
+        """Describes a call of `fn` at each client, with its values of `args` or of nests of them.
+
+        `fn` is a computation, the name of a method that the workers have bound, or without
+        addresses any callable. It may change its arguments. With arguments that are at the server,
+        this waits for them and calls `fn` once.
+        """
+        if self._are_at_clients(list(leaves(args)), "map"):
+            self._check_function(fn, is_for_clients=True)
+            packed = (arg if isinstance(arg, AtClients) else self._pack(arg) for arg in args)
+            return self._derive("call", fn, tuple(packed))
+        self._check_function(fn, is_for_clients=False)
+        values, errors = _wait_for_all(args, None)
+        return self._ready(self._backend.call(fn, duplicate(values), self._timeout), errors)
+
+    @_operator
+    def sum(
+        self, values: AtClients, *, min_clients: int | None = None, timeout: float | None = None
+    ) -> AtServer:
+        """Adds up nests of tensors and numbers: floats in float64, and integers exactly."""
+        return self._add_up("sum", [values], min_clients, timeout)
+
+    @_operator
+    def mean(
+        self,
+        values: AtClients,
+        weight: AtClients | None = None,
+        *,
+        min_clients: int | None = None,
+        timeout: float | None = None,
+    ) -> AtServer:
+        """Averages nests in float64, and gives their dtypes back. `weight` is a number a client."""
+        inputs = [values] if weight is None else [values, weight]
+        return self._add_up("mean", inputs, min_clients, timeout)
+
+    @_operator
+    def aggregate(
+        self,
+        values: AtClients,
+        zero: Any,
+        accumulate: _Function,
+        merge: _Function,
+        report: _Function | None = None,
+        *,
+        min_clients: int | None = None,
+        timeout: float | None = None,
+    ) -> AtServer:
+        """Any reduction. Each thread runs `state = accumulate(state, value)` from its own `zero`.
+
+        `merge(state, state)` joins those in any order, and the result is `report(state)`.
+        `accumulate` is what `map` takes, and the other two may also be callables of this process.
+        """
+        self._check_clients(values, "aggregate's values")
+        self._check_function(accumulate, is_for_clients=True)
+        for function in [merge] if report is None else [merge, report]:
+            self._check_function(function, is_for_clients=False)
+        zero = duplicate_all(self._resolve(zero, "aggregate's zero")[0])
+        state = AtClients(self, Node("state", self._backend.hold_one(zero)), None)
+
+        def finish(parts: _results.Parts, reported: Cohort) -> Any:
+            total, *others = [_results.state_of(part) for _, part in parts] or [zero]
+            for other in others:
+                total = self._backend.call(merge, (total, other), self._timeout)
+            return total if report is None else self._backend.call(report, (total,), self._timeout)
+
+        step = self._derive("call", accumulate, (state, values))
+        return self._reduce("last", [step], min_clients, timeout, finish, merge=merge)
+
+    @_operator
+    def collect(
+        self, values: AtClients, *, min_clients: int | None = None, timeout: float | None = None
+    ) -> AtServer:
+        """A list of the clients' values, in their order and without the missing ones."""
+        self._check_clients(values, "collect's values")
+        return self._reduce("collect", [values], min_clients, timeout, _results.line_up)
+
+    @_operator
+    def keep(
+        self, values: AtClients, *, min_clients: int | None = None, timeout: float | None = None
+    ) -> AtClients:
+        """Computes a mapped value now, and keeps each client's where it ran, until it is dropped.
+
+        The result is a selection if clients are missing.
+        """
+        self._check_clients(values, "keep's values")
+
+        def finish(parts: _results.Parts, reported: Cohort) -> Any:
+            states = [(clients, part.state) for clients, part in parts]
+            return Node("each", self._backend.hold_kept(states, reported)), reported
+
+        kept = self._reduce("collect", [values], min_clients, timeout, finish, keeps=True)
+        return AtClients(self, *kept.get(), kept.errors)
+
+    def close(self, timeout: float | None = GRACE) -> None:
+        """Stops the reductions that are running, and frees what the workers hold for it.
+
+        It waits up to `timeout` for clients on its own threads. Any later use, and a result that
+        nobody had waited for, is `FailedPrecondition`. It may be repeated.
+        """
+        self._is_closed = True
+        self._backend.close(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        self.close(GRACE if kind is None or issubclass(kind, Exception) else 0.0)
+
+    def __repr__(self) -> str:
+        return "<tensorferry.federated.Runtime>"
+
+    def _add_up(
+        self, name: str, inputs: list[AtClients], min_clients: int | None, timeout: float | None
+    ) -> AtServer:
+        for value, role in zip(inputs, ("values", "weight"), strict=False):
+            self._check_clients(value, f"{name}'s {role}")
+        if not self._settle(join(value._cohort for value in inputs)):
+            raise InvalidArgument(
+                f"a {name} needs at least one client; at_clients, select or default_num_clients= "
+                "says how many there are"
+            )
+        return self._reduce(
+            name, inputs, min_clients, timeout, lambda p, _: _results.add_up(p, name == "mean")
+        )
+
+    def _reduce(
+        self,
+        reduction: str,
+        inputs: list[AtClients],
+        min_clients: int | None,
+        timeout: float | None,
+        finish: Callable[[_results.Parts, Cohort], Any],
+        **options: Any,
+    ) -> AtServer:
+        cohort = self._settle(join(value._cohort for value in inputs))
+        if min_clients is not None:
+            min_clients = _native.check_count(min_clients, "min_clients")
+            if min_clients > len(cohort):
+                raise InvalidArgument(
+                    f"min_clients is {min_clients}, but the value is at "
+                    f"{count_clients(len(cohort))}"
+                )
+        timeout = self._timeout if timeout is None else _native.check_seconds(timeout, "timeout")
+        deadline = deadline_after(timeout)
+        steps, registers = number_steps([value._node for value in inputs])
+        plan = Plan(steps, reduction, registers, min_clients is not None, **options)
+        tasks = self._backend.start(plan, cohort, deadline)
+        running = Round(tasks, cohort, min_clients, deadline, finish)
+        earlier = _errors_of(inputs)
+
+        def wait(until: float | None) -> Outcome:
+            self._check_open()
+            try:
+                value, errors = running.wait(until)
+            except Error:
+                self._check_open()
+                raise
+            return Outcome(value, earlier | errors)
+
+        return AtServer(self, wait)
+
+    def _ready(self, value: object, errors: dict[ClientId, Error]) -> AtServer:
+        return AtServer(self, lambda until: Outcome(value, errors))
+
+    def _derive(self, kind: str, operand: object, inputs: object) -> AtClients:
+        values = list(leaves(inputs))
+        node = Node(kind, operand, map_leaves(lambda value: value._node, inputs))
+        return AtClients(self, node, join(value._cohort for value in values), _errors_of(values))
+
+    def _pack(self, nest: object) -> AtClients:
+        return self._derive("pack", None, nest)
+
+    def _settle(self, cohort: Cohort | None) -> Cohort:
+        return self._default if cohort is None else cohort
+
+    def _resolve(self, value: object, what: str) -> Outcome:
+        """The plain value for one that is at the server, or holds such."""
+        placed = [leaf for leaf in leaves(value) if isinstance(leaf, AtClients | AtServer)]
+        if any(isinstance(leaf, AtClients) for leaf in placed):
+            raise InvalidArgument(f"{what} got a value that is at the clients; reduce it first")
+        return _wait_for_all(value, None) if placed else Outcome(value, {})
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise FailedPrecondition("the runtime is closed")
+
+    def _check_known(self, cohort: Cohort) -> Cohort:
+        if self._population is not None and (absent := self._population.lacks(cohort)):
+            raise NotFound(
+                f"no worker has {name_clients(absent)}; they have "
+                f"{name_clients(self._population.ids)}"
+            )
+        return cohort
+
+    def _check_function(self, function: object, is_for_clients: bool) -> None:
+        if not callable(function) and not isinstance(function, str):
+            raise TypeError(f"expected a function or its name, not {type(function).__name__}")
+        self._backend.check_function(function, is_for_clients)
+
+    def _check_clients(self, value: object, what: str) -> None:
+        if isinstance(value, AtServer):
+            raise InvalidArgument(f"{what} must be at the clients, not the server; broadcast it")
+        if not isinstance(value, AtClients):
+            raise TypeError(
+                f"{what} must be placed at the clients, but got a plain {type(value).__name__}; "
+                "use at_clients or broadcast, and zip for a nest of placed values"
+            )
+        if value._runtime is not self:
+            raise InvalidArgument(f"{what} came from another runtime")
+
+    def _are_at_clients(self, values: list[object], name: str) -> bool:
+        if not values:
+            raise InvalidArgument(f"{name} needs a placed value, such as client_ids()")
+        if all(isinstance(value, AtServer) for value in values):
+            return False
+        for value in values:
+            self._check_clients(value, f"{name}'s arguments")
+        return True
+
+
+def _wait_for_all(nest: object, until: float | None) -> Outcome:
+    errors: dict[ClientId, Error] = {}
+
+    def wait(leaf: object) -> object:
+        if not isinstance(leaf, AtServer):
+            return leaf
+        outcome = leaf._wait(until)
+        errors.update(outcome.errors)
+        return outcome.value
+
+    return Outcome(map_leaves(wait, nest), errors)
+
+
+def _errors_of(values: Iterable[AtClients]) -> dict[ClientId, Error]:
+    return {client: error for value in values for client, error in value._errors.items()}
+
+
+def _is_iterable(value: Any) -> bool:
+    return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
+
+
+def _check_strategy(strategy: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+    for name, replacement in strategy.items():
+        if name not in _OPERATORS:
+            near = difflib.get_close_matches(str(name).lower(), _OPERATORS) or sorted(_OPERATORS)
+            raise InvalidArgument(
+                f"strategy has {name!r}, which is no operator: {', '.join(near)}?"
+            )
+        if not callable(replacement):
+            raise TypeError(f"strategy[{name!r}] is a {type(replacement).__name__}, not callable")
+    return dict(strategy)
+
+
+def _check_addresses(workers: Any) -> list[str]:
+    addresses = list(workers) if isinstance(workers, Iterable) else [None]
+    addresses = [workers] if isinstance(workers, str) else addresses
+    if not all(isinstance(address, str) for address in addresses):
+        raise TypeError(
+            "workers must be a list of addresses, {address: [client ids]}, a "
+            f"concurrent.futures.Executor or None, not {workers!r}"
+        )
+    if not addresses:
+        raise InvalidArgument("workers is empty; None runs the clients on threads here")
+    return cast(list[str], addresses)
+
+
+def _find_owners(workers: Mapping[str, Iterable[ClientId]]) -> dict[ClientId, int]:
+    owners: dict[ClientId, int] = {}
+    for worker, (address, ids) in enumerate(workers.items()):
+        for client in check_ids(ids, f"workers[{address!r}]"):
+            if owners.setdefault(client, worker) != worker:
+                first = list(workers)[owners[client]]
+                raise InvalidArgument(f"client {client!r} is on both {first} and {address}")
+    return owners

@@ -1,0 +1,276 @@
+"""Clients on executors in other processes. Each client's steps run there, in C."""
+
+import contextlib
+import threading
+import time
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorferry import _native
+from tensorferry._computation import Computation
+from tensorferry._errors import (
+    Cancelled,
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    Unavailable,
+)
+from tensorferry._ref import Ref
+from tensorferry._session import Session
+from tensorferry.federated._cohorts import ClientId, Cohort
+from tensorferry.federated._lanes import call_here
+from tensorferry.federated._plans import Lost, Part, Plan, Source, Step, Task, blame, cut
+
+_THREADS = 4
+
+# The least time for a dial or an answer, when other workers have used up the rest.
+_MOMENT = 1.0
+
+_GONE = (Unavailable, Cancelled, FailedPrecondition)
+
+
+class Workers:
+    """A client's worker follows from its id alone, so that all its values meet there."""
+
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        owners: Mapping[ClientId, int] | None,
+        clients_per_thread: int,
+        max_threads: int | None,
+        connect_timeout: float,
+        options: dict[str, Any],
+    ) -> None:
+        self._addresses = addresses
+        self._owners = owners
+        self._clients_per_thread = clients_per_thread
+        self._max_threads = max_threads or _THREADS
+        self._connect_timeout = connect_timeout
+        self._options = options
+        self._sessions: dict[int, Session] = {}
+        self._dialled: set[int] = set()
+        self._lock = threading.RLock()
+        self._is_closed = False
+
+    def check_function(self, function: object, is_for_clients: bool) -> None:
+        if is_for_clients and not isinstance(function, Computation | str):
+            name = getattr(function, "__name__", type(function).__name__)
+            raise TypeError(
+                f"cannot send {name} to workers, since nothing is pickled; pass a "
+                "ferry.computation, or bind it on their servers and pass its name"
+            )
+
+    def hold_one(self, value: object) -> Source:
+        copy, library = _native.snapshot(value)
+        return Source(copy, None, library)
+
+    def hold_each(self, values: Sequence[object], cohort: Cohort) -> Source:
+        source = Source([], cohort)
+        for client, value in zip(cohort.ids, values, strict=True):
+            try:
+                copy, library = _native.snapshot(value)
+            except (InvalidArgument, TypeError) as error:
+                raise type(error)(f"client {client!r}: {error}") from None
+            source.value.append(copy)
+            source.library = library if source.library is None else source.library
+        return source
+
+    def hold_kept(self, parts: list[tuple[list[ClientId], Any]], cohort: Cohort) -> Source:
+        source = Source(None, Cohort(cohort.ids))
+        for _, (worker, ref, source.library) in parts:
+            source.sent[worker] = ref
+        return source
+
+    def call(self, function: Any, args: Sequence[object], timeout: float | None) -> Any:
+        """A method runs on the first worker that can be reached."""
+        if not isinstance(function, str):
+            return call_here(function, args, timeout)
+        with self._lock:
+            alive = [worker for worker, each in self._sessions.items() if not _is_lost(each)]
+            session = self._session(min(alive, default=0), self._connect_timeout)
+        return session.call(function, *args).get(timeout)
+
+    def start(self, plan: Plan, cohort: Cohort, deadline: float | None) -> list[Task]:
+        dial_by = time.monotonic() + self._connect_timeout
+        dial_by = dial_by if deadline is None else min(dial_by, deadline)
+        tasks: list[Task] = []
+        with self._lock:
+            # Those that are connected start before the others are waited for.
+            shares = [(worker, share) for worker, share in enumerate(self._split(cohort)) if share]
+            shares.sort(key=lambda pair: _is_lost(self._sessions.get(pair[0])))
+            for worker, share in shares:
+                is_optional = plan.tolerates and worker in self._dialled
+                patience = 0 if is_optional else dial_by - time.monotonic()
+                try:
+                    session = self._session(worker, max(patience, _MOMENT))
+                    tasks.append(self._start_on(worker, session, plan, share, deadline))
+                except Unavailable as error:
+                    tasks.append(_FailedTask(share.ids, _lose(self._addresses[worker], error)))
+        return tasks
+
+    def close(self, timeout: float | None) -> None:
+        self._is_closed = True
+        sessions, self._sessions = self._sessions, {}
+        for session in sessions.values():
+            _close(session)
+
+    def _session(self, worker: int, patience: float) -> Session:
+        session = self._sessions.get(worker)
+        if session is None or _is_lost(session):
+            self._dialled.add(worker)
+            patience = min(patience, self._connect_timeout)
+            session = Session(self._addresses[worker], connect_timeout=patience, **self._options)
+            self._sessions[worker] = session
+        if self._is_closed:
+            _close(session)
+        return session
+
+    def _split(self, cohort: Cohort) -> list[Cohort]:
+        count = len(self._addresses)
+        if cohort.shares is None and isinstance(cohort.ids, range):
+            cohort.shares = [Cohort(cohort.ids[worker::count]) for worker in range(count)]
+        elif cohort.shares is None:
+            lists: list[list[ClientId]] = [[] for _ in range(count)]
+            for client in cohort.ids:
+                lists[self._owner(client)].append(client)
+            cohort.shares = list(map(Cohort, lists))
+        return cohort.shares
+
+    def _owner(self, client: ClientId) -> int:
+        if self._owners is not None:
+            return self._owners[client]
+        number = client if isinstance(client, int) else zlib.crc32(ascii(client).encode())
+        return number % len(self._addresses)
+
+    def _place(self, step: Step, worker: int, session: Session, share: Cohort) -> tuple[Any, ...]:
+        """The step as that worker gets it. A source is sent the first time that it is needed."""
+        if step.kind == "ids":
+            return "each", list(share.ids), None
+        if isinstance(step.operand, Computation):
+            return step.kind, session._send_once(step.operand), step.inputs
+        if not isinstance(source := step.operand, Source):
+            return step
+        if source.cohort is None:
+            held, rows = None, None
+        else:
+            held = self._split(source.cohort)[worker]
+            rows = held.rows_of(share)
+        ref = source.sent.get(worker)
+        if ref is None or ref._session is not session:
+            value = source.value
+            if source.cohort is not None and held is not None:
+                if value is None:
+                    raise Unavailable("what was kept there went with an earlier connection")
+                order = source.cohort.rows_of(held)
+                value = value if order is None else [value[row] for row in order]
+            ref = source.sent[worker] = session._core.put(session, value)
+        return step.kind, ref, rows
+
+    def _start_on(
+        self, worker: int, session: Session, plan: Plan, share: Cohort, deadline: float | None
+    ) -> Task:
+        core = session._core
+        common = {"reduction": plan.reduction, "tolerates": plan.tolerates}
+        steps = [self._place(step, worker, session, share) for step in plan.steps]
+        sent = core.put(session, {**common, "steps": steps, "inputs": plan.inputs})
+        can_merge = plan.merge is None or isinstance(plan.merge, Computation | str)
+        ranges = cut(len(share), self._clients_per_thread, self._max_threads if can_merge else 1)
+        timeout = None if deadline is None else max(deadline - time.monotonic(), 0.0)
+        folds = [_native.fold(core, session, sent, first, end, timeout) for first, end in ranges]
+        state, *others = states = [fold._select(0) for fold in folds]
+        names = [share.ids] * len(folds)
+        if others and plan.merge is None:
+            merging = {**common, "steps": [("each", states, None)], "inputs": (0,), "merges": True}
+            folds.append(_native.fold(core, session, merging, 0, len(states), None))
+            names.append([share.ids[first] for first, _ in ranges])
+            state = folds[-1]._select(0)
+        elif others:
+            for other in others:
+                state = session.call(plan.merge, state, other)
+        report = core.put(session, [(fold._select(1), fold._select(2)) for fold in folds])
+        return _WorkerTask(worker, plan, share.ids, names, report, state)
+
+
+class _WorkerTask:
+    def __init__(
+        self,
+        worker: int,
+        plan: Plan,
+        clients: Sequence[ClientId],
+        names: list[Sequence[ClientId]],
+        report: Ref,
+        state: Ref,
+    ) -> None:
+        self.clients = clients
+        self._worker = worker
+        self._keeps = plan.keeps
+        libraries = (step.operand.library for step in plan.steps if type(step.operand) is Source)
+        self._library = next((each for each in libraries if each is not None), None)
+        self._names = names  # Of the clients, as each fold counts them.
+        self._report = report
+        self._state = state
+        self._outcome: Any = None
+
+    def wait(self, timeout: float | None) -> bool:
+        try:
+            self._outcome = self._outcome or self._report.get(timeout)
+        except DeadlineExceeded:
+            return False
+        except Error as error:
+            self._outcome = error
+        return True
+
+    def take(self, timeout: float | None) -> Part:
+        try:
+            if isinstance(self._outcome, Error):
+                raise self._outcome
+            state: Any = (self._worker, self._state, self._library)
+            has_stopped = any(has_stopped for _, has_stopped in self._outcome)
+            if not self._keeps and not has_stopped:
+                state = self._state._get(timeout, None)
+        except _GONE as error:
+            raise _lose(self._state._session.address, error) from None
+        failures = {}
+        for names, (entries, has_stopped) in zip(self._names, self._outcome, strict=True):
+            for row, *rest in entries:
+                failures[names[row]] = blame(names[row], *rest)
+            if has_stopped:
+                raise failures[names[entries[-1][0]]]
+        return Part(state, failures, self._library or 0)
+
+    def give_up(self, is_late: bool) -> None:
+        self._report.dispose()
+        self._state.dispose()
+        if is_late:  # It may be frozen, and then later rounds would fill its connection and wait.
+            _close(self._state._session)
+
+
+class _FailedTask:
+    def __init__(self, clients: Sequence[ClientId], loss: Lost) -> None:
+        self.clients = clients
+        self._loss = loss
+
+    def wait(self, timeout: float | None) -> bool:
+        return True
+
+    def take(self, timeout: float | None) -> Part:
+        raise self._loss
+
+    def give_up(self, is_late: bool) -> None:
+        pass
+
+
+def _lose(address: str | None, cause: Error) -> Lost:
+    return Lost(Unavailable(f"the worker at {address} is lost: {cause}"))
+
+
+def _is_lost(session: Session | None) -> bool:
+    return session is None or session._is_closed or session._core.is_lost()
+
+
+def _close(session: Session) -> None:
+    """It has no updates to wait for."""
+    with contextlib.suppress(Error):
+        session.close(0.0)

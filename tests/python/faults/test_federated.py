@@ -1,0 +1,205 @@
+"""Federated rounds whose workers die, hang or are watched, and what the rounds leave behind."""
+
+import concurrent.futures
+import contextlib
+import multiprocessing
+import select
+import signal
+import socket
+import threading
+import tracemalloc
+
+import numpy as np
+import psutil
+import pytest
+from federation import die_at, rows_of, spawn_ferryd, spawn_worker, traced_train, train
+from support import PATIENCE, Child, eventually
+
+import tensorferry as ferry
+from faults.processes import MIB, Process, spawn
+from tensorferry.federated import Runtime
+
+NAMES = ["ada", "bo", "cy", "di", "ed"]
+ZEROS = np.zeros(3, np.float32)
+
+
+def mean_of(names):
+    return np.mean([rows_of(name, 2000).mean(axis=0) for name in names], axis=0)
+
+
+def train_all(fed, **options):
+    updates = fed.map("train_on_own", fed.broadcast(ZEROS), fed.client_ids())
+    return fed.mean(updates["weights"], updates["count"], **options)
+
+
+def test_one_of_five_lost_gives_the_mean_of_four_until_it_is_back(local):
+    steady, doomed = spawn_worker(local), spawn_worker(local)
+    others = [name for name in NAMES if name != "cy"]
+    with Runtime({doomed.address: ["cy"], steady.address: others}, timeout=PATIENCE) as fed:
+        np.testing.assert_allclose(train_all(fed).get(), mean_of(NAMES), atol=1e-7)
+        doomed.kill()
+        result = train_all(fed, min_clients=4)
+        np.testing.assert_allclose(result.get(), mean_of(others), atol=1e-7)
+        assert result.missing == ["cy"]
+        assert doomed.address in str(result.errors["cy"])
+        spawn_worker(local, doomed.address)
+        np.testing.assert_allclose(train_all(fed).get(), mean_of(NAMES), atol=1e-7)
+
+
+def test_worker_that_dies_in_a_round_fails_it_with_its_clients_names(local):
+    workers = [spawn_worker(local) for _ in range(2)]
+    with Runtime([each.address for each in workers], default_num_clients=4) as fed:
+        result = fed.mean(fed.map("die_at", fed.client_ids(), fed.broadcast(3)))
+        with pytest.raises(ferry.Unavailable, match=f"clients 1, 3 .*{workers[1].address}"):
+            result.get(PATIENCE)
+
+
+def test_restarted_worker_gets_its_data_again_but_not_what_was_kept(local):
+    worker = spawn_worker(local)
+    with Runtime([worker.address], timeout=PATIENCE) as fed:
+        data = fed.at_clients([1, 2])
+        kept = fed.keep(data)
+        worker.kill()
+        spawn_worker(local, worker.address)
+        assert fed.sum(data).get() == 3
+        with pytest.raises(ferry.Unavailable, match="what was kept"):
+            fed.sum(kept).get()
+
+
+def test_worker_that_never_came_is_missing(local):
+    workers = {local.vacant_address(): [0], spawn_worker(local).address: [1, 2]}
+    with Runtime(workers, connect_timeout=0.5) as fed:
+        result = fed.sum(fed.client_ids(), min_clients=1)
+        assert (result.get(), result.missing) == (3, [0])
+
+
+def test_timeout_does_without_a_hanging_client_and_a_frozen_worker(local):
+    hanging, frozen = spawn_worker(local), spawn_worker(local)
+    with Runtime({hanging.address: [0, 1, 2], frozen.address: [3, 4]}) as fed:
+        fed.sum(fed.client_ids()).get(PATIENCE)
+        frozen.freeze()
+        values = fed.map("hang_at", fed.client_ids(), fed.broadcast(1))
+        result = fed.sum(values, min_clients=2, timeout=1.0)
+        assert (result.get(PATIENCE), result.missing) == (2, [1, 3, 4])
+        assert {type(error) for error in result.errors.values()} == {ferry.DeadlineExceeded}
+        frozen.thaw()
+        assert fed.sum(fed.client_ids()).get(PATIENCE) == 10
+
+
+def test_broken_pool_loses_its_clients():
+    context = multiprocessing.get_context("forkserver")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool, Runtime(pool) as fed:
+        for _ in range(2):
+            with pytest.raises(ferry.Unavailable, match="pool is broken"):
+                fed.sum(fed.map(die_at, fed.select([0, 1]), fed.broadcast(0))).get(PATIENCE)
+
+
+def test_ctrl_c_ends_the_wait_for_a_round(local):
+    source = f"""
+import tensorferry as ferry
+with ferry.federated.Runtime([{(worker := spawn_worker(local)).address!r}]) as fed:
+    fed.sum(fed.map("hang", fed.select([0]))).get()
+"""
+    with Child.python(source) as child:
+        assert worker.receive() == "running"
+        child.process.send_signal(signal.SIGINT)
+        child.finish(-signal.SIGINT)
+
+
+@contextlib.contextmanager
+def tapped(address):
+    """Gives the address of a relay for one connection, and the bytes that it has passed on."""
+    host, port = address.rsplit(":", 1)
+    heard = bytearray()
+
+    def relay():
+        with listener.accept()[0] as near, socket.create_connection((host, port)) as far:
+            while ready := select.select([near, far], [], [], PATIENCE)[0]:
+                with contextlib.suppress(ConnectionError):
+                    if data := ready[0].recv(MIB):
+                        heard.extend(data)
+                        (far if ready[0] is near else near).sendall(data)
+                        continue
+                return
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(PATIENCE)
+        thread = threading.Thread(target=relay)
+        thread.start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}", heard
+        thread.join()
+
+
+def test_no_raw_row_and_no_single_update_crosses_the_wire(local):
+    rows = {name: rows_of(name, 2000) for name in NAMES}
+    with (
+        tapped(spawn_worker(local).address) as (address, heard),
+        Runtime({address: NAMES}, shared_memory=False, timeout=PATIENCE) as fed,
+    ):
+        np.testing.assert_allclose(train_all(fed).get(), mean_of(NAMES), atol=1e-7)
+        for data in rows.values():
+            update = data.mean(axis=0)
+            secrets = [*data, update, update.astype(np.float64) * len(data)]
+            assert not any(secret.tobytes() in heard for secret in secrets)
+        fed.broadcast(rows["ada"][0]).get()
+        assert rows["ada"][0].tobytes() in heard  # The tap would have seen one.
+
+
+def test_ferryd_workers_run_computations(local):
+    data = [rows_of(client) for client in range(100)]
+    with Runtime([spawn_ferryd(local).address for _ in range(2)], timeout=PATIENCE) as fed:
+        updates = fed.map(traced_train, fed.broadcast(ZEROS), fed.at_clients(data))
+        mean = fed.mean(updates, fed.at_clients([len(rows) for rows in data])).get()
+        np.testing.assert_allclose(mean, np.concatenate(data).mean(axis=0), atol=1e-6)
+        with pytest.raises(ferry.NotFound, match="train"):
+            fed.map("train", fed.select([0])).get()
+
+
+def hundred_counts(pipe, workers):
+    """Reports this process's threads and Python's bytes after ten counts, and after all."""
+    function = "train" if workers else train
+    tracemalloc.start()
+    with Runtime(workers, max_threads=3) as fed:
+        for count in range(1, 101):
+            data = fed.at_clients([ZEROS[None]] * count)
+            assert fed.sum(fed.map(function, fed.broadcast(ZEROS), data))["count"].get() == count
+            del data
+            if count in (10, 100):
+                pipe.send((psutil.Process().num_threads(), tracemalloc.get_traced_memory()[0]))
+        pipe.recv()
+    pipe.send([thread.name for thread in threading.enumerate() if "federated" in thread.name])
+
+
+@pytest.mark.parametrize("on_worker", [False, True])
+def test_hundred_client_counts_leave_threads_and_memory_bounded(local, on_worker):
+    worker = spawn_worker(local) if on_worker else None
+    process = spawn(local, hundred_counts, worker and [worker.address])
+    (threads, size), (later_threads, later_size) = process.receive(), process.receive()
+    assert later_threads <= threads + 3
+    assert later_size < size + 100_000
+    if on_worker:
+        with ferry.Session(worker.address) as session:
+            eventually(lambda: session.stats()["executor"]["values"] == 0)
+    process.send("close")
+    assert process.receive() == []
+
+
+def average_large_updates(pipe, workers):
+    with Runtime(workers, max_threads=2) as fed:
+        model = fed.broadcast(np.ones(MIB // 4, np.float32))
+        updates = fed.map("negate" if workers else np.negative, model)
+        while count := pipe.recv():
+            pipe.send(fed.mean(fed.select(range(count), updates)).get().max())
+
+
+@pytest.mark.parametrize("on_worker", [False, True])
+def test_memory_of_a_mean_does_not_follow_the_number_of_clients(local, on_worker):
+    worker = spawn_worker(local) if on_worker else None
+    driver = spawn(local, average_large_updates, worker and [worker.address])
+    processes: list[Process] = [driver, worker] if on_worker else [driver]
+    peaks = []
+    for count in (8, 200):
+        driver.send(count)
+        assert driver.receive() == -1
+        peaks.append(sum(process.memory("VmHWM") for process in processes))
+    assert peaks[1] - peaks[0] < 40 * MIB  # All the updates would take 200.

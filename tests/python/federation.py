@@ -1,0 +1,95 @@
+"""What the federated tests share: clients' work in each form, and real workers that can do it."""
+
+import os
+import signal
+import sysconfig
+import threading
+from pathlib import Path
+
+import numpy as np
+from faults.processes import spawn_server
+from support import Child
+
+import tensorferry as ferry
+
+FERRYD = Path(sysconfig.get_path("scripts"), "ferryd")
+VECTOR = ferry.Spec((3,), "float32")
+ROWS = ferry.Spec((None, 3), "float32")
+
+
+def rows_of(client, count=None):
+    """A client's private data."""
+    dice = np.random.default_rng(list(str(client).encode()))
+    return dice.standard_normal((count or dice.integers(2, 9), 3)).astype(np.float32)
+
+
+def train(weights, rows):
+    weights += rows.mean(axis=0)  # In place, which only a client's own copy can bear.
+    return {"weights": weights, "count": len(rows)}
+
+
+def train_on_own(weights, client):
+    return train(weights, rows_of(client, 2000))
+
+
+@ferry.computation(VECTOR, ROWS)
+def traced_train(weights, rows):
+    return weights + ferry.ops.mean(rows, axis=0)
+
+
+@ferry.computation(VECTOR, VECTOR)
+def traced_add(first, second):
+    return first + second
+
+
+def larger(first, second):
+    return np.maximum(first, second)
+
+
+def negate(value):
+    return -value
+
+
+def identity(value):
+    return value
+
+
+def draw(_):
+    return np.random.default_rng().random()
+
+
+def fail_at(client, doomed):
+    if client == doomed:
+        raise KeyError("no data")
+    return float(client)
+
+
+def die_at(client, doomed):
+    if client == doomed:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return float(client)
+
+
+def hang_at(client, doomed):
+    if client == doomed:
+        threading.Event().wait()
+    return float(client)
+
+
+METHODS = (train, train_on_own, larger, negate, identity, draw, fail_at, die_at, hang_at)
+
+
+def equip(server):
+    server.mount("executor", ferry.Executor())
+    for method in METHODS:
+        server.bind(method.__name__, method, num_threads=2)
+
+
+def spawn_worker(rig, address=None):
+    return spawn_server(rig, address, bind=equip)
+
+
+def spawn_ferryd(rig):
+    child = rig.enter_context(Child(FERRYD, "--executor", "--address", "127.0.0.1:0"))
+    child.address = child.read_line()
+    return child

@@ -1,0 +1,403 @@
+"""The federated operators, in each of the four ways to run them."""
+
+import collections
+import concurrent.futures
+import multiprocessing
+import shutil
+import threading
+
+import federation
+import launchers
+import ml_dtypes
+import numpy as np
+import pytest
+from federation import draw, fail_at, identity, larger, negate, rows_of, train
+from support import BRIEF, PATIENCE, Rig, assert_same, eventually
+
+import tensorferry as ferry
+from tensorferry.federated import Runtime
+
+IDS = [0, 1, 2, 3, 4]
+DATA = [rows_of(client) for client in IDS]
+WEIGHTS = np.array([1, 2, 3], np.float32)
+TRAINED = np.stack([WEIGHTS + rows.mean(axis=0) for rows in DATA])
+COUNTS = [len(rows) for rows in DATA]
+
+
+@pytest.fixture(scope="module")
+def addresses():
+    with Rig("shm") as rig:
+        yield [federation.spawn_worker(rig).address for _ in range(2)]
+
+
+@pytest.fixture(scope="module")
+def pool():
+    context = multiprocessing.get_context("forkserver")
+    with concurrent.futures.ProcessPoolExecutor(2, context) as pool:
+        yield pool
+
+
+class Way:
+    def __init__(self, name, workers):
+        self.has_addresses = name in ("addresses", "data on workers")
+        self.workers = workers
+
+    def runtime(self, **options):
+        return Runtime(self.workers, default_num_clients=5, timeout=PATIENCE, **options)
+
+    def __call__(self, function):
+        """The function as this way takes it."""
+        return function.__name__ if self.has_addresses else function
+
+
+@pytest.fixture(params=["threads", "pool", "addresses", "data on workers"])
+def way(request):
+    if request.param in ("threads", "pool"):
+        workers = request.getfixturevalue("pool") if request.param == "pool" else None
+        return Way(request.param, workers)
+    first, second = workers = request.getfixturevalue("addresses")
+    if request.param == "data on workers":
+        workers = {first: IDS[:3], second: IDS[3:]}
+    return Way(request.param, workers)
+
+
+@pytest.fixture
+def fed(way):
+    with way.runtime() as runtime:
+        yield runtime
+
+
+def assert_close(got, expected):
+    assert got.dtype == np.float32
+    np.testing.assert_allclose(got, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("clients_per_thread", [1, 2, 100])
+def test_mean_and_sum_of_a_map_agree_with_numpy(way, clients_per_thread):
+    with way.runtime(clients_per_thread=clients_per_thread) as fed:
+        updates = fed.map(way(train), fed.broadcast(WEIGHTS), fed.at_clients(DATA))
+        weighted = fed.mean(updates["weights"], weight=updates["count"])
+        plain, total = fed.mean(updates), fed.sum(updates)
+        assert_close(weighted.get(), np.average(TRAINED, axis=0, weights=COUNTS))
+        assert_close(plain["weights"].get(), TRAINED.mean(axis=0))
+        assert_close(total.get()["weights"], TRAINED.sum(axis=0))
+        assert_same([plain.get()["count"], total["count"].get()], [sum(COUNTS) / 5, sum(COUNTS)])
+        assert weighted.missing == []
+
+
+def test_computations_map_and_aggregate(fed):
+    updates = fed.map(federation.traced_train, fed.broadcast(WEIGHTS), fed.at_clients(DATA))
+    weight = fed.at_clients(np.array(COUNTS))
+    assert_close(fed.mean(updates, weight).get(), np.average(TRAINED, axis=0, weights=COUNTS))
+    add = federation.traced_add
+    total = fed.aggregate(updates, np.zeros(3, np.float32), add, add, lambda total: total / 5)
+    assert_close(total.get(), TRAINED.mean(axis=0))
+
+
+@pytest.mark.parametrize("merges_here", [False, True])
+def test_aggregate_runs_its_three_functions(way, fed, merges_here):
+    merge = larger if merges_here else way(larger)
+    zero = np.full(3, -np.inf, np.float32)
+    result = fed.aggregate(fed.at_clients(TRAINED), zero, way(larger), merge, way(negate))
+    assert_same(result.get(), -TRAINED.max(axis=0))
+
+
+def test_collect_zip_and_items_keep_the_clients_order(way, fed):
+    names = fed.at_clients(["a", "b", "c", "d", "e"])
+    zipped = fed.zip({"id": fed.client_ids(), "rest": [names, fed.broadcast(None)]})
+    assert fed.collect(zipped).get()[3] == {"id": 3, "rest": ["d", None]}
+    assert zipped["rest"][-2].get() == list("abcde")
+    assert fed.map(way(identity), (names, fed.client_ids()))[1].get() == IDS
+    assert fed.zip(names, names).get()[0] == ("a", "a")
+    with pytest.raises(ferry.NotFound, match="rests"):
+        zipped["rests"].get()
+
+
+def test_values_at_the_server_are_mapped_zipped_and_broadcast(way, fed):
+    total = fed.sum(fed.client_ids())
+    both = fed.zip({"total": fed.map(way(negate), total), "given": fed.at_server(2)})
+    assert both.get() == {"total": -10, "given": 2}
+    assert fed.sum(fed.broadcast(both["total"])).get() == -50
+    assert fed.map(max, total, fed.at_server(11)).get() == 11
+
+
+def test_selection_narrows_what_it_meets(way, fed):
+    data, chosen = fed.at_clients(DATA), fed.select(np.array([4, 1, 2]))
+    assert chosen.get() == chosen.clients == [4, 1, 2]
+    assert_same(fed.zip(chosen, data)[1].get(), [DATA[4], DATA[1], DATA[2]])
+    updates = fed.map(way(train), fed.broadcast(WEIGHTS), fed.select([3, 0], data))["weights"]
+    expected = np.average(TRAINED[[3, 0]], axis=0, weights=[1, 7])
+    assert_close(fed.mean(updates, fed.at_clients({0: 7, 3: 1})).get(), expected)
+    assert_close(fed.mean(updates, fed.at_clients([7, 9, 9, 1, 9])).get(), expected)
+
+
+def test_placing_copies_and_each_call_gets_its_own_copy(way, fed):
+    weights, data = WEIGHTS.copy(), [rows.copy() for rows in DATA]
+    shared, own = fed.broadcast(weights), fed.at_clients(data)
+    weights[:] = data[0][:] = 0
+    updates = fed.map(way(train), shared, own)["weights"]
+    again = fed.map(way(train), updates, own)
+    for _ in range(2):
+        assert_same(fed.zip(updates, again)[0].get(), list(TRAINED))
+
+
+def test_mapped_value_runs_once_a_reduction_unless_it_is_kept(way, fed):
+    drawn = fed.map(way(draw), fed.client_ids())
+    assert all(first == second for first, second in fed.zip(drawn, drawn).get())
+    assert drawn.get() != drawn.get()
+    kept = fed.keep(drawn)
+    values = kept.get()
+    assert fed.select([3, 1], kept).get() == [values[3], values[1]]
+    assert fed.sum(kept).get() == pytest.approx(sum(values))
+
+
+def test_mean_accumulates_in_float64_and_keeps_dtypes(fed):
+    dtypes = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.complex64, np.complex128]
+    dtypes += [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
+    numbers = np.random.default_rng(0).integers(0, 128, (5, 2, 700))
+    values = [{np.dtype(each).name: row.astype(each) for each in dtypes} for row in numbers]
+    for name, got in fed.mean(fed.at_clients(values)).get().items():
+        exact = numbers.mean(axis=0)
+        assert_same(got, (exact.round() if "int" in name else exact).astype(name))
+    cancelling = np.array([2.0**30, 1, 1, 3, -(2.0**30)], np.float32)
+    assert_same(fed.mean(fed.at_clients(cancelling)).get(), np.float32(1))
+    assert_same(fed.sum(fed.at_clients(np.ones((5, 1), bool))).get(), np.array([5]))
+    with pytest.raises(ferry.InvalidArgument, match="does not fit in int8"):
+        fed.sum(fed.at_clients(np.full(5, 100, np.int8))).get()
+
+
+def test_clients_exception_names_it(way, fed):
+    values = fed.map(way(fail_at), fed.client_ids(), fed.broadcast(3))
+    result = fed.mean(values)
+    for _ in range(2):
+        with pytest.raises(ferry.RemoteError if way.has_addresses else KeyError, match="client 3"):
+            result.get()
+    assert fed.sum(fed.client_ids()).get() == 10
+
+
+def test_min_clients_does_without_a_failing_client(way, fed):
+    values = fed.map(way(fail_at), fed.client_ids(), fed.broadcast(3))
+    mean = fed.mean(values, fed.at_clients([1, 1, 1, 50, 1]), min_clients=4)
+    assert (mean.get(), mean.missing) == (7 / 4, [3])
+    assert mean.errors[3].type_name == "KeyError"
+    assert fed.collect(values, min_clients=1).get() == [0, 1, 2, 4]
+    kept = fed.keep(values, min_clients=4)
+    total = fed.sum(fed.zip(kept, fed.at_clients(IDS)))
+    assert (total.get(), total[0].missing, kept.missing) == ((7, 7), [3], [3])
+    with pytest.raises(ferry.Unavailable, match=r"client 3 did not report.*min_clients=5"):
+        fed.sum(values, min_clients=5).get()
+
+
+@pytest.mark.parametrize("odd", [1, 4])
+def test_values_that_cannot_be_averaged_are_never_tolerated(fed, odd):
+    values = [{"w": np.zeros(2 + (client == odd))} for client in IDS]
+    with pytest.raises(ferry.InvalidArgument, match=r'client \d: value\["w"\] is float64\[\d\]'):
+        fed.mean(fed.at_clients(values), min_clients=1).get()
+    weight = fed.at_clients([-1 if client == odd else 1 for client in IDS])
+    with pytest.raises(ferry.InvalidArgument, match=f"client {odd}: a weight must be"):
+        fed.mean(fed.client_ids(), weight, min_clients=1).get()
+    with pytest.raises(ferry.InvalidArgument, match="weights add up to 0"):
+        fed.mean(fed.client_ids(), fed.broadcast(0)).get()
+
+
+def test_conflicting_client_counts_are_named(fed):
+    with pytest.raises(ferry.InvalidArgument, match=r"counts conflict.* 5 clients.* 3"):
+        fed.mean(fed.at_clients(IDS), weight=fed.at_clients([1, 2, 3]))
+    with pytest.raises(ferry.InvalidArgument, match="at client 2, but another is only at client"):
+        fed.zip(fed.select([1, 2]), fed.at_clients({0: 0, 1: 1}))
+
+
+def test_closed_runtime_refuses_everything(fed):
+    values = fed.client_ids()
+    fetched, unfetched = fed.sum(values), fed.sum(values)
+    fetched.get()
+    fed.close()
+    assert fetched.get() == 10
+    for use in (unfetched.get, values.get, lambda: fed.broadcast(1)):
+        with pytest.raises(ferry.FailedPrecondition, match="closed"):
+            use()
+
+
+@pytest.mark.parametrize("on_workers", [False, True])
+def test_results_come_in_the_library_of_the_clients_values(addresses, on_workers):
+    torch = pytest.importorskip("torch")
+    with Runtime(addresses if on_workers else None) as fed:
+        states = [collections.OrderedDict(w=torch.tensor([x], dtype=torch.bfloat16)) for x in IDS]
+        placed = fed.keep(fed.at_clients(states))
+        mean = fed.mean(placed, fed.at_clients(np.ones(5))).get()["w"]
+        assert (mean.dtype, mean.item()) == (torch.bfloat16, 2)
+        assert torch.equal(placed.get()[4]["w"], states[4]["w"])
+
+
+def test_count_is_inferred_or_else_the_default():
+    with Runtime() as fed:
+        assert fed.sum(fed.zip(fed.broadcast(1), fed.at_clients([0] * 7))[0]).get() == 7
+        assert fed.collect(fed.broadcast(1)).get() == []
+        assert fed.aggregate(fed.at_clients([]), 3, max, max, negate).get() == -3
+        with pytest.raises(ferry.InvalidArgument, match="default_num_clients"):
+            fed.sum(fed.broadcast(1))
+    with Runtime(default_num_clients=2) as fed:
+        assert fed.sum(fed.broadcast(1)).get() == 2
+        assert fed.sum(fed.at_clients([1, 1, 1])).get() == 3
+
+
+@pytest.mark.parametrize("clients_per_thread", [1, 2, 3])
+def test_clients_per_thread_says_how_many_run_at_once(clients_per_thread):
+    together = threading.Barrier(6 // clients_per_thread, timeout=PATIENCE)
+
+    def meet(_):
+        together.wait()
+        return threading.get_ident()
+
+    with Runtime(clients_per_thread=clients_per_thread, max_threads=8) as fed:
+        threads = fed.map(meet, fed.at_clients(range(6))).get()
+    assert set(collections.Counter(threads).values()) == {clients_per_thread}
+
+
+def test_broadcast_object_is_copied_and_a_clients_own_is_not():
+    def grow(shared, own):
+        shared.add(len(shared))
+        return len(shared), own
+
+    locks = [threading.Lock() for _ in range(3)]
+    with Runtime(max_threads=1) as fed:
+        got = fed.map(grow, fed.broadcast(set()), fed.at_clients(locks)).get()
+    assert got == [(1, lock) for lock in locks]
+
+
+def test_strategy_replaces_an_operator_and_can_build_on_it():
+    def median(values):
+        return np.median(fed.collect(values).get())
+
+    def noisy_broadcast(value):
+        return fed.broadcast(value + 1)
+
+    with Runtime(strategy={"mean": median, "broadcast": noisy_broadcast}) as fed:
+        assert fed.mean(fed.at_clients([1, 2, 100])).get() == 2
+        assert fed.zip(fed.broadcast(1), fed.select(["a"])).get() == [(2, "a")]
+
+
+def test_get_that_runs_out_leaves_the_round_running(local):
+    gate, server = local.gate(), local.server()
+    server.bind("gate", gate)
+    server.mount("executor", ferry.Executor())
+    server.start()
+    for workers, function in [(None, gate), ([server.address], "gate")]:
+        fed = local.enter_context(Runtime(workers))
+        result = fed.sum(fed.map(function, fed.at_clients([1, 2])))
+        with pytest.raises(ferry.DeadlineExceeded):
+            result.get(BRIEF)
+    gate.open()
+    assert result.get(PATIENCE) == 3
+
+
+def test_timeout_does_without_a_client_that_hangs_on_a_thread(local):
+    gate = local.gate()
+    with Runtime(default_num_clients=3) as fed:
+        values = fed.map(lambda client: gate(0) if client == 1 else client, fed.client_ids())
+        result = fed.sum(values, min_clients=2, timeout=0.5)
+        assert (result.get(), result.missing) == (2, [1])
+        gate.open()
+
+
+def test_closing_stops_threads_after_their_current_client(local):
+    gate, before = local.gate(), threading.active_count()
+    fed = Runtime(default_num_clients=100, max_threads=1)
+    fed.sum(fed.map(gate, fed.client_ids()))
+    gate.wait_for_entry()
+    fed.close(0)
+    gate.open()
+    eventually(lambda: threading.active_count() <= before)
+    assert gate.seen == [0]
+
+
+def test_worker_gets_a_broadcast_once_and_data_once(local):
+    events, server = [], local.server()
+    executor = ferry.Executor(trace=events.append)
+    server.mount("executor", executor)
+    server.start()
+    with Runtime([server.address], max_threads=1) as fed:
+        data = fed.at_clients([DATA[0]] * 1000)
+        updates = fed.map(federation.traced_train, fed.broadcast(WEIGHTS), data)
+        counts = []
+        for _ in range(2):
+            assert_close(fed.mean(updates).get(), TRAINED[0])
+            assert executor.stats()["runs"] == 1000 * (len(counts) + 1)
+            counts.append(sum(event.operation == "put" for event in events))
+        assert counts == [5, 7]  # Broadcast, data and computation, and each time plan and report.
+        del data, updates
+        eventually(lambda: executor.stats()["values"] == 1)  # The computation.
+
+
+def test_batched_method_takes_several_clients_at_once(local):
+    server = local.server()
+    server.bind("double", lambda x: x * 2, batch_size=8, max_wait=float("inf"))
+    server.mount("executor", ferry.Executor())
+    server.start()
+    with Runtime([server.address], max_threads=8, timeout=PATIENCE) as fed:
+        assert fed.sum(fed.map("double", fed.at_clients(np.arange(32)))).get() == 992
+    assert server.stats()["methods"]["double"]["batches"] == 4
+
+
+@pytest.mark.parametrize(
+    ("use", "kind", "text"),
+    [
+        (lambda fed: Runtime([]), ValueError, "empty"),
+        (lambda fed: Runtime(2), TypeError, "list of addresses"),
+        (lambda fed: Runtime({"a:1": [1], "b:1": [1]}), ValueError, "1 is on both a:1 and b:1"),
+        (lambda fed: Runtime({"a:1": "alice"}), TypeError, "list of client ids"),
+        (lambda fed: Runtime({"a:1": [1]}, default_num_clients=2), ValueError, "conflict"),
+        (lambda fed: Runtime({"a:1": ["a"]}).select(["b"]), ferry.NotFound, "client 'b'"),
+        (lambda fed: Runtime(strategy={"Mean": len}), ValueError, "no operator: mean"),
+        (lambda fed: Runtime(clients_per_thread=0), ValueError, "clients_per_thread"),
+        (lambda fed: Runtime(["a:1"]).at_clients([0, {"x": len}]), TypeError, r'1: value\["x"\]'),
+        (lambda fed: (far := Runtime(["a:1"])).map(len, far.select([0])), TypeError, "bind it"),
+        (lambda fed: fed.map("train", fed.client_ids()), ValueError, "pass the function"),
+        (lambda fed: fed.map(max, fed.client_ids(), 1), TypeError, "broadcast"),
+        (lambda fed: fed.map(max, fed.client_ids(), fed.at_server(1)), ValueError, "broadcast it"),
+        (lambda fed: fed.broadcast(fed.client_ids()), ValueError, "reduce it first"),
+        (lambda fed: fed.sum(Runtime().client_ids()), ValueError, "another runtime"),
+        (lambda fed: fed.at_clients(3), TypeError, "a value for each client"),
+        (lambda fed: fed.select([1, 1]), ValueError, "twice"),
+        (lambda fed: fed.select([2], fed.at_clients([0])), ferry.NotFound, "not at client 2"),
+        (lambda fed: fed.sum(fed.select([0]), min_clients=2), ValueError, "min_clients is 2"),
+        (lambda fed: fed.sum(fed.select(["a"])).get(), ValueError, "cannot be added"),
+    ],
+)
+def test_misuse_is_named(use, kind, text):
+    with Runtime() as fed, pytest.raises(kind, match=text):
+        use(fed)
+
+
+ON_MPI = """
+import sys
+sys.path.insert(0, {tests!r})
+import numpy as np
+from mpi4py import MPI
+from mpi4py.futures import MPIPoolExecutor
+import tensorferry as ferry
+from federation import fail_at, rows_of, train
+
+def rank(_):
+    return MPI.COMM_WORLD.rank
+
+if __name__ == "__main__":
+    data = [rows_of(client) for client in range(50)]
+    with MPIPoolExecutor() as pool, ferry.federated.Runtime(pool) as fed:
+        placed = fed.at_clients(data)
+        updates = fed.map(train, fed.broadcast(np.zeros(3, np.float32)), placed)
+        mean = fed.mean(updates["weights"], updates["count"]).get()
+        np.testing.assert_allclose(mean, np.concatenate(data).mean(axis=0), atol=1e-6)
+        assert 0 not in fed.map(rank, placed).get()
+        some = fed.sum(fed.map(fail_at, fed.select(range(5)), fed.broadcast(1)), min_clients=4)
+        print(some.get(), some.missing)
+"""
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_rounds_run_on_mpi4py_futures(tmp_path):
+    pytest.importorskip("mpi4py")
+    script = tmp_path / "rounds.py"
+    script.write_text(ON_MPI.format(tests=federation.__file__.rpartition("/")[0]))
+    with launchers.mpirun(3, "-m", "mpi4py.futures", script) as job:
+        assert job.finish() == "9.0 [1]\n"
