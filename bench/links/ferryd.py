@@ -20,12 +20,12 @@ ENCODER = "Xenova/all-MiniLM-L6-v2"
 TOKENS = 32
 
 
-def become_ferryd(model: Path, *flags: str) -> NoReturn:
+def become_ferryd(model: Path | None, *flags: str) -> NoReturn:
     """Answers the parent with the address. The process stays the one that it stops and ends."""
     to_json = subprocess.Popen(["sed", 's/.*/"&"/; q'], stdin=subprocess.PIPE)
     os.dup2(to_json.stdin.fileno(), sys.__stdout__.fileno())
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    os.execv(FERRYD, [FERRYD, f"work={model}", *flags])
+    os.execv(FERRYD, [FERRYD, *([f"work={model}"] if model else []), *flags])
 
 
 class FerrydMlp(Link[Mlp]):

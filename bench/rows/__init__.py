@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from bench.results import Figure, Run
-from bench.rows import calls, executor, groups, meters, models, replay, resources
+from bench.rows import calls, executor, federated, groups, meters, models, replay, resources
 
 ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "small": calls.small,
@@ -27,6 +27,8 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "replay-memory": replay.memory,
     "weights": replay.model_store,
     "chain": executor.chain,
+    "federated": federated.round_time,
+    "federated-memory": federated.memory,
     "all-reduce": groups.all_reduce,
     "meter-update": meters.update,
     "meter-sync": meters.sync_embedded,

@@ -36,7 +36,7 @@ def duplicate(value: Any, other: Callable[[Any], Any] = same) -> Any:
         return value._make([duplicate(item, other) for item in value])
     if isinstance(value, np.ndarray):
         return value.copy()
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
         return value.detach().clone()
     return value.numpy() if isinstance(value, Remote) else other(value)
 

@@ -116,7 +116,9 @@ class _LaneTask:
             raise Lost(Unavailable(f"the pool is broken: {error}")) from None
         except concurrent.futures.CancelledError:
             raise Lost(Unavailable("the pool has been shut down")) from None
-        blamed = {self.clients[row]: blame(self.clients[row], *rest) for row, *rest in failures}  # type: ignore[arg-type]
+        blamed = {}
+        for row, code, message, details in failures:
+            blamed[self.clients[row]] = blame(self.clients[row], code, message, details)
         return Part(state, blamed, library)
 
     def give_up(self, is_late: bool) -> None:

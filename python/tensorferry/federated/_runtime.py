@@ -302,7 +302,8 @@ class Runtime:
             return Node("each", self._backend.hold_kept(states, reported)), reported
 
         kept = self._reduce("collect", [values], min_clients, timeout, finish, keeps=True)
-        return AtClients(self, *kept.get(), kept.errors)
+        node, cohort = kept.get()
+        return AtClients(self, node, cohort, kept.errors)
 
     def close(self, timeout: float | None = GRACE) -> None:
         """Stops the reductions that are running, and frees what the workers hold for it.

@@ -50,43 +50,27 @@ def become_host(pipe, host, make, *args):
             pipe.send(function(subject))
 
 
-class Network:
-    """A server's host and a client's. It carries their packets, and drops a share of `loss`."""
+class Hosts:
+    """Carries the packets of two hosts, and drops a share of `loss`."""
 
-    def __init__(self, rig, peer_timeout):
+    def __init__(self, rig):
         self.loss = 0.0
         self.dropped = 0
         self._rig = rig
         self._cables = []
-        shared = {"token": TOKEN, "peer_timeout": peer_timeout}
-        self._server = self._add_host(SERVER_HOST, make_server, rig.server_options | shared)
-        self.address = self.on_server(address_of)
-        # It asks for shared memory, which it must not get.
-        options = rig.client_options | shared | {"shared_memory": True, "timeout": PATIENCE}
-        if tls := options.get("tls"):
-            options["tls"] = ferry.Tls(ca=tls.ca, server_name="localhost")
-        self.client = self._add_host(CLIENT_HOST, make_client, self.address, options)
 
-        stop, stopped = map(rig.enter_context, socket.socketpair())
-        thread = threading.Thread(target=self._carry, args=(stopped,))
-        thread.start()
-        rig.callback(thread.join)
-        rig.callback(stop.close)
-
-    def on_server(self, function):
-        self._server.send(function)
-        return self._server.receive()
-
-    def on_client(self, function):
-        self.client.send(function)
-        return self.client.receive()
-
-    def _add_host(self, *args):
+    def add_host(self, *args):
         process = spawn(self._rig, become_host, *args)
         if error := process.receive():
             pytest.skip(f"network namespaces and TUN devices are not allowed here: {error}")
         self._cables.append(recv_handle(process.pipe))
         self._rig.callback(os.close, self._cables[-1])
+        if len(self._cables) == 2:
+            stop, stopped = map(self._rig.enter_context, socket.socketpair())
+            thread = threading.Thread(target=self._carry, args=(stopped,))
+            thread.start()
+            self._rig.callback(thread.join)
+            self._rig.callback(stop.close)
         return process
 
     def _carry(self, stopped):
@@ -99,6 +83,29 @@ class Network:
                     self.dropped += 1
                 else:
                     os.write(routes[cable], packet)
+
+
+class Network(Hosts):
+    """A server's host and a client's."""
+
+    def __init__(self, rig, peer_timeout):
+        super().__init__(rig)
+        shared = {"token": TOKEN, "peer_timeout": peer_timeout}
+        self._server = self.add_host(SERVER_HOST, make_server, rig.server_options | shared)
+        self.address = self.on_server(address_of)
+        # It asks for shared memory, which it must not get.
+        options = rig.client_options | shared | {"shared_memory": True, "timeout": PATIENCE}
+        if tls := options.get("tls"):
+            options["tls"] = ferry.Tls(ca=tls.ca, server_name="localhost")
+        self.client = self.add_host(CLIENT_HOST, make_client, self.address, options)
+
+    def on_server(self, function):
+        self._server.send(function)
+        return self._server.receive()
+
+    def on_client(self, function):
+        self.client.send(function)
+        return self.client.receive()
 
 
 @pytest.fixture(params=[name for name in LINKS if name in ("tcp", "tls")])
