@@ -97,8 +97,14 @@ class Team:
 
     def spawn(self, function: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> Child:
         """Runs `function` in a fresh interpreter, which imports only what that needs."""
+        return self.spawn_in(Path(sys.executable), function, *args, **kwargs)
+
+    def spawn_in(
+        self, python: Path, function: Callable[P, object], *args: P.args, **kwargs: P.kwargs
+    ) -> Child:
+        """As `spawn`, with the interpreter of some environment."""
         name = function.__qualname__
-        child = self.execute(name, [sys.executable, "-m", "bench.child", name])
+        child = self.execute(name, [str(python), "-m", "bench.child", name])
         child.send(pickle.dumps((function, args, kwargs)).hex())
         return child
 
@@ -121,6 +127,14 @@ class Team:
     def _signal(self, number: signal.Signals) -> None:
         for child in self._children:
             child.process.send_signal(number)
+
+
+def find_peer_python(name: str) -> Path:
+    """The interpreter of the environment that the Makefile makes for a peer."""
+    python = ROOT / ".venv/peers" / name / "bin/python"
+    if not python.exists():
+        raise BenchError(f"{python} is missing: run `make bench`")
+    return python
 
 
 def ask_all(children: Sequence[Child], order: object = None) -> list[Any]:

@@ -1,5 +1,6 @@
 """Ways to set a side up: a server and its clients, each in a process of its own."""
 
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,12 +21,16 @@ Side = Callable[[Team], Sample]
 RAMP_SECONDS = 0.1
 
 
-def round_trip(link: Link[Any], work: Work, block: int) -> Side:
-    """One client that waits for each reply. `block` calls share a reading of the clock."""
+def round_trip(link: Link[Any], work: Work, block: int, python: Path | None = None) -> Side:
+    """One client that waits for each reply. `block` calls share a reading of the clock.
+
+    `python` is for a peer that has an environment of its own.
+    """
+    python = python or Path(sys.executable)
 
     def start(team: Team) -> Sample:
-        address = team.spawn(link.serve, work, team.directory).receive()
-        client = team.spawn(loads.time_calls, link, work, address, block)
+        address = team.spawn_in(python, link.serve, work, team.directory).receive()
+        client = team.spawn_in(python, loads.time_calls, link, work, address, block)
         client.receive()
         return client.ask
 

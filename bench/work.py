@@ -73,6 +73,14 @@ class Vector(Work):
 
 
 @dataclass(frozen=True)
+class AddOne(Vector):
+    """The reply is the request plus 1."""
+
+    def is_right(self, request: Any, reply: Any) -> bool:
+        return same(np.asarray(request) + np.float32(1), reply)
+
+
+@dataclass(frozen=True)
 class Nest(Work):
     """A dict of `groups` dicts, each of `leaves` float32[16] arrays."""
 

@@ -3,7 +3,17 @@
 from collections.abc import Callable
 
 from bench.results import Figure, Run
-from bench.rows import calls, executor, federated, groups, meters, models, replay, resources
+from bench.rows import (
+    calls,
+    clusters,
+    executor,
+    federated,
+    groups,
+    meters,
+    models,
+    replay,
+    resources,
+)
 
 ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "small": calls.small,
@@ -27,6 +37,7 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "replay-memory": replay.memory,
     "weights": replay.model_store,
     "chain": executor.chain,
+    "remote-eager": clusters.remote_eager,
     "federated": federated.round_time,
     "federated-memory": federated.memory,
     "all-reduce": groups.all_reduce,
