@@ -42,7 +42,9 @@ typedef struct ferry_method_options {
     // Gets the method's context once the server is destroyed and its last call has gone, under the
     // library's lock. It does not run if binding fails.
     void (*release)(void *context);
-    uint64_t reserved[9];
+    // What inference clients call a result that is one tensor. Default: "OUTPUT0".
+    const char *result_name;
+    uint64_t reserved[8];
 } ferry_method_options;
 
 // Runs on one of its method's threads, and may block. On FERRY_OK the library takes over

@@ -67,6 +67,7 @@ class Computation:
             "returns": None if True in specs else returns,
             "steps": [(*source, tuple(range(len(inputs))), specs)],
             "result": registers if len(outputs) != 1 else len(inputs),
+            "result_name": None if len(outputs) != 1 else next(iter(outputs)),
         }
         loaded = cls(file.stem, f"The ONNX model {file.name}.", value)
         loaded._file = file, stamp

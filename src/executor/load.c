@@ -48,11 +48,13 @@ static ferry_value *build(const char *path, const ferry_value *inputs, const fer
                                     number(inputs, 0, FERRY_KIND_TUPLE), list(outputs, 1));
     ferry_value *result = outputs->size == 1 ? ferry_int_create((int64_t)inputs->size)
                                              : number(outputs, inputs->size, FERRY_KIND_MAP);
+    ferry_value *name =
+        outputs->size == 1 ? ferry_value_retain(ferry_map_key(outputs, 0)) : ferry_none_create();
 #define ENTRY(key, item) ferry_string_create(key), item
     return FERRY_MAP(ENTRY("ferry.computation", ferry_int_create(1)),
                      ENTRY("parameters", list(inputs, 0)), ENTRY("signature", signature),
                      ENTRY("returns", describe_returns(outputs)), ENTRY("steps", FERRY_LIST(step)),
-                     ENTRY("result", result));
+                     ENTRY("result", result), ENTRY("result_name", name));
 #undef ENTRY
 }
 

@@ -217,6 +217,9 @@ static ferry_status bind_served(ferry_server *server, const char *name, served *
         options.parameters = options.parameters ?: parameters;
         options.signature = options.signature ?: has_full_signature(program) ? signature : NULL;
         options.returns = options.returns ?: returns->kind != FERRY_KIND_NONE ? returns : NULL;
+        options.result_name =
+            options.result_name
+                ?: ferry_string_get(ferry_map_find(program->value, "result_name"), NULL);
         options.release = destroy;
         status = ferry_server_bind(server, name, runs_here ? run_here : run_in_session, self,
                                    &options, error);

@@ -34,6 +34,7 @@ static void destroy(ferry_method *method) {
     ferry_queue_release(method->queue);
     ferry_value_release(method->doc);
     ferry_value_release(method->parameters);
+    ferry_value_release(method->result_name);
     ferry_value_release(method->signature);
     ferry_value_release(method->returns);
     free(method->threads);
@@ -94,11 +95,12 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
     method->name_bytes = name_bytes;
     method->doc = ferry_string_create(options->doc ? options->doc : "");
     method->parameters = tuple_of_names(options->parameters);
+    method->result_name = ferry_string_create(options->result_name ?: "");
     method->signature = ferry_value_retain(options->signature);
     method->returns = ferry_value_retain(options->returns);
     method->keeps_keywords = options->keeps_keywords && !options->signature;
     method->max_pending = options->max_pending ?: DEFAULT_MAX_PENDING;
-    if (!method->name || !method->doc || !method->parameters) {
+    if (!method->name || !method->doc || !method->parameters || !method->result_name) {
         destroy(method);
         return ferry_fail_memory(error, "a method");
     }

@@ -14,8 +14,9 @@ typedef struct ferry_method {
     char *name;
     size_t name_bytes;
     ferry_value *doc;
-    ferry_value *parameters; // A tuple of names.
-    ferry_value *signature;  // These two may be NULL.
+    ferry_value *parameters;  // A tuple of names.
+    ferry_value *result_name; // A string, which may be empty.
+    ferry_value *signature;   // These two may be NULL.
     ferry_value *returns;
     bool keeps_keywords;
     size_t max_pending;
