@@ -89,6 +89,9 @@ typedef struct ferry_grpc_route {
 
 // Each dialect's table. routes.c lists them.
 extern const ferry_grpc_route ferry_grpc_health_routes[];
+extern const ferry_grpc_route ferry_grpc_inference_routes[];
+extern const ferry_grpc_route ferry_grpc_postman_routes[];
+extern const ferry_grpc_route ferry_grpc_tensorflow_routes[];
 
 // NULL for a path that no dialect has.
 const ferry_grpc_route *ferry_grpc_route_find(ferry_proto_span path);

@@ -2,6 +2,9 @@
 #include "grpc/dialect.h"
 
 static const ferry_grpc_route *const dialects[] = {
+    ferry_grpc_tensorflow_routes,
+    ferry_grpc_postman_routes,
+    ferry_grpc_inference_routes,
     ferry_grpc_health_routes,
 };
 

@@ -64,6 +64,8 @@ ferry_add_test(region INTERNAL)
 ferry_add_test(tls_link INTERNAL)
 ferry_add_test(replay_parts INTERNAL)
 ferry_add_test(bad_peers INTERNAL LINKS unix tcp4)
+ferry_add_test(dialects INTERNAL)
+target_sources(test_dialects PRIVATE dialects.c)
 ferry_add_test(group LINKS shm tcp4)
 target_sources(test_group PRIVATE group_suite.c)
 

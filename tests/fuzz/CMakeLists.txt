@@ -6,7 +6,8 @@ set_tests_properties(findings PROPERTIES TIMEOUT 180)
 
 # The rest is built only on request. Without FERRY_FUZZ it just tells clang-tidy how it compiles.
 add_library(ferry_fuzz_support STATIC EXCLUDE_FROM_ALL
-  fuzz.c frames.c world.c mock.c service.c caller.c opening.c ../c/wire.c)
+  fuzz.c frames.c world.c mock.c service.c caller.c opening.c exchange.c ../c/wire.c
+  ../c/dialects.c)
 target_include_directories(ferry_fuzz_support PUBLIC ../c ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ferry_fuzz_support PUBLIC ferry_test_support OpenSSL::Crypto)
 add_custom_target(fuzzers)
@@ -37,6 +38,9 @@ ferry_add_fuzzer(file 10000)
 ferry_add_fuzzer(graph 30000)
 ferry_add_fuzzer(replay 5000)
 ferry_add_fuzzer(onnx 30000)
+ferry_add_fuzzer(tensorflow 30000)
+ferry_add_fuzzer(inference 30000)
+ferry_add_fuzzer(postman 30000)
 ferry_add_fuzzer(reader 20000)
 ferry_add_fuzzer(session 10000 ${world})
 ferry_add_fuzzer(client 8000 ${caller})
