@@ -25,6 +25,9 @@ ferry_add_sweep(allocation_executor shm)
 ferry_add_sweep(allocation_group shm)
 ferry_add_sweep(allocation_meter shm)
 ferry_add_sweep(allocation_reports shm)
+ferry_add_sweep(allocation_dialects shm)
+target_sources(test_allocation_dialects PRIVATE ../dialects.c)
+target_include_directories(test_allocation_dialects PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
 get_property(tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${tests} PROPERTIES
