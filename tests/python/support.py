@@ -224,8 +224,8 @@ class Child:
     def errors(self):
         return os.pread(self._errors.fileno(), 1 << 20, 0).decode(errors="replace")
 
-    def read_line(self):
-        ready, _, _ = select.select([self.process.stdout], [], [], PATIENCE)
+    def read_line(self, timeout=PATIENCE):
+        ready, _, _ = select.select([self.process.stdout], [], [], timeout)
         line = self.process.stdout.readline() if ready else b""
         assert line, f"the child printed no line:\n{self.errors}"
         return line.decode().strip()

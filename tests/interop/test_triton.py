@@ -1,0 +1,66 @@
+"""Triton's own clients against a Python server."""
+
+import numpy as np
+import pytest
+from peers import checks_of
+from support import Rig, eventually, method_stats
+
+import tensorferry as ferry
+
+FLOAT = ferry.Spec((), "float32")
+PAIR = ferry.Spec((2,), "float32")
+ROWS = ferry.Spec((None, 2), "float32")
+
+
+def nested(obs, scale):
+    return {"y": (obs["pair"][0] * scale + obs["x"], 7), "nothing": None, "tag": ["t"]}
+
+
+@pytest.fixture(scope="module")
+def address():
+    with Rig("tcp") as rig:
+        server = rig.server()
+        server.bind(
+            "plain",
+            lambda a, b: {"difference": a - b, "sum": a + b},
+            signature=(ROWS, ROWS),
+            returns={"sum": ROWS, "difference": ROWS},
+        )
+        server.bind("nested", nested, signature=({"x": PAIR, "pair": [PAIR, None]}, FLOAT))
+        server.bind(
+            "stacked", lambda x: (x.sum(1), -x), 4, signature=(PAIR,), returns=(FLOAT, PAIR)
+        )
+        server.bind("joined", lambda x: x * 2, 4, collate="concat", signature=(ROWS,), returns=ROWS)
+        server.bind(
+            "shout",
+            lambda text: [each.upper() for each in text],
+            batch_size=2,
+            collate="list",
+            signature=(str,),
+            returns=str,
+        )
+        server.bind("split", lambda x: x["text:0"].split(), signature=({"text:0": bytes},))
+        server.bind("fail", lambda x: 1 / 0, 4, signature=(PAIR,))
+        for dtype in ferry._native.DTYPES:
+            server.bind(f"flip_{dtype}", lambda x: x[::-1], signature=(ferry.Spec((None,), dtype),))
+        server.start()
+        yield server.address
+
+
+@checks_of("triton")
+def test_client(triton, address, check):
+    triton.run(check, address)
+
+
+def test_no_row_of_a_request_that_times_out_while_it_waits_ever_runs(triton):
+    with Rig("tcp") as rig:
+        gate = rig.gate()
+        server, client = rig.serve(gate, 4, signature=(PAIR,))
+        first = client.f.submit(np.zeros(2, np.float32))
+        gate.wait_for_entry()
+        triton.run("time_out", server.address)
+        eventually(lambda: method_stats(server, "f")["pending"] == 0)
+        gate.open()
+        first.result()
+        client.f(np.ones(2, np.float32))
+        assert [batch.tolist() for batch in gate.seen] == [[[0, 0]], [[1, 1]]]
