@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from remote import HOLD, add_one
 from support import PATIENCE, assert_same, eventually
+from workers import Ferryd, cluster_of, device_of
 
 import tensorferry as ferry
 from tensorferry import ops
@@ -169,6 +170,26 @@ def test_rows_and_copies_are_differentiated(site):
     with ferry.GradientTape() as tape:
         loss = w[-1][0] * site.session().put(w * 2)[0]
     assert values([tape.gradient(loss, w)]) == [[[6.0, 6.0], [6.0, 0.0]]]
+
+
+def test_gradient_ops_run_where_their_ops_ran():
+    with (
+        Ferryd() as first,
+        Ferryd() as second,
+        Ferryd() as idle,
+        cluster_of({"work": ["local", first.address, second.address, idle.address]}) as cluster,
+    ):
+        a, b = ferry.Variable([[1.0, 2.0]]), ferry.Variable([[3.0], [4.0]])
+        with ferry.GradientTape() as tape:
+            with ferry.device("/task:1"):
+                hidden = a * a
+            with ferry.device("/task:2"):
+                loss = hidden @ b
+        with ferry.device("/task:3"):
+            gradients = tape.gradient(loss, [a, b, hidden])
+        assert values(gradients) == [[[6.0, 16.0]], [[1.0], [4.0]], [[3.0, 4.0]]]
+        assert [each.device for each in gradients] == [device_of("work", n) for n in (1, 2, 2)]
+        assert cluster.session("/task:3").stats()["executor"]["compiles"] == 0
 
 
 def test_computation_takes_a_training_step(session):
