@@ -149,9 +149,9 @@ FERRY_API ferry_status ferry_session_snapshot(ferry_session *session, ferry_hand
 FERRY_API ferry_status ferry_session_restore(ferry_session *session, ferry_handle variable,
                                              const ferry_value *snapshot, ferry_error *error);
 
-// Named variables belong to the executor, and last until they are deleted or it closes. Each ref to
-// one has its own order of operations and its own errors, and disposing of it frees only the ref.
-// `ferry_cluster_find_variable` waits for a name.
+// Named variables belong to the executor, and last until they are deleted or it closes. A session's
+// refs to one share an order of operations. Each has its own errors, and disposing of it frees only
+// the ref. `ferry_cluster_find_variable` waits for a name.
 
 typedef enum ferry_if_exists {
     FERRY_IF_EXISTS_ATTACH,    // Leaves it as it is.

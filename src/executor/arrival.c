@@ -1,5 +1,6 @@
 // From an order to a job that knows which values and turns it waits for.
 #include "base/loop.h"
+#include "executor/names.h"
 #include "executor/operations.h"
 #include "executor/program.h"
 
@@ -165,9 +166,11 @@ static void join_lines(ferry_job *job) {
     size_t count = turns == FERRY_TURNS_NONE ? 0 : turns == FERRY_TURNS_TARGET ? 1 : job->use_count;
     for (size_t index = 0; index < count; index++) {
         ferry_use *use = &job->uses[index];
-        if (turns == FERRY_TURNS_TARGET || !use->dequeues) {
-            job->blocker_count += use->resource->line.first != NULL;
-            ferry_list_append(&use->resource->line, &use->in_line);
+        ferry_list *line = &(use->resource->elder ?: use->resource)->line;
+        bool has_joined = line->last && FERRY_OWNER(line->last, ferry_use, in_line)->job == job;
+        if (!has_joined && (turns == FERRY_TURNS_TARGET || !use->dequeues)) {
+            job->blocker_count += line->first != NULL;
+            ferry_list_append(line, &use->in_line);
         }
     }
 }
@@ -214,6 +217,10 @@ static ferry_status charge(ferry_job *job, ferry_error *error) {
 }
 
 static ferry_status admit(ferry_job *job, ferry_error *error) {
+    if (job->operation == &ferry_operations[FERRY_OPERATION_DECLARE] ||
+        job->operation == &ferry_operations[FERRY_OPERATION_ATTACH]) {
+        ferry_names_find_elder(job);
+    }
     ferry_status status = gather(job, error);
     if (status == FERRY_OK) {
         status = charge(job, error);

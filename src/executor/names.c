@@ -49,6 +49,22 @@ static void end(ferry_job *job, ferry_status status, const ferry_error *cause) {
 static void attach(ferry_job *job, ferry_variable *variable) {
     variable->references++;
     job->resource->variable = variable;
+    ferry_list_append(&variable->resources, &job->resource->in_variable);
+}
+
+void ferry_names_find_elder(ferry_job *job) {
+    ferry_variable *variable;
+    ferry_error ignored; // The job meets it again.
+    if (look_up(job, &variable, &ignored) != FERRY_OK || !variable) {
+        return;
+    }
+    FERRY_LIST_EACH (node, &variable->resources) {
+        ferry_resource *other = FERRY_OWNER(node, ferry_resource, in_variable);
+        if (other->workspace == job->workspace) {
+            job->resource->elder = ferry_resource_retain(other->elder ?: other);
+            return;
+        }
+    }
 }
 
 static ferry_status add(ferry_job *job, ferry_error *error) {
@@ -59,6 +75,7 @@ static ferry_status add(ferry_job *job, ferry_error *error) {
     ferry_executor *executor = job->executor;
     ferry_variable *variable = job->resource->variable;
     variable->references++;
+    ferry_list_append(&variable->resources, &job->resource->in_variable);
     ferry_list_append(&executor->variables, &variable->node);
     ferry_table_insert(&executor->variables_by_name, &variable->slot, hash(variable->name));
     ferry_jobs_resume(&executor->seekers);

@@ -27,6 +27,8 @@ void ferry_resource_release(ferry_resource *resource) {
     if (!resource || --resource->references > 0) {
         return;
     }
+    ferry_node_unlink(&resource->in_variable);
+    ferry_resource_release(resource->elder);
     if (resource->kind == FERRY_RESOURCE_VARIABLE) {
         ferry_variable_clear(resource);
     } else {

@@ -107,6 +107,19 @@ def test_name_is_unique_in_its_job(cluster, task):
     assert cluster.session("/task:1").variables() == {}
 
 
+def test_one_clients_handles_to_a_name_keep_program_order(cluster, workers):
+    first = make_model({"w": 1.0})["w"]
+    second, third = ferry.Variable.attach("w"), ferry.Variable(0.0, "w", session=first.session)
+    square = ferry.computation(lambda: second.assign(second * third))
+    first.assign(cluster.session("/task:1").call("held", np.float64(3)))
+    del first
+    square()
+    with pytest.raises(ferry.DeadlineExceeded):
+        third.numpy(BRIEF)
+    workers[1].release()
+    assert ferry.Variable.attach("w").numpy() == third.numpy() == 9
+
+
 def test_names_work_in_a_plain_session(site):
     open_session = site.opener(ferry.Executor())
     with open_session():
