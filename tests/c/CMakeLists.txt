@@ -69,6 +69,16 @@ target_sources(test_dialects PRIVATE dialects.c)
 ferry_add_test(group LINKS shm tcp4)
 target_sources(test_group PRIVATE group_suite.c)
 
+# Its dialect stands in for the library's routes, so it has to be linked as objects.
+add_library(ferry_grpc_support OBJECT grpc_client.c plain_dialect.c wire.c)
+target_include_directories(ferry_grpc_support PUBLIC ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(ferry_grpc_support SYSTEM PUBLIC ${NGHTTP2_INCLUDE_DIR})
+target_link_libraries(ferry_grpc_support PUBLIC ferry_test_support ${NGHTTP2_LIBRARY} OpenSSL::SSL)
+ferry_add_test(grpc LINKS unix tcp4 tls)
+ferry_add_test(grpc_bad_peers LINKS tcp4 tls)
+target_link_libraries(test_grpc PRIVATE ferry_grpc_support)
+target_link_libraries(test_grpc_bad_peers PRIVATE ferry_grpc_support)
+
 if(FERRY_MPI)
   add_executable(test_group_mpi test_group_mpi.c group_suite.c)
   target_link_libraries(test_group_mpi PRIVATE ferry::mpi ferry_test_support)

@@ -45,7 +45,7 @@ static void bind_queue(service_method method, ferry_collate collate, ferry_value
     ferry_value_release(signature);
 }
 
-void service_open(void) {
+ferry_server *service_open(void) {
     ferry_server_options options = {.max_message_bytes = FUZZ_MAX_MESSAGE_BYTES,
                                     .max_buffered_bytes = 256 * KIB};
     require_ok(ferry_server_create("127.0.0.1:0", &options, &server, NULL));
@@ -63,6 +63,7 @@ void service_open(void) {
                            ferry_spec_create(FERRY_DTYPE_FLOAT16, 0, NULL)));
     is_paused = false;
     server->state = FERRY_SERVER_RUNNING;
+    return server;
 }
 
 void service_accept(ferry_link *link, const ferry_terms *client) {

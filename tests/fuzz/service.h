@@ -38,7 +38,7 @@ typedef enum service_action {
     SERVICE_ACTION_COUNT
 } service_action;
 
-void service_open(void);
+ferry_server *service_open(void);
 
 // Takes over `link`.
 void service_accept(ferry_link *link, const ferry_terms *client);

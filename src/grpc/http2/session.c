@@ -1,18 +1,9 @@
-// nghttp2's side of a session: frames, settings and the limits on floods.
+// nghttp2's side of a session: its settings, and the frames that come and go.
 #include "grpc/http2/state.h"
 
 enum {
     MAX_STREAMS = 1024,
     MAX_UNSENT_FRAMES = 16 * MAX_STREAMS
-};
-
-// Frames that ask for no call, such as resets and pings, come out of an allowance. Time and real
-// traffic refill it, since both bring such frames with them.
-enum {
-    IDLE_FRAME_BURST = 10000,
-    IDLE_FRAMES_PER_SECOND = 1000,
-    IDLE_FRAMES_PER_SENT_FRAME = 4,
-    RECEIVED_BYTES_PER_IDLE_FRAME = 1024
 };
 
 // Large frames are read straight into their messages.
@@ -83,23 +74,6 @@ static ferry_grpc_stream *stream_of(const ferry_grpc_session *session, int32_t i
     return session->service ? nghttp2_session_get_stream_user_data(session->http2, id) : NULL;
 }
 
-static void allow_idle_frames(ferry_grpc_session *session, int64_t count) {
-    session->idle_frames_left = FERRY_MIN(session->idle_frames_left + count, IDLE_FRAME_BURST);
-}
-
-static void count_idle_frame(ferry_grpc_session *session) {
-    if (--session->idle_frames_left > 0) {
-        return;
-    }
-    int64_t now_ns = ferry_now_ns();
-    allow_idle_frames(session, (now_ns - session->idle_frames_since_ns) /
-                                   (FERRY_SECOND / IDLE_FRAMES_PER_SECOND));
-    session->idle_frames_since_ns = now_ns;
-    if (session->idle_frames_left <= 0) {
-        ferry_grpc_session_refuse(session, "a flood of frames that carry no call");
-    }
-}
-
 static int on_begin_frame(nghttp2_session *http2, const nghttp2_frame_hd *frame, void *context) {
     ferry_grpc_session *session = context;
     bool is_plain_data = frame->type == NGHTTP2_DATA && !(frame->flags & NGHTTP2_FLAG_PADDED);
@@ -108,8 +82,6 @@ static int on_begin_frame(nghttp2_session *http2, const nghttp2_frame_hd *frame,
     if (frame->type == NGHTTP2_HEADERS) {
         ferry_grpc_head_begin(&session->head);
     }
-    // One that turns out to carry something gets this back.
-    count_idle_frame(session);
     return session->service ? 0 : NGHTTP2_ERR_CALLBACK_FAILURE;
 }
 
@@ -133,7 +105,6 @@ static int on_data(nghttp2_session *http2, uint8_t flags, int32_t id, const uint
     session->data_left_bytes -= FERRY_MIN(size_bytes, session->data_left_bytes);
     session->data_stream_id = id;
     if (stream) {
-        allow_idle_frames(session, 1 + (int64_t)size_bytes / RECEIVED_BYTES_PER_IDLE_FRAME);
         ferry_grpc_inbox_receive(stream, data, size_bytes);
     }
     return 0;
@@ -162,12 +133,10 @@ static int on_frame(nghttp2_session *http2, const nghttp2_frame *frame, void *co
 
 static int on_send_data(nghttp2_session *http2, nghttp2_frame *frame, const uint8_t *header,
                         size_t size_bytes, nghttp2_data_source *source, void *context) {
-    enum {
-        FRAME_HEADER_BYTES = 9
-    };
     ferry_grpc_session *session = context;
     ferry_grpc_stream *stream = stream_of(session, frame->hd.stream_id);
-    if (!stream || !ferry_grpc_output_add(session->output, header, FRAME_HEADER_BYTES, NULL) ||
+    if (!stream ||
+        !ferry_grpc_output_add(session->output, header, FERRY_GRPC_FRAME_HEADER_BYTES, NULL) ||
         !ferry_grpc_stream_write(stream, size_bytes)) {
         return NGHTTP2_ERR_CALLBACK_FAILURE;
     }
@@ -178,14 +147,14 @@ static int on_frame_sent(nghttp2_session *http2, const nghttp2_frame *frame, voi
     ferry_grpc_session *session = context;
     int32_t id = frame->hd.stream_id;
     if (frame->hd.type == NGHTTP2_DATA) {
-        allow_idle_frames(session, IDLE_FRAMES_PER_SENT_FRAME);
+        ferry_grpc_flood_note_answer(&session->flood);
         ferry_grpc_stream *stream = stream_of(session, id);
         if (stream && !stream->replies.first) {
             stream->is_sending = false;
             ferry_grpc_stream_push(stream);
         }
     } else if (frame->hd.type == NGHTTP2_HEADERS && frame->hd.flags & NGHTTP2_FLAG_END_STREAM) {
-        allow_idle_frames(session, IDLE_FRAMES_PER_SENT_FRAME);
+        ferry_grpc_flood_note_answer(&session->flood);
         if (nghttp2_session_get_stream_remote_close(http2, id) == 0) {
             // The answer is complete, so the client may stop sending.
             return nghttp2_submit_rst_stream(http2, NGHTTP2_FLAG_NONE, id, NGHTTP2_NO_ERROR);
@@ -275,11 +244,8 @@ ferry_grpc_session *ferry_grpc_session_create(ferry_server *server, ferry_task *
     if (!session) {
         return NULL;
     }
-    *session = (ferry_grpc_session){.references = 1,
-                                    .server = server,
-                                    .service = service,
-                                    .idle_frames_left = IDLE_FRAME_BURST,
-                                    .idle_frames_since_ns = ferry_now_ns()};
+    *session = (ferry_grpc_session){.references = 1, .server = server, .service = service};
+    ferry_grpc_flood_init(&session->flood);
     server->references++;
     if (!open_http2(session)) {
         ferry_grpc_session_release(session);
@@ -319,6 +285,9 @@ static void widen_window(ferry_grpc_session *session) {
 }
 
 void ferry_grpc_session_feed(ferry_grpc_session *session, const uint8_t *bytes, size_t size_bytes) {
+    if (!ferry_grpc_flood_admit(&session->flood, bytes, size_bytes)) {
+        ferry_grpc_session_refuse(session, "a flood of frames that carry no data");
+    }
     if (!is_listening(session)) {
         return;
     }

@@ -5,6 +5,7 @@
 #ifndef FERRY_GRPC_HTTP2_STATE_H
 #define FERRY_GRPC_HTTP2_STATE_H
 
+#include "grpc/http2/flood.h"
 #include "grpc/http2/headers.h"
 #include "grpc/http2/session.h"
 
@@ -42,8 +43,7 @@ struct ferry_grpc_session {
     size_t data_left_bytes; // Of a DATA frame without padding.
     int32_t data_stream_id; // Its stream if the input ended inside its data, or 0.
 
-    int64_t idle_frames_left;
-    int64_t idle_frames_since_ns;
+    ferry_grpc_flood_gauge flood;
     ferry_grpc_output *output; // During `produce`.
 };
 

@@ -28,6 +28,8 @@ ferry_add_sweep(allocation_reports shm)
 ferry_add_sweep(allocation_dialects shm)
 target_sources(test_allocation_dialects PRIVATE ../dialects.c)
 target_include_directories(test_allocation_dialects PRIVATE ${PROJECT_SOURCE_DIR}/src)
+ferry_add_sweep(allocation_grpc tcp4)
+target_link_libraries(test_allocation_grpc PRIVATE ferry_grpc_support)
 
 get_property(tests DIRECTORY PROPERTY TESTS)
 set_tests_properties(${tests} PROPERTIES
