@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 LOOPBACK = "DNS:localhost,IP:127.0.0.1,IP:::1"
+ECDSA = ("ec", "-pkeyopt", "ec_paramgen_curve:P-256")  # grpcio does not take Ed25519.
 
 
 class Identity(NamedTuple):
@@ -12,10 +13,10 @@ class Identity(NamedTuple):
     key: Path
 
 
-def issue(directory, name, hosts=LOOPBACK, issuer=None):
+def issue(directory, name, hosts=LOOPBACK, issuer=None, key=("ed25519",)):
     """A new identity for `hosts`. Without an `issuer` it signs itself, and is its own `ca`."""
     identity = Identity(directory / f"{name}.pem", directory / f"{name}.key")
-    command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-noenc", "-subj", f"/CN={name}"]
+    command = ["openssl", "req", "-x509", "-newkey", *key, "-noenc", "-subj", f"/CN={name}"]
     command += ["-addext", f"subjectAltName={hosts}", "-out", identity.cert]
     command += ["-keyout", identity.key]
     if issuer:
