@@ -21,14 +21,17 @@ class Batcher:
         self._batch_size = work.batch_size or 1
         self._waiting: list[tuple[bytes, asyncio.Future[bytes]]] = []
 
-    async def stream(self, requests: object, context: Any) -> None:
+    def submit(self, request: bytes) -> asyncio.Future[bytes]:
         loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._flush)
+        reply = loop.create_future()
+        self._waiting.append((request, reply))
+        return reply
+
+    async def stream(self, requests: object, context: Any) -> None:
         while (request := await context.read()) is not grpc.aio.EOF:
-            if not self._waiting:
-                loop.call_soon(self._flush)
-            reply = loop.create_future()
-            self._waiting.append((request, reply))
-            await context.write(await reply)
+            await context.write(await self.submit(request))
 
     def _flush(self) -> None:
         while batch := self._waiting[: self._batch_size]:

@@ -21,9 +21,11 @@ def connect(address: str, transport: str = "shm", tls: ferry.Tls | None = None) 
     return client
 
 
-def serve(work: Work, *, tls: ferry.Tls | None = None, **options: Any) -> None:
+def serve(
+    work: Work, *, address: str = f"{LOOPBACK}:0", tls: ferry.Tls | None = None, **options: Any
+) -> None:
     """`options` are for `bind`."""
-    with ferry.Server(f"{LOOPBACK}:0", tls=tls) as server:
+    with ferry.Server(address, tls=tls) as server:
         server.bind("work", work.handler(), batch_size=work.batch_size, **options)
         server.start()
         answer(server.address)

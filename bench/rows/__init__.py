@@ -6,6 +6,7 @@ from bench.results import Figure, Run
 from bench.rows import (
     calls,
     clusters,
+    dialects,
     executor,
     federated,
     groups,
@@ -28,6 +29,8 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "mlp64": calls.mlp64,
     "busy": calls.busy,
     "aio": calls.aio,
+    "grpc-tensorflow": dialects.tensorflow,
+    "grpc-mlp": dialects.mlp,
     "ferryd-model": models.real_model,
     "ferryd-mlp": models.mlp,
     "replay-sample": replay.sample,
