@@ -57,7 +57,8 @@ def time_rounds(addresses: list[str] | None, clients: int) -> None:
     else:
         shapes = (FEATURES,), (ROWS, FEATURES), (ROWS,)
         function = ferry.computation(*(ferry.Spec(shape, "float32") for shape in shapes))(train)
-    with ferry.federated.Runtime(workers) as fed:
+    # One thread for each worker, as a pool's process has.
+    with ferry.federated.Runtime(workers, max_threads=1 if addresses else WORKERS) as fed:
         data = fed.at_clients(rows), fed.at_clients(targets)
         weight = fed.at_clients(counts.tolist())
         answer("ready")

@@ -26,10 +26,10 @@ def rounds_of(clients: int, on_workers: bool) -> Side:
 
 def round_time(run: Run) -> list[Figure]:
     """A round broadcasts a float32[16], takes one step of linear regression on each client's 8
-    rows, and fetches the weighted mean. Ours runs the step as a computation on two `ferryd`, which
-    keep the data after the first round. The peer is the same runtime on a pool of two processes,
-    with the step in NumPy and one task for each process; a pool keeps nothing, so the data is
-    pickled each round. Linear is at most 12 times as long for 10 times the clients."""
+    rows, and fetches the weighted mean. Ours runs the step as a computation on two `ferryd`, with
+    one thread each, which keep the data after the first round. The peer is the same runtime on a
+    pool of two processes, with the step in NumPy and one task each; a pool keeps nothing, so the
+    data is pickled each round. Linear is at most 12 times as long for 10 times the clients."""
     figures = []
     for clients in (1000, 10_000):
         pool = Peer("ProcessPoolExecutor", rounds_of(clients, on_workers=False), target=3)

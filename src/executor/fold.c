@@ -99,6 +99,11 @@ static bool is_aborted(const ferry_job *job) {
            job->failure->error.code == FERRY_CANCELLED;
 }
 
+// So that a long run of failing clients lets go of the lock now and then, as other work does.
+static ferry_status rest(ferry_job *job, ferry_error *error) {
+    return FERRY_OK;
+}
+
 // Moves the job's failure into the list, and goes on if it may.
 static void lose_client(ferry_job *job, bool may_go_on) {
     ferry_fold *self = job->fold;
@@ -122,7 +127,7 @@ static void lose_client(ferry_job *job, bool may_go_on) {
     ferry_failure_release(failure);
     job->failure = NULL;
     if (may_go_on && self->plan.tolerates) {
-        next_client(job);
+        ferry_job_work(job, size_bytes, rest, next_client);
     } else {
         finish(job, true);
     }

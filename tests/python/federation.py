@@ -2,17 +2,13 @@
 
 import os
 import signal
-import sysconfig
 import threading
-from pathlib import Path
 
 import numpy as np
 from faults.processes import spawn_server
-from support import Child
 
 import tensorferry as ferry
 
-FERRYD = Path(sysconfig.get_path("scripts"), "ferryd")
 VECTOR = ferry.Spec((3,), "float32")
 ROWS = ferry.Spec((None, 3), "float32")
 
@@ -87,9 +83,3 @@ def equip(server):
 
 def spawn_worker(rig, address=None):
     return spawn_server(rig, address, bind=equip)
-
-
-def spawn_ferryd(rig):
-    child = rig.enter_context(Child(FERRYD, "--executor", "--address", "127.0.0.1:0"))
-    child.address = child.read_line()
-    return child

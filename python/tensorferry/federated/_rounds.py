@@ -40,7 +40,8 @@ class Round:
         self._min_clients = min_clients
         self._deadline = deadline
         self._finish = finish
-        self._parts: list[tuple[Any, Part]] = []
+        # By task, so that one counts once even if Ctrl-C has it taken twice.
+        self._parts: dict[int, tuple[Any, Part]] = {}
         self._errors: dict[ClientId, Error] = {}
 
     def wait(self, until: float | None) -> Outcome:
@@ -60,7 +61,7 @@ class Round:
         if errors:
             errors = {client: errors[client] for client in reported.ids if client in errors}
             reported = Cohort([each for each in reported.ids if each not in errors], True)
-        return Outcome(self._finish(self._parts, reported), errors)
+        return Outcome(self._finish(list(self._parts.values()), reported), errors)
 
     def _take(self, task: Task, until: float | None) -> None:
         now = time.monotonic()
@@ -80,7 +81,7 @@ class Round:
             reported: Any = task.clients
             if part.failures:
                 reported = [client for client in reported if client not in part.failures]
-            self._parts.append((reported, part))
+            self._parts[len(self._tasks)] = reported, part
         elif is_last_chance:
             task.give_up(is_late=True)
             self._lose(task, DeadlineExceeded("there was no answer in time"))
@@ -96,10 +97,11 @@ class Round:
         if count - len(self._errors) >= (self._min_clients or count):
             return
         cause = next(iter(self._errors.values()))
-        rule = f"min_clients={self._min_clients}" if self._min_clients else "no min_clients="
+        rule = "pass min_clients= to go on without some"
+        rule = f"min_clients={self._min_clients} needs more" if self._min_clients else rule
         kind = DeadlineExceeded if isinstance(cause, DeadlineExceeded) else Unavailable
         error = kind(
-            f"of {count_clients(count)}, {name_clients(list(self._errors))} did not report, with "
+            f"of {count_clients(count)}, {name_clients(list(self._errors))} did not report; "
             f"{rule}. The first cause: {cause}"
         )
         error.may_have_run = True

@@ -5,6 +5,7 @@ import threading
 import time
 import zlib
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tensorferry import _native
@@ -24,8 +25,9 @@ from tensorferry.federated._lanes import call_here
 from tensorferry.federated._plans import Lost, Part, Plan, Source, Step, Task, blame, cut
 
 _THREADS = 4
+_MAX_DIALS = 32
 
-# The least time for a dial or an answer, when other workers have used up the rest.
+# The least time for a dial, even when other workers have used up the rest.
 _MOMENT = 1.0
 
 _GONE = (Unavailable, Cancelled, FailedPrecondition)
@@ -95,20 +97,27 @@ class Workers:
     def start(self, plan: Plan, cohort: Cohort, deadline: float | None) -> list[Task]:
         dial_by = time.monotonic() + self._connect_timeout
         dial_by = dial_by if deadline is None else min(dial_by, deadline)
-        tasks: list[Task] = []
+        shares = self._split(cohort)
+
+        def start_on(worker: int, patience: float = 0.0) -> Task:
+            try:
+                session = self._session(worker, max(patience, _MOMENT))
+                return self._start_on(worker, session, plan, shares[worker], deadline)
+            except _GONE as error:
+                return _FailedTask(shares[worker].ids, _lose(self._addresses[worker], error))
+
         with self._lock:
-            # Those that are connected start before the others are waited for.
-            shares = [(worker, share) for worker, share in enumerate(self._split(cohort)) if share]
-            shares.sort(key=lambda pair: _is_lost(self._sessions.get(pair[0])))
-            for worker, share in shares:
-                is_optional = plan.tolerates and worker in self._dialled
-                patience = 0 if is_optional else dial_by - time.monotonic()
-                try:
-                    session = self._session(worker, max(patience, _MOMENT))
-                    tasks.append(self._start_on(worker, session, plan, share, deadline))
-                except Unavailable as error:
-                    tasks.append(_FailedTask(share.ids, _lose(self._addresses[worker], error)))
-        return tasks
+            needed = [worker for worker, share in enumerate(shares) if share]
+            absent = [worker for worker in needed if _is_lost(self._sessions.get(worker))]
+            tasks = {worker: start_on(worker) for worker in needed if worker not in absent}
+            # Those that were lost before get a moment together, if the round can do without them.
+            if optional := [each for each in absent if plan.tolerates and each in self._dialled]:
+                with ThreadPoolExecutor(min(len(optional), _MAX_DIALS)) as dials:
+                    tasks.update(zip(optional, dials.map(start_on, optional), strict=True))
+            for worker in absent:
+                if worker not in tasks:
+                    tasks[worker] = start_on(worker, dial_by - time.monotonic())
+        return [tasks[worker] for worker in needed]
 
     def close(self, timeout: float | None) -> None:
         self._is_closed = True

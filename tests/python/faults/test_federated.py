@@ -12,8 +12,9 @@ import tracemalloc
 import numpy as np
 import psutil
 import pytest
-from federation import die_at, rows_of, spawn_ferryd, spawn_worker, traced_train, train
-from support import PATIENCE, Child, eventually
+from federation import die_at, rows_of, spawn_worker, traced_train, train
+from support import PATIENCE, Child, Rig, eventually
+from workers import Ferryd
 
 import tensorferry as ferry
 from faults.processes import MIB, Process, spawn
@@ -147,12 +148,24 @@ def test_no_raw_row_and_no_single_update_crosses_the_wire(local):
 
 def test_ferryd_workers_run_computations(local):
     data = [rows_of(client) for client in range(100)]
-    with Runtime([spawn_ferryd(local).address for _ in range(2)], timeout=PATIENCE) as fed:
+    addresses = [local.enter_context(Ferryd()).address for _ in range(2)]
+    with Runtime(addresses, timeout=PATIENCE) as fed:
         updates = fed.map(traced_train, fed.broadcast(ZEROS), fed.at_clients(data))
         mean = fed.mean(updates, fed.at_clients([len(rows) for rows in data])).get()
         np.testing.assert_allclose(mean, np.concatenate(data).mean(axis=0), atol=1e-6)
         with pytest.raises(ferry.NotFound, match="train"):
             fed.map("train", fed.select([0])).get()
+
+
+def test_workers_are_dialled_with_the_token_and_tls():
+    with Rig("tls") as rig:
+        rig.server_options["token"] = "secret"
+        workers = [spawn_worker(rig).address]
+        with Runtime(workers, token="secret", **rig.client_options) as fed:
+            assert fed.sum(fed.at_clients([1, 2])).get(PATIENCE) == 3
+        stranger = rig.enter_context(Runtime(workers, token="wrong", **rig.client_options))
+        with pytest.raises(ferry.Unauthenticated):  # Which is not a lost client.
+            stranger.sum(stranger.at_clients([1, 2]), min_clients=1)
 
 
 def hundred_counts(pipe, workers):
