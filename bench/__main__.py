@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from bench import report
+from bench import plots, record, report
 from bench.processes import ROOT, BenchError
 from bench.results import Outcome, Run
 from bench.rows import ROWS
@@ -28,11 +28,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
     parser.add_argument("--ours", action="store_true", help="leave the peers out")
     parser.add_argument(
+        "--record", action="store_true", help="put these rows' figures and plots into docs/"
+    )
+    parser.add_argument(
         "--json",
         type=Path,
         default=ROOT / "build/bench/results.json",
         metavar="PATH",
-        help="where the results go (default: build/bench/results.json)",
+        help="where the results go, with the plots beside them (default: build/bench/results.json)",
     )
     parser.add_argument(
         "--build",
@@ -44,6 +47,11 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.rows if name not in ROWS]:
         parser.error(f"no row named {', '.join(unknown)}; the rows are {', '.join(ROWS)}")
+    if arguments.record:
+        try:
+            record.check(report.results_json([], quick=arguments.quick, ours_only=arguments.ours))
+        except BenchError as error:
+            parser.error(str(error))
     return arguments
 
 
@@ -86,8 +94,12 @@ def main() -> int:
     except KeyboardInterrupt:
         return 130
     report.print_table(outcomes)
-    report.write_json(arguments.json, outcomes, quick=arguments.quick)
-    print(f"Wrote {arguments.json}")
+    results = report.results_json(outcomes, quick=arguments.quick, ours_only=arguments.ours)
+    report.write_json(arguments.json, results)
+    for path in arguments.json, *plots.draw(record.condense(results), arguments.json.parent):
+        print(f"Wrote {path}")
+    if arguments.record:
+        record.update(results)
     return int(any(outcome.error for outcome in outcomes))
 
 

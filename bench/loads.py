@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import statistics
 import time
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -59,6 +59,27 @@ def count_calls(link: Link[Any], work: Work, address: str, seed: int) -> None:
             count += now >= start
         work.check(np.stack(requests[: len(replies)]), np.stack(list(replies.values())))
         answer(count)
+
+
+def count_submitted(link: Link[Any], work: Work, address: str, clients: int) -> None:
+    """As `count_awaited`, for `clients` connections whose calls have `submit`."""
+    submits = [cast(Any, link.connect(work, address)).submit for _ in range(clients)]
+    requests = [work.requests(2, seed) for seed in range(clients)]
+    answer("ready")
+    for seconds in orders():
+        start = time.perf_counter()
+        futures = [submit(own[0]) for submit, own in zip(submits, requests, strict=True)]
+        laps = 1
+        while time.perf_counter() < start + seconds:
+            for index, submit in enumerate(submits):
+                futures[index].result()
+                futures[index] = submit(requests[index][laps % 2])
+            laps += 1
+        replies = [future.result() for future in futures]
+        elapsed = time.perf_counter() - start
+        for own, reply in zip(requests, replies, strict=True):
+            work.check(own[(laps - 1) % 2], reply)
+        answer(elapsed / (laps * clients))
 
 
 def count_awaited(link: AsyncLink[Any], work: Work, address: str, tasks: int) -> None:

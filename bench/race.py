@@ -37,12 +37,18 @@ def bandwidth(bytes_a_call: int) -> Unit:
     return Unit("GB/s", lambda seconds: bytes_a_call / seconds / 1e9)
 
 
-def take_turns(run: Run, sides: dict[str, Side], slices: int = 1) -> dict[str, Reading]:
+def take_turns(
+    run: Run, sides: dict[str, Side], slices: int = 1, *, brief: bool = False
+) -> dict[str, Reading]:
     """Each side's seconds a call. Only the side whose turn it is runs; the others are frozen.
 
     `slices` cuts each round into that many, for a difference that the drift would otherwise hide.
+    `brief` is for rows of many sides.
     """
-    rounds, seconds = (3, 0.2) if run.quick else (7, 0.7)
+    if brief:
+        rounds, seconds = (3, 0.03) if run.quick else (5, 0.1)
+    else:
+        rounds, seconds = (3, 0.2) if run.quick else (7, 0.7)
     rounds *= slices
     times = {name: Reading([]) for name in sides}
     with ExitStack() as stack:

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 from collections.abc import Iterator
+from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -17,7 +18,17 @@ from rich.table import Column, Table
 
 from bench.results import Figure, Outcome, Reading
 
-PACKAGES = ("tensorferry", "numpy", "pyzmq", "grpcio", "torch", "cpprb", "torchrl")
+PACKAGES = (
+    "tensorferry",
+    "numpy",
+    "pyzmq",
+    "grpcio",
+    "torch",
+    "cpprb",
+    "torchrl",
+    "onnxruntime",
+    "torchmetrics",
+)
 VERDICTS = {True: "[green]met[/]", False: "[yellow]missed[/]", None: ""}
 PIPED_WIDTH = 130
 
@@ -116,14 +127,16 @@ def figure_json(figure: Figure) -> dict[str, Any]:
             for each in figure.comparisons
         },
         "limit": figure.limit,
+        "point": figure.point and asdict(figure.point),
         "met": figure.met,
     }
 
 
-def write_json(path: Path, outcomes: list[Outcome], *, quick: bool) -> None:
-    document = {
+def results_json(outcomes: list[Outcome], *, quick: bool, ours_only: bool) -> dict[str, Any]:
+    return {
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "quick": quick,
+        "ours_only": ours_only,
         "hardware": hardware(),
         "versions": versions(),
         "rows": {
@@ -135,5 +148,8 @@ def write_json(path: Path, outcomes: list[Outcome], *, quick: bool) -> None:
             for outcome in outcomes
         },
     }
+
+
+def write_json(path: Path, document: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -42,6 +42,15 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Point:
+    """A figure's place on a growth curve. `label` is `size` in words."""
+
+    curve: str
+    size: int
+    label: str
+
+
+@dataclass(frozen=True)
 class Figure:
     """One measured quantity, judged against peers or against a `limit` in its own unit."""
 
@@ -50,6 +59,7 @@ class Figure:
     ours: Reading
     comparisons: list[Comparison] = field(default_factory=list)
     limit: float | None = None
+    point: Point | None = None
 
     @property
     def met(self) -> bool | None:

@@ -37,6 +37,18 @@ def round_trip(link: Link[Any], work: Work, block: int, python: Path | None = No
     return start
 
 
+def submitting(link: Link[Any], work: Work, clients: int) -> Side:
+    """One process, whose `clients` connections have one call in flight each."""
+
+    def start(team: Team) -> Sample:
+        address = team.spawn(link.serve, work, team.directory).receive()
+        client = team.spawn(loads.count_submitted, link, work, address, clients)
+        client.receive()
+        return client.ask
+
+    return start
+
+
 def awaiting(link: AsyncLink[Any], work: Work, tasks: int) -> Side:
     """One asyncio client, whose `tasks` tasks have one call in flight each."""
 

@@ -95,6 +95,33 @@ class Nest(Work):
         }
 
 
+class BatchedVector(Vector):
+    batch_size = 64
+
+
+@dataclass(frozen=True)
+class Leaves(Work):
+    """A flat list or dict of `count` float32[16] arrays."""
+
+    count: int
+    kind: type
+
+    def request(self, random: np.random.Generator) -> Any:
+        rows = list(random.random((self.count, 16), dtype=np.float32))
+        return rows if self.kind is list else {f"leaf{n}": row for n, row in enumerate(rows)}
+
+    def is_right(self, request: Any, reply: Any) -> bool:
+        if type(reply) is not self.kind:
+            return False
+        if self.kind is list:
+            return same(request, reply)
+        return list(request) == list(reply) and same([*request.values()], [*reply.values()])
+
+
+class BatchedLeaves(Leaves):
+    batch_size = 64
+
+
 @dataclass(frozen=True)
 class Mlp(Vector):
     """A 128-256-256-8 network with ReLUs, in NumPy."""

@@ -10,6 +10,7 @@ from bench.rows import (
     executor,
     federated,
     groups,
+    growth,
     meters,
     models,
     replay,
@@ -47,6 +48,9 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "meter-update": meters.update,
     "meter-sync": meters.sync_embedded,
     "meter-sync-gloo": meters.sync_gloo,
+    "growth-clients": growth.clients,
+    "growth-bytes": growth.message_sizes,
+    "growth-leaves": growth.leaves,
     "idle": resources.idle,
     "soak": resources.soak,
 }
