@@ -188,16 +188,19 @@ static bool dispatch(const struct epoll_event *ready, int count) {
     return had_traffic;
 }
 
-static bool run_pollers(void) {
+static bool run_pollers(int64_t now_ns, bool is_glance) {
     bool had_traffic = false;
     FERRY_LIST_EACH (node, &events.pollers) {
         ferry_poller *poller = FERRY_OWNER(node, ferry_poller, node);
-        had_traffic |= poller->poll(poller);
+        if (!is_glance || now_ns - poller->polled_ns >= poller->rest_ns) {
+            poller->polled_ns = now_ns;
+            had_traffic |= poller->poll(poller);
+        }
     }
     return had_traffic;
 }
 
-bool ferry_events_poll(int64_t now_ns) {
+static bool look(int64_t now_ns, bool is_glance) {
     bool had_traffic = events.had_traffic_in_sleep;
     events.had_traffic_in_sleep = false;
     ferry_lock();
@@ -207,10 +210,18 @@ bool ferry_events_poll(int64_t now_ns) {
         events.last_epoll_ns = now_ns;
         had_traffic |= dispatch(ready, epoll_wait(events.epoll_fd, ready, MAX_EVENTS, 0));
     }
-    had_traffic |= run_pollers();
+    had_traffic |= run_pollers(now_ns, is_glance);
     run_timers(now_ns);
     ferry_unlock();
     return had_traffic;
+}
+
+bool ferry_events_poll(int64_t now_ns) {
+    return look(now_ns, false);
+}
+
+bool ferry_events_glance(int64_t now_ns) {
+    return look(now_ns, true);
 }
 
 static void set_asleep(bool is_asleep) {
@@ -227,7 +238,7 @@ static void on_sleep_over(ferry_timer *timer) {
 void ferry_events_sleep(int64_t deadline_ns) {
     set_asleep(true);
     ferry_lock();
-    events.had_traffic_in_sleep = run_pollers();
+    events.had_traffic_in_sleep = run_pollers(0, false);
     ferry_unlock();
     if (events.had_traffic_in_sleep) {
         set_asleep(false);

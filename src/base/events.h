@@ -43,6 +43,8 @@ typedef struct ferry_poller {
     bool (*poll)(struct ferry_poller *poller);
     // Tells the writers whether they have to raise an event. A `poll` follows each `true`.
     void (*set_asleep)(struct ferry_poller *poller, bool is_asleep);
+    int64_t rest_ns; // How long glances pass it by after a poll. For one that is costly to poll.
+    int64_t polled_ns;
 } ferry_poller;
 
 void ferry_poller_add(ferry_poller *poller);
@@ -57,6 +59,9 @@ void ferry_events_close(void);
 
 // Handles what is ready, and returns whether that was any traffic.
 bool ferry_events_poll(int64_t now_ns);
+
+// The same without the pollers that rest.
+bool ferry_events_glance(int64_t now_ns);
 
 // Sleeps without the lock, and handles what woke it. The next poll reports that traffic, so that
 // the thread spins for more. One thread at a time.

@@ -144,14 +144,14 @@ void ferry_loop_catch_up(void) {
     }
 }
 
-int64_t ferry_loop_arrive(void) {
+int64_t ferry_loop_arrive(bool has_work) {
     int64_t now_ns = ferry_now_ns();
     self.absence_ns = now_ns - self.left_ns;
     ferry_wait_set_absence(self.absence_ns);
     count_visit();
     if (!ferry_lock_is_nested()) {
         offer_relief(self.absence_ns);
-        ferry_events_poll(now_ns);
+        (has_work ? ferry_events_glance : ferry_events_poll)(now_ns);
     }
     return now_ns;
 }

@@ -16,6 +16,7 @@ typedef struct ferry_entry {
     ferry_call *call;
     ferry_collate collate;
     uint64_t hash;
+    int64_t serial; // Its place in the order of arrival.
     size_t references;
     size_t rows;
     size_t rows_handed_out;

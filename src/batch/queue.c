@@ -1,6 +1,7 @@
 // Which calls wait, and which of them make the next batch.
 #include "batch/queue.h"
 
+#include "base/heap.h"
 #include "base/loop.h"
 #include "base/table.h"
 #include "batch/entry.h"
@@ -9,6 +10,8 @@
 // Calls that agree, first in first out.
 struct ferry_group {
     ferry_node in_queue;
+    ferry_heap_node by_age;
+    ferry_heap_node by_age_if_full;
     ferry_slot slot;
     ferry_list entries;
     size_t rows; // That wait.
@@ -18,7 +21,10 @@ struct ferry_queue {
     size_t references;
     size_t batch_size;
     bool is_closed;
-    ferry_list groups; // By the arrival of their first calls.
+    int64_t entry_count; // So far.
+    ferry_list groups;
+    ferry_heap_node *oldest; // Groups, by the serials of their first calls.
+    ferry_heap_node *oldest_full;
     ferry_table groups_by_hash;
     ferry_list held_back; // Entries of congested peers.
     ferry_group *spare_group;
@@ -83,8 +89,12 @@ static ferry_group *group_at(const ferry_node *node) {
     return FERRY_OWNER(node, ferry_group, in_queue);
 }
 
-static int64_t arrival_ns(const ferry_node *group_node) {
-    return first_entry(group_at(group_node))->call->arrived_ns;
+static size_t capacity_of(const ferry_queue *queue, const ferry_group *group) {
+    return first_entry(group)->collate == FERRY_COLLATE_NONE ? 1 : queue->batch_size;
+}
+
+static bool is_full(const ferry_queue *queue, const ferry_group *group) {
+    return group->rows >= capacity_of(queue, group);
 }
 
 static size_t waiting_rows(const ferry_entry *entry) {
@@ -99,21 +109,25 @@ static void wake_getters(ferry_queue *queue) {
     }
 }
 
-// Frees an empty group, and otherwise puts it where its first call's age says.
+// Frees an empty group, and otherwise puts it where its size and its first call's age say.
 static void settle_group(ferry_queue *queue, ferry_group *group) {
-    ferry_node_unlink(&group->in_queue);
+    if (group->by_age.place) {
+        ferry_heap_remove(&queue->oldest, &group->by_age);
+    }
+    if (group->by_age_if_full.place) {
+        ferry_heap_remove(&queue->oldest_full, &group->by_age_if_full);
+    }
     if (!group->entries.first) {
+        ferry_node_unlink(&group->in_queue);
         ferry_table_remove(&queue->groups_by_hash, &group->slot);
         free(queue->spare_group);
         queue->spare_group = group;
         return;
     }
-    int64_t age_ns = arrival_ns(&group->in_queue);
-    ferry_node *previous = queue->groups.last;
-    while (previous && arrival_ns(previous) > age_ns) {
-        previous = previous->previous;
+    ferry_heap_add(&queue->oldest, &group->by_age, first_entry(group)->serial);
+    if (is_full(queue, group)) {
+        ferry_heap_add(&queue->oldest_full, &group->by_age_if_full, group->by_age.key);
     }
-    ferry_list_insert(&queue->groups, previous, &group->in_queue);
 }
 
 static bool entries_agree(const ferry_entry *first, const ferry_entry *second) {
@@ -144,6 +158,7 @@ static ferry_group *find_group(ferry_queue *queue, const ferry_entry *entry) {
     queue->spare_group = NULL;
     if (group) {
         *group = (ferry_group){0};
+        ferry_list_append(&queue->groups, &group->in_queue);
         ferry_table_insert(&queue->groups_by_hash, &group->slot, entry->hash);
     }
     return group;
@@ -167,7 +182,7 @@ static void enqueue(ferry_entry *entry, bool is_returning) {
     ferry_list_insert(&group->entries, is_returning ? NULL : group->entries.last, &entry->in_group);
     group->rows += waiting_rows(entry);
     bool is_first = !entry->in_group.previous;
-    if (is_first) {
+    if (is_first || (!group->by_age_if_full.place && is_full(queue, group))) {
         settle_group(queue, group);
     }
     if (is_first || group->rows >= queue->batch_size) {
@@ -189,11 +204,8 @@ void ferry_entry_withdraw(ferry_entry *entry) {
         return;
     }
     if (group) {
-        bool was_first = !entry->in_group.previous;
         leave_group(group, entry);
-        if (was_first) {
-            settle_group(queue, group);
-        }
+        settle_group(queue, group);
     }
     ferry_node_unlink(&entry->in_group);
     ferry_node_unlink(&entry->resume.node);
@@ -250,6 +262,7 @@ void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate
                            .call = call,
                            .collate = collate,
                            .hash = form.hash,
+                           .serial = queue->entry_count++,
                            .references = 1,
                            .rows = form.rows};
     queue->references++;
@@ -259,10 +272,6 @@ void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate
     enqueue(entry, false);
 }
 
-static size_t capacity_of(const ferry_queue *queue, const ferry_group *group) {
-    return first_entry(group)->collate == FERRY_COLLATE_NONE ? 1 : queue->batch_size;
-}
-
 // The oldest group that is full or has waited enough. Otherwise NULL, and when to look again.
 static ferry_group *find_ready(const ferry_queue *queue, int64_t max_wait_ns, int64_t now_ns,
                                int64_t *out_retry_ns) {
@@ -270,17 +279,13 @@ static ferry_group *find_ready(const ferry_queue *queue, int64_t max_wait_ns, in
     if (!queue->groups.first || queue->pause_count > 0) {
         return NULL;
     }
-    int64_t oldest_ns = arrival_ns(queue->groups.first);
+    ferry_group *oldest = FERRY_OWNER(queue->oldest, ferry_group, by_age);
+    int64_t oldest_ns = first_entry(oldest)->call->arrived_ns;
     *out_retry_ns = ferry_time_add(oldest_ns, max_wait_ns);
     if (max_wait_ns == 0 || *out_retry_ns <= now_ns || oldest_ns <= queue->hurried_until_ns) {
-        return group_at(queue->groups.first);
+        return oldest;
     }
-    FERRY_LIST_EACH (node, &queue->groups) {
-        if (group_at(node)->rows >= capacity_of(queue, group_at(node))) {
-            return group_at(node);
-        }
-    }
-    return NULL;
+    return queue->oldest_full ? FERRY_OWNER(queue->oldest_full, ferry_group, by_age_if_full) : NULL;
 }
 
 // Moves the calls of congested peers out of the next batch's way. Returns whether there were any.
@@ -379,7 +384,7 @@ ferry_status ferry_queue_get(ferry_queue *queue, int64_t max_wait_ns, int64_t de
     queue->last_max_wait_ns = max_wait_ns;
     ferry_status status = ferry_loop_start(error);
     while (status == FERRY_OK) {
-        int64_t now_ns = ferry_loop_arrive();
+        int64_t now_ns = ferry_loop_arrive(queue->oldest_full != NULL);
         status = wait_for_batch(queue, max_wait_ns, deadline_ns, now_ns, out_batch, error);
         if (queue->groups.first) {
             wake_getters(queue);
@@ -399,6 +404,9 @@ ferry_status ferry_queue_set_batch_size(ferry_queue *queue, size_t batch_size, f
     if (status == FERRY_OK) {
         ferry_lock();
         queue->batch_size = batch_size;
+        FERRY_LIST_EACH (node, &queue->groups) {
+            settle_group(queue, group_at(node));
+        }
         wake_getters(queue);
         ferry_unlock();
     }
@@ -449,7 +457,6 @@ void ferry_queue_close(ferry_queue *queue) {
         ferry_call_cancel(FERRY_OWNER(queue->held_back.first, ferry_entry, in_group)->call, &cause);
     }
     while (queue->groups.first) {
-        // From the back, so that the group is not placed again after each call.
         ferry_node *last = group_at(queue->groups.first)->entries.last;
         ferry_call_cancel(FERRY_OWNER(last, ferry_entry, in_group)->call, &cause);
     }

@@ -2,6 +2,7 @@
 #include "executor/contents.h"
 #include "ferry/cluster.h"
 #include "ferry/file.h"
+#include "value/keys.h"
 #include "value/path.h"
 
 #define MARKER "ferry.checkpoint"
@@ -134,9 +135,14 @@ ferry_status ferry_checkpoint_load(const char *path, int64_t deadline_ns,
     return status;
 }
 
-static ferry_status check_fit(const ferry_value *snapshots, const char *path, const char *name,
+static const ferry_value *find_snapshot(const ferry_value *snapshots, const char *name,
+                                        ferry_key_index **keys) {
+    ferry_value key = {.kind = FERRY_KIND_STRING, .size = strlen(name), .data = (uint8_t *)name};
+    return ferry_map_look_up(snapshots, &key, keys);
+}
+
+static ferry_status check_fit(const ferry_value *found, const char *path, const char *name,
                               const ferry_value *spec, ferry_error *error) {
-    const ferry_value *found = ferry_map_find(snapshots, name);
     if (!found) {
         return ferry_fail(error, FERRY_NOT_FOUND, "the checkpoint %s has no variable \"%.200s\"",
                           path, name);
@@ -156,17 +162,20 @@ ferry_status ferry_checkpoint_restore(const char *path, const char *const *names
                                       int64_t deadline_ns, ferry_error *error) {
     ferry_value *snapshots = NULL;
     ferry_value *specs = NULL;
+    ferry_key_index *keys = NULL;
     ferry_status status = ferry_checkpoint_load(path, deadline_ns, &snapshots, error);
     if (status == FERRY_OK) {
         status = read_all(ferry_session_describe, variables, count, deadline_ns, &specs, error);
     }
     for (size_t index = 0; status == FERRY_OK && index < count; index++) {
-        status = check_fit(snapshots, path, names[index], specs->items[index], error);
+        status = check_fit(find_snapshot(snapshots, names[index], &keys), path, names[index],
+                           specs->items[index], error);
     }
     for (size_t index = 0; status == FERRY_OK && index < count; index++) {
         status = ferry_session_restore(variables[index].session, variables[index].ref,
-                                       ferry_map_find(snapshots, names[index]), error);
+                                       find_snapshot(snapshots, names[index], &keys), error);
     }
+    free(keys);
     ferry_value_release(specs);
     specs = NULL;
     // Reading them again waits for the updates, and reports their errors and no other variable's.

@@ -244,14 +244,20 @@ static ferry_status resolve(ferry_job *job, ferry_error *error) {
         return FERRY_OK;
     }
     // A first operand that is a ref may have been prepared as a computation already.
-    const ferry_cell *first = job->inputs[0].cell;
-    if (job->operands->items[0]->kind == FERRY_KIND_HANDLE && first) {
+    ferry_cell *first = job->inputs[0].cell;
+    bool is_about_a_ref = job->operands->items[0]->kind == FERRY_KIND_HANDLE && first;
+    if (is_about_a_ref) {
         job->program = ferry_program_retain(first->program);
     }
     const ferry_input *cursor = job->inputs;
     ferry_value *resolved = ferry_value_map(job->operands, substitute, (const void *)&cursor);
     ferry_value_release(job->operands);
     job->operands = resolved;
+    // A select must not walk its container, or taking each item of it would take quadratic time.
+    if (resolved && is_about_a_ref && job->operation == &ferry_operations[FERRY_OPERATION_SELECT]) {
+        job->operand = ferry_select_item(first->value, resolved->items[1], &first->keys);
+        return FERRY_OK;
+    }
     // Refs share their values, so a small message can stand for a nest too large to walk.
     size_t size_bytes;
     return resolved ? ferry_value_weigh(resolved, &size_bytes, error)

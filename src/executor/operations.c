@@ -46,14 +46,18 @@ static void start_export(ferry_job *job) {
     ferry_job_return(job, ferry_value_retain(job->operands->items[0]));
 }
 
-static const ferry_value *find_item(const ferry_value *container, const ferry_value *key) {
-    for (size_t index = 0; container->kind == FERRY_KIND_MAP && index < container->size; index++) {
-        if (ferry_value_equal(ferry_map_key(container, index), key)) {
-            return ferry_value_item(container, index);
-        }
+const ferry_value *ferry_select_item(const ferry_value *container, const ferry_value *key,
+                                     ferry_key_index **keys) {
+    if (key->kind != FERRY_KIND_INT && key->kind != FERRY_KIND_STRING) {
+        return NULL;
     }
-    size_t index = (size_t)key->integer + (key->integer < 0 ? container->size : 0);
-    return key->kind == FERRY_KIND_INT ? ferry_value_item(container, index) : NULL;
+    const ferry_value *item =
+        container->kind == FERRY_KIND_MAP ? ferry_map_look_up(container, key, keys) : NULL;
+    if (item || key->kind != FERRY_KIND_INT) {
+        return item;
+    }
+    size_t count = ferry_value_count(container);
+    return ferry_value_item(container, (size_t)key->integer + (key->integer < 0 ? count : 0));
 }
 
 static ferry_status copy_row(ferry_job *job, ferry_error *error) {
@@ -86,7 +90,8 @@ static void start_select(ferry_job *job) {
               ferry_phrase_of(container).text);
         return;
     }
-    const ferry_value *item = find_item(container, key);
+    // An item of a ref was found while its cell was at hand.
+    const ferry_value *item = job->operand ?: ferry_select_item(container, key, NULL);
     if (item) {
         keep(job, item);
     } else if (key->kind == FERRY_KIND_INT) {

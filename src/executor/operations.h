@@ -3,6 +3,7 @@
 #define FERRY_EXECUTOR_OPERATIONS_H
 
 #include "executor/resource.h"
+#include "value/keys.h"
 
 typedef enum ferry_operation_kind {
     FERRY_OPERATION_PUT,
@@ -84,6 +85,10 @@ extern const ferry_operation ferry_operations[FERRY_OPERATION_COUNT];
 
 // A get of an exported value, by somebody outside its session.
 extern const ferry_operation ferry_claim_operation;
+
+// What a select gives of a container, or NULL. `keys` is as for `ferry_map_look_up`.
+const ferry_value *ferry_select_item(const ferry_value *container, const ferry_value *key,
+                                     ferry_key_index **keys);
 
 // Whether both ends count it, to notice a request that was lost on its way.
 static inline bool ferry_operation_is_counted(const ferry_operation *operation) {

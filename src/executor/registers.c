@@ -1,6 +1,7 @@
 // The registers of one call of a program.
 #include "executor/program.h"
 #include "value/collate.h"
+#include "value/keys.h"
 #include "value/path.h"
 #include "value/spec.h"
 

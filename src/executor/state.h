@@ -144,7 +144,8 @@ typedef struct ferry_cell {
     ferry_list dependents; // Of those jobs' inputs.
     ferry_value *value;
     size_t size_bytes;
-    ferry_program *program; // If the value is a computation.
+    struct ferry_key_index *keys; // If the value is a large map that was selected from.
+    ferry_program *program;       // If the value is a computation.
     ferry_failure *failure;
     ferry_resource *resource;
     ferry_resource *origin; // The queue that the value may still go back to.

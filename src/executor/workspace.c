@@ -78,6 +78,7 @@ void ferry_cell_release(ferry_cell *cell) {
         ferry_resource_release(cell->uses[index].resource);
     }
     free(cell->uses);
+    free(cell->keys);
     ferry_resource_release(cell->resource);
     ferry_resource_release(cell->origin);
     ferry_program_release(cell->program);

@@ -3,6 +3,7 @@
 
 #include "base/loop.h"
 #include "value/collate.h"
+#include "value/keys.h"
 
 // From here on, packing a tensor with others costs more than a collective of its own.
 #define MIN_LONE_BYTES FERRY_MIB

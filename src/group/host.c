@@ -259,7 +259,7 @@ static ferry_status assemble(host *self, int64_t deadline_ns, ferry_error *error
     }
     self->own_error = error;
     if (self->present_count < self->group.world_size) {
-        ferry_loop_arrive();
+        ferry_loop_arrive(false);
         while (self->open_number == self->group.number &&
                self->present_count < self->group.world_size) {
             if (status == FERRY_OK) {

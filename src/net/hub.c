@@ -9,6 +9,12 @@
 
 #define SWEEP_PERIOD_NS (100 * FERRY_MILLISECOND)
 
+// A look at every member before each call would make a call cost as much as there are clients. So
+// after a look at a crowd, handlers that have calls waiting go several times as long without one.
+#define CROWD_COUNT 16
+#define REST_FOR_A_MEMBER_NS 500
+#define MAX_REST_NS (500 * FERRY_MICROSECOND)
+
 struct ferry_hub {
     size_t references; // The owner's, and one for each seat.
     unsigned generation;
@@ -60,7 +66,10 @@ static bool visit_members(ferry_hub *hub, bool is_sweep) {
 }
 
 static bool poll_members(ferry_poller *poller) {
-    return visit_members(FERRY_OWNER(poller, ferry_hub, poller), false);
+    ferry_hub *hub = FERRY_OWNER(poller, ferry_hub, poller);
+    int64_t count = hub->members.count > CROWD_COUNT ? (int64_t)hub->members.count : 0;
+    poller->rest_ns = FERRY_MIN(count * REST_FOR_A_MEMBER_NS, MAX_REST_NS);
+    return visit_members(hub, false);
 }
 
 static void set_asleep(ferry_poller *poller, bool is_asleep) {

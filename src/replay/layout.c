@@ -3,6 +3,7 @@
 
 #include "value/codec.h"
 #include "value/collate.h"
+#include "value/keys.h"
 #include "value/path.h"
 
 // A reply puts two tuples around the items, and a few leaves beside them.

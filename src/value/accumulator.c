@@ -1,6 +1,7 @@
 #include "ferry/accumulator.h"
 
 #include "value/collate.h"
+#include "value/keys.h"
 #include "value/path.h"
 #include "value/totals.h"
 

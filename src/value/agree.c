@@ -1,6 +1,7 @@
 // Which values can share a batch.
 #include "base/table.h"
 #include "value/collate.h"
+#include "value/keys.h"
 #include "value/path.h"
 
 // Under FERRY_COLLATE_LIST only the outermost container, the arguments, has to agree.
@@ -93,60 +94,6 @@ static ferry_status add(ferry_form *form, const ferry_value *value, ferry_collat
 ferry_status ferry_form_add(ferry_form *form, const ferry_value *value, ferry_collate collate,
                             const char *root, ferry_error *error) {
     return add(form, value, collate, &(ferry_path){.root = root}, error);
-}
-
-// Orders pointers to a map's keys. Equal keys, which only a peer can make, keep their order.
-static int compare_key_places(const void *left_place, const void *right_place) {
-    ferry_value **left = *(ferry_value * *const *)left_place;
-    ferry_value **right = *(ferry_value * *const *)right_place;
-    int order = (*left)->kind - (*right)->kind;
-    if (order == 0 && (*left)->kind == FERRY_KIND_INT) {
-        order = ((*left)->integer > (*right)->integer) - ((*left)->integer < (*right)->integer);
-    } else if (order == 0 && (*left)->size != (*right)->size) {
-        order = (*left)->size > (*right)->size ? 1 : -1;
-    } else if (order == 0) {
-        order = memcmp((*left)->data, (*right)->data, (*left)->size);
-    }
-    return order != 0 ? order : (left > right) - (left < right);
-}
-
-bool ferry_map_has_keys_of(const ferry_value *model, const ferry_value *map) {
-    for (size_t index = 0; index < model->size; index++) {
-        if (!ferry_value_equal(model->items[2 * index], map->items[2 * index])) {
-            return false;
-        }
-    }
-    return true;
-}
-
-ferry_status ferry_map_align(const ferry_value *model, const ferry_value *map,
-                             const ferry_value **out_items, size_t stride) {
-    size_t count = model->size;
-    if (ferry_map_has_keys_of(model, map)) {
-        for (size_t index = 0; index < count; index++) {
-            out_items[index * stride] = map->items[2 * index + 1];
-        }
-        return FERRY_OK;
-    }
-    ferry_value ***model_keys = malloc(2 * count * sizeof *model_keys);
-    if (!model_keys) {
-        return FERRY_RESOURCE_EXHAUSTED;
-    }
-    ferry_value ***map_keys = model_keys + count;
-    for (size_t index = 0; index < count; index++) {
-        model_keys[index] = &model->items[2 * index];
-        map_keys[index] = &map->items[2 * index];
-    }
-    qsort(model_keys, count, sizeof *model_keys, compare_key_places);
-    qsort(map_keys, count, sizeof *map_keys, compare_key_places);
-    size_t matched = 0;
-    for (; matched < count && ferry_value_equal(*model_keys[matched], *map_keys[matched]);
-         matched++) {
-        size_t index = (size_t)(model_keys[matched] - model->items) / 2;
-        out_items[index * stride] = map_keys[matched][1];
-    }
-    free(model_keys);
-    return matched == count ? FERRY_OK : FERRY_NOT_FOUND;
 }
 
 static ferry_status agree(const ferry_value *first, const ferry_value *second,

@@ -33,14 +33,6 @@ ferry_status ferry_value_check_rows(const ferry_value *result, size_t rows, ferr
 ferry_value *ferry_value_slice(const ferry_value *value, size_t first, size_t count,
                                ferry_collate collate);
 
-// Whether `map` has the keys of `model`, in the same order. The maps have the same count.
-bool ferry_map_has_keys_of(const ferry_value *model, const ferry_value *map);
-
-// Puts `map`'s items in `out_items` in the order of `model`'s keys. FERRY_NOT_FOUND if the keys
-// differ. The maps have the same count.
-ferry_status ferry_map_align(const ferry_value *model, const ferry_value *map,
-                             const ferry_value **out_items, size_t stride);
-
 static inline bool ferry_is_number(const ferry_value *value) {
     return value->kind == FERRY_KIND_INT || value->kind == FERRY_KIND_FLOAT;
 }

@@ -1,5 +1,6 @@
 // Many values into one batch.
 #include "value/collate.h"
+#include "value/keys.h"
 
 // NOLINTBEGIN(clang-analyzer-core.*): it cannot tell that `transpose` fills every column.
 

@@ -1,6 +1,7 @@
 #include "value/reduce.h"
 
 #include "value/collate.h"
+#include "value/keys.h"
 #include "value/path.h"
 
 typedef struct reducer {

@@ -2,6 +2,7 @@
 
 #include "value/codec.h"
 #include "value/collate.h"
+#include "value/keys.h"
 #include "value/number.h"
 #include "value/path.h"
 

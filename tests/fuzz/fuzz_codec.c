@@ -5,6 +5,7 @@
 
 #include "value/codec.h"
 #include "value/collate.h"
+#include "value/keys.h"
 #include "value/spec.h"
 
 // Decodes from a buffer, where large leaves become views.
