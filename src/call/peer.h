@@ -10,6 +10,8 @@ struct ferry_peer {
     bool is_gone;
     // It does not read its replies fast enough, so its calls should not start and make more.
     bool is_congested;
+    // A service relies on all its calls, so one that cannot be decoded ends the connection.
+    bool needs_every_call;
     ferry_list held_back; // Tasks, oldest first, that each put a waiting call back in its queue.
 };
 

@@ -1,4 +1,5 @@
 // The executor's methods on a server. A connection has at most one session, in its peer's slot.
+#include "call/peer.h"
 #include "executor/exchange.h"
 #include "executor/operations.h"
 #include "net/frame.h"
@@ -56,6 +57,9 @@ static ferry_status open_session(service *self, ferry_call *call, ferry_error *e
     status = ferry_peer_set_state(ferry_call_peer(call), self, workspace, on_gone, error);
     if (status != FERRY_OK) {
         on_gone(workspace);
+    } else {
+        // Another executor could wait for ever for an export that was lost.
+        ferry_call_peer(call)->needs_every_call = true;
     }
     return status;
 }

@@ -211,6 +211,9 @@ static void receive_call(ferry_guest *guest, const ferry_message *message) {
     } else {
         ferry_call_fail(&self->call, &cause, NULL);
     }
+    if (message->error && guest->peer.needs_every_call) {
+        ferry_connection_refuse(guest->connection, message->error);
+    }
     ferry_account_review(&guest->account);
     ferry_call_release(&self->call);
 }
