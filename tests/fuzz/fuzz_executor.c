@@ -1,5 +1,6 @@
 // The input is a session's requests with any operands, turns for the workers, and time. Each
-// question is answered exactly once, and when the client goes the executor holds nothing.
+// question is answered exactly once, and when the client goes the executor holds nothing but
+// its named variables.
 #include "computations.h"
 #include "world.h"
 
@@ -16,6 +17,7 @@
 enum {
     RUN_WORKERS = FERRY_OPERATION_COUNT,
     PASS_TIME,
+    CLAIM,
     ACTIONS
 };
 
@@ -159,6 +161,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
             run_workers();
         } else if (action == PASS_TIME) {
             world_pass(take_duration_ns(&input));
+        } else if (action == CLAIM) {
+            send_request("claim", FERRY_TUPLE(INT(SCOPE), INT((int64_t)take_number(&input, 1))));
         } else {
             take_request(&input, &ferry_operations[action]);
         }
@@ -167,7 +171,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     ferry_peer_leave(&peer, false);
     ferry_unlock();
     run_workers();
-    require(open_calls == 0 && executor->used_bytes == 0 && executor->holds == 1);
+    size_t named_bytes = 0;
+    FERRY_LIST_EACH (node, &executor->variables) {
+        require(FERRY_OWNER(node, ferry_variable, node)->references == 1);
+        named_bytes += FERRY_OWNER(node, ferry_variable, node)->size_bytes;
+    }
+    require(open_calls == 0 && executor->used_bytes == named_bytes && executor->holds == 1);
     ferry_server_destroy(server);
     ferry_executor_release(executor);
     ferry_engine_release(options.engine);
@@ -256,7 +265,46 @@ static void seed_queues_and_steps(void) {
     seed_save(&seed);
 }
 
+static void seed_transfers(void) {
+    stream seed = {0};
+    PUT(&seed, 0, CLAIM, 2);
+    REQUEST(EXPORT, 9, VECTOR(1, 2));
+    put_request(&seed, FERRY_OPERATION_EXPECT, 1, NULL);
+    REQUEST(EXPORT, 2, REF(1));
+    PUT(&seed, CLAIM, 9, CLAIM, 1, CLAIM, 8);
+    REQUEST(DELIVER, 0, INT(1), VECTOR(3), NONE);
+    put_request(&seed, FERRY_OPERATION_EXPECT, 3, NULL);
+    REQUEST(DELIVER, 0, INT(3), TEXT("details"), FERRY_TUPLE(INT(5), ferry_bytes_create("no", 2)));
+    REQUEST(IMPORT, 4, FERRY_MAP(TEXT("address"), TEXT("nowhere"), TEXT("method"), TEXT("claim")),
+            FERRY_TUPLE(INT(1), INT(2)));
+    PUT(&seed, RUN_WORKERS);
+    seed_save(&seed);
+}
+
+static void seed_names(void) {
+    stream seed = {0};
+    PUT(&seed, 0);
+    REQUEST(FIND, 0, TEXT("v"), ferry_bool_create(true));
+    REQUEST(DECLARE, 1, TEXT("v"), ferry_float_create(1), INT(0));
+    REQUEST(ATTACH, 2, TEXT("v"));
+    REQUEST(APPLY_GRADIENTS, 0, FERRY_LIST(REF(1), INT(1), REF(2), REF(1)), adam_create());
+    REQUEST(SNAPSHOT, 3, REF(1));
+    REQUEST(DECLARE, 4, TEXT("w"), REF(3), INT(2));
+    REQUEST(DECLARE, 5, TEXT("v"), ferry_float_create(2), INT(1));
+    ferry_value *real = ferry_tensor_create(FERRY_DTYPE_FLOAT64, 0, NULL, &(double){1});
+    ferry_value *state = FERRY_MAP(TEXT("kind"), TEXT("sgd"), TEXT("steps"), INT(3),
+                                   TEXT("moments"), FERRY_LIST(ferry_value_retain(real)));
+    REQUEST(RESTORE, 0, REF(2), FERRY_MAP(TEXT("value"), real, TEXT("optimizer"), state));
+    REQUEST(APPLY_GRADIENT, 0, REF(4), INT(1), adam_create());
+    put_request(&seed, FERRY_OPERATION_LIST, 0, NULL);
+    REQUEST(DELETE, 0, TEXT("v"));
+    REQUEST(READ, 6, REF(2));
+    seed_save(&seed);
+}
+
 void fuzz_make_seeds(void) {
+    seed_transfers();
+    seed_names();
     seed_values();
     seed_variables();
     seed_queues_and_steps();

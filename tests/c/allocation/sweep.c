@@ -36,7 +36,9 @@ static void check_recovery(void) {
     ferry_value *stats = ferry_server_stats(rig.server);
     const ferry_value *methods = ferry_map_find(stats, "methods");
     for (size_t index = 0; index < ferry_value_count(methods); index++) {
-        rig_await_pending(ferry_string_get(ferry_map_key(methods, index), NULL), 0);
+        if (ferry_int_get(ferry_map_find(ferry_value_item(methods, index), "pending")) != 0) {
+            rig_await_pending(ferry_string_get(ferry_map_key(methods, index), NULL), 0);
+        }
     }
     ferry_value_release(stats);
 }

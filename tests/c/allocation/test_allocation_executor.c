@@ -2,6 +2,8 @@
 #include "computations.h"
 #include "sweep.h"
 
+#include <unistd.h>
+
 #define REF(handle) ferry_handle_create(handle)
 #define SPEC scalar_spec_create()
 
@@ -22,8 +24,9 @@ static ferry_status run(void *context, void *program, const ferry_value *inputs,
 }
 
 static bool is_ok(ferry_status status) {
-    // The server had no memory for a request that gets no answer.
-    if (status == FERRY_DATA_LOSS && !is_local) {
+    // The server had no memory for a request that gets no answer, here or where a value comes from.
+    if ((status == FERRY_DATA_LOSS && !is_local) ||
+        (status == FERRY_UNAVAILABLE && strstr(last_error.message, "could not fetch"))) {
         assert_true(famine_has_struck());
         has_failed = true;
     } else {
@@ -185,6 +188,67 @@ static void test_values_and_state(void **state) {
     }
 }
 
+// Out to a session over the link and back, which takes an import and, from this process, a
+// delivery.
+static void transfer_values(void) {
+    ferry_session *other = NULL;
+    ferry_handle refs[2] = {0};
+    STEP(ferry_none_create(),
+         ferry_session_connect(rig.address, NULL, NULL, patiently(), &other, &last_error));
+    STEP(VECTOR(1, 2), ferry_session_put(session, given, &refs[0], &last_error));
+    STEP(large_create(), ferry_session_put(session, given, &refs[1], &last_error));
+    for (size_t index = 0; index < LENGTH(refs); index++) {
+        ferry_handle *ref = &refs[index];
+        STEP(ferry_none_create(), ferry_session_transfer(session, *ref, other, ref, &last_error));
+        STEP(ferry_none_create(), ferry_session_transfer(other, *ref, session, ref, &last_error));
+        check(*ref, SPARED(index == 0 ? VECTOR(1, 2) : large_create()));
+    }
+    if (other) {
+        ferry_session_close(other, patiently(), NULL);
+    }
+    ferry_session_release(other);
+}
+
+static char checkpoint[] = "/tmp/ferry-checkpoint-XXXXXX";
+
+static void use_names(void) {
+    const char *name = "weight";
+    ferry_remote weight = {.session = session};
+    ferry_value *values = NULL;
+    size_t index;
+    STEP(ferry_float_create(1), ferry_session_declare(session, name, given, FERRY_IF_EXISTS_ERROR,
+                                                      &weight.ref, &last_error));
+    check(weight.ref, SPARED(ferry_tensor_create(FERRY_DTYPE_FLOAT64, 0, NULL, &(double){1})));
+    STEP(ferry_none_create(), ferry_cluster_find_variable(&session, 1, name, true, patiently(),
+                                                          &index, NULL, &last_error));
+    STEP(ferry_none_create(), ferry_session_attach(session, name, &weight.ref, &last_error));
+    for (int round = 0; round < 2; round++) {
+        STEP(FERRY_TUPLE(FERRY_LIST(INT(2)), FERRY_MAP(TEXT("kind"), TEXT("sgd"), TEXT("lr"),
+                                                       INT(1), TEXT("momentum"), INT(1))),
+             ferry_cluster_apply_gradients(&weight, 1, ITEM(0), ITEM(1), &last_error));
+        STEP(ferry_none_create(), (round == 0 ? ferry_checkpoint_save : ferry_checkpoint_restore)(
+                                      checkpoint, &name, &weight, 1, patiently(), &last_error));
+    }
+    STEP(ferry_none_create(),
+         ferry_cluster_get(&weight, 1, patiently(), &values, NULL, &last_error));
+    ferry_value_release(values);
+    check(weight.ref, SPARED(ferry_tensor_create(FERRY_DTYPE_FLOAT64, 0, NULL, &(double){-1})));
+    STEP(ferry_none_create(),
+         ferry_session_list_variables(session, patiently(), NULL, &last_error));
+    STEP(ferry_none_create(),
+         ferry_session_delete_variable(session, name, patiently(), &last_error));
+}
+
+static void test_transfers_and_named_variables(void **state) {
+    assert_int_equal(close(mkstemp(checkpoint)), 0);
+    for (int round = 0; round < 2; round++) {
+        is_local = round == 0;
+        sweep((scenario){prepare, transfer_values, mend});
+        sweep((scenario){prepare, use_names, mend});
+    }
+    unlink(checkpoint);
+}
+
 static void prepare_server(void) {
     rig_create_server(NULL);
 }
@@ -220,6 +284,7 @@ int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
         sweep_test(test_values_and_state),
+        sweep_test(test_transfers_and_named_variables),
         sweep_test(test_serving),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
