@@ -92,6 +92,33 @@ def test_version_1_value_file_opens_and_is_still_what_is_written(path):
     assert path.read_bytes() == (HERE / "data/value-v1.ferry").read_bytes()
 
 
+def snapshot(value, kind=None, steps=0, *moments):
+    state = kind and {"kind": kind, "steps": steps, "moments": list(moments)}
+    return {"value": value, "optimizer": state}
+
+
+# What `data/checkpoint-v1.ferry` holds. Neither may ever change.
+SNAPSHOTS = {
+    "count": snapshot(np.array(7, np.int64)),
+    "sgd": snapshot(np.float16([1, 2]), "sgd", 3, np.float32([4, -4])),
+    "adam": snapshot(np.float64([1]), "adam", 1, np.float64([0.5]), np.float64([0.5])),
+}
+
+
+def test_version_1_checkpoint_resumes_and_is_still_what_is_written(path):
+    kept = HERE / "data/checkpoint-v1.ferry"
+    assert_same(ferry.load(kept), {"ferry.checkpoint": 1, "variables": SNAPSHOTS})
+    with ferry.Session():
+        model = {name: ferry.Variable(0 * each["value"]) for name, each in SNAPSHOTS.items()}
+        ferry.restore_variables(kept, model)
+        ferry.save_variables(path, model)
+        assert path.read_bytes() == kept.read_bytes()
+        model["sgd"].apply_gradient(0, ferry.Sgd(1, momentum=0.5))
+        model["adam"].apply_gradient(1, ferry.Adam(1, betas=(0.5, 0.5), eps=0))
+        assert model["sgd"].numpy().tolist() == [-1, 4]
+        assert model["adam"].numpy().tolist() == [0]
+
+
 def test_version_1_replay_file_opens():
     replay = ferry.Replay.load(HERE / "data/replay-v1.ferry")
     assert replay.stats() == {
