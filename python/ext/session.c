@@ -162,21 +162,33 @@ static PyObject *session_variable(session_object *self, PyObject *args) {
     return operation_end_as(&op, type);
 }
 
+// Has the variable's values come in the library of `like`, which is not sent and may be NULL.
+static bool take_library(operation *op, PyObject *like) {
+    if (like && PyObject_TypeCheck(like, &handle_type)) {
+        op->state.has_tensor = ((handle_object *)like)->has_tensor;
+        op->state.library = ((handle_object *)like)->library;
+        return true;
+    }
+    return !like || operation_encode(op, like, "initial");
+}
+
 static PyObject *session_declare(session_object *self, PyObject *args) {
     PyObject *facade = NULL;
     PyTypeObject *type = NULL;
     PyObject *name = NULL;
     PyObject *object = NULL;
     int if_exists = 0;
+    PyObject *like = NULL;
     const char *name_text = NULL;
-    if (!PyArg_ParseTuple(args, "OO!OOi", &facade, &PyType_Type, &type, &name, &object,
-                          &if_exists) ||
+    if (!PyArg_ParseTuple(args, "OO!OOi|O", &facade, &PyType_Type, &type, &name, &object,
+                          &if_exists, &like) ||
         !check_kind(type) || !parse_text(name, "name", &name_text)) {
         return NULL;
     }
     operation op;
     operation_begin(&op, self, facade);
-    const ferry_value *initial = operation_encode(&op, object, "initial");
+    const ferry_value *initial =
+        take_library(&op, like) ? operation_encode(&op, object, "initial") : NULL;
     OPERATION_SEND(&op, ferry_session_declare(self->session, name_text, initial,
                                               (ferry_if_exists)if_exists, &op.made, &op.error));
     return operation_end_as(&op, type);
@@ -186,13 +198,15 @@ static PyObject *session_attach(session_object *self, PyObject *args) {
     PyObject *facade = NULL;
     PyTypeObject *type = NULL;
     PyObject *name = NULL;
+    PyObject *like = NULL;
     const char *name_text = NULL;
-    if (!PyArg_ParseTuple(args, "OO!O", &facade, &PyType_Type, &type, &name) || !check_kind(type) ||
-        !parse_text(name, "name", &name_text)) {
+    if (!PyArg_ParseTuple(args, "OO!O|O", &facade, &PyType_Type, &type, &name, &like) ||
+        !check_kind(type) || !parse_text(name, "name", &name_text)) {
         return NULL;
     }
     operation op;
     operation_begin(&op, self, facade);
+    take_library(&op, like);
     OPERATION_SEND(&op, ferry_session_attach(self->session, name_text, &op.made, &op.error));
     return operation_end_as(&op, type);
 }
