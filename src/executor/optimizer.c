@@ -84,8 +84,12 @@ void ferry_tensor_fill(ferry_value *out, const ferry_value *scalar) {
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `type` is a type.
+
+// An update in place writes what it reads, which would keep the compiler from using vectors.
+#define EACH(index, count) _Pragma("omp simd") for (size_t index = 0; index < (count); index++)
+
 #define ADD(type)                                                                                  \
-    for (size_t index = 0; index < size_bytes / sizeof(type); index++) {                           \
+    EACH(index, size_bytes / sizeof(type)) {                                                       \
         ((type *)out)[index] = (type)(((const type *)left)[index] + ((const type *)right)[index]); \
     }                                                                                              \
     return
@@ -131,23 +135,35 @@ typedef struct block {
     void *moments[2];
 } block;
 
-// The steps of torch.optim. `number` counts from 1.
+// The part of a step that is the same for every element.
+typedef struct step {
+    const ferry_optimizer *optimizer;
+    bool is_first;
+    double rate;       // With Adam's correction of the mean's bias,
+    double correction; // and that of the square's.
+} step;
+
+// The steps of torch.optim.
 #define DEFINE_STEP(name, type, square_root)                                                       \
-    static void name(const ferry_optimizer *self, int64_t number, const block *part) {             \
+    static void name(const step *taken, const block *part) {                                       \
+        const ferry_optimizer *self = taken->optimizer;                                            \
         type *out = part->out;                                                                     \
         const type *weights = part->weights;                                                       \
+        const type *gradients = part->gradients;                                                   \
         type *mean = part->moments[0];                                                             \
         type *square = part->moments[1];                                                           \
-        type gradients[BLOCK];                                                                     \
         size_t count = part->count;                                                                \
-        memcpy(gradients, part->gradients, count * sizeof(type));                                  \
+        type decayed[BLOCK];                                                                       \
         type decay = (type)self->weight_decay;                                                     \
-        for (size_t index = 0; decay != 0 && index < count; index++) {                             \
-            gradients[index] += decay * weights[index];                                            \
+        if (decay != 0) {                                                                          \
+            EACH(index, count) {                                                                   \
+                decayed[index] = gradients[index] + decay * weights[index];                        \
+            }                                                                                      \
+            gradients = decayed;                                                                   \
         }                                                                                          \
-        type rate = (type)self->lr;                                                                \
+        type rate = (type)taken->rate;                                                             \
         if (mean && square) { /* Adam */                                                           \
-            if (number == 1) {                                                                     \
+            if (taken->is_first) {                                                                 \
                 memset(mean, 0, count * sizeof(type));                                             \
                 memset(square, 0, count * sizeof(type));                                           \
             }                                                                                      \
@@ -155,26 +171,34 @@ typedef struct block {
             type share2 = (type)(1 - self->beta2);                                                 \
             type beta2 = (type)self->beta2;                                                        \
             type eps = (type)self->eps;                                                            \
-            type correction = (type)sqrt(1 - pow(self->beta2, (double)number));                    \
-            rate = (type)(self->lr / (1 - pow(self->beta1, (double)number)));                      \
-            for (size_t index = 0; index < count; index++) {                                       \
+            type correction = (type)taken->correction;                                             \
+            EACH(index, count) {                                                                   \
                 type gradient = gradients[index];                                                  \
                 mean[index] += share1 * (gradient - mean[index]);                                  \
                 square[index] = beta2 * square[index] + share2 * gradient * gradient;              \
-                gradients[index] = mean[index] / (square_root(square[index]) / correction + eps);  \
+                type scale = square_root(square[index]) / correction + eps;                        \
+                out[index] = weights[index] - rate * (mean[index] / scale);                        \
             }                                                                                      \
+            return;                                                                                \
+        }                                                                                          \
+        type momentum = (type)self->momentum;                                                      \
+        type share = (type)(1 - self->dampening);                                                  \
+        if (mean && taken->is_first) {                                                             \
+            memcpy(mean, gradients, count * sizeof(type));                                         \
         } else if (mean) {                                                                         \
-            type momentum = (type)self->momentum;                                                  \
-            type share = (type)(1 - self->dampening);                                              \
-            bool looks_ahead = self->nesterov;                                                     \
-            for (size_t index = 0; index < count; index++) {                                       \
-                type gradient = gradients[index];                                                  \
-                mean[index] = number == 1 ? gradient : momentum * mean[index] + share * gradient;  \
-                gradients[index] = looks_ahead ? gradient + momentum * mean[index] : mean[index];  \
+            EACH(index, count) {                                                                   \
+                mean[index] = momentum * mean[index] + share * gradients[index];                   \
             }                                                                                      \
         }                                                                                          \
-        for (size_t index = 0; index < count; index++) {                                           \
-            out[index] = weights[index] - rate * gradients[index];                                 \
+        if (mean && self->nesterov) {                                                              \
+            EACH(index, count) {                                                                   \
+                out[index] = weights[index] - rate * (gradients[index] + momentum * mean[index]);  \
+            }                                                                                      \
+            return;                                                                                \
+        }                                                                                          \
+        const type *direction = mean ? mean : gradients;                                           \
+        EACH(index, count) {                                                                       \
+            out[index] = weights[index] - rate * direction[index];                                 \
         }                                                                                          \
     }
 // NOLINTEND(bugprone-macro-parentheses)
@@ -202,6 +226,11 @@ void ferry_optimizer_step(const ferry_optimizer *optimizer, ferry_optimizer_stat
         state->step_count = 0;
     }
     state->step_count += moment_count > 0;
+    step taken = {optimizer, .is_first = state->step_count == 1, .rate = optimizer->lr};
+    if (optimizer->kind == FERRY_OPTIMIZER_ADAM) {
+        taken.rate /= 1 - pow(optimizer->beta1, (double)state->step_count);
+        taken.correction = sqrt(1 - pow(optimizer->beta2, (double)state->step_count));
+    }
     stage stages[2];
     size_t total = count_elements(out);
     for (size_t first = 0; first < total; first += BLOCK) {
@@ -213,8 +242,7 @@ void ferry_optimizer_step(const ferry_optimizer *optimizer, ferry_optimizer_stat
         for (size_t index = 0; index < moment_count; index++) {
             part.moments[index] = place(state->moments[index], first, NULL);
         }
-        (out->dtype == FERRY_DTYPE_FLOAT64 ? step_doubles : step_floats)(optimizer,
-                                                                         state->step_count, &part);
+        (out->dtype == FERRY_DTYPE_FLOAT64 ? step_doubles : step_floats)(&taken, &part);
         commit(out, first, count, &stages[0]);
     }
 }
