@@ -1,5 +1,11 @@
 #include "value/codec.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#define CACHED_BYTES (8 * FERRY_MIB)
+
 enum {
     MAX_HEAD_BYTES = 3 + FERRY_MAX_RANK * sizeof(int64_t)
 };
@@ -108,6 +114,23 @@ typedef struct encoder {
     ferry_span *next_span;
 } encoder;
 
+// Once a message has filled the caches, the rest goes past them, which saves reading what is about
+// to be overwritten. memcpy does that only for one large piece.
+static void copy_data(const encoder *self, uint8_t *out, const uint8_t *data, size_t size_bytes) {
+    size_t done = 0;
+#ifdef __SSE2__
+    if (self->written_bytes >= CACHED_BYTES && size_bytes >= FERRY_MIN_SPAN_BYTES &&
+        (uintptr_t)out % sizeof(__m128i) == 0) {
+        for (; size_bytes - done >= sizeof(__m128i); done += sizeof(__m128i)) {
+            _mm_stream_si128((__m128i *)(out + done),
+                             _mm_loadu_si128((const __m128i *)(data + done)));
+        }
+        _mm_sfence();
+    }
+#endif
+    memcpy(out + done, data + done, size_bytes - done);
+}
+
 static void encode_data(encoder *self, const ferry_value *value) {
     size_t padding = ferry_padding(self->written_bytes + self->skipped_bytes, value->size);
     if (padding > 0) {
@@ -118,7 +141,7 @@ static void encode_data(encoder *self, const ferry_value *value) {
         *self->next_span++ = (ferry_span){self->written_bytes, value->data, value->size};
         self->skipped_bytes += value->size;
     } else {
-        memcpy(self->out + self->written_bytes, value->data, value->size);
+        copy_data(self, self->out + self->written_bytes, value->data, value->size);
         self->written_bytes += value->size;
     }
 }

@@ -244,12 +244,32 @@ static void test_leaves_are_limited_both_ways(void **state) {
     ferry_value_release(value);
 }
 
+static void test_leaves_that_pass_the_caches_by_arrive_whole(void **state) {
+    ferry_value *items[4];
+    for (size_t index = 0; index < LENGTH(items); index++) {
+        size_t size_bytes = (index == 0 ? 9 * MIB : 64 * KIB) + 7 * index;
+        items[index] = ferry_tensor_create(FERRY_DTYPE_UINT8, SHAPE((int64_t)size_bytes), NULL);
+        uint8_t *data = ferry_tensor_data(items[index]);
+        for (size_t place = 0; place < size_bytes; place++) {
+            data[place] = (uint8_t)(place % 251 + index);
+        }
+    }
+    ferry_value *value = ferry_list_create(LENGTH(items), items);
+    encoding encoded = encode(value);
+    ferry_value *decoded;
+    assert_ok(decode(encoded.bytes, encoded.size_bytes, &decoded));
+    assert_value(decoded, value);
+    ferry_value_release(decoded);
+    free(encoded.bytes);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_wire_format_does_not_drift),
         cmocka_unit_test(test_any_value_survives_encoding),
         cmocka_unit_test(test_spans_fill_the_gaps_of_an_encoding),
         cmocka_unit_test(test_large_leaves_are_aligned_views_that_keep_their_buffer),
+        cmocka_unit_test(test_leaves_that_pass_the_caches_by_arrive_whole),
         cmocka_unit_test(test_every_truncation_is_an_error),
         cmocka_unit_test(test_corruption_gives_an_error_or_a_sound_value),
         cmocka_unit_test(test_malformed_fields_are_named),
