@@ -13,6 +13,7 @@ from bench.rows import (
     growth,
     meters,
     models,
+    parameter_servers,
     replay,
     resources,
 )
@@ -44,6 +45,8 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "remote-eager": clusters.remote_eager,
     "federated": federated.round_time,
     "federated-memory": federated.memory,
+    "push-pull": parameter_servers.small,
+    "push-pull-large": parameter_servers.large,
     "all-reduce": groups.all_reduce,
     "meter-update": meters.update,
     "meter-sync": meters.sync_embedded,

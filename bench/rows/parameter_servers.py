@@ -1,0 +1,172 @@
+"""The speed of a parameter server, as trainers push gradients to it and pull its model."""
+
+import importlib
+import itertools
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+import tensorferry as ferry
+from bench.child import answer, orders
+from bench.links import LOOPBACK
+from bench.processes import Team, ask_all
+from bench.race import Peer, Unit, race
+from bench.results import Figure, Run
+from bench.sides import Sample, Side
+from bench.work import WrongResult
+
+TRAINERS = 4
+STEPS_A_SECOND = Unit("steps/s", lambda seconds: 1 / seconds)
+
+Shapes = tuple[tuple[int, ...], ...]
+SMALL: Shapes = ((64, 128), (128,), (128, 10), (10,))
+LARGE: Shapes = ((1000, 1000),) * 25
+
+# Pushes the gradients, and returns the model with that push in it.
+Step = Callable[[], list[Any]]
+
+
+def gradients_for(shapes: Shapes) -> list[Any]:
+    """With a rate of 1, a weight counts the steps, up or down, and float32 holds that exactly."""
+    random = np.random.default_rng(0)
+    return [random.choice(np.float32([-1, 1]), shape) for shape in shapes]
+
+
+class Store(Protocol):
+    def serve(self, shapes: Shapes, directory: Path) -> None: ...
+    def connect(self, shapes: Shapes, address: str, trainer: int) -> Step: ...
+
+
+class Ours:
+    def serve(self, shapes: Shapes, directory: Path) -> None:
+        with ferry.Server(f"{LOOPBACK}:0") as server:
+            server.mount("executor", ferry.Executor())
+            server.start()
+            answer(server.address)
+            server.wait()
+
+    def connect(self, shapes: Shapes, address: str, trainer: int) -> Step:
+        ferry.Cluster({"ps": [address]}).__enter__()  # For as long as the process lasts.
+        with ferry.parameter_servers("ps", is_chief=trainer == 0):
+            model = [
+                ferry.Variable(np.zeros(shape, np.float32), name=f"w{index}")
+                for index, shape in enumerate(shapes)
+            ]
+        gradients, sgd = gradients_for(shapes), ferry.Sgd(1.0)
+
+        def step() -> Any:
+            ferry.apply_gradients(model, gradients, sgd)
+            return ferry.read_variables(model)
+
+        return step
+
+
+torch_model: list[Any] = []
+torch_lock = threading.Lock()
+
+
+def descend(gradients: list[Any]) -> list[Any]:
+    with torch_lock:
+        for weights, gradient in zip(torch_model, gradients, strict=True):
+            weights.sub_(gradient)
+    return torch_model
+
+
+@dataclass(frozen=True)
+class TorchRpc:
+    """One call a step, which returns the live tensors: a reply may show half of another's push."""
+
+    channel: str
+    threads: int
+
+    def _join(self, name: str, rank: int, address: str) -> Any:
+        os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+        warnings.simplefilter("ignore")
+        rpc = importlib.import_module("torch.distributed.rpc")
+        options = rpc.TensorPipeRpcBackendOptions(
+            init_method=address,
+            num_worker_threads=self.threads,
+            _transports=["shm"],
+            _channels=[self.channel],
+        )
+        rpc.init_rpc(name, rank=rank, world_size=1 + TRAINERS, rpc_backend_options=options)
+        return rpc
+
+    def serve(self, shapes: Shapes, directory: Path) -> None:
+        import torch
+
+        torch_model.extend(torch.zeros(shape) for shape in shapes)
+        address = f"file://{directory}/rendezvous"
+        answer(address)
+        self._join("server", 0, address)
+        threading.Event().wait()
+
+    def connect(self, shapes: Shapes, address: str, trainer: int) -> Step:
+        import torch
+
+        rpc = self._join(f"trainer{trainer}", 1 + trainer, address)
+        server = rpc.get_worker_info("server")
+        gradients = [torch.from_numpy(gradient) for gradient in gradients_for(shapes)]
+        return lambda: rpc.rpc_sync(server, descend, (gradients,))
+
+
+def train(store: Store, shapes: Shapes, address: str, trainer: int) -> None:
+    """For an order of a time, steps until then, and answers how often and when it ended. For one of
+    the number of all steps so far, takes one more and checks every weight."""
+    step = store.connect(shapes, address, trainer)
+    gradients = gradients_for(shapes) if trainer == 0 else []
+    answer("ready")
+    for kind, amount in orders():
+        if kind == "check":
+            for weights, gradient in zip(step(), gradients, strict=True):
+                if not np.array_equal(np.asarray(weights), -(amount + 1) * gradient):
+                    raise WrongResult(f"the model does not hold {amount + 1} steps")
+            answer("right")
+            continue
+        for count in itertools.count(1):
+            step()
+            if (now := time.monotonic()) >= amount:
+                answer((count, now))
+                break
+
+
+def training(store: Store, shapes: Shapes) -> Side:
+    def start(team: Team) -> Sample:
+        address = team.spawn(store.serve, shapes, team.directory).receive()
+        trainers = [team.spawn(train, store, shapes, address, n) for n in range(TRAINERS)]
+        for trainer in trainers:
+            trainer.receive()
+        total = 0
+
+        def sample(seconds: float) -> float:
+            nonlocal total
+            begin = time.monotonic()
+            counts, ends = zip(*ask_all(trainers, ("train", begin + seconds)), strict=True)
+            trainers[0].ask(("check", total + sum(counts)))
+            total += sum(counts) + 1
+            return float((max(ends) - begin) / sum(counts))
+
+        return sample
+
+    return start
+
+
+def small(run: Run) -> list[Figure]:
+    """4 Python trainers share one parameter server on their host. A step pushes the gradients of a
+    64-128-10 MLP (4 tensors, 38 kB), which the server applies with SGD, and pulls the model. The
+    steps of all count, and off the clock every weight is checked to hold them all."""
+    peer = Peer("torch RPC", training(TorchRpc("basic", threads=1), SMALL), target=20)
+    return race(run, "push and pull 38 kB", STEPS_A_SECOND, training(Ours(), SMALL), peer)
+
+
+def large(run: Run) -> list[Figure]:
+    """As `push-pull`, with 100 MB in 25 tensors."""
+    peer = Peer("torch RPC", training(TorchRpc("cma", threads=1), LARGE), target=3)
+    return race(run, "push and pull 100 MB", STEPS_A_SECOND, training(Ours(), LARGE), peer)
