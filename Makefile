@@ -10,6 +10,7 @@
 #   make lint           clang-format, clang-tidy, ruff and mypy
 #   make sanitize       the C tests under ASan with UBSan, and under TSan
 #   make fuzz           a short run of each fuzz target; FUZZ_SECONDS=600 is a long one, FUZZ=ring picks
+#   make soak           every service for 20 minutes, while clients are killed at random
 #   make test-arm64     the C tests for arm64, under qemu
 #   make check-ort      our declarations of ONNX Runtime's API, against its header
 #   make format         rewrites the sources in the house format
@@ -36,8 +37,8 @@ CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-
 TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
 SANITIZED := $(TESTED) -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O1 -g1"
 
-.PHONY: demo setup test interop bench dist check-install lint sanitize fuzz test-arm64 check-ort \
-        format clean tools peers sanitized-builds fuzz-build test-packages
+.PHONY: demo setup test interop bench dist check-install lint sanitize fuzz soak test-arm64 \
+        check-ort format clean tools peers sanitized-builds fuzz-build test-packages
 .NOTPARALLEL:
 
 demo: .venv/has-extra-demo
@@ -89,6 +90,9 @@ sanitize: sanitized-builds
 
 fuzz: fuzz-build
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(CTEST) build/fuzz/tests/fuzz --tests-regex "fuzz_$(FUZZ)"
+
+soak: setup
+	SOAK_SECONDS=$(or $(SOAK_SECONDS),1200) .venv/bin/python -m pytest -s tests/python/faults/test_soak.py
 
 # qemu aborts when a forked child starts a thread, and is too slow for the sweeps and a TLS flood.
 test-arm64: .venv/has-tools

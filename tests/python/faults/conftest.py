@@ -1,7 +1,7 @@
 import pytest
 from support import LINKS
 
-pytest.register_assert_rewrite("faults.processes", "faults.wire")
+pytest.register_assert_rewrite("faults.processes", "faults.wire", "faults.workloads")
 
 
 @pytest.fixture(scope="session", params=[name for name in LINKS if name != "tcp6"])
