@@ -13,6 +13,7 @@ from bench.links import AsyncLink, Link
 from bench.work import AsyncCall, Work
 
 DISTINCT_REQUESTS = 32
+MAX_WARM_UP_SECONDS = 1.5
 
 
 def time_calls(link: Link[Any], work: Work, address: str, block: int) -> None:
@@ -61,10 +62,17 @@ def count_calls(link: Link[Any], work: Work, address: str, seed: int) -> None:
         answer(count)
 
 
-def count_submitted(link: Link[Any], work: Work, address: str, clients: int) -> None:
+def count_submitted(
+    link: Link[Any], work: Work, address: str, clients: int, warm_up_calls: int
+) -> None:
     """As `count_awaited`, for `clients` connections whose calls have `submit`."""
     submits = [cast(Any, link.connect(work, address)).submit for _ in range(clients)]
     requests = [work.requests(2, seed) for seed in range(clients)]
+    # A connection's first calls touch its memory for the first time, and in a crowd each makes few.
+    warm_end = time.perf_counter() + MAX_WARM_UP_SECONDS
+    for submit, own in zip(submits, requests, strict=True):
+        for _ in range(warm_up_calls if time.perf_counter() < warm_end else 0):
+            submit(own[0]).result()
     answer("ready")
     for seconds in orders():
         start = time.perf_counter()

@@ -46,7 +46,7 @@ def take_turns(
     `brief` is for rows of many sides.
     """
     if brief:
-        rounds, seconds = (3, 0.03) if run.quick else (5, 0.1)
+        rounds, seconds = (3, 0.03) if run.quick else (5, 0.06)
     else:
         rounds, seconds = (3, 0.2) if run.quick else (7, 0.7)
     rounds *= slices

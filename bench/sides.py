@@ -37,12 +37,12 @@ def round_trip(link: Link[Any], work: Work, block: int, python: Path | None = No
     return start
 
 
-def submitting(link: Link[Any], work: Work, clients: int) -> Side:
+def submitting(link: Link[Any], work: Work, clients: int, warm_up_calls: int = 0) -> Side:
     """One process, whose `clients` connections have one call in flight each."""
 
     def start(team: Team) -> Sample:
         address = team.spawn(link.serve, work, team.directory).receive()
-        client = team.spawn(loads.count_submitted, link, work, address, clients)
+        client = team.spawn(loads.count_submitted, link, work, address, clients, warm_up_calls)
         client.receive()
         return client.ask
 

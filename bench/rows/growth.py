@@ -13,13 +13,14 @@ from bench.work import BatchedLeaves, BatchedVector, Leaves, Vector
 
 LINKS = {"same host": Ferry(), "TCP": Ferry(tcp=True)}
 
-CLIENTS = (1, 4, 16, 64, 256, 1000)
+CLIENTS = (1, 10, 100, 1000)
 SIZES_BYTES = tuple(64 * 8**power for power in range(9))
 LEAVES = tuple(10**power for power in range(6))
 
 # Requests, replies and pooled buffers of both processes, and of the smaller sizes.
 COPIES_IN_MEMORY = 9
-BATCHED_CALLERS = 4
+BATCHED_CALLERS = 2
+CALLS_TO_FILL_A_RING = 128
 
 
 def curves(
@@ -53,7 +54,7 @@ def clients(run: Run) -> list[Figure]:
     """1 to 1,000 clients, all in one process, each keep an echo of a float32[128] in flight to a
     plain or a batched method. Every client's last reply of a round is checked."""
     sides: dict[str, Callable[[int], Side]] = {
-        f"{name}, {kind}": partial(submitting, link, work)
+        f"{name}, {kind}": partial(submitting, link, work, warm_up_calls=CALLS_TO_FILL_A_RING)
         for name, link in LINKS.items()
         for kind, work in (("plain", Vector(128)), ("batched", BatchedVector(128)))
     }
@@ -79,7 +80,7 @@ def message_sizes(run: Run) -> list[Figure]:
 
 def leaves(run: Run) -> list[Figure]:
     """Python echoes a flat list or dict of 1 to 100,000 float32[16] arrays on the same host: one
-    client off a plain method, or four off a batched one. The time is for each leaf of a call."""
+    client off a plain method, or two off a batched one. The time is for each leaf of a call."""
 
     def plain(kind: type, count: int) -> Side:
         return round_trip(Ferry(), Leaves(count, kind), block=32 if count <= 100 else 1)
