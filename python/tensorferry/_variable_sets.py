@@ -1,7 +1,7 @@
 """Many variables at once: reading, updating, saving and restoring them."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
 from tensorferry import _native
@@ -44,6 +44,7 @@ def read_variables(
     flat = list(variables.values()) if kind is dict else variables
     is_flat = kind in (dict, list, tuple) and _READABLE.issuperset(map(type, flat))
     if not is_flat:
+        variables = _listed(variables)
         flat = [_check_readable(leaf) for leaf in leaves(variables)]
     values = _fetch(flat, tensors, device, timeout) if flat else []
     if not is_flat:
@@ -71,7 +72,7 @@ def apply_gradients(variables: Any, gradients: Any, optimizer: Sgd | Adam) -> No
         or not _UPDATABLE.issuperset(map(type, targets))
         or not _NOT_TENSORS.isdisjoint(map(type, steps))
     ):
-        pairs = list(_pair(variables, gradients, ""))
+        pairs = list(_pair(_listed(variables), _listed(gradients), ""))
         targets, steps = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     if this_thread.trace:
         for variable, gradient in zip(targets, steps, strict=True):
@@ -123,6 +124,10 @@ def _fetch(values: list[Remote], tensors: str | None, device: object, timeout: f
     else:
         converter = choose_converter(tensors, device, LIBRARIES[library])
     return _native.fetch_all(values, session._timeout if timeout is None else timeout, converter)
+
+
+def _listed(nest: object) -> object:
+    return list(nest) if isinstance(nest, ValuesView | Iterator) else nest
 
 
 def _check_readable(leaf: object) -> Remote:

@@ -235,6 +235,8 @@ def test_nests_of_variables_are_read_and_updated_together(cluster):
             ferry.apply_gradients(nest, unlike, ADAM)
     assert_same(ferry.read_variables(nest), expected)
     assert_same(ferry.read_variables((c, c + 1)), (np.float32(6), np.float32(7)))
+    ferry.apply_gradients({"c": c}.values(), iter([2.0]), ferry.Sgd(lr=1))
+    assert ferry.read_variables({"c": c}.values()) == [4]
     assert ferry.read_variables([]) == []
     with pytest.raises(TypeError, match="not str"):
         ferry.read_variables(["a"])
