@@ -79,12 +79,13 @@ def declare(kind: type[_Kind], initial: object, name: str, if_exists: str, home:
             raise AlreadyExists(f"the variable {name!r} exists already, on {session._device}")
         _check_spec(found.spec, initial, f"the variable {name!r} on {session._device}", home)
         if waits or if_exists == "attach":
-            return session._core.attach(session, kind, name)
+            return session._core.attach(session, kind, name, initial)
+    policy = IF_EXISTS.index(if_exists)
     if home.servers is not None and (saved := home.servers.find_saved(name, home.patience)):
         spec = Spec(saved["value"].shape, saved["value"].dtype)
         _check_spec(spec, initial, f"the variable {name!r} in the checkpoint", home)
-        initial = saved
-    return session._core.declare(session, kind, name, initial, IF_EXISTS.index(if_exists))
+        return session._core.declare(session, kind, name, saved, policy, initial)
+    return session._core.declare(session, kind, name, initial, policy)
 
 
 def attach(

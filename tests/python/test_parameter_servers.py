@@ -196,6 +196,19 @@ def test_optimizers_agree_with_torch_when_two_trainers_take_turns(jobs, optimize
             torch.testing.assert_close(ferry.read_variables(model, tensors="torch"), expected)
 
 
+def test_values_come_in_the_library_of_the_initial_one_however_it_is_used(cluster, tmp_path):
+    import torch
+
+    start = {"w": torch.ones(2, requires_grad=True)}
+    made, attached = make_model(start), make_model(start, is_chief=False)
+    ferry.save_variables(tmp_path / "model", made)
+    for model in made, attached:
+        torch.testing.assert_close(ferry.read_variables(model), start)
+    made["w"].delete()
+    restored = make_model({"w": torch.zeros(2)}, restore=tmp_path / "model")
+    torch.testing.assert_close(ferry.read_variables(restored), start)
+
+
 def add_ones(pipe, jobs, count):
     with cluster_of(jobs):
         model = make_model({"small": np.int64(0), "large": np.zeros(1 << 16)}, is_chief=False)
