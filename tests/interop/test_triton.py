@@ -1,5 +1,6 @@
 """Triton's own clients against a Python server."""
 
+import certificates
 import numpy as np
 import pytest
 from peers import checks_of
@@ -64,3 +65,13 @@ def test_no_row_of_a_request_that_times_out_while_it_waits_ever_runs(triton):
         first.result()
         client.f(np.ones(2, np.float32))
         assert [batch.tolist() for batch in gate.seen] == [[[0, 0]], [[1, 1]]]
+
+
+def test_the_client_can_use_tls_and_a_token(triton):
+    with Rig("tcp") as rig:
+        identity = certificates.issue(rig.directory, "server", key=certificates.ECDSA)
+        server = rig.server(token="secret", tls=ferry.Tls(*identity))
+        server.bind("f", lambda value: value.T, signature=(ROWS,))
+        server.start()
+        ca = str(identity.cert)
+        assert triton.run("infer_securely", server.address, ca, "secret") == [2, 6]

@@ -246,6 +246,14 @@ def time_out(address):
         client.infer("f", inputs_of(value=ROWS), client_timeout=0.3)
 
 
+def infer_securely(address, ca, token):
+    with connect(address, ssl=True, root_certificates=ca) as client:
+        with fails("UNAUTHENTICATED", ""):
+            client.infer("f", inputs_of(value=ROWS))
+        headers = {"authorization": f"Bearer {token}"}
+        return client.infer("f", inputs_of(value=ROWS), headers=headers).as_numpy("OUTPUT0").shape
+
+
 def infer_floats(address, model, wanted, inputs):
     with connect(address) as client:
         arrays = {name: np.array(rows, np.float32) for name, rows in inputs.items()}
