@@ -1,5 +1,6 @@
 """The speed of a parameter server, as trainers push gradients to it and pull its model."""
 
+import ctypes
 import importlib
 import itertools
 import os
@@ -23,6 +24,7 @@ from bench.sides import Sample, Side
 from bench.work import WrongResult
 
 TRAINERS = 4
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 STEPS_A_SECOND = Unit("steps/s", lambda seconds: 1 / seconds)
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -84,15 +86,17 @@ class TorchRpc:
     """One call a step, which returns the live tensors: a reply may show half of another's push."""
 
     channel: str
-    threads: int
 
     def _join(self, name: str, rank: int, address: str) -> Any:
         os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
         warnings.simplefilter("ignore")
+        # So that it receives into warm pages, as we do.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
         rpc = importlib.import_module("torch.distributed.rpc")
         options = rpc.TensorPipeRpcBackendOptions(
             init_method=address,
-            num_worker_threads=self.threads,
+            num_worker_threads=1,
             _transports=["shm"],
             _channels=[self.channel],
         )
@@ -162,11 +166,12 @@ def small(run: Run) -> list[Figure]:
     """4 Python trainers share one parameter server on their host. A step pushes the gradients of a
     64-128-10 MLP (4 tensors, 38 kB), which the server applies with SGD, and pulls the model. The
     steps of all count, and off the clock every weight is checked to hold them all."""
-    peer = Peer("torch RPC", training(TorchRpc("basic", threads=1), SMALL), target=20)
+    peer = Peer("torch RPC", training(TorchRpc("basic"), SMALL), target=20)
     return race(run, "push and pull 38 kB", STEPS_A_SECOND, training(Ours(), SMALL), peer)
 
 
 def large(run: Run) -> list[Figure]:
-    """As `push-pull`, with 100 MB in 25 tensors."""
-    peer = Peer("torch RPC", training(TorchRpc("cma", threads=1), LARGE), target=3)
+    """As `push-pull`, with 100 MB in 25 tensors. torch copies straight between the processes
+    (its cma channel), and its allocator is told to keep its pages."""
+    peer = Peer("torch RPC", training(TorchRpc("cma"), LARGE), target=3)
     return race(run, "push and pull 100 MB", STEPS_A_SECOND, training(Ours(), LARGE), peer)
