@@ -48,6 +48,35 @@ static void remotes_clear(remotes *self) {
     PyMem_Free(self->items);
 }
 
+static bool is_plain_sequence(PyObject *object) {
+    return PyList_CheckExact(object) || PyTuple_CheckExact(object);
+}
+
+PyObject *is_list_of(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyType_Check(args[1])) {
+        return PyErr_Format(PyExc_TypeError, "is_list_of takes an object and a class");
+    }
+    bool is_so = is_plain_sequence(args[0]);
+    for (Py_ssize_t index = 0; is_so && index < Py_SIZE(args[0]); index++) {
+        is_so = PyObject_TypeCheck(PySequence_Fast_ITEMS(args[0])[index], (PyTypeObject *)args[1]);
+    }
+    return PyBool_FromLong(is_so);
+}
+
+PyObject *is_list_without(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyTuple_Check(args[1])) {
+        return PyErr_Format(PyExc_TypeError, "is_list_without takes an object and a tuple");
+    }
+    bool is_so = is_plain_sequence(args[0]);
+    for (Py_ssize_t index = 0; is_so && index < Py_SIZE(args[0]); index++) {
+        PyObject *type = (PyObject *)Py_TYPE(PySequence_Fast_ITEMS(args[0])[index]);
+        for (Py_ssize_t kind = 0; kind < PyTuple_GET_SIZE(args[1]); kind++) {
+            is_so &= type != PyTuple_GET_ITEM(args[1], kind);
+        }
+    }
+    return PyBool_FromLong(is_so);
+}
+
 PyObject *find_variable(PyObject *module, PyObject *args) {
     PyObject *sequence = NULL;
     PyObject *name = NULL;

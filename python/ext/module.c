@@ -96,6 +96,8 @@ static PyMethodDef functions[] = {
     {"fetch_all", fetch_all, METH_VARARGS, "The values of Refs and variables of any sessions."},
     {"find_variable", find_variable, METH_VARARGS, "Which session has a name, and its Spec."},
     {"fold", fold, METH_VARARGS, "A Ref to what a plan gives for a range of clients."},
+    {"is_list_of", AS_METHOD(is_list_of), METH_FASTCALL, "Whether all items are of a class."},
+    {"is_list_without", AS_METHOD(is_list_without), METH_FASTCALL, "Whether none has such a type."},
     {"list_ops", list_ops, METH_NOARGS, "The names of the library's ops."},
     {"load", load_value, METH_VARARGS, "Reads a value from a file."},
     {"load_checkpoint", load_checkpoint, METH_VARARGS, "A checkpoint's snapshots, by name."},

@@ -25,7 +25,15 @@ class Sgd:
             raise InvalidArgument("nesterov needs a momentum, and no dampening")
 
     def _settings(self) -> dict[str, object]:
-        return {"kind": "sgd", **vars(self)}
+        settings: dict[str, object] = {"kind": "sgd", "lr": self.lr}
+        # Each push carries them, so what is zero is left to the executor's defaults.
+        if self.momentum:
+            settings.update(
+                momentum=self.momentum, dampening=self.dampening, nesterov=self.nesterov
+            )
+        if self.weight_decay:
+            settings["weight_decay"] = self.weight_decay
+        return settings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -195,7 +195,7 @@ class Variable(Remote):
 
 def check_optimizer(optimizer: object) -> dict[str, object]:
     """Returns its settings, as an executor takes them."""
-    if not isinstance(optimizer, Sgd | Adam):
+    if not isinstance(optimizer, (Sgd, Adam)):  # A union is made anew on each call.
         raise TypeError(f"optimizer must be a ferry.Sgd or ferry.Adam, not {optimizer!r}")
     return optimizer._settings()
 

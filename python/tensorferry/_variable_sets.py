@@ -11,14 +11,11 @@ from tensorferry._files import Path, file_at
 from tensorferry._nests import leaves, map_leaves
 from tensorferry._ops import this_thread
 from tensorferry._optimizers import Adam, Sgd
-from tensorferry._ref import Ref, Remote
+from tensorferry._ref import Remote
 from tensorferry._tensors import LIBRARIES
 from tensorferry._variable import Variable, check_optimizer
 
-# With these, `map` and a set check a flat container with no Python for each item.
-_READABLE = frozenset((Variable, Ref))
-_UPDATABLE = frozenset((Variable,))
-_NOT_TENSORS = frozenset((type(None), list, tuple))
+_NOT_TENSORS = (type(None), list, tuple)
 
 
 def read_variables(
@@ -42,7 +39,9 @@ def read_variables(
         raise TypeError("in a computation, use the variables themselves and not read_variables")
     kind = type(variables)
     flat = list(variables.values()) if kind is dict else variables
-    is_flat = kind in (dict, list, tuple) and _READABLE.issuperset(map(type, flat))
+    is_flat = _native.is_list_of(flat, Remote)
+    if is_flat and flat and kind is list:
+        return _fetch(flat, tensors, device, timeout)
     if not is_flat:
         variables = _listed(variables)
         flat = [_check_readable(leaf) for leaf in leaves(variables)]
@@ -60,17 +59,13 @@ def apply_gradients(variables: Any, gradients: Any, optimizer: Sgd | Adam) -> No
     sent.
     """
     settings = check_optimizer(optimizer)
-    kind = type(variables)
-    if kind is dict and type(gradients) is dict and variables.keys() == gradients.keys():
+    targets, steps = variables, gradients
+    if type(variables) is dict and type(gradients) is dict and variables.keys() == gradients.keys():
         targets, steps = list(variables.values()), list(map(gradients.__getitem__, variables))
-    elif kind in (list, tuple) and type(gradients) in (list, tuple):
-        targets, steps = variables, gradients
-    else:
-        targets, steps = [None], []
-    if (
-        len(targets) != len(steps)
-        or not _UPDATABLE.issuperset(map(type, targets))
-        or not _NOT_TENSORS.isdisjoint(map(type, steps))
+    if not (
+        _native.is_list_of(targets, Variable)
+        and _native.is_list_without(steps, _NOT_TENSORS)
+        and len(targets) == len(steps)
     ):
         pairs = list(_pair(_listed(variables), _listed(gradients), ""))
         targets, steps = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
