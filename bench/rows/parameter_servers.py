@@ -20,7 +20,7 @@ from bench.links import LOOPBACK
 from bench.processes import Team, ask_all
 from bench.race import Peer, Unit, race
 from bench.results import Figure, Run
-from bench.sides import Sample, Side
+from bench.sides import RAMP_SECONDS, Sample, Side
 from bench.work import WrongResult
 
 TRAINERS = 4
@@ -141,7 +141,9 @@ def train(store: Store, shapes: Shapes, address: str, trainer: int) -> None:
                 break
 
 
-def training(store: Store, shapes: Shapes) -> Side:
+def training(store: Store, shapes: Shapes, ramp_seconds: float) -> Side:
+    """Steps count after `ramp_seconds`, since pools give their pages back during another's turn."""
+
     def start(team: Team) -> Sample:
         address = team.spawn(store.serve, shapes, team.directory).receive()
         trainers = [team.spawn(train, store, shapes, address, n) for n in range(TRAINERS)]
@@ -149,13 +151,20 @@ def training(store: Store, shapes: Shapes) -> Side:
             trainer.receive()
         total = 0
 
-        def sample(seconds: float) -> float:
+        def train_for(seconds: float) -> float:
             nonlocal total
             begin = time.monotonic()
             counts, ends = zip(*ask_all(trainers, ("train", begin + seconds)), strict=True)
-            trainers[0].ask(("check", total + sum(counts)))
-            total += sum(counts) + 1
+            total += sum(counts)
             return float((max(ends) - begin) / sum(counts))
+
+        def sample(seconds: float) -> float:
+            nonlocal total
+            train_for(ramp_seconds)
+            seconds_a_step = train_for(seconds)
+            trainers[0].ask(("check", total))
+            total += 1
+            return seconds_a_step
 
         return sample
 
@@ -166,12 +175,15 @@ def small(run: Run) -> list[Figure]:
     """4 Python trainers share one parameter server on their host. A step pushes the gradients of a
     64-128-10 MLP (4 tensors, 38 kB), which the server applies with SGD, and pulls the model. The
     steps of all count, and off the clock every weight is checked to hold them all."""
-    peer = Peer("torch RPC", training(TorchRpc("basic"), SMALL), target=20)
-    return race(run, "push and pull 38 kB", STEPS_A_SECOND, training(Ours(), SMALL), peer)
+    peer = Peer("torch RPC", training(TorchRpc("basic"), SMALL, RAMP_SECONDS), target=20)
+    return race(
+        run, "push and pull 38 kB", STEPS_A_SECOND, training(Ours(), SMALL, RAMP_SECONDS), peer
+    )
 
 
 def large(run: Run) -> list[Figure]:
     """As `push-pull`, with 100 MB in 25 tensors. torch copies straight between the processes
-    (its cma channel), and its allocator is told to keep its pages."""
-    peer = Peer("torch RPC", training(TorchRpc("cma"), LARGE), target=3)
-    return race(run, "push and pull 100 MB", STEPS_A_SECOND, training(Ours(), LARGE), peer)
+    (its cma channel), and its allocator is told to keep its pages. Each round of either side
+    follows a second of steps that do not count, so the figure is that of steady training."""
+    peer = Peer("torch RPC", training(TorchRpc("cma"), LARGE, 1.0), target=3)
+    return race(run, "push and pull 100 MB", STEPS_A_SECOND, training(Ours(), LARGE, 1.0), peer)
