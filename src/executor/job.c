@@ -240,7 +240,8 @@ static ferry_value *substitute(const ferry_value *leaf, const void *context) {
 }
 
 static ferry_status resolve(ferry_job *job, ferry_error *error) {
-    if (job->input_count == 0) {
+    // The ref of a variable or queue that is the operation's target stays as it is.
+    if (job->input_count == 0 || (job->input_count == 1 && !job->inputs[0].cell)) {
         return FERRY_OK;
     }
     // A first operand that is a ref may have been prepared as a computation already.

@@ -105,7 +105,7 @@ static void add_block(ferry_dtype dtype, size_t count, void *out, const void *le
         ADD(float);
     }
     switch (width) {
-    case 1:
+    case 1: // NOLINT(bugprone-branch-clone): the check does not look into OpenMP's loops.
         ADD(uint8_t);
     case 2:
         ADD(uint16_t);
