@@ -294,12 +294,13 @@ static void test_each_call_needs_the_token(void **state) {
     for (size_t index = 0; index < LENGTH(wrong); index++) {
         assert_status(ping_with("authorization", wrong[index]), FERRY_UNAUTHENTICATED);
     }
-    assert_status(ping_with("authorization", "Bearer guess", "authorization", "Bearer " TOKEN),
+    const char *right = "Bearer " TOKEN;
+    assert_status(ping_with("authorization", "Bearer guess", "authorization", right),
                   FERRY_UNAUTHENTICATED);
     assert_status(ping(grpc_open(client, "/no/such")), FERRY_UNAUTHENTICATED);
     assert_status(send_bytes(HEALTH_CHECK, "\0\0\0\0", 5), FERRY_UNAUTHENTICATED);
     assert_int_equal(rig_stat(NULL, "connections"), 0);
-    assert_ok(ping_with("authorization", "Bearer " TOKEN));
+    assert_ok(ping_with("authorization", right));
     assert_ok(ping_with("authorization", "bearer   " TOKEN " "));
     assert_int_equal(rig_stat(NULL, "connections"), 1);
     assert_status(ping(grpc_open(client, PLAIN_CALL)), FERRY_UNAUTHENTICATED);
@@ -307,7 +308,7 @@ static void test_each_call_needs_the_token(void **state) {
     assert_int_equal(rig_stat("ping", "calls"), 2);
 
     reconnect();
-    grpc_call *call = grpc_open(client, PLAIN_CALL, "authorization", "Bearer " TOKEN);
+    grpc_call *call = grpc_open(client, PLAIN_CALL, "authorization", right);
     plain_request request = {.method = "ping", .size_bytes = MIB};
     grpc_assert_echo(grpc_end(grpc_send(call, request)), request);
 }

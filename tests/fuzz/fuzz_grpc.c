@@ -38,6 +38,7 @@ static struct {
     ferry_link link;
     bool is_open;
     bool has_hung_up;
+    int64_t age_ns;
     stream input;
     size_t read_bytes;
     size_t piece_bytes;
@@ -278,6 +279,15 @@ static void go_on_stopping(ferry_server *server) {
     ferry_unlock();
 }
 
+// A stranger is refused after the handshake's time, and then has a second to read that.
+static void pass_time(const ferry_server *server, int64_t duration_ns) {
+    world_pass(duration_ns);
+    if (peer.age_ns > FERRY_HANDSHAKE_TIMEOUT_NS && duration_ns > FERRY_SECOND) {
+        require(server->annex.strangers.count == 0);
+    }
+    peer.age_ns += duration_ns;
+}
+
 static void act(ferry_server *server, fuzz_input *input) {
     uint64_t action = take_number(input, 1) % ACTION_COUNT;
     if (action == SEND_BYTES || action == SEND_FRAME) {
@@ -295,7 +305,7 @@ static void act(ferry_server *server, fuzz_input *input) {
     } else if (action == WORKER) {
         run_work();
     } else if (action == CLOCK) {
-        world_pass(take_duration_ns(input));
+        pass_time(server, take_duration_ns(input));
     } else if (action == STOP) {
         go_on_stopping(server);
     } else {
@@ -383,8 +393,14 @@ static void save_watch_with_token(void) {
     seed_save(&seed);
 }
 
+static void save_silent_stranger(void) {
+    stream seed = {0};
+    PUT(&seed, HAS_TOKEN, CLOCK, 101, CLOCK, 40);
+    seed_save(&seed);
+}
+
 void fuzz_make_seeds(void) {
-    for (uint8_t method = 0; method < METHOD_COUNT; method++) {
+    for (service_method method = 0; method < METHOD_COUNT; method++) {
         save_small_calls(method);
     }
     save_large_calls(METHOD_ECHO, 6);
@@ -392,4 +408,5 @@ void fuzz_make_seeds(void) {
     save_large_calls(METHOD_STACK, 32 + 8 + 5);
     save_large_calls(METHOD_PARK, 8 + 6);
     save_watch_with_token();
+    save_silent_stranger();
 }
