@@ -18,7 +18,13 @@
 
 #define REVIEW_PERIOD_NS (5 * FERRY_MILLISECOND)
 
+// A write costs more than a small call. So while a client has several calls under way, each
+// write is followed by a pause in which replies gather: so long for each call, up to a limit.
+#define GATHER_NS_PER_CALL (20 * FERRY_MICROSECOND)
+#define MAX_GATHER_NS (300 * FERRY_MICROSECOND)
+
 enum {
+    MIN_CALLS_TO_GATHER = 4,
     MAX_STRANGERS = 1024, // Past this, the oldest makes room.
     BEATS_PER_TIMEOUT = 6,
     BEATS_BEFORE_PING = 2
@@ -32,7 +38,9 @@ typedef struct connection {
     ferry_grpc_session *session; // NULL once it has had its last word.
     ferry_task service;
     ferry_timer service_timer;
-    ferry_timer patience; // With a stranger, with a silent guest, or after the last word.
+    ferry_timer gather_timer;
+    ferry_timer patience;     // With a stranger, with a silent guest, or after the last word.
+    int64_t gathers_until_ns; // 0 when the next write should not wait.
     size_t untrusted_bytes;
     int silent_beats;
     ferry_grpc_output output;
@@ -69,6 +77,7 @@ static void close_connection(connection *self) {
     ferry_node_unlink(&self->node);
     ferry_node_unlink(&self->service.node);
     ferry_timer_stop(&self->service_timer);
+    ferry_timer_stop(&self->gather_timer);
     ferry_timer_stop(&self->patience);
     if (server->state == FERRY_SERVER_STOPPING && !server->annex.guests.first) {
         ferry_condition_broadcast(&server->changed);
@@ -197,6 +206,7 @@ static bool write_some(connection *self) {
 static void on_ready(void *context) {
     connection *self = context;
     self->references++;
+    self->gathers_until_ns = 0;
     ferry_lock_defer(&self->service);
     read_some(self);
     release(self);
@@ -206,11 +216,31 @@ static void on_service_due(ferry_timer *timer) {
     on_ready(FERRY_OWNER(timer, connection, service_timer));
 }
 
+static int64_t gather_ns(const connection *self) {
+    int64_t count = self->session ? (int64_t)ferry_grpc_session_call_count(self->session) : 0;
+    return count < MIN_CALLS_TO_GATHER ? 0 : FERRY_MIN(count * GATHER_NS_PER_CALL, MAX_GATHER_NS);
+}
+
+static void on_gathered(ferry_timer *timer) {
+    connection *self = FERRY_OWNER(timer, connection, gather_timer);
+    self->gathers_until_ns = 0;
+    ferry_lock_defer(&self->service);
+}
+
 // Runs before the lock is let go, so that a batch's replies leave in one write.
 static void service(ferry_task *task) {
     connection *self = FERRY_OWNER(task, connection, service);
+    if (gather_ns(self) > 0 && ferry_now_ns() < self->gathers_until_ns) {
+        if (!ferry_timer_is_running(&self->gather_timer)) {
+            ferry_timer_start(&self->gather_timer, self->gathers_until_ns, on_gathered);
+        }
+        return;
+    }
     self->references++;
+    ferry_timer_stop(&self->gather_timer);
     bool is_short = write_some(self);
+    int64_t pause_ns = gather_ns(self);
+    self->gathers_until_ns = pause_ns > 0 ? ferry_deadline_after(pause_ns) : 0;
     // Whatever asked for this task meanwhile has been seen to.
     ferry_node_unlink(&task->node);
     bool has_output = self->output.count > 0;

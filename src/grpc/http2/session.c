@@ -362,6 +362,10 @@ bool ferry_grpc_session_has_unread_replies(const ferry_grpc_session *session) {
     return session->unread_bytes > 0;
 }
 
+size_t ferry_grpc_session_call_count(const ferry_grpc_session *session) {
+    return session->held_calls;
+}
+
 void ferry_grpc_session_ping(ferry_grpc_session *session) {
     if (is_listening(session)) {
         ferry_grpc_session_check(session,

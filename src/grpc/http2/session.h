@@ -39,6 +39,9 @@ bool ferry_grpc_session_is_refused(const ferry_grpc_session *session);
 
 bool ferry_grpc_session_has_unread_replies(const ferry_grpc_session *session);
 
+// Calls that wait or run, other than parked ones.
+size_t ferry_grpc_session_call_count(const ferry_grpc_session *session);
+
 void ferry_grpc_session_ping(ferry_grpc_session *session);
 
 // Asks the client to start no more calls, and ends its watches.
