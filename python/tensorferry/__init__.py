@@ -11,8 +11,7 @@
 Times are seconds. Every call that can block takes `timeout=` and yields to Ctrl-C.
 """
 
-from tensorferry import _hooks, _native, federated, meters, ops
-from tensorferry import engines as engines
+from tensorferry import _hooks, _native, _public, engines, federated, meters, ops
 from tensorferry._client import Client
 from tensorferry._cluster import Cluster
 from tensorferry._computation import Computation, computation
@@ -101,6 +100,7 @@ __all__ = [
     "computation",
     "default_session",
     "device",
+    "engines",
     "features",
     "federated",
     "load",
@@ -113,14 +113,5 @@ __all__ = [
     "save_variables",
 ]
 
-
-def _publish() -> None:
-    """Makes tracebacks and pickles use the public names, which outlive the private modules."""
-    for name in __all__:
-        public = globals()[name]
-        if getattr(public, "__module__", __name__) != __name__:
-            public.__module__ = __name__
-
-
 _hooks.install()
-_publish()
+_public.publish(__name__)

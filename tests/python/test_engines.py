@@ -12,6 +12,7 @@ from support import BRIEF, PATIENCE, assert_same
 import tensorferry as ferry
 from tensorferry import engines
 from tensorferry.engines import CancelToken
+from tensorferry.engines._onnxruntime import native_engine
 
 
 class Delegating(engines.OnnxRuntime):
@@ -23,7 +24,7 @@ ENGINES = {"onnxruntime": engines.OnnxRuntime, "python": Delegating, "iree": eng
 
 @pytest.fixture(scope="module", params=ENGINES)
 def engine(request):
-    return engines._native_engine(ENGINES[request.param]())
+    return native_engine(ENGINES[request.param]())
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,9 @@ from onnx import helper, numpy_helper
 from support import Child, assert_same, isolated
 
 import tensorferry as ferry
-from tensorferry import _native, engines
+from tensorferry import _native
 from tensorferry.engines import CancelToken, OnnxRuntime
+from tensorferry.engines._onnxruntime import native_engine
 
 HAS_CUDA = any(importlib.metadata.distributions(name="onnxruntime-gpu"))
 once = pytest.mark.parametrize("link", ["shm"])
@@ -21,7 +22,7 @@ ONES = np.ones(2, np.float32)
 
 
 def compile_graph(source, **options):
-    return engines._native_engine(OnnxRuntime(**options)).compile(source)
+    return native_engine(OnnxRuntime(**options)).compile(source)
 
 
 def run(model, *inputs):
@@ -237,7 +238,7 @@ def test_without_the_library_calls_work_and_a_compile_says_what_to_install():
         with support.Rig("shm") as rig:
             print(rig.start(rig.server()).echo("works"))
         try:
-            ferry.engines._native_engine(None).compile({graphs.ADD!r})
+            ferry.engines._onnxruntime.native_engine(None).compile({graphs.ADD!r})
         except ferry.FailedPrecondition as error:
             print(error)
     """
@@ -302,7 +303,7 @@ def fork_after_loading():
 
 
 def fork_before_loading():
-    engine = engines._native_engine(None)
+    engine = native_engine(None)
     assert exit_status_of_fork(lambda: run(engine.compile(graphs.ADD), ONES, ONES)) == 0
 
 

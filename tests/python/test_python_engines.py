@@ -14,6 +14,7 @@ from support import BRIEF, PATIENCE, Child, assert_same, eventually
 import tensorferry as ferry
 from tensorferry import engines
 from tensorferry.engines import CancelToken
+from tensorferry.engines._onnxruntime import native_engine
 
 ONES = np.ones(2, np.float32)
 
@@ -40,14 +41,14 @@ class Scripted(engines.Engine):
 
 
 def run_scripted(action, cancel=None):
-    model = engines._native_engine(Scripted(action)).compile(graphs.ADD)
+    model = native_engine(Scripted(action)).compile(graphs.ADD)
     return model.run((ONES, ONES), cancel or CancelToken())
 
 
 def test_engine_sees_the_graph_and_is_closed_after_its_last_release(tmp_path):
     (path := tmp_path / "add.onnx").write_bytes(graphs.ADD)
     engine = Scripted(None)
-    native = engines._native_engine(engine)
+    native = native_engine(engine)
     models = [native.compile(graphs.ADD), native.compile(str(path))]
     del native
     spec = ferry.Spec((None,), "float32")
@@ -116,7 +117,7 @@ def test_request_reaches_an_engine_that_waits_for_it():
 @pytest.mark.parametrize("engine", [engines.OnnxRuntime, "cuda", object()])
 def test_what_is_no_engine_is_refused(engine):
     with pytest.raises(TypeError, match=r"must be a tensorferry\.engines\.Engine"):
-        engines._native_engine(engine)
+        native_engine(engine)
 
 
 def exit_during_a_run(kind):
@@ -128,7 +129,7 @@ def exit_during_a_run(kind):
             pass
 
     if kind == "onnxruntime":
-        model = engines._native_engine(None).compile(graphs.ENDLESS)
+        model = native_engine(None).compile(graphs.ENDLESS)
         threading.Timer(BRIEF, entered.set).start()
         arguments = {"target": model.run, "args": ((ONES[:1],), CancelToken())}
     else:
@@ -154,7 +155,7 @@ def iree_workers():
 def test_iree_survives_its_worker_and_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     others = iree_workers()
-    native = engines._native_engine(engines.Iree(" CPU "))
+    native = native_engine(engines.Iree(" CPU "))
     endless, add = native.compile(graphs.ENDLESS), native.compile(graphs.ADD)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(endless.run, (ONES[:1],), CancelToken())
@@ -169,12 +170,12 @@ def test_iree_survives_its_worker_and_leaves_nothing_behind(tmp_path, monkeypatc
 
 
 def test_iree_broadcasts_axes_of_any_length():
-    add = engines._native_engine(engines.Iree()).compile(graphs.ADD)
+    add = native_engine(engines.Iree()).compile(graphs.ADD)
     assert_same(add.run((ONES[:1], ONES), CancelToken()), (2 * ONES,))
 
 
 def test_iree_on_vulkan_runs_or_says_that_there_is_no_device():
-    add = engines._native_engine(engines.Iree("vulkan")).compile(graphs.ADD)
+    add = native_engine(engines.Iree("vulkan")).compile(graphs.ADD)
     try:
         assert_same(add.run((ONES, ONES), CancelToken()), (2 * ONES,))
     except ferry.FailedPrecondition as error:

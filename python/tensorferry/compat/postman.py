@@ -12,6 +12,7 @@ Handlers get torch tensors. A result comes in the library of the call's first te
 no tensor returns NumPy arrays unless its client was made with `tensors="torch"`.
 """
 
+from tensorferry import _public
 from tensorferry.compat._postman_client import AsyncClient, Client, Future, Streams
 from tensorferry.compat._postman_server import Computation, ComputationQueue, Server
 
@@ -25,11 +26,4 @@ __all__ = [
     "Streams",
 ]
 
-
-def _publish() -> None:
-    """Makes pickles use the public names, which outlive the private modules."""
-    for name in __all__:
-        globals()[name].__module__ = __name__
-
-
-_publish()
+_public.publish(__name__)

@@ -5,12 +5,11 @@
 `OnnxRuntime` is the default and `Iree` a second. Derive from `Engine` to write another.
 """
 
+from tensorferry import _public
 from tensorferry.engines._engine import CancelToken, Engine, Graph
 from tensorferry.engines._iree import Iree
 from tensorferry.engines._onnxruntime import OnnxRuntime
-from tensorferry.engines._onnxruntime import native_engine as _native_engine  # noqa: F401
 
 __all__ = ["CancelToken", "Engine", "Graph", "Iree", "OnnxRuntime"]
 
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+_public.publish(__name__)
