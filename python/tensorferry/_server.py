@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import signal
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +17,7 @@ from tensorferry._errors import FailedPrecondition, InvalidArgument
 from tensorferry._lifecycle import GRACE, Lifecycle
 from tensorferry._queue import BatchQueue
 from tensorferry._session import Session, choose_session
+from tensorferry._sigterm import Terminated, raising_on_sigterm
 from tensorferry._spec import check_signature, check_specs
 from tensorferry._tls import Tls, unpack_tls
 
@@ -243,14 +242,14 @@ class Server:
     def serve(self) -> None:
         """Starts if need be, and waits. On Ctrl-C or SIGTERM it logs that, stops and returns."""
         try:
-            with _raising_on_sigterm():
+            with raising_on_sigterm():
                 if not self._lifecycle.has_started:
                     self.start()
                 logger.info("serving on %s", self.address)
                 self.wait()
         except KeyboardInterrupt:
             logger.warning("interrupted by Ctrl-C (SIGINT); stopping %s", self.address)
-        except _Terminated:
+        except Terminated:
             logger.warning("received SIGTERM; stopping %s", self.address)
         self.stop()
 
@@ -303,32 +302,6 @@ class Server:
 
     def __repr__(self) -> str:
         return f"<tensorferry.Server on {self.address}>"
-
-
-class _Terminated(BaseException):
-    pass
-
-
-@contextlib.contextmanager
-def _raising_on_sigterm() -> Iterator[None]:
-    pid = os.getpid()
-
-    def terminate(*_: object) -> None:
-        if os.getpid() == pid:
-            raise _Terminated
-        signal.signal(signal.SIGTERM, previous)  # A forked child is not serving.
-        signal.raise_signal(signal.SIGTERM)
-
-    # Only the main thread may set a handler, and one from outside Python could not be put back.
-    previous = signal.getsignal(signal.SIGTERM)
-    if threading.current_thread() is not threading.main_thread() or previous is None:
-        yield
-        return
-    signal.signal(signal.SIGTERM, terminate)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def _check_collate(collate: object) -> int:

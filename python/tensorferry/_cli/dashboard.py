@@ -18,9 +18,9 @@ from rich.live import Live
 from rich.text import Text
 
 import tensorferry as ferry
-from tensorferry import _server
 from tensorferry._cli.readings import Reading, Watcher
 from tensorferry._cli.text import describe_error, format_number, format_seconds, one_line
+from tensorferry._sigterm import Terminated, raising_on_sigterm
 
 _GAP = 2
 _NAME_WIDTH = 14  # What names may claim before the columns. They also get what those leave.
@@ -175,8 +175,8 @@ def fill_screen(watcher: Watcher, address: str, interval: float) -> None:
     screen = _Screen(address)
     done = threading.Event()
     with (
-        contextlib.suppress(_server._Terminated),
-        _server._raising_on_sigterm(),
+        contextlib.suppress(Terminated),
+        raising_on_sigterm(),
         _keyboard() as read_keys,
         Live(screen, console=Console(), screen=True, auto_refresh=False) as live,
     ):

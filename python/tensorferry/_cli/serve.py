@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorferry as ferry
-from tensorferry import _lifecycle, _options, _server
+from tensorferry import _lifecycle, _options
 from tensorferry._cli import flags, targets
 from tensorferry._cli.signatures import parse_signature
 from tensorferry._cli.text import Failure, UsageError, one_line
+from tensorferry._sigterm import Terminated, raising_on_sigterm
 from tensorferry._tensors import LIBRARIES
 
 SUMMARY = "serve Python functions, torch Modules and ONNX models"
@@ -273,13 +274,13 @@ def _serving_metrics(server: ferry.Server, options: argparse.Namespace) -> Itera
 
 def _serve(server: ferry.Server, names: list[str], grace: float) -> None:
     """Unlike `Server.serve`, it is ready for SIGTERM by the time that anybody has the address."""
-    with contextlib.suppress(_server._Terminated), _server._raising_on_sigterm():
+    with contextlib.suppress(Terminated), raising_on_sigterm():
         try:
             server.start()
             _say(f"serving {', '.join(names)} on {server.address}")
             print(server.address, flush=True)
             server.wait()
-        except (KeyboardInterrupt, _server._Terminated):
+        except (KeyboardInterrupt, Terminated):
             try:
                 _say(f"stopping; accepted calls get {grace:g} s")
                 server.stop(grace)
