@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self, overload
+from typing import Any, Never, Self, overload
 
 from tensorferry import _native, _ops, _trace
 from tensorferry._errors import Error, InvalidArgument, NotFound
@@ -27,16 +27,27 @@ class Computation:
     It can be bound as a method and put in a session. It pickles unless it captured something.
     """
 
-    def __init__(self, name: str, doc: str | None, value: Mapping[str, Any]) -> None:
-        self.__name__ = name
-        self.__doc__ = doc
-        self._value = {"ferry.computation": 1, **value}
-        self._session: Any = None
-        self._owners: tuple[object, ...] = ()
-        self._homes: dict[int, Any] = {}  # As a trace has them.
-        self._parts: list[Any] | None = None  # For when those are elsewhere. See `_spread`.
-        self._clients: dict[str, dict[str, Any]] = {}  # How to dial each address that it calls.
-        self._file: tuple[Path, object] | None = None  # That it was loaded from, and its state.
+    __name__: str
+    _value: dict[str, Any]
+    _session: Any = None
+    _owners: tuple[object, ...] = ()
+    _homes: dict[int, Any]  # As a trace has them.
+    _parts: list[Any] | None = None  # For when those are elsewhere. See `_spread`.
+    _clients: dict[str, dict[str, Any]]  # How to dial each address that it calls.
+    _file: tuple[Path, object] | None = None  # That it was loaded from, and its state.
+
+    def __init__(self, *args: Never, **kwargs: Never) -> None:
+        raise TypeError("make a Computation with ferry.computation or Computation.load")
+
+    @classmethod
+    def _make(cls, name: str, doc: str | None, value: Mapping[str, Any]) -> Self:
+        made = cls.__new__(cls)
+        made.__name__ = name
+        made.__doc__ = doc
+        made._value = {"ferry.computation": 1, **value}
+        made._homes = {}
+        made._clients = {}
+        return made
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -69,7 +80,7 @@ class Computation:
             "result": registers if len(outputs) != 1 else len(inputs),
             "result_name": None if len(outputs) != 1 else next(iter(outputs)),
         }
-        loaded = cls(file.stem, f"The ONNX model {file.name}.", value)
+        loaded = cls._make(file.stem, f"The ONNX model {file.name}.", value)
         loaded._file = file, stamp
         return loaded
 
@@ -241,7 +252,7 @@ def _run_trace(
         "steps": steps,
         "result": registers,
     }
-    traced = Computation(trace.name, inspect.getdoc(function), value)
+    traced = Computation._make(trace.name, inspect.getdoc(function), value)
     traced._session = trace.session
     traced._owners = tuple(trace.owners.values())
     traced._homes = dict(trace.homes)

@@ -114,6 +114,6 @@ def _write(
         ],
         "result": map_leaves(renumber, whole._value["result"] if draft is drafts[-1] else result),
     }
-    computation = Computation(whole.__name__, None, value)
+    computation = Computation._make(whole.__name__, None, value)
     computation._clients = whole._clients
     return Part(computation, draft.home, tuple(draft.needs))

@@ -64,7 +64,7 @@ class Trace:
         nodes = tuple(self._node_of(op, operand) for operand in operands)
         node, spec = self.graph.apply(op, nodes, attributes)
         self.ops[node] = nodes, spec
-        return Traced(self, node, spec)
+        return self._traced(node, spec)
 
     def step(
         self, kind: str, operand: object, inputs: object, outputs: object, *, owner: Any = None
@@ -124,11 +124,16 @@ class Trace:
             f"{path} must be {_describe(specs)}, not {_describe(specs_of(value))}"
         )
 
+    def _traced(self, node: int, leaf: object) -> Traced:
+        traced = Traced.__new__(Traced)
+        traced._trace, traced._node, traced._leaf = self, node, leaf
+        return traced
+
     def _input(self, leaf: object) -> Traced:
         if isinstance(leaf, Spec):
-            return Traced(self, self.graph.input(leaf), leaf)
+            return self._traced(self.graph.input(leaf), leaf)
         self._opaque_count += 1
-        return Traced(self, -self._opaque_count, _plain_leaf(leaf))
+        return self._traced(-self._opaque_count, _plain_leaf(leaf))
 
     def _lift_leaf(self, leaf: object) -> Any:
         if isinstance(leaf, Operators):
@@ -137,7 +142,7 @@ class Trace:
             traced = self._input(leaf)
         else:
             leaf = array = np.asarray(_native.copy_value(leaf))
-            traced = Traced(self, self.graph.constant(array), Spec(array.shape, array.dtype))
+            traced = self._traced(self.graph.constant(array), Spec(array.shape, array.dtype))
         self.constants[traced._node] = leaf
         return traced
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Never, NoReturn
 
 import numpy as np
 
@@ -29,12 +29,13 @@ class Traced(Operators):
     """
 
     __slots__ = ("_leaf", "_node", "_trace")
+    _trace: "Trace"
+    _node: int
+    # A Spec. Text ("" or b"") and a tensor of unknown rank (True) can only be passed on.
+    _leaf: object
 
-    def __init__(self, trace: "Trace", node: int, leaf: object) -> None:
-        self._trace = trace
-        self._node = node
-        # A Spec. Text ("" or b"") and a tensor of unknown rank (True) can only be passed on.
-        self._leaf = leaf
+    def __init__(self, *args: Never, **kwargs: Never) -> None:
+        raise TypeError("only ferry.computation makes traced values")
 
     @property
     def spec(self) -> Spec:

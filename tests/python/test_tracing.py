@@ -385,3 +385,9 @@ def test_file_that_is_no_model_is_named(tmp_path):
     (tmp_path / "text.onnx").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(ferry.InvalidArgument, match=r"text\.onnx"):
         ferry.Computation.load(tmp_path / "text.onnx")
+
+
+@pytest.mark.parametrize("kind", [ferry.Computation, ferry.ops.Traced])
+def test_constructor_points_to_the_decorator(kind):
+    with pytest.raises(TypeError, match=r"ferry\.computation"):
+        kind(lambda: 1)
