@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Never, Self, overload
 
 from tensorferry import _native, _ops, _trace
-from tensorferry._errors import Error, InvalidArgument, NotFound
+from tensorferry._errors import Error, InvalidArgument
+from tensorferry._files import read_file
 from tensorferry._nests import leaves, map_leaves
 from tensorferry._spec import check_specs, format_specs, restore_specs
 from tensorferry._steps import cut_into_steps
@@ -55,14 +56,11 @@ class Computation:
 
         The arguments are the graph's inputs, in order or by name. The result is its only output,
         or else a dict of them by name. A model with external data stays on disk, and so runs only
-        in this process.
+        in this process. A file that cannot be read fails as in `tensorferry.load`.
         """
         file = Path(path).expanduser().absolute()
         stamp = _stamp(file)
-        try:
-            model = file.read_bytes()
-        except FileNotFoundError:
-            raise NotFound(f"there is no file {str(file)!r}") from None
+        model = read_file(file)
         try:
             inputs, outputs, has_external_data = _native.describe_model(model)
         except Error as error:

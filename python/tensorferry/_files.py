@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorferry import _native
 from tensorferry._converters import choose_converter
-from tensorferry._errors import Code, Error, InvalidArgument, NotFound
+from tensorferry._errors import Code, Error, InvalidArgument, NotFound, make_error
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -21,6 +21,13 @@ class FileForbidden(Error, PermissionError):
     """The process may not read or write a file."""
 
     code = Code.PERMISSION_DENIED
+
+
+_CODES = {
+    errno.ENOENT: Code.NOT_FOUND,
+    errno.EACCES: Code.PERMISSION_DENIED,
+    errno.EISDIR: Code.INVALID_ARGUMENT,
+}
 
 
 @contextlib.contextmanager
@@ -38,6 +45,18 @@ def file_at(path: Path) -> Iterator[bytes]:
                 builtin.errno = number
                 raise builtin from None
         raise
+
+
+def read_file(path: Path) -> bytes:
+    """The bytes of a file of any format, with the errors of `load`."""
+    with file_at(path) as name:
+        try:
+            with open(name, "rb") as file:
+                return file.read()
+        except OSError as error:
+            code = _CODES.get(error.errno or 0, Code.FAILED_PRECONDITION)
+            message = f"cannot read {os.fsdecode(name)}: {error.strerror}"
+            raise make_error(code, message, False, None) from None
 
 
 def save(path: Path, value: object, *, timeout: float | None = None) -> None:

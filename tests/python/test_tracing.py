@@ -391,3 +391,12 @@ def test_file_that_is_no_model_is_named(tmp_path):
 def test_constructor_points_to_the_decorator(kind):
     with pytest.raises(TypeError, match=r"ferry\.computation"):
         kind(lambda: 1)
+
+
+@pytest.mark.parametrize("load", [ferry.load, ferry.Computation.load])
+def test_unreadable_model_fails_as_any_file_does(load, tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent") as missing:
+        load(tmp_path / "absent")
+    assert isinstance(missing.value, ferry.NotFound)
+    with pytest.raises(ferry.InvalidArgument, match=tmp_path.name):
+        load(tmp_path)
