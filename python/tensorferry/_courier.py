@@ -9,11 +9,19 @@ import logging
 import os
 import select
 import threading
+import traceback
 from collections.abc import Callable
 
 from tensorferry import _native
+from tensorferry._errors import printable
 
 logger = logging.getLogger("tensorferry")
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """Logs a traceback. Not with `exc_info=`, because the exception's text may quote a peer."""
+    text = "".join(traceback.format_exception(error)).rstrip()
+    logger.error("%s failed:\n%s", what, printable(text))
 
 
 class _Courier:

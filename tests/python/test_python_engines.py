@@ -85,6 +85,18 @@ def test_engine_at_fault_fails_the_run(action, kind, message):
         run_scripted(action)
 
 
+def test_traceback_of_an_engines_own_mistake_is_logged(caplog):
+    def stop(inputs, cancel):
+        cancel.request()
+        raise RuntimeError("stopped")
+
+    for action in raising(ferry.ResourceExhausted("full")), stop, raising(OSError("lost\x1b")):
+        with pytest.raises(ferry.Error):
+            run_scripted(action)
+    (text,) = (message for message in caplog.messages if "the engine Scripted" in message)
+    assert "in action\n    raise error\nOSError: lost\\x1b" in text
+
+
 def test_engine_may_reuse_its_output_and_keep_its_inputs_and_token():
     kept = []
     scratch = np.ones(100_000, np.float32)

@@ -2,15 +2,13 @@
 
 import contextlib
 import math
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
 import tensorferry as ferry
-from tensorferry._courier import logger
-from tensorferry._errors import printable
+from tensorferry._courier import log_failure
 
 # What gRPC gives as the port of a Unix socket. Programs take 0 for a failure.
 _UNIX_PORT = 1
@@ -45,9 +43,7 @@ class Computation:
         self._batch.__exit__(kind, error, trace)
         if not isinstance(error, Exception):
             return False
-        # Not `exc_info=`, because the exception's text may quote a caller.
-        text = "".join(traceback.format_exception(error)).rstrip()
-        logger.error("a batch of %d failed:\n%s", self._batch.size, printable(text))
+        log_failure(f"a batch of {self._batch.size}", error)
         return True
 
 

@@ -2,17 +2,20 @@
 
 import abc
 import atexit
+import contextlib
 import dataclasses
 import math
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy.typing as npt
 
 from tensorferry import _native
+from tensorferry._courier import log_failure
+from tensorferry._errors import Error
 from tensorferry._spec import Spec
 
 Specs = Mapping[str, Spec | None]
@@ -60,7 +63,8 @@ class Engine(abc.ABC):
     """Compiles and runs pure graphs for one executor.
 
     Its methods may block, and may be called on several threads at once. An exception fails the one
-    operation that it was raised for, and a `ferry.Error` keeps its class.
+    operation that it was raised for, and a `ferry.Error` keeps its class. Any other reaches the
+    caller as one line, so its traceback is logged, unless the run was cancelled.
     """
 
     @abc.abstractmethod
@@ -96,7 +100,8 @@ class Adapter:
         self.close = engine.close
 
     def compile(self, data: bytes, path: bytes | None, specs: tuple[Specs, Specs]) -> Any:
-        return self._engine.compile(Graph(data, os.fsdecode(path) if path else None, *specs))
+        with self._logging_failure():
+            return self._engine.compile(Graph(data, os.fsdecode(path) if path else None, *specs))
 
     def run(self, program: Any, inputs: Arrays, cancel: CancelToken) -> tuple[Any, ...]:
         # They may be values that the executor keeps.
@@ -105,7 +110,8 @@ class Adapter:
         thread = threading.get_ident()
         _running[thread] = cancel
         try:
-            outputs = self._engine.run(program, inputs, cancel)
+            with self._logging_failure(cancel):
+                outputs = self._engine.run(program, inputs, cancel)
         finally:
             _running.pop(thread, None)
         if not isinstance(outputs, (tuple, list)):
@@ -114,6 +120,15 @@ class Adapter:
                 f"each output, not {type(outputs).__name__}"
             )
         return tuple(outputs)
+
+    @contextlib.contextmanager
+    def _logging_failure(self, cancel: CancelToken | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, Error) and not (cancel and cancel.requested):
+                log_failure(f"the engine {type(self._engine).__name__}", error)
+            raise
 
 
 def _wait_for_engines() -> None:
