@@ -5,12 +5,12 @@ import concurrent.futures
 import itertools
 import os
 import threading
-import time
 import weakref
 from typing import Any
 
 from tensorferry import _native
 from tensorferry._nests import map_leaves
+from tensorferry._patience import Patience
 
 
 class _Watcher:
@@ -62,13 +62,13 @@ async def wait(future: _native.Future) -> None:
 
 async def fetch(nest: object, timeout: float) -> Any:
     """The same nest with the value of each Ref and Variable."""
-    deadline = time.monotonic() + timeout
+    patience = Patience(timeout)
     outcome: concurrent.futures.Future[object] = concurrent.futures.Future()
 
     def fetch_leaf(leaf: Any) -> object:
         if not isinstance(leaf, _native.Handle):
             return leaf
-        return leaf._session._fetch(leaf, max(deadline - time.monotonic(), 0.0))
+        return leaf._session._fetch(leaf, patience.left())
 
     def run() -> None:
         if outcome.set_running_or_notify_cancel():

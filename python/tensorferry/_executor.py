@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import time
 import weakref
 from collections.abc import Callable
 from typing import Self
@@ -10,6 +9,7 @@ from typing import Self
 from tensorferry import _native, _options
 from tensorferry._events import Herald, TraceEvent
 from tensorferry._lifecycle import GRACE
+from tensorferry._patience import Patience
 from tensorferry._tls import Tls
 from tensorferry.engines import Engine
 from tensorferry.engines._onnxruntime import native_engine
@@ -112,9 +112,9 @@ def _close(core: _native.Executor, herald: Herald | None, timeout: float | None)
 def _close_all() -> None:
     for executor in list(_executors):
         executor.close(0.0)
-    deadline = time.monotonic() + GRACE
+    patience = Patience(GRACE)
     for core in _stopping.copy():
-        core.close(max(deadline - time.monotonic(), 0.0))
+        core.close(patience.left())
 
 
 os.register_at_fork(after_in_child=_stopping.clear)

@@ -97,8 +97,7 @@ class Group(_native.Group):
         That is `torch.distributed` if it is initialized, or under torchrun, where this initializes
         it. It is MPI under mpirun or srun, and otherwise a group of this process alone.
         """
-        dist = sys.modules.get("torch.distributed")
-        if dist is not None and dist.is_available() and dist.is_initialized():
+        if torch_world() is not None:
             return cls.from_torch(timeout=timeout)
         if all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
             _initialize_torch()
@@ -236,6 +235,12 @@ class Group(_native.Group):
     def __repr__(self) -> str:
         kind = "embedded" if self._engine is None else self._engine.name
         return f"<tensorferry.Group ({kind}): rank {self._rank} of {self._world_size}>"
+
+
+def torch_world() -> object:
+    """The default process group of `torch.distributed`, or None. It does not import torch."""
+    dist = sys.modules.get("torch.distributed")
+    return dist.group.WORLD if dist and dist.is_available() and dist.is_initialized() else None
 
 
 def _check_rank(rank: object, name: str) -> int:

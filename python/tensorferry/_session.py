@@ -5,7 +5,6 @@ import contextlib
 import contextvars
 import os
 import threading
-import time
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -18,6 +17,7 @@ from tensorferry._errors import Error, InvalidArgument, ResourceExhausted
 from tensorferry._executor import Executor
 from tensorferry._lifecycle import GRACE
 from tensorferry._ops import as_tensor, this_thread
+from tensorferry._patience import Patience
 from tensorferry._ref import Ref
 from tensorferry._spec import Spec
 from tensorferry._spread import call_in_parts
@@ -389,10 +389,10 @@ def _forget_in_child() -> None:
 
 @atexit.register
 def _close_all() -> None:
-    deadline = time.monotonic() + GRACE
+    patience = Patience(GRACE)
     for session in list(_sessions):
         try:
-            session.close(max(deadline - time.monotonic(), 0.0))
+            session.close(patience.left())
         except Error as error:
             logger.warning("at exit, %r failed to update a variable: %s", session, error)
 

@@ -21,7 +21,7 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry._errors import FailedPrecondition, InvalidArgument
-from tensorferry._group import Group
+from tensorferry._group import Group, torch_world
 from tensorferry._nests import map_leaves
 
 __all__ = ["Accuracy", "Mean", "Meter", "PrecisionAtK", "RecallAtK", "VideoAccuracy"]
@@ -220,10 +220,7 @@ def _numbers(leaf: Any) -> object:
 
 
 def _default_group() -> Group | None:
-    # No default group can exist unless its module is loaded.
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        world = distributed.group.WORLD
+    if (world := torch_world()) is not None:
         return _default_groups.get(world) or _default_groups.setdefault(world, Group.from_torch())
     world_size = os.environ.get("WORLD_SIZE", "").strip() or "1"
     try:

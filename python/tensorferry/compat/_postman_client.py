@@ -2,12 +2,12 @@
 
 import builtins
 import functools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorferry as ferry
 from tensorferry._errors import printable
+from tensorferry._patience import Patience
 from tensorferry.compat import nest
 
 # The builtin exceptions that cannot be made from a message alone, and what goes before it.
@@ -81,11 +81,10 @@ class Streams:
     def close(self, timeout: float | None = None) -> None:
         """Waits for the calls in flight, and disconnects. After `timeout` it cancels them."""
         self._is_closed = True
-        start = time.monotonic()
         try:
+            patience = Patience(timeout)
             for future in self._unfinished.copy():
-                spent = time.monotonic() - start
-                future.exception(None if timeout is None else max(timeout - spent, 0.0))
+                future.exception(patience.left())
         finally:
             self._client.close()
 

@@ -4,7 +4,6 @@ import abc
 import atexit
 import contextlib
 import dataclasses
-import math
 import os
 import threading
 import time
@@ -16,6 +15,7 @@ import numpy.typing as npt
 from tensorferry import _native
 from tensorferry._courier import log_failure
 from tensorferry._errors import Error
+from tensorferry._patience import Patience
 from tensorferry._spec import Spec
 
 Specs = Mapping[str, Spec | None]
@@ -52,9 +52,8 @@ class CancelToken(_native.Cancel):
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for a request, for at most `timeout` seconds, and returns whether one came."""
-        seconds = math.inf if timeout is None else _native.check_seconds(timeout, "timeout")
-        deadline = time.monotonic() + seconds
-        while not self.requested and (left := deadline - time.monotonic()) > 0:
+        patience = Patience(timeout)
+        while not self.requested and (left := patience.left(_POLL)) > 0:
             time.sleep(min(left, _POLL))
         return self.requested
 
