@@ -46,7 +46,7 @@ class Error(RuntimeError):
 
 
 class Cancelled(Error):
-    """The call was cancelled, its client closed, or its batch dropped unanswered."""
+    """The call or Ref was cancelled, its client closed, or its batch dropped unanswered."""
 
     code = Code.CANCELLED
 
@@ -64,7 +64,7 @@ class DeadlineExceeded(Error, TimeoutError):
 
 
 class NotFound(Error):
-    """The server has nothing of that name."""
+    """There is no such method, file, task or item, or the value was freed."""
 
     code = Code.NOT_FOUND
 
@@ -94,19 +94,19 @@ class Unavailable(Error, ConnectionError):
 
 
 class Unauthenticated(Error):
-    """The client and the server do not have the same token."""
+    """The client and the server do not have the same token, or TLS refused one of them."""
 
     code = Code.UNAUTHENTICATED
 
 
 class DataLoss(Error):
-    """Data was damaged."""
+    """A file is damaged or foreign, or a session lost a request."""
 
     code = Code.DATA_LOSS
 
 
 class QueueClosed(Error):
-    """The batch queue was closed."""
+    """The `BatchQueue` or `FifoQueue` was closed."""
 
     code = Code.OUT_OF_RANGE
 

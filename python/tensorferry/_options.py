@@ -1,4 +1,4 @@
-"""Defaults and checks that the server, the client and the queue share."""
+"""Defaults and checks for the options that several classes share."""
 
 from collections.abc import Collection
 
