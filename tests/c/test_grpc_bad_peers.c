@@ -3,7 +3,7 @@
 
 #include "rpc/server.h"
 
-#include <unistd.h>
+#include <poll.h>
 
 #define TOKEN "open sesame"
 
@@ -15,6 +15,9 @@ static void start(const ferry_server_options *options) {
     rig_start_grpc();
     client = grpc_connect();
     bystander = options && options->token ? NULL : grpc_connect();
+    if (bystander) {
+        grpc_settle(bystander);
+    }
 }
 
 static void reconnect(void) {
@@ -200,6 +203,12 @@ static void add_open_stream(stream *frames, int32_t id) {
     add_call(frames, id, (plain_request){.method = "queued"});
 }
 
+// Asking for statistics has the server read what has come.
+static bool has_hung_up(void) {
+    rig_stat(NULL, "connections");
+    return poll(&(struct pollfd){.fd = client->fd, .events = POLLRDHUP}, 1, 0) == 1;
+}
+
 // The client reads nothing meanwhile, and goes on until the server has dropped it.
 static void test_floods_close_the_connection(void **state) {
     void (*const floods[])(stream *, int32_t) = {add_reset,
@@ -219,10 +228,10 @@ static void test_floods_close_the_connection(void **state) {
         for (int32_t id = 1; is_open;) {
             assert_true(id < 4000000);
             stream frames = {0};
-            for (int count = 0; count < 500; count++, id += 2) {
+            for (int count = 0; count < 100; count++, id += 2) {
                 floods[index](&frames, id);
             }
-            is_open = grpc_write_raw(client, frames.bytes, frames.size_bytes);
+            is_open = grpc_write_raw(client, frames.bytes, frames.size_bytes) && !has_hung_up();
             stream_clear(&frames);
         }
         rig_await_pending("queued", 0);
@@ -345,7 +354,6 @@ static grpc_client *connect_from_afar(void) {
 
 static void test_a_client_on_another_host_has_to_answer_pings(void **state) {
     start(&(ferry_server_options){.peer_timeout_ns = 1200 * FERRY_MILLISECOND});
-    grpc_settle(bystander);
     grpc_disconnect(client);
     client = connect_from_afar();
     grpc_unary(client, .method = "queued");
