@@ -125,7 +125,8 @@ static ferry_value *take_value(fuzz_input *input) {
 
 // A byte each for the id, the timeout in milliseconds and a disposed id, and then the operands.
 static void take_request(fuzz_input *input, const ferry_operation *operation) {
-    ferry_value *items[6];
+    ferry_value *items[16];
+    require(3 + operation->operand_count <= sizeof items / sizeof(ferry_value *));
     items[0] = INT((int64_t)take_number(input, 1));
     int64_t timeout_ms = (int64_t)take_number(input, 1);
     items[1] = INT(timeout_ms ? timeout_ms * FERRY_MILLISECOND : FERRY_FOREVER);
