@@ -1,6 +1,7 @@
-#include "rpc/report.h"
-
-#include "value/node.h"
+// What a server tells about itself, as values.
+#include "base/loop.h"
+#include "ferry/client.h"
+#include "rpc/server.h"
 
 #define KEY ferry_string_create
 
@@ -99,12 +100,57 @@ static ferry_value *by_name(const ferry_methods *methods,
     return map;
 }
 
-ferry_value *ferry_report_stats(const ferry_methods *methods, size_t connections,
-                                bool with_buckets) {
-    return FERRY_MAP(KEY("connections"), count(connections), KEY("methods"),
-                     by_name(methods, with_buckets ? histograms_of : stats_of));
+static ferry_value *report(ferry_server *server, ferry_value *(*describe)(const ferry_method *)) {
+    ferry_lock();
+    if (server->state == FERRY_SERVER_RUNNING) {
+        ferry_loop_catch_up();
+    }
+    size_t connections = server->guests.count + server->annex.guests.count;
+    ferry_value *stats = FERRY_MAP(KEY("connections"), count(connections), KEY("methods"),
+                                   by_name(&server->methods, describe));
+    ferry_unlock();
+    return stats;
 }
 
-ferry_value *ferry_report_methods(const ferry_methods *methods) {
-    return by_name(methods, description_of);
+ferry_value *ferry_server_stats(ferry_server *server) {
+    return report(server, stats_of);
+}
+
+ferry_value *ferry_server_histograms(ferry_server *server) {
+    return report(server, histograms_of);
+}
+
+static void reply_with(ferry_call *call, ferry_value *result) {
+    ferry_call_reply(call, result);
+    ferry_value_release(result);
+}
+
+static void serve_stats(void *server, ferry_call *call) {
+    reply_with(call, ferry_server_stats(server));
+}
+
+static void serve_histograms(void *server, ferry_call *call) {
+    reply_with(call, ferry_server_histograms(server));
+}
+
+static void serve_methods(void *server, ferry_call *call) {
+    reply_with(call, by_name(&((ferry_server *)server)->methods, description_of));
+}
+
+static ferry_status add(ferry_server *server, const char *name, ferry_inline_fn run,
+                        ferry_error *error) {
+    ferry_method *method;
+    ferry_status status =
+        ferry_methods_add(&server->methods, name, &(ferry_method_options){0}, &method, error);
+    if (status == FERRY_OK) {
+        method->run_inline = run;
+        method->context = server;
+    }
+    return status;
+}
+
+ferry_status ferry_server_add_reports(ferry_server *server, ferry_error *error) {
+    return add(server, FERRY_METHOD_STATS, serve_stats, error)
+        ?: add(server, FERRY_METHOD_HISTOGRAMS, serve_histograms, error)
+        ?: add(server, FERRY_METHOD_METHODS, serve_methods, error);
 }

@@ -1,11 +1,9 @@
-// A server's life: create, bind, start, stop.
+// A server's life: create, start, stop.
 #include "rpc/server.h"
 
 #include "base/loop.h"
 #include "batch/queue.h"
-#include "ferry/client.h"
 #include "rpc/local.h"
-#include "rpc/report.h"
 
 #define DEFAULT_MAX_BUFFERED_BYTES (2 * FERRY_GIB)
 
@@ -13,43 +11,12 @@
 // and lose the replies that it still holds.
 #define LINGER_NS (200 * FERRY_MILLISECOND)
 
-static const ferry_method_options default_method_options;
-
 void ferry_server_release(ferry_server *server) {
     if (--server->references == 0) {
         ferry_methods_clear(&server->methods);
         ferry_party_clear(&server->party);
         free(server);
     }
-}
-
-static void reply_with(ferry_call *call, ferry_value *result) {
-    ferry_call_reply(call, result);
-    ferry_value_release(result);
-}
-
-static void serve_stats(void *server, ferry_call *call) {
-    reply_with(call, ferry_server_stats(server));
-}
-
-static void serve_histograms(void *server, ferry_call *call) {
-    reply_with(call, ferry_server_histograms(server));
-}
-
-static void serve_methods(void *server, ferry_call *call) {
-    reply_with(call, ferry_report_methods(&((ferry_server *)server)->methods));
-}
-
-static ferry_status add_builtin(ferry_server *server, const char *name, ferry_inline_fn run,
-                                ferry_error *error) {
-    ferry_method *method;
-    ferry_status status =
-        ferry_methods_add(&server->methods, name, &default_method_options, &method, error);
-    if (status == FERRY_OK) {
-        method->run_inline = run;
-        method->context = server;
-    }
-    return status;
 }
 
 static ferry_status init(ferry_server *server, const char *address,
@@ -78,14 +45,7 @@ static ferry_status init(ferry_server *server, const char *address,
     if (status == FERRY_OK) {
         status = ferry_advertisement_init(&server->advertisement, options->advertise, error);
     }
-    if (status == FERRY_OK) {
-        status = add_builtin(server, FERRY_METHOD_STATS, serve_stats, error);
-    }
-    if (status == FERRY_OK) {
-        status = add_builtin(server, FERRY_METHOD_HISTOGRAMS, serve_histograms, error);
-    }
-    return status == FERRY_OK ? add_builtin(server, FERRY_METHOD_METHODS, serve_methods, error)
-                              : status;
+    return status == FERRY_OK ? ferry_server_add_reports(server, error) : status;
 }
 
 ferry_status ferry_server_create(const char *address, const ferry_server_options *options,
@@ -104,65 +64,7 @@ ferry_status ferry_server_create(const char *address, const ferry_server_options
     return FERRY_OK;
 }
 
-// Adds a method that is served by `queue` or `run_inline`, and by `handler` if there is one.
-static ferry_status bind_method(ferry_server *server, const char *name, ferry_queue *queue,
-                                ferry_inline_fn run_inline, ferry_handler_fn handler, void *context,
-                                const ferry_method_options *options, ferry_error *error) {
-    if (!name || ferry_is_reserved(name)) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "a method needs a name that does not begin with \"" FERRY_RESERVED_PREFIX
-                          "\"");
-    }
-    ferry_lock();
-    ferry_method *method = NULL;
-    ferry_status status =
-        server->state == FERRY_SERVER_NEW
-            ? ferry_methods_add(&server->methods, name, options, &method, error)
-            : ferry_fail(error, FERRY_FAILED_PRECONDITION,
-                         "cannot bind \"%s\": methods are bound before the server starts", name);
-    if (status == FERRY_OK) {
-        method->queue = queue ? ferry_queue_retain(queue) : NULL;
-        method->collate =
-            handler && options->batch_size == 0 ? FERRY_COLLATE_NONE : options->collate;
-        method->run_inline = run_inline;
-        method->handler = handler;
-        method->context = context;
-        method->release = options->release;
-        method->max_wait_ns = options->max_wait_ns;
-        method->thread_count = handler ? FERRY_MAX(options->num_threads, 1) : 0;
-    }
-    ferry_unlock();
-    return status;
-}
-
-ferry_status ferry_server_bind(ferry_server *server, const char *name, ferry_handler_fn handler,
-                               void *context, const ferry_method_options *options,
-                               ferry_error *error) {
-    options = options ? options : &default_method_options;
-    ferry_queue *queue = NULL;
-    ferry_status status = ferry_queue_create(FERRY_MAX(options->batch_size, 1), &queue, error);
-    if (status == FERRY_OK) {
-        status = bind_method(server, name, queue, NULL, handler, context, options, error);
-    }
-    ferry_queue_release(queue);
-    return status;
-}
-
-ferry_status ferry_server_bind_queue(ferry_server *server, const char *name, ferry_queue *queue,
-                                     const ferry_method_options *options, ferry_error *error) {
-    return bind_method(server, name, queue, NULL, NULL, NULL,
-                       options ? options : &default_method_options, error);
-}
-
-ferry_status ferry_server_bind_inline(ferry_server *server, const char *name,
-                                      ferry_inline_fn method, void *context,
-                                      const ferry_method_options *options, ferry_error *error) {
-    return bind_method(server, name, NULL, method, NULL, context,
-                       options ? options : &default_method_options, error);
-}
-
 static void stop_listening(ferry_server *server) {
-
     ferry_listener_destroy(server->listener);
     ferry_greeter_destroy(server->greeter);
     server->listener = NULL;
@@ -252,7 +154,6 @@ static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints
          node = node->next) {
         status = ferry_method_start_threads(ferry_method_at(node), error);
     }
-
     if (status != FERRY_OK) {
         stop_listening(server);
         return status;
@@ -419,34 +320,6 @@ void ferry_server_destroy(ferry_server *server) {
     ferry_unlock();
 }
 
-static ferry_status find_queue(ferry_server *server, const char *name, ferry_queue **out_queue,
-                               ferry_error *error) {
-    ferry_lock();
-    ferry_method *method;
-    ferry_status status = ferry_methods_find(&server->methods, name, strlen(name), &method, error);
-    *out_queue = status == FERRY_OK ? method->queue : NULL;
-    ferry_unlock();
-    if (status == FERRY_OK && !*out_queue) {
-        return ferry_fail(error, FERRY_FAILED_PRECONDITION,
-                          "\"%s\" runs inline, so it has no batches to pause", name);
-    }
-    return status;
-}
-
-ferry_status ferry_server_pause(ferry_server *server, const char *name, int64_t deadline_ns,
-                                ferry_error *error) {
-    ferry_queue *queue;
-    ferry_status status = find_queue(server, name, &queue, error);
-    return status == FERRY_OK ? ferry_queue_pause(queue, deadline_ns, error) : status;
-}
-
-void ferry_server_resume(ferry_server *server, const char *name) {
-    ferry_queue *queue;
-    if (find_queue(server, name, &queue, NULL) == FERRY_OK) {
-        ferry_queue_resume(queue);
-    }
-}
-
 const char *ferry_server_address(ferry_server *server) {
     ferry_lock();
     const char *text =
@@ -467,23 +340,4 @@ bool ferry_server_is_exposed(ferry_server *server) {
     bool is_open = server->state == FERRY_SERVER_RUNNING && server->is_exposed;
     ferry_unlock();
     return is_open;
-}
-
-static ferry_value *report(ferry_server *server, bool with_buckets) {
-    ferry_lock();
-    if (server->state == FERRY_SERVER_RUNNING) {
-        ferry_loop_catch_up();
-    }
-    size_t connections = server->guests.count + server->annex.guests.count;
-    ferry_value *stats = ferry_report_stats(&server->methods, connections, with_buckets);
-    ferry_unlock();
-    return stats;
-}
-
-ferry_value *ferry_server_stats(ferry_server *server) {
-    return report(server, false);
-}
-
-ferry_value *ferry_server_histograms(ferry_server *server) {
-    return report(server, true);
 }

@@ -39,7 +39,7 @@ typedef struct ferry_annex {
 } ferry_annex;
 
 struct ferry_server {
-    size_t references; // The owner's, and one for each guest.
+    size_t references; // The owner's, and one for each guest, local call and thread that waits.
     ferry_server_state state;
     ferry_condition changed; // The state, or while stopping the last call or guest going.
     ferry_party party;
@@ -64,6 +64,9 @@ struct ferry_server {
 };
 
 void ferry_server_release(ferry_server *server);
+
+// Adds the reserved methods, with which a server tells about itself.
+ferry_status ferry_server_add_reports(ferry_server *server, ferry_error *error);
 
 // A guest is one client's connection. It lives until that has closed and its calls are gone.
 typedef struct ferry_guest {
