@@ -42,6 +42,7 @@ static bool claim(ferry_call *call) {
     ferry_timer_stop(&call->expiry);
     if (call->in_wait_list.list) {
         ferry_node_unlink(&call->in_wait_list); // Its reference passes to the claimer.
+        ferry_call_set_idle(call, false);
     } else {
         call->references++;
     }

@@ -12,6 +12,7 @@ typedef struct ferry_method_stats {
     uint64_t batches;
     uint64_t rows;
     size_t pending;
+    size_t idle; // Those of them that were parked as idle.
     ferry_histogram batch_size;
     ferry_histogram queue_time_ns;
     ferry_histogram handler_time_ns;
@@ -45,6 +46,7 @@ struct ferry_call {
     void *cancel_context;
     ferry_node in_wait_list;
     bool is_pending;
+    bool is_idle;
     bool has_started;
     bool is_complete;
 };
@@ -61,5 +63,14 @@ bool ferry_call_reply_locked(ferry_call *call, const ferry_value *result);
 
 // Completes the call from outside its method, and runs the cancel hook. `cause` may be NULL.
 void ferry_call_cancel(ferry_call *call, const ferry_error *cause);
+
+static inline void ferry_call_set_idle(ferry_call *call, bool is_idle) {
+    call->stats->idle += (size_t)is_idle - call->is_idle;
+    call->is_idle = is_idle;
+}
+
+// Like `ferry_wait_list_park`, for a call that waits for others to come and not for work of its
+// own. A server that stops takes no more calls, so it does not wait once only these are left.
+void ferry_wait_list_park_idle(ferry_wait_list *list, ferry_call *call);
 
 #endif

@@ -23,7 +23,7 @@ void ferry_wait_list_destroy(ferry_wait_list *list) {
     free(list);
 }
 
-void ferry_wait_list_park(ferry_wait_list *list, ferry_call *call) {
+static void park(ferry_wait_list *list, ferry_call *call, bool is_idle) {
     ferry_lock();
     if (!call->is_complete) {
         call->references += !call->in_wait_list.list;
@@ -31,9 +31,18 @@ void ferry_wait_list_park(ferry_wait_list *list, ferry_call *call) {
         ferry_list_append(&list->calls, &call->in_wait_list);
         call->stats->pending += !call->is_pending;
         call->is_pending = true;
+        ferry_call_set_idle(call, is_idle);
         call->door->release_credit(call);
     }
     ferry_unlock();
+}
+
+void ferry_wait_list_park(ferry_wait_list *list, ferry_call *call) {
+    park(list, call, false);
+}
+
+void ferry_wait_list_park_idle(ferry_wait_list *list, ferry_call *call) {
+    park(list, call, true);
 }
 
 void ferry_wait_list_visit(ferry_wait_list *list, bool (*visit)(void *context, ferry_call *call),

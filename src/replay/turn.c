@@ -1,6 +1,7 @@
 // Whose turn it is at a service. Functions here expect the library's lock unless they take it.
 #include "replay/service.h"
 
+#include "call/call.h"
 #include "value/node.h"
 
 // A place in the queue. A thread's is on its stack, and a call's is allocated and retains the call.
@@ -137,7 +138,7 @@ static void start(const ferry_binding *binding, ferry_call *call, ferry_job *job
     if (plan(service, binding->operation, job, &cause) != FERRY_OK) {
         ferry_call_fail(call, &cause, NULL);
     } else if (job->awaited) {
-        ferry_wait_list_park(service->waiting, call);
+        ferry_wait_list_park_idle(service->waiting, call);
     } else if (job->cost_bytes > FERRY_MAX_SMALL_COST_BYTES) {
         hand_over(binding, call, job);
     } else {

@@ -11,6 +11,10 @@
 // and lose the replies that it still holds.
 #define LINGER_NS (200 * FERRY_MILLISECOND)
 
+// Doors signal only when their last call goes, so a stop looks this often whether the rest are
+// idle.
+#define IDLE_CHECK_NS (10 * FERRY_MILLISECOND)
+
 void ferry_server_release(ferry_server *server) {
     if (--server->references == 0) {
         ferry_methods_clear(&server->methods);
@@ -220,7 +224,27 @@ ferry_status ferry_server_start(ferry_server *server, ferry_error *error) {
     return status;
 }
 
-// Waits for `list` to empty. Returns false after an interrupt.
+static bool has_busy_calls(const ferry_server *server) {
+    size_t count = server->calls.count + server->local_calls.count + server->annex.calls.count;
+    FERRY_LIST_EACH (node, &server->methods.list) {
+        count -= ferry_method_at(node)->stats.idle;
+    }
+    return count > 0;
+}
+
+// Returns false after an interrupt.
+static bool wait_for_calls(ferry_server *server, int64_t deadline_ns) {
+    while (has_busy_calls(server) && ferry_now_ns() < deadline_ns) {
+        int64_t check_ns = ferry_deadline_after(IDLE_CHECK_NS);
+        if (ferry_wait(&server->changed, NULL, FERRY_MIN(deadline_ns, check_ns)) ==
+            FERRY_CANCELLED) {
+            return false;
+        }
+    }
+    return true;
+}
+
+// Returns false after an interrupt.
 static bool wait_until_empty(ferry_server *server, const ferry_list *list, int64_t deadline_ns) {
     ferry_status status = FERRY_OK;
     while (list->first && status == FERRY_OK) {
@@ -260,9 +284,7 @@ static void drain(ferry_server *server, int64_t deadline_ns) {
             ferry_queue_hurry(ferry_method_at(node)->queue);
         }
     }
-    bool goes_on = wait_until_empty(server, &server->local_calls, deadline_ns) &&
-                   wait_until_empty(server, &server->calls, deadline_ns) &&
-                   wait_until_empty(server, &server->annex.calls, deadline_ns);
+    bool goes_on = wait_for_calls(server, deadline_ns);
     end_grace(server);
     bool has_backlog = say_goodbye(server);
     int64_t linger_end_ns = ferry_deadline_after(LINGER_NS);

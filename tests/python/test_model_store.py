@@ -101,6 +101,38 @@ def test_reader_never_sees_a_half_published_model(store):
             reader.result()
 
 
+def test_stop_keeps_a_waiting_reader_only_while_other_calls_run(local):
+    store = ferry.ModelStore()
+    may_publish = threading.Event()
+    server = local.server()
+    server.mount("model", store)
+    server.bind("finish", lambda: may_publish.wait(PATIENCE) and store.publish("last"))
+    server.bind("ping", lambda: None)
+    client = local.start(server)
+    served = client["model.latest"].submit()
+    finishing = client.finish.submit()
+    client.ping()
+
+    def is_stopping():
+        return client.ping.submit().exception() is not None
+
+    with ThreadPoolExecutor(1) as pool:
+        stopping = pool.submit(server.stop, grace=2 * PATIENCE)
+        eventually(is_stopping)
+        may_publish.set()
+        assert (served.result(), finishing.result()) == ((1, "last"), 1)
+        stopping.result(PATIENCE)
+
+
+def test_waiting_reader_does_not_use_up_the_grace(local):
+    server, reader = mounted(local, ferry.ModelStore())
+    with ThreadPoolExecutor(2) as pool:
+        waiting = pool.submit(reader.latest)
+        wait_for_pending(server, "model.latest", 1)
+        pool.submit(server.stop, grace=2 * PATIENCE).result(PATIENCE)
+        assert isinstance(waiting.exception(), ferry.Unavailable)
+
+
 def test_reader_follows_a_restarted_store(local):
     server, reader = mounted(local, ferry.ModelStore())
     reader.publish("before")
