@@ -165,7 +165,7 @@ static needs gather_values(const ferry_use *use) {
         if (role_of(use, index) != 'V') {
             continue;
         }
-        if (ferry_is_number(use->operands[index])) {
+        if (ferry_is_plain_number(use->operands[index])) {
             weak = FERRY_MAX(weak, dtype);
         } else {
             needs_add(&values, dtype);

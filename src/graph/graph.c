@@ -84,7 +84,7 @@ ferry_status ferry_graph_input(ferry_graph *graph, const ferry_value *spec,
 
 ferry_status ferry_graph_constant(ferry_graph *graph, const ferry_value *value,
                                   ferry_graph_node *out_node, ferry_error *error) {
-    if (!value || (value->kind != FERRY_KIND_TENSOR && !ferry_is_number(value))) {
+    if (!value || (value->kind != FERRY_KIND_TENSOR && !ferry_is_plain_number(value))) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "a graph's constant must be a tensor or a number, not %s",
                           value ? ferry_phrase_of(value).text : "NULL");
@@ -168,7 +168,8 @@ static void mark_needed(const ferry_graph *graph, placement *places) {
         for (size_t index = 0; index < self->operand_count; index++) {
             // An op writes a number itself, in the dtype that it needs.
             const ferry_value *constant = graph->entries[self->operands[index]].constant;
-            places[self->operands[index]].is_needed |= !constant || !ferry_is_number(constant);
+            places[self->operands[index]].is_needed |=
+                !constant || !ferry_is_plain_number(constant);
         }
     }
 }
@@ -205,9 +206,9 @@ static ferry_status write_node(const ferry_graph *graph, ferry_graph_node node, 
                           "the outputs need node %" PRIu32 ", which is not among the inputs", node);
     }
     const ferry_value *value = self->constant;
-    places[node].wire =
-        ferry_onnx_constant(onnx, self->spec->dtype, self->spec->rank, self->spec->shape,
-                            ferry_is_number(value) ? (const void *)&value->integer : value->data);
+    places[node].wire = ferry_onnx_constant(
+        onnx, self->spec->dtype, self->spec->rank, self->spec->shape,
+        ferry_is_plain_number(value) ? (const void *)&value->integer : value->data);
     return FERRY_OK;
 }
 

@@ -139,10 +139,6 @@ static inline bool ferry_dtype_is_float(ferry_dtype dtype) {
     return dtype >= FERRY_DTYPE_FLOAT16 && dtype <= FERRY_DTYPE_FLOAT64;
 }
 
-static inline bool ferry_is_number(const ferry_value *value) {
-    return value->kind >= FERRY_KIND_BOOL && value->kind <= FERRY_KIND_FLOAT;
-}
-
 // A tensor's or a spec's dtype, or the one that NumPy gives a number by itself.
 ferry_dtype ferry_dtype_of(const ferry_value *value);
 

@@ -20,7 +20,7 @@ static ferry_status check(const char *op, const ferry_value *operands,
 static ferry_value *inputs_create(const ferry_use *use) {
     ferry_value *inputs = ferry_container_create(FERRY_KIND_TUPLE, use->count);
     for (size_t index = 0; inputs && index < use->count; index++) {
-        if (ferry_is_number(use->operands[index])) {
+        if (ferry_is_plain_number(use->operands[index])) {
             uint8_t element[FERRY_MAX_ELEMENT_BYTES];
             ferry_dtype dtype = ferry_use_store_number(use, index, element);
             inputs->items[index] = ferry_tensor_create(dtype, 0, NULL, element);

@@ -37,7 +37,7 @@ static ferry_status check_operands(const ferry_use *use) {
     }
     for (size_t index = 0; index < use->count; index++) {
         const ferry_value *operand = use->operands[index];
-        if (!ferry_is_number(operand) && operand->kind != FERRY_KIND_TENSOR &&
+        if (!ferry_is_plain_number(operand) && operand->kind != FERRY_KIND_TENSOR &&
             operand->kind != FERRY_KIND_SPEC) {
             return ferry_use_fail(use, "operand %zu must be a tensor or a number, not %s", index,
                                   FERRY_OPERAND_TEXT(use, index));

@@ -2,7 +2,6 @@
 #include "group/engine.h"
 
 #include "base/loop.h"
-#include "value/collate.h"
 #include "value/keys.h"
 
 // From here on, packing a tensor with others costs more than a collective of its own.

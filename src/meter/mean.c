@@ -9,13 +9,8 @@ enum {
     CHUNK = 256
 };
 
-static bool is_number(const ferry_value *value) {
-    ferry_kind kind = value->kind;
-    return kind == FERRY_KIND_BOOL || kind == FERRY_KIND_INT || kind == FERRY_KIND_FLOAT;
-}
-
 static size_t count_of(const ferry_value *value) {
-    return is_number(value) ? 1 : value->size / ferry_dtype_size(value->dtype);
+    return ferry_is_plain_number(value) ? 1 : value->size / ferry_dtype_size(value->dtype);
 }
 
 // One number stands for any count of itself, and NULL for 1.
@@ -26,8 +21,7 @@ static void read_chunk(const ferry_value *value, size_t first, size_t count, dou
     }
     double real = !value                             ? 1
                   : value->kind == FERRY_KIND_TENSOR ? ferry_real_at(value, 0)
-                  : value->kind == FERRY_KIND_FLOAT  ? value->real
-                                                     : (double)value->integer;
+                                                     : ferry_real_of(value);
     for (size_t index = 0; index < count; index++) {
         out_reals[index] = real;
     }
@@ -35,7 +29,7 @@ static void read_chunk(const ferry_value *value, size_t first, size_t count, dou
 
 static ferry_status check_weight(const ferry_value *value, const ferry_value *weight,
                                  ferry_error *error) {
-    if (!weight || is_number(weight)) {
+    if (!weight || ferry_is_plain_number(weight)) {
         return FERRY_OK;
     }
     ferry_status status = ferry_reals_check(weight, "weight", error);
@@ -88,7 +82,8 @@ ferry_status ferry_meter_update_mean(ferry_meter *meter, const ferry_value *valu
     if (!value) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a mean needs a value, not NULL");
     }
-    ferry_status status = is_number(value) ? FERRY_OK : ferry_reals_check(value, "value", error);
+    ferry_status status =
+        ferry_is_plain_number(value) ? FERRY_OK : ferry_reals_check(value, "value", error);
     if (status == FERRY_OK) {
         status = check_weight(value, weight, error);
     }

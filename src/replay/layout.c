@@ -2,7 +2,6 @@
 #include "replay/layout.h"
 
 #include "value/codec.h"
-#include "value/collate.h"
 #include "value/keys.h"
 #include "value/path.h"
 

@@ -60,10 +60,6 @@ void ferry_layout_gather(const ferry_layout *layout, const uint8_t *const *recor
 ferry_value *ferry_layout_create_marks(const ferry_layout *layout);
 void ferry_stack_apply_marks(ferry_value *stack, const ferry_value *marks);
 
-static inline bool ferry_is_plain_number(const ferry_value *value) {
-    return value->kind >= FERRY_KIND_BOOL && value->kind <= FERRY_KIND_FLOAT;
-}
-
 static inline bool ferry_is_field(const ferry_value *leaf) {
     return leaf->kind == FERRY_KIND_TENSOR || ferry_is_plain_number(leaf);
 }

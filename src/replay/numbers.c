@@ -1,6 +1,5 @@
 #include "replay/numbers.h"
 
-#include "value/collate.h"
 #include "value/path.h"
 
 #include <float.h>

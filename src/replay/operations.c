@@ -2,7 +2,6 @@
 #include "replay/replay.h"
 
 #include "replay/numbers.h"
-#include "value/collate.h"
 #include "value/path.h"
 
 // What a row costs beside its record: a walk of the tree, and a pow().

@@ -2,7 +2,6 @@
 #include "replay/layout.h"
 
 #include "replay/numbers.h"
-#include "value/collate.h"
 
 // Stacked rows are written a field at a time, in runs that stay in the cache between fields.
 #define RUN_BYTES (16 * FERRY_KIB)

@@ -2,7 +2,6 @@
 #include "replay/replay.h"
 
 #include "replay/snapshot.h"
-#include "value/collate.h"
 #include "value/stream.h"
 
 // The places in the tuple that a file begins with.

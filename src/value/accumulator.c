@@ -1,8 +1,8 @@
 #include "ferry/accumulator.h"
 
-#include "value/collate.h"
 #include "value/keys.h"
 #include "value/path.h"
+#include "value/reduce.h"
 #include "value/totals.h"
 
 #include <math.h>
@@ -37,29 +37,17 @@ void ferry_accumulator_destroy(ferry_accumulator *accumulator) {
     }
 }
 
-static bool is_scalar(const ferry_value *value) {
-    return value->kind == FERRY_KIND_BOOL || ferry_is_number(value);
-}
-
-static bool is_shaped(const ferry_value *value) {
-    return value->kind == FERRY_KIND_TENSOR || value->kind == FERRY_KIND_SPEC;
-}
-
-static double real_of(const ferry_value *scalar) {
-    return scalar->kind == FERRY_KIND_FLOAT ? scalar->real : (double)scalar->integer;
-}
-
 static ferry_value *form_of(const ferry_value *leaf, const void *context) {
-    return is_shaped(leaf) ? ferry_spec_create(leaf->dtype, leaf->rank, leaf->shape)
-                           : ferry_value_own(leaf);
+    return ferry_has_shape(leaf) ? ferry_spec_create(leaf->dtype, leaf->rank, leaf->shape)
+                                 : ferry_value_own(leaf);
 }
 
 static ferry_value *zero_of(const ferry_value *leaf, const void *accumulator) {
     bool is_mean = ((const ferry_accumulator *)accumulator)->is_mean;
-    return is_shaped(leaf)    ? ferry_total_create(leaf, is_mean)
-           : !is_scalar(leaf) ? ferry_none_create()
-           : is_mean          ? ferry_float_create(0)
-                              : ferry_int_create(0);
+    return ferry_has_shape(leaf)          ? ferry_total_create(leaf, is_mean)
+           : !ferry_is_plain_number(leaf) ? ferry_none_create()
+           : is_mean                      ? ferry_float_create(0)
+                                          : ferry_int_create(0);
 }
 
 static ferry_status start(ferry_accumulator *self, const ferry_value *model, ferry_error *error) {
@@ -79,7 +67,7 @@ static ferry_status add_scalar(const walk *state, ferry_value **total, const fer
     ferry_value *sum;
     int64_t integer;
     if ((*total)->kind == FERRY_KIND_FLOAT || scalar->kind == FERRY_KIND_FLOAT) {
-        sum = ferry_float_create(real_of(*total) + state->weight * real_of(scalar));
+        sum = ferry_float_create(ferry_real_of(*total) + state->weight * ferry_real_of(scalar));
     } else if (__builtin_add_overflow((*total)->integer, scalar->integer, &integer)) {
         return fail_to_fit(state->error, path, FERRY_DTYPE_INT64);
     } else {
@@ -95,7 +83,7 @@ static ferry_status add_scalar(const walk *state, ferry_value **total, const fer
 
 static ferry_status add_leaf(const walk *state, ferry_value **total, const ferry_value *leaf,
                              const ferry_path *path) {
-    if (is_scalar(leaf)) {
+    if (ferry_is_plain_number(leaf)) {
         return total ? add_scalar(state, total, leaf, path) : FERRY_OK;
     }
     if (leaf->kind == FERRY_KIND_TENSOR) {
@@ -109,16 +97,6 @@ static ferry_status add_leaf(const walk *state, ferry_value **total, const ferry
                                ferry_phrase_of(leaf).text);
 }
 
-// Looks no deeper than a container's count.
-static bool agree(const ferry_value *first, const ferry_value *second) {
-    if (is_shaped(first) && is_shaped(second)) {
-        return first->dtype == second->dtype && first->rank == second->rank &&
-               memcmp(first->shape, second->shape, first->rank * sizeof(int64_t)) == 0;
-    }
-    return (is_scalar(first) && is_scalar(second)) ||
-           (first->kind == second->kind && ferry_value_count(first) == ferry_value_count(second));
-}
-
 static ferry_status fail_to_agree(const walk *state, const ferry_value *model,
                                   const ferry_value *value, const ferry_path *path) {
     return ferry_fail_at(state->error, path, "is %s, but an earlier one was %s",
@@ -128,7 +106,7 @@ static ferry_status fail_to_agree(const walk *state, const ferry_value *model,
 // With no `total` it only checks.
 static ferry_status add(const walk *state, const ferry_value *model, ferry_value **total,
                         const ferry_value *value, const ferry_path *path) {
-    if (!agree(model, value)) {
+    if (!ferry_nodes_agree(model, value)) {
         return fail_to_agree(state, model, value, path);
     }
     if (!ferry_is_container(model)) {
@@ -157,11 +135,11 @@ static ferry_status add(const walk *state, const ferry_value *model, ferry_value
 static ferry_status read_weight(const ferry_value *weight, double *out_weight, ferry_error *error) {
     bool is_single = weight->kind == FERRY_KIND_TENSOR && weight->dtype < FERRY_DTYPE_COMPLEX64 &&
                      weight->size == ferry_dtype_size(weight->dtype);
-    if (!is_single && !is_scalar(weight)) {
+    if (!is_single && !ferry_is_plain_number(weight)) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a weight must be one number, not %s",
                           ferry_phrase_of(weight).text);
     }
-    *out_weight = is_single ? ferry_tensor_first_real(weight) : real_of(weight);
+    *out_weight = is_single ? ferry_tensor_first_real(weight) : ferry_real_of(weight);
     return isfinite(*out_weight) && *out_weight >= 0
                ? FERRY_OK
                : ferry_fail(error, FERRY_INVALID_ARGUMENT,
@@ -195,11 +173,11 @@ ferry_value *ferry_accumulator_take_state(ferry_accumulator *accumulator) {
 
 // Whether `totals` holds as many elements as `form` asks for, before any memory is taken for them.
 static bool is_backed(const ferry_value *form, const ferry_value *totals) {
-    if (is_shaped(form)) {
+    if (ferry_has_shape(form)) {
         return totals->kind == FERRY_KIND_TENSOR && form->rank == totals->rank &&
                memcmp(form->shape, totals->shape, form->rank * sizeof(int64_t)) == 0;
     }
-    bool is_sound = agree(form, totals);
+    bool is_sound = ferry_nodes_agree(form, totals);
     for (size_t index = 0; is_sound && index < ferry_value_count(form); index++) {
         is_sound = is_backed(*ferry_item_place(form, index), *ferry_item_place(totals, index));
     }
@@ -239,7 +217,7 @@ static ferry_status finish(const ferry_accumulator *self, const ferry_value *for
                            const ferry_value *total, const ferry_path *path, ferry_value **out,
                            ferry_error *error) {
     double divisor = self->is_mean ? self->weight : 1;
-    if (is_shaped(form)) {
+    if (ferry_has_shape(form)) {
         bool counts = form->dtype == FERRY_DTYPE_BOOL && !self->is_mean;
         ferry_dtype dtype = counts ? FERRY_DTYPE_INT64 : form->dtype;
         *out = ferry_tensor_create(dtype, form->rank, form->shape, NULL);

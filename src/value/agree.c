@@ -70,8 +70,7 @@ static ferry_status add(ferry_form *form, const ferry_value *value, ferry_collat
         return add_tensor(form, value, collate, path, error);
     }
     if (!ferry_is_container(value)) {
-        bool is_stacked = collate == FERRY_COLLATE_STACK &&
-                          (ferry_is_number(value) || value->kind == FERRY_KIND_BOOL);
+        bool is_stacked = collate == FERRY_COLLATE_STACK && ferry_is_plain_number(value);
         form->hash = ferry_hash_word(form->hash, is_stacked ? 1 : hash_leaf(value));
         return FERRY_OK;
     }

@@ -33,8 +33,4 @@ ferry_status ferry_value_check_rows(const ferry_value *result, size_t rows, ferr
 ferry_value *ferry_value_slice(const ferry_value *value, size_t first, size_t count,
                                ferry_collate collate);
 
-static inline bool ferry_is_number(const ferry_value *value) {
-    return value->kind == FERRY_KIND_INT || value->kind == FERRY_KIND_FLOAT;
-}
-
 #endif

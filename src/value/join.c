@@ -44,8 +44,7 @@ static ferry_value *stack_numbers(const ferry_value *const *values, size_t count
         } else if (dtype == FERRY_DTYPE_INT64) {
             ((int64_t *)stacked->data)[index] = number->integer;
         } else {
-            ((double *)stacked->data)[index] =
-                number->kind == FERRY_KIND_FLOAT ? number->real : (double)number->integer;
+            ((double *)stacked->data)[index] = ferry_real_of(number);
         }
     }
     return stacked;
@@ -104,8 +103,7 @@ ferry_value *ferry_values_join(const ferry_value *const *values, size_t count,
     if (first->kind == FERRY_KIND_TENSOR) {
         return join_tensors(values, count, collate);
     }
-    if (collate == FERRY_COLLATE_STACK &&
-        (ferry_is_number(first) || first->kind == FERRY_KIND_BOOL)) {
+    if (collate == FERRY_COLLATE_STACK && ferry_is_plain_number(first)) {
         return stack_numbers(values, count);
     }
     return ferry_value_retain(first);

@@ -35,6 +35,24 @@ static inline bool ferry_is_container(const ferry_value *value) {
     return ferry_is_container_kind(value->kind);
 }
 
+static inline bool ferry_is_number(const ferry_value *value) {
+    return value->kind == FERRY_KIND_INT || value->kind == FERRY_KIND_FLOAT;
+}
+
+// A number, or a bool.
+static inline bool ferry_is_plain_number(const ferry_value *value) {
+    return value->kind >= FERRY_KIND_BOOL && value->kind <= FERRY_KIND_FLOAT;
+}
+
+static inline double ferry_real_of(const ferry_value *plain_number) {
+    return plain_number->kind == FERRY_KIND_FLOAT ? plain_number->real
+                                                  : (double)plain_number->integer;
+}
+
+static inline bool ferry_has_shape(const ferry_value *value) {
+    return value->kind == FERRY_KIND_TENSOR || value->kind == FERRY_KIND_SPEC;
+}
+
 static inline bool ferry_has_data(const ferry_value *value) {
     return value->kind >= FERRY_KIND_STRING && value->kind <= FERRY_KIND_TENSOR;
 }

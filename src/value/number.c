@@ -41,7 +41,7 @@ bool ferry_number_store(const ferry_value *number, ferry_dtype dtype, void *out_
         return false;
     }
     size_t size_bytes = ferry_dtype_size(dtype);
-    double real = number->kind == FERRY_KIND_FLOAT ? number->real : (double)number->integer;
+    double real = ferry_real_of(number);
     switch (dtype) {
     case FERRY_DTYPE_FLOAT16:
         return store_half(real, 10, out_element);

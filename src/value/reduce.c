@@ -1,6 +1,5 @@
 #include "value/reduce.h"
 
-#include "value/collate.h"
 #include "value/keys.h"
 #include "value/path.h"
 
@@ -18,19 +17,12 @@ const char *ferry_reduction_name(ferry_reduction op) {
     return names[op];
 }
 
-static bool is_scalar(const ferry_value *value) {
-    return value->kind == FERRY_KIND_BOOL || ferry_is_number(value);
-}
-
-static bool is_shaped(const ferry_value *value) {
-    return value->kind == FERRY_KIND_TENSOR || value->kind == FERRY_KIND_SPEC;
-}
-
 static ferry_status check_leaf(const ferry_value *value, ferry_reduction op, const ferry_path *path,
                                ferry_error *error) {
     bool needs_order = op == FERRY_REDUCE_MIN || op == FERRY_REDUCE_MAX;
-    bool applies = is_shaped(value) ? !needs_order || value->dtype < FERRY_DTYPE_COMPLEX64
-                                    : is_scalar(value) || value->kind == FERRY_KIND_NONE;
+    bool applies = ferry_has_shape(value)
+                       ? !needs_order || value->dtype < FERRY_DTYPE_COMPLEX64
+                       : ferry_is_plain_number(value) || value->kind == FERRY_KIND_NONE;
     return applies ? FERRY_OK
                    : ferry_fail_at(error, path, "is %s, which has no %s",
                                    ferry_phrase_of(value).text, ferry_reduction_name(op));
@@ -54,13 +46,12 @@ ferry_status ferry_value_check_reducible(const ferry_value *value, ferry_reducti
     return check(value, op, &(ferry_path){.root = "value"}, error);
 }
 
-// Looks no deeper than a container's count.
-static bool agree(const ferry_value *first, const ferry_value *second) {
-    if (is_shaped(first) && is_shaped(second)) {
+bool ferry_nodes_agree(const ferry_value *first, const ferry_value *second) {
+    if (ferry_has_shape(first) && ferry_has_shape(second)) {
         return first->dtype == second->dtype && first->rank == second->rank &&
                memcmp(first->shape, second->shape, first->rank * sizeof(int64_t)) == 0;
     }
-    return (is_scalar(first) && is_scalar(second)) ||
+    return (ferry_is_plain_number(first) && ferry_is_plain_number(second)) ||
            (first->kind == second->kind && ferry_value_count(first) == ferry_value_count(second));
 }
 
@@ -74,7 +65,7 @@ static ferry_value *reduce_as_floats(const reducer *state, const ferry_value *co
     double total = 0;
     for (size_t rank = 0; rank < state->count; rank++) {
         const ferry_value *value = values[rank];
-        double next = value->kind == FERRY_KIND_FLOAT ? value->real : (double)value->integer;
+        double next = ferry_real_of(value);
         ferry_elements_reduce(
             (const void *[]){&next, &total}, rank == 0 ? 1 : 2, FERRY_DTYPE_FLOAT64, 1,
             state->op == FERRY_REDUCE_MEAN ? FERRY_REDUCE_SUM : state->op, &total);
@@ -176,7 +167,7 @@ static ferry_status reduce(const reducer *state, const ferry_value *const *value
                            const ferry_path *path, ferry_value **out) {
     const ferry_value *first = values[0];
     for (size_t rank = 1; rank < state->count; rank++) {
-        if (!agree(first, values[rank])) {
+        if (!ferry_nodes_agree(first, values[rank])) {
             return fail_to_agree(state, values, rank, path);
         }
     }
@@ -184,10 +175,10 @@ static ferry_status reduce(const reducer *state, const ferry_value *const *value
         return reduce_items(state, values, path, out);
     }
     ferry_status status = check_leaf(first, state->op, path, state->error);
-    if (status == FERRY_OK && is_scalar(first)) {
+    if (status == FERRY_OK && ferry_is_plain_number(first)) {
         status = reduce_scalars(state, values, path, out);
     } else if (status == FERRY_OK) {
-        *out = is_shaped(first) ? reduce_tensors(state, values) : ferry_none_create();
+        *out = ferry_has_shape(first) ? reduce_tensors(state, values) : ferry_none_create();
     }
     return status == FERRY_OK && !*out ? ferry_fail_memory(state->error, "a reduction") : status;
 }

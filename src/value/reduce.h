@@ -12,6 +12,9 @@ const char *ferry_reduction_name(ferry_reduction op);
 ferry_status ferry_value_check_reducible(const ferry_value *value, ferry_reduction op,
                                          ferry_error *error);
 
+// Whether two nodes can be combined. It looks no deeper than a container's count.
+bool ferry_nodes_agree(const ferry_value *first, const ferry_value *second);
+
 // Reduces one value of each rank as `ferry_group_all_reduce` describes, or says where they differ.
 // A spec stands for a tensor of its form, and the result has the spec there.
 ferry_status ferry_values_reduce(const ferry_value *const *values, size_t count, ferry_reduction op,

@@ -1,14 +1,13 @@
 #include "value/spec.h"
 
 #include "value/codec.h"
-#include "value/collate.h"
 #include "value/keys.h"
 #include "value/number.h"
 #include "value/path.h"
 
 static ferry_status validate(const ferry_value *specs, const ferry_path *path, ferry_error *error) {
-    if (ferry_is_number(specs) || specs->kind == FERRY_KIND_BOOL ||
-        specs->kind == FERRY_KIND_TENSOR || specs->kind == FERRY_KIND_HANDLE) {
+    if (ferry_is_plain_number(specs) || specs->kind == FERRY_KIND_TENSOR ||
+        specs->kind == FERRY_KIND_HANDLE) {
         return ferry_fail_at(error, path, "must be a spec, not %s", ferry_phrase_of(specs).text);
     }
     ferry_status status = FERRY_OK;
@@ -45,7 +44,7 @@ static ferry_status convert_number(const ferry_value *value, const ferry_value *
                                    const ferry_path *path, ferry_value **out_converted,
                                    ferry_error *error) {
     uint8_t element[FERRY_MAX_ELEMENT_BYTES];
-    if (spec->rank > 0 || !(ferry_is_number(value) || value->kind == FERRY_KIND_BOOL) ||
+    if (spec->rank > 0 || !ferry_is_plain_number(value) ||
         !ferry_number_store(value, spec->dtype, element)) {
         return fail_unlike(value, spec, path, error);
     }

@@ -246,7 +246,7 @@ ferry_value *ferry_spec_create(ferry_dtype dtype, size_t rank, const int64_t *sh
 }
 
 static bool has_shape(const ferry_value *value) {
-    return is_kind(value, FERRY_KIND_TENSOR) || is_kind(value, FERRY_KIND_SPEC);
+    return value && ferry_has_shape(value);
 }
 
 ferry_dtype ferry_tensor_dtype(const ferry_value *value) {
