@@ -1,5 +1,6 @@
 #include "meter/reals.h"
 
+#include "value/halves.h"
 #include "value/path.h"
 
 ferry_status ferry_reals_check(const ferry_value *tensor, const char *name, ferry_error *error) {
@@ -9,20 +10,6 @@ ferry_status ferry_reals_check(const ferry_value *tensor, const char *name, ferr
                           tensor ? ferry_phrase_of(tensor).text : "NULL");
     }
     return FERRY_OK;
-}
-
-static inline float float_of(uint32_t bits) {
-    float real;
-    memcpy(&real, &bits, sizeof real);
-    return real;
-}
-
-static inline float widen_float16(uint16_t bits) {
-    uint32_t magnitude = bits & 0x7fffU;
-    uint32_t rebias = (magnitude >= 0x7c00 ? 255U - 31 : 127U - 15) << 23;
-    float real =
-        magnitude < 0x400 ? (float)magnitude * 0x1p-24F : float_of((magnitude << 13) + rebias);
-    return bits >> 15 ? -real : real;
 }
 
 // A borrowed tensor need not be aligned.
@@ -56,9 +43,9 @@ void ferry_reals_read(const ferry_value *tensor, size_t first, size_t count, dou
     case FERRY_DTYPE_UINT64:
         READ(uint64_t, element);
     case FERRY_DTYPE_FLOAT16:
-        READ(uint16_t, widen_float16(element));
+        READ(uint16_t, ferry_widen_float16(element));
     case FERRY_DTYPE_BFLOAT16:
-        READ(uint16_t, float_of((uint32_t)element << 16));
+        READ(uint16_t, ferry_widen_bfloat16(element));
     case FERRY_DTYPE_FLOAT32:
         READ(float, element);
     default:

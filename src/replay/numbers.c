@@ -1,9 +1,9 @@
 #include "replay/numbers.h"
 
+#include "value/halves.h"
 #include "value/path.h"
 
 #include <float.h>
-#include <math.h>
 
 static ferry_number of_integer(int64_t integer) {
     return (ferry_number){.integer = integer, .real = (double)integer};
@@ -11,21 +11,6 @@ static ferry_number of_integer(int64_t integer) {
 
 static ferry_number of_real(double real) {
     return (ferry_number){.is_float = true, .real = real};
-}
-
-static double widen_float16(uint16_t bits) {
-    int exponent = bits >> 10 & 0x1f;
-    int fraction = bits & 0x3ff;
-    double magnitude = exponent == 0x1f ? (fraction ? NAN : INFINITY)
-                       : exponent == 0  ? ldexp(fraction, -24)
-                                        : ldexp(fraction | 0x400, exponent - 25);
-    return bits >> 15 ? -magnitude : magnitude;
-}
-
-static double widen_bfloat16(uint16_t bits) {
-    float real;
-    memcpy(&real, &(uint32_t){(uint32_t)bits << 16}, sizeof real);
-    return real;
 }
 
 // A borrowed tensor need not be aligned.
@@ -54,9 +39,9 @@ ferry_number ferry_number_at(const ferry_value *value, size_t index) {
         return (ferry_number){.integer = (int64_t)integer, .real = (double)integer};
     }
     case FERRY_DTYPE_FLOAT16:
-        return of_real(widen_float16(ELEMENT(uint16_t, value, index)));
+        return of_real(ferry_widen_float16(ELEMENT(uint16_t, value, index)));
     case FERRY_DTYPE_BFLOAT16:
-        return of_real(widen_bfloat16(ELEMENT(uint16_t, value, index)));
+        return of_real(ferry_widen_bfloat16(ELEMENT(uint16_t, value, index)));
     case FERRY_DTYPE_FLOAT32:
         return of_real(ELEMENT(float, value, index));
     case FERRY_DTYPE_FLOAT64:

@@ -3,6 +3,7 @@
 #include "value/elements.h"
 
 #include "base/common.h"
+#include "value/halves.h"
 
 #include <complex.h>
 #include <math.h>
@@ -49,43 +50,6 @@ static ferry_dtype working_dtype(ferry_dtype dtype) {
                                                                          : dtype;
 }
 
-typedef union float_bits {
-    float real;
-    uint32_t bits;
-} float_bits;
-
-static float from_bfloat16(uint16_t half) {
-    return (float_bits){.bits = (uint32_t)half << 16}.real;
-}
-
-static uint16_t to_bfloat16(float real) {
-    uint32_t bits = (float_bits){.real = real}.bits;
-    return (uint16_t)(isnan(real) ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
-
-static float from_float16(uint16_t half) {
-    // Scaling corrects the exponent's bias, and makes a subnormal number normal.
-    float_bits wide = {.bits = (uint32_t)(half & 0x7fff) << 13};
-    wide.real *= 0x1p112F;
-    wide.bits |= (half & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
-    wide.bits |= (uint32_t)(half & 0x8000) << 16;
-    return wide.real;
-}
-
-static uint16_t to_float16(float real) {
-    uint32_t sign = (float_bits){.real = real}.bits >> 16 & 0x8000;
-    float_bits wide = {.real = fabsf(real)};
-    if (!(wide.real < 0x1p16F)) {
-        return (uint16_t)(sign | (isnan(real) ? 0x7e00 : 0x7c00));
-    }
-    if (wide.real < 0x1p-14F) {
-        // Floats near a half are as far apart as subnormal halves, so the sum does the rounding.
-        wide.real += 0.5F;
-        return (uint16_t)(sign | (wide.bits & 0x7ff));
-    }
-    return (uint16_t)(sign | (wide.bits - (112U << 23) + 0xfff + (wide.bits >> 13 & 1)) >> 13);
-}
-
 // A borrowed tensor need not be aligned.
 #define LOAD(type, target, convert)                                                                \
     EACH(type element; memcpy(&element, bytes + index * sizeof element, sizeof element);           \
@@ -105,10 +69,10 @@ static void load(const uint8_t *bytes, ferry_dtype dtype, size_t length, ferry_d
         INTEGER_DTYPES(LOAD_INTEGER) // NOLINT(bugprone-signed-char-misuse): these are numbers.
 #undef LOAD_INTEGER
     case FERRY_DTYPE_FLOAT16:
-        LOAD(uint16_t, out->floats, from_float16)
+        LOAD(uint16_t, out->floats, ferry_widen_float16)
         return;
     case FERRY_DTYPE_BFLOAT16:
-        LOAD(uint16_t, out->floats, from_bfloat16)
+        LOAD(uint16_t, out->floats, ferry_widen_bfloat16)
         return;
     default:
         EACH(out->signeds[index] = bytes[index] != 0)
@@ -132,10 +96,10 @@ static void store(const chunk *from, size_t length, ferry_dtype dtype, void *out
         EACH(((uint8_t *)out)[index] = from->unsigneds[index] != 0)
         break;
     case FERRY_DTYPE_FLOAT16:
-        EACH(((uint16_t *)out)[index] = to_float16(from->floats[index]))
+        EACH(((uint16_t *)out)[index] = ferry_narrow_float16(from->floats[index]))
         break;
     case FERRY_DTYPE_BFLOAT16:
-        EACH(((uint16_t *)out)[index] = to_bfloat16(from->floats[index]))
+        EACH(((uint16_t *)out)[index] = ferry_narrow_bfloat16(from->floats[index]))
         break;
     default:
         memcpy(out, from, length * ferry_dtype_size(dtype));
