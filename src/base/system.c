@@ -72,6 +72,13 @@ ferry_status ferry_thread_start(const char *name, void *(*run)(void *), void *co
     return FERRY_OK;
 }
 
+// From the kernel, which spares a process without a token the milliseconds that OpenSSL takes to
+// start.
+ferry_status ferry_random_fill(void *bytes, size_t size_bytes, ferry_error *error) {
+    return getentropy(bytes, size_bytes) == 0 ? FERRY_OK
+                                              : ferry_fail_errno(error, "cannot get random bytes");
+}
+
 void ferry_close(int *fd) {
     if (*fd >= 0) {
         close(*fd);

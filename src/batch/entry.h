@@ -5,14 +5,14 @@
 #include "call/call.h"
 #include "value/collate.h"
 
-typedef struct ferry_group ferry_group;
+typedef struct ferry_entry_group ferry_entry_group;
 
 // Lives while it waits, and while any batch has rows of it.
 typedef struct ferry_entry {
     ferry_node in_group; // Or in its queue's list of those that are held back,
     ferry_task resume;   // and then also in its peer's.
     ferry_queue *queue;
-    ferry_group *group;
+    ferry_entry_group *group;
     ferry_call *call;
     ferry_collate collate;
     uint64_t hash;

@@ -8,7 +8,7 @@
 #include "call/peer.h"
 
 // Calls that agree, first in first out.
-struct ferry_group {
+struct ferry_entry_group {
     ferry_node in_queue;
     ferry_heap_node by_age;
     ferry_heap_node by_age_if_full;
@@ -27,7 +27,7 @@ struct ferry_queue {
     ferry_heap_node *oldest_full;
     ferry_table groups_by_hash;
     ferry_list held_back; // Entries of congested peers.
-    ferry_group *spare_group;
+    ferry_entry_group *spare_group;
     int64_t hurried_until_ns;
     ferry_condition changed;
     size_t running_count; // Batches that were handed out and not answered. Each holds a reference.
@@ -81,19 +81,19 @@ void ferry_queue_release(ferry_queue *queue) {
     ferry_unlock();
 }
 
-static ferry_entry *first_entry(const ferry_group *group) {
+static ferry_entry *first_entry(const ferry_entry_group *group) {
     return FERRY_OWNER(group->entries.first, ferry_entry, in_group);
 }
 
-static ferry_group *group_at(const ferry_node *node) {
-    return FERRY_OWNER(node, ferry_group, in_queue);
+static ferry_entry_group *group_at(const ferry_node *node) {
+    return FERRY_OWNER(node, ferry_entry_group, in_queue);
 }
 
-static size_t capacity_of(const ferry_queue *queue, const ferry_group *group) {
+static size_t capacity_of(const ferry_queue *queue, const ferry_entry_group *group) {
     return first_entry(group)->collate == FERRY_COLLATE_NONE ? 1 : queue->batch_size;
 }
 
-static bool is_full(const ferry_queue *queue, const ferry_group *group) {
+static bool is_full(const ferry_queue *queue, const ferry_entry_group *group) {
     return group->rows >= capacity_of(queue, group);
 }
 
@@ -110,7 +110,7 @@ static void wake_getters(ferry_queue *queue) {
 }
 
 // Frees an empty group, and otherwise puts it where its size and its first call's age say.
-static void settle_group(ferry_queue *queue, ferry_group *group) {
+static void settle_group(ferry_queue *queue, ferry_entry_group *group) {
     if (group->by_age.place) {
         ferry_heap_remove(&queue->oldest, &group->by_age);
     }
@@ -146,18 +146,18 @@ static bool entries_agree(const ferry_entry *first, const ferry_entry *second) {
 }
 
 // The group that `entry` agrees with, which may be new and empty. NULL when memory runs out.
-static ferry_group *find_group(ferry_queue *queue, const ferry_entry *entry) {
+static ferry_entry_group *find_group(ferry_queue *queue, const ferry_entry *entry) {
     for (ferry_slot *slot = ferry_table_find(&queue->groups_by_hash, entry->hash); slot;
          slot = ferry_table_find_next(slot)) {
-        ferry_group *group = FERRY_OWNER(slot, ferry_group, slot);
+        ferry_entry_group *group = FERRY_OWNER(slot, ferry_entry_group, slot);
         if (entries_agree(first_entry(group), entry)) {
             return group;
         }
     }
-    ferry_group *group = queue->spare_group ? queue->spare_group : malloc(sizeof *group);
+    ferry_entry_group *group = queue->spare_group ? queue->spare_group : malloc(sizeof *group);
     queue->spare_group = NULL;
     if (group) {
-        *group = (ferry_group){0};
+        *group = (ferry_entry_group){0};
         ferry_list_append(&queue->groups, &group->in_queue);
         ferry_table_insert(&queue->groups_by_hash, &group->slot, entry->hash);
     }
@@ -166,7 +166,7 @@ static ferry_group *find_group(ferry_queue *queue, const ferry_entry *entry) {
 
 static void enqueue(ferry_entry *entry, bool is_returning) {
     ferry_queue *queue = entry->queue;
-    ferry_group *group = queue->is_closed ? NULL : find_group(queue, entry);
+    ferry_entry_group *group = queue->is_closed ? NULL : find_group(queue, entry);
     if (!group) {
         ferry_error cause;
         if (queue->is_closed) {
@@ -191,7 +191,7 @@ static void enqueue(ferry_entry *entry, bool is_returning) {
 }
 
 // The caller settles the group.
-static void leave_group(ferry_group *group, ferry_entry *entry) {
+static void leave_group(ferry_entry_group *group, ferry_entry *entry) {
     ferry_node_unlink(&entry->in_group);
     group->rows -= waiting_rows(entry);
     entry->group = NULL;
@@ -199,7 +199,7 @@ static void leave_group(ferry_group *group, ferry_entry *entry) {
 
 void ferry_entry_withdraw(ferry_entry *entry) {
     ferry_queue *queue = entry->queue;
-    ferry_group *group = entry->group;
+    ferry_entry_group *group = entry->group;
     if (!queue) {
         return;
     }
@@ -273,23 +273,24 @@ void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate
 }
 
 // The oldest group that is full or has waited enough. Otherwise NULL, and when to look again.
-static ferry_group *find_ready(const ferry_queue *queue, int64_t max_wait_ns, int64_t now_ns,
-                               int64_t *out_retry_ns) {
+static ferry_entry_group *find_ready(const ferry_queue *queue, int64_t max_wait_ns, int64_t now_ns,
+                                     int64_t *out_retry_ns) {
     *out_retry_ns = FERRY_FOREVER;
     if (!queue->groups.first || queue->pause_count > 0) {
         return NULL;
     }
-    ferry_group *oldest = FERRY_OWNER(queue->oldest, ferry_group, by_age);
+    ferry_entry_group *oldest = FERRY_OWNER(queue->oldest, ferry_entry_group, by_age);
     int64_t oldest_ns = first_entry(oldest)->call->arrived_ns;
     *out_retry_ns = ferry_time_add(oldest_ns, max_wait_ns);
     if (max_wait_ns == 0 || *out_retry_ns <= now_ns || oldest_ns <= queue->hurried_until_ns) {
         return oldest;
     }
-    return queue->oldest_full ? FERRY_OWNER(queue->oldest_full, ferry_group, by_age_if_full) : NULL;
+    return queue->oldest_full ? FERRY_OWNER(queue->oldest_full, ferry_entry_group, by_age_if_full)
+                              : NULL;
 }
 
 // Moves the calls of congested peers out of the next batch's way. Returns whether there were any.
-static bool hold_back_congested(ferry_queue *queue, ferry_group *group) {
+static bool hold_back_congested(ferry_queue *queue, ferry_entry_group *group) {
     size_t capacity = capacity_of(queue, group);
     size_t count_before = group->entries.count;
     size_t rows = 0;
@@ -312,7 +313,7 @@ static bool hold_back_congested(ferry_queue *queue, ferry_group *group) {
 }
 
 // A call that would fit a batch of its own is split only for a getter that wants full batches.
-static ferry_batch *take_batch(ferry_queue *queue, ferry_group *group, bool wants_full) {
+static ferry_batch *take_batch(ferry_queue *queue, ferry_entry_group *group, bool wants_full) {
     size_t capacity = capacity_of(queue, group);
     size_t max_parts = FERRY_MIN(capacity, group->entries.count);
     ferry_batch *batch = malloc(sizeof *batch + max_parts * sizeof(ferry_part));
@@ -355,7 +356,7 @@ static ferry_status wait_for_batch(ferry_queue *queue, int64_t max_wait_ns, int6
     ferry_status waited = FERRY_OK;
     while (!queue->is_closed) {
         int64_t retry_ns;
-        ferry_group *group = find_ready(queue, max_wait_ns, now_ns, &retry_ns);
+        ferry_entry_group *group = find_ready(queue, max_wait_ns, now_ns, &retry_ns);
         if (group && hold_back_congested(queue, group)) {
             continue;
         }

@@ -6,7 +6,6 @@
 #include "ferry/server.h"
 #include "group/embedded.h"
 #include "net/advertise.h"
-#include "net/handshake.h"
 
 #include <stdio.h>
 

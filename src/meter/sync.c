@@ -9,7 +9,6 @@
 // Ranks that synced apart may have equal totals by chance, so a total also has a random origin.
 #include "base/fork.h"
 #include "meter/meter.h"
-#include "net/handshake.h"
 
 #define PART_VERSION 1
 

@@ -3,7 +3,6 @@
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #define DEFAULT_MAX_MESSAGE_BYTES (4 * FERRY_GIB)
 #define DEFAULT_PEER_TIMEOUT_NS (30 * FERRY_SECOND)
@@ -42,13 +41,6 @@ void ferry_party_clear(ferry_party *party) {
         free(party->token);
         party->token = NULL;
     }
-}
-
-// From the kernel, which spares a process without a token the milliseconds that OpenSSL takes to
-// start.
-ferry_status ferry_random_fill(void *bytes, size_t size_bytes, ferry_error *error) {
-    return getentropy(bytes, size_bytes) == 0 ? FERRY_OK
-                                              : ferry_fail_errno(error, "cannot get random bytes");
 }
 
 ferry_status ferry_hello_make(const ferry_party *party, bool sees_local_peer,

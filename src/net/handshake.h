@@ -72,8 +72,6 @@ enum {
     FERRY_CHOICE_SHARED_MEMORY
 };
 
-ferry_status ferry_random_fill(void *bytes, size_t size_bytes, ferry_error *error);
-
 ferry_status ferry_hello_make(const ferry_party *party, bool sees_local_peer,
                               ferry_hello *out_hello, ferry_error *error);
 

@@ -1,6 +1,5 @@
 #include "proto/wire.h"
 
-#define MAX_VARINT_BYTES 10
 #define MAX_TAG_BYTES 5
 
 static bool stop(ferry_proto_reader *reader, const char *damage) {
@@ -49,7 +48,7 @@ static bool take_content(ferry_proto_reader *reader, ferry_proto_field *field) {
     uint64_t size_bytes = 0;
     switch (field->type) {
     case FERRY_PROTO_VARINT:
-        return take_varint(reader, MAX_VARINT_BYTES, &field->integer);
+        return take_varint(reader, FERRY_PROTO_MAX_VARINT_BYTES, &field->integer);
     case FERRY_PROTO_FIXED64:
         return take_fixed(reader, 8, &field->integer);
     case FERRY_PROTO_FIXED32:
@@ -79,7 +78,8 @@ bool ferry_proto_next(ferry_proto_reader *reader, ferry_proto_field *out_field) 
 }
 
 bool ferry_proto_next_varint(ferry_proto_reader *reader, uint64_t *out_integer) {
-    return reader->rest.size_bytes > 0 && take_varint(reader, MAX_VARINT_BYTES, out_integer);
+    return reader->rest.size_bytes > 0 &&
+           take_varint(reader, FERRY_PROTO_MAX_VARINT_BYTES, out_integer);
 }
 
 bool ferry_proto_find(ferry_proto_span message, uint32_t number, ferry_proto_type type,

@@ -4,6 +4,8 @@
 
 #include "base/common.h"
 
+#define FERRY_PROTO_MAX_VARINT_BYTES 10
+
 // Groups, which protobuf has deprecated, count as damage.
 typedef enum ferry_proto_type {
     FERRY_PROTO_VARINT = 0,
@@ -61,8 +63,6 @@ typedef struct ferry_proto_writer {
 
 // A negative int32 or int64 is written as its 64 bits.
 void ferry_proto_put_varint(ferry_proto_writer *writer, uint32_t number, uint64_t integer);
-void ferry_proto_put_fixed32(ferry_proto_writer *writer, uint32_t number, uint32_t bits);
-void ferry_proto_put_fixed64(ferry_proto_writer *writer, uint32_t number, uint64_t bits);
 void ferry_proto_put_bytes(ferry_proto_writer *writer, uint32_t number, const void *data,
                            size_t size_bytes);
 void ferry_proto_put_string(ferry_proto_writer *writer, uint32_t number, const char *text);

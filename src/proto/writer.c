@@ -1,7 +1,5 @@
 #include "proto/wire.h"
 
-#define MAX_VARINT_BYTES 10
-
 // Makes the message `size_bytes` longer, and returns where they start. NULL after a failure.
 static uint8_t *extend(ferry_proto_writer *writer, size_t size_bytes) {
     writer->has_failed |= size_bytes > SIZE_MAX / 4 - writer->size_bytes;
@@ -22,7 +20,7 @@ static uint8_t *extend(ferry_proto_writer *writer, size_t size_bytes) {
     return writer->data + writer->size_bytes - size_bytes;
 }
 
-static size_t encode_varint(uint64_t integer, uint8_t bytes[MAX_VARINT_BYTES]) {
+static size_t encode_varint(uint64_t integer, uint8_t bytes[FERRY_PROTO_MAX_VARINT_BYTES]) {
     size_t count = 0;
     for (; integer >= 0x80; integer >>= 7) {
         bytes[count++] = (uint8_t)(integer | 0x80);
@@ -39,7 +37,7 @@ void ferry_proto_append(ferry_proto_writer *writer, const void *data, size_t siz
 }
 
 void ferry_proto_append_varint(ferry_proto_writer *writer, uint64_t integer) {
-    uint8_t bytes[MAX_VARINT_BYTES];
+    uint8_t bytes[FERRY_PROTO_MAX_VARINT_BYTES];
     ferry_proto_append(writer, bytes, encode_varint(integer, bytes));
 }
 
@@ -50,16 +48,6 @@ static void append_tag(ferry_proto_writer *writer, uint32_t number, ferry_proto_
 void ferry_proto_put_varint(ferry_proto_writer *writer, uint32_t number, uint64_t integer) {
     append_tag(writer, number, FERRY_PROTO_VARINT);
     ferry_proto_append_varint(writer, integer);
-}
-
-void ferry_proto_put_fixed32(ferry_proto_writer *writer, uint32_t number, uint32_t bits) {
-    append_tag(writer, number, FERRY_PROTO_FIXED32);
-    ferry_proto_append(writer, &bits, sizeof bits);
-}
-
-void ferry_proto_put_fixed64(ferry_proto_writer *writer, uint32_t number, uint64_t bits) {
-    append_tag(writer, number, FERRY_PROTO_FIXED64);
-    ferry_proto_append(writer, &bits, sizeof bits);
 }
 
 void ferry_proto_put_bytes(ferry_proto_writer *writer, uint32_t number, const void *data,
@@ -81,7 +69,7 @@ size_t ferry_proto_begin(ferry_proto_writer *writer, uint32_t number) {
 }
 
 void ferry_proto_end(ferry_proto_writer *writer, size_t mark) {
-    uint8_t length[MAX_VARINT_BYTES];
+    uint8_t length[FERRY_PROTO_MAX_VARINT_BYTES];
     size_t content_bytes = writer->size_bytes - mark;
     size_t length_bytes = encode_varint(content_bytes, length);
     if (!extend(writer, length_bytes - 1)) {

@@ -61,8 +61,8 @@ static ferry_value *model_leaf(const ferry_value *leaf, const void *context) {
     }
 }
 
-ferry_status ferry_model_create(const ferry_value *items, bool is_stacked, ferry_value **out_model,
-                                ferry_error *error) {
+ferry_status ferry_item_model_create(const ferry_value *items, bool is_stacked,
+                                     ferry_value **out_model, ferry_error *error) {
     ferry_status status = check_first(items, is_stacked, root_of(is_stacked), error);
     if (status != FERRY_OK) {
         return status;

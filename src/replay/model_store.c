@@ -26,7 +26,7 @@ static ferry_model_store *store_of(ferry_service *service) {
     return FERRY_OWNER(service, ferry_model_store, service);
 }
 
-static ferry_status run_stats(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status run_stats(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     const ferry_model_store *store = store_of(service);
     job->result =
         FERRY_MAP(ferry_string_create("version"), ferry_int_create(store->version),
@@ -34,7 +34,8 @@ static ferry_status run_stats(ferry_service *service, ferry_job *job, ferry_erro
     return FERRY_OK;
 }
 
-static ferry_status plan_publish(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status plan_publish(ferry_service *service, ferry_service_job *job,
+                                 ferry_error *error) {
     job->cost_bytes = ferry_cost_of(job->args[0]) + store_of(service)->cost_bytes;
     return FERRY_OK;
 }
@@ -45,7 +46,8 @@ static ferry_value *copy_leaf(const ferry_value *leaf, const void *context) {
                                           : ferry_value_copy(leaf);
 }
 
-static ferry_status run_publish(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status run_publish(ferry_service *service, ferry_service_job *job,
+                                ferry_error *error) {
     ferry_model_store *store = store_of(service);
     job->result = ferry_int_create(store->version + 1);
     ferry_value *latest = FERRY_TUPLE(ferry_value_retain(job->result),
@@ -73,11 +75,11 @@ static ferry_status run_publish(ferry_service *service, ferry_job *job, ferry_er
 
 // Whatever was published while a reader waited is new to it, even under a number that it saw before
 // the store restarted.
-static bool has_newer(const ferry_model_store *store, const ferry_job *job) {
+static bool has_newer(const ferry_model_store *store, const ferry_service_job *job) {
     return store->latest && (job->was_woken || store->version != ferry_int_get(job->args[0]));
 }
 
-static ferry_status plan_poll(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status plan_poll(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     const ferry_value *newer_than = job->args[0];
     if (newer_than->kind != FERRY_KIND_INT && newer_than->kind != FERRY_KIND_NONE) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "newer_than must be an int, not %s",
@@ -88,12 +90,13 @@ static ferry_status plan_poll(ferry_service *service, ferry_job *job, ferry_erro
     return FERRY_OK;
 }
 
-static ferry_status plan_latest(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status plan_latest(ferry_service *service, ferry_service_job *job,
+                                ferry_error *error) {
     job->awaited = has_newer(store_of(service), job) ? NULL : "a newer version of the model";
     return plan_poll(service, job, error);
 }
 
-static ferry_status run_poll(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status run_poll(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     const ferry_model_store *store = store_of(service);
     job->result = has_newer(store, job) ? ferry_value_retain(store->latest) : ferry_none_create();
     return FERRY_OK;

@@ -38,7 +38,8 @@ static ferry_status read_count(const ferry_value *given, const char *name, size_
 }
 
 // Takes over `result`.
-static ferry_value *with_marks(const ferry_ring *ring, const ferry_job *job, ferry_value *result) {
+static ferry_value *with_marks(const ferry_ring *ring, const ferry_service_job *job,
+                               ferry_value *result) {
     return job->is_remote ? FERRY_TUPLE(result, ferry_layout_create_marks(ring->layout)) : result;
 }
 
@@ -46,7 +47,7 @@ static ferry_value *create_vector(ferry_dtype dtype, size_t length) {
     return ferry_tensor_create(dtype, 1, &(int64_t){(int64_t)length}, NULL);
 }
 
-static ferry_status run_stats(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status run_stats(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     const ferry_ring *ring = ferry_ring_of(service);
     const ferry_ring_state *state = &ring->state;
     size_t item_bytes = ring->layout ? ring->layout->record_bytes : 0;
@@ -62,18 +63,19 @@ static ferry_status run_stats(ferry_service *service, ferry_job *job, ferry_erro
     return FERRY_OK;
 }
 
-static ferry_status run_size(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status run_size(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     job->result = ferry_int_create((int64_t)ferry_ring_of(service)->state.count);
     return FERRY_OK;
 }
 
-static ferry_status plan_add(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status plan_add(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     const ferry_ring *ring = ferry_ring_of(service);
     job->cost_bytes = ring->layout ? cost_of_rows(ring, 1) : SIZE_MAX;
     return FERRY_OK;
 }
 
-static ferry_status plan_add_batch(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status plan_add_batch(ferry_service *service, ferry_service_job *job,
+                                   ferry_error *error) {
     const ferry_ring *ring = ferry_ring_of(service);
     job->cost_bytes =
         ring->layout ? cost_of_rows(ring, ferry_cost_of(job->args[0]) / record_bytes_of(ring) + 1)
@@ -99,14 +101,15 @@ static ferry_status read_priorities(const ferry_value *given, const char *name, 
 static ferry_status create_layout(const ferry_value *items, bool is_stacked,
                                   ferry_layout **out_layout, ferry_error *error) {
     ferry_value *model = NULL;
-    ferry_status status = ferry_model_create(items, is_stacked, &model, error)
+    ferry_status status = ferry_item_model_create(items, is_stacked, &model, error)
                               ?: ferry_layout_create(model, out_layout, error);
     ferry_value_release(model);
     return status;
 }
 
 // The first item's layout becomes the ring's only once nothing can fail.
-static ferry_status add(ferry_ring *ring, ferry_job *job, bool is_stacked, ferry_error *error) {
+static ferry_status add(ferry_ring *ring, ferry_service_job *job, bool is_stacked,
+                        ferry_error *error) {
     const ferry_value *items = job->args[0];
     double only_priority;
     double *priorities = job->args[1]->kind == FERRY_KIND_NONE ? NULL : &only_priority;
@@ -135,11 +138,12 @@ static ferry_status add(ferry_ring *ring, ferry_job *job, bool is_stacked, ferry
     return status;
 }
 
-static ferry_status run_add(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status run_add(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     return add(ferry_ring_of(service), job, false, error);
 }
 
-static ferry_status run_add_batch(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status run_add_batch(ferry_service *service, ferry_service_job *job,
+                                  ferry_error *error) {
     // A batch of no rows from `take_new`, before its buffer had an item.
     if (job->args[0]->kind == FERRY_KIND_NONE && job->args[1]->kind == FERRY_KIND_TENSOR &&
         job->args[1]->size == 0) {
@@ -159,7 +163,8 @@ static ferry_status read_beta(const ferry_ring *ring, const ferry_value *given, 
     return ferry_check_exponent(*out_beta, "beta", error);
 }
 
-static ferry_status plan_sample(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status plan_sample(ferry_service *service, ferry_service_job *job,
+                                ferry_error *error) {
     const ferry_ring *ring = ferry_ring_of(service);
     size_t rows;
     double beta;
@@ -177,7 +182,7 @@ static ferry_status plan_sample(ferry_service *service, ferry_job *job, ferry_er
     return status;
 }
 
-static ferry_status run_sample(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status run_sample(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     ferry_ring *ring = ferry_ring_of(service);
     size_t rows = (size_t)ferry_int_get(job->args[0]);
     double beta = 0;
@@ -197,13 +202,14 @@ static ferry_status run_sample(ferry_service *service, ferry_job *job, ferry_err
     return FERRY_OK;
 }
 
-static ferry_status plan_update(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status plan_update(ferry_service *service, ferry_service_job *job,
+                                ferry_error *error) {
     size_t count = ferry_numbers_count(job->args[0]);
     job->cost_bytes = FERRY_MIN(count, FERRY_MAX_SMALL_COST_BYTES) * ROW_COST_BYTES;
     return FERRY_OK;
 }
 
-static ferry_status run_update(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status run_update(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     ferry_ring *ring = ferry_ring_of(service);
     size_t count = ferry_numbers_count(job->args[0]);
     double only_priority;
@@ -225,7 +231,7 @@ static ferry_status run_update(ferry_service *service, ferry_job *job, ferry_err
 }
 
 // Items are lost if their reply is refused, so it has to fit the caller's `max_bytes`.
-static size_t rows_to_take(const ferry_ring *ring, const ferry_job *job) {
+static size_t rows_to_take(const ferry_ring *ring, const ferry_service_job *job) {
     if (ring->state.count == 0) {
         return 0;
     }
@@ -244,7 +250,7 @@ static ferry_status check_limit(const ferry_value *given, const char *name, ferr
     return given->kind == FERRY_KIND_NONE ? FERRY_OK : read_count(given, name, &limit, error);
 }
 
-static ferry_status plan_take(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status plan_take(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     const ferry_ring *ring = ferry_ring_of(service);
     size_t rows = rows_to_take(ring, job);
     job->cost_bytes = cost_of_rows(ring, rows);
@@ -259,7 +265,7 @@ static ferry_status plan_take(ferry_service *service, ferry_job *job, ferry_erro
     return status;
 }
 
-static ferry_status run_take(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status run_take(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     ferry_ring *ring = ferry_ring_of(service);
     size_t rows = rows_to_take(ring, job);
     ferry_value *items =

@@ -1,7 +1,6 @@
 // The public functions of a replay buffer, local or remote.
 #include "replay/replay.h"
 
-#include "net/handshake.h"
 #include "rpc/client.h"
 
 #define DEFAULT_ALPHA 0.6

@@ -22,12 +22,14 @@ enum {
 // Leaves room for serials to grow.
 #define MAX_ADDED (INT64_C(1) << 62)
 
-static ferry_status plan_snapshot(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status plan_snapshot(ferry_service *service, ferry_service_job *job,
+                                  ferry_error *error) {
     job->cost_bytes = ferry_ring_of(service)->state.count * sizeof(ferry_ring_entry);
     return FERRY_OK;
 }
 
-static ferry_status run_snapshot(ferry_service *service, ferry_job *job, ferry_error *error) {
+static ferry_status run_snapshot(ferry_service *service, ferry_service_job *job,
+                                 ferry_error *error) {
     job->context = ferry_snapshot_create(ferry_ring_of(service));
     job->result = ferry_none_create();
     return job->context ? FERRY_OK : ferry_fail_memory(error, "a snapshot");
@@ -59,7 +61,7 @@ static void write_snapshot(ferry_file_writer *writer, ferry_snapshot *snapshot) 
 ferry_status ferry_replay_save(ferry_replay *replay, const char *path, int64_t deadline_ns,
                                ferry_error *error) {
     static const ferry_operation take_snapshot = {.plan = plan_snapshot, .run = run_snapshot};
-    ferry_job job = {0};
+    ferry_service_job job = {0};
     ferry_status status =
         ferry_service_check_local(&replay->service, "save", error)
             ?: ferry_service_run(&replay->service, &take_snapshot, &job, deadline_ns, error);

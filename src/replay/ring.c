@@ -1,7 +1,6 @@
 #include "replay/ring.h"
 
 #include "ferry/replay.h"
-#include "net/handshake.h"
 #include "replay/pages.h"
 #include "replay/snapshot.h"
 

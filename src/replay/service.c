@@ -92,7 +92,7 @@ ferry_status ferry_service_mount(ferry_service *service, ferry_server *server, c
     return status;
 }
 
-static ferry_status call_remote(const ferry_binding *binding, const ferry_job *job,
+static ferry_status call_remote(const ferry_binding *binding, const ferry_service_job *job,
                                 int64_t deadline_ns, ferry_value **out_result, ferry_error *error) {
     ferry_value *items[FERRY_MAX_JOB_ARGS];
     size_t count = 0;
@@ -117,7 +117,7 @@ ferry_status ferry_service_call(ferry_service *service, size_t index, const ferr
     if ((required_count > 0 && !first) || (required_count > 1 && !second)) {
         return ferry_fail_memory(error, "an argument");
     }
-    ferry_job job = {.args = {first ?: ferry_none_create(), second ?: ferry_none_create()}};
+    ferry_service_job job = {.args = {first ?: ferry_none_create(), second ?: ferry_none_create()}};
     if (service->client) {
         return call_remote(binding, &job, deadline_ns, out_result, error);
     }

@@ -18,7 +18,7 @@ enum {
 };
 
 // One run of an operation.
-typedef struct ferry_job {
+typedef struct ferry_service_job {
     const ferry_value *args[FERRY_MAX_JOB_ARGS]; // Never NULL in an operation: None if not given.
     void *context;                               // For an operation that is not served.
     bool is_remote;
@@ -29,7 +29,7 @@ typedef struct ferry_job {
     // Set by `run`:
     bool has_news;       // Waiting jobs should look again.
     ferry_value *result; // On FERRY_OK, where NULL means that memory ran out.
-} ferry_job;
+} ferry_service_job;
 
 typedef struct ferry_service ferry_service;
 
@@ -40,8 +40,8 @@ typedef struct ferry_operation {
     const char *parameters[FERRY_MAX_JOB_ARGS + 1];
     size_t required_count;
     // Quick, and changes nothing. `run` follows with nothing in between. May be NULL.
-    ferry_status (*plan)(ferry_service *service, ferry_job *job, ferry_error *error);
-    ferry_status (*run)(ferry_service *service, ferry_job *job, ferry_error *error);
+    ferry_status (*plan)(ferry_service *service, ferry_service_job *job, ferry_error *error);
+    ferry_status (*run)(ferry_service *service, ferry_service_job *job, ferry_error *error);
 } ferry_operation;
 
 typedef struct ferry_service_type {
@@ -91,7 +91,7 @@ ferry_status ferry_service_mount(ferry_service *service, ferry_server *server, c
 
 // Runs a job on a local object. Its `result` is the caller's.
 ferry_status ferry_service_run(ferry_service *service, const ferry_operation *operation,
-                               ferry_job *job, int64_t deadline_ns, ferry_error *error);
+                               ferry_service_job *job, int64_t deadline_ns, ferry_error *error);
 
 // Runs the type's operation number `index` here, or calls it there. The arguments and `out_result`
 // may be NULL.

@@ -10,7 +10,7 @@ typedef struct ticket {
     ferry_condition is_due; // For a thread.
     ferry_call *call;
     const ferry_binding *binding;
-    ferry_job job;
+    ferry_service_job job;
 } ticket;
 
 static void advance(ferry_service *service);
@@ -23,22 +23,22 @@ static bool is_free(const ferry_service *service) {
     return !service->is_busy && !service->tickets.first;
 }
 
-static ferry_status plan(ferry_service *service, const ferry_operation *operation, ferry_job *job,
-                         ferry_error *error) {
+static ferry_status plan(ferry_service *service, const ferry_operation *operation,
+                         ferry_service_job *job, ferry_error *error) {
     job->cost_bytes = 0;
     job->awaited = NULL;
     return operation->plan ? operation->plan(service, job, error) : FERRY_OK;
 }
 
 // With or without the lock.
-static ferry_status run(ferry_service *service, const ferry_operation *operation, ferry_job *job,
-                        ferry_error *error) {
+static ferry_status run(ferry_service *service, const ferry_operation *operation,
+                        ferry_service_job *job, ferry_error *error) {
     ferry_status status = operation->run(service, job, error);
     return status == FERRY_OK && !job->result ? ferry_fail_memory(error, "a result") : status;
 }
 
-static ferry_job job_of(const ferry_call *call) {
-    ferry_job job = {.is_remote = true};
+static ferry_service_job job_of(const ferry_call *call) {
+    ferry_service_job job = {.is_remote = true};
     for (size_t index = 0; index < FERRY_MAX_JOB_ARGS; index++) {
         job.args[index] = ferry_value_item(ferry_call_args(call), index) ?: ferry_none_create();
     }
@@ -46,7 +46,8 @@ static ferry_job job_of(const ferry_call *call) {
 }
 
 // Fails the call if it returns NULL.
-static ticket *create_ticket(const ferry_binding *binding, ferry_call *call, const ferry_job *job) {
+static ticket *create_ticket(const ferry_binding *binding, ferry_call *call,
+                             const ferry_service_job *job) {
     ticket *made = malloc(sizeof *made);
     if (!made) {
         ferry_error cause;
@@ -63,7 +64,7 @@ static void destroy_ticket(ticket *used) {
     free(used);
 }
 
-static void enqueue(const ferry_binding *binding, ferry_call *call, const ferry_job *job) {
+static void enqueue(const ferry_binding *binding, ferry_call *call, const ferry_service_job *job) {
     ticket *made = create_ticket(binding, call, job);
     if (made) {
         ferry_list_append(&binding->service->tickets, &made->node);
@@ -72,14 +73,14 @@ static void enqueue(const ferry_binding *binding, ferry_call *call, const ferry_
 
 static bool wake_call(void *context, ferry_call *call) {
     ferry_service *service = context;
-    ferry_job job = job_of(call);
+    ferry_service_job job = job_of(call);
     job.was_woken = true;
     ferry_wait_list_park(service->woken, call);
     enqueue(&service->bindings[service->type->waiting_operation], call, &job);
     return true;
 }
 
-static void spread_news(ferry_service *service, const ferry_job *job) {
+static void spread_news(ferry_service *service, const ferry_service_job *job) {
     if (job->has_news) {
         service->news_count++;
         ferry_condition_broadcast(&service->has_news);
@@ -90,7 +91,7 @@ static void spread_news(ferry_service *service, const ferry_job *job) {
 }
 
 // With or without the lock.
-static void answer(ferry_call *call, ferry_status status, ferry_job *job,
+static void answer(ferry_call *call, ferry_status status, ferry_service_job *job,
                    const ferry_error *cause) {
     if (status == FERRY_OK) {
         ferry_call_reply(call, job->result);
@@ -118,7 +119,8 @@ static void work(void *context) {
     ferry_service_release(service);
 }
 
-static void hand_over(const ferry_binding *binding, ferry_call *call, const ferry_job *job) {
+static void hand_over(const ferry_binding *binding, ferry_call *call,
+                      const ferry_service_job *job) {
     ticket *made = create_ticket(binding, call, job);
     ferry_error cause;
     if (made && ferry_work_submit(work, made, &cause) == FERRY_OK) {
@@ -132,7 +134,7 @@ static void hand_over(const ferry_binding *binding, ferry_call *call, const ferr
 }
 
 // It is the call's turn.
-static void start(const ferry_binding *binding, ferry_call *call, ferry_job *job) {
+static void start(const ferry_binding *binding, ferry_call *call, ferry_service_job *job) {
     ferry_service *service = binding->service;
     ferry_error cause;
     if (plan(service, binding->operation, job, &cause) != FERRY_OK) {
@@ -172,7 +174,7 @@ void ferry_service_serve(void *context, ferry_call *call) {
     const ferry_binding *binding = context;
     const ferry_operation *operation = binding->operation;
     size_t count = ferry_value_count(ferry_call_args(call));
-    ferry_job job = job_of(call);
+    ferry_service_job job = job_of(call);
     if (count < operation->required_count || count > FERRY_MAX_JOB_ARGS ||
         (count > 0 && !operation->parameters[count - 1])) {
         ferry_error cause;
@@ -208,7 +210,7 @@ static ferry_status await_turn(ferry_service *service, int64_t deadline_ns, ferr
     return status == FERRY_OK ? status : ferry_fail_wait(error, status, "earlier operations");
 }
 
-static ferry_status await_news(ferry_service *service, ferry_job *job, int64_t deadline_ns,
+static ferry_status await_news(ferry_service *service, ferry_service_job *job, int64_t deadline_ns,
                                ferry_error *error) {
     uint64_t seen_count = service->news_count;
     advance(service);
@@ -221,7 +223,7 @@ static ferry_status await_news(ferry_service *service, ferry_job *job, int64_t d
 }
 
 ferry_status ferry_service_run(ferry_service *service, const ferry_operation *operation,
-                               ferry_job *job, int64_t deadline_ns, ferry_error *error) {
+                               ferry_service_job *job, int64_t deadline_ns, ferry_error *error) {
     ferry_lock();
     ferry_status status;
     do {

@@ -6,10 +6,9 @@
 static void write_again(ferry_proto_writer *out, const ferry_proto_field *field) {
     if (field->type == FERRY_PROTO_VARINT) {
         ferry_proto_put_varint(out, field->number, field->integer);
-    } else if (field->type == FERRY_PROTO_FIXED32) {
-        ferry_proto_put_fixed32(out, field->number, (uint32_t)field->integer);
-    } else if (field->type == FERRY_PROTO_FIXED64) {
-        ferry_proto_put_fixed64(out, field->number, field->integer);
+    } else if (field->type != FERRY_PROTO_BYTES) {
+        ferry_proto_append_varint(out, (uint64_t)field->number << 3 | field->type);
+        ferry_proto_append(out, &field->integer, field->type == FERRY_PROTO_FIXED32 ? 4 : 8);
     } else {
         size_t mark = ferry_proto_begin(out, field->number);
         ferry_proto_append(out, field->bytes.data, field->bytes.size_bytes);
