@@ -1,6 +1,5 @@
 // Rank 0 of the embedded group. Its methods only seat and park calls; the thread that makes rank
 // 0's own collective does the arithmetic, without the lock.
-#include "base/file.h"
 #include "base/fork.h"
 #include "base/loop.h"
 #include "ferry/server.h"
@@ -390,20 +389,12 @@ static ferry_status serve(host *self, const char *address, const ferry_group_opt
 
 // Like a server's advertisement, with a second line that tells this run from any other.
 static ferry_status post(host *self, const ferry_address *file, ferry_error *error) {
-    char text[FERRY_MAX_ADDRESS_BYTES + 32];
-    snprintf(text, sizeof text, "%s\n%" PRId64 "\n", ferry_server_address(self->server), self->run);
+    char run_line[32];
+    snprintf(run_line, sizeof run_line, "%" PRId64 "\n", self->run);
     self->advertisement.file = *file;
-    ferry_draft draft;
-    ferry_status status = ferry_draft_open(&draft, file->name, error);
-    if (status == FERRY_OK) {
-        status = ferry_draft_write(&draft, text, strlen(text), error);
-    }
-    if (status == FERRY_OK) {
-        fstat(draft.fd, &self->advertisement.written);
-        status = ferry_draft_commit(&draft, error);
-    }
-    ferry_draft_close(&draft);
-    return status;
+    ferry_address address;
+    return ferry_address_parse(ferry_server_address(self->server), &address, error)
+               ?: ferry_advertisement_post(&self->advertisement, address, run_line, error);
 }
 
 static ferry_status open_to_members(host *self, const ferry_address *address,

@@ -22,33 +22,31 @@ ferry_status ferry_advertisement_init(ferry_advertisement *advertisement, const 
 }
 
 ferry_status ferry_advertisement_post(ferry_advertisement *advertisement, ferry_address address,
-                                      ferry_error *error) {
+                                      const char *postscript, ferry_error *error) {
     if (advertisement->file.scheme != FERRY_SCHEME_FILE) {
         return FERRY_OK;
     }
-    // Clients have other working directories.
+    // Clients have other working directories. A path that no socket could have helps none of them.
     char path[PATH_MAX];
     if (address.scheme == FERRY_SCHEME_UNIX && address.name[0] != '/' &&
-        realpath(address.name, path)) {
+        realpath(address.name, path) && strlen(path) < sizeof((struct sockaddr_un){0}.sun_path)) {
         snprintf(address.name, sizeof address.name, "%.255s", path);
     }
-    char line[FERRY_MAX_ADDRESS_BYTES + 1];
+    char line[FERRY_MAX_ADDRESS_BYTES];
     ferry_address_print(&address, line);
-    size_t size_bytes = strlen(line);
-    line[size_bytes++] = '\n';
+    char text[2 * FERRY_MAX_ADDRESS_BYTES];
+    snprintf(text, sizeof text, "%s\n%s", line, postscript);
     ferry_draft draft;
-    ferry_error cause;
-    ferry_status status = ferry_draft_open(&draft, advertisement->file.name, &cause);
+    ferry_status status = ferry_draft_open(&draft, advertisement->file.name, error);
     if (status == FERRY_OK) {
-        status = ferry_draft_write(&draft, line, size_bytes, &cause);
+        status = ferry_draft_write(&draft, text, strlen(text), error);
     }
     if (status == FERRY_OK) {
         fstat(draft.fd, &advertisement->written);
-        status = ferry_draft_commit(&draft, &cause);
+        status = ferry_draft_commit(&draft, error);
     }
     ferry_draft_close(&draft);
-    return status == FERRY_OK ? status
-                              : ferry_fail(error, status, "for advertise=, %s", cause.message);
+    return status;
 }
 
 void ferry_advertisement_withdraw(const ferry_advertisement *advertisement) {

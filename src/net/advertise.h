@@ -17,9 +17,10 @@ typedef struct ferry_advertisement {
 ferry_status ferry_advertisement_init(ferry_advertisement *advertisement, const char *place,
                                       ferry_error *error);
 
-// Replaces the file at once, so that no reader sees part of it.
+// Replaces the file at once, so that no reader sees part of it. `postscript` is any lines that
+// follow the address.
 ferry_status ferry_advertisement_post(ferry_advertisement *advertisement, ferry_address address,
-                                      ferry_error *error);
+                                      const char *postscript, ferry_error *error);
 
 // Removes the file if it is still the one that was posted.
 void ferry_advertisement_withdraw(const ferry_advertisement *advertisement);

@@ -178,10 +178,12 @@ static ferry_status advertise(ferry_server *server, ferry_error *error) {
     ferry_advertisement advertisement = server->advertisement;
     ferry_address address = server->address;
     bool was_suspended = ferry_lock_suspend();
-    ferry_status status = ferry_advertisement_post(&advertisement, address, error);
+    ferry_error cause;
+    ferry_status status = ferry_advertisement_post(&advertisement, address, "", &cause);
     ferry_lock_resume(was_suspended);
     server->advertisement = advertisement;
-    return status;
+    return status == FERRY_OK ? status
+                              : ferry_fail(error, status, "for advertise=, %s", cause.message);
 }
 
 static void withdraw_advertisement(ferry_server *server) {

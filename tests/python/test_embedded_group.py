@@ -315,3 +315,10 @@ def test_bad_arguments_are_refused(world):
         ferry.Group(world.address, "0", 2)
     with pytest.raises(TypeError, match="cannot pickle a Group"):
         pickle.dumps(world.rank(0))
+
+
+def test_relative_socket_is_found_from_another_working_directory(world, monkeypatch):
+    monkeypatch.chdir(world.file.parent)
+    host = world.rank(0, listen="unix:socket")
+    monkeypatch.chdir("/")
+    assert world.sum([host, world.rank(1)], 1) == [2, 2]
