@@ -80,6 +80,17 @@ def test_models_take_their_names_from_files_or_from_the_user(program):
         assert_same(client.net(x=ROWS), ROWS @ WEIGHTS)
 
 
+@both
+def test_call_over_the_message_limit_is_refused(program):
+    with serving("linear.onnx", "--max-message-bytes", "1.5 kib", program=program) as (_, client):
+        with pytest.raises(ferry.ResourceExhausted, match="limit of 1536;"):
+            client.linear(np.ones((100, 4), np.float32))
+        assert_same(client.linear(ROWS), ROWS @ WEIGHTS)
+    refused = run_to_end("linear.onnx", "--max-message-bytes", "4XB", program=program)
+    assert refused.returncode == 2
+    assert "a size, such as 512MiB" in refused.stderr
+
+
 def test_no_python_is_in_the_process():
     with serving("linear.onnx") as (server, client):
         assert_same(client.linear(ROWS), ROWS @ WEIGHTS)

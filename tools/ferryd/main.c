@@ -53,8 +53,10 @@ static ferry_status create(daemon_state *self, const options *given, ferry_error
     ferry_engine *engine = NULL;
     ferry_status status = create_engine(given, &engine, error);
     if (status == FERRY_OK) {
-        // The workers of a cluster fetch from each other, and are all secured alike.
-        ferry_client_options dialling = {.token = given->server.token, .tls = given->server.tls};
+        // The workers of a cluster fetch from each other, and are all set up alike.
+        ferry_client_options dialling = {.token = given->server.token,
+                                         .max_message_bytes = given->server.max_message_bytes,
+                                         .tls = given->server.tls};
         ferry_executor_options settings = {.engine = engine,
                                            .max_bytes = given->engine.max_bytes,
                                            .cache_bytes = given->cache_bytes,

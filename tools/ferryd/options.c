@@ -21,6 +21,8 @@ static const char help[] =
     "  --advertise FILE       write the address there, for clients of file:///FILE\n"
     "  --no-grpc              refuse gRPC clients\n"
     "  --grace SECONDS        how long accepted calls get at the end (default: 5)\n"
+    "  --max-message-bytes SIZE\n"
+    "                         the largest call (default: 4GiB)\n"
     "  -h, --help             show this help\n"
     "  -V, --version          show the version and the build's features\n"
     "\n"
@@ -71,6 +73,7 @@ static const char help[] =
     X(GRACE, "grace", required_argument)                                                           \
     X(INSECURE, "insecure", no_argument)                                                           \
     X(MAX_BYTES, "max-bytes", required_argument)                                                   \
+    X(MAX_MESSAGE_BYTES, "max-message-bytes", required_argument)                                   \
     X(MAX_PENDING, "max-pending", required_argument)                                               \
     X(MAX_WAIT, "max-wait", required_argument)                                                     \
     X(NO_GRPC, "no-grpc", no_argument)                                                             \
@@ -274,6 +277,9 @@ static bool apply_value(options *self, int flag, char *text) {
         break;
     case FLAG_MAX_BYTES:
         self->engine.max_bytes = parse_size(flag, text, 1);
+        break;
+    case FLAG_MAX_MESSAGE_BYTES:
+        self->server.max_message_bytes = parse_size(flag, text, 1);
         break;
     case FLAG_MAX_PENDING:
         self->method.max_pending = parse_count(flag, text);

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import logging
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,18 @@ def count(text: str) -> int:
         if 0 < int(text) < 2**63:
             return int(text)
     raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+
+
+def size(text: str) -> int:
+    """Bytes. K and KiB are 1,024 of them, and KB is 1,000."""
+    match = re.fullmatch(r"(.+?)(?:([kmgt])(b|ib)?|b)?", text.strip().lower())
+    if match:
+        number, prefix, unit = match.groups()
+        scale = (1000 if unit == "b" else 1024) ** ("kmgt".index(prefix) + 1 if prefix else 0)
+        with contextlib.suppress(ValueError):
+            if 1 <= float(number) * scale < 2**63:
+                return int(float(number) * scale)
+    raise argparse.ArgumentTypeError(f"expected a size, such as 512MiB, not {text!r}")
 
 
 def seconds(text: str) -> float:

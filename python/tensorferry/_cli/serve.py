@@ -61,6 +61,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long accepted calls get at the end (default: %(default)g)",
     )
     parser.add_argument(
+        "--max-message-bytes",
+        type=flags.size,
+        default=_options.MAX_MESSAGE_BYTES,
+        metavar="SIZE",
+        help="the largest call (default: 4GiB)",
+    )
+    parser.add_argument(
         "--metrics-port", type=int, metavar="PORT", help="serve Prometheus metrics over HTTP"
     )
     parser.add_argument(
@@ -204,6 +211,7 @@ def _make_server(options: argparse.Namespace) -> ferry.Server:
         return ferry.Server(
             options.address,
             insecure=options.insecure,
+            max_message_bytes=options.max_message_bytes,
             advertise=advertise,
             grpc=options.grpc,
             **keywords,
