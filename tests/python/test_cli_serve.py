@@ -58,12 +58,12 @@ def test_flags_reach_the_server(serve, local, tmp_path):
         *("model:batch_size", "model:double", "--address", f"unix:{local.directory}/s"),
         *("--batch-size", "4", "--collate", "CONCAT", "--max-wait", "inf", "--threads", "2"),
         *("--signature", "int8[?]", "--signature", "double=float32[?, 2]"),
-        *("--returns", "double=float32[?, 2]", "--token-file", "token", "--advertise", "address"),
+        *("--returns", "double=float32[?, 2]", "--token-file", "token", "--advertise", "at%20"),
     )
     address = child.read_line()
     with pytest.raises(ferry.Unauthenticated):
         local.client(address).connect()
-    client = local.client(f"file://{tmp_path}/address", token="secret")
+    client = local.client((tmp_path / "at%20").as_uri(), token="secret")
     futures = [client.batch_size.submit(np.int8([0, 0])) for _ in range(2)]
     assert_same([future.result() for future in futures], [np.int8([4, 4])] * 2)
     methods = client.methods()

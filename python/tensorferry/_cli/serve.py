@@ -205,7 +205,7 @@ def _session_for_models(
 def _make_server(options: argparse.Namespace) -> ferry.Server:
     advertise = options.advertise
     if advertise is not None and not advertise.strip().lower().startswith("file:"):
-        advertise = f"file://{os.path.abspath(advertise)}"
+        advertise = "file://" + os.path.abspath(advertise).replace("%", "%25")
     keywords = flags.security(options)
     try:
         return ferry.Server(
