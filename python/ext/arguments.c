@@ -33,13 +33,17 @@ bool parse_peer_timeout(PyObject *seconds, int64_t *out_ns) {
     return *out_ns > 0;
 }
 
+bool parse_timeout(PyObject *timeout, int64_t *out_ns) {
+    *out_ns = FERRY_FOREVER;
+    return timeout == Py_None || parse_duration(timeout, "timeout", out_ns);
+}
+
 bool parse_deadline(PyObject *timeout, int64_t default_ns, int64_t *out_deadline_ns) {
     int64_t timeout_ns = default_ns;
     if (timeout && timeout != Py_None && !parse_duration(timeout, "timeout", &timeout_ns)) {
         return false;
     }
-    *out_deadline_ns =
-        timeout_ns == FERRY_FOREVER ? FERRY_FOREVER : ferry_deadline_after(timeout_ns);
+    *out_deadline_ns = ferry_deadline_after(timeout_ns);
     return true;
 }
 

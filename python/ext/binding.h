@@ -43,6 +43,9 @@ extern binding_hooks hooks;
         PyEval_RestoreThread(saved_thread);                                                        \
     } while (0)
 
+// Up to here, a copy costs less than another thread's taking the GIL would.
+#define MAX_BRIEF_BYTES 65536
+
 // errors.c
 
 // The exception for `error`, not raised. `details` may be NULL.
@@ -76,6 +79,9 @@ bool parse_duration(PyObject *seconds, const char *name, int64_t *out_ns);
 
 // The same, but above 0.
 bool parse_peer_timeout(PyObject *seconds, int64_t *out_ns);
+
+// Seconds, or None for ever.
+bool parse_timeout(PyObject *timeout, int64_t *out_ns);
 
 // The deadline for `timeout`. With NULL or None, that for `default_ns`.
 bool parse_deadline(PyObject *timeout, int64_t default_ns, int64_t *out_deadline_ns);

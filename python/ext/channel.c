@@ -163,11 +163,9 @@ static bool channel_open(channel_object *self, PyObject *args) {
     const char *address_text = NULL;
     ferry_tls_options tls;
     ferry_client_options options;
-    self->timeout_ns = FERRY_FOREVER;
     if (!PyArg_ParseTuple(args, "OOOO", &address, &choose_converter, &timeout, &dialing) ||
         !parse_text(address, "address", &address_text) ||
-        (timeout != Py_None && !parse_duration(timeout, "timeout", &self->timeout_ns)) ||
-        !parse_dialing(dialing, &tls, &options)) {
+        !parse_timeout(timeout, &self->timeout_ns) || !parse_dialing(dialing, &tls, &options)) {
         return false;
     }
     self->max_message_bytes = options.max_message_bytes;

@@ -1,7 +1,6 @@
 #include "cluster.h"
 #include "decode.h"
 #include "handle.h"
-#include "service.h"
 #include "session.h"
 
 // A tuple of the items, so that another thread cannot drop one while the GIL is let go.
@@ -108,7 +107,7 @@ PyObject *find_variable(PyObject *module, PyObject *args) {
     if (status == FERRY_NOT_FOUND && !PyErr_Occurred()) {
         Py_RETURN_NONE;
     }
-    PyObject *decoded = service_finish(status, &error, spec, Py_None);
+    PyObject *decoded = decode_outcome(status, &error, spec, Py_None);
     return decoded ? Py_BuildValue("nN", (Py_ssize_t)found, decoded) : NULL;
 }
 
@@ -132,7 +131,7 @@ PyObject *fetch_all(PyObject *module, PyObject *args) {
         raise_error(&error, details);
     }
     ferry_value_release(details);
-    return service_finish(status, &error, values, converter);
+    return decode_outcome(status, &error, values, converter);
 }
 
 // Each gradient is encoded for its variable's session, to which a Ref may have to be brought.
@@ -233,5 +232,5 @@ PyObject *load_checkpoint(PyObject *module, PyObject *args) {
     ferry_error error;
     ferry_status status = FERRY_OK;
     WITHOUT_GIL(status = ferry_checkpoint_load(path, deadline_ns, &snapshots, &error));
-    return service_finish(status, &error, snapshots, Py_None);
+    return decode_outcome(status, &error, snapshots, Py_None);
 }

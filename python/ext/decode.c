@@ -162,3 +162,10 @@ PyObject *decode_and_release(ferry_value *value) {
     ferry_value_release(value);
     return result;
 }
+
+PyObject *decode_outcome(ferry_status status, const ferry_error *error, ferry_value *value,
+                         PyObject *converter) {
+    PyObject *result = check_status(status, error) ? decode_value(value, converter) : NULL;
+    ferry_value_release(value);
+    return result;
+}

@@ -13,4 +13,8 @@ PyObject *decode_value(const ferry_value *value, PyObject *converter);
 // For a value that the library has just made, where NULL means that memory ran out.
 PyObject *decode_and_release(ferry_value *value);
 
+// The result of a call of the library, or its error raised. Releases `value`, which may be NULL.
+PyObject *decode_outcome(ferry_status status, const ferry_error *error, ferry_value *value,
+                         PyObject *converter);
+
 #endif

@@ -51,6 +51,14 @@ ferry_value *encode_value(encoder *state, PyObject *object, const char *root);
 ferry_value *refuse_type(encoder *state, const char *format, ...);
 ferry_value *refuse_limit(encoder *state, const char *format, ...);
 
+// Holds `owner` until `encoder_clear`.
+static inline bool encoder_keep_alive(encoder *state, PyObject *owner) {
+    if (!state->owners) {
+        state->owners = PyList_New(0);
+    }
+    return state->owners && PyList_Append(state->owners, owner) == 0;
+}
+
 // Passes a constructor's result on, raising MemoryError for NULL.
 static inline ferry_value *check_created(ferry_value *value) {
     if (!value) {

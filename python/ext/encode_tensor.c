@@ -20,13 +20,6 @@ static const struct {
     {DLPACK_COMPLEX, FERRY_DTYPE_COMPLEX128},
 };
 
-static bool keep_alive(encoder *state, PyObject *owner) {
-    if (!state->owners) {
-        state->owners = PyList_New(0);
-    }
-    return state->owners && PyList_Append(state->owners, owner) == 0;
-}
-
 static ferry_value *refuse_rank(encoder *state, int rank) {
     return refuse_limit(state, "a tensor of rank %d is over the limit of %d", rank, FERRY_MAX_RANK);
 }
@@ -44,7 +37,7 @@ static ferry_value *encode_contiguous(encoder *state, PyArrayObject *array, ferr
     }
     ferry_value *tensor =
         check_created(ferry_tensor_borrow(dtype, rank, shape, PyArray_DATA(array)));
-    if (tensor && !keep_alive(state, (PyObject *)array)) {
+    if (tensor && !encoder_keep_alive(state, (PyObject *)array)) {
         ferry_value_release(tensor);
         return NULL;
     }

@@ -159,7 +159,7 @@ static void engine_dealloc(PyObject *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-ferry_engine *binding_engine_of(PyObject *object) {
+ferry_engine *engine_of(PyObject *object) {
     if (!Py_IS_TYPE(object, &engine_type)) {
         PyErr_Format(PyExc_TypeError, "expected an engine, not %s", Py_TYPE(object)->tp_name);
         return NULL;
@@ -199,8 +199,7 @@ static PyObject *model_run(model_object *self, PyObject *args) {
         ferry_status status = FERRY_OK;
         WITHOUT_GIL(status =
                         ferry_model_run(self->model, encoded, token->cancel, &outputs, &error));
-        result = check_status(status, &error) ? decode_value(outputs, Py_None) : NULL;
-        ferry_value_release(outputs);
+        result = decode_outcome(status, &error, outputs, Py_None);
         ferry_value_release(encoded);
     }
     encoder_clear(&state);

@@ -14,7 +14,7 @@ extern PyTypeObject engine_type;
 extern PyTypeObject model_type;
 
 // The engine that `object` holds a reference to. NULL with a TypeError for another type.
-ferry_engine *binding_engine_of(PyObject *object);
+ferry_engine *engine_of(PyObject *object);
 
 PyObject *describe_model(PyObject *module, PyObject *source);
 

@@ -86,7 +86,7 @@ static bool executor_open(executor_object *self, PyObject *args) {
         !parse_dialing(dialing, &tls, &client_options) || !ensure_courier()) {
         return false;
     }
-    options.engine = binding_engine_of(engine);
+    options.engine = engine_of(engine);
     options.max_bytes = max_bytes;
     options.cache_bytes = cache_bytes;
     options.trace = self->doorbell < 0 ? NULL : on_trace;

@@ -1,7 +1,6 @@
 #include "federated.h"
 #include "decode.h"
 #include "handle.h"
-#include "service.h"
 #include "session.h"
 
 // The Python layer uses each from one thread at a time.
@@ -50,7 +49,7 @@ static PyObject *accumulator_add(accumulator_object *self, PyObject *const *args
     ferry_value_release(value);
     ferry_value_release(weight);
     encoder_clear(&state);
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 static PyObject *accumulator_merge(accumulator_object *self, PyObject *object) {
@@ -63,7 +62,7 @@ static PyObject *accumulator_merge(accumulator_object *self, PyObject *object) {
     }
     ferry_value_release(value);
     encoder_clear(&state);
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 static PyObject *accumulator_take_state(accumulator_object *self, PyObject *unused) {
@@ -75,7 +74,7 @@ static PyObject *accumulator_result(accumulator_object *self, PyObject *converte
     ferry_error error;
     ferry_status status = FERRY_OK;
     WITHOUT_GIL(status = ferry_accumulator_result(self->accumulator, &result, &error));
-    return service_finish(status, &error, result, converter);
+    return decode_outcome(status, &error, result, converter);
 }
 
 static PyObject *accumulator_get_library(PyObject *self, void *unused) {

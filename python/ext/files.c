@@ -1,5 +1,6 @@
 #include "files.h"
-#include "service.h"
+#include "decode.h"
+#include "encode.h"
 
 PyObject *save_value(PyObject *module, PyObject *args) {
     const char *path = NULL;
@@ -19,7 +20,7 @@ PyObject *save_value(PyObject *module, PyObject *args) {
     }
     ferry_value_release(value);
     encoder_clear(&state);
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 PyObject *load_value(PyObject *module, PyObject *args) {
@@ -35,5 +36,5 @@ PyObject *load_value(PyObject *module, PyObject *args) {
     ferry_error error;
     ferry_status status = FERRY_OK;
     WITHOUT_GIL(status = ferry_value_load(path, deadline_ns, &value, &error));
-    return service_finish(status, &error, value, converter);
+    return decode_outcome(status, &error, value, converter);
 }

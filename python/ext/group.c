@@ -29,7 +29,7 @@ static PyObject *group_create(service_object *self, PyObject *args) {
     WITHOUT_GIL(status = ferry_group_create(address, (size_t)rank, (size_t)world_size, &options,
                                             &group, &error));
     self->handle = group;
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 static PyObject *group_create_on(service_object *self, PyObject *args) {
@@ -50,7 +50,7 @@ static PyObject *group_create_on(service_object *self, PyObject *args) {
         Py_INCREF(engine);
         self->handle = group;
     }
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 static void group_dealloc(PyObject *object) {
@@ -101,7 +101,7 @@ static PyObject *collect(service_object *self, PyObject *args, collective_fn col
     }
     ferry_value_release(value);
     encoder_clear(&state);
-    return service_finish(status, &error, result, Py_None);
+    return decode_outcome(status, &error, result, Py_None);
 }
 
 static ferry_status all_reduce(ferry_group *group, const ferry_value *value, size_t op,

@@ -2,8 +2,7 @@
 #include "decode.h"
 
 static int64_t default_deadline(const session_object *session) {
-    return session->timeout_ns == FERRY_FOREVER ? FERRY_FOREVER
-                                                : ferry_deadline_after(session->timeout_ns);
+    return ferry_deadline_after(session->timeout_ns);
 }
 
 void operation_begin(operation *op, session_object *session, PyObject *facade) {
@@ -128,10 +127,7 @@ static PyObject *copy_in(handle_object *self, session_object *to) {
 
 static ferry_value *encode_copy(encoder *state, handle_object *self) {
     PyObject *copy = copy_in(self, state->session);
-    if (copy && !state->owners) {
-        state->owners = PyList_New(0);
-    }
-    bool is_kept = copy && state->owners && PyList_Append(state->owners, copy) == 0;
+    bool is_kept = copy && encoder_keep_alive(state, copy);
     Py_XDECREF(copy);
     return is_kept ? check_created(ferry_handle_create(((handle_object *)copy)->handle)) : NULL;
 }

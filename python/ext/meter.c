@@ -1,5 +1,4 @@
 #include "meter.h"
-#include "decode.h"
 #include "group.h"
 #include "service.h"
 
@@ -49,7 +48,7 @@ static PyObject *meter_create(service_object *self, PyObject *args) {
     ferry_status status = ferry_meter_create((ferry_meter_kind)kind, &options, &meter, &error);
     PyMem_Free(ints);
     self->handle = meter;
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 static void meter_dealloc(PyObject *object) {
@@ -72,7 +71,7 @@ static PyObject *meter_validate(service_object *self, PyObject *args) {
     ferry_status status = ferry_meter_validate(self->handle, (size_t)PyTuple_GET_SIZE(scores_shape),
                                                shape, (size_t)target_rank, &error);
     PyMem_Free(shape);
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 typedef ferry_status update_fn(ferry_meter *meter, const ferry_value *first,
@@ -105,7 +104,7 @@ static PyObject *run_update(service_object *self, PyObject *args, update_fn *upd
     ferry_value_release(second);
     ferry_value_release(mask);
     encoder_clear(&state);
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 static PyObject *meter_update(service_object *self, PyObject *args) {
@@ -167,7 +166,7 @@ static PyObject *meter_sync(service_object *self, PyObject *args) {
     WITHOUT_GIL(
         status = ferry_meter_sync_through(self->handle, call_gather, &gather, deadline_ns, &error));
     encoder_clear(&gather.state);
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 static PyObject *meter_sync_in(service_object *self, PyObject *args) {
@@ -181,7 +180,7 @@ static PyObject *meter_sync_in(service_object *self, PyObject *args) {
     ferry_error error;
     ferry_status status = FERRY_OK;
     WITHOUT_GIL(status = ferry_meter_sync(self->handle, group->handle, deadline_ns, &error));
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 static PyObject *meter_state(service_object *self, PyObject *unused) {
@@ -198,7 +197,7 @@ static PyObject *meter_load_state(service_object *self, PyObject *object) {
     ferry_status status = value ? ferry_meter_load_state(self->handle, value, &error) : FERRY_OK;
     ferry_value_release(value);
     encoder_clear(&state);
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 static PyMethodDef meter_methods[] = {

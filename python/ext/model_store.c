@@ -1,7 +1,9 @@
 // The base of `tensorferry.ModelStore`.
 #include "service.h"
 
-static PyObject *store_create(service_object *self, PyObject *unused) {
+DEFINE_MOUNTABLE(model_store)
+
+static PyObject *model_store_create(service_object *self, PyObject *unused) {
     if (!service_check_new(self)) {
         return NULL;
     }
@@ -9,40 +11,10 @@ static PyObject *store_create(service_object *self, PyObject *unused) {
     ferry_error error;
     ferry_status status = ferry_model_store_create(&store, &error);
     self->handle = store;
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
-static PyObject *store_connect(service_object *self, PyObject *args) {
-    ferry_client *client = NULL;
-    const char *name = NULL;
-    if (!service_parse_connect(self, args, &client, &name)) {
-        return NULL;
-    }
-    ferry_model_store *store = NULL;
-    ferry_error error;
-    ferry_status status = ferry_model_store_connect(client, name, &store, &error);
-    self->handle = store;
-    return service_finish(status, &error, NULL, Py_None);
-}
-
-static void store_dealloc(PyObject *object) {
-    service_object *self = (service_object *)object;
-    ferry_model_store_destroy(self->handle);
-    Py_XDECREF(self->channel);
-    Py_TYPE(object)->tp_free(object);
-}
-
-static PyObject *store_mount(service_object *self, PyObject *args) {
-    ferry_server *server = NULL;
-    const char *name = NULL;
-    ferry_error error;
-    return service_parse_mount(self, args, &server, &name)
-               ? service_finish(ferry_model_store_mount(self->handle, server, name, &error), &error,
-                                NULL, Py_None)
-               : NULL;
-}
-
-static PyObject *store_publish(service_object *self, PyObject *args) {
+static PyObject *model_store_publish(service_object *self, PyObject *args) {
     PyObject *object = NULL;
     PyObject *timeout = NULL;
     int64_t deadline_ns = 0;
@@ -64,7 +36,7 @@ static PyObject *store_publish(service_object *self, PyObject *args) {
     return check_status(status, &error) ? PyLong_FromLongLong(version) : NULL;
 }
 
-static PyObject *store_fetch(service_object *self, PyObject *args) {
+static PyObject *model_store_fetch(service_object *self, PyObject *args) {
     int may_wait = 0;
     PyObject *newer_than = NULL;
     PyObject *converter = NULL;
@@ -86,10 +58,10 @@ static PyObject *store_fetch(service_object *self, PyObject *args) {
     ferry_status status = FERRY_OK;
     WITHOUT_GIL(status = (may_wait ? ferry_model_store_latest : ferry_model_store_poll)(
                     self->handle, seen, deadline_ns, &latest, &error));
-    return service_finish(status, &error, latest, converter);
+    return decode_outcome(status, &error, latest, converter);
 }
 
-static PyObject *store_stats(service_object *self, PyObject *timeout) {
+static PyObject *model_store_stats(service_object *self, PyObject *timeout) {
     int64_t deadline_ns = 0;
     if (!service_begin(self, timeout, &deadline_ns)) {
         return NULL;
@@ -99,16 +71,16 @@ static PyObject *store_stats(service_object *self, PyObject *timeout) {
     ferry_status status = FERRY_OK;
     RUN_SERVICE(self, true, deadline_ns, status,
                 ferry_model_store_stats(self->handle, until_ns, &stats, &error));
-    return service_finish(status, &error, stats, Py_None);
+    return decode_outcome(status, &error, stats, Py_None);
 }
 
-static PyMethodDef store_methods[] = {
-    {"_connect", AS_METHOD(store_connect), METH_VARARGS, "Opens it as a remote store."},
-    {"_create", AS_METHOD(store_create), METH_NOARGS, "Opens it as an empty store."},
-    {"_fetch", AS_METHOD(store_fetch), METH_VARARGS, "Waits or polls for a newer version."},
-    {"_mount", AS_METHOD(store_mount), METH_VARARGS, "Binds its methods on a listener."},
-    {"_publish", AS_METHOD(store_publish), METH_VARARGS, "Adds a version."},
-    {"_stats", AS_METHOD(store_stats), METH_O, "Describes it."},
+static PyMethodDef model_store_methods[] = {
+    {"_connect", AS_METHOD(model_store_connect), METH_VARARGS, "Opens it as a remote store."},
+    {"_create", AS_METHOD(model_store_create), METH_NOARGS, "Opens it as an empty store."},
+    {"_fetch", AS_METHOD(model_store_fetch), METH_VARARGS, "Waits or polls for a newer version."},
+    {"_mount", AS_METHOD(model_store_mount), METH_VARARGS, "Binds its methods on a listener."},
+    {"_publish", AS_METHOD(model_store_publish), METH_VARARGS, "Adds a version."},
+    {"_stats", AS_METHOD(model_store_stats), METH_O, "Describes it."},
     {0},
 };
 
@@ -119,6 +91,6 @@ PyTypeObject model_store_type = {
     .tp_basicsize = sizeof(service_object),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
-    .tp_dealloc = store_dealloc,
-    .tp_methods = store_methods,
+    .tp_dealloc = model_store_dealloc,
+    .tp_methods = model_store_methods,
 };

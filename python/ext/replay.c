@@ -1,6 +1,8 @@
 // The base of `tensorferry.Replay`.
 #include "service.h"
 
+DEFINE_MOUNTABLE(replay)
+
 static bool parse_real(PyObject *number, const char *name, double *out_real) {
     *out_real = PyFloat_AsDouble(number);
     if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_TypeError)) {
@@ -38,20 +40,7 @@ static PyObject *replay_create(service_object *self, PyObject *args) {
     ferry_error error;
     ferry_status status = ferry_replay_create(capacity, &options, &replay, &error);
     self->handle = replay;
-    return service_finish(status, &error, NULL, Py_None);
-}
-
-static PyObject *replay_connect(service_object *self, PyObject *args) {
-    ferry_client *client = NULL;
-    const char *name = NULL;
-    if (!service_parse_connect(self, args, &client, &name)) {
-        return NULL;
-    }
-    ferry_replay *replay = NULL;
-    ferry_error error;
-    ferry_status status = ferry_replay_connect(client, name, &replay, &error);
-    self->handle = replay;
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 static PyObject *replay_load(service_object *self, PyObject *args) {
@@ -67,24 +56,7 @@ static PyObject *replay_load(service_object *self, PyObject *args) {
     ferry_status status = FERRY_OK;
     WITHOUT_GIL(status = ferry_replay_load(path, deadline_ns, &replay, &error));
     self->handle = replay;
-    return service_finish(status, &error, NULL, Py_None);
-}
-
-static void replay_dealloc(PyObject *object) {
-    service_object *self = (service_object *)object;
-    ferry_replay_destroy(self->handle);
-    Py_XDECREF(self->channel);
-    Py_TYPE(object)->tp_free(object);
-}
-
-static PyObject *replay_mount(service_object *self, PyObject *args) {
-    ferry_server *server = NULL;
-    const char *name = NULL;
-    ferry_error error;
-    return service_parse_mount(self, args, &server, &name)
-               ? service_finish(ferry_replay_mount(self->handle, server, name, &error), &error,
-                                NULL, Py_None)
-               : NULL;
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 static PyObject *replay_save(service_object *self, PyObject *args) {
@@ -98,7 +70,7 @@ static PyObject *replay_save(service_object *self, PyObject *args) {
     ferry_error error;
     ferry_status status = FERRY_OK;
     WITHOUT_GIL(status = ferry_replay_save(self->handle, path, deadline_ns, &error));
-    return service_finish(status, &error, NULL, Py_None);
+    return decode_outcome(status, &error, NULL, Py_None);
 }
 
 // The methods that take two values and a timeout.
@@ -194,7 +166,7 @@ static PyObject *replay_sample(service_object *self, PyObject *args) {
     WITHOUT_GIL(status =
                     ferry_replay_sample(self->handle, rows, given_beta == Py_None ? NULL : &beta,
                                         deadline_ns, &sample, &error));
-    return service_finish(status, &error, sample, converter);
+    return decode_outcome(status, &error, sample, converter);
 }
 
 static PyObject *replay_take_new(service_object *self, PyObject *args) {
@@ -212,7 +184,7 @@ static PyObject *replay_take_new(service_object *self, PyObject *args) {
     ferry_error error;
     ferry_status status = FERRY_OK;
     WITHOUT_GIL(status = ferry_replay_take_new(self->handle, rows, deadline_ns, &taken, &error));
-    return service_finish(status, &error, taken, converter);
+    return decode_outcome(status, &error, taken, converter);
 }
 
 static PyObject *replay_stats(service_object *self, PyObject *timeout) {
@@ -225,7 +197,7 @@ static PyObject *replay_stats(service_object *self, PyObject *timeout) {
     ferry_status status = FERRY_OK;
     RUN_SERVICE(self, true, deadline_ns, status,
                 ferry_replay_stats(self->handle, until_ns, &stats, &error));
-    return service_finish(status, &error, stats, Py_None);
+    return decode_outcome(status, &error, stats, Py_None);
 }
 
 static Py_ssize_t replay_length(PyObject *object) {

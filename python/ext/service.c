@@ -1,6 +1,5 @@
 #include "service.h"
 #include "channel.h"
-#include "decode.h"
 #include "listener.h"
 #include "mailbox.h"
 
@@ -54,11 +53,4 @@ bool service_parse_mount(const service_object *self, PyObject *args, ferry_serve
     }
     *out_server = listener->server;
     return true;
-}
-
-PyObject *service_finish(ferry_status status, const ferry_error *error, ferry_value *value,
-                         PyObject *converter) {
-    PyObject *result = check_status(status, error) ? decode_value(value, converter) : NULL;
-    ferry_value_release(value);
-    return result;
 }

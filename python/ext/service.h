@@ -1,7 +1,9 @@
-// What the replay buffer and the model store share: each is local, or stands for a remote one.
+// An object of the library that a Python class opens after it is made: a replay buffer, a model
+// store, a group or a meter. The first two may stand for a remote one.
 #ifndef SERVICE_H
 #define SERVICE_H
 
+#include "decode.h"
 #include "encode.h"
 
 extern PyTypeObject model_store_type;
@@ -30,12 +32,35 @@ bool service_parse_connect(service_object *self, PyObject *args, ferry_client **
 bool service_parse_mount(const service_object *self, PyObject *args, ferry_server **out_server,
                          const char **out_name);
 
-// The Python form of a call's outcome. Releases `value`, which may be NULL.
-PyObject *service_finish(ferry_status status, const ferry_error *error, ferry_value *value,
-                         PyObject *converter);
-
-// Up to here, a copy costs less than another thread's taking the GIL would.
-#define MAX_BRIEF_BYTES 65536
+// Defines `kind_connect`, `kind_mount` and `kind_dealloc` for the library's `ferry_kind`.
+#define DEFINE_MOUNTABLE(kind)                                                                     \
+    static PyObject *kind##_connect(service_object *self, PyObject *args) {                        \
+        ferry_client *client = NULL;                                                               \
+        const char *name = NULL;                                                                   \
+        if (!service_parse_connect(self, args, &client, &name)) {                                  \
+            return NULL;                                                                           \
+        }                                                                                          \
+        ferry_##kind *handle = NULL;                                                               \
+        ferry_error error;                                                                         \
+        ferry_status status = ferry_##kind##_connect(client, name, &handle, &error);               \
+        self->handle = handle;                                                                     \
+        return decode_outcome(status, &error, NULL, Py_None);                                      \
+    }                                                                                              \
+    static PyObject *kind##_mount(service_object *self, PyObject *args) {                          \
+        ferry_server *server = NULL;                                                               \
+        const char *name = NULL;                                                                   \
+        if (!service_parse_mount(self, args, &server, &name)) {                                    \
+            return NULL;                                                                           \
+        }                                                                                          \
+        ferry_error error;                                                                         \
+        ferry_status status = ferry_##kind##_mount(self->handle, server, name, &error);            \
+        return decode_outcome(status, &error, NULL, Py_None);                                      \
+    }                                                                                              \
+    static void kind##_dealloc(PyObject *self) {                                                   \
+        ferry_##kind##_destroy(((service_object *)self)->handle);                                  \
+        Py_XDECREF(((service_object *)self)->channel);                                             \
+        Py_TYPE(self)->tp_free(self);                                                              \
+    }
 
 // Sets `status` from `call`, an expression in which `until_ns` is the deadline. A brief operation
 // on a local object keeps the GIL, unless it would have to wait for its turn.

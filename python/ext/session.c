@@ -22,11 +22,6 @@ static PyObject *session_wrap(ferry_session *session, size_t max_message_bytes, 
     return (PyObject *)self;
 }
 
-static bool parse_timeout(PyObject *timeout, int64_t *out_ns) {
-    *out_ns = FERRY_FOREVER;
-    return timeout == Py_None || parse_duration(timeout, "timeout", out_ns);
-}
-
 static PyObject *session_open(PyObject *unused, PyObject *args) {
     executor_object *executor = NULL;
     PyObject *timeout = NULL;
@@ -322,9 +317,7 @@ static PyObject *ask(session_object *self, PyObject *timeout,
     ferry_error error;
     ferry_status status = FERRY_OK;
     WITHOUT_GIL(status = question(self->session, deadline_ns, &answer, &error));
-    PyObject *result = check_status(status, &error) ? decode_value(answer, Py_None) : NULL;
-    ferry_value_release(answer);
-    return result;
+    return decode_outcome(status, &error, answer, Py_None);
 }
 
 static PyObject *session_stats(session_object *self, PyObject *timeout) {
