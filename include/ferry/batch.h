@@ -21,6 +21,8 @@ typedef enum ferry_collate {
 // On FERRY_OK the caller owns a reference to `*out_queue`.
 FERRY_API ferry_status ferry_queue_create(size_t batch_size, ferry_queue **out_queue,
                                           ferry_error *error);
+
+// A server holds a reference to each queue that is bound on it. Release accepts NULL.
 FERRY_API ferry_queue *ferry_queue_retain(ferry_queue *queue);
 FERRY_API void ferry_queue_release(ferry_queue *queue);
 
@@ -33,6 +35,8 @@ FERRY_API ferry_status ferry_queue_get(ferry_queue *queue, int64_t max_wait_ns, 
 // Applies to every row that was not handed out yet.
 FERRY_API ferry_status ferry_queue_set_batch_size(ferry_queue *queue, size_t batch_size,
                                                   ferry_error *error);
+
+// The most calls, or rows, in a batch.
 FERRY_API size_t ferry_queue_batch_size(ferry_queue *queue);
 
 // Holds new batches back, and waits until those that were handed out are answered. On FERRY_OK, and

@@ -86,6 +86,8 @@ FERRY_API void ferry_future_release(ferry_future *future);
 // FERRY_OK once the call has ended, however it ended. Running out of time here leaves it running.
 FERRY_API ferry_status ferry_future_wait(ferry_future *future, int64_t deadline_ns,
                                          ferry_error *error);
+
+// The same without waiting.
 FERRY_API bool ferry_future_is_done(ferry_future *future);
 
 // How the call ended, with `out_result` and `out_details` as for `ferry_client_call`. Does not

@@ -42,6 +42,7 @@ typedef struct ferry_graph ferry_graph;
 // Nodes count from 0, in the order in which they were added.
 typedef uint32_t ferry_graph_node;
 
+// An empty graph. On FERRY_OK the caller owns it.
 FERRY_API ferry_status ferry_graph_create(ferry_graph **out_graph, ferry_error *error);
 FERRY_API void ferry_graph_destroy(ferry_graph *graph); // Accepts NULL.
 

@@ -16,6 +16,7 @@
 
 FERRY_BEGIN_DECLS
 
+// The most ranks in a group.
 #define FERRY_MAX_WORLD_SIZE 65536
 
 typedef struct ferry_group ferry_group;
@@ -93,6 +94,7 @@ FERRY_API void ferry_group_close(ferry_group *group);
 // Closes it too. Not while another thread uses it. Accepts NULL.
 FERRY_API void ferry_group_destroy(ferry_group *group);
 
+// This process's place in the group, and the number of ranks.
 FERRY_API size_t ferry_group_rank(const ferry_group *group);
 FERRY_API size_t ferry_group_world_size(const ferry_group *group);
 

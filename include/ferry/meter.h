@@ -36,6 +36,7 @@ typedef struct ferry_meter_update_options {
     uint64_t reserved[6];
 } ferry_meter_update_options;
 
+// A meter with no counts. On FERRY_OK the caller owns it.
 FERRY_API ferry_status ferry_meter_create(ferry_meter_kind kind, const ferry_meter_options *options,
                                           ferry_meter **out_meter, ferry_error *error);
 
@@ -66,6 +67,7 @@ FERRY_API ferry_status ferry_meter_update_mean(ferry_meter *meter, const ferry_v
 // sync, and this one since. NULL when memory runs out.
 FERRY_API ferry_value *ferry_meter_value(const ferry_meter *meter);
 
+// Forgets this rank's counts, and what earlier syncs brought.
 FERRY_API void ferry_meter_reset(ferry_meter *meter);
 
 // Adds what every rank has counted since the last sync, in one collective. With a NULL `group` this

@@ -12,6 +12,7 @@ FERRY_BEGIN_DECLS
 
 typedef struct ferry_model_store ferry_model_store;
 
+// A local store with no version yet. On FERRY_OK the caller owns it.
 FERRY_API ferry_status ferry_model_store_create(ferry_model_store **out_store, ferry_error *error);
 
 // Stands for the store that is mounted as `name`. Sends nothing yet. `client` must outlive it.

@@ -15,6 +15,7 @@
 
 FERRY_BEGIN_DECLS
 
+// The limits on a buffer's items, and on one sample.
 #define FERRY_REPLAY_MAX_CAPACITY (UINT64_C(1) << 40)
 #define FERRY_REPLAY_MAX_SAMPLE_ROWS (UINT64_C(1) << 24)
 #define FERRY_REPLAY_MAX_SAMPLE_BYTES (UINT64_C(1) << 32)
@@ -75,6 +76,7 @@ FERRY_API ferry_status ferry_replay_take_new(ferry_replay *replay, size_t max_it
                                              int64_t deadline_ns, ferry_value **out_taken,
                                              ferry_error *error);
 
+// How many items the buffer holds.
 FERRY_API ferry_status ferry_replay_size(ferry_replay *replay, int64_t deadline_ns,
                                          size_t *out_size, ferry_error *error);
 

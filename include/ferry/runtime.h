@@ -1,4 +1,4 @@
-// What is shared by the whole process: version, clock, log and interrupts.
+// What is shared by the whole process: version, features, clock, log and interrupts.
 #ifndef FERRY_RUNTIME_H
 #define FERRY_RUNTIME_H
 
@@ -6,6 +6,7 @@
 
 FERRY_BEGIN_DECLS
 
+// That of these headers.
 #define FERRY_VERSION "0.1.0"
 
 // Durations are nanoseconds, and a deadline is a reading of `ferry_now_ns`.
@@ -25,6 +26,7 @@ FERRY_API int64_t ferry_now_ns(void);
 // The deadline `timeout_ns` from now. Saturates at FERRY_FOREVER.
 FERRY_API int64_t ferry_deadline_after(int64_t timeout_ns);
 
+// The numbers are those of Python's logging.
 typedef enum ferry_log_level {
     FERRY_LOG_DEBUG = 10,
     FERRY_LOG_INFO = 20,

@@ -90,8 +90,9 @@ FERRY_API ferry_status ferry_server_bind_inline(ferry_server *server, const char
 FERRY_API ferry_status ferry_server_start(ferry_server *server, ferry_error *error);
 
 // Frees the address, refuses new calls, releases partial batches, and gives accepted calls
-// `grace_ns` to finish; the rest fail with FERRY_UNAVAILABLE. An interrupt ends the grace. May be
-// repeated, and may come before start.
+// `grace_ns` to finish; the rest fail with FERRY_UNAVAILABLE. The grace ends early on an interrupt,
+// and once all that is left waits for a replay buffer's items or a model store's next version. May
+// be repeated, and may come before start.
 FERRY_API void ferry_server_stop(ferry_server *server, int64_t grace_ns);
 
 // Waits until the server has stopped.

@@ -31,6 +31,7 @@ FERRY_API const ferry_value *ferry_call_kwargs(const ferry_call *call);
 FERRY_API ferry_peer *ferry_call_peer(const ferry_call *call);
 FERRY_API int64_t ferry_call_deadline_ns(const ferry_call *call);
 
+// Whether the call has completed, in whichever way. Work for one that has is wasted.
 FERRY_API bool ferry_call_is_complete(const ferry_call *call);
 
 // Both return whether they completed the call. `result` may be changed once this returns. It is
@@ -59,6 +60,8 @@ FERRY_API void ferry_wait_list_park(ferry_wait_list *list, ferry_call *call);
 // any call, and must not destroy the list.
 FERRY_API void ferry_wait_list_visit(ferry_wait_list *list,
                                      bool (*visit)(void *context, ferry_call *call), void *context);
+
+// How many calls are parked.
 FERRY_API size_t ferry_wait_list_count(const ferry_wait_list *list);
 
 // A peer is one connection of one client. Each service has a slot on it, named by any address that

@@ -52,6 +52,7 @@ FERRY_API bool ferry_session_is_lost(ferry_session *session);
 
 // Values.
 
+// A ref to a copy of `value`.
 FERRY_API ferry_status ferry_session_put(ferry_session *session, const ferry_value *value,
                                          ferry_handle *out_ref, ferry_error *error);
 
@@ -120,6 +121,8 @@ FERRY_API ferry_status ferry_session_stats(ferry_session *session, int64_t deadl
 FERRY_API ferry_status ferry_session_variable(ferry_session *session, const ferry_value *initial,
                                               const char *name, ferry_handle *out_variable,
                                               ferry_error *error);
+
+// A ref to the variable's value after the operations that were sent so far.
 FERRY_API ferry_status ferry_session_read(ferry_session *session, ferry_handle variable,
                                           ferry_handle *out_ref, ferry_error *error);
 
@@ -184,6 +187,7 @@ FERRY_API ferry_status ferry_session_delete_variable(ferry_session *session, con
 // queue is FERRY_OUT_OF_RANGE. A call of a computation that dequeues takes no turn on that queue,
 // since it may wait for a later enqueue, so later operations on the queue can overtake it.
 
+// A queue of this session with room for `capacity` items.
 FERRY_API ferry_status ferry_session_fifo(ferry_session *session, size_t capacity,
                                           ferry_handle *out_fifo, ferry_error *error);
 

@@ -13,6 +13,7 @@
 
 FERRY_BEGIN_DECLS
 
+// The limits on a tensor's axes, and on the nesting and leaves of a value that is sent or saved.
 #define FERRY_MAX_DEPTH 64
 #define FERRY_MAX_RANK 32
 #define FERRY_MAX_LEAVES 1048576
@@ -74,6 +75,7 @@ typedef struct ferry_handle {
 FERRY_API ferry_value *ferry_value_retain(const ferry_value *value);
 FERRY_API void ferry_value_release(ferry_value *value);
 
+// FERRY_KIND_NONE for NULL.
 FERRY_API ferry_kind ferry_value_kind(const ferry_value *value);
 
 // Whether two values have the same structure, order and bits.
@@ -125,8 +127,9 @@ FERRY_API const int64_t *ferry_tensor_shape(const ferry_value *value);
 FERRY_API size_t ferry_tensor_size_bytes(const ferry_value *value);
 FERRY_API void *ferry_tensor_data(const ferry_value *value);
 
-// Whether a batch queue stacked this tensor from plain numbers. Its dtype is then bool, int64 or
-// float64, and a binding may narrow it to what its framework makes of such numbers.
+// Whether a batch queue or a replay buffer stacked this tensor from plain numbers. Its dtype is
+// then bool, int64 or float64, and a binding may narrow it to what its framework makes of such
+// numbers.
 FERRY_API bool ferry_tensor_is_from_numbers(const ferry_value *value);
 
 // Specs: a tensor's dtype and shape with no elements, for signatures. `ferry_tensor_dtype`,
@@ -134,6 +137,7 @@ FERRY_API bool ferry_tensor_is_from_numbers(const ferry_value *value);
 
 #define FERRY_ANY_LENGTH INT64_C(-1)
 
+// A length may be FERRY_ANY_LENGTH, which any length fits.
 FERRY_API ferry_value *ferry_spec_create(ferry_dtype dtype, size_t rank, const int64_t *shape);
 
 // Containers. The constructors take over every reference in the array, on failure too.

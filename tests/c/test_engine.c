@@ -165,6 +165,20 @@ static void test_division_that_would_trap_fails_its_run_alone(void **state) {
     ferry_model_release(model);
 }
 
+static void test_model_lists_its_inputs_and_outputs_in_order(void **state) {
+    static mirror engine;
+    ferry_model *model = mirror_model(&engine);
+    ferry_value *vector = ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH));
+    ferry_value *inputs = FERRY_MAP(ferry_string_create("x"), ferry_value_retain(vector),
+                                    ferry_string_create("y"), ferry_value_retain(vector));
+    ferry_value *outputs = FERRY_MAP(ferry_string_create("z"), vector);
+    assert_true(ferry_value_equal(ferry_model_inputs(model), inputs));
+    assert_true(ferry_value_equal(ferry_model_outputs(model), outputs));
+    ferry_value_release(inputs);
+    ferry_value_release(outputs);
+    ferry_model_release(model);
+}
+
 static void test_large_output_outlives_its_model(void **state) {
     static int32_t elements[100000] = {[99999] = 4};
     ferry_model *model = onnxruntime_model("Add");
@@ -184,6 +198,7 @@ int main(void) {
         cmocka_unit_test(test_graphs_may_not_nest_without_limit),
         cmocka_unit_test(test_only_integer_divisions_are_rewritten),
         cmocka_unit_test(test_division_that_would_trap_fails_its_run_alone),
+        cmocka_unit_test(test_model_lists_its_inputs_and_outputs_in_order),
         cmocka_unit_test(test_large_output_outlives_its_model),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
