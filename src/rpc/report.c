@@ -51,7 +51,8 @@ static ferry_value *summarize_method(const ferry_method *method, bool with_bucke
                      KEY("rows"), count(stats->rows),
                      KEY("pending"), count(stats->pending),
                      KEY("batch_size"), summarize(&stats->batch_size, 1, with_buckets),
-                     KEY("queue_time"), summarize(&stats->queue_time_ns, FERRY_SECOND, with_buckets),
+                     KEY("queue_time"),
+                     summarize(&stats->queue_time_ns, FERRY_SECOND, with_buckets),
                      KEY("handler_time"),
                      summarize(&stats->handler_time_ns, FERRY_SECOND, with_buckets));
     // clang-format on
