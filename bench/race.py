@@ -30,6 +30,7 @@ class Unit:
 
 
 MICROSECONDS = Unit("µs", lambda seconds: seconds * 1e6)
+MILLISECONDS = Unit("ms", lambda seconds: seconds * 1e3)
 CALLS_A_SECOND = Unit("calls/s", lambda seconds: 1 / seconds)
 
 

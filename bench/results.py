@@ -69,6 +69,10 @@ class Figure:
         return all(each.met for each in self.comparisons) if self.comparisons else None
 
 
+def bounded(work: str, value: float, unit: str, limit: float) -> Figure:
+    return Figure(work, unit, Reading([value]), limit=limit)
+
+
 @dataclass
 class Outcome:
     """A row's figures, or why it has none."""

@@ -4,13 +4,15 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
 
 from bench import loads
 from bench.links import AsyncLink, Link
-from bench.processes import BenchError, Team, ask_all
+from bench.processes import BenchError, Child, Team, ask_all
 from bench.results import Run
 from bench.work import Vector, Work
+
+P = ParamSpec("P")
 
 # Works for about the given seconds, and returns the seconds that one call took.
 Sample = Callable[[float], float]
@@ -19,6 +21,17 @@ Side = Callable[[Team], Sample]
 
 # How long a crowd runs before its calls count, so that every client has started.
 RAMP_SECONDS = 0.1
+
+
+def ready(child: Child) -> Sample:
+    """Waits for a child that then answers each order of some seconds with the time of a call."""
+    child.receive()
+    return child.ask
+
+
+def alone(load: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> Side:
+    """One process."""
+    return lambda team: ready(team.spawn(load, *args, **kwargs))
 
 
 def round_trip(link: Link[Any], work: Work, block: int, python: Path | None = None) -> Side:
@@ -30,9 +43,7 @@ def round_trip(link: Link[Any], work: Work, block: int, python: Path | None = No
 
     def start(team: Team) -> Sample:
         address = team.spawn_in(python, link.serve, work, team.directory).receive()
-        client = team.spawn_in(python, loads.time_calls, link, work, address, block)
-        client.receive()
-        return client.ask
+        return ready(team.spawn_in(python, loads.time_calls, link, work, address, block))
 
     return start
 
@@ -42,9 +53,7 @@ def submitting(link: Link[Any], work: Work, clients: int, warm_up_calls: int = 0
 
     def start(team: Team) -> Sample:
         address = team.spawn(link.serve, work, team.directory).receive()
-        client = team.spawn(loads.count_submitted, link, work, address, clients, warm_up_calls)
-        client.receive()
-        return client.ask
+        return ready(team.spawn(loads.count_submitted, link, work, address, clients, warm_up_calls))
 
     return start
 
@@ -54,9 +63,7 @@ def awaiting(link: AsyncLink[Any], work: Work, tasks: int) -> Side:
 
     def start(team: Team) -> Sample:
         address = team.spawn(link.serve, work, team.directory).receive()
-        client = team.spawn(loads.count_awaited, link, work, address, tasks)
-        client.receive()
-        return client.ask
+        return ready(team.spawn(loads.count_awaited, link, work, address, tasks))
 
     return start
 
@@ -78,9 +85,7 @@ def c_round_trip(
             )
         common = [str(program), link, str(work.size_bytes)]
         server = team.execute("the C server", [*common, "serve", str(directory or team.directory)])
-        client = team.execute("the C client", [*common, "call", server.receive(), str(block)])
-        client.receive()
-        return client.ask
+        return ready(team.execute("the C client", [*common, "call", server.receive(), str(block)]))
 
     return start
 

@@ -3,7 +3,7 @@
 import gc
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -13,9 +13,13 @@ import tensorferry as ferry
 from bench.child import answer, orders
 from bench.links import LOOPBACK
 from bench.links.ours import connect
+from bench.processes import Child, ask_all
 from bench.work import Floats, Vector, WrongResult, echo
 
 MEASURE, WORK = "measure", "work"
+
+# How long processes are left alone before they count as idle, so that pools can shrink.
+SETTLE_SECONDS = 2.0
 
 SOAK_CALLS = 100_000  # For each order to work.
 MIX_CALLS = 100  # In one pass of `mix`.
@@ -47,6 +51,11 @@ def obey(work: Callable[[], None] = lambda: None) -> None:
             clocks = time.monotonic(), time.process_time()
             resident_kib = process.memory_info().rss / 1024
             answer(Usage(*clocks, resident_kib, process.num_fds(), process.num_threads()))
+
+
+def measure(children: Sequence[Child]) -> list[Usage]:
+    """The parent's end of `obey`."""
+    return [Usage(*fields) for fields in ask_all(children, MEASURE)]
 
 
 def serve() -> None:

@@ -7,13 +7,12 @@ from bench import loads
 from bench.links import ours
 from bench.links.grpc_dialects import Stream, Unary
 from bench.links.tensorflow_rpc import TensorFlowRpc
-from bench.processes import ROOT, BenchError, Team
+from bench.processes import Team, find_peer_python
 from bench.race import CALLS_A_SECOND, MICROSECONDS, Peer, race
 from bench.results import Figure, Run
-from bench.sides import Sample, crowd
+from bench.sides import Sample, crowd, ready
 from bench.work import Mlp, Vector
 
-TENSORFLOW = ROOT / ".venv/peers/tensorflow/bin/python"
 SMALL = Vector(16)
 
 
@@ -25,20 +24,17 @@ def serve_with_specs(work: Vector, directory: Path) -> None:
 def tensorflow(run: Run) -> list[Figure]:
     """TensorFlow's RPC client, in eager mode, echoes a float32[16] over a Unix socket: off a Python
     handler, or off a `tf.function` in TensorFlow's own server. Most of the time is the client's."""
-    if not TENSORFLOW.exists():
-        raise BenchError(f"{TENSORFLOW} is missing: run `make bench`")
+    python = find_peer_python("tensorflow")
     link = TensorFlowRpc()
 
     def call(team: Team, address: str) -> Sample:
-        client = team.spawn_in(TENSORFLOW, loads.time_calls, link, SMALL, address, 8)
-        client.receive()
-        return client.ask
+        return ready(team.spawn_in(python, loads.time_calls, link, SMALL, address, 8))
 
     def served(team: Team) -> Sample:
         return call(team, team.spawn(serve_with_specs, SMALL, team.directory).receive())
 
     def stock(team: Team) -> Sample:
-        return call(team, team.spawn_in(TENSORFLOW, link.serve, SMALL, team.directory).receive())
+        return call(team, team.spawn_in(python, link.serve, SMALL, team.directory).receive())
 
     peer = Peer("TensorFlow's server", stock, target=1)
     return race(run, "TensorFlow's client, 16 floats", MICROSECONDS, served, peer)

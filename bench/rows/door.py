@@ -8,16 +8,14 @@ from bench.links import h2load, ours
 from bench.processes import BenchError, Child, Team
 from bench.race import CALLS_A_SECOND, Peer, race
 from bench.results import Figure, Run
-from bench.sides import Sample
+from bench.sides import Sample, ready
 from bench.work import Vector
 
 SMALL = Vector(16)
 
 
 def loaded(serve: Callable[[Team], Child], team: Team) -> Sample:
-    client = team.spawn(h2load.load, SMALL, serve(team).receive(), team.directory)
-    client.receive()
-    return client.ask
+    return ready(team.spawn(h2load.load, SMALL, serve(team).receive(), team.directory))
 
 
 def unary(run: Run) -> list[Figure]:

@@ -11,13 +11,12 @@ from bench.child import answer
 from bench.links import LOOPBACK, Link
 from bench.links.torch_rpc import TorchRpc
 from bench.processes import BenchError
-from bench.race import Peer, Unit, race
+from bench.race import MILLISECONDS, Peer, race
 from bench.results import Figure, Run
 from bench.sides import round_trip
 from bench.work import Call, Vector
 
 STEPS = 1000
-MILLISECONDS = Unit("ms", lambda seconds: seconds * 1e3)
 
 
 @dataclass(frozen=True)

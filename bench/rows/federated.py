@@ -5,11 +5,9 @@ from pathlib import Path
 
 from bench import federated
 from bench.processes import Child, Team
-from bench.race import OURS, Peer, race
-from bench.results import Figure, Run
-from bench.rows.executor import MILLISECONDS
-from bench.rows.resources import bounded
-from bench.sides import Sample, Side
+from bench.race import MILLISECONDS, OURS, Peer, race
+from bench.results import Figure, Run, bounded
+from bench.sides import Sample, Side, ready
 
 MODEL_MIB = 4
 
@@ -17,9 +15,7 @@ MODEL_MIB = 4
 def rounds_of(clients: int, on_workers: bool) -> Side:
     def start(team: Team) -> Sample:
         addresses = federated.start_workers(team)[1] if on_workers else None
-        server = team.spawn(federated.time_rounds, addresses, clients)
-        server.receive()
-        return server.ask
+        return ready(team.spawn(federated.time_rounds, addresses, clients))
 
     return start
 

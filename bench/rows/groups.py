@@ -5,6 +5,7 @@ import sys
 
 from bench.collectives import RANKS
 from bench.processes import BenchError, Child, Team
+from bench.race import MILLISECONDS
 from bench.results import Comparison, Figure, Reading, Run
 
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe --bind-to none"
@@ -34,8 +35,10 @@ def all_reduce(run: Run) -> list[Figure]:
         run.show(engine)
         with Team(engine) as team:
             times = start(team, rank).receive()
-        ours, direct = (Reading([seconds * 1e3 for seconds in side]) for side in times)
+        ours, direct = (MILLISECONDS.reading(Reading(side)) for side in times)
         peer = Comparison(f"{engine} directly", direct, direct.median / ours.median, 1 / 1.1)
         peers = [] if run.ours_only else [peer]
-        figures.append(Figure(f"16 MiB all-reduce through {engine}", "ms", ours, peers))
+        figures.append(
+            Figure(f"16 MiB all-reduce through {engine}", MILLISECONDS.name, ours, peers)
+        )
     return figures

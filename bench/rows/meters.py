@@ -4,8 +4,7 @@ from bench import meters
 from bench.processes import Team, ask_all
 from bench.race import MICROSECONDS, Peer, race
 from bench.results import Figure, Run
-from bench.rows.replay import alone
-from bench.sides import Sample, Side
+from bench.sides import Sample, Side, alone
 
 WORLD_SIZES = (2, 4)
 FIRST_SYNCS = 20

@@ -7,7 +7,7 @@ from bench.links.pyzmq import Zmq
 from bench.processes import Team, ask_all
 from bench.race import CALLS_A_SECOND, Peer, race
 from bench.results import Figure, Run
-from bench.sides import Sample, crowd
+from bench.sides import Sample, crowd, ready
 from bench.work import Mlp
 
 CLIENTS = 16
@@ -20,9 +20,9 @@ def real_model(run: Run) -> list[Figure]:
     model = ferryd.fetch_encoder()
 
     def direct(team: Team) -> Sample:
-        caller = team.spawn(ferryd.call_directly, model, CLIENTS, team.directory / "expected.npy")
-        caller.receive()
-        return caller.ask
+        return ready(
+            team.spawn(ferryd.call_directly, model, CLIENTS, team.directory / "expected.npy")
+        )
 
     def served(team: Team) -> Sample:
         expected = team.directory / "expected.npy"

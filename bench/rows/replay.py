@@ -2,35 +2,22 @@
 
 import time
 from collections.abc import Callable
-from typing import ParamSpec
 
 from bench import usage
-from bench.processes import BenchError, Child, Team, ask_all
+from bench.processes import BenchError, Team, ask_all
 from bench.race import CALLS_A_SECOND, MICROSECONDS, OURS, Peer, bandwidth, race
 from bench.replay import loads, weights
 from bench.replay.buffers import Buffer, Cpprb, Ours, Remote, TorchRl
 from bench.replay.items import Frames, Transitions
-from bench.results import Figure, Run
+from bench.results import Figure, Run, bounded
 from bench.rows.calls import LARGE
-from bench.rows.resources import SETTLE_SECONDS, bounded, measure
-from bench.sides import Sample, Side, c_round_trip
-
-P = ParamSpec("P")
+from bench.sides import Sample, Side, alone, c_round_trip
+from bench.usage import SETTLE_SECONDS, measure
 
 SMALL, SMALL_CAPACITY = Transitions(), 1_000_000
 FRAMES, FRAME_CAPACITY, FRAMES_AN_ADD = Frames(), 10_000, 64
 AGING_CAPACITY, LAPS = 20_000, 100
 READERS, PAUSE = 8, 3.0
-
-
-def ready(child: Child) -> Sample:
-    child.receive()
-    return child.ask
-
-
-def alone(load: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> Side:
-    """One process."""
-    return lambda team: ready(team.spawn(load, *args, **kwargs))
 
 
 def served(capacity: int, client: Callable[[str], Side]) -> Side:

@@ -1,28 +1,16 @@
 """What idle clients cost, and whether a long run leaks."""
 
 import time
-from collections.abc import Sequence
 
 from bench import usage
-from bench.processes import Child, Team, ask_all
+from bench.processes import Team
 from bench.race import OURS
-from bench.results import Figure, Reading, Run
-from bench.usage import Usage
-
-# How long processes are left alone before they count as idle, so that pools can shrink.
-SETTLE_SECONDS = 2.0
+from bench.results import Figure, Run, bounded
+from bench.usage import SETTLE_SECONDS, Usage, measure
 
 IDLE_CLIENTS = 1000
 IDLE_PROCESSES = 4
 IDLE_CALLS = 500
-
-
-def measure(children: Sequence[Child]) -> list[Usage]:
-    return [Usage(*fields) for fields in ask_all(children, usage.MEASURE)]
-
-
-def bounded(work: str, value: float, unit: str, limit: float) -> Figure:
-    return Figure(work, unit, Reading([value]), limit=limit)
 
 
 def idle(run: Run) -> list[Figure]:
