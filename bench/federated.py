@@ -1,9 +1,7 @@
 """The processes of the federated rows: workers, and a server that runs rounds."""
 
 import concurrent.futures
-import ctypes
 import multiprocessing
-import signal
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import tensorferry as ferry
-from bench.child import PR_SET_PDEATHSIG, answer, orders
+from bench.child import answer, die_with_parent, orders
 from bench.links.ferryd import become_ferryd
 from bench.processes import Child, Team
 from bench.work import Floats, WrongResult
@@ -32,10 +30,6 @@ def start_workers(team: Team) -> tuple[list[Child], list[str]]:
     flags = ("--executor", "--op-threads", "1")
     workers = [team.spawn(become_ferryd, None, *flags) for _ in range(WORKERS)]
     return workers, [worker.receive() for worker in workers]
-
-
-def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def check(got: Floats, expected: Floats) -> None:

@@ -2,12 +2,12 @@
 
 import itertools
 import os
-import statistics
 import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from bench.child import answer, orders
+from bench.child import answer, answer_times, orders
+from bench.work import WrongResult
 
 ROWS, CLASSES = 256, 1000
 DISTINCT_BATCHES = 8
@@ -75,23 +75,15 @@ def check(meter: Meter, topk: Sequence[int], batches: Sequence[tuple[Any, Any]])
     for k, figure in zip(topk, meter.figures(), strict=True):
         hits = sum(int((scores.topk(k).indices == y[:, None]).sum()) for scores, y in batches)
         if abs(figure - hits / (ROWS * len(batches))) > 1e-6:
-            raise AssertionError(f"top-{k} is {figure}, but {hits} rows are hits")
+            raise WrongResult(f"top-{k} is {figure}, but {hits} rows are hits")
 
 
 def time_updates(kind: type[Meter]) -> None:
     """For each order of some seconds, updates for that long and answers the median time."""
     meter, batches = kind((1, 5)), [make_batch(seed) for seed in range(DISTINCT_BATCHES)]
-    answer("ready")
-    for seconds in orders():
-        times: list[float] = []
-        end = time.perf_counter() + seconds
-        while not times or time.perf_counter() < end:
-            start = time.perf_counter()
-            for scores, labels in batches:
-                meter.update(scores, labels)
-            times.append((time.perf_counter() - start) / len(batches))
-        check(meter, (1, 5), batches)
-        answer(statistics.median(times))
+    answer_times(
+        lambda batch: meter.update(*batch), batches, lambda _: check(meter, (1, 5), batches)
+    )
 
 
 def time_syncs(kind: type[Meter], engine: str, address: str, rank: int, ranks: int) -> None:

@@ -32,6 +32,14 @@ def serve(
         server.wait()
 
 
+def serve_executor() -> None:
+    with ferry.Server(f"{LOOPBACK}:0") as server:
+        server.mount("executor", ferry.Executor())
+        server.start()
+        answer(server.address)
+        server.wait()
+
+
 @dataclass(frozen=True)
 class Ferry(Link[Work]):
     tcp: bool = False

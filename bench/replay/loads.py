@@ -3,14 +3,13 @@
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import tensorferry as ferry
 from bench import usage
-from bench.child import answer, orders
+from bench.child import answer, answer_times, orders
 from bench.links import LOOPBACK
 from bench.links.ours import connect
 from bench.replay.buffers import Buffer, Ours
@@ -21,23 +20,6 @@ SAMPLE_SIZE = 256
 ADD_BLOCK = 100  # Single adds for each reading of the clock.
 FILL_BYTES = 256 << 10  # In each batch that fills a buffer.
 FAINT, OVERWHELMING = 1e-12, 1e15  # Priorities, beside a million of about 1.
-
-
-def answer_times(
-    call: Callable[[Any], Any], block: Sequence[Any], check: Callable[[Any], object]
-) -> None:
-    """Times `call` on each of `block`, and gives each round's last result to `check`."""
-    answer("ready")
-    for seconds in orders():
-        times: list[float] = []
-        end = time.perf_counter() + seconds
-        while not times or time.perf_counter() < end:
-            start = time.perf_counter()
-            for argument in block:
-                result = call(argument)
-            times.append((time.perf_counter() - start) / len(block))
-        check(result)
-        answer(statistics.median(times))
 
 
 def random_priorities(count: int, seed: int) -> Floats:

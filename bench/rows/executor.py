@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import tensorferry as ferry
-from bench.child import answer
-from bench.links import LOOPBACK, Link
-from bench.links.torch_rpc import TorchRpc
+from bench.links import Link
+from bench.links.ours import serve_executor
+from bench.links.torch_rpc import TorchRpc, join
 from bench.processes import BenchError
 from bench.race import MILLISECONDS, Peer, race
 from bench.results import Figure, Run
@@ -29,11 +29,7 @@ class Chain(Vector):
 
 class FerrySession(Link[Chain]):
     def serve(self, work: Chain, directory: Path) -> None:
-        with ferry.Server(f"{LOOPBACK}:0") as server:
-            server.mount("executor", ferry.Executor())
-            server.start()
-            answer(server.address)
-            server.wait()
+        serve_executor()
 
     def connect(self, work: Chain, address: str) -> Call:
         session = ferry.Session(address)
@@ -59,7 +55,7 @@ def add_one(rref: Any) -> Any:
 
 class TorchRRefs(TorchRpc):
     def connect(self, work: Vector, address: str) -> Call:
-        rpc = self._join("client", 1, address)
+        rpc = join(address, 1)
         server = rpc.get_worker_info("server")
 
         def run_chain(request: Any) -> Any:

@@ -1,12 +1,9 @@
 """The speed of a parameter server, as trainers push gradients to it and pull its model."""
 
 import ctypes
-import importlib
 import itertools
-import os
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +13,8 @@ import numpy as np
 
 import tensorferry as ferry
 from bench.child import answer, orders
-from bench.links import LOOPBACK
+from bench.links import torch_rpc
+from bench.links.ours import serve_executor
 from bench.processes import Team, ask_all
 from bench.race import Peer, Unit, race
 from bench.results import Figure, Run
@@ -48,11 +46,7 @@ class Store(Protocol):
 
 class Ours:
     def serve(self, shapes: Shapes, directory: Path) -> None:
-        with ferry.Server(f"{LOOPBACK}:0") as server:
-            server.mount("executor", ferry.Executor())
-            server.start()
-            answer(server.address)
-            server.wait()
+        serve_executor()
 
     def connect(self, shapes: Shapes, address: str, trainer: int) -> Step:
         ferry.Cluster({"ps": [address]}).__enter__()  # For as long as the process lasts.
@@ -81,41 +75,30 @@ def descend(gradients: list[Any]) -> list[Any]:
     return torch_model
 
 
+def keep_pages() -> None:
+    """So that torch receives into warm pages, as we do."""
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+
+
 @dataclass(frozen=True)
 class TorchRpc:
     """One call a step, which returns the live tensors: a reply may show half of another's push."""
 
     channel: str
 
-    def _join(self, name: str, rank: int, address: str) -> Any:
-        os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-        warnings.simplefilter("ignore")
-        # So that it receives into warm pages, as we do.
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
-        rpc = importlib.import_module("torch.distributed.rpc")
-        options = rpc.TensorPipeRpcBackendOptions(
-            init_method=address,
-            num_worker_threads=1,
-            _transports=["shm"],
-            _channels=[self.channel],
-        )
-        rpc.init_rpc(name, rank=rank, world_size=1 + TRAINERS, rpc_backend_options=options)
-        return rpc
-
     def serve(self, shapes: Shapes, directory: Path) -> None:
         import torch
 
         torch_model.extend(torch.zeros(shape) for shape in shapes)
-        address = f"file://{directory}/rendezvous"
-        answer(address)
-        self._join("server", 0, address)
-        threading.Event().wait()
+        keep_pages()
+        torch_rpc.serve(directory, 1 + TRAINERS, self.channel)
 
     def connect(self, shapes: Shapes, address: str, trainer: int) -> Step:
         import torch
 
-        rpc = self._join(f"trainer{trainer}", 1 + trainer, address)
+        keep_pages()
+        rpc = torch_rpc.join(address, 1 + trainer, 1 + TRAINERS, self.channel)
         server = rpc.get_worker_info("server")
         gradients = [torch.from_numpy(gradient) for gradient in gradients_for(shapes)]
         return lambda: rpc.rpc_sync(server, descend, (gradients,))
