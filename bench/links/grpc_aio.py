@@ -1,4 +1,4 @@
-"""grpc.aio clients that echo raw bytes on a Unix socket, each with its fastest server."""
+"""grpcio's two servers, and grpc.aio clients that echo raw bytes, each off the faster one."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +21,31 @@ def service(method: Any) -> Any:
     return grpc.method_handlers_generic_handler("bench", {"work": method})
 
 
+def listen(server: Any, address: str) -> str:
+    """Returns the address with the port that was chosen for port 0."""
+    port = server.add_insecure_port(address)
+    return f"{address[:-2]}:{port}" if address.endswith(":0") else address
+
+
+def serve_on_threads(handlers: Any, address: str) -> None:
+    server = grpc.server(ThreadPoolExecutor(THREADS), [handlers], options=OPTIONS)
+    address = listen(server, address)
+    server.start()
+    answer(address)
+    server.wait_for_termination()
+
+
+def serve_on_asyncio(handlers: Any, address: str) -> None:
+    async def run() -> None:
+        server = grpc.aio.server(handlers=[handlers], options=OPTIONS)
+        bound = listen(server, address)
+        await server.start()
+        answer(bound)
+        await server.wait_for_termination()
+
+    asyncio.run(run())
+
+
 class GrpcAio(AsyncLink[Vector]):
     def open_channel(self, address: str) -> Any:
         # The channel closes when its last reference goes.
@@ -33,12 +58,7 @@ class GrpcUnary(GrpcAio):
 
     def serve(self, work: Vector, directory: Path) -> None:
         method = grpc.unary_unary_rpc_method_handler(lambda request, context: request)
-        server = grpc.server(ThreadPoolExecutor(THREADS), [service(method)], options=OPTIONS)
-        address = f"unix:{directory}/grpc"
-        server.add_insecure_port(address)
-        server.start()
-        answer(address)
-        server.wait_for_termination()
+        serve_on_threads(service(method), f"unix:{directory}/grpc")
 
     def callers(self, work: Vector, address: str, count: int) -> list[AsyncCall]:
         method = self.open_channel(address).unary_unary("/bench/work")
@@ -57,16 +77,8 @@ class GrpcStreams(GrpcAio):
             while (request := await context.read()) is not grpc.aio.EOF:
                 await context.write(request)
 
-        async def run() -> None:
-            method = grpc.stream_stream_rpc_method_handler(echo)
-            server = grpc.aio.server(handlers=[service(method)], options=OPTIONS)
-            address = f"unix:{directory}/grpc"
-            server.add_insecure_port(address)
-            await server.start()
-            answer(address)
-            await server.wait_for_termination()
-
-        asyncio.run(run())
+        method = grpc.stream_stream_rpc_method_handler(echo)
+        serve_on_asyncio(service(method), f"unix:{directory}/grpc")
 
     def callers(self, work: Vector, address: str, count: int) -> list[AsyncCall]:
         method = self.open_channel(address).stream_stream("/bench/work")

@@ -8,8 +8,8 @@ from typing import Any
 import grpc  # type: ignore[import-untyped]
 import numpy as np
 
-from bench.child import answer
 from bench.links import Link
+from bench.links.grpc_aio import OPTIONS, serve_on_asyncio, service
 from bench.work import Call, Floats, Vector
 
 
@@ -46,21 +46,12 @@ class Grpc(Link[Vector]):
     """An asyncio server, which is faster than a thread for each stream, on a Unix socket."""
 
     def serve(self, work: Vector, directory: Path) -> None:
-        async def run() -> None:
-            methods = {"work": grpc.stream_stream_rpc_method_handler(Batcher(work).stream)}
-            service = grpc.method_handlers_generic_handler("bench", methods)
-            server = grpc.aio.server(handlers=[service])
-            address = f"unix:{directory}/grpc"
-            server.add_insecure_port(address)
-            await server.start()
-            answer(address)
-            await server.wait_for_termination()
-
-        asyncio.run(run())
+        method = grpc.stream_stream_rpc_method_handler(Batcher(work).stream)
+        serve_on_asyncio(service(method), f"unix:{directory}/grpc")
 
     def connect(self, work: Vector, address: str) -> Call:
         # The channel closes when its last reference goes.
-        self._channel = grpc.insecure_channel(address)
+        self._channel = grpc.insecure_channel(address, OPTIONS)
         requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         replies = self._channel.stream_stream("/bench/work")(iter(requests.get, None))
 

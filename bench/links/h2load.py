@@ -1,17 +1,14 @@
 """h2load as a gRPC client, and the grpcio servers that it loads."""
 
-import asyncio
 import re
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
 from bench.child import answer, orders
-from bench.links import LOOPBACK
-from bench.links.grpc_aio import OPTIONS, THREADS
+from bench.links import LOOPBACK, grpc_aio
 from bench.work import Vector, WrongResult
 
 SERVICE = "tensorflow.rpc.RpcService"
@@ -42,25 +39,14 @@ def service(handler: Any) -> Any:
 
 
 def serve_on_threads() -> None:
-    server = grpc.server(ThreadPoolExecutor(THREADS), [service(echo)], options=OPTIONS)
-    port = server.add_insecure_port(f"{LOOPBACK}:0")
-    server.start()
-    answer(f"{LOOPBACK}:{port}")
-    server.wait_for_termination()
+    grpc_aio.serve_on_threads(service(echo), f"{LOOPBACK}:0")
 
 
 def serve_on_asyncio() -> None:
     async def handler(request: bytes, context: object) -> bytes:
         return echo(request, context)
 
-    async def run() -> None:
-        server = grpc.aio.server(handlers=[service(handler)], options=OPTIONS)
-        port = server.add_insecure_port(f"{LOOPBACK}:0")
-        await server.start()
-        answer(f"{LOOPBACK}:{port}")
-        await server.wait_for_termination()
-
-    asyncio.run(run())
+    grpc_aio.serve_on_asyncio(service(handler), f"{LOOPBACK}:0")
 
 
 def load(work: Vector, address: str, directory: Path) -> None:
