@@ -36,7 +36,8 @@ class Executor:
         cache_bytes: Room for the results of pure calls, so that equal ones are computed once.
         trace: Called with a `TraceEvent` for each operation that ends, one at a time and in order.
             It should be short. What it raises is logged.
-        token: The secret for the servers that computations call. None reads FERRY_TOKEN.
+        token: The secret for the servers that computations call, and for a cluster's other tasks.
+            None reads FERRY_TOKEN.
         tls: For those servers too.
     """
 
