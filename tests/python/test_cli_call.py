@@ -212,6 +212,10 @@ def test_every_result_is_strict_json(local):
     }
 
 
+def test_spec_in_a_result_is_printed_as_a_signature(local):
+    assert returning(local, {"x": Spec((None, 2), "int8")}).json() == {"x": "int8[?, 2]"}
+
+
 def test_results_are_saved_by_suffix(local, tmp_path):
     tensor = np.array([1.5], ml_dtypes.bfloat16)
     assert returning(local, tensor, "-o", "y.npy") == (0, "", "")

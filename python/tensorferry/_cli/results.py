@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import tensorferry as ferry
 from tensorferry._cli.text import Failure, UsageError, describe_error
 
 
@@ -43,7 +44,7 @@ def _plain(value: Any) -> Any:
         return {"real": _plain(value.real), "imag": _plain(value.imag)}
     if isinstance(value, bytes):
         return {"base64": base64.b64encode(value).decode()}
-    return value
+    return str(value) if isinstance(value, ferry.Spec) else value
 
 
 def _to_npy(value: Any) -> bytes:
