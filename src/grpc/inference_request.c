@@ -24,6 +24,7 @@ typedef struct request {
     ferry_inference_model model;
     input *inputs;
     bool has_axis;
+    bool is_axis_known;
     int64_t rows; // On that axis.
 } request;
 
@@ -60,14 +61,16 @@ static bool fits(const ferry_grpc_layout *given, const ferry_grpc_layout *expect
     return does;
 }
 
-// Completes `given`, and sets the part of each call. The first input tells whether there are rows.
+// Completes `given`, and sets the part of each call. The first input tells whether there are rows,
+// unless it is a scalar of the shape [1], which may have been meant either way.
 static bool check_layout(request *self, size_t port, bool is_first, ferry_proto_span type,
                          ferry_grpc_layout *given) {
     ferry_grpc_layout *part = &self->inputs[port].part;
     *part = ferry_ports_layout(&self->model.inputs, port);
     ferry_grpc_layout expected = *part;
-    if (is_first && ferry_inference_adds_axis(self->model.method)) {
+    if (!self->is_axis_known && ferry_inference_adds_axis(self->model.method)) {
         self->has_axis = given->rank > part->rank || !fits(given, part, false);
+        self->is_axis_known = part->rank > 0 || given->rank != 1 || given->shape[0] != 1;
     }
     if (self->has_axis) {
         ferry_inference_add_axis(&expected, is_first ? FERRY_ANY_LENGTH : self->rows);

@@ -1,10 +1,12 @@
 """Triton's own clients against a Python server."""
 
+import re
+
 import certificates
 import numpy as np
 import pytest
 from peers import checks_of
-from support import Rig, eventually, method_stats
+from support import ROOT, Rig, eventually, method_stats
 
 import tensorferry as ferry
 
@@ -31,6 +33,7 @@ def address():
         server.bind(
             "stacked", lambda x: (x.sum(1), -x), 4, signature=(PAIR,), returns=(FLOAT, PAIR)
         )
+        server.bind("weigh", lambda x, k: x * k[:, None], 4, signature=(PAIR, FLOAT))
         server.bind("joined", lambda x: x * 2, 4, collate="concat", signature=(ROWS,), returns=ROWS)
         server.bind(
             "shout",
@@ -67,9 +70,10 @@ def test_no_row_of_a_request_that_times_out_while_it_waits_ever_runs(triton):
         assert [batch.tolist() for batch in gate.seen] == [[[0, 0]], [[1, 1]]]
 
 
-def test_the_client_can_use_tls_and_a_token(triton):
+def test_the_client_can_use_a_token_and_the_certificate_of_the_docs(triton):
+    key = re.search(r"-newkey (.*) -noenc", (ROOT / "docs/operating.md").read_text())[1].split()
     with Rig("tcp") as rig:
-        identity = certificates.issue(rig.directory, "server", key=certificates.ECDSA)
+        identity = certificates.issue(rig.directory, "server", key=key)
         server = rig.server(token="secret", tls=ferry.Tls(*identity))
         server.bind("f", lambda value: value.T, signature=(ROWS,))
         server.start()

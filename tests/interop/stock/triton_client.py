@@ -246,6 +246,16 @@ def time_out(address):
         client.infer("f", inputs_of(value=ROWS), client_timeout=0.3)
 
 
+def check_the_order_of_the_inputs_does_not_decide_whether_there_are_rows(address):
+    k = np.float32([2])
+    with connect(address) as client:
+        for x in (np.float32([3, 4]), np.float32([[3, 4]])):
+            for arrays in ({"x": x, "k": k}, {"k": k, "x": x}):
+                assert infer(client, "weigh", [], **arrays)["OUTPUT0"].tolist() == (2 * x).tolist()
+        with fails("INVALID_ARGUMENT", "must be FP32"):
+            infer(client, "weigh", [], k=k, x=np.ones((3, 2), np.float32))
+
+
 def infer_securely(address, ca, token):
     with connect(address, ssl=True, root_certificates=ca) as client:
         with fails("UNAUTHENTICATED", ""):
