@@ -19,6 +19,7 @@ from tensorferry._queue import BatchQueue
 from tensorferry._session import Session, choose_session
 from tensorferry._sigterm import Terminated, raising_on_sigterm
 from tensorferry._spec import check_signature, check_specs
+from tensorferry._tf_functions import TfFunction, is_tf_function
 from tensorferry._tls import Tls, unpack_tls
 
 _COLLATES = {
@@ -110,7 +111,8 @@ class Server:
             name: What clients call.
             fn: The handler. What it raises reaches its callers as a `RemoteError`. A
                 `Computation` runs in C and describes a batch. By default it gives the `signature`
-                and `returns`, and it ignores `tensors` and `device`.
+                and `returns`, and it ignores `tensors` and `device`. A `tf.function` with an
+                `input_signature` gives them too.
             batch_size: The most calls in a batch, or the most rows under "concat". With None, `fn`
                 sees each call as it was sent, and `collate` and `max_wait` have no effect.
             collate: "stack" puts the calls on a new first axis, "concat" joins their first axes,
@@ -157,9 +159,15 @@ class Server:
             self._device if device is None else device,
             "torch" if _handlers.is_torch_callable(fn) else "numpy",
         )
+        function = fn
+        if is_tf_function(fn) and (batch_size is None or collation != _native.COLLATE_LIST):
+            is_stacked = batch_size is not None and collation == _native.COLLATE_STACK
+            function = adapted = TfFunction(fn, is_stacked=is_stacked)
+            signature = adapted.signature if signature is None else signature
+            returns = adapted.returns if returns is None else returns
         handler = _handlers.Handler(
             name,
-            fn,
+            function,
             _native.Queue(1 if batch_size is None else batch_size, converter),
             _native.check_seconds(max_wait, "max_wait"),
             _native.check_count(num_threads, "num_threads"),

@@ -1,7 +1,7 @@
 // A dialect maps the messages of one gRPC service to a server's methods. It knows no HTTP/2.
 //
-// Its functions are pure. They run on any thread, with or without the lock, and may run twice for
-// one request. Of a method they read only what binding has fixed, so not its statistics.
+// Its functions are pure, apart from logging. They run on any thread, with or without the lock, and
+// may run twice for one request. Of a method they read only atomics and what binding has fixed.
 #ifndef FERRY_GRPC_DIALECT_H
 #define FERRY_GRPC_DIALECT_H
 

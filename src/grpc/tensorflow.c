@@ -249,10 +249,27 @@ static ferry_status flatten(ferry_grpc_reply *reply, const ferry_value *value, b
     return status;
 }
 
+// Only the client knows whether it went by the list or has specs of its own, and its error names
+// neither the method nor the cure. So the reply goes out, and the server's log has both.
+static void warn_of_unlisted_result(ferry_method *method) {
+    if (!atomic_exchange(&method->has_warned_of_returns, true)) {
+        ferry_log(FERRY_LOG_WARNING,
+                  "\"%s\" has a result but no `returns`, so TensorFlow's client fails with "
+                  "\"Incorrect number of output types\" unless it passes output_specs; bind the "
+                  "method with `returns`",
+                  method->name);
+    }
+}
+
 static ferry_status encode_call(const ferry_grpc_exchange *exchange, const ferry_value *result,
                                 ferry_grpc_reply *reply, ferry_error *error) {
-    return flatten(reply, result, !exchange->method->returns, &(ferry_path){.root = "result"},
-                   error);
+    ferry_method *method = exchange->method;
+    ferry_status status =
+        flatten(reply, result, !method->returns, &(ferry_path){.root = "result"}, error);
+    if (method->signature && !method->returns && ferry_grpc_reply_size(reply) > 0) {
+        warn_of_unlisted_result(method);
+    }
+    return status;
 }
 
 // False for specs that a StructuredValue cannot hold. The client can neither flatten nor fill a

@@ -36,6 +36,7 @@ typedef struct ferry_method {
     pthread_t *threads;
 
     ferry_method_stats stats;
+    atomic_bool has_warned_of_returns; // That TensorFlow's client would need them.
 } ferry_method;
 
 // Zeroed memory is an empty table.

@@ -1,6 +1,7 @@
 """TensorFlow's own RPC client against a Python server."""
 
 import functools
+import sysconfig
 
 import numpy as np
 import pytest
@@ -88,3 +89,22 @@ def test_a_call_that_times_out_while_it_waits_never_runs(tensorflow):
         gate.open()
         assert (first.result(), client.f("last")) == ("first", "last")
         assert gate.seen == ["first", "last"]
+
+
+def test_a_server_of_tf_functions_moves_with_no_change_to_its_clients(tensorflow, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("tf")  # A socket's path must be short.
+    tensorflow.run("move_a_server", sysconfig.get_path("platlib"), str(directory))
+
+
+def test_the_log_says_once_why_a_client_misses_a_result(tensorflow, caplog):
+    with Rig("tcp") as rig:
+        server = rig.server()
+        server.bind("reset", lambda: None, signature=())
+        server.bind("negate", lambda x: -x, signature=(INT,))
+        server.bind("last", lambda: 1, signature=())
+        server.start()
+        tensorflow.run("miss_a_result", server.address)
+        eventually(lambda: '"last"' in caplog.text)
+    assert [line.split(", so")[0] for line in caplog.messages] == [
+        f'"{name}" has a result but no `returns`' for name in ("negate", "last")
+    ]

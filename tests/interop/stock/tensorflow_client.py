@@ -1,6 +1,8 @@
 """What programs do with TensorFlow's RPC client. test_tensorflow.py has the server."""
 
+import collections
 import itertools
+import site
 import unittest
 
 import numpy as np
@@ -12,6 +14,7 @@ DTYPES = (
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 )
 TIMEOUT_MS = 30_000
+Span = collections.namedtuple("Span", "stop start")
 
 expect = unittest.TestCase()
 _numbers = itertools.count()
@@ -72,7 +75,8 @@ def check_large_tensors_pass_flow_control(address):
     tensor = tf.range(900_000, dtype=tf.float32)
     client = connect(address)
     call(client, "echo", [tensor], tensor)
-    call(client, "describe", [tf.zeros([20, 1 << 18])], tf.constant("float32[20, 262144]"))
+    # Over the limit on implied elements, which does not apply, since the client sends them all.
+    call(client, "describe", [tf.zeros([40, 1 << 18])], tf.constant("float32[40, 262144]"))
 
 
 def check_nests_keep_their_form(address):
@@ -155,3 +159,84 @@ def time_out(address):
 def call_with_row(address, name, row):
     client = connect(address)  # Its methods do not keep it alive.
     return getattr(client, f"{name}_blocking")(tf.constant(row)).numpy().tolist()
+
+
+def make_functions():
+    """What a program registers with its server."""
+    number, rows = tf.TensorSpec([], tf.int32), tf.TensorSpec([None, 2], tf.float32)
+    total = tf.Variable(0)
+
+    @tf.function(input_signature=[number])
+    def add(amount):
+        total.assign_add(amount)
+
+    @tf.function(input_signature=[{"rows": rows, "tag": tf.TensorSpec([], tf.string)}, number])
+    def nested(step, times):
+        sums = tf.reduce_sum(step["rows"], axis=1)
+        return {"tag": step["tag"] + "!", "parts": [tf.cast(sums, tf.bfloat16), (times > 1,)]}
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)])
+    def join(words):
+        return tf.strings.reduce_join(words)
+
+    return {
+        "add": add,
+        "read": tf.function(lambda: total.read_value()),
+        "nested": nested,
+        "join": join,
+        "span": tf.function(lambda x: x.stop - x.start, input_signature=[Span(number, number)]),
+        "size": tf.function(lambda x: tf.size(x), input_signature=[tf.TensorSpec(None)]),
+        "split": tf.function(lambda: tf.strings.split("a b")),
+        "square": tf.function(lambda x: x * x).get_concrete_function(number),
+    }
+
+
+def use_functions(address):
+    client = connect(address)
+    assert client.add_blocking(2) is None and client.add(3).is_ok()
+    assert_same(client.read_blocking(), 5)
+    assert_same(
+        client.nested({"rows": tf.ones([3, 2]), "tag": "a"}, 2).get_value(),
+        {"tag": "a!", "parts": [tf.constant([2, 2, 2], tf.bfloat16), (True,)]},
+    )
+    assert_same(client.join_blocking(tf.constant(["a", "b"])), "ab")
+    assert_same(client.span_blocking(Span(stop=7, start=2)), 5)
+    assert_same(client.size_blocking(tf.zeros([2, 3])), 6)
+    assert_same(client.square_blocking(4), 16)
+    call(client, "split", [], tf.constant(["a", "b"]))
+
+
+def move_a_server(site_packages, directory):
+    """The same functions and client lines, on TensorFlow's server and then on ours."""
+    stock = tf.distribute.experimental.rpc.Server.create("grpc", f"unix:{directory}/stock")
+    for name, function in make_functions().items():
+        stock.register(name, function)
+    stock.start()
+    use_functions(f"unix:{directory}/stock")
+
+    site.addsitedir(site_packages)  # After this environment's own packages.
+    import tensorferry as ferry
+
+    with ferry.Server("127.0.0.1:0") as server:
+        for name, function in make_functions().items():
+            server.bind(name, function)
+        norm = tf.function(lambda x: tf.norm(x, axis=1), input_signature=[tf.TensorSpec([None, 2])])
+        server.bind("stacked", norm, batch_size=4)
+        server.bind("joined", norm, batch_size=4, collate="concat")
+        server.start()
+        use_functions(server.address)
+        client = connect(server.address)
+        assert_same(client.stacked_blocking(tf.constant([3.0, 4.0])), 5.0)
+        assert_same(client.joined_blocking(tf.constant([[3.0, 4.0]])), tf.constant([5.0]))
+        with ferry.Client(server.address) as native:
+            assert native.add(amount=1) is None and native.read() == 6
+
+
+def miss_a_result(address):
+    client = connect(address)
+    for _ in range(2):
+        assert client.reset_blocking() is None
+        with expect.assertRaisesRegex(tf.errors.InvalidArgumentError, "Incorrect number of output"):
+            client.negate_blocking(1)
+    call(client, "negate", [1], tf.constant(-1))
+    assert client.last().is_ok()
