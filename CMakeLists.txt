@@ -13,7 +13,7 @@ option(FERRY_EXAMPLES "Build the C examples" OFF)
 option(FERRY_BENCH "Build the C benchmarks" OFF)
 set(FERRY_SANITIZE "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined")
 
-if(NOT CMAKE_BUILD_TYPE)
+if(NOT CMAKE_BUILD_TYPE AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 set(CMAKE_C_STANDARD 11)
@@ -54,7 +54,8 @@ set_source_files_properties(src/executor/optimizer.c PROPERTIES
 set(headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_include_directories(ferry PUBLIC ${headers} PRIVATE src)
-target_link_libraries(ferry PUBLIC Threads::Threads PRIVATE OpenSSL::SSL OpenSSL::Crypto m)
+target_link_libraries(ferry PUBLIC Threads::Threads
+                      PRIVATE OpenSSL::SSL OpenSSL::Crypto m ${CMAKE_DL_LIBS})
 add_subdirectory(src/grpc/http2)
 
 # The same objects serve for both. Threads and fork handlers outlive any `dlclose`, hence nodelete.

@@ -29,7 +29,7 @@ QUIETLY := --quiet --disable-pip-version-check
 PIP := .venv/bin/python -m pip install $(QUIETLY)
 CTEST := .venv/bin/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 C_FILES := $(shell find include src tools python/ext tests examples bench -name '*.[ch]')
-PACKAGE_FILES := pyproject.toml CMakeLists.txt python/ext/CMakeLists.txt tools/ferryd/CMakeLists.txt \
+PACKAGE_FILES := pyproject.toml CMakeLists.txt $(shell find src tools python -name CMakeLists.txt) \
                  $(filter include/% src/% tools/% python/%,$(C_FILES))
 
 CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-level=WARNING \
@@ -62,7 +62,8 @@ bench: test-packages .venv/peers/has-tensorflow .venv/has-extra-bench
 	.venv/bin/python -m bench
 
 # The wheel is built from the sdist.
-dist: .venv/has-packagers test-packages
+dist: .venv/has-packagers
+	@$(SYSTEM_PACKAGES) grpc
 	rm -rf dist build/dist
 	PATH="$(BIN):$$PATH" .venv/bin/python -m build --quiet --outdir build/dist
 	PATH="$(BIN):$$PATH" .venv/bin/auditwheel repair --wheel-dir dist build/dist/*.whl
@@ -96,7 +97,7 @@ soak: setup
 
 # qemu aborts when a forked child starts a thread, and is too slow for the sweeps and a TLS flood.
 test-arm64: .venv/has-tools
-	@$(SYSTEM_PACKAGES) tests arm64
+	@$(SYSTEM_PACKAGES) grpc tests arm64
 	scripts/arm64-sysroot build/arm64-sysroot
 	$(CONFIGURE) build/arm64 $(TESTED) --toolchain cmake/arm64.cmake
 	.venv/bin/cmake --build build/arm64
@@ -116,7 +117,7 @@ clean:
 
 # The rest are parts of those targets. With `tools` made, two of them can run at once.
 tools: .venv/has-linters .venv/has-packagers
-	@$(SYSTEM_PACKAGES) tests install fuzzer
+	@$(SYSTEM_PACKAGES) grpc tests install fuzzer
 
 peers: .venv/peers/has-tensorflow .venv/peers/has-triton
 
@@ -127,13 +128,13 @@ sanitized-builds: test-packages .venv/has-tools
 	.venv/bin/cmake --build build/tsan
 
 fuzz-build: .venv/has-tools
-	@$(SYSTEM_PACKAGES) tests fuzzer
+	@$(SYSTEM_PACKAGES) grpc tests fuzzer
 	$(CONFIGURE) build/fuzz $(SANITIZED) -DCMAKE_C_COMPILER="$(CLANG)" -DFERRY_FUZZ=ON \
 	    -DFERRY_SANITIZE=address,undefined
 	.venv/bin/cmake --build build/fuzz --target fuzzers
 
 test-packages:
-	@$(SYSTEM_PACKAGES) tests
+	@$(SYSTEM_PACKAGES) grpc tests
 
 .venv/has-tools:
 	@$(SYSTEM_PACKAGES)
@@ -157,5 +158,6 @@ test-packages:
 
 # Installs the package with one of the extras in pyproject.toml, again whenever its C changes.
 .venv/has-extra-%: $(PACKAGE_FILES) | .venv/has-tools
-	PATH="$(BIN):$$PATH" $(PIP) --editable ".[$*]"
+	PATH="$(BIN):$$PATH" $(PIP) --editable ".[$*]" \
+	    --config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR)
 	@touch $@

@@ -1,4 +1,4 @@
-"""The processes of the `idle` and `soak` rows, which report what they use."""
+"""The processes of the `idle` and `million-calls` rows, which report what they use."""
 
 import gc
 import itertools

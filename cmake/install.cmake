@@ -33,8 +33,8 @@ install(FILES cmake/ferry-config.cmake ${PROJECT_BINARY_DIR}/ferry-config-versio
 # Its paths start from its own folder, so that they hold under any `--prefix`.
 file(RELATIVE_PATH headers_from_pc ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
      ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-get_target_property(linked_libraries ferry LINK_LIBRARIES)
-if("${NGHTTP2_LIBRARY}" IN_LIST linked_libraries)
+get_target_property(definitions ferry COMPILE_DEFINITIONS)
+if("FERRY_HAS_NGHTTP2" IN_LIST definitions)
   set(optional_requirements libnghttp2)
 endif()
 configure_file(cmake/ferry.pc.in ferry.pc @ONLY)

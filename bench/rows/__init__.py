@@ -57,5 +57,5 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "growth-bytes": growth.message_sizes,
     "growth-leaves": growth.leaves,
     "idle": resources.idle,
-    "soak": resources.soak,
+    "million-calls": resources.million_calls,
 }

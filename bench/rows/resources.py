@@ -45,7 +45,7 @@ def idle(run: Run) -> list[Figure]:
     ]
 
 
-def soak(run: Run) -> list[Figure]:
+def million_calls(run: Run) -> list[Figure]:
     """One client makes a million calls (200,000 with --quick): plain, batched, large, failing,
     cancelled and expired ones, and dropped futures. Both processes are compared at rest after a
     warm-up and at the end; flat is no new descriptor or thread, and at most 1 MiB more memory."""

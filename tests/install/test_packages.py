@@ -17,7 +17,7 @@ pytestmark = pytest.mark.timeout(600)
 
 # The wheel shows that the sources build in earnest. The others build unoptimized, to save minutes.
 QUICKLY = "--config-settings=cmake.build-type=Debug"
-WITHOUT_NGHTTP2 = "--config-settings=cmake.define.FERRY_GRPC=OFF"
+WITHOUT_NGHTTP2 = "--config-settings=cmake.define.NGHTTP2_LIBRARY=OFF"  # As if it were not found.
 
 
 def built(pattern):

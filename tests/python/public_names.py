@@ -1,4 +1,4 @@
-"""What programs may rely on: C functions, Python names with their parameters, and flags.
+"""What programs may rely on: C functions and constants, Python names with their parameters, and flags.
 
 Run this file to add what is new to the record. It never takes anything out.
 """
@@ -18,6 +18,7 @@ import tensorferry
 
 RECORD = HERE / "data" / "public-names.txt"
 PROGRAMS = Path(sys.executable).parent
+PROTOCOLS = {"add", "await", "call", "enter", "getitem", "iter", "len", "matmul", "mul", "sub"}
 
 
 def output_of(*command):
@@ -27,6 +28,13 @@ def output_of(*command):
 def c_functions():
     library = ROOT / "build" / "c" / "libferry.so"
     return set(output_of("nm", "--dynamic", "--defined-only", "-j", library).split())
+
+
+def c_constants():
+    """The enumerators and macros, but for the headers' guards and helpers."""
+    headers = ROOT / "include"
+    text = output_of("cc", "-E", "-dD", "-P", f"-I{headers}", headers / "ferry" / "ferry.h")
+    return {name for name in re.findall(r"\bFERRY_\w+", text) if not name.endswith(("_H", "_"))}
 
 
 def python_objects():
@@ -39,10 +47,13 @@ def python_objects():
             found = objects[f"{module.__name__}.{name}"] = getattr(module, name)
             for base in reversed(found.__mro__ if inspect.isclass(found) else ()):
                 if base.__module__.startswith("tensorferry"):
-                    members = (member for member in vars(base) if not member.startswith("_"))
-                    for member in members:
-                        objects[f"{module.__name__}.{name}.{member}"] = getattr(found, member)
+                    for member in filter(is_public, [*vars(base), *inspect.get_annotations(base)]):
+                        objects[f"{module.__name__}.{name}.{member}"] = getattr(found, member, None)
     return objects
+
+
+def is_public(member):
+    return not member.startswith("_") or (member.strip("_") in PROTOCOLS and member[:2] == "__")
 
 
 def parameters_of(function):
@@ -77,7 +88,7 @@ def current():
     """Maps each name to its parameters or flags."""
     commands = re.findall(r"^    (\w+)  ", output_of(PROGRAMS / "ferry", "--help"), re.MULTILINE)
     commands = [("ferryd",), ("ferry",), *(("ferry", name) for name in commands)]
-    names = {name: set() for name in c_functions()}
+    names = {name: set() for name in c_functions() | c_constants()}
     names |= {name: parameters_of(found) for name, found in python_objects().items()}
     return names | {" ".join(command): flags_of(*command) for command in commands}
 

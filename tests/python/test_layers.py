@@ -46,7 +46,8 @@ def test_folder_calls_only_what_is_above_it():
     upward = [
         (str(path.relative_to(ROOT)), name)
         for path, text in sources.items()
-        for name in set(re.findall(r"\bferry_\w+", re.sub(r'//.*|".*"', "", text))) & homes.keys()
+        for name in set(re.findall(r"\bferry_\w+", re.sub(r'//.*|"(?:\\.|[^"\\\n])*"', "", text)))
+        & homes.keys()
         if TABLE.index(layer_of(homes[name])) > TABLE.index(layer_of(path))
     ]
     assert upward == []

@@ -1,7 +1,6 @@
 """A program that is written against one release keeps working in the next."""
 
 import enum
-import inspect
 import re
 
 import public_names
@@ -37,4 +36,4 @@ def test_every_python_name_has_a_docstring():
         for name, found in objects.items()
         if not isinstance(found, enum.Enum) and (callable(found) or isinstance(found, property))
     }
-    assert [name for name, found in named.items() if not inspect.getdoc(found)] == []
+    assert [name for name, found in named.items() if not found.__doc__ and "__" not in name] == []

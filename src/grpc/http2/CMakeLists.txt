@@ -17,7 +17,8 @@ message(STATUS "Building with gRPC, on ${NGHTTP2_LIBRARY}")
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 target_sources(ferry PRIVATE ${sources})
 target_include_directories(ferry SYSTEM PRIVATE ${NGHTTP2_INCLUDE_DIR})
-target_link_libraries(ferry PRIVATE ${NGHTTP2_LIBRARY})
+target_link_libraries(ferry PRIVATE $<BUILD_INTERFACE:${NGHTTP2_LIBRARY}>
+                      $<INSTALL_INTERFACE:nghttp2>)
 target_compile_definitions(ferry PRIVATE FERRY_HAS_NGHTTP2)
 
 # Distributions add this to old versions, so the version does not tell.
