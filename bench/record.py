@@ -15,7 +15,7 @@ from bench.processes import ROOT, BenchError
 from bench.tables import Rows
 
 RECORD = Path("docs/benchmarks/results.json")
-PAGES = Path("docs/benchmarks.md"), Path("README.md")
+PAGE = Path("docs/benchmarks.md")
 
 
 def rounded(value: Any) -> Any:
@@ -95,12 +95,10 @@ def update(results: dict[str, Any] | None, root: Path = ROOT) -> None:
         raise BenchError(f"{RECORD} is missing: run `python -m bench --record`")
     save(root, record)
     plots.draw(record["rows"], (root / RECORD).parent)
-    shown: set[str] = set()
-    for path in (root / page for page in PAGES):
-        text = path.read_text(encoding="utf-8")
-        path.write_text(tables.fill(text, record), encoding="utf-8")
-        shown |= tables.names_in(text)
-    print(f"Wrote {RECORD}, the plots beside it, and the tables of {PAGES[0]}")
+    text = (root / PAGE).read_text(encoding="utf-8")
+    (root / PAGE).write_text(tables.fill(text, record), encoding="utf-8")
+    shown = tables.names_in(text)
+    print(f"Wrote {RECORD}, the plots beside it, and the tables of {PAGE}")
     if hidden := record["rows"].keys() - shown:
         print(f"Recorded, but named by no marker: {' '.join(sorted(hidden))}")
     if missing := shown - record["rows"].keys():

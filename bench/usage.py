@@ -21,7 +21,7 @@ MEASURE, WORK = "measure", "work"
 # How long processes are left alone before they count as idle, so that pools can shrink.
 SETTLE_SECONDS = 2.0
 
-SOAK_CALLS = 100_000  # For each order to work.
+STEP_CALLS = 100_000  # For each order to work.
 MIX_CALLS = 100  # In one pass of `mix`.
 
 VECTOR = Vector(128)
@@ -125,8 +125,8 @@ def mix(client: ferry.Client, requests: list[Floats], large: Floats, counted: in
     return counted
 
 
-def soak_client(address: str) -> None:
-    """Its work is to make SOAK_CALLS calls of all kinds."""
+def mixing_client(address: str) -> None:
+    """Its work is to make STEP_CALLS calls of all kinds."""
     client = connect(address)
     requests = VECTOR.requests(MIX_CALLS)
     [large] = Vector(16 << 10).requests(1)
@@ -134,7 +134,7 @@ def soak_client(address: str) -> None:
 
     def work() -> None:
         nonlocal counted
-        for _ in range(SOAK_CALLS // MIX_CALLS):
+        for _ in range(STEP_CALLS // MIX_CALLS):
             counted = mix(client, requests, large, counted)
 
     obey(work)

@@ -50,20 +50,20 @@ def million_calls(run: Run) -> list[Figure]:
     cancelled and expired ones, and dropped futures. Both processes are compared at rest after a
     warm-up and at the end; flat is no new descriptor or thread, and at most 1 MiB more memory."""
     steps = 2 if run.quick else 10
-    calls = steps * usage.SOAK_CALLS
+    calls = steps * usage.STEP_CALLS
     with Team(OURS) as team:
         server = team.spawn(usage.serve)
-        client = team.spawn(usage.soak_client, server.receive())
+        client = team.spawn(usage.mixing_client, server.receive())
 
         def work_and_rest(title: str, count: int) -> list[Usage]:
             for step in range(count):
-                run.show(f"{title}, {step * usage.SOAK_CALLS:,} calls made")
+                run.show(f"{title}, {step * usage.STEP_CALLS:,} calls made")
                 client.ask(usage.WORK)
             time.sleep(SETTLE_SECONDS)
             return measure([server, client])
 
         before = work_and_rest("warming up", 1)
-        after = work_and_rest("soaking", steps)
+        after = work_and_rest("calling", steps)
 
     figures = []
     for side, start, end in zip(("server", "client"), before, after, strict=True):

@@ -1,4 +1,4 @@
-"""What programs may rely on: C functions and constants, Python names with their parameters, and flags.
+"""What programs may rely on: C functions and constants, Python names and parameters, and flags.
 
 Run this file to add what is new to the record. It never takes anything out.
 """

@@ -10,7 +10,7 @@ from bench.results import Comparison, Figure, Outcome, Point, Reading
 
 @pytest.fixture
 def root(tmp_path):
-    for path in record.RECORD, *record.PAGES:
+    for path in record.RECORD, record.PAGE:
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / path, tmp_path / path)
     return tmp_path
@@ -26,9 +26,8 @@ def results_of(**rows):
     return results | {"hardware": record.load(ROOT)["hardware"]}
 
 
-@pytest.mark.parametrize("page", record.PAGES, ids=str)
-def test_page_shows_the_recorded_figures(page):
-    text = (ROOT / page).read_text(encoding="utf-8")
+def test_page_shows_the_recorded_figures():
+    text = (ROOT / record.PAGE).read_text(encoding="utf-8")
     assert tables.fill(text, record.load(ROOT)) == text, "run `python -m bench.record`"
 
 
@@ -47,7 +46,7 @@ def test_rows_that_ran_replace_theirs_and_leave_the_rest(root):
         "growth-clients",
     }
     assert after.keys() >= before.keys()
-    page = (root / record.PAGES[0]).read_text(encoding="utf-8")
+    page = (root / record.PAGE).read_text(encoding="utf-8")
     assert "| `small` | a letter | 12.3 ms | a snail: 24.7 ms | 2 | 3, **missed** |" in page
     assert "| calls/s | 2 boats | 20 boats |\n|---|---|---|\n| by sea | 70 | 5,430 |" in page
     plot = (root / record.RECORD).with_name("headline.svg")
