@@ -298,6 +298,10 @@ static PyObject *wait_for(session_object *self, PyObject *timeout,
     return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *session_end_waits(session_object *self, PyObject *timeout) {
+    return wait_for(self, timeout, ferry_session_end_waits);
+}
+
 static PyObject *session_flush(session_object *self, PyObject *timeout) {
     return wait_for(self, timeout, ferry_session_flush);
 }
@@ -355,6 +359,7 @@ static PyMethodDef session_methods[] = {
     {"fifo", AS_METHOD(session_fifo), METH_VARARGS, "A queue's handle."},
     {"bind", AS_METHOD(session_bind), METH_VARARGS | METH_KEYWORDS, "Serves a computation."},
     {"clear", AS_METHOD(session_clear), METH_NOARGS, "Frees all that the session holds."},
+    {"end_waits", AS_METHOD(session_end_waits), METH_O, "Ends waits on its queues."},
     {"flush", AS_METHOD(session_flush), METH_O, "Waits for the updates of variables."},
     {"close", AS_METHOD(session_close), METH_O, "Flushes, and ends the session."},
     {"stats", AS_METHOD(session_stats), METH_O, "The session's counts and the executor's."},

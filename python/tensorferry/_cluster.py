@@ -26,7 +26,6 @@ from tensorferry._errors import (
     Unavailable,
 )
 from tensorferry._executor import Executor
-from tensorferry._fifo import FifoQueue
 from tensorferry._group import Group
 from tensorferry._jobs import LOCAL, Address, Addresses, Task
 from tensorferry._lifecycle import GRACE
@@ -97,7 +96,6 @@ class Cluster:
         self._tasks: dict[DeviceName, Task | None] = {}  # What `_find_task` has found.
         self._executor: Executor | None = None
         self._server: Server | None = None
-        self._queues: weakref.WeakSet[FifoQueue] = weakref.WeakSet()
         self._blocks: list[_Block] = []
         _clusters.add(self)
 
@@ -229,11 +227,10 @@ class Cluster:
         with self._lock:
             sessions, self._sessions = list(self._sessions.values()), {}
             server, self._server = self._server, None
-            queues, self._queues = list(self._queues), weakref.WeakSet()
         try:
-            for queue in queues:  # An update that waits for an item would hold up the flush.
+            for session in sessions:  # An update that waits for an item would hold up the flush.
                 with contextlib.suppress(Error):
-                    queue.close()
+                    session._core.end_waits(patience.left())
             # An update may still be fetching from any other task, so none closes yet.
             _flush(sessions, patience, ignores_lost=True)
         finally:

@@ -31,8 +31,6 @@ class FifoQueue:
         self._session: Session = _ops.session_of(()) if session is None else choose_session(session)
         self._handle = self._session._core.fifo(self._session, capacity)
         self._capacity = int(capacity)
-        if cluster := self._session._cluster:
-            cluster._queues.add(self)
 
     @property
     def capacity(self) -> int:

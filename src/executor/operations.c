@@ -233,14 +233,18 @@ static void start_flush(ferry_job *job) {
 }
 
 // Nothing more will be enqueued or dequeued, so a flush would wait for such waits for ever.
-static void begin_closing(ferry_job *job) {
-    job->workspace->is_closing = true;
-    FERRY_LIST_EACH (node, &job->workspace->resources) {
+static void perform_end_waits(ferry_workspace *workspace, const ferry_value *operands) {
+    workspace->is_closing = true;
+    FERRY_LIST_EACH (node, &workspace->resources) {
         ferry_resource *resource = FERRY_OWNER(node, ferry_resource, node);
         if (resource->kind == FERRY_RESOURCE_FIFO) {
             ferry_fifo_wake(resource);
         }
     }
+}
+
+static void begin_closing(ferry_job *job) {
+    perform_end_waits(job->workspace, job->operands);
 }
 
 static void start_close(ferry_job *job) {
@@ -355,6 +359,8 @@ const ferry_operation ferry_operations[FERRY_OPERATION_COUNT] = {
                                  .start = start_variable_restore},
     [FERRY_OPERATION_APPLY_GRADIENTS] = {"apply_gradients", 2, .has_effects = true,
                                          .perform = perform_apply_gradients},
+    [FERRY_OPERATION_END_WAITS] = {"end_waits", 0, .has_effects = true,
+                                   .perform = perform_end_waits},
 };
 
 const ferry_operation ferry_claim_operation = {"claim", 1, ANSWER, .arrive = note_fetched,

@@ -43,6 +43,7 @@ typedef enum ferry_operation_kind {
     FERRY_OPERATION_SNAPSHOT,
     FERRY_OPERATION_RESTORE,
     FERRY_OPERATION_APPLY_GRADIENTS,
+    FERRY_OPERATION_END_WAITS,
     FERRY_OPERATION_COUNT
 } ferry_operation_kind;
 

@@ -1,5 +1,6 @@
 """Placement on worker processes, and how values travel between them."""
 
+import gc
 import json
 import os
 import signal
@@ -277,6 +278,20 @@ def test_closing_ends_an_update_that_waits_for_a_queue(addresses):
         take()
     with cluster_of({"work": addresses}):
         assert ferry.Variable.attach(name).numpy() == 3
+
+
+@pytest.mark.parametrize("queue_task", [0, 1, 2])
+def test_closing_ends_a_wait_on_a_queue_that_was_dropped(addresses, queue_task):
+    def take_from_new_queue():
+        queue = ferry.FifoQueue(1)
+        return ferry.computation(lambda: queue.dequeue(spec=SCALAR))()
+
+    with pytest.raises(ferry.QueueClosed), cluster_of({"work": ["local", *addresses]}):
+        with on(1):
+            total = ferry.Variable(0.0)
+        with on(queue_task):
+            total.assign(take_from_new_queue())
+        gc.collect()
 
 
 def test_closing_raises_an_update_that_failed(addresses):
