@@ -35,7 +35,12 @@ def _unary(op: str) -> Callable[[Any], Any]:
 
 
 def _reduction(op: str) -> Callable[..., Any]:
-    def method(self: object, axis: _ops.Axes = None, *, keepdims: bool = False) -> Any:
+    def method(
+        self: object, axis: _ops.Axes = None, *, keepdims: bool = False, **others: None
+    ) -> Any:
+        for name, value in others.items():  # `np.mean(x)` and its kind pass these on as None.
+            if name not in ("dtype", "out") or value is not None:
+                raise TypeError(f"{op} takes only axis= and keepdims= here, not {name}=")
         return _ops.apply(op, self, axis=axis, keepdims=keepdims)
 
     method.__name__ = method.__qualname__ = op

@@ -96,6 +96,10 @@ class Remote(_native.Handle, Operators):
     def __float__(self) -> float:
         return float(self.numpy())
 
+    def __format__(self, spec: str) -> str:
+        """With a format, as in f"{loss:.3f}", it waits for the value."""
+        return format(self.numpy(), spec) if spec else str(self)
+
     def _tensor_spec(self, timeout: float | None = None) -> Spec:
         form = _spec_of(self._session._fetch(self._describe(), timeout))
         if not isinstance(form, Spec):

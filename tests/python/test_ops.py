@@ -585,5 +585,27 @@ def test_mistake_is_named(way, function, message):
         way(lambda x: function(ops.asarray(x)), [np.ones((2, 3), np.int8)])
 
 
+@pytest.mark.parametrize("way", WAYS[:2])
+@pytest.mark.parametrize("reduce", [np.sum, np.mean, np.max, np.min, np.argmax, np.any, np.all])
+def test_reductions_of_numpy_become_ops(way, reduce):
+    def function(x):
+        result = reduce(ops.asarray(x), axis=1, keepdims=True)
+        assert not isinstance(result, np.ndarray)
+        return result
+
+    x = np.arange(6.0).reshape(2, 3)
+    np.testing.assert_array_equal(way(function, [x]), reduce(x, axis=1, keepdims=True))
+
+
+def test_reduction_names_the_keyword_that_it_lacks():
+    with pytest.raises(TypeError, match="mean takes only axis= and keepdims= here, not dtype="):
+        np.mean(ops.ones(2), dtype="float32")
+
+
+def test_format_waits_for_the_value():
+    third = ops.ones(()) / 3
+    assert (f"{third:.2f}", f"{third}") == ("0.33", repr(third))
+
+
 def test_tiny_float64_constant_is_not_taken_for_zero():
     check("remainder", 2**40, -4.404538163739235e-52)
