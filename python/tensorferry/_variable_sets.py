@@ -1,13 +1,14 @@
 """Many variables at once: reading, updating, saving and restoring them."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
 from tensorferry import _native
 from tensorferry._converters import choose_converter
-from tensorferry._errors import InvalidArgument
-from tensorferry._files import Path, file_at
+from tensorferry._errors import InvalidArgument, NotFound
+from tensorferry._files import FileNotFound, Path, file_at
 from tensorferry._nests import leaves, map_leaves
 from tensorferry._ops import this_thread
 from tensorferry._optimizers import Adam, Sgd
@@ -92,7 +93,7 @@ def save_variables(
         timeout: By default that of the first variable's session.
     """
     named = _by_name("save_variables", path, variables)
-    with file_at(path) as name:
+    with _checkpoint_at(path, needs=os.path.dirname(path) or ".") as name:
         _native.save_variables(name, named, _patience(named, timeout))
 
 
@@ -108,8 +109,20 @@ def restore_variables(
     dtype or shape `InvalidArgument` and a damaged file `DataLoss`. Nothing changes then.
     """
     named = _by_name("restore_variables", path, variables)
-    with file_at(path) as name:
+    with _checkpoint_at(path, needs=path) as name:
         _native.restore_variables(name, named, _patience(named, timeout))
+
+
+@contextlib.contextmanager
+def _checkpoint_at(path: Path, needs: Path) -> Iterator[bytes]:
+    """A missing variable must not pass for a missing file, which callers take for a first run."""
+    try:
+        with file_at(path) as name:
+            yield name
+    except FileNotFound as error:
+        if os.path.exists(needs):
+            raise NotFound(*error.args) from None
+        raise
 
 
 def _fetch(values: list[Remote], tensors: str | None, device: object, timeout: float | None) -> Any:

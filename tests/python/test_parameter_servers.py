@@ -374,6 +374,19 @@ def test_checkpoint_that_does_not_fit_changes_nothing(cluster, tmp_path):
     assert list(cluster.session("/task:0").variables()) == ["c"]
 
 
+def test_missing_variable_is_no_missing_file(tmp_path):
+    path, variable = tmp_path / "model", ferry.Variable(1.0)
+    ferry.save_variables(path, {"old": variable})
+    with pytest.raises(ferry.NotFound, match='no variable "new"') as renamed:
+        ferry.restore_variables(path, {"new": variable})
+    with pytest.raises(FileNotFoundError):
+        ferry.save_variables(tmp_path / "typo" / "model", {"old": variable})
+    variable.delete()
+    with pytest.raises(ferry.NotFound) as deleted:
+        ferry.save_variables(tmp_path / "other", {"old": variable})
+    assert renamed.type is deleted.type is ferry.NotFound
+
+
 def test_variables_of_a_checkpoint_need_distinct_names(jobs, tmp_path):
     with cluster_of({"one": jobs["ps"][0], "two": jobs["ps"][1]}):
         twins = [make_model({"w": 1.0}, job=job)["w"] for job in ("one", "two")]
