@@ -1,7 +1,12 @@
 """Walks over nests, in the order in which a computation numbers its registers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 from typing import Any
+
+
+def as_nest(given: object) -> object:
+    """Makes a list of a dict's values or an iterator, and passes anything else on."""
+    return list(given) if isinstance(given, ValuesView | Iterator) else given
 
 
 def map_leaves(function: Callable[[Any], object], nest: object) -> Any:

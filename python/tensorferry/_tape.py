@@ -6,7 +6,7 @@ from typing import Any, Literal, NoReturn, Self
 
 from tensorferry import _gradients, _native, _ops, ops
 from tensorferry._errors import FailedPrecondition, InvalidArgument
-from tensorferry._nests import leaves, map_leaves
+from tensorferry._nests import as_nest, leaves, map_leaves
 from tensorferry._operators import Operators
 from tensorferry._recorder import COPY, ESCAPE, OPAQUE, Entry, Record, Recorder
 from tensorferry._ref import Remote
@@ -38,7 +38,7 @@ class GradientTape:
 
     def watch(self, values: Any) -> None:
         """Follows a Ref, a Variable or a traced value from now on, or each in a nest of them."""
-        for value in _check_lazy(values, "watch"):
+        for value in _check_lazy(as_nest(values), "watch"):
             self._record.watch(value)
 
     def watched_variables(self) -> tuple[Variable, ...]:
@@ -72,6 +72,7 @@ class GradientTape:
                 f'unconnected_gradients must be "none" or "zero", not {unconnected_gradients!r}'
             )
         self._check_unspent()
+        sources = as_nest(sources)
         targets = _check_lazy(target, "the target")
         if not targets:
             raise InvalidArgument(f"there is nothing to differentiate in the target {target!r}")

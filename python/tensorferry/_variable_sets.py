@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, ValuesView
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorferry import _native
 from tensorferry._converters import choose_converter
 from tensorferry._errors import InvalidArgument, NotFound
 from tensorferry._files import FileNotFound, Path, file_at
-from tensorferry._nests import leaves, map_leaves
+from tensorferry._nests import as_nest, leaves, map_leaves
 from tensorferry._ops import this_thread
 from tensorferry._optimizers import Adam, Sgd
 from tensorferry._ref import Remote
@@ -44,7 +44,7 @@ def read_variables(
     if is_flat and flat and kind is list:
         return _fetch(flat, tensors, device, timeout)
     if not is_flat:
-        variables = _listed(variables)
+        variables = as_nest(variables)
         flat = [_check_readable(leaf) for leaf in leaves(variables)]
     values = _fetch(flat, tensors, device, timeout) if flat else []
     if not is_flat:
@@ -68,7 +68,7 @@ def apply_gradients(variables: Any, gradients: Any, optimizer: Sgd | Adam) -> No
         and _native.is_list_without(steps, _NOT_TENSORS)
         and len(targets) == len(steps)
     ):
-        pairs = list(_pair(_listed(variables), _listed(gradients), ""))
+        pairs = list(_pair(as_nest(variables), as_nest(gradients), ""))
         targets, steps = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     if this_thread.trace:
         for variable, gradient in zip(targets, steps, strict=True):
@@ -132,10 +132,6 @@ def _fetch(values: list[Remote], tensors: str | None, device: object, timeout: f
     else:
         converter = choose_converter(tensors, device, LIBRARIES[library])
     return _native.fetch_all(values, session._timeout if timeout is None else timeout, converter)
-
-
-def _listed(nest: object) -> object:
-    return list(nest) if isinstance(nest, ValuesView | Iterator) else nest
 
 
 def _check_readable(leaf: object) -> Remote:

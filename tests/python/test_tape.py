@@ -53,6 +53,15 @@ def test_gradients_come_in_the_structure_of_the_sources():
     assert_same(zeros.numpy(), np.zeros(2, "float32"))
 
 
+def test_sources_may_be_the_values_of_a_dict_or_an_iterator():
+    model = {"a": ops.asarray(2.0), "b": ops.asarray(3.0)}
+    with ferry.GradientTape(persistent=True) as tape:
+        tape.watch(model.values())
+        target = model["a"] * model["b"]
+    assert values(tape.gradient(target, model.values())) == [3.0, 2.0]
+    assert values(tape.gradient(target, reversed(model.values()))) == [2.0, 3.0]
+
+
 def test_targets_are_summed_with_their_output_gradients():
     x = ferry.Variable([1.0, 2.0], dtype="float32")
     with ferry.GradientTape(persistent=True) as tape:
