@@ -204,9 +204,15 @@ class Cluster:
             )
         if self._server is not None:
             raise FailedPrecondition(f"{self._own} is already served on {self._server.address}")
+        is_file = address.lower().startswith("file:")
         if isinstance(listen, Server):
+            if is_file and not listen._advertises:
+                raise InvalidArgument(
+                    f"the others look for {self._own} in a file; make the Server with "
+                    f"advertise={address!r}"
+                )
             return self._start(listen)
-        if address.lower().startswith("file:"):
+        if is_file:
             return self._start(self._make_server(listen or _LOOPBACK, address, insecure))
         return self._start(self._make_server(listen or address, None, insecure))
 

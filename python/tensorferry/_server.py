@@ -75,6 +75,7 @@ class Server:
         self._device = device
         if isinstance(advertise, os.PathLike) or str(advertise).startswith("/"):
             advertise = Path(advertise or "").absolute().as_uri()
+        self._advertises = advertise is not None
         self._listener = _native.Listener(
             address,
             token=token,

@@ -388,6 +388,23 @@ def test_task_of_tf_config_serves_at_its_address_until_sigterm(tmp_path, monkeyp
         server.finish()
 
 
+def test_task_serves_on_a_server_with_methods_until_it_closes(tmp_path):
+    jobs = {"ps": [tmp_path / "ps"]}
+    server = ferry.Server("127.0.0.1:0", advertise=tmp_path / "ps")
+    server.bind("double", lambda x: x * 2)
+    with cluster_of(jobs, task="/job:ps") as own:
+        with pytest.raises(ferry.InvalidArgument, match="make the Server with advertise='file:"):
+            own.start(ferry.Server("127.0.0.1:0"))
+        assert own.start(server) is server
+        with pytest.raises(ferry.FailedPrecondition, match="already served"):
+            own.start()
+        ferry.Variable(21, "half")
+        with cluster_of(jobs) as other:
+            half = ferry.Variable.attach("half")
+            assert other.session("/job:ps").call("double", half).get() == 42
+    assert not (tmp_path / "ps").exists()
+
+
 def run_rank(pipe, address, rank):
     with (
         ferry.Group(address, rank, 3, timeout=PATIENCE) as group,
