@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,9 @@ import pytest
 from launchers import mpirun, torchrun
 from support import ROOT, Child, eventually
 from test_docs import BLOCK
-from workers import Ferryd
+from workers import FERRYD
+
+import tensorferry as ferry
 
 EXAMPLE = ROOT / "examples" / "parameter_server.py"
 
@@ -35,21 +38,21 @@ def assert_all_are_gone(child):
         os.killpg(child.process.pid, 0)
 
 
-def test_example_starts_its_own_roles_and_resumes_as_a_role_on_new_servers(tmp_path):
-    command = sys.executable, EXAMPLE, "--checkpoint", tmp_path / "model"
-    with Child(*command, "--trainers", "1") as child:
-        assert_trained(child.finish(timeout=110), trainers=1)
+@pytest.fixture(scope="module")
+def own_launch(tmp_path_factory):
+    """The example's output with no launcher, and its checkpoint."""
+    checkpoint = tmp_path_factory.mktemp("example") / "model"
+    with Child(sys.executable, EXAMPLE, "--checkpoint", checkpoint, "--trainers", "1") as child:
+        output = child.finish(timeout=110)
         assert "Traceback" not in child.errors
         assert_all_are_gone(child)
+    return output, checkpoint
 
-    ps0, ps1, unused = (f"file://{tmp_path}/{name}" for name in ("ps0", "ps1", "worker0"))
-    environment = as_task({"ps": [ps0, ps1], "worker": [unused]}, "worker", 0)
-    with (
-        Ferryd("--advertise", ps0, env=environment),
-        Ferryd("--advertise", ps1, env=environment),
-        Child(*command, "--epochs", "21", env=environment) as child,
-    ):
-        assert_trained(child.finish(timeout=110), trainers=1, first=20, last=21)
+
+def test_example_starts_its_own_roles(own_launch):
+    output, checkpoint = own_launch
+    assert_trained(output, trainers=1)
+    assert ferry.load(checkpoint)["variables"]["epochs"]["value"] == [20]
 
 
 def test_example_stops_its_roles_when_one_fails():
@@ -62,10 +65,15 @@ def test_example_stops_its_roles_when_one_fails():
         assert_all_are_gone(child)
 
 
-@pytest.mark.parametrize(("launcher", "trainers"), [(torchrun, 1), (mpirun, 2)])
-def test_example_runs_under_a_launcher(launcher, trainers):
-    with launcher(2 + trainers, EXAMPLE) as child:
-        assert_trained(child.finish(timeout=110), trainers)
+def test_example_runs_under_torchrun():
+    # The ranks are forked, so that they need not each import torch again.
+    with torchrun(4, "--run-path", "--start-method=fork", EXAMPLE) as child:
+        assert_trained(child.finish(timeout=110), trainers=2)
+
+
+def test_example_runs_under_mpirun():
+    with mpirun(3, EXAMPLE) as child:
+        assert_trained(child.finish(timeout=110), trainers=1)
 
 
 def test_script_of_the_page_runs_on_several_ranks(tmp_path):
@@ -97,15 +105,16 @@ def hosts():
         yield [("ip", "netns", "exec", name) for name in names]
 
 
-def test_roles_train_across_hosts_with_a_token(hosts):
-    jobs = {"ps": ["198.18.0.1:7000", "198.18.0.1:7001"], "chief": ["198.18.0.2:7000"]}
-
-    def role(host, job, task):
-        return Child(*host, sys.executable, EXAMPLE, env=as_task(jobs, job, task))
-
-    with role(hosts[0], "ps", 0) as first, role(hosts[0], "ps", 1) as second:
-        with role(hosts[1], "chief", 0) as chief:
-            assert_trained(chief.finish(timeout=110), trainers=1)
-        for server in first, second:
-            server.process.terminate()
-            server.finish()
+def test_roles_resume_across_hosts_with_a_token(hosts, own_launch, tmp_path):
+    jobs = {"ps": ["198.18.0.1:7000", f"file://{tmp_path}/ps1"], "chief": ["198.18.0.2:7000"]}
+    example = sys.executable, EXAMPLE
+    ferryd = FERRYD, "--executor", "--address", "198.18.0.1:0", "--advertise", jobs["ps"][1]
+    resume = "--epochs", "22", "--checkpoint", shutil.copy(own_launch[1], tmp_path)
+    with (
+        Child(*hosts[0], *example, env=as_task(jobs, "ps", 0)) as server,
+        Child(*hosts[0], *ferryd, env=as_task(jobs, "ps", 1)),
+        Child(*hosts[1], *example, *resume, env=as_task(jobs, "chief", 0)) as chief,
+    ):
+        assert_trained(chief.finish(timeout=110), trainers=1, first=20, last=22)
+        server.process.terminate()
+        server.finish()
