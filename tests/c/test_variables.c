@@ -178,6 +178,14 @@ static void test_closing_does_not_wait_for_an_empty_queue(void **state) {
     assert_status(ferry_session_close(lab.session, patiently(), &last_error), FERRY_OUT_OF_RANGE);
 }
 
+static void test_ending_waits_frees_a_flush_from_a_disposed_queue(void **state) {
+    ferry_handle fifo = fifo_create(1);
+    assign(variable_create(SCALAR(0)), REF(dequeue(fifo)));
+    ferry_session_dispose(lab.session, fifo);
+    assert_ok(ferry_session_end_waits(lab.session, patiently(), &last_error));
+    assert_status(ferry_session_flush(lab.session, patiently(), &last_error), FERRY_OUT_OF_RANGE);
+}
+
 static void descend(ferry_handle variable, ferry_value *gradient, const ferry_value *optimizer) {
     assert_ok(
         ferry_session_apply_gradient(lab.session, variable, gradient, optimizer, &last_error));
@@ -331,6 +339,7 @@ int main(int argc, char **argv) {
         session_test(test_variable_that_could_not_be_made_fails_each_use),
         session_test(test_closing_waits_for_updates),
         session_test(test_closing_does_not_wait_for_an_empty_queue),
+        session_test(test_ending_waits_frees_a_flush_from_a_disposed_queue),
         session_test(test_optimizers_agree_with_torch),
         session_test(test_bad_optimizer_or_dtype_is_refused),
         session_test(test_items_keep_the_order_in_which_they_were_sent),
