@@ -239,12 +239,16 @@ class Cluster:
                     session._core.end_waits(patience.left())
             # An update may still be fetching from any other task, so none closes yet.
             _flush(sessions, patience, ignores_lost=True)
+        except KeyboardInterrupt:
+            patience = Patience(0.0)
+            raise
         finally:
+            grace = Patience(min(GRACE, patience.left(GRACE)))  # For all tasks together.
             for session in sessions:
                 with contextlib.suppress(Error):
-                    session.close(min(GRACE, patience.left(GRACE)))
+                    session.close(grace.left())
             if server is not None:
-                server.stop(min(GRACE, patience.left(GRACE)))
+                server.stop(grace.left(GRACE))
 
     def __enter__(self) -> Self:
         session = None if self._own is None else self._session_with(self._own)
@@ -415,7 +419,7 @@ def _join_ranks(tasks: list[Task], ranks: list[dict[str, Any]]) -> _jobs.Jobs:
 
 
 def _flush(sessions: list[Session], patience: Patience, ignores_lost: bool = False) -> None:
-    """Goes on past a failure, and raises the first."""
+    """Goes on past a failure while there is time, and raises the first."""
     errors = []
     for session in sessions:
         try:
@@ -424,6 +428,8 @@ def _flush(sessions: list[Session], patience: Patience, ignores_lost: bool = Fal
         except Error as error:
             if not (ignores_lost and session._core.is_lost()):
                 errors.append(error)
+            if isinstance(error, DeadlineExceeded) and patience.left() == 0:
+                break
     for other in errors[1:]:
         errors[0].add_note(f"Also: {other}")
     if errors:

@@ -294,6 +294,31 @@ def test_closing_ends_a_wait_on_a_queue_that_was_dropped(addresses, queue_task):
         gc.collect()
 
 
+def test_stalled_task_alone_is_blamed_and_ctrl_c_does_not_wait_for_it(workers, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    healthy, stalled = workers
+    with ferry.Cluster({"work": [stalled.address, healthy.address]}) as cluster:
+        with on(0):
+            ferry.Variable(0.0).assign(cluster.session("/task:0").call("held", 1.0))
+        with on(1):
+            ferry.Variable(0.0).assign(1.0)
+        with pytest.raises(ferry.DeadlineExceeded, match=stalled.address) as caught:
+            cluster.flush(BRIEF)
+        assert not hasattr(caught.value, "__notes__")
+
+        timeouts, close = [], ferry.Session.close
+        monkeypatch.setattr(ferry.Session, "flush", interrupt)
+        monkeypatch.setattr(
+            ferry.Session, "close", lambda self, timeout: (timeouts.append(timeout), close(self, 0))
+        )
+        with pytest.raises(KeyboardInterrupt):
+            cluster.close()
+    stalled.release()
+    assert timeouts == [0, 0]
+
+
 def test_closing_raises_an_update_that_failed(addresses):
     with (
         pytest.raises(ferry.InvalidArgument, match="cannot be updated"),
