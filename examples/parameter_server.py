@@ -36,7 +36,10 @@ def train(cluster: ferry.Cluster, options: argparse.Namespace) -> None:
     import torch  # Here, since a parameter server needs neither.
     from sklearn.datasets import load_digits
 
-    trainers = [(job, task) for job, tasks in cluster.jobs.items() if job != "ps" for task in tasks]
+    # Sorted, since each process may have its jobs in another order.
+    trainers = sorted(
+        (job, task) for job in cluster.jobs.keys() - {"ps"} for task in cluster.jobs[job]
+    )
     rank = trainers.index((cluster.job, cluster.task))
     torch.set_num_threads(1)  # The cores belong to the processes.
     torch.manual_seed(rank)
