@@ -5,8 +5,10 @@ Every message is the same head and then its elements, so nothing here needs prot
 
 import asyncio
 import queue
+import threading
 from abc import abstractmethod
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,6 +23,7 @@ from bench.links.grpcio import Batcher
 from bench.work import Call, Floats, Vector
 
 NAME = b"\x0a\x04work"
+THREADS = 16  # One for each client, which is faster than 4.
 
 
 def varint(number: int) -> bytes:
@@ -30,6 +33,28 @@ def varint(number: int) -> bytes:
 def field(number: int, head: bytes, length: int = 0) -> bytes:
     """The start of a field that holds `head` and then `length` floats."""
     return bytes([number << 3 | 2]) + varint(len(head) + 4 * length) + head
+
+
+class ThreadBatcher:
+    """The thread whose turn has come answers all that wait."""
+
+    def __init__(self, work: Vector) -> None:
+        self._handler = work.handler()
+        self._turn = threading.Lock()
+        self._waiting: list[list[bytes]] = []  # Each has a request, and then also its reply.
+
+    def call(self, request: bytes) -> bytes:
+        slot = [request]
+        self._waiting.append(slot)
+        with self._turn:
+            if len(slot) == 1:
+                batch = self._waiting[:]
+                del self._waiting[: len(batch)]
+                inputs = np.frombuffer(b"".join(each[0] for each in batch), np.float32)
+                outputs = self._handler(inputs.reshape(len(batch), -1))
+                for each, output in zip(batch, outputs, strict=True):
+                    each.append(output.tobytes())
+        return slot[1]
 
 
 @dataclass
@@ -42,8 +67,8 @@ class Dialect(Link[Vector]):
         """Of a request, and of a reply."""
 
     @abstractmethod
-    def method(self, reply_to: Callable[..., Any]) -> Any:
-        """grpcio's handler, around a coroutine function that answers one request."""
+    def serve_by_grpcio(self, work: Vector, address: str) -> None:
+        """With the kind of server that is fastest for these calls."""
 
     @abstractmethod
     def exchange(self, channel: Any) -> Callable[[bytes], bytes]:
@@ -54,23 +79,10 @@ class Dialect(Link[Vector]):
         if self.is_ours:
             ours.serve(work, address=address)
         else:
-            asyncio.run(self._serve_by_grpcio(work, address))
+            self.serve_by_grpcio(work, address)
 
-    async def _serve_by_grpcio(self, work: Vector, address: str) -> None:
-        batcher = Batcher(work)
-        request_head, reply_head = self.heads(work)
-
-        async def reply_to(request: bytes, context: object = None) -> bytes:
-            return reply_head + await batcher.submit(request[len(request_head) :])
-
-        service = grpc.method_handlers_generic_handler(
-            self.service, {"Call": self.method(reply_to)}
-        )
-        server = grpc.aio.server(handlers=[service], options=OPTIONS)
-        server.add_insecure_port(address)
-        await server.start()
-        answer(address)
-        await server.wait_for_termination()
+    def handlers(self, method: Any) -> list[Any]:
+        return [grpc.method_handlers_generic_handler(self.service, {"Call": method})]
 
     def connect(self, work: Vector, address: str) -> Call:
         # The channel closes when its last reference goes.
@@ -95,8 +107,17 @@ class Unary(Dialect):
 
         return NAME + tensor(2, work.length), tensor(1, work.reply_length)
 
-    def method(self, reply_to: Callable[..., Any]) -> Any:
-        return grpc.unary_unary_rpc_method_handler(reply_to)
+    def serve_by_grpcio(self, work: Vector, address: str) -> None:
+        batcher = ThreadBatcher(work)
+        request_head, reply_head = self.heads(work)
+        method = grpc.unary_unary_rpc_method_handler(
+            lambda request, context: reply_head + batcher.call(request[len(request_head) :])
+        )
+        server = grpc.server(ThreadPoolExecutor(THREADS), self.handlers(method), options=OPTIONS)
+        server.add_insecure_port(address)
+        server.start()
+        answer(address)
+        server.wait_for_termination()
 
     def exchange(self, channel: Any) -> Callable[[bytes], bytes]:
         return channel.unary_unary(f"/{self.service}/Call", _registered_method=True)
@@ -112,12 +133,23 @@ class Stream(Dialect):
 
         return NAME + field(2, nest(2, work.length), work.length), nest(1, work.reply_length)
 
-    def method(self, reply_to: Callable[..., Any]) -> Any:
+    def serve_by_grpcio(self, work: Vector, address: str) -> None:
+        batcher = Batcher(work)
+        request_head, reply_head = self.heads(work)
+
         async def stream(requests: object, context: Any) -> None:
             while (request := await context.read()) is not grpc.aio.EOF:
-                await context.write(await reply_to(request))
+                await context.write(reply_head + await batcher.submit(request[len(request_head) :]))
 
-        return grpc.stream_stream_rpc_method_handler(stream)
+        async def run() -> None:
+            method = grpc.stream_stream_rpc_method_handler(stream)
+            server = grpc.aio.server(handlers=self.handlers(method), options=OPTIONS)
+            server.add_insecure_port(address)
+            await server.start()
+            answer(address)
+            await server.wait_for_termination()
+
+        asyncio.run(run())
 
     def exchange(self, channel: Any) -> Callable[[bytes], bytes]:
         requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()

@@ -42,8 +42,9 @@ def tensorflow(run: Run) -> list[Figure]:
 
 def mlp(run: Run) -> list[Figure]:
     """As `mlp16`, from blocking grpcio clients on a Unix socket. They make TensorFlow's unary
-    calls, or each keep one of postman's streams. The peer batches as grpcio's server in `mlp16`
-    does. Neither it nor the clients spend anything on protobuf. Most of the time is the clients'.
+    calls, or each keep one of postman's streams. The peer batches too, on threads for unary calls
+    and on asyncio for streams, which are its faster ways. Neither it nor the clients spend anything
+    on protobuf. Most of the time is the clients'.
     """
     return [
         figure
