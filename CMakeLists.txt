@@ -63,7 +63,7 @@ add_library(ferry_shared SHARED $<TARGET_OBJECTS:ferry>)
 add_library(ferry::ferry ALIAS ferry_shared)
 set_target_properties(ferry_shared PROPERTIES OUTPUT_NAME ferry VERSION ${version} SOVERSION 0)
 target_include_directories(ferry_shared PUBLIC ${headers})
-target_link_libraries(ferry_shared PRIVATE $<TARGET_PROPERTY:ferry,LINK_LIBRARIES>)
+target_link_libraries(ferry_shared PRIVATE $<GENEX_EVAL:$<TARGET_PROPERTY:ferry,LINK_LIBRARIES>>)
 target_link_options(ferry_shared PRIVATE LINKER:-z,nodelete)
 
 add_subdirectory(tools/ferryd)
