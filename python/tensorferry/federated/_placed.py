@@ -2,11 +2,12 @@
 
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 from tensorferry import _native
 from tensorferry._errors import DeadlineExceeded, Error
+from tensorferry._nests import map_leaves
 from tensorferry.federated._cohorts import ClientId, Cohort, count_clients
 from tensorferry.federated._lanes import find_item
 from tensorferry.federated._plans import Node
@@ -120,6 +121,23 @@ class AtClients:
     def __repr__(self) -> str:
         where = "any clients" if self._cohort is None else count_clients(len(self._cohort))
         return f"<tensorferry.federated.AtClients: at {where}>"
+
+
+def wait_for_all(nest: object, until: float | None) -> Outcome:
+    errors: dict[ClientId, Error] = {}
+
+    def wait(leaf: object) -> object:
+        if not isinstance(leaf, AtServer):
+            return leaf
+        outcome = leaf._wait(until)
+        errors.update(outcome.errors)
+        return outcome.value
+
+    return Outcome(map_leaves(wait, nest), errors)
+
+
+def errors_of(values: Iterable[AtClients]) -> dict[ClientId, Error]:
+    return {client: error for value in values for client, error in value._errors.items()}
 
 
 def _check_key(key: str | SupportsIndex) -> str | int:

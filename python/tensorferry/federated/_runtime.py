@@ -1,12 +1,11 @@
 """The federated operators."""
 
 import concurrent.futures
-import difflib
 import functools
 import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self
 
 from tensorferry import _native, _options
 from tensorferry._errors import Error, FailedPrecondition, InvalidArgument, NotFound
@@ -23,38 +22,14 @@ from tensorferry.federated._cohorts import (
     name_clients,
 )
 from tensorferry.federated._copies import duplicate, duplicate_all
-from tensorferry.federated._placed import AtClients, AtServer
+from tensorferry.federated._placed import AtClients, AtServer, errors_of, wait_for_all
 from tensorferry.federated._plans import Node, Plan, number_steps
 from tensorferry.federated._pools import Pool
 from tensorferry.federated._rounds import Outcome, Round, deadline_after
-from tensorferry.federated._workers import Workers
+from tensorferry.federated._strategy import check_strategy, replaceable
+from tensorferry.federated._workers import Workers, check_addresses, find_owners
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
 _Function = Callable[..., Any] | str
-
-_OPERATORS: list[str] = []
-_REDUCTIONS = ("aggregate", "collect", "mean", "sum")
-
-
-def _operator(method: _Method) -> _Method:
-    """Lets `strategy` replace it. Inside the replacement it is itself again."""
-    name = method.__name__
-    _OPERATORS.append(name)
-
-    @functools.wraps(method)
-    def dispatch(self: "Runtime", /, *args: Any, **kwargs: Any) -> Any:
-        self._check_open()
-        if name not in self._strategy or getattr(self._replacing, name, False):
-            return method(self, *args, **kwargs)
-        setattr(self._replacing, name, True)
-        try:
-            result = self._strategy[name](*args, **kwargs)
-        finally:
-            setattr(self._replacing, name, False)
-        is_plain = name in _REDUCTIONS and not isinstance(result, AtServer)
-        return self._ready(result, {}) if is_plain else result
-
-    return cast(_Method, dispatch)
 
 
 class Runtime:
@@ -112,7 +87,7 @@ class Runtime:
         if max_threads is not None:
             max_threads = _native.check_count(max_threads, "max_threads")
         self._timeout = None if timeout is None else _native.check_seconds(timeout, "timeout")
-        self._strategy = _check_strategy(strategy or {})
+        self._strategy = check_strategy(strategy or {})
         self._replacing = threading.local()
         self._is_closed = False
         self._population: Cohort | None = None  # If the workers have the data.
@@ -121,8 +96,8 @@ class Runtime:
         if workers is None or isinstance(workers, concurrent.futures.Executor):
             self._backend = Pool(workers, clients_per_thread, max_threads)
             return
-        addresses = _check_addresses(workers)
-        owners = _find_owners(workers) if isinstance(workers, Mapping) else None
+        addresses = check_addresses(workers)
+        owners = find_owners(workers) if isinstance(workers, Mapping) else None
         if owners is not None:
             self._default = self._population = Cohort(tuple(owners))
             if default_num_clients not in (0, len(owners)):
@@ -143,7 +118,7 @@ class Runtime:
             addresses, owners, clients_per_thread, max_threads, patience, options
         )
 
-    @_operator
+    @replaceable
     def at_clients(self, values: Iterable[Any] | Mapping[Any, Any]) -> AtClients:
         """Places a copy of each value at a client: those of a list in order, or {id: value}.
 
@@ -167,24 +142,24 @@ class Runtime:
                 )
         return AtClients(self, Node("each", self._backend.hold_each(items, cohort)), cohort)
 
-    @_operator
+    @replaceable
     def at_server(self, value: Any) -> AtServer:
         """Places a copy of a value at the server."""
         value, errors = self._resolve(value, "at_server")
         return self._ready(duplicate(value), errors)
 
-    @_operator
+    @replaceable
     def broadcast(self, value: Any) -> AtClients:
         """Gives each client its own copy of a value. It waits for one that is `AtServer`."""
         value, _ = self._resolve(value, "broadcast")
         return AtClients(self, Node("all", self._backend.hold_one(value)), None)
 
-    @_operator
+    @replaceable
     def client_ids(self) -> AtClients:
         """Each client's own id, by which a worker's method finds its data."""
         return AtClients(self, Node("ids"), None)
 
-    @_operator
+    @replaceable
     def select(self, ids: Iterable[ClientId], values: AtClients | None = None) -> AtClients:
         """`values` at just these clients, in this order. By default that is their ids.
 
@@ -201,16 +176,16 @@ class Runtime:
             )
         return AtClients(self, values._node, cohort)
 
-    @_operator
+    @replaceable
     def zip(self, *values: Any) -> Any:
         """Turns a nest of values of one placement into one value of nests. Several make a tuple."""
         nest = values[0] if len(values) == 1 else values
         placed = list(leaves(nest))
         if self._are_at_clients(placed, "zip"):
             return self._derive("pack", None, nest)
-        return AtServer(self, functools.partial(_wait_for_all, map_leaves(lambda x: x, nest)))
+        return AtServer(self, functools.partial(wait_for_all, map_leaves(lambda x: x, nest)))
 
-    @_operator
+    @replaceable
     def map(self, fn: _Function, /, *args: Any) -> Any:
         """Describes a call of `fn` at each client, with its values of `args` or of nests of them.
 
@@ -223,17 +198,17 @@ class Runtime:
             packed = (arg if isinstance(arg, AtClients) else self._pack(arg) for arg in args)
             return self._derive("call", fn, tuple(packed))
         self._check_function(fn, is_for_clients=False)
-        values, errors = _wait_for_all(args, None)
+        values, errors = wait_for_all(args, None)
         return self._ready(self._backend.call(fn, duplicate(values), self._timeout), errors)
 
-    @_operator
+    @replaceable
     def sum(
         self, values: AtClients, *, min_clients: int | None = None, timeout: float | None = None
     ) -> AtServer:
         """Adds up nests of tensors and numbers: floats in float64, and integers exactly."""
         return self._add_up("sum", [values], min_clients, timeout)
 
-    @_operator
+    @replaceable
     def mean(
         self,
         values: AtClients,
@@ -246,7 +221,7 @@ class Runtime:
         inputs = [values] if weight is None else [values, weight]
         return self._add_up("mean", inputs, min_clients, timeout)
 
-    @_operator
+    @replaceable
     def aggregate(
         self,
         values: AtClients,
@@ -279,7 +254,7 @@ class Runtime:
         step = self._derive("call", accumulate, (state, values))
         return self._reduce("last", [step], min_clients, timeout, finish, merge=merge)
 
-    @_operator
+    @replaceable
     def collect(
         self, values: AtClients, *, min_clients: int | None = None, timeout: float | None = None
     ) -> AtServer:
@@ -287,7 +262,7 @@ class Runtime:
         self._check_clients(values, "collect's values")
         return self._reduce("collect", [values], min_clients, timeout, _results.line_up)
 
-    @_operator
+    @replaceable
     def keep(
         self, values: AtClients, *, min_clients: int | None = None, timeout: float | None = None
     ) -> AtClients:
@@ -360,7 +335,7 @@ class Runtime:
         plan = Plan(steps, reduction, registers, min_clients is not None, **options)
         tasks = self._backend.start(plan, cohort, deadline)
         running = Round(tasks, cohort, min_clients, deadline, finish)
-        earlier = _errors_of(inputs)
+        earlier = errors_of(inputs)
 
         def wait(until: float | None) -> Outcome:
             self._check_open()
@@ -379,7 +354,7 @@ class Runtime:
     def _derive(self, kind: str, operand: object, inputs: object) -> AtClients:
         values = list(leaves(inputs))
         node = Node(kind, operand, map_leaves(lambda value: value._node, inputs))
-        return AtClients(self, node, join(value._cohort for value in values), _errors_of(values))
+        return AtClients(self, node, join(value._cohort for value in values), errors_of(values))
 
     def _pack(self, nest: object) -> AtClients:
         return self._derive("pack", None, nest)
@@ -392,7 +367,7 @@ class Runtime:
         placed = [leaf for leaf in leaves(value) if isinstance(leaf, AtClients | AtServer)]
         if any(isinstance(leaf, AtClients) for leaf in placed):
             raise InvalidArgument(f"{what} got a value that is at the clients; reduce it first")
-        return _wait_for_all(value, None) if placed else Outcome(value, {})
+        return wait_for_all(value, None) if placed else Outcome(value, {})
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -432,57 +407,5 @@ class Runtime:
         return True
 
 
-def _wait_for_all(nest: object, until: float | None) -> Outcome:
-    errors: dict[ClientId, Error] = {}
-
-    def wait(leaf: object) -> object:
-        if not isinstance(leaf, AtServer):
-            return leaf
-        outcome = leaf._wait(until)
-        errors.update(outcome.errors)
-        return outcome.value
-
-    return Outcome(map_leaves(wait, nest), errors)
-
-
-def _errors_of(values: Iterable[AtClients]) -> dict[ClientId, Error]:
-    return {client: error for value in values for client, error in value._errors.items()}
-
-
 def _is_iterable(value: Any) -> bool:
     return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
-
-
-def _check_strategy(strategy: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
-    for name, replacement in strategy.items():
-        if name not in _OPERATORS:
-            near = difflib.get_close_matches(str(name).lower(), _OPERATORS) or sorted(_OPERATORS)
-            raise InvalidArgument(
-                f"strategy has {name!r}, which is no operator: {', '.join(near)}?"
-            )
-        if not callable(replacement):
-            raise TypeError(f"strategy[{name!r}] is a {type(replacement).__name__}, not callable")
-    return dict(strategy)
-
-
-def _check_addresses(workers: Any) -> list[str]:
-    addresses = list(workers) if isinstance(workers, Iterable) else [None]
-    addresses = [workers] if isinstance(workers, str) else addresses
-    if not all(isinstance(address, str) for address in addresses):
-        raise TypeError(
-            "workers must be a list of addresses, {address: [client ids]}, a "
-            f"concurrent.futures.Executor or None, not {workers!r}"
-        )
-    if not addresses:
-        raise InvalidArgument("workers is empty; None runs the clients on threads here")
-    return cast(list[str], addresses)
-
-
-def _find_owners(workers: Mapping[str, Iterable[ClientId]]) -> dict[ClientId, int]:
-    owners: dict[ClientId, int] = {}
-    for worker, (address, ids) in enumerate(workers.items()):
-        for client in check_ids(ids, f"workers[{address!r}]"):
-            if owners.setdefault(client, worker) != worker:
-                first = list(workers)[owners[client]]
-                raise InvalidArgument(f"client {client!r} is on both {first} and {address}")
-    return owners

@@ -4,9 +4,9 @@ import contextlib
 import threading
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 from tensorferry import _native
 from tensorferry._computation import Computation
@@ -20,7 +20,7 @@ from tensorferry._errors import (
 )
 from tensorferry._ref import Ref
 from tensorferry._session import Session
-from tensorferry.federated._cohorts import ClientId, Cohort
+from tensorferry.federated._cohorts import ClientId, Cohort, check_ids
 from tensorferry.federated._lanes import call_here
 from tensorferry.federated._plans import Lost, Part, Plan, Source, Step, Task, blame, cut
 
@@ -269,6 +269,29 @@ class _FailedTask:
 
     def give_up(self, is_late: bool) -> None:
         pass
+
+
+def check_addresses(workers: Any) -> list[str]:
+    addresses = list(workers) if isinstance(workers, Iterable) else [None]
+    addresses = [workers] if isinstance(workers, str) else addresses
+    if not all(isinstance(address, str) for address in addresses):
+        raise TypeError(
+            "workers must be a list of addresses, {address: [client ids]}, a "
+            f"concurrent.futures.Executor or None, not {workers!r}"
+        )
+    if not addresses:
+        raise InvalidArgument("workers is empty; None runs the clients on threads here")
+    return cast(list[str], addresses)
+
+
+def find_owners(workers: Mapping[str, Iterable[ClientId]]) -> dict[ClientId, int]:
+    owners: dict[ClientId, int] = {}
+    for worker, (address, ids) in enumerate(workers.items()):
+        for client in check_ids(ids, f"workers[{address!r}]"):
+            if owners.setdefault(client, worker) != worker:
+                first = list(workers)[owners[client]]
+                raise InvalidArgument(f"client {client!r} is on both {first} and {address}")
+    return owners
 
 
 def _lose(address: str | None, cause: Error) -> Lost:

@@ -1,0 +1,50 @@
+"""Replacing a runtime's operators."""
+
+import difflib
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from tensorferry._errors import InvalidArgument
+from tensorferry.federated._placed import AtServer
+
+if TYPE_CHECKING:
+    from tensorferry.federated._runtime import Runtime
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+_OPERATORS: list[str] = []
+_REDUCTIONS = ("aggregate", "collect", "mean", "sum")
+
+
+def replaceable(method: _Method) -> _Method:
+    """Lets `strategy` replace it. Inside the replacement it is itself again."""
+    name = method.__name__
+    _OPERATORS.append(name)
+
+    @functools.wraps(method)
+    def dispatch(self: "Runtime", /, *args: Any, **kwargs: Any) -> Any:
+        self._check_open()
+        if name not in self._strategy or getattr(self._replacing, name, False):
+            return method(self, *args, **kwargs)
+        setattr(self._replacing, name, True)
+        try:
+            result = self._strategy[name](*args, **kwargs)
+        finally:
+            setattr(self._replacing, name, False)
+        is_plain = name in _REDUCTIONS and not isinstance(result, AtServer)
+        return self._ready(result, {}) if is_plain else result
+
+    return cast(_Method, dispatch)
+
+
+def check_strategy(strategy: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+    for name, replacement in strategy.items():
+        if name not in _OPERATORS:
+            near = difflib.get_close_matches(str(name).lower(), _OPERATORS) or sorted(_OPERATORS)
+            raise InvalidArgument(
+                f"strategy has {name!r}, which is no operator: {', '.join(near)}?"
+            )
+        if not callable(replacement):
+            raise TypeError(f"strategy[{name!r}] is a {type(replacement).__name__}, not callable")
+    return dict(strategy)
