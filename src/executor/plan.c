@@ -1,5 +1,6 @@
 #include "executor/plan.h"
 
+#include "executor/operations.h"
 #include "value/path.h"
 
 // In the order of their enums.
@@ -53,7 +54,8 @@ static bool is_sound(const ferry_plan *plan, size_t index, size_t first, size_t 
     case FERRY_PLAN_PACK:
         return are_registers(step->inputs, index);
     case FERRY_PLAN_ITEM:
-        return is_below(step->inputs, index);
+        return is_below(step->inputs, index) &&
+               (step->operand->kind == FERRY_KIND_INT || step->operand->kind == FERRY_KIND_STRING);
     default:
         return true;
     }
@@ -127,19 +129,6 @@ void ferry_plan_clear(ferry_plan *plan) {
     free(plan->steps);
 }
 
-static const ferry_value *find_item(const ferry_value *container, const ferry_value *key) {
-    if (container->kind != FERRY_KIND_MAP) {
-        size_t index = (size_t)key->integer + (key->integer < 0 ? container->size : 0);
-        return key->kind == FERRY_KIND_INT ? ferry_value_item(container, index) : NULL;
-    }
-    for (size_t index = 0; index < container->size; index++) {
-        if (ferry_value_equal(ferry_map_key(container, index), key)) {
-            return ferry_value_item(container, index);
-        }
-    }
-    return NULL;
-}
-
 static ferry_status fail_to_find(const ferry_value *container, const ferry_value *key,
                                  ferry_error *error) {
     const char *name = ferry_string_get(key, NULL);
@@ -165,7 +154,10 @@ ferry_status ferry_plan_evaluate(const ferry_plan_step *step, size_t client,
         found = step->operand->items[row ? (size_t)row->integer : client];
     } else if (step->kind == FERRY_PLAN_ITEM) {
         const ferry_value *container = registers->values[step->inputs->integer];
-        found = find_item(container, step->operand);
+        // Unlike a select, and like Python, it takes no position in a map.
+        found = container->kind == FERRY_KIND_MAP
+                    ? ferry_map_look_up(container, step->operand, NULL)
+                    : ferry_select_item(container, step->operand, NULL);
         if (!found) {
             return fail_to_find(container, step->operand, error);
         }
