@@ -303,7 +303,63 @@ static void seed_names(void) {
     seed_save(&seed);
 }
 
+#define STEP(kind, operand, inputs) FERRY_TUPLE(TEXT(kind), operand, inputs)
+
+// Takes over `steps` and `inputs`. `flag` is "tolerates" or "merges".
+static ferry_value *plan_create(const char *reduction, const char *flag, ferry_value *inputs,
+                                ferry_value *steps) {
+    return FERRY_MAP(TEXT("reduction"), TEXT(reduction), TEXT(flag), ferry_bool_create(true),
+                     TEXT("inputs"), inputs, TEXT("steps"), steps);
+}
+
+// The second client's value does not fit the computation.
+static void seed_fold(const char *reduction, ferry_value *inputs) {
+    stream seed = {0};
+    PUT(&seed, 0);
+    REQUEST(PUT, 1, increment_create(SPEC, 0));
+    ferry_value *steps = FERRY_LIST(
+        STEP("each", FERRY_LIST(INT(1), TEXT("a"), INT(3)), FERRY_LIST(INT(2), INT(1), INT(0))),
+        STEP("call", REF(1), FERRY_TUPLE(INT(0))), STEP("all", VECTOR(1, 2), NONE),
+        STEP("pack", NONE, FERRY_MAP(TEXT("a"), INT(0), INT(1), FERRY_LIST(INT(1), INT(2)))),
+        STEP("item", TEXT("a"), INT(3)));
+    REQUEST(PUT, 2, plan_create(reduction, "tolerates", inputs, steps));
+    REQUEST(FOLD, 3, REF(2), INT(0), INT(2), INT(FERRY_FOREVER));
+    REQUEST(FOLD, 4, REF(2), INT(2), INT(3), INT(FERRY_SECOND));
+    REQUEST(SELECT, 5, REF(3), INT(0));
+    REQUEST(SELECT, 6, REF(4), INT(0));
+    steps = FERRY_LIST(STEP("each", FERRY_LIST(REF(5), REF(6)), NONE));
+    REQUEST(FOLD, 7, plan_create(reduction, "merges", FERRY_TUPLE(INT(0)), steps), INT(0), INT(2),
+            INT(FERRY_FOREVER));
+    PUT(&seed, RUN_WORKERS);
+    REQUEST(GET, 0, REF(7));
+    seed_save(&seed);
+}
+
+// A list becomes a tensor, a method is called, and the time runs out.
+static void seed_fold_with_state(void) {
+    stream seed = {0};
+    PUT(&seed, 0);
+    ferry_value *rows = ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH, 2));
+    ferry_value *steps = FERRY_LIST(
+        STEP("state", FERRY_LIST(FERRY_TUPLE(INT(1), INT(2))), NONE),
+        STEP("call", computation_create(FERRY_TUPLE(rows), ferry_list_create(0, NULL), INT(0)),
+             FERRY_TUPLE(INT(0))),
+        STEP("call", TEXT("ferry.stats"), ferry_tuple_create(0, NULL)));
+    REQUEST(PUT, 1, plan_create("last", "tolerates", FERRY_TUPLE(INT(1)), steps));
+    REQUEST(FOLD, 2, REF(1), INT(0), INT(3), INT(FERRY_FOREVER));
+    PUT(&seed, RUN_WORKERS);
+    REQUEST(FOLD, 3, REF(1), INT(0), INT(3), INT(1));
+    REQUEST(FOLD, 4, REF(1), INT(0), INT(3), INT(FERRY_FOREVER));
+    REQUEST(CANCEL, 0, REF(4));
+    PUT(&seed, PASS_TIME, 200, RUN_WORKERS);
+    seed_save(&seed);
+}
+
 void fuzz_make_seeds(void) {
+    seed_fold("mean", FERRY_TUPLE(INT(3), INT(4)));
+    seed_fold("sum", FERRY_TUPLE(INT(3)));
+    seed_fold("collect", FERRY_TUPLE(INT(3)));
+    seed_fold_with_state();
     seed_transfers();
     seed_names();
     seed_values();
