@@ -36,7 +36,7 @@ static ferry_status store(ferry_registers *registers, const ferry_value *value,
     ferry_value *converted = NULL;
     ferry_status status = FERRY_OK;
     if (specs->kind != FERRY_KIND_BOOL) {
-        status = ferry_value_conform(value, specs, root, &converted, error);
+        status = ferry_value_conform_lists(value, specs, root, &converted, error);
     } else if (value->kind != FERRY_KIND_TENSOR) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s must be a tensor, not %s", root,
                           ferry_phrase_of(value).text);

@@ -40,16 +40,48 @@ static bool tensor_fits(const ferry_value *tensor, const ferry_value *spec) {
     return fits;
 }
 
-static ferry_status convert_number(const ferry_value *value, const ferry_value *spec,
-                                   const ferry_path *path, ferry_value **out_converted,
-                                   ferry_error *error) {
-    uint8_t element[FERRY_MAX_ELEMENT_BYTES];
-    if (spec->rank > 0 || !ferry_is_plain_number(value) ||
-        !ferry_number_store(value, spec->dtype, element)) {
+static bool is_sequence(const ferry_value *value) {
+    return value->kind == FERRY_KIND_LIST || value->kind == FERRY_KIND_TUPLE;
+}
+
+// Writes nested lists of numbers at `*place` and moves it on. With no `place` it only checks.
+static bool store_rows(const ferry_value *value, ferry_dtype dtype, size_t rank,
+                       const int64_t *shape, uint8_t **place) {
+    if (rank == 0) {
+        uint8_t element[FERRY_MAX_ELEMENT_BYTES];
+        bool fits = ferry_is_plain_number(value) && ferry_number_store(value, dtype, element);
+        if (fits && place) {
+            *place = mempcpy(*place, element, ferry_dtype_size(dtype));
+        }
+        return fits;
+    }
+    bool fits = is_sequence(value) && (int64_t)value->size == shape[0];
+    for (size_t index = 0; fits && index < value->size; index++) {
+        fits = store_rows(value->items[index], dtype, rank - 1, shape + 1, place);
+    }
+    return fits;
+}
+
+// A number, or with a spec that has axes, lists of them.
+static ferry_status convert_numbers(const ferry_value *value, const ferry_value *spec,
+                                    const ferry_path *path, ferry_value **out_converted,
+                                    ferry_error *error) {
+    int64_t shape[FERRY_MAX_RANK];
+    const ferry_value *row = value;
+    for (size_t axis = 0; axis < spec->rank; axis++) {
+        bool is_open = spec->shape[axis] == FERRY_ANY_LENGTH;
+        shape[axis] = is_open ? (int64_t)ferry_value_count(row) : spec->shape[axis];
+        row = ferry_value_item(row, 0);
+    }
+    if (!store_rows(value, spec->dtype, spec->rank, shape, NULL)) {
         return fail_unlike(value, spec, path, error);
     }
-    *out_converted = ferry_tensor_create(spec->dtype, 0, NULL, element);
-    return *out_converted ? FERRY_OK : ferry_fail_memory(error, "a scalar");
+    *out_converted = ferry_tensor_create(spec->dtype, spec->rank, shape, NULL);
+    if (!*out_converted) {
+        return ferry_fail_memory(error, spec->rank > 0 ? "a tensor" : "a scalar");
+    }
+    store_rows(value, spec->dtype, spec->rank, shape, &(uint8_t *){(*out_converted)->data});
+    return FERRY_OK;
 }
 
 // Takes over `item` and puts it in `*copy` of `container`, which it makes when first needed.
@@ -84,13 +116,16 @@ static ferry_status align_specs(const ferry_value *map, const ferry_value *specs
 }
 
 // `*out_converted` starts as NULL, and is the caller's on failure too.
-static ferry_status conform(const ferry_value *value, const ferry_value *specs,
+static ferry_status conform(const ferry_value *value, const ferry_value *specs, bool takes_lists,
                             const ferry_path *path, ferry_value **out_converted,
                             ferry_error *error) {
     if (specs->kind == FERRY_KIND_SPEC) {
-        return value->kind == FERRY_KIND_TENSOR && tensor_fits(value, specs)
-                   ? FERRY_OK
-                   : convert_number(value, specs, path, out_converted, error);
+        if (value->kind == FERRY_KIND_TENSOR && tensor_fits(value, specs)) {
+            return FERRY_OK;
+        }
+        return takes_lists || specs->rank == 0
+                   ? convert_numbers(value, specs, path, out_converted, error)
+                   : fail_unlike(value, specs, path, error);
     }
     size_t count = ferry_value_count(specs);
     if (value->kind != specs->kind || ferry_value_count(value) != count) {
@@ -104,8 +139,8 @@ static ferry_status conform(const ferry_value *value, const ferry_value *specs,
         ferry_path step = {.parent = path, .container = value, .index = index};
         ferry_value *item = NULL;
         status = conform(*ferry_item_place(value, index),
-                         aligned ? aligned[index] : *ferry_item_place(specs, index), &step, &item,
-                         error);
+                         aligned ? aligned[index] : *ferry_item_place(specs, index), takes_lists,
+                         &step, &item, error);
         if (status != FERRY_OK) {
             ferry_value_release(item);
         } else if (item) {
@@ -118,14 +153,27 @@ static ferry_status conform(const ferry_value *value, const ferry_value *specs,
     return status;
 }
 
-ferry_status ferry_value_conform(const ferry_value *value, const ferry_value *specs,
-                                 const char *root, ferry_value **out_converted,
+static ferry_status conform_root(const ferry_value *value, const ferry_value *specs,
+                                 bool takes_lists, const char *root, ferry_value **out_converted,
                                  ferry_error *error) {
     *out_converted = NULL;
-    ferry_status status = conform(value, specs, &(ferry_path){.root = root}, out_converted, error);
+    ferry_status status =
+        conform(value, specs, takes_lists, &(ferry_path){.root = root}, out_converted, error);
     if (status != FERRY_OK) {
         ferry_value_release(*out_converted);
         *out_converted = NULL;
     }
     return status;
+}
+
+ferry_status ferry_value_conform(const ferry_value *value, const ferry_value *specs,
+                                 const char *root, ferry_value **out_converted,
+                                 ferry_error *error) {
+    return conform_root(value, specs, false, root, out_converted, error);
+}
+
+ferry_status ferry_value_conform_lists(const ferry_value *value, const ferry_value *specs,
+                                       const char *root, ferry_value **out_converted,
+                                       ferry_error *error) {
+    return conform_root(value, specs, true, root, out_converted, error);
 }

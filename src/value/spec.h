@@ -12,4 +12,9 @@ ferry_status ferry_specs_validate(const ferry_value *specs, const char *root, fe
 ferry_status ferry_value_conform(const ferry_value *value, const ferry_value *specs,
                                  const char *root, ferry_value **out_converted, ferry_error *error);
 
+// The same, and it also makes tensors of lists and tuples of numbers.
+ferry_status ferry_value_conform_lists(const ferry_value *value, const ferry_value *specs,
+                                       const char *root, ferry_value **out_converted,
+                                       ferry_error *error);
+
 #endif
