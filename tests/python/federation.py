@@ -50,6 +50,17 @@ def identity(value):
     return value
 
 
+def add_then_fail_at_two(total, value):
+    total += value
+    if value[0] == 2:
+        raise ValueError("halfway")
+    return total
+
+
+def as_rows(client):
+    return [[client, 1, 2.5], (client, 3, 2.5)]
+
+
 def draw(_):
     return np.random.default_rng().random()
 
@@ -73,6 +84,7 @@ def hang_at(client, doomed):
 
 
 METHODS = (train, train_on_own, larger, negate, identity, draw, fail_at, die_at, hang_at)
+METHODS += (add_then_fail_at_two, as_rows)
 
 
 def equip(server):

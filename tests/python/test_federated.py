@@ -94,6 +94,24 @@ def test_computations_map_and_aggregate(fed):
     assert_close(total.get(), TRAINED.mean(axis=0))
 
 
+def test_computation_takes_lists_of_numbers_for_tensors(way, fed):
+    weights = fed.broadcast([1, 2, 3])
+    rows = fed.map(way(federation.as_rows), fed.client_ids())
+    assert_close(fed.mean(fed.map(federation.traced_train, weights, rows)).get(), [3, 4, 5.5])
+    for unfit in ([1, 2], [[1], [2], [3]]):
+        with pytest.raises(ferry.InvalidArgument, match=r"args\[0\] must be float32\[3\]"):
+            fed.map(federation.traced_train, fed.broadcast(unfit), rows).get()
+
+
+def test_client_that_fails_halfway_through_accumulate_adds_nothing(way):
+    with way.runtime(max_threads=1) as fed:
+        values = fed.at_clients(np.float32([[1] * 3, [2] * 3, [4] * 3, [8] * 3, [16] * 3]))
+        accumulate, zero = way(federation.add_then_fail_at_two), np.zeros(3, np.float32)
+        total = fed.aggregate(values, zero, accumulate, np.add, min_clients=4)
+        assert_close(total.get(), [29] * 3)
+        assert total.missing == [1]
+
+
 @pytest.mark.parametrize("merges_here", [False, True])
 def test_aggregate_runs_its_three_functions(way, fed, merges_here):
     merge = larger if merges_here else way(larger)
@@ -298,6 +316,46 @@ def test_timeout_does_without_a_client_that_hangs_on_a_thread(local):
         result = fed.sum(values, min_clients=2, timeout=0.5)
         assert (result.get(), result.missing) == (2, [1])
         gate.open()
+
+
+def test_client_that_hangs_takes_no_thread_from_later_rounds():
+    release = threading.Event()
+    with Runtime(default_num_clients=1, max_threads=1) as fed:
+        hanging = fed.map(lambda _: release.wait(PATIENCE), fed.client_ids())
+        try:
+            with pytest.raises(ferry.DeadlineExceeded):
+                fed.sum(hanging, timeout=BRIEF).get()
+            assert fed.sum(fed.broadcast(3)).get(PATIENCE / 2) == 3
+        finally:
+            release.set()
+
+
+def test_get_of_a_value_at_the_clients_keeps_to_its_timeout():
+    release = threading.Event()
+    with Runtime(default_num_clients=1) as fed:
+        with pytest.raises(ferry.DeadlineExceeded):
+            fed.map(lambda _: release.wait(0.9), fed.client_ids()).get(0.01)
+        release.set()
+
+
+def test_threads_run_rounds_in_a_forked_child():
+    with Runtime(max_threads=1) as fed:
+        values = fed.at_clients([1, 2])
+        assert fed.sum(values).get() == 3
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: assert_same(fed.sum(values).get(PATIENCE), 3)
+        )
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+
+
+def test_placed_value_does_not_pass_for_a_plain_one():
+    with Runtime() as fed:
+        for placed in (fed.at_server(0), fed.at_clients([0])):
+            for use in (bool, np.asarray, lambda value: fed.at_clients([value])):
+                with pytest.raises((TypeError, ferry.InvalidArgument), match=r"get\(\) it first"):
+                    use(placed)
 
 
 def test_closing_stops_threads_after_their_current_client(local):

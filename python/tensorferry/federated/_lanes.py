@@ -16,7 +16,7 @@ from tensorferry._errors import (
 )
 from tensorferry._nests import map_leaves
 from tensorferry.federated._cohorts import ClientId
-from tensorferry.federated._copies import duplicate, duplicate_all
+from tensorferry.federated._copies import duplicate, duplicate_all, same
 from tensorferry.federated._plans import Step
 
 _LATE = (int(Code.DEADLINE_EXCEEDED), "the time ran out before its turn", None)
@@ -63,6 +63,7 @@ class _Fold:
         self.state: Any = [] if lane.reduction == "collect" else None
         adds = lane.reduction in ("sum", "mean")
         self.accumulator = _native.Accumulator(lane.reduction == "mean") if adds else None
+        self.tolerates = lane.tolerates
         self.runners = [self._prepare(step, lane.steps) for step in lane.steps]
         if self.accumulator is not None:
             self.reduce: Callable[..., None] = self.accumulator.add
@@ -85,7 +86,9 @@ class _Fold:
             return lambda row, registers: operand[row]
         if kind == "state":
             self.state = duplicate_all(operand)
-            return lambda row, registers: self.state
+            # A client that fails halfway must leave no trace in it.
+            copy = duplicate_all if self.tolerates else same
+            return lambda row, registers: copy(self.state)
         if kind == "pack":
             return lambda row, registers: map_leaves(registers.__getitem__, inputs)
         if kind == "item":

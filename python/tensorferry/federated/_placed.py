@@ -17,7 +17,17 @@ if TYPE_CHECKING:
     from tensorferry.federated._runtime import Runtime
 
 
-class AtServer:
+class _Placed:
+    """Refuses what would otherwise give a wrong answer in silence."""
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a placed value is neither true nor false; get() it first")
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("a placed value is no array; get() it first")
+
+
+class AtServer(_Placed):
     """One value in this process, which may not be ready yet. A `Runtime` makes them."""
 
     def __init__(self, runtime: "Runtime", wait: Callable[[float | None], Outcome]) -> None:
@@ -80,7 +90,7 @@ class AtServer:
         return self._state
 
 
-class AtClients:
+class AtClients(_Placed):
     """A value at each client. A mapped one is a recipe, which each reduction runs anew."""
 
     def __init__(
@@ -96,8 +106,11 @@ class AtClients:
         self._errors = errors or {}
 
     def get(self, timeout: float | None = None) -> list[Any]:
-        """Brings every client's value here, as `Runtime.collect` does."""
-        values: list[Any] = self._runtime.collect(self, timeout=timeout).get()
+        """Brings every client's value here, as `Runtime.collect` does.
+
+        If `timeout` seconds pass first, raises `DeadlineExceeded`, and no further client starts.
+        """
+        values: list[Any] = self._runtime.collect(self, timeout=timeout).get(timeout)
         return values
 
     @property

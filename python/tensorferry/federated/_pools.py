@@ -4,7 +4,7 @@ import concurrent.futures
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorferry._errors import InvalidArgument, Unavailable
@@ -26,11 +26,24 @@ class Pool:
         self._clients_per_thread = clients_per_thread
         self._max_threads = max_threads or _count_workers(executor)
         self._is_own = executor is None
-        self._executor = executor or concurrent.futures.ThreadPoolExecutor(
-            self._max_threads, "tensorferry-federated"
-        )
+        self._executor = executor or self._make_threads()
         self._closed = threading.Event()
         self._running: set[concurrent.futures.Future[Ending]] = set()
+        self._pid = os.getpid()
+
+    def _make_threads(self) -> concurrent.futures.Executor:
+        return concurrent.futures.ThreadPoolExecutor(self._max_threads, "tensorferry-federated")
+
+    def _replace_threads(self) -> None:
+        """For when some may never be free again. The old ones end when they have no more work."""
+        if self._is_own:
+            self._executor = self._make_threads()
+
+    def _notice_fork(self) -> None:
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
+            self._running = set()
+            self._replace_threads()
 
     def check_function(self, function: object, is_for_clients: bool) -> None:
         if isinstance(function, str):
@@ -53,6 +66,7 @@ class Pool:
         return call_here(function, args, timeout)
 
     def start(self, plan: Plan, cohort: Cohort, deadline: float | None) -> list[Task]:
+        self._notice_fork()
         steps = [_unwrap(step, cohort) for step in plan.steps]
         tasks: list[Task] = []
         for first, end in cut(len(cohort), self._clients_per_thread, self._max_threads):
@@ -79,9 +93,10 @@ class Pool:
             future.set_exception(error)
         self._running.add(future)
         future.add_done_callback(self._running.discard)
-        return _LaneTask(lane.clients, future, stop)
+        return _LaneTask(lane.clients, future, stop, self._replace_threads)
 
     def close(self, timeout: float | None) -> None:
+        self._notice_fork()
         self._closed.set()
         started = [future for future in self._running.copy() if not future.cancel()]
         if self._is_own:
@@ -95,10 +110,12 @@ class _LaneTask:
         clients: Sequence[ClientId],
         future: concurrent.futures.Future[Ending],
         stop: threading.Event,
+        on_stuck: Callable[[], None],
     ) -> None:
         self.clients = clients
         self._future = future
         self._stop = stop
+        self._on_stuck = on_stuck
 
     def wait(self, timeout: float | None) -> bool:
         try:
@@ -124,6 +141,8 @@ class _LaneTask:
     def give_up(self, is_late: bool) -> None:
         self._stop.set()
         self._future.cancel()
+        if is_late:
+            self._on_stuck()
 
 
 def _unwrap(step: Step, cohort: Cohort) -> Step:

@@ -140,6 +140,8 @@ class Runtime:
                     f"the client counts conflict: the workers have {count_clients(len(cohort))}, "
                     f"but at_clients got {len(items)} values; {{id: value}} places some of them"
                 )
+        if any(isinstance(item, AtClients | AtServer) for item in items):
+            raise InvalidArgument("at_clients got a value that is placed already; get() it first")
         return AtClients(self, Node("each", self._backend.hold_each(items, cohort)), cohort)
 
     @replaceable
