@@ -25,7 +25,9 @@ def round_time(run: Run) -> list[Figure]:
     rows, and fetches the weighted mean. Ours runs the step as a computation on two `ferryd`, with
     one thread each, which keep the data after the first round. The peer is the same runtime on a
     pool of two processes, with the step in NumPy and one task each; a pool keeps nothing, so the
-    data is pickled each round. Linear is at most 12 times as long for 10 times the clients."""
+    data is pickled each round. That is where the lead comes from: a pool whose processes have
+    loaded the data themselves is about as fast as ours. Linear is at most 12 times as long for 10
+    times the clients."""
     figures = []
     for clients in (1000, 10_000):
         pool = Peer("ProcessPoolExecutor", rounds_of(clients, on_workers=False), target=3)
