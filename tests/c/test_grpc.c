@@ -1,7 +1,7 @@
 // The gRPC door, for clients that keep to the protocol.
 #include "grpc_client.h"
 
-#include "grpc/dialect.h"
+#include "grpc/http2/message.h"
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -409,6 +409,19 @@ static void test_lent_data_is_gathered_into_nested_fields(void **state) {
     ferry_value_release(block);
 }
 
+static void test_a_reply_that_its_prefix_cannot_measure_is_refused(void **state) {
+    ferry_value *block = random_block(1, MIB);
+    ferry_grpc_reply reply = {0};
+    while (ferry_grpc_reply_size(&reply) <= UINT32_MAX) {
+        ferry_grpc_put_data(&reply, 1, ferry_tensor_data(block), MIB);
+    }
+    ferry_grpc_message *message = NULL;
+    assert_status(ferry_grpc_reply_pack(&reply, &message, &last_error), FERRY_RESOURCE_EXHAUSTED);
+    assert_mentions("limit of 4 GiB");
+    assert_null(message);
+    ferry_value_release(block);
+}
+
 int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
@@ -434,6 +447,7 @@ int main(int argc, char **argv) {
         door_test(test_a_forked_child_leaves_the_connection_alone),
         own_test(test_the_door_is_installed_before_the_start_or_not_at_all),
         cmocka_unit_test(test_lent_data_is_gathered_into_nested_fields),
+        cmocka_unit_test(test_a_reply_that_its_prefix_cannot_measure_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -7,12 +7,10 @@
 
 #include "grpc/http2/flood.h"
 #include "grpc/http2/headers.h"
+#include "grpc/http2/message.h"
 #include "grpc/http2/session.h"
 
 #include <nghttp2/nghttp2.h>
-
-// Before each message: whether it is compressed, and its length.
-#define FERRY_GRPC_PREFIX_BYTES 5
 
 struct ferry_grpc_session {
     size_t references;
@@ -46,15 +44,6 @@ struct ferry_grpc_session {
     ferry_grpc_flood_gauge flood;
     ferry_grpc_output *output; // During `produce`.
 };
-
-// A reply with its prefix. It lies at the start of its own buffer.
-typedef struct ferry_grpc_message {
-    ferry_node node;
-    ferry_buffer *buffer;
-    size_t size_bytes;
-    size_t sent_bytes;
-    uint8_t data[];
-} ferry_grpc_message;
 
 // A stream's messages on their way in.
 typedef struct ferry_grpc_inbox {
@@ -152,12 +141,14 @@ void ferry_grpc_inbox_clear(ferry_grpc_stream *stream);
 
 // request.c
 
+// Cancels the stream's requests that come after `kept`, or all for NULL.
+void ferry_grpc_requests_drop(ferry_grpc_stream *stream, const ferry_node *kept);
+
+// decoding.c
+
 // `buffer` holds `message`, or is NULL if that does not outlive this function.
 void ferry_grpc_request_start(ferry_grpc_stream *stream, ferry_proto_span message,
                               ferry_buffer *buffer);
-
-// Cancels the stream's requests that come after `kept`, or all for NULL.
-void ferry_grpc_requests_drop(ferry_grpc_stream *stream, const ferry_node *kept);
 
 // Hands the next large request to a worker, if there is room for what it may become.
 void ferry_grpc_requests_decode_next(ferry_grpc_session *session);
