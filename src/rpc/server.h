@@ -28,6 +28,9 @@ typedef struct ferry_annex_ops {
     bool (*say_goodbye)(ferry_server *server);
     // Closes its connections, and writes nothing to them, since this may be a forked child.
     void (*close)(ferry_server *server);
+
+    size_t max_strangers; // Past this, the oldest makes room.
+    int64_t stranger_timeout_ns;
 } ferry_annex_ops;
 
 // While the server stops, the annex signals `changed` when its last call or guest goes.

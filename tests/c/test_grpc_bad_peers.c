@@ -1,7 +1,7 @@
 // The gRPC door, for clients that send what they should not. Another client goes on meanwhile.
 #include "grpc_client.h"
 
-#include "rpc/server.h"
+#include "grpc/http2/connection.h"
 
 #include <poll.h>
 
@@ -336,6 +336,47 @@ static void test_a_stranger_may_send_only_so_much(void **state) {
     assert_int_equal(client->goaway_code, NGHTTP2_ENHANCE_YOUR_CALM);
 }
 
+static void limit_strangers(size_t count, int64_t timeout_ns) {
+    static ferry_annex_ops ops;
+    ferry_lock();
+    ops = ferry_grpc_annex_ops;
+    ops.max_strangers = count;
+    ops.stranger_timeout_ns = timeout_ns;
+    rig.server->annex.ops = &ops;
+    ferry_unlock();
+}
+
+static void test_a_channel_that_makes_no_call_is_let_go_without_an_error(void **state) {
+    start(&(ferry_server_options){.token = TOKEN});
+    assert_ok(ping_with("authorization", "Bearer " TOKEN));
+    limit_strangers(2, 50 * FERRY_MILLISECOND);
+    grpc_client *idle = grpc_connect();
+    grpc_await(idle, idle->is_closed);
+    assert_int_equal(idle->goaways, 1);
+    assert_int_equal(idle->goaway_code, NGHTTP2_NO_ERROR);
+    assert_int_equal(idle->goaway_last_id, 0);
+    grpc_disconnect(idle);
+    assert_ok(ping_with("authorization", "Bearer " TOKEN));
+}
+
+static void test_the_oldest_stranger_makes_room_for_a_new_one(void **state) {
+    start(&(ferry_server_options){.token = TOKEN});
+    assert_ok(ping_with("authorization", "Bearer " TOKEN));
+    limit_strangers(2, FERRY_FOREVER);
+    grpc_client *strangers[3];
+    for (size_t index = 0; index < LENGTH(strangers); index++) {
+        strangers[index] = grpc_connect();
+        grpc_settle(strangers[index]);
+    }
+    grpc_await(strangers[0], strangers[0]->is_closed);
+    grpc_disconnect(strangers[0]);
+    for (size_t index = 1; index < LENGTH(strangers); index++) {
+        assert_ok(ping(grpc_open(strangers[index], PLAIN_CALL, "authorization", "Bearer " TOKEN)));
+        grpc_disconnect(strangers[index]);
+    }
+    assert_ok(ping_with("authorization", "Bearer " TOKEN));
+}
+
 // A pair of sockets whose server end is taken to lead to another host.
 static grpc_client *connect_from_afar(void) {
     int fds[2];
@@ -380,6 +421,8 @@ int main(int argc, char **argv) {
         own_test(test_a_client_that_never_reads_holds_a_bounded_amount),
         own_test(test_each_call_needs_the_token),
         own_test(test_a_stranger_may_send_only_so_much),
+        own_test(test_a_channel_that_makes_no_call_is_let_go_without_an_error),
+        own_test(test_the_oldest_stranger_makes_room_for_a_new_one),
         own_test(test_a_client_on_another_host_has_to_answer_pings),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -25,7 +25,6 @@
 
 enum {
     MIN_CALLS_TO_GATHER = 4,
-    MAX_STRANGERS = 1024, // Past this, the oldest makes room.
     BEATS_PER_TIMEOUT = 6,
     BEATS_BEFORE_PING = 2
 };
@@ -97,9 +96,10 @@ static void linger(connection *self) {
     close_session(self);
 }
 
+// The token comes with a call, so this is also the fate of an honest channel that has made none.
 static void on_stranger_timeout(ferry_timer *timer) {
-    ferry_grpc_session_refuse(FERRY_OWNER(timer, connection, patience)->session,
-                              "the client did not show the token or its settings in time");
+    ferry_grpc_session_dismiss(FERRY_OWNER(timer, connection, patience)->session,
+                               "the client did not show the token or its settings in time");
 }
 
 static void beat(ferry_timer *timer);
@@ -267,7 +267,7 @@ static bool recognizes(const uint8_t *bytes, size_t size_bytes) {
 static void open_connection(void *context, ferry_link *link, const uint8_t *early,
                             size_t early_bytes) {
     ferry_server *server = context;
-    if (server->annex.strangers.count == MAX_STRANGERS) {
+    if (server->annex.strangers.count == server->annex.ops->max_strangers) {
         close_connection(connection_at(server->annex.strangers.first));
     }
     connection *self = malloc(sizeof *self);
@@ -287,7 +287,7 @@ static void open_connection(void *context, ferry_link *link, const uint8_t *earl
     link->on_ready = on_ready;
     link->context = self;
     ferry_list_append(&server->annex.strangers, &self->node);
-    ferry_timer_start(&self->patience, ferry_deadline_after(FERRY_HANDSHAKE_TIMEOUT_NS),
+    ferry_timer_start(&self->patience, ferry_deadline_after(server->annex.ops->stranger_timeout_ns),
                       on_stranger_timeout);
     ferry_lock_defer(&self->service);
     feed(self, early, early_bytes);
@@ -334,4 +334,6 @@ const ferry_annex_ops ferry_grpc_annex_ops = {
     .cancel_calls = ferry_grpc_calls_cancel,
     .say_goodbye = say_goodbye,
     .close = close_all,
+    .max_strangers = 1024,
+    .stranger_timeout_ns = FERRY_HANDSHAKE_TIMEOUT_NS,
 };

@@ -49,6 +49,10 @@ void ferry_grpc_session_refuse(ferry_grpc_session *session, const char *reason) 
     refuse(session, NGHTTP2_ENHANCE_YOUR_CALM, reason);
 }
 
+void ferry_grpc_session_dismiss(ferry_grpc_session *session, const char *reason) {
+    refuse(session, NGHTTP2_NO_ERROR, reason);
+}
+
 // After a fatal error nghttp2 must not be used again, not even for a goodbye.
 static void give_up(ferry_grpc_session *session, int result) {
     if (session->service && !session->is_refused) {
