@@ -20,6 +20,7 @@
 
 // A write costs more than a small call. So while a client has several calls under way, each
 // write is followed by a pause in which replies gather: so long for each call, up to a limit.
+// After a read only the calls that it brought count, so slow ones do not delay a lone call.
 #define GATHER_NS_PER_CALL (20 * FERRY_MICROSECOND)
 #define MAX_GATHER_NS (300 * FERRY_MICROSECOND)
 
@@ -40,6 +41,7 @@ typedef struct connection {
     ferry_timer gather_timer;
     ferry_timer patience;     // With a stranger, with a silent guest, or after the last word.
     int64_t gathers_until_ns; // 0 when the next write should not wait.
+    size_t earlier_calls;     // Under way before the input that the next write follows, or 0.
     size_t untrusted_bytes;
     int silent_beats;
     ferry_grpc_output output;
@@ -203,10 +205,15 @@ static bool write_some(connection *self) {
     }
 }
 
+static size_t count_calls(const connection *self) {
+    return self->session ? ferry_grpc_session_call_count(self->session) : 0;
+}
+
 static void on_ready(void *context) {
     connection *self = context;
     self->references++;
     self->gathers_until_ns = 0;
+    self->earlier_calls = count_calls(self);
     ferry_lock_defer(&self->service);
     read_some(self);
     release(self);
@@ -217,7 +224,7 @@ static void on_service_due(ferry_timer *timer) {
 }
 
 static int64_t gather_ns(const connection *self) {
-    int64_t count = self->session ? (int64_t)ferry_grpc_session_call_count(self->session) : 0;
+    int64_t count = (int64_t)count_calls(self) - (int64_t)self->earlier_calls;
     return count < MIN_CALLS_TO_GATHER ? 0 : FERRY_MIN(count * GATHER_NS_PER_CALL, MAX_GATHER_NS);
 }
 
@@ -241,6 +248,7 @@ static void service(ferry_task *task) {
     bool is_short = write_some(self);
     int64_t pause_ns = gather_ns(self);
     self->gathers_until_ns = pause_ns > 0 ? ferry_deadline_after(pause_ns) : 0;
+    self->earlier_calls = 0;
     // Whatever asked for this task meanwhile has been seen to.
     ferry_node_unlink(&task->node);
     bool has_output = self->output.count > 0;
