@@ -97,7 +97,7 @@ def test_serve_logs_a_signal_finishes_its_calls_and_returns(local, number):
     assert "stop" in child.errors.lower()
 
 
-def serve_and_terminate_a_forked_child():
+def serve_and_terminate_a_forked_child(waits):
     def fork_and_terminate():
         ready, told = os.pipe()
         pid = os.fork()
@@ -105,7 +105,8 @@ def serve_and_terminate_a_forked_child():
             os.write(told, b"x")
             while True:
                 time.sleep(0.01)
-        os.read(ready, 1)
+        if waits:
+            os.read(ready, 1)
         os.kill(pid, signal.SIGTERM)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
@@ -123,6 +124,7 @@ def serve_and_terminate_a_forked_child():
     caller.join()
 
 
-def test_child_forked_while_serving_dies_of_sigterm_as_usual():
-    with Child.of(serve_and_terminate_a_forked_child) as child:
+@pytest.mark.parametrize("waits", [True, False], ids=["once it runs", "at once"])
+def test_child_forked_while_serving_dies_of_sigterm_as_usual(waits):
+    with Child.of(serve_and_terminate_a_forked_child, waits) as child:
         assert child.finish().strip() == str(-signal.SIGTERM)
