@@ -49,22 +49,29 @@ static void end(ferry_job *job, ferry_status status, const ferry_error *cause) {
 static void attach(ferry_job *job, ferry_variable *variable) {
     variable->references++;
     job->resource->variable = variable;
-    ferry_list_append(&variable->resources, &job->resource->in_variable);
 }
 
+// The variable may not exist yet, so this goes by the name. Two names with one hash share a line,
+// which only keeps more in order.
 void ferry_names_find_elder(ferry_job *job) {
-    ferry_variable *variable;
-    ferry_error ignored; // The job meets it again.
-    if (look_up(job, &variable, &ignored) != FERRY_OK || !variable) {
+    if (name_of(job)->kind != FERRY_KIND_STRING) {
         return;
     }
-    FERRY_LIST_EACH (node, &variable->resources) {
-        ferry_resource *other = FERRY_OWNER(node, ferry_resource, in_variable);
-        if (other->workspace == job->workspace) {
-            job->resource->elder = ferry_resource_retain(other->elder ?: other);
-            return;
-        }
+    ferry_table *elders = &job->workspace->elders;
+    uint64_t key = hash(name_of(job));
+    ferry_slot *slot = ferry_table_find(elders, key);
+    ferry_resource *elder = slot ? FERRY_OWNER(slot, ferry_resource, in_elders) : NULL;
+    // One whose variable was deleted would keep that memory for as long as the new ref lives.
+    if (elder && !(elder->variable && elder->variable->is_deleted)) {
+        job->resource->elder = ferry_resource_retain(elder);
+        return;
     }
+    if (elder) {
+        ferry_table_remove(elders, slot);
+        elder->is_elder = false;
+    }
+    ferry_table_insert(elders, &job->resource->in_elders, key);
+    job->resource->is_elder = true;
 }
 
 static ferry_status add(ferry_job *job, ferry_error *error) {
@@ -75,7 +82,6 @@ static ferry_status add(ferry_job *job, ferry_error *error) {
     ferry_executor *executor = job->executor;
     ferry_variable *variable = job->resource->variable;
     variable->references++;
-    ferry_list_append(&variable->resources, &job->resource->in_variable);
     ferry_list_append(&executor->variables, &variable->node);
     ferry_table_insert(&executor->variables_by_name, &variable->slot, hash(variable->name));
     ferry_jobs_resume(&executor->seekers);

@@ -27,7 +27,9 @@ void ferry_resource_release(ferry_resource *resource) {
     if (!resource || --resource->references > 0) {
         return;
     }
-    ferry_node_unlink(&resource->in_variable);
+    if (resource->is_elder) {
+        ferry_table_remove(&resource->workspace->elders, &resource->in_elders);
+    }
     ferry_resource_release(resource->elder);
     if (resource->kind == FERRY_RESOURCE_VARIABLE) {
         ferry_variable_clear(resource);

@@ -23,7 +23,6 @@ typedef struct ferry_variable {
     bool is_deleted;
     bool is_busy; // A worker updates it.
     ferry_list waiters;
-    ferry_list resources; // Those that have it by name.
 } ferry_variable;
 
 typedef struct ferry_fifo {
@@ -44,9 +43,10 @@ struct ferry_resource {
     size_t size_bytes;
     ferry_list line;        // Of uses. The first has the turn.
     ferry_failure *failure; // It could not be made.
-    // Retained. The session's earlier resource for the same named variable, whose line it uses.
+    // Retained. The session's earlier resource for the same name, whose line it uses.
     ferry_resource *elder;
-    ferry_node in_variable;
+    bool is_elder; // To later resources of its name. Then it is in its workspace's `elders`.
+    ferry_slot in_elders;
     // Scratch for finding it among the uses of the job that is arriving.
     uint64_t mark_serial;
     size_t mark_index;

@@ -112,6 +112,7 @@ void ferry_workspace_release(ferry_workspace *workspace) {
     }
     ferry_table_clear(&workspace->cells_by_id);
     ferry_table_clear(&workspace->resources_by_id);
+    ferry_table_clear(&workspace->elders);
     ferry_table_clear(&workspace->expectations);
     ferry_wait_list_destroy(workspace->claims);
     ferry_wait_list_destroy(workspace->early_claims);

@@ -91,6 +91,17 @@ static void test_making_a_name_again_attaches_overwrites_or_fails(void **state) 
     assert_gets(snapshot(first), snapshot_create(REALS(5), 0, NULL));
 }
 
+static void test_refs_to_a_name_wait_for_the_declare_before_them(void **state) {
+    declare("w", REF(increment(SCALAR(BLOCKS))));
+    ferry_handle attached = attach("w");
+    ferry_handle again = declare("w", SCALAR(7));
+    assert_true(counter_await(&lab.blocked, 1));
+    assert_waits(attached);
+    counter_raise(&lab.gate);
+    assert_gets(attached, SCALAR(BLOCKS + 1));
+    assert_gets(again, SCALAR(BLOCKS + 1));
+}
+
 static void test_each_session_has_its_own_order_and_errors(void **state) {
     ferry_session *other = lab_open();
     ferry_handle theirs = declare_in(other, "w", SCALAR(1), FERRY_IF_EXISTS_ATTACH);
@@ -161,6 +172,14 @@ static void test_deleting_frees_the_name_and_fails_its_refs(void **state) {
     assert_value(specs, FERRY_MAP(TEXT("b"), scalar_spec_create(), TEXT("w"),
                                   ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(2))));
     ferry_value_release(specs);
+}
+
+static void test_deleted_variable_is_not_kept_by_the_next_of_its_name(void **state) {
+    ferry_handle old = declare("w", filled_create(1));
+    assert_ok(ferry_session_delete_variable(lab.session, "w", patiently(), &last_error));
+    assert_gets(declare("w", SCALAR(2)), SCALAR(2));
+    ferry_session_dispose(lab.session, old);
+    assert_true(lab_stat("bytes") < ELEMENTS);
 }
 
 static void test_named_variables_count_against_the_limit(void **state) {
@@ -331,9 +350,11 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         session_test(test_named_variable_outlives_its_session),
         session_test(test_making_a_name_again_attaches_overwrites_or_fails),
+        session_test(test_refs_to_a_name_wait_for_the_declare_before_them),
         session_test(test_each_session_has_its_own_order_and_errors),
         session_test(test_updates_of_many_sessions_lose_nothing),
         session_test(test_deleting_frees_the_name_and_fails_its_refs),
+        session_test(test_deleted_variable_is_not_kept_by_the_next_of_its_name),
         lab_test(test_named_variables_count_against_the_limit),
         session_test(test_find_waits_on_every_executor),
         session_test(test_snapshot_keeps_its_moments_while_steps_go_on),
