@@ -61,7 +61,8 @@ typedef void (*ferry_trace_fn)(void *context, const ferry_trace_event *event);
 typedef struct ferry_executor_options {
     ferry_engine *engine; // Retained until the executor closes. Default: ONNX Runtime on the CPU.
     // What values, variables, queued items and waiting operations may take together. An operation
-    // that would pass it is FERRY_RESOURCE_EXHAUSTED. Default: half of RAM.
+    // that would pass it is FERRY_RESOURCE_EXHAUSTED. The reads of a variable take no room
+    // until it is updated, and then as much as one. Default: half of RAM.
     uint64_t max_bytes;
     // Room for the results of computations that touch no variable, queue or server, so that equal
     // calls are computed once. Not for graphs that draw random numbers. Default: none.

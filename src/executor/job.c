@@ -102,6 +102,8 @@ static void keep_output(ferry_job *job, ferry_cell *cell) {
     if (status == FERRY_OK && is_dequeued) {
         job->executor->used_bytes += size_bytes; // It had room in its queue.
         cell->origin = cell->is_used ? NULL : ferry_resource_retain(job->resource);
+    } else if (cell->loan) {
+        size_bytes = 0;
     } else if (status == FERRY_OK) {
         status = ferry_executor_charge(job->executor, size_bytes, &cause);
     }

@@ -20,6 +20,7 @@ typedef struct ferry_variable {
     ferry_value *tensor;
     ferry_value *name;
     ferry_optimizer_state state;
+    ferry_loan *loan; // May be NULL.
     bool is_deleted;
     bool is_busy; // A worker updates it.
     ferry_list waiters;

@@ -10,6 +10,7 @@
 #include "value/node.h"
 
 typedef struct ferry_job ferry_job;
+typedef struct ferry_loan ferry_loan;
 typedef struct ferry_program ferry_program;
 typedef struct ferry_resource ferry_resource;
 
@@ -145,6 +146,7 @@ typedef struct ferry_cell {
     ferry_list dependents; // Of those jobs' inputs.
     ferry_value *value;
     size_t size_bytes;
+    ferry_loan *loan; // If the value is a read of a variable. It is then not in `size_bytes`.
     struct ferry_key_index *keys; // If the value is a large map that was selected from.
     ferry_program *program;       // If the value is a computation.
     ferry_failure *failure;

@@ -1,6 +1,7 @@
 // Variables. A read shares the tensor, and an update writes in place only while nothing else does.
 #include "executor/contents.h"
-#include "executor/resource.h"
+#include "executor/loan.h"
+#include "executor/operations.h"
 #include "value/collate.h"
 #include "value/number.h"
 #include "value/path.h"
@@ -64,6 +65,16 @@ ferry_status ferry_variable_check_start(ferry_job *job, const ferry_value *name,
     return status;
 }
 
+// Comes before each change, after which the reads have the old contents to themselves.
+static ferry_status part_from_reads(ferry_variable *variable, ferry_error *error) {
+    ferry_error cause;
+    if (ferry_loan_end(&variable->loan, &cause) != FERRY_OK) {
+        return ferry_fail(error, cause.code, "%s cannot change while a read of it is held: %s",
+                          title_of(variable->name).text, cause.message);
+    }
+    return FERRY_OK;
+}
+
 static void clear_contents(ferry_variable *variable) {
     ferry_value_release(variable->tensor);
     ferry_value_release(variable->state.moments[0]);
@@ -83,6 +94,9 @@ static ferry_status take_snapshot(ferry_job *job, ferry_variable *variable, ferr
     executor->used_bytes -= job->size_bytes + variable->size_bytes;
     job->size_bytes = 0;
     ferry_status status = ferry_executor_charge(executor, size_bytes, error);
+    if (status == FERRY_OK && (status = part_from_reads(variable, error)) != FERRY_OK) {
+        executor->used_bytes -= size_bytes;
+    }
     if (status != FERRY_OK) {
         executor->used_bytes += variable->size_bytes;
         return status;
@@ -119,6 +133,7 @@ ferry_status ferry_variable_create(ferry_job *job, const ferry_value *name, ferr
 void ferry_variable_release(ferry_variable *variable) {
     if (variable && --variable->references == 0) {
         variable->executor->used_bytes -= variable->size_bytes;
+        ferry_loan_abandon(variable->loan);
         clear_contents(variable);
         ferry_value_release(variable->name);
         free(variable);
@@ -163,9 +178,18 @@ static void report(ferry_job *job, ferry_resource *resource) {
     }
 }
 
+// The cell of a computation that reads is for its result, and so borrows nothing.
+static void lend(ferry_job *job, size_t size_bytes) {
+    if (!job->failure && job->cell && job->operation->target == FERRY_RESOURCE_VARIABLE) {
+        job->cell->loan =
+            ferry_loan_take(&job->resource->variable->loan, job->executor, size_bytes);
+    }
+}
+
 void ferry_variable_read(ferry_job *job) {
     if (is_available(job, ferry_variable_read)) {
         report(job, job->resource);
+        lend(job, job->resource->variable->tensor->size);
         ferry_job_return(job, ferry_value_retain(job->resource->variable->tensor));
     }
 }
@@ -174,6 +198,7 @@ void ferry_variable_snapshot(ferry_job *job) {
     if (is_available(job, ferry_variable_snapshot)) {
         const ferry_variable *variable = job->resource->variable;
         report(job, job->resource);
+        lend(job, variable->size_bytes);
         ferry_job_return(job, ferry_contents_describe(variable->tensor, &variable->state));
     }
 }
@@ -240,6 +265,11 @@ static void end_update(ferry_job *job) {
 
 static void update(ferry_job *job, ferry_work *work) {
     ferry_variable *variable = job->resource->variable;
+    ferry_error cause;
+    if (part_from_reads(variable, &cause) != FERRY_OK) {
+        ferry_job_raise(job, &cause);
+        return;
+    }
     variable->is_busy = true;
     ferry_job_work(job, variable->tensor->size, work, end_update);
 }
@@ -258,7 +288,7 @@ void ferry_variable_assign(ferry_job *job) {
     }
     ferry_variable *variable = job->resource->variable;
     ferry_error cause;
-    if (check_input(job, &cause) != FERRY_OK) {
+    if (check_input(job, &cause) != FERRY_OK || part_from_reads(variable, &cause) != FERRY_OK) {
         ferry_job_raise(job, &cause);
     } else if (job->input->rank == variable->tensor->rank) {
         replace(variable, ferry_value_retain(job->input));

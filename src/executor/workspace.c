@@ -1,5 +1,6 @@
 // A session's values on the executor.
 #include "executor/exchange.h"
+#include "executor/loan.h"
 #include "executor/program.h"
 #include "executor/resource.h"
 
@@ -79,6 +80,7 @@ void ferry_cell_release(ferry_cell *cell) {
     }
     free(cell->uses);
     free(cell->keys);
+    ferry_loan_release(cell->loan);
     ferry_resource_release(cell->resource);
     ferry_resource_release(cell->origin);
     ferry_program_release(cell->program);

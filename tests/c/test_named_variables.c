@@ -182,6 +182,43 @@ static void test_deleted_variable_is_not_kept_by_the_next_of_its_name(void **sta
     assert_true(lab_stat("bytes") < ELEMENTS);
 }
 
+static void test_model_that_fills_the_executor_is_pulled_and_checkpointed(void **state) {
+    lab_create((ferry_executor_options){.max_bytes = 10 * ELEMENTS});
+    lab_start();
+    const char *names[] = {"a", "b"};
+    ferry_remote model[] = {{lab.session, declare("a", filled_create(1))},
+                            {lab.session, declare("b", filled_create(2))}};
+    ferry_value *values;
+    assert_ok(ferry_cluster_get(model, 2, patiently(), &values, NULL, &last_error));
+    assert_value(values, FERRY_LIST(filled_create(1), filled_create(2)));
+    ferry_value_release(values);
+    assert_ok(ferry_checkpoint_save(path, names, model, 2, patiently(), &last_error));
+    assign_add(model[0].ref, INT(1));
+    assert_gets(model[0].ref, filled_create(2));
+}
+
+static void test_reads_count_once_from_when_their_variable_changes(void **state) {
+    lab_create((ferry_executor_options){.max_bytes = 10 * ELEMENTS});
+    lab_start();
+    ferry_handle variable = variable_create(filled_create(1));
+    ferry_handle first[] = {snapshot(variable), snapshot(variable)};
+    assign_add(variable, INT(1));
+    ferry_session_dispose(lab.session, first[0]);
+    ferry_handle second;
+    assert_ok(ferry_session_read(lab.session, variable, &second, &last_error));
+    assign_add(variable, INT(1));
+    assert_get_fails(variable, FERRY_RESOURCE_EXHAUSTED);
+    assert_mentions("while a read of it is held");
+    assert_gets(variable, filled_create(2));
+    assert_gets(first[1], snapshot_create(filled_create(1), 0, NULL));
+    ferry_session_dispose(lab.session, first[1]);
+    ferry_session_dispose(lab.session, variable);
+    assert_in_range(lab_stat("bytes"), 4 * ELEMENTS, 5 * ELEMENTS);
+    assert_gets(second, filled_create(2));
+    ferry_session_dispose(lab.session, second);
+    lab_await_stat("bytes", 0);
+}
+
 static void test_named_variables_count_against_the_limit(void **state) {
     lab_create((ferry_executor_options){.max_bytes = 10 * ELEMENTS});
     lab_start();
@@ -355,6 +392,8 @@ int main(int argc, char **argv) {
         session_test(test_updates_of_many_sessions_lose_nothing),
         session_test(test_deleting_frees_the_name_and_fails_its_refs),
         session_test(test_deleted_variable_is_not_kept_by_the_next_of_its_name),
+        lab_test(test_model_that_fills_the_executor_is_pulled_and_checkpointed),
+        lab_test(test_reads_count_once_from_when_their_variable_changes),
         lab_test(test_named_variables_count_against_the_limit),
         session_test(test_find_waits_on_every_executor),
         session_test(test_snapshot_keeps_its_moments_while_steps_go_on),
