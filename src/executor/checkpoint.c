@@ -95,6 +95,17 @@ ferry_status ferry_checkpoint_save(const char *path, const char *const *names,
     return status;
 }
 
+// A variable may also start from a bare tensor, but a file has one form.
+static ferry_status check_entry(const ferry_value *name, const ferry_value *snapshot,
+                                ferry_error *error) {
+    if (name->kind != FERRY_KIND_STRING || !ferry_map_find(snapshot, "value") ||
+        !ferry_map_find(snapshot, "optimizer")) {
+        return ferry_fail(error, FERRY_DATA_LOSS,
+                          "each needs a name, and a map of \"value\" and \"optimizer\"");
+    }
+    return ferry_contents_parse(snapshot, &(ferry_contents){0}, error);
+}
+
 static ferry_status check_format(const ferry_value *checkpoint, const char *path,
                                  ferry_error *error) {
     int64_t version = ferry_int_get(ferry_map_find(checkpoint, MARKER));
@@ -111,11 +122,10 @@ static ferry_status check_format(const ferry_value *checkpoint, const char *path
     }
     for (size_t index = 0; index < snapshots->size; index++) {
         ferry_error cause;
-        if (ferry_contents_parse(ferry_value_item(snapshots, index), &(ferry_contents){0},
-                                 &cause) != FERRY_OK) {
+        const ferry_value *name = ferry_map_key(snapshots, index);
+        if (check_entry(name, ferry_value_item(snapshots, index), &cause) != FERRY_OK) {
             return ferry_fail(error, FERRY_DATA_LOSS, "%s has a malformed variable \"%.100s\": %s",
-                              path, ferry_string_get(ferry_map_key(snapshots, index), NULL) ?: "",
-                              cause.message);
+                              path, ferry_string_get(name, NULL) ?: "", cause.message);
         }
     }
     return FERRY_OK;

@@ -373,9 +373,15 @@ static void test_other_files_are_told_from_checkpoints(void **state) {
     assert_status(load(VECTOR(1)), FERRY_INVALID_ARGUMENT);
     assert_status(load(FERRY_MAP(TEXT("ferry.checkpoint"), INT(2))), FERRY_FAILED_PRECONDITION);
     assert_mentions("version 2");
-    assert_status(load(FERRY_MAP(TEXT("ferry.checkpoint"), INT(1), TEXT("variables"),
-                                 FERRY_MAP(TEXT("w"), INT(1)))),
-                  FERRY_DATA_LOSS);
+    ferry_value *malformed[] = {FERRY_MAP(TEXT("w"), INT(1)), FERRY_MAP(TEXT("w"), VECTOR(1)),
+                                FERRY_MAP(TEXT("w"), FERRY_MAP(TEXT("value"), VECTOR(1))),
+                                FERRY_MAP(TEXT("w"), snapshot_create(INT(1), 0, NULL)),
+                                FERRY_MAP(INT(0), snapshot_create(VECTOR(1), 0, NULL))};
+    for (size_t index = 0; index < LENGTH(malformed); index++) {
+        assert_status(
+            load(FERRY_MAP(TEXT("ferry.checkpoint"), INT(1), TEXT("variables"), malformed[index])),
+            FERRY_DATA_LOSS);
+    }
 }
 
 int main(int argc, char **argv) {
