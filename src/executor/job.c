@@ -45,7 +45,8 @@ void ferry_job_return_received(ferry_job *job) {
     ferry_job_work(job, size_bytes, own_output, ferry_job_return_output);
 }
 
-void ferry_job_unblock(ferry_job *job) {
+// One input or turn fewer to wait for.
+static void unblock(ferry_job *job) {
     if (--job->blocker_count == 0 && !job->failure) {
         ferry_job_resume(job);
     }
@@ -72,13 +73,13 @@ void ferry_job_review_effects(ferry_job *job) {
     }
 }
 
-void ferry_job_leave_lines(ferry_job *job) {
+static void leave_lines(ferry_job *job) {
     for (size_t index = 0; index < job->use_count; index++) {
         ferry_node *node = &job->uses[index].in_line;
         ferry_node *successor = node->list && !node->previous ? node->next : NULL;
         ferry_node_unlink(node);
         if (successor) {
-            ferry_job_unblock(FERRY_OWNER(successor, ferry_use, in_line)->job);
+            unblock(FERRY_OWNER(successor, ferry_use, in_line)->job);
         }
     }
 }
@@ -130,7 +131,7 @@ static void settle_cell(ferry_job *job, ferry_cell *cell) {
             ferry_job_abort_with(dependent, cell->failure);
         } else {
             ferry_job_review_effects(dependent);
-            ferry_job_unblock(dependent);
+            unblock(dependent);
         }
     }
 }
@@ -181,7 +182,7 @@ static void publish(ferry_job *job) {
     } else if (job->failure && job->operation->outlet == FERRY_OUTLET_RESOURCE) {
         job->resource->failure = ferry_failure_retain(job->failure);
     }
-    ferry_job_leave_lines(job);
+    leave_lines(job);
     if (job->cell) {
         settle_cell(job, job->cell);
         job->cell = NULL;
@@ -278,7 +279,7 @@ static void start(ferry_job *job) {
         return;
     }
     if (job->operation->turns == FERRY_TURNS_PASSING) {
-        ferry_job_leave_lines(job);
+        leave_lines(job);
     }
     job->operation->start(job);
 }

@@ -121,10 +121,6 @@ void ferry_job_stop_if_unwanted(ferry_job *job);
 // A call that has not started counts as having effects until its function is known to be pure.
 void ferry_job_review_effects(ferry_job *job);
 
-// One input or turn fewer to wait for.
-void ferry_job_unblock(ferry_job *job);
-void ferry_job_leave_lines(ferry_job *job);
-
 // The first continuation, which puts values in place of refs, and the last.
 void ferry_job_begin(ferry_job *job);
 void ferry_job_end(ferry_job *job);

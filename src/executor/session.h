@@ -30,6 +30,15 @@ struct ferry_session {
     ferry_timer dispose_timer;
 };
 
+// The error of a session that was closed.
+ferry_status ferry_session_fail_closed(ferry_error *error);
+
+// Under the lock. FERRY_OK unless the session is lost.
+ferry_status ferry_session_check_loss(const ferry_session *session, ferry_error *error);
+
+// Whether its executor is in this process, and was not inherited through a fork.
+bool ferry_session_has_workspace(const ferry_session *session);
+
 // Sends an operation that gets no answer. Takes over `operands`, a tuple, where NULL means that
 // memory ran out. `out_ref` is for an operation that makes a ref.
 ferry_status ferry_session_send(ferry_session *session, ferry_operation_kind kind,
