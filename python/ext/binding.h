@@ -114,4 +114,7 @@ typedef struct parameter_list {
 bool parse_parameters(const parameter_list *parameters, PyObject *const *args, Py_ssize_t count,
                       PyObject *keywords, PyObject **out_values);
 
+// As the library's FERRY_HOT: what a small blocking call runs, to be linked side by side.
+#define HOT __attribute__((hot))
+
 #endif

@@ -23,8 +23,8 @@ static PyObject *get_converter(channel_object *self, tensor_library library) {
     return self->converters[library];
 }
 
-static PyObject *call_and_wait(channel_object *self, const ferry_request *request,
-                               PyObject *converter) {
+HOT static PyObject *call_and_wait(channel_object *self, const ferry_request *request,
+                                   PyObject *converter) {
     ferry_value *value = NULL;
     ferry_value *details = NULL;
     ferry_error error;
@@ -65,7 +65,7 @@ __attribute__((cold)) static PyObject *record(PyObject *channel, const invocatio
                                  mode == SEND_CALL ? Py_True : Py_False);
 }
 
-PyObject *channel_send(PyObject *channel, const invocation *call, send_mode mode) {
+HOT PyObject *channel_send(PyObject *channel, const invocation *call, send_mode mode) {
     if (open_trace_count > 0) {
         PyObject *traced = record(channel, call, mode);
         if (traced != Py_NotImplemented) {

@@ -122,7 +122,7 @@ static PyObject *decode_spec(const ferry_value *spec) {
                                  ferry_dtype_name(ferry_tensor_dtype(spec)));
 }
 
-PyObject *decode_value(const ferry_value *value, PyObject *converter) {
+HOT PyObject *decode_value(const ferry_value *value, PyObject *converter) {
     size_t size_bytes = 0;
     switch (ferry_value_kind(value)) {
     case FERRY_KIND_NONE:

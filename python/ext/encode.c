@@ -21,7 +21,7 @@ typedef struct item_list {
 
 static ferry_value *encode(encoder *state, PyObject *object, int levels_left);
 
-void encoder_clear(encoder *state) {
+HOT void encoder_clear(encoder *state) {
     Py_CLEAR(state->owners);
 }
 
@@ -283,7 +283,7 @@ static ferry_value *encode_adapted(encoder *state, PyObject *object, int levels_
     return value;
 }
 
-static ferry_value *encode(encoder *state, PyObject *object, int levels_left) {
+HOT static ferry_value *encode(encoder *state, PyObject *object, int levels_left) {
     if (PyArray_CheckExact(object)) {
         return encode_array(state, object, LIBRARY_NUMPY);
     }
@@ -324,7 +324,7 @@ static ferry_value *encode(encoder *state, PyObject *object, int levels_left) {
     return encode_adapted(state, object, levels_left);
 }
 
-ferry_value *encode_args(encoder *state, PyObject *const *args, Py_ssize_t count) {
+HOT ferry_value *encode_args(encoder *state, PyObject *const *args, Py_ssize_t count) {
     item_list list;
     if (!items_init(state, &list, (size_t)count)) {
         return raise_refusal(state, "args");

@@ -24,7 +24,7 @@ static ferry_value *refuse_rank(encoder *state, int rank) {
     return refuse_limit(state, "a tensor of rank %d is over the limit of %d", rank, FERRY_MAX_RANK);
 }
 
-static ferry_value *encode_contiguous(encoder *state, PyArrayObject *array, ferry_dtype dtype) {
+HOT static ferry_value *encode_contiguous(encoder *state, PyArrayObject *array, ferry_dtype dtype) {
     size_t rank = (size_t)PyArray_NDIM(array);
     const int64_t *shape = (const int64_t *)PyArray_DIMS(array);
     size_t size_bytes = (size_t)PyArray_ITEMSIZE(array);
@@ -44,7 +44,7 @@ static ferry_value *encode_contiguous(encoder *state, PyArrayObject *array, ferr
     return tensor;
 }
 
-ferry_value *encode_array(encoder *state, PyObject *object, tensor_library library) {
+HOT ferry_value *encode_array(encoder *state, PyObject *object, tensor_library library) {
     PyArrayObject *array = (PyArrayObject *)object;
     ferry_dtype dtype = dtype_from_numpy(PyArray_DESCR(array));
     if (dtype == FERRY_DTYPE_COUNT) {

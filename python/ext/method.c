@@ -25,8 +25,8 @@ static PyObject *invoke(method_object *self, PyObject *const *args, Py_ssize_t c
     return channel_send(self->channel, &call, mode);
 }
 
-static PyObject *method_vectorcall(PyObject *self, PyObject *const *args, size_t flagged_count,
-                                   PyObject *keywords) {
+HOT static PyObject *method_vectorcall(PyObject *self, PyObject *const *args, size_t flagged_count,
+                                       PyObject *keywords) {
     return invoke((method_object *)self, args, PyVectorcall_NARGS(flagged_count), keywords,
                   SEND_CALL);
 }

@@ -60,4 +60,8 @@ ferry_status ferry_fail_errno(ferry_error *error, const char *action);
 void ferry_log(ferry_log_level level, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
+// For what a small blocking call runs in its client. The linker puts these side by side, and a
+// client that wakes after a process switch pays for each page of code that it touches.
+#define FERRY_HOT __attribute__((hot))
+
 #endif

@@ -93,7 +93,8 @@ static void advance_alarm(void) {
     }
 }
 
-void ferry_timer_start(ferry_timer *timer, int64_t deadline_ns, void (*on_due)(ferry_timer *)) {
+FERRY_HOT void ferry_timer_start(ferry_timer *timer, int64_t deadline_ns,
+                                 void (*on_due)(ferry_timer *)) {
     ferry_timer_stop(timer);
     if (deadline_ns != FERRY_FOREVER) {
         timer->on_due = on_due;

@@ -17,7 +17,9 @@ enum {
 
 static atomic_uint state;
 static atomic_uint contenders;
-static _Thread_local unsigned depth;
+// Not a thread-local depth, since a shared library calls a function for each use of one.
+static _Atomic(void *) owner;
+static unsigned depth;
 
 static ferry_list deferred;
 static atomic_uint *late_wakes[MAX_LATE_WAKES];
@@ -41,8 +43,9 @@ static void acquire_contended(void) {
     }
 }
 
-void ferry_lock(void) {
-    if (depth++ > 0) {
+FERRY_HOT void ferry_lock(void) {
+    if (ferry_lock_is_held()) {
+        depth++;
         return;
     }
     ferry_fork_install();
@@ -51,9 +54,11 @@ void ferry_lock(void) {
         acquire_contended();
         atomic_fetch_sub_explicit(&contenders, 1, memory_order_relaxed);
     }
+    atomic_store_explicit(&owner, __builtin_thread_pointer(), memory_order_relaxed);
+    depth = 1;
 }
 
-void ferry_unlock(void) {
+FERRY_HOT void ferry_unlock(void) {
     if (depth > 1) {
         depth--;
         return;
@@ -65,7 +70,7 @@ void ferry_unlock(void) {
         wakes[index] = late_wakes[index];
     }
     late_wake_count = 0;
-    depth = 0;
+    atomic_store_explicit(&owner, NULL, memory_order_relaxed);
     if (atomic_exchange_explicit(&state, FREE, memory_order_release) == HELD_WITH_SLEEPERS) {
         ferry_futex_wake_one(&state);
     }
@@ -76,13 +81,13 @@ void ferry_unlock(void) {
     }
 }
 
-void ferry_lock_defer(ferry_task *task) {
+FERRY_HOT void ferry_lock_defer(ferry_task *task) {
     if (!task->node.list) {
         ferry_list_append(&deferred, &task->node);
     }
 }
 
-void ferry_lock_run_deferred(void) {
+FERRY_HOT void ferry_lock_run_deferred(void) {
     while (deferred.first) {
         ferry_task *task = FERRY_OWNER(ferry_list_pop(&deferred), ferry_task, node);
         depth++;
@@ -91,12 +96,13 @@ void ferry_lock_run_deferred(void) {
     }
 }
 
+// Only this thread writes its own pointer there, and it clears it before it lets go.
 bool ferry_lock_is_held(void) {
-    return depth > 0;
+    return atomic_load_explicit(&owner, memory_order_relaxed) == __builtin_thread_pointer();
 }
 
 bool ferry_lock_is_nested(void) {
-    return depth > 1;
+    return ferry_lock_is_held() && depth > 1;
 }
 
 bool ferry_lock_suspend(void) {

@@ -111,7 +111,7 @@ static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
     }
 }
 
-ferry_status ferry_loop_start(ferry_error *error) {
+FERRY_HOT ferry_status ferry_loop_start(ferry_error *error) {
     static ferry_fork_hook fork_hook = {.run = on_fork};
     if (loop.is_running) {
         return FERRY_OK;

@@ -13,7 +13,7 @@ int64_t ferry_recent_ns(void) {
     return recent_ns;
 }
 
-int64_t ferry_now_ns(void) {
+FERRY_HOT int64_t ferry_now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     recent_ns = now.tv_sec * FERRY_SECOND + now.tv_nsec;

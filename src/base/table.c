@@ -39,7 +39,7 @@ static void grow(ferry_table *table) {
     free(old.buckets);
 }
 
-void ferry_table_insert(ferry_table *table, ferry_slot *slot, uint64_t key) {
+FERRY_HOT void ferry_table_insert(ferry_table *table, ferry_slot *slot, uint64_t key) {
     if (++table->count > (size_t)LOAD << table->bits) {
         grow(table);
     }
@@ -47,7 +47,7 @@ void ferry_table_insert(ferry_table *table, ferry_slot *slot, uint64_t key) {
     link_slot(table, slot);
 }
 
-void ferry_table_remove(ferry_table *table, ferry_slot *slot) {
+FERRY_HOT void ferry_table_remove(ferry_table *table, ferry_slot *slot) {
     ferry_slot **place = bucket_of(table, slot->key);
     while (*place != slot) {
         place = &(*place)->next;
@@ -63,7 +63,7 @@ static ferry_slot *first_with_key(ferry_slot *slot, uint64_t key) {
     return slot;
 }
 
-ferry_slot *ferry_table_find(ferry_table *table, uint64_t key) {
+FERRY_HOT ferry_slot *ferry_table_find(ferry_table *table, uint64_t key) {
     return first_with_key(*bucket_of(table, key), key);
 }
 

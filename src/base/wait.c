@@ -9,6 +9,9 @@
 #define SPIN_NS (30 * FERRY_MICROSECOND)
 #define MAX_SPIN_MISSES 10
 
+// Reading the clock takes longer than a look at shared memory, and news waits meanwhile.
+#define LOOKS_FOR_A_READING 4
+
 #define INTERRUPT_PERIOD_NS (100 * FERRY_MILLISECOND)
 
 static ferry_list all_waiters;
@@ -62,13 +65,14 @@ static void note_miss(ferry_source *source) {
     source->spins_to_skip = (1U << source->spin_misses) - 1;
 }
 
-void ferry_source_lead(ferry_source *source, ferry_waiter *waiter, int64_t now_ns,
-                       int64_t deadline_ns) {
+FERRY_HOT void ferry_source_lead(ferry_source *source, ferry_waiter *waiter, int64_t now_ns,
+                                 int64_t deadline_ns) {
     source->leader = waiter;
     source->is_relieved = false;
     source->ops->set_led(source, true);
     ferry_lock_run_deferred();
     int64_t spin_until_ns = -1; // Not begun.
+    unsigned looks = 0;
     while (!waiter->is_signalled && !source->is_relieved && now_ns < deadline_ns) {
         if (source->ops->poll(source, now_ns)) {
             if (spin_until_ns > 0) {
@@ -94,7 +98,9 @@ void ferry_source_lead(ferry_source *source, ferry_waiter *waiter, int64_t now_n
             spin_until_ns = source->ops->poll(source, now_ns) ? -1 : 0;
             continue;
         }
-        now_ns = ferry_now_ns();
+        if (spin_until_ns < 0 || ++looks % LOOKS_FOR_A_READING == 0) {
+            now_ns = ferry_now_ns();
+        }
     }
     source->leader = NULL;
     source->ops->set_led(source, false);
@@ -172,7 +178,8 @@ static bool is_interrupted(void) {
     return result;
 }
 
-ferry_status ferry_wait(ferry_condition *condition, ferry_source *source, int64_t deadline_ns) {
+FERRY_HOT ferry_status ferry_wait(ferry_condition *condition, ferry_source *source,
+                                  int64_t deadline_ns) {
     if (ferry_lock_is_nested()) {
         return FERRY_FAILED_PRECONDITION;
     }
@@ -238,7 +245,7 @@ void ferry_condition_signal(ferry_condition *condition) {
     }
 }
 
-void ferry_condition_broadcast(ferry_condition *condition) {
+FERRY_HOT void ferry_condition_broadcast(ferry_condition *condition) {
     FERRY_LIST_EACH (node, &condition->waiters) {
         signal_waiter(FERRY_OWNER(node, ferry_waiter, in_condition));
     }

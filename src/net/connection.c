@@ -43,7 +43,7 @@ void ferry_connection_refuse(ferry_connection *connection, const ferry_error *ca
     ferry_connection_release(connection);
 }
 
-static bool on_message(void *context, const ferry_message *message) {
+FERRY_HOT static bool on_message(void *context, const ferry_message *message) {
     ferry_connection *connection = context;
     if (message->frame.type != FERRY_FRAME_PING) {
         connection->handlers->on_message(connection->context, message);
@@ -52,7 +52,7 @@ static bool on_message(void *context, const ferry_message *message) {
 }
 
 // Returns the bytes read. `*out_is_dry` says that the link had no more.
-static size_t read_once(ferry_connection *connection, bool *out_is_dry) {
+FERRY_HOT static size_t read_once(ferry_connection *connection, bool *out_is_dry) {
     static uint8_t scratch[SCRATCH_BYTES];
     size_t capacity;
     uint8_t *target = ferry_reader_target(&connection->reader, &capacity);
@@ -94,7 +94,7 @@ static bool read_some(ferry_connection *connection) {
     return total_bytes > 0;
 }
 
-bool ferry_connection_flush(ferry_connection *connection) {
+FERRY_HOT bool ferry_connection_flush(ferry_connection *connection) {
     if (connection->outbox.size_bytes == 0) {
         return false;
     }
@@ -112,7 +112,7 @@ bool ferry_connection_flush(ferry_connection *connection) {
     return written != 0;
 }
 
-bool ferry_connection_poll(ferry_connection *connection) {
+FERRY_HOT bool ferry_connection_poll(ferry_connection *connection) {
     ferry_connection_retain(connection);
     ferry_lock();
     bool had_traffic = ferry_connection_flush(connection);
@@ -136,7 +136,7 @@ static void on_service_due(ferry_timer *timer) {
 }
 
 // Runs before the lock is let go, whenever there is new output or a new interest.
-static void service(ferry_task *task) {
+FERRY_HOT static void service(ferry_task *task) {
     ferry_connection *connection =
         ferry_connection_retain(FERRY_OWNER(task, ferry_connection, service_task));
     // A ring reports room only after a write that did not fit, so keep on until there is one.
@@ -172,7 +172,7 @@ static ferry_connection *connection_of(ferry_source *source) {
     return FERRY_OWNER(source, ferry_connection, source);
 }
 
-static void set_led(ferry_source *source, bool is_led) {
+FERRY_HOT static void set_led(ferry_source *source, bool is_led) {
     if (!connection_of(source)->is_closed) {
         ferry_lock_defer(&connection_of(source)->service_task);
     }
@@ -181,16 +181,16 @@ static void set_led(ferry_source *source, bool is_led) {
     }
 }
 
-static bool poll_source(ferry_source *source, int64_t now_ns) {
+FERRY_HOT static bool poll_source(ferry_source *source, int64_t now_ns) {
     return ferry_connection_poll(connection_of(source));
 }
 
-static void sleep_on_link(ferry_source *source, int64_t deadline_ns) {
+FERRY_HOT static void sleep_on_link(ferry_source *source, int64_t deadline_ns) {
     ferry_link *link = connection_of(source)->link;
     link->ops->sleep(link, deadline_ns);
 }
 
-static void interrupt_link(ferry_source *source) {
+FERRY_HOT static void interrupt_link(ferry_source *source) {
     ferry_link *link = connection_of(source)->link;
     link->ops->interrupt(link);
 }

@@ -50,8 +50,8 @@ static ferry_status show(ferry_reader *reader, const ferry_message *message) {
 }
 
 // Takes over `owner`. NULL `bytes` mean that there was no memory for them, or no right to it.
-static ferry_status deliver(ferry_reader *reader, const ferry_frame *frame, const char *name,
-                            const uint8_t *bytes, ferry_buffer *owner) {
+FERRY_HOT static ferry_status deliver(ferry_reader *reader, const ferry_frame *frame,
+                                      const char *name, const uint8_t *bytes, ferry_buffer *owner) {
     ferry_error problem;
     ferry_message message = {.frame = *frame, .name = name, .error = &problem};
     if (frame->value_bytes > reader->max_message_bytes) {
@@ -130,8 +130,8 @@ static ferry_status take_chunk_bytes(ferry_reader *reader, const uint8_t *bytes,
 
 // Takes the frame at `bytes` if it is all there. `*out_needed` is its size as far as that is known,
 // without a chunk's payload.
-static ferry_status try_frame(ferry_reader *reader, const uint8_t *bytes, size_t size_bytes,
-                              size_t *out_needed, ferry_error *error) {
+FERRY_HOT static ferry_status try_frame(ferry_reader *reader, const uint8_t *bytes,
+                                        size_t size_bytes, size_t *out_needed, ferry_error *error) {
     ferry_frame frame;
     *out_needed = sizeof frame;
     if (size_bytes < sizeof frame) {

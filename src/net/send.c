@@ -5,8 +5,8 @@
 #define COPY_BYTES_PER_NS 2
 
 // Queues `frame` and its name, and returns where `extra_bytes` more of its payload go.
-static uint8_t *append_frame(ferry_outbox *outbox, ferry_frame *frame, const char *name,
-                             size_t extra_bytes) {
+FERRY_HOT static uint8_t *append_frame(ferry_outbox *outbox, ferry_frame *frame, const char *name,
+                                       size_t extra_bytes) {
     frame->payload_bytes = (uint32_t)(frame->name_bytes + extra_bytes);
     bool is_urgent = frame->type == FERRY_FRAME_PING || frame->type == FERRY_FRAME_CREDIT;
     uint8_t *bytes = ferry_outbox_append(outbox, sizeof *frame + frame->payload_bytes, is_urgent);
@@ -121,9 +121,9 @@ static bool send_large(ferry_connection *connection, ferry_frame *frame, const c
                   : send_in_chunks(connection, frame, name, value, extent);
 }
 
-ferry_status ferry_connection_send(ferry_connection *connection, ferry_frame frame,
-                                   const char *name, const ferry_value *value,
-                                   const ferry_extent *extent, ferry_error *error) {
+FERRY_HOT ferry_status ferry_connection_send(ferry_connection *connection, ferry_frame frame,
+                                             const char *name, const ferry_value *value,
+                                             const ferry_extent *extent, ferry_error *error) {
     if (!can_send(connection)) {
         return FERRY_OK;
     }

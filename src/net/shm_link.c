@@ -44,7 +44,7 @@ static shm_link *self_of(ferry_link *link) {
 
 // Each side stores its news and then loads the other's wish to be woken; a sleeper stores that wish
 // and then looks for news. All four are sequentially consistent, so one of the two sees the other.
-static void notify(shm_link *self, bool is_bulk) {
+FERRY_HOT static void notify(shm_link *self, bool is_bulk) {
     atomic_uint *wake = &self->out->lane->wake;
     unsigned wish = atomic_load(wake);
     if (wish == FERRY_WAKE_POLLED) {
@@ -79,7 +79,8 @@ static ptrdiff_t fail_corrupt(ferry_error *error) {
     return -1;
 }
 
-static ptrdiff_t read_ring(ferry_link *link, void *bytes, size_t capacity, ferry_error *error) {
+FERRY_HOT static ptrdiff_t read_ring(ferry_link *link, void *bytes, size_t capacity,
+                                     ferry_error *error) {
     shm_link *self = self_of(link);
     ferry_lane *lane = self->in->lane;
     size_t waiting = waiting_bytes(self);
@@ -122,8 +123,8 @@ static void copy_in(shm_link *self, const uint8_t *bytes, size_t size) {
     self->written_bytes += size;
 }
 
-static ptrdiff_t write_ring(ferry_link *link, const struct iovec *parts, size_t count,
-                            ferry_error *error) {
+FERRY_HOT static ptrdiff_t write_ring(ferry_link *link, const struct iovec *parts, size_t count,
+                                      ferry_error *error) {
     shm_link *self = self_of(link);
     ferry_lane *lane = self->out->lane;
     size_t wanted = 0;
@@ -200,7 +201,7 @@ static void on_socket_event(ferry_watch *watch, uint32_t events) {
     self->link.on_ready(self->link.context);
 }
 
-static bool watch_ring(ferry_link *link, ferry_interest interest, bool wants_room) {
+FERRY_HOT static bool watch_ring(ferry_link *link, ferry_interest interest, bool wants_room) {
     shm_link *self = self_of(link);
     if (self->watch.events != EPOLLIN) {
         ferry_watch_change(&self->watch, EPOLLIN);
@@ -232,7 +233,7 @@ static void wake_sleeper(ferry_timer *timer) {
     ferry_timer_start(timer, ferry_deadline_after(INTERRUPT_RETRY_NS), wake_sleeper);
 }
 
-static void sleep_on_bell(ferry_link *link, int64_t deadline_ns) {
+FERRY_HOT static void sleep_on_bell(ferry_link *link, int64_t deadline_ns) {
     shm_link *self = self_of(link);
     atomic_uint *word = &self->bell->words[self->seat / 32];
     unsigned rings = atomic_load(word);
@@ -253,7 +254,7 @@ static void sleep_on_bell(ferry_link *link, int64_t deadline_ns) {
     }
 }
 
-static void interrupt_sleep(ferry_link *link) {
+FERRY_HOT static void interrupt_sleep(ferry_link *link) {
     shm_link *self = self_of(link);
     if (self->is_asleep) {
         wake_sleeper(&self->interrupt_timer);

@@ -46,7 +46,7 @@ static void on_close(void *context, const ferry_error *reason) {
     ferry_client_release(client);
 }
 
-static void on_message(void *context, const ferry_message *message) {
+FERRY_HOT static void on_message(void *context, const ferry_message *message) {
     ferry_client *client = context;
     const ferry_frame *frame = &message->frame;
     ferry_slot *slot =
@@ -126,7 +126,7 @@ static void on_dialed(void *context, ferry_link *link, const ferry_terms *server
     ferry_client_release(client);
 }
 
-static void tend(ferry_task *task) {
+FERRY_HOT static void tend(ferry_task *task) {
     ferry_client *client = FERRY_OWNER(task, ferry_client, tend_task);
     client->references++;
     ferry_client_send_backlog(client);

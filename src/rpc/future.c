@@ -16,7 +16,7 @@ ferry_future *ferry_future_retain(ferry_future *future) {
     return future;
 }
 
-void ferry_future_release(ferry_future *future) {
+FERRY_HOT void ferry_future_release(ferry_future *future) {
     if (!future) {
         return;
     }
@@ -48,7 +48,8 @@ ferry_outgoing *ferry_future_dequeue(ferry_future *future) {
     return outgoing;
 }
 
-void ferry_future_end(ferry_future *future, const ferry_error *cause, ferry_value *result) {
+FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
+                                ferry_value *result) {
     ferry_client *client = future->client;
     if (is_sent(future)) {
         ferry_node_unlink(&future->node);
@@ -141,7 +142,7 @@ static void on_timer(ferry_timer *timer) {
     ferry_future_release(future);
 }
 
-void ferry_future_start_timer(ferry_future *future) {
+FERRY_HOT void ferry_future_start_timer(ferry_future *future) {
     int64_t due_ns = future->deadline_ns;
     if (future->queued) {
         due_ns = FERRY_MIN(due_ns, ferry_deadline_after(future->client->connect_timeout_ns));
@@ -167,7 +168,8 @@ static void make_eager(ferry_future *future) {
     ferry_client_tend(future->client);
 }
 
-ferry_status ferry_future_await(ferry_future *future, int64_t deadline_ns, ferry_error *error) {
+FERRY_HOT ferry_status ferry_future_await(ferry_future *future, int64_t deadline_ns,
+                                          ferry_error *error) {
     ferry_status status = FERRY_OK;
     while (future->client && status == FERRY_OK) {
         if (is_on_the_wire(future)) {
@@ -203,8 +205,8 @@ bool ferry_future_is_done(ferry_future *future) {
     return is_done;
 }
 
-ferry_status ferry_future_result(ferry_future *future, ferry_value **out_result,
-                                 ferry_value **out_details, ferry_error *error) {
+FERRY_HOT ferry_status ferry_future_result(ferry_future *future, ferry_value **out_result,
+                                           ferry_value **out_details, ferry_error *error) {
     if (out_details) {
         *out_details = NULL;
     }

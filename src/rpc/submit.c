@@ -41,8 +41,8 @@ static ferry_status prepare(const ferry_client *client, const ferry_request *req
 
 // Sends a call on a connection that has credit. On failure the future has not ended, unless the
 // connection closed meanwhile.
-static ferry_status send_now(ferry_future *future, const ferry_outgoing *outgoing,
-                             ferry_error *error) {
+FERRY_HOT static ferry_status send_now(ferry_future *future, const ferry_outgoing *outgoing,
+                                       ferry_error *error) {
     ferry_client *client = future->client;
     ferry_connection *connection = client->connection;
     size_t size_bytes = outgoing->extent.size_bytes;
@@ -89,7 +89,7 @@ void ferry_outgoing_free(ferry_outgoing *outgoing) {
     }
 }
 
-void ferry_client_send_backlog(ferry_client *client) {
+FERRY_HOT void ferry_client_send_backlog(ferry_client *client) {
     while (client->backlog.first && ferry_client_has_credit(client)) {
         ferry_future *future =
             ferry_future_retain(FERRY_OWNER(client->backlog.first, ferry_future, node));
@@ -173,8 +173,9 @@ static bool is_outcome(ferry_status status) {
 }
 
 // Holds the lock from here on if it returns FERRY_OK.
-static ferry_status submit_and_lock(ferry_client *client, const ferry_request *request,
-                                    patience will, ferry_future **out_future, ferry_error *error) {
+FERRY_HOT static ferry_status submit_and_lock(ferry_client *client, const ferry_request *request,
+                                              patience will, ferry_future **out_future,
+                                              ferry_error *error) {
     ferry_outgoing outgoing;
     ferry_value *owned = NULL;
     ferry_status status = prepare(client, request, &outgoing, &owned, error);
@@ -223,9 +224,9 @@ ferry_status ferry_client_submit(ferry_client *client, const ferry_request *requ
     return status;
 }
 
-ferry_status ferry_client_call(ferry_client *client, const ferry_request *request,
-                               ferry_value **out_result, ferry_value **out_details,
-                               ferry_error *error) {
+FERRY_HOT ferry_status ferry_client_call(ferry_client *client, const ferry_request *request,
+                                         ferry_value **out_result, ferry_value **out_details,
+                                         ferry_error *error) {
     if (out_details) {
         *out_details = NULL;
     }

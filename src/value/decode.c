@@ -156,7 +156,7 @@ static ferry_value *decode_container(decoder *self, ferry_kind kind, size_t dept
 }
 
 // NULL with the status still FERRY_OK means that memory ran out.
-static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
+FERRY_HOT static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
     uint8_t kind;
     if (!copy_out(self, &kind, 1)) {
         return NULL;
@@ -201,9 +201,9 @@ static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
     }
 }
 
-ferry_status ferry_value_decode_counting(const uint8_t *bytes, size_t size_bytes,
-                                         ferry_buffer *owner, ferry_value **out_value,
-                                         size_t *out_node_count, ferry_error *error) {
+FERRY_HOT ferry_status ferry_value_decode_counting(const uint8_t *bytes, size_t size_bytes,
+                                                   ferry_buffer *owner, ferry_value **out_value,
+                                                   size_t *out_node_count, ferry_error *error) {
     decoder self = {.bytes = bytes, .size_bytes = size_bytes, .owner = owner, .error = error};
     *out_value = decode(&self, 0, false);
     *out_node_count = self.census.leaves + self.census.containers + self.key_count;

@@ -10,8 +10,8 @@ enum {
     MAX_HEAD_BYTES = 3 + FERRY_MAX_RANK * sizeof(int64_t)
 };
 
-ferry_status ferry_census_add(ferry_census *census, ferry_kind kind, size_t depth,
-                              ferry_error *error) {
+FERRY_HOT ferry_status ferry_census_add(ferry_census *census, ferry_kind kind, size_t depth,
+                                        ferry_error *error) {
     if (!ferry_is_container_kind(kind)) {
         if (++census->leaves > FERRY_MAX_LEAVES) {
             return ferry_fail(error, FERRY_INVALID_ARGUMENT,
@@ -71,7 +71,7 @@ typedef struct measurer {
     uint8_t head[MAX_HEAD_BYTES];
 } measurer;
 
-static void measure_node(measurer *self, const ferry_value *value) {
+FERRY_HOT static void measure_node(measurer *self, const ferry_value *value) {
     ferry_extent *extent = &self->extent;
     extent->node_count++;
     extent->size_bytes += write_head(value, self->head);
@@ -96,8 +96,8 @@ static ferry_status measure(measurer *self, const ferry_value *value, size_t dep
     return status;
 }
 
-ferry_status ferry_value_measure(const ferry_value *value, ferry_extent *out_extent,
-                                 ferry_error *error) {
+FERRY_HOT ferry_status ferry_value_measure(const ferry_value *value, ferry_extent *out_extent,
+                                           ferry_error *error) {
     measurer self;
     self.extent = (ferry_extent){0};
     self.census = (ferry_census){0};
@@ -146,7 +146,7 @@ static void encode_data(encoder *self, const ferry_value *value) {
     }
 }
 
-static void encode(encoder *self, const ferry_value *value) {
+FERRY_HOT static void encode(encoder *self, const ferry_value *value) {
     self->written_bytes += write_head(value, self->out + self->written_bytes);
     if (ferry_has_data(value)) {
         encode_data(self, value);

@@ -5,7 +5,8 @@ static bool is_key(const ferry_value *value) {
     return value->kind == FERRY_KIND_STRING || value->kind == FERRY_KIND_INT;
 }
 
-static ferry_value *create_from(ferry_kind kind, size_t count, ferry_value *const *items) {
+FERRY_HOT static ferry_value *create_from(ferry_kind kind, size_t count,
+                                          ferry_value *const *items) {
     bool is_map = kind == FERRY_KIND_MAP;
     size_t entries = is_map ? 2 * count : count;
     bool is_valid = true;

@@ -51,7 +51,7 @@ ferry_value *ferry_value_retain(const ferry_value *value) {
     return retained;
 }
 
-void ferry_value_release(ferry_value *value) {
+FERRY_HOT void ferry_value_release(ferry_value *value) {
     if (!value || value == &none) {
         return;
     }
@@ -111,7 +111,8 @@ ferry_handle ferry_handle_get(const ferry_value *value) {
 }
 
 // A node with `model`'s data where it is.
-static ferry_value *create_over(ferry_value model, const int64_t *shape, size_t inline_bytes) {
+FERRY_HOT static ferry_value *create_over(ferry_value model, const int64_t *shape,
+                                          size_t inline_bytes) {
     size_t shape_bytes = ferry_round_up(model.rank * sizeof *shape, 16);
     ferry_value *value = create(model, shape_bytes + inline_bytes);
     if (!value) {
@@ -129,7 +130,8 @@ static ferry_value *create_over(ferry_value model, const int64_t *shape, size_t 
 }
 
 // A node with data of its own, and room for a zero byte after it.
-static ferry_value *create_owning(ferry_value model, const int64_t *shape, const void *data) {
+FERRY_HOT static ferry_value *create_owning(ferry_value model, const int64_t *shape,
+                                            const void *data) {
     ferry_value *value = NULL;
     if (model.size <= MAX_INLINE_BYTES) {
         value = create_over(model, shape, model.size + 1);
@@ -186,7 +188,8 @@ const void *ferry_bytes_get(const ferry_value *value, size_t *out_size_bytes) {
     return data_of(value, FERRY_KIND_BYTES, out_size_bytes);
 }
 
-bool ferry_tensor_measure(ferry_dtype dtype, size_t rank, const int64_t *shape, size_t *out_bytes) {
+FERRY_HOT bool ferry_tensor_measure(ferry_dtype dtype, size_t rank, const int64_t *shape,
+                                    size_t *out_bytes) {
     // The other axes of an empty tensor must not overflow either, or its strides would.
     int64_t bytes = (int64_t)ferry_dtype_size(dtype);
     bool is_empty = false;
@@ -203,8 +206,8 @@ bool ferry_tensor_measure(ferry_dtype dtype, size_t rank, const int64_t *shape, 
     return true;
 }
 
-ferry_value *ferry_tensor_create(ferry_dtype dtype, size_t rank, const int64_t *shape,
-                                 const void *data) {
+FERRY_HOT ferry_value *ferry_tensor_create(ferry_dtype dtype, size_t rank, const int64_t *shape,
+                                           const void *data) {
     ferry_value model = {.kind = FERRY_KIND_TENSOR, .dtype = dtype, .rank = rank, .data = NULL};
     if (!ferry_tensor_measure(dtype, rank, shape, &model.size)) {
         return NULL;
