@@ -6,7 +6,7 @@ an output, the op's number or the root, and a deadline on the monotonic clock.
 
 import datetime
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,11 @@ _MAX_NAP = 0.001
 
 # Above this, a tensor on a GPU is reduced where it is. The library never gathers so much.
 _MAX_STAGED_BYTES = 64 << 10
+
+# Gloo reduces only in place. So a large tensor goes in pieces, and one is copied while another
+# travels. Each piece costs a lap of all the ranks, and more than two gain nothing.
+_MIN_PIECE_BYTES = 4 << 20
+_MAX_PIECES = 2
 
 # Requests that were given up, with the memory that MPI may still write.
 _abandoned: list[object] = []
@@ -99,9 +104,21 @@ class TorchEngine:
         self._fill(target, deadline, self._dist.broadcast, root)
 
     def all_reduce(self, source: _Array, target: _Array, op: int, deadline: float) -> None:
-        if source is not target:
-            np.copyto(target, source)
-        self._fill(target, deadline, self._dist.all_reduce, self._ops[op])
+        if self.name != "gloo" or self._staging is not None:
+            if source is not target:
+                np.copyto(target, source)
+            self._fill(target, deadline, self._dist.all_reduce, self._ops[op])
+            return
+
+        def copy_pieces() -> Iterator[Any]:
+            count = min(max(target.nbytes // _MIN_PIECE_BYTES, 1), _MAX_PIECES)
+            for index in range(count):
+                piece = slice(len(target) * index // count, len(target) * (index + 1) // count)
+                if source is not target:
+                    np.copyto(target[piece], source[piece])
+                yield self._tensor(target[piece])
+
+        self._run(deadline, self._dist.all_reduce, copy_pieces(), self._ops[op])
 
     def outline(self, value: object, op: int) -> object:
         """Puts a spec in the place of each tensor that is better reduced on its device."""
@@ -124,7 +141,7 @@ class TorchEngine:
     def reduce_on_device(self, tensor: Any, op: int, deadline: float) -> object:
         """Reduces a tensor that `outline` left out."""
         result = tensor.detach().clone(memory_format=self._torch.contiguous_format)
-        self._run(deadline, self._dist.all_reduce, result, self._ops[op])
+        self._run(deadline, self._dist.all_reduce, [result], self._ops[op])
         return result.div_(self.world_size) if OPS[op] == "mean" else result
 
     def _tensor(self, array: _Array) -> Any:
@@ -135,18 +152,25 @@ class TorchEngine:
     def _fill(self, target: _Array, deadline: float, collective: Any, argument: object) -> None:
         tensor = self._tensor(target)
         staged = tensor if self._staging is None else tensor.to(self._staging)
-        self._run(deadline, collective, staged, argument)
+        self._run(deadline, collective, [staged], argument)
         if staged is not tensor:
             tensor.copy_(staged)
 
-    def _run(self, deadline: float, collective: Any, tensor: Any, argument: object) -> None:
+    def _run(
+        self, deadline: float, collective: Any, tensors: Iterable[Any], argument: object
+    ) -> None:
+        """Starts the collective on each tensor, and then waits for all."""
         try:
-            work = collective(tensor, argument, group=self._group, async_op=True)
-            if tensor.is_cpu and self.name == "gloo":
-                self._wait_for_gloo(work, deadline)
-            else:  # NCCL takes a wait that runs out for a reason to abort.
-                _poll(work.is_completed, deadline, self.name)
-                work.wait()
+            started = [
+                (tensor, collective(tensor, argument, group=self._group, async_op=True))
+                for tensor in tensors
+            ]
+            for tensor, work in started:
+                if tensor.is_cpu and self.name == "gloo":
+                    self._wait_for_gloo(work, deadline)
+                else:  # NCCL takes a wait that runs out for a reason to abort.
+                    _poll(work.is_completed, deadline, self.name)
+                    work.wait()
         except DeadlineExceeded:
             raise
         except (RuntimeError, ValueError) as cause:

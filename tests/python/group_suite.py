@@ -80,6 +80,15 @@ def every_op_on_every_dtype_and_size_agrees_with_numpy(group):
 
 
 @check
+def tensor_that_travels_in_uneven_pieces_is_whole(group):
+    places = np.arange((2 << 20) + 1, dtype=np.int32)
+    given = places + group.rank
+    size = group.world_size
+    assert_same(group.all_reduce(given), places * size + size * (size - 1) // 2)
+    assert_same(given, places + group.rank)
+
+
+@check
 def numbers_stay_numbers(group):
     rank, size = group.rank, group.world_size
     value = {"n": rank + 1, "x": rank / 2, "flag": rank == 0, "mixed": 0.5 if rank else 0, 7: None}
