@@ -71,6 +71,7 @@ static ferry_status start_import(ferry_session *from, ferry_handle ref, ferry_se
 typedef struct delivery {
     ferry_node node;
     ferry_local_waiter waiter;
+    const ferry_workspace *source; // Only until the waiter is answered.
     ferry_session *to;
     uint64_t id;
 } delivery;
@@ -120,9 +121,23 @@ static void run_courier(void *context) {
     ferry_session_release(session);
 }
 
+// The producer's "the session is closed" would read as if the consumer's were.
+static void reword_end(delivery *self) {
+    ferry_failure *end = self->source->end;
+    if (end && self->waiter.failure == end) {
+        ferry_error cause;
+        ferry_fail(&cause, FERRY_UNAVAILABLE,
+                   "could not fetch a value from a session in the client's process: %s",
+                   end->error.message);
+        self->waiter.failure = ferry_failure_create(&cause, NULL);
+        ferry_failure_release(end);
+    }
+}
+
 static void on_ready(ferry_local_waiter *waiter) {
     delivery *self = FERRY_OWNER(waiter, delivery, waiter);
     ferry_session *to = self->to;
+    reword_end(self);
     size_t size_bytes = 0;
     if (waiter->value) {
         ferry_value_weigh(waiter->value, &size_bytes, NULL);
@@ -153,8 +168,10 @@ static ferry_status start_delivery(ferry_session *from, ferry_handle ref, ferry_
         free(self);
         return status;
     }
-    *self =
-        (delivery){.waiter.on_answer = on_ready, .to = ferry_session_retain(to), .id = out_ref->id};
+    *self = (delivery){.waiter.on_answer = on_ready,
+                       .source = from->workspace,
+                       .to = ferry_session_retain(to),
+                       .id = out_ref->id};
     status = ferry_session_submit(from, FERRY_OPERATION_GET, FERRY_TUPLE(ferry_handle_create(ref)),
                                   FERRY_FOREVER, NULL, &self->waiter, NULL, error);
     if (status != FERRY_OK) {

@@ -197,6 +197,14 @@ static void test_closing_the_producer_fails_the_fetch(void **state) {
     assert_mentions(far.address);
 }
 
+static void test_closed_producer_is_not_taken_for_a_closed_consumer(void **state) {
+    ferry_handle ref = move(lab.session, increment(SCALAR(BLOCKS)), far.session);
+    assert_true(counter_await(&lab.blocked, 1));
+    assert_ok(ferry_session_close(lab.session, patiently(), &last_error));
+    assert_status(get_far(ref, NULL), FERRY_UNAVAILABLE);
+    assert_mentions("could not fetch");
+}
+
 static void test_producer_that_ends_in_this_process_fails_the_fetch(void **state) {
     ferry_handle ref = move(lab.session, dequeue(fifo_create(1)), far.session);
     assert_ok(ferry_executor_close(lab.executor, patiently(), &last_error));
@@ -278,6 +286,7 @@ int main(int argc, char **argv) {
         transfer_test(test_close_waits_for_an_update_whose_value_is_on_its_way),
         transfer_test(test_export_that_nobody_will_claim_is_freed),
         transfer_test(test_closing_the_producer_fails_the_fetch),
+        transfer_test(test_closed_producer_is_not_taken_for_a_closed_consumer),
         transfer_test(test_producer_that_ends_in_this_process_fails_the_fetch),
         transfer_test(test_restarted_worker_says_so_and_new_sessions_go_on),
         transfer_test(test_worker_dials_with_its_own_credentials),
