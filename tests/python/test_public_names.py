@@ -1,6 +1,7 @@
 """A program that is written against one release keeps working in the next."""
 
 import enum
+import inspect
 import re
 
 import public_names
@@ -36,4 +37,7 @@ def test_every_python_name_has_a_docstring():
         for name, found in objects.items()
         if not isinstance(found, enum.Enum) and (callable(found) or isinstance(found, property))
     }
-    assert [name for name, found in named.items() if not found.__doc__ and "__" not in name] == []
+    # A method may inherit its docstring, but a class says what sets it apart.
+    docs = {name: inspect.getdoc(each) for name, each in named.items()}
+    docs |= {name: each.__doc__ for name, each in named.items() if isinstance(each, type)}
+    assert [name for name, doc in docs.items() if not doc and "__" not in name] == []

@@ -3,7 +3,7 @@
 import operator
 import threading
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, SupportsIndex
 
 from tensorferry import _native
 from tensorferry._errors import DeadlineExceeded, Error
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 class _Placed:
     """Refuses what would otherwise give a wrong answer in silence."""
 
+    def __init__(self, *args: Never, **kwargs: Never) -> None:
+        raise TypeError("only a Runtime's operators make placed values, such as at_clients")
+
     def __bool__(self) -> NoReturn:
         raise TypeError("a placed value is neither true nor false; get() it first")
 
@@ -30,10 +33,15 @@ class _Placed:
 class AtServer(_Placed):
     """One value in this process, which may not be ready yet. A `Runtime` makes them."""
 
-    def __init__(self, runtime: "Runtime", wait: Callable[[float | None], Outcome]) -> None:
-        self._runtime = runtime
-        self._state: Callable[[float | None], Outcome] | Outcome | Exception = wait
-        self._lock = threading.Lock()
+    _runtime: "Runtime"
+    _state: Callable[[float | None], Outcome] | Outcome | Exception
+    _lock: threading.Lock
+
+    @classmethod
+    def _make(cls, runtime: "Runtime", wait: Callable[[float | None], Outcome]) -> Self:
+        self = object.__new__(cls)
+        self._runtime, self._state, self._lock = runtime, wait, threading.Lock()
+        return self
 
     def get(self, timeout: float | None = None) -> Any:
         """Waits for the value and returns it, or raises the cause of its failure.
@@ -64,7 +72,7 @@ class AtServer(_Placed):
             value, errors = self._wait(until)
             return Outcome(find_item(value, checked), errors)
 
-        return AtServer(self._runtime, wait)
+        return AtServer._make(self._runtime, wait)
 
     def __iter__(self) -> NoReturn:
         raise TypeError("cannot iterate over a value at the server; get() it first")
@@ -93,17 +101,22 @@ class AtServer(_Placed):
 class AtClients(_Placed):
     """A value at each client. A mapped one is a recipe, which each reduction runs anew."""
 
-    def __init__(
-        self,
+    _runtime: "Runtime"
+    _node: Node
+    _cohort: Cohort | None  # None if it fits any clients, as a broadcast does.
+    _errors: dict[ClientId, Error]
+
+    @classmethod
+    def _make(
+        cls,
         runtime: "Runtime",
         node: Node,
         cohort: Cohort | None,
         errors: dict[ClientId, Error] | None = None,
-    ) -> None:
-        self._runtime = runtime
-        self._node = node
-        self._cohort = cohort  # None if it fits any clients, as a broadcast does.
-        self._errors = errors or {}
+    ) -> Self:
+        self = object.__new__(cls)
+        self._runtime, self._node, self._cohort, self._errors = runtime, node, cohort, errors or {}
+        return self
 
     def get(self, timeout: float | None = None) -> list[Any]:
         """Brings every client's value here, as `Runtime.collect` does.
@@ -126,7 +139,7 @@ class AtClients(_Placed):
     def __getitem__(self, key: str | SupportsIndex) -> "AtClients":
         """That item of each client's mapping, list or tuple."""
         node = Node("item", _check_key(key), self._node)
-        return AtClients(self._runtime, node, self._cohort, self._errors)
+        return AtClients._make(self._runtime, node, self._cohort, self._errors)
 
     def __iter__(self) -> NoReturn:
         raise TypeError("cannot iterate over a value at the clients; index it, or get() it first")

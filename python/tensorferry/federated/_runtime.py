@@ -142,7 +142,7 @@ class Runtime:
                 )
         if any(isinstance(item, AtClients | AtServer) for item in items):
             raise InvalidArgument("at_clients got a value that is placed already; get() it first")
-        return AtClients(self, Node("each", self._backend.hold_each(items, cohort)), cohort)
+        return AtClients._make(self, Node("each", self._backend.hold_each(items, cohort)), cohort)
 
     @replaceable
     def at_server(self, value: Any) -> AtServer:
@@ -154,12 +154,12 @@ class Runtime:
     def broadcast(self, value: Any) -> AtClients:
         """Gives each client its own copy of a value. It waits for one that is `AtServer`."""
         value, _ = self._resolve(value, "broadcast")
-        return AtClients(self, Node("all", self._backend.hold_one(value)), None)
+        return AtClients._make(self, Node("all", self._backend.hold_one(value)), None)
 
     @replaceable
     def client_ids(self) -> AtClients:
         """Each client's own id, by which a worker's method finds its data."""
-        return AtClients(self, Node("ids"), None)
+        return AtClients._make(self, Node("ids"), None)
 
     @replaceable
     def select(self, ids: Iterable[ClientId], values: AtClients | None = None) -> AtClients:
@@ -169,14 +169,14 @@ class Runtime:
         """
         cohort = self._check_known(Cohort(check_ids(ids, "the selection"), is_selection=True))
         if values is None:
-            return AtClients(self, Node("ids"), cohort)
+            return AtClients._make(self, Node("ids"), cohort)
         self._check_clients(values, "select's values")
         if values._cohort is not None and (absent := values._cohort.lacks(cohort)):
             raise NotFound(
                 f"the value is not at {name_clients(absent)}, but at "
                 f"{name_clients(values._cohort.ids)}"
             )
-        return AtClients(self, values._node, cohort)
+        return AtClients._make(self, values._node, cohort)
 
     @replaceable
     def zip(self, *values: Any) -> Any:
@@ -185,7 +185,7 @@ class Runtime:
         placed = list(leaves(nest))
         if self._are_at_clients(placed, "zip"):
             return self._derive("pack", None, nest)
-        return AtServer(self, functools.partial(wait_for_all, map_leaves(lambda x: x, nest)))
+        return AtServer._make(self, functools.partial(wait_for_all, map_leaves(lambda x: x, nest)))
 
     @replaceable
     def map(self, fn: _Function, /, *args: Any) -> Any:
@@ -245,7 +245,7 @@ class Runtime:
         for function in [merge] if report is None else [merge, report]:
             self._check_function(function, is_for_clients=False)
         zero = duplicate_all(self._resolve(zero, "aggregate's zero")[0])
-        state = AtClients(self, Node("state", self._backend.hold_one(zero)), None)
+        state = AtClients._make(self, Node("state", self._backend.hold_one(zero)), None)
 
         def finish(parts: _results.Parts, reported: Cohort) -> Any:
             total, *others = [_results.state_of(part) for _, part in parts] or [zero]
@@ -280,7 +280,7 @@ class Runtime:
 
         kept = self._reduce("collect", [values], min_clients, timeout, finish, keeps=True)
         node, cohort = kept.get()
-        return AtClients(self, node, cohort, kept.errors)
+        return AtClients._make(self, node, cohort, kept.errors)
 
     def close(self, timeout: float | None = GRACE) -> None:
         """Stops the reductions that are running, and frees what the workers hold for it.
@@ -348,15 +348,17 @@ class Runtime:
                 raise
             return Outcome(value, earlier | errors)
 
-        return AtServer(self, wait)
+        return AtServer._make(self, wait)
 
     def _ready(self, value: object, errors: dict[ClientId, Error]) -> AtServer:
-        return AtServer(self, lambda until: Outcome(value, errors))
+        return AtServer._make(self, lambda until: Outcome(value, errors))
 
     def _derive(self, kind: str, operand: object, inputs: object) -> AtClients:
         values = list(leaves(inputs))
         node = Node(kind, operand, map_leaves(lambda value: value._node, inputs))
-        return AtClients(self, node, join(value._cohort for value in values), errors_of(values))
+        return AtClients._make(
+            self, node, join(value._cohort for value in values), errors_of(values)
+        )
 
     def _pack(self, nest: object) -> AtClients:
         return self._derive("pack", None, nest)
