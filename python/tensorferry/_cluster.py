@@ -7,7 +7,6 @@ import inspect
 import os
 import socket
 import threading
-import time
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -449,10 +448,10 @@ def _forget_in_child() -> None:
 @atexit.register
 def _close_all() -> None:
     """Comes before the sessions close one by one, which would cut their transfers short."""
-    deadline = time.monotonic() + GRACE
+    patience = Patience(GRACE)
     for cluster in list(_clusters):
         try:
-            cluster.close(max(deadline - time.monotonic(), 0.0))
+            cluster.close(patience.left())
         except Error as error:
             logger.warning("at exit, %r failed to update a variable: %s", cluster, error)
 

@@ -203,8 +203,7 @@ class MpiEngine:
             from mpi4py import MPI
         except ImportError as error:
             raise ImportError(
-                f"a group on MPI needs mpi4py and an MPI library ({error}); "
-                'pip install "tensorferry[mpi]"'
+                f"a group on MPI needs mpi4py and an MPI library ({error}); pip install mpi4py"
             ) from error
 
         self._comm = MPI.COMM_WORLD if comm is None else comm

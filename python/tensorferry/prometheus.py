@@ -21,7 +21,7 @@ try:
     from prometheus_client import utils as _utils
 except ImportError as _error:
     raise ImportError(
-        "Prometheus metrics need prometheus_client: pip install 'tensorferry[prometheus]'",
+        "Prometheus metrics need prometheus_client: pip install prometheus_client",
         name="prometheus_client",
     ) from _error
 

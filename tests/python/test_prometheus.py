@@ -97,4 +97,4 @@ def test_missing_package_says_what_to_install():
     source = "sys.modules['prometheus_client'] = None; import tensorferry.prometheus"
     with Child.python(source) as child:
         child.finish(1)
-        assert "pip install 'tensorferry[prometheus]'" in child.errors.splitlines()[-1]
+        assert "pip install prometheus_client" in child.errors.splitlines()[-1]
