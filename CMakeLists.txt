@@ -48,9 +48,10 @@ find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto SSL)
 file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
 add_library(ferry STATIC ${sources})
 add_library(ferry::static ALIAS ferry)
-# So that the optimizers' loops use vectors. Neither changes a result or needs OpenMP's library.
+# So that the optimizers' loops use vectors, where they can: Clang warns that a sanitized one cannot.
+# None of this changes a result or needs OpenMP's library.
 set_source_files_properties(src/executor/optimizer.c PROPERTIES
-  COMPILE_OPTIONS "-fopenmp-simd;-fno-math-errno")
+  COMPILE_OPTIONS "-fopenmp-simd;-fno-math-errno;-Wno-pass-failed")
 set(headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_include_directories(ferry PUBLIC ${headers} PRIVATE src)
