@@ -76,9 +76,12 @@ def write_ours(wire, fields):
             mark = wire.ferry_proto_begin(writer, number)
             wire.ferry_proto_append(writer, content, ctypes.c_size_t(len(content)))
             wire.ferry_proto_end(writer, ctypes.c_size_t(mark))
-        else:
-            name = {VARINT: "varint", FIXED32: "fixed32", FIXED64: "fixed64"}[kind]
-            getattr(wire, f"ferry_proto_put_{name}")(writer, number, ctypes.c_uint64(content))
+        elif kind == VARINT:
+            wire.ferry_proto_put_varint(writer, number, ctypes.c_uint64(content))
+        else:  # We read fixed-width fields, but write none.
+            raw = content.to_bytes(4 if kind == FIXED32 else 8, "little")
+            wire.ferry_proto_append_varint(writer, ctypes.c_uint64(number << 3 | kind))
+            wire.ferry_proto_append(writer, raw, ctypes.c_size_t(len(raw)))
     written = writer.contents.written
     data = ctypes.string_at(written.data, written.size)
     ctypes.CDLL(None).free(ctypes.c_void_p(written.data))
