@@ -42,7 +42,8 @@ FERRY_API ferry_status ferry_session_flush(ferry_session *session, int64_t deadl
 // From now on, what waits for an item or for room in one of the session's queues fails as if the
 // queue were closed. Sessions whose updates depend on each other's values are closed in three
 // rounds: this for each, then a flush, then the close.
-FERRY_API ferry_status ferry_session_end_waits(ferry_session *session, int64_t deadline_ns, ferry_error *error);
+FERRY_API ferry_status ferry_session_end_waits(ferry_session *session, int64_t deadline_ns,
+                                               ferry_error *error);
 
 // Ends waits on queues and flushes. Then, however that went, it frees the session's values and
 // stops its graphs at their next op. May be repeated. A lost session closes with FERRY_OK.

@@ -76,7 +76,8 @@ ferry_status ferry_session_flush(ferry_session *session, int64_t deadline_ns, fe
                              deadline_ns, NULL, NULL, error);
 }
 
-ferry_status ferry_session_end_waits(ferry_session *session, int64_t deadline_ns, ferry_error *error) {
+ferry_status ferry_session_end_waits(ferry_session *session, int64_t deadline_ns,
+                                     ferry_error *error) {
     return ferry_session_send(session, FERRY_OPERATION_END_WAITS, ferry_tuple_create(0, NULL),
                               deadline_ns, NULL, error);
 }
