@@ -1,6 +1,9 @@
 #include "support.h"
 
+#include <glob.h>
+#include <stdio.h>
 #include <time.h>
+#include <unistd.h>
 
 ferry_error last_error;
 
@@ -94,4 +97,27 @@ void run_tasks(int count, ferry_status (*run)(task *, ferry_error *), void *cont
         }
     }
     assert_ok(status);
+}
+
+static size_t count_awake_threads(void) {
+    glob_t threads = {0};
+    assert_int_equal(glob("/proc/self/task/*/stat", 0, NULL, &threads), 0);
+    size_t count = 0;
+    for (size_t index = 0; index < threads.gl_pathc; index++) {
+        FILE *file = fopen(threads.gl_pathv[index], "r");
+        if (file) {
+            char state;
+            count += fscanf(file, "%*s (%*[^)]) %c", &state) == 1 && state != 'S';
+            fclose(file);
+        }
+    }
+    globfree(&threads);
+    return count;
+}
+
+pid_t fork_at_rest(void) {
+    for (int look = 0; look < 1000 && count_awake_threads() > 1; look++) {
+        usleep(1000);
+    }
+    return fork();
 }

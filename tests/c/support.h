@@ -62,6 +62,10 @@ void check_value(const ferry_value *value, ferry_value *expected, const char *fi
 // None inside `depth` lists.
 ferry_value *nested_lists_create(int depth);
 
+// Forks once the other threads sleep. ASan's allocator takes no care of a fork, so a child would
+// inherit a lock that one of them held in there.
+pid_t fork_at_rest(void);
+
 // A number that threads raise and wait on.
 typedef struct counter {
     pthread_mutex_t mutex;

@@ -367,7 +367,7 @@ static void test_forked_child_loses_the_session_and_can_make_an_executor(void **
 #endif
     ferry_handle slow = increment(INT(BLOCKS));
     assert_true(counter_await(&lab.blocked, 1));
-    pid_t child = fork();
+    pid_t child = fork_at_rest();
     if (child == 0) {
         ferry_executor *executor;
         ferry_session *session;

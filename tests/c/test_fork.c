@@ -27,7 +27,7 @@ static pid_t fork_child(ferry_status (*run)(void *context, ferry_error *error), 
     assert_ok(finish(submit("hold", NULL), NULL));
     assert_next_call_works();
 
-    pid_t child = fork();
+    pid_t child = fork_at_rest();
     assert_true(child >= 0);
     if (child == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);

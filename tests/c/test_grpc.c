@@ -356,7 +356,7 @@ static void test_a_forked_child_leaves_the_connection_alone(void **state) {
     grpc_assert_call_works(client);
     grpc_call *call = unary((plain_request){.method = "queued"});
     await_pending("queued", 1);
-    pid_t child = fork();
+    pid_t child = fork_at_rest();
     if (child == 0) {
         _exit(rig_stat(NULL, "connections") != 0 || rig_stat("queued", "pending") != 0);
     }

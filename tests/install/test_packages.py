@@ -123,7 +123,7 @@ with ferry.Server("127.0.0.1:0", tls=ferry.Tls({cert!r}, {key!r}), token="secret
 @pytest.mark.parametrize("framework", ["torch", "tensorflow"])
 def test_bundled_libraries_work_beside_a_frameworks(wheel, tmp_path, framework, is_first):
     home = ROOT / ".venv" / "peers" / "tensorflow" if framework == "tensorflow" else ROOT / ".venv"
-    identity = certificates.issue(tmp_path, "server")
+    identity = certificates.issue(tmp_path, "server", key=certificates.ECDSA)
     modules = ["tensorferry", framework] if is_first else [framework, "grpc", "tensorferry"]
     source = TOGETHER.format(
         packages=str(packages_of(home)),
