@@ -9,7 +9,7 @@ from support import ROOT, Child
 
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 FENCED = re.compile(r"^ *```.*?^ *```$", re.MULTILINE | re.DOTALL)
-LINK = re.compile(r"(?<!!)\[[^]]*\]\((?!\w+:)([^)#]*)#?([^)]*)\)")
+LINK = re.compile(r"\[[^]]*\]\((?!\w+:)([^)#]*)#?([^)]*)\)")
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
