@@ -184,13 +184,17 @@ static bool is_import(const ferry_job *job) {
     return job->operation == &ferry_operations[FERRY_OPERATION_IMPORT];
 }
 
+// Jobs that came together have each made a client. Only the first connects, and all use that one.
 static void keep_route(ferry_job *job) {
     ferry_list *dialled = &job->executor->outbound->dialled;
     ferry_route *route = job->outbound.route;
-    if (route) {
+    ferry_route *kept = route ? find_route(dialled, route->address, is_import(job)) : NULL;
+    if (kept) {
+        kept->references++;
+        job->outbound.route = kept;
+        release_route(route);
+    } else if (route) {
         route->client->dials_once = is_import(job);
-    }
-    if (route && !find_route(dialled, route->address, is_import(job))) {
         if (dialled->count == MAX_DIALLED_CLIENTS) {
             remove_route(FERRY_OWNER(dialled->first, ferry_route, node));
         }

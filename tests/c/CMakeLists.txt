@@ -99,6 +99,9 @@ endif()
 # The tests of ONNX Runtime are skipped without it.
 file(GLOB wheel_library CONFIGURE_DEPENDS
      ${PROJECT_SOURCE_DIR}/.venv/lib/*/site-packages/onnxruntime/capi/libonnxruntime.so*)
+if(CMAKE_CROSSCOMPILING)
+  set(wheel_library "")
+endif()
 set_source_files_properties(test_engine.c test_graph.c PROPERTIES
   COMPILE_DEFINITIONS WHEEL_LIBRARY="${wheel_library}")
 # ASan looks for C++'s `throw` as the program starts, long before ONNX Runtime is opened.

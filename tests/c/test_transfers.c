@@ -131,6 +131,31 @@ static void test_long_pipeline_back_and_forth(void **state) {
     assert_gets(ref, SCALAR(300));
 }
 
+static int64_t count_of(const char *method, const char *key) {
+    ferry_value *stats = ferry_server_stats(rig.server);
+    const ferry_value *map =
+        method ? ferry_map_find(ferry_map_find(stats, "methods"), method) : stats;
+    int64_t count = ferry_int_get(ferry_map_find(map, key));
+    ferry_value_release(stats);
+    return count;
+}
+
+static void test_burst_of_first_fetches_shares_one_connection(void **state) {
+    ferry_handle slow = increment(SCALAR(BLOCKS));
+    ferry_handle last = slow;
+    ferry_lock(); // So that they arrive together.
+    for (int fetch = 0; fetch < 50; fetch++) {
+        assert_ok(ferry_session_transfer(lab.session, slow, far.session, &last, &last_error));
+    }
+    ferry_unlock();
+    for (int64_t end_ns = patiently(); count_of("executor.claim", "calls") < 50; usleep(1000)) {
+        assert_true(ferry_now_ns() < end_ns);
+    }
+    assert_int_equal(count_of(NULL, "connections"), 2); // The session's, and the far executor's.
+    counter_raise(&lab.gate);
+    assert_gets(move(far.session, last, lab.session), SCALAR(BLOCKS + 1));
+}
+
 static void test_fetch_waits_for_the_value_and_survives_a_clear(void **state) {
     ferry_handle moved = move(lab.session, increment(SCALAR(BLOCKS)), far.session);
     assert_true(counter_await(&lab.blocked, 1));
@@ -293,6 +318,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test_setup_teardown(test_claim_that_overtakes_its_export_waits, setup,
                                         teardown),
         cmocka_unit_test_setup_teardown(test_dead_producer_is_not_waited_for, setup, teardown),
+        cmocka_unit_test_setup_teardown(test_burst_of_first_fetches_shares_one_connection, setup,
+                                        teardown),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
