@@ -7,7 +7,7 @@
 // The base of an array that views a tensor.
 extern PyTypeObject memory_type;
 
-// `converter` is None for NumPy arrays, or else a `Converter` of `_tensors.py`.
+// `converter` is None for NumPy arrays, or else a `Converter` of `_value/converters.py`.
 PyObject *decode_value(const ferry_value *value, PyObject *converter);
 
 // For a value that the library has just made, where NULL means that memory ran out.

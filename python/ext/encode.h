@@ -4,7 +4,7 @@
 
 #include "binding.h"
 
-// The order is that of `LIBRARIES` in `_tensors.py`.
+// The order is that of `LIBRARIES` in `_value/tensors.py`.
 typedef enum tensor_library {
     LIBRARY_NUMPY,
     LIBRARY_TORCH,

@@ -11,12 +11,8 @@
 Times are seconds. Every call that can block takes `timeout=` and yields to Ctrl-C.
 """
 
-from tensorferry import _hooks, _native, _public, engines, federated, meters, ops
-from tensorferry._client import Client
-from tensorferry._cluster import Cluster
-from tensorferry._computation import Computation, computation
-from tensorferry._devices import device
-from tensorferry._errors import (
+from tensorferry import _hooks, _native, engines, federated, meters, ops
+from tensorferry._base.errors import (
     AlreadyExists,
     Cancelled,
     Code,
@@ -32,31 +28,36 @@ from tensorferry._errors import (
     Unauthenticated,
     Unavailable,
 )
-from tensorferry._events import TraceEvent
-from tensorferry._executor import Executor
-from tensorferry._fifo import FifoQueue
-from tensorferry._files import load, save
-from tensorferry._future import Future
-from tensorferry._group import Group
-from tensorferry._model_store import ModelStore
+from tensorferry._base.public import publish as _publish
+from tensorferry._base.tls import Tls
+from tensorferry._client.client import Client
+from tensorferry._client.future import Future
+from tensorferry._cluster.cluster import Cluster
+from tensorferry._cluster.devices import device
+from tensorferry._cluster.parameter_servers import parameter_servers
+from tensorferry._executor.events import TraceEvent
+from tensorferry._executor.executor import Executor
+from tensorferry._executor.fifo import FifoQueue
+from tensorferry._executor.ref import Ref
+from tensorferry._executor.session import Session, default_session
+from tensorferry._gradients.tape import GradientTape
+from tensorferry._graph.computation import Computation, computation
+from tensorferry._group.group import Group
 from tensorferry._native import Batch, features
-from tensorferry._optimizers import Adam, Sgd
-from tensorferry._parameter_servers import parameter_servers
-from tensorferry._queue import BatchQueue
-from tensorferry._ref import Ref
-from tensorferry._replay import Replay
-from tensorferry._server import Server
-from tensorferry._session import Session, default_session
-from tensorferry._spec import Spec
-from tensorferry._tape import GradientTape
-from tensorferry._tls import Tls
-from tensorferry._variable import Variable
-from tensorferry._variable_sets import (
+from tensorferry._replay.model_store import ModelStore
+from tensorferry._replay.replay import Replay
+from tensorferry._server.queue import BatchQueue
+from tensorferry._server.server import Server
+from tensorferry._value.files import load, save
+from tensorferry._value.spec import Spec
+from tensorferry._variables.optimizers import Adam, Sgd
+from tensorferry._variables.sets import (
     apply_gradients,
     read_variables,
     restore_variables,
     save_variables,
 )
+from tensorferry._variables.variable import Variable
 
 __version__: str = _native.VERSION
 
@@ -114,4 +115,4 @@ __all__ = [
 ]
 
 _hooks.install()
-_public.publish(__name__)
+_publish(__name__)

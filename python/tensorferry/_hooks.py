@@ -1,28 +1,26 @@
 """Gives the extension the Python functions that it calls off its fast paths."""
 
-from tensorferry import (
-    _client,
-    _courier,
-    _errors,
-    _future,
-    _native,
-    _ref,
-    _spec,
-    _tensors,
-    _traced_calls,
-)
+from tensorferry import _native
+from tensorferry._base import courier
+from tensorferry._base.errors import describe_failure, make_error
+from tensorferry._client.client import describe_method
+from tensorferry._client.future import Future, call_async
+from tensorferry._executor.ref import Ref
+from tensorferry._graph.traced_calls import record_call
+from tensorferry._value.spec import Spec
+from tensorferry._value.tensors import adapt
 
 
 def install() -> None:
     _native.set_hooks(
-        adapt=_tensors.adapt,
-        call_async=_future.call_async,
-        describe_failure=_errors.describe_failure,
-        describe_method=_client.describe_method,
-        future_type=_future.Future,
-        make_error=_errors.make_error,
-        make_spec=_spec.Spec,
-        record_call=_traced_calls.record_call,
-        ref_type=_ref.Ref,
-        start_courier=_courier.start,
+        adapt=adapt,
+        call_async=call_async,
+        describe_failure=describe_failure,
+        describe_method=describe_method,
+        future_type=Future,
+        make_error=make_error,
+        make_spec=Spec,
+        record_call=record_call,
+        ref_type=Ref,
+        start_courier=courier.start,
     )

@@ -1,12 +1,12 @@
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Literal, Self, TypeVar, final, overload
 
-from tensorferry import _future
-from tensorferry import _session as _sessions
-from tensorferry._converters import Converter
-from tensorferry._errors import Error
-from tensorferry._ref import Ref
-from tensorferry._spec import Spec
+from tensorferry._base.errors import Error
+from tensorferry._client import future as _future
+from tensorferry._executor import session as _sessions
+from tensorferry._executor.ref import Ref
+from tensorferry._value.converters import Converter
+from tensorferry._value.spec import Spec
 
 VERSION: str
 DTYPES: tuple[str, ...]

@@ -20,9 +20,9 @@ from typing import Any, ClassVar, SupportsIndex
 import numpy as np
 
 from tensorferry import _native
-from tensorferry._errors import FailedPrecondition, InvalidArgument
-from tensorferry._group import Group, torch_world
-from tensorferry._nests import map_leaves
+from tensorferry._base.errors import FailedPrecondition, InvalidArgument
+from tensorferry._group.group import Group, torch_world
+from tensorferry._value.nests import map_leaves
 
 __all__ = ["Accuracy", "Mean", "Meter", "PrecisionAtK", "RecallAtK", "VideoAccuracy"]
 

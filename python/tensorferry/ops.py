@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry import _ops
-from tensorferry._errors import InvalidArgument
-from tensorferry._ops import Axes as _Axes
-from tensorferry._ops import apply as _apply
-from tensorferry._traced import Traced
+from tensorferry._base.errors import InvalidArgument
+from tensorferry._graph import dispatch as _dispatch
+from tensorferry._graph.dispatch import Axes as _Axes
+from tensorferry._graph.dispatch import apply as _apply
+from tensorferry._graph.traced import Traced
 
 # fmt: off
 __all__ = [
@@ -158,8 +158,8 @@ def minimum(x1: Any, x2: Any) -> Any:
 
 def clip(a: Any, min: Any = None, max: Any = None) -> Any:
     """`a` held between `min` and `max`, either of which may be None."""
-    with _ops.beside((a, min, max)):
-        if _ops.this_thread.recorder:  # On a bound, `maximum` would halve the gradient of `a`.
+    with _dispatch.beside((a, min, max)):
+        if _dispatch.this_thread.recorder:  # On a bound, `maximum` would halve the gradient of `a`.
             a = asarray(a) if min is None else where(greater_equal(a, min), a, maximum(a, min))
             return a if max is None else where(less_equal(a, max), a, minimum(a, max))
         a = asarray(a) if min is None else maximum(a, min)
@@ -427,7 +427,7 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0) -> Any:
     """Joins tensors along an axis that they have, or flattened if `axis` is None."""
     if axis is None:
         arrays = list(arrays)
-        with _ops.beside(arrays):
+        with _dispatch.beside(arrays):
             arrays = [reshape(array, -1) for array in arrays]
     return _apply("concatenate", *arrays, axis=axis)
 
@@ -435,7 +435,7 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0) -> Any:
 def stack(arrays: Iterable[Any], axis: int = 0) -> Any:
     """Joins tensors of one shape along a new axis."""
     arrays = list(arrays)
-    with _ops.beside(arrays):
+    with _dispatch.beside(arrays):
         return concatenate([expand_dims(array, axis) for array in arrays], axis)
 
 
@@ -466,7 +466,7 @@ def slice(
 
 def stop_gradient(x: Any) -> Any:
     """The value of `x`, which every `GradientTape` takes for a constant."""
-    with _ops.recording_with(None):
+    with _dispatch.recording_with(None):
         return asarray(x)
 
 

@@ -10,7 +10,8 @@ import torch
 from support import PATIENCE
 
 import tensorferry as ferry
-from tensorferry import _gradients, _native, ops
+from tensorferry import _native, ops
+from tensorferry._gradients import rules
 
 RANDOM = np.random.default_rng(0)
 PAIRS = [((2, 3), (2, 3)), ((2, 3), (3,)), ((2, 1), (4, 1, 3)), ((), (2, 3)), ((0, 3), (1, 3))]
@@ -224,7 +225,7 @@ def test_each_op_is_tested_or_listed_as_having_no_gradient():
     listed = [*CASES, *WITHOUT_GRADIENT, *WITHOUT_FLOAT_OPERANDS]
     assert sorted(listed) == sorted(set(ops.__all__) - {"Traced"})
     for name in _native.list_ops():
-        assert (name in _gradients.CONSTANT) == (name not in CASES)
+        assert (name in rules.CONSTANT) == (name not in CASES)
 
 
 @pytest.mark.parametrize("name", CASES)

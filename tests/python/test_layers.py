@@ -6,9 +6,10 @@ import re
 import pytest
 from support import ROOT
 
-TABLE = re.findall(
-    r"^\| `(\S+)/` \|", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE
-)
+PAGE = (ROOT / "docs" / "architecture.md").read_text()
+TABLE = re.findall(r"^\| `(\S+)/` \|", PAGE, re.MULTILINE)
+PACKAGE = ROOT / "python" / "tensorferry"
+PARTS = re.findall(r"^\| `(\w+)` \|", PAGE.partition("## The Python package")[2], re.MULTILINE)
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"](.+)[>"]', re.MULTILINE)
 
 
@@ -58,11 +59,39 @@ def test_core_never_includes_python():
     assert [path for path in paths if "Python.h" in INCLUDE.findall(path.read_text())] == []
 
 
-def test_package_does_not_import_its_command_or_drop_ins():
-    package = ROOT / "python" / "tensorferry"
-    outer = {"_cli", "compat"}
-    for path in package.rglob("*.py"):
-        own = path.relative_to(package).parts[0].replace("__main__.py", "_cli")
-        nodes = ast.walk(ast.parse(path.read_text()))
-        imports = [ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
-        assert set(re.findall(r"\w+", " ".join(imports))) & outer <= {own}, path
+def imported_parts(node):
+    """The parts of the package that `node` imports when it runs."""
+    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+        return
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        for package, *rest in ((prefix + alias.name).split(".") for alias in node.names):
+            if package == "tensorferry" and rest[:1] != ["_native"]:
+                # The top level has the public names of all the parts down to "federated".
+                yield rest[0] if rest and rest[0] in PARTS else "federated"
+    for child in ast.iter_child_nodes(node):
+        yield from imported_parts(child)
+
+
+def test_table_lists_every_part_of_the_package():
+    parts = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
+    assert {part.removesuffix(".py") for part in parts} == {
+        *PARTS,
+        "__init__",
+        "__main__",
+        "_hooks",
+    }
+
+
+def test_part_of_the_package_imports_only_what_is_above_it():
+    upward = [
+        (str(path.relative_to(PACKAGE)), used)
+        for index, part in enumerate(PARTS)
+        for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/*.py")]
+        for used in imported_parts(ast.parse(path.read_text()))
+        if used not in PARTS[: index + 1]
+    ]
+    assert upward == [
+        ("_graph/dispatch.py", "_executor"),  # For the default session.
+        ("engines/_iree_worker.py", "federated"),  # A program of its own, which nothing imports.
+    ]

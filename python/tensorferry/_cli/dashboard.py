@@ -18,9 +18,9 @@ from rich.live import Live
 from rich.text import Text
 
 import tensorferry as ferry
+from tensorferry._base.sigterm import Terminated, raising_on_sigterm
 from tensorferry._cli.readings import Reading, Watcher
 from tensorferry._cli.text import describe_error, format_number, format_seconds, one_line
-from tensorferry._sigterm import Terminated, raising_on_sigterm
 
 _GAP = 2
 _NAME_WIDTH = 14  # What names may claim before the columns. They also get what those leave.

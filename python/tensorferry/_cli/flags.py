@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import tensorferry as ferry
+from tensorferry._base.courier import logger
 from tensorferry._cli.text import Failure, UsageError
-from tensorferry._courier import logger
 
 # Far below the library's, because somebody is watching.
 _CONNECT_TIMEOUT = 3.0

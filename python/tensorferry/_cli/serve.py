@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorferry as ferry
-from tensorferry import _lifecycle, _options
+from tensorferry._base.options import MAX_MESSAGE_BYTES, MAX_PENDING
+from tensorferry._base.sigterm import Terminated, raising_on_sigterm
 from tensorferry._cli import flags, targets
 from tensorferry._cli.signatures import parse_signature
 from tensorferry._cli.text import Failure, UsageError, one_line
-from tensorferry._sigterm import Terminated, raising_on_sigterm
-from tensorferry._tensors import LIBRARIES
+from tensorferry._server.lifecycle import GRACE
+from tensorferry._value.tensors import LIBRARIES
 
 SUMMARY = "serve Python functions, torch Modules and ONNX models"
 USAGE = "TARGET [TARGET ...]"
@@ -56,14 +57,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--grace",
         type=flags.seconds,
-        default=_lifecycle.GRACE,
+        default=GRACE,
         metavar="SECONDS",
         help="how long accepted calls get at the end (default: %(default)g)",
     )
     parser.add_argument(
         "--max-message-bytes",
         type=flags.size,
-        default=_options.MAX_MESSAGE_BYTES,
+        default=MAX_MESSAGE_BYTES,
         metavar="SIZE",
         help="the largest call (default: 4GiB)",
     )
@@ -115,7 +116,7 @@ def _add_method_flags(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--max-pending",
         type=flags.count,
-        default=_options.MAX_PENDING,
+        default=MAX_PENDING,
         metavar="N",
         help="how many calls of a method may wait (default: %(default)s)",
     )

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from tensorferry._cli.text import Failure, UsageError
-from tensorferry._computation import Computation
+from tensorferry._graph.computation import Computation
 
 _TARGET = re.compile(
     r"\s*(?:(?P<name>[^=]+?)\s*=\s*)??(?P<source>/.+\.py|[^=]+\.py|\w+(?:\.\w+)*)"

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorferry as ferry
-from tensorferry._errors import printable
-from tensorferry._patience import Patience
+from tensorferry._base.errors import printable
+from tensorferry._base.patience import Patience
 from tensorferry.compat import nest
 
 # The builtin exceptions that cannot be made from a message alone, and what goes before it.

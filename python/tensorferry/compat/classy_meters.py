@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from tensorferry import meters
-from tensorferry._errors import InvalidArgument
+from tensorferry._base.errors import InvalidArgument
 
 __all__ = ["AccuracyMeter", "PrecisionAtKMeter", "RecallAtKMeter", "VideoAccuracyMeter"]
 

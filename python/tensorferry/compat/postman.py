@@ -12,7 +12,7 @@ Handlers get torch tensors. A result comes in the library of the call's first te
 no tensor returns NumPy arrays unless its client was made with `tensors="torch"`.
 """
 
-from tensorferry import _public
+from tensorferry._base.public import publish as _publish
 from tensorferry.compat._postman_client import AsyncClient, Client, Future, Streams
 from tensorferry.compat._postman_server import Computation, ComputationQueue, Server
 
@@ -26,4 +26,4 @@ __all__ = [
     "Streams",
 ]
 
-_public.publish(__name__)
+_publish(__name__)

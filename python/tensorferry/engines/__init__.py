@@ -5,11 +5,11 @@
 `OnnxRuntime` is the default and `Iree` a second. Derive from `Engine` to write another.
 """
 
-from tensorferry import _public
+from tensorferry._base.public import publish as _publish
 from tensorferry.engines._engine import CancelToken, Engine, Graph
 from tensorferry.engines._iree import Iree
 from tensorferry.engines._onnxruntime import OnnxRuntime
 
 __all__ = ["CancelToken", "Engine", "Graph", "Iree", "OnnxRuntime"]
 
-_public.publish(__name__)
+_publish(__name__)

@@ -13,10 +13,10 @@ from typing import Any
 import numpy.typing as npt
 
 from tensorferry import _native
-from tensorferry._courier import log_failure
-from tensorferry._errors import Error
-from tensorferry._patience import Patience
-from tensorferry._spec import Spec
+from tensorferry._base.courier import log_failure
+from tensorferry._base.errors import Error
+from tensorferry._base.patience import Patience
+from tensorferry._value.spec import Spec
 
 Specs = Mapping[str, Spec | None]
 Arrays = tuple[npt.NDArray[Any], ...]

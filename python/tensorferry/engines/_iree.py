@@ -17,8 +17,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from tensorferry._client import Client
-from tensorferry._errors import (
+from tensorferry._base.errors import (
     Cancelled,
     Code,
     DeadlineExceeded,
@@ -27,6 +26,7 @@ from tensorferry._errors import (
     Unavailable,
     make_error,
 )
+from tensorferry._client.client import Client
 from tensorferry.engines._engine import Arrays, CancelToken, Engine, Graph
 
 _TARGETS = ("cpu", "vulkan")

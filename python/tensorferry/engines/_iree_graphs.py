@@ -10,7 +10,7 @@ import onnx
 import onnx.inliner
 from onnx import helper, numpy_helper
 
-from tensorferry._errors import InvalidArgument
+from tensorferry._base.errors import InvalidArgument
 from tensorferry.engines._engine import Graph
 
 # IREE's importer knows many ops only from here on.

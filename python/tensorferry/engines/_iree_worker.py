@@ -18,7 +18,7 @@ import onnx
 from iree.compiler.extras import onnx_importer
 
 import tensorferry as ferry
-from tensorferry._errors import make_error
+from tensorferry._base.errors import make_error
 from tensorferry.engines._engine import Arrays
 from tensorferry.engines._iree_graphs import Shape, specialize
 

@@ -6,10 +6,10 @@ with ferry.federated.Runtime() as fed:
     weights = fed.mean(updates, weight=fed.at_clients([5, 3, 9])).get()
 """
 
-from tensorferry import _public
+from tensorferry._base.public import publish as _publish
 from tensorferry.federated._placed import AtClients, AtServer
 from tensorferry.federated._runtime import Runtime
 
 __all__ = ["AtClients", "AtServer", "Runtime"]
 
-_public.publish(__name__)
+_publish(__name__)

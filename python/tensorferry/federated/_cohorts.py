@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from tensorferry._errors import InvalidArgument
+from tensorferry._base.errors import InvalidArgument
 
 ClientId = int | str
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry._ref import Remote
+from tensorferry._executor.ref import Remote
 
 _IMMUTABLE = frozenset((type(None), bool, int, float, complex, str, bytes))
 

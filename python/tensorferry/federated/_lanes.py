@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorferry import _native
-from tensorferry._computation import Computation
-from tensorferry._errors import (
+from tensorferry._base.errors import (
     Cancelled,
     Code,
     InvalidArgument,
     NotFound,
     describe_failure,
 )
-from tensorferry._nests import map_leaves
+from tensorferry._graph.computation import Computation
+from tensorferry._value.nests import map_leaves
 from tensorferry.federated._cohorts import ClientId
 from tensorferry.federated._copies import duplicate, duplicate_all, same
 from tensorferry.federated._plans import Step

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, SupportsIndex
 
 from tensorferry import _native
-from tensorferry._errors import DeadlineExceeded, Error
-from tensorferry._nests import map_leaves
+from tensorferry._base.errors import DeadlineExceeded, Error
+from tensorferry._value.nests import map_leaves
 from tensorferry.federated._cohorts import ClientId, Cohort, count_clients
 from tensorferry.federated._lanes import find_item
 from tensorferry.federated._plans import Node

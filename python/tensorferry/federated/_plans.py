@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tensorferry._errors import Error, make_error
-from tensorferry._nests import leaves, map_leaves
+from tensorferry._base.errors import Error, make_error
+from tensorferry._value.nests import leaves, map_leaves
 from tensorferry.federated._cohorts import ClientId, Cohort
 
 

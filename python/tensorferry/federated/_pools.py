@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorferry._errors import InvalidArgument, Unavailable
+from tensorferry._base.errors import InvalidArgument, Unavailable
 from tensorferry.federated._cohorts import ClientId, Cohort
 from tensorferry.federated._copies import duplicate, duplicate_all, has_objects
 from tensorferry.federated._lanes import Ending, Lane, call_here, run_lane

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorferry import _native
-from tensorferry._converters import Converter, choose_converter
-from tensorferry._errors import InvalidArgument
-from tensorferry._tensors import LIBRARIES
+from tensorferry._base.errors import InvalidArgument
+from tensorferry._value.converters import Converter, choose_converter
+from tensorferry._value.tensors import LIBRARIES
 from tensorferry.federated._cohorts import ClientId, Cohort
 from tensorferry.federated._plans import Part
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tensorferry._errors import DeadlineExceeded, Error, Unavailable
+from tensorferry._base.errors import DeadlineExceeded, Error, Unavailable
 from tensorferry.federated._cohorts import ClientId, Cohort, count_clients, name_clients
 from tensorferry.federated._plans import Lost, Part, Task
 

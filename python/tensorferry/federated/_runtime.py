@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from tensorferry import _native, _options
-from tensorferry._errors import Error, FailedPrecondition, InvalidArgument, NotFound
-from tensorferry._lifecycle import GRACE
-from tensorferry._nests import leaves, map_leaves
-from tensorferry._tls import Tls
+from tensorferry import _native
+from tensorferry._base.errors import Error, FailedPrecondition, InvalidArgument, NotFound
+from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT
+from tensorferry._base.tls import Tls
+from tensorferry._server.lifecycle import GRACE
+from tensorferry._value.nests import leaves, map_leaves
 from tensorferry.federated import _results
 from tensorferry.federated._cohorts import (
     ClientId,
@@ -73,13 +74,13 @@ class Runtime:
         strategy: Mapping[str, Callable[..., Any]] | None = None,
         max_threads: int | None = None,
         timeout: float | None = None,
-        connect_timeout: float = _options.CONNECT_TIMEOUT,
+        connect_timeout: float = CONNECT_TIMEOUT,
         name: str = "executor",
         token: str | None = None,
         tls: Tls | None = None,
         shared_memory: bool = True,
-        max_message_bytes: int = _options.MAX_MESSAGE_BYTES,
-        peer_timeout: float = _options.PEER_TIMEOUT,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        peer_timeout: float = PEER_TIMEOUT,
     ) -> None:
         if operator.index(default_num_clients) < 0:
             raise InvalidArgument(f"default_num_clients cannot be {default_num_clients}")

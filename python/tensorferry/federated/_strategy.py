@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from tensorferry._errors import InvalidArgument
+from tensorferry._base.errors import InvalidArgument
 from tensorferry.federated._placed import AtServer
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 from tensorferry import _native
-from tensorferry._computation import Computation
-from tensorferry._errors import (
+from tensorferry._base.errors import (
     Cancelled,
     DeadlineExceeded,
     Error,
@@ -18,8 +17,9 @@ from tensorferry._errors import (
     InvalidArgument,
     Unavailable,
 )
-from tensorferry._ref import Ref
-from tensorferry._session import Session
+from tensorferry._executor.ref import Ref
+from tensorferry._executor.session import Session
+from tensorferry._graph.computation import Computation
 from tensorferry.federated._cohorts import ClientId, Cohort, check_ids
 from tensorferry.federated._lanes import call_here
 from tensorferry.federated._plans import Lost, Part, Plan, Source, Step, Task, blame, cut

@@ -1,0 +1,34 @@
+"""Defaults and checks for the options that several classes share."""
+
+from collections.abc import Collection
+
+from tensorferry._base.errors import InvalidArgument
+from tensorferry._base.tls import Tls, unpack_tls
+
+CONNECT_TIMEOUT = 60.0
+MAX_MESSAGE_BYTES = 4 << 30
+MAX_BUFFERED_BYTES = 2 << 30
+MAX_PENDING = 65_536
+PEER_TIMEOUT = 30.0
+
+
+def check_choice(given: object, name: str, choices: Collection[str]) -> str:
+    """Returns the choice that `given` is, in any letter case."""
+    if isinstance(given, str) and given.lower() in choices:
+        return given.lower()
+    listed = ", ".join(f'"{choice}"' for choice in choices)
+    raise InvalidArgument(f"{name} must be one of {listed}, not {given!r}")
+
+
+def pack_dialing(
+    *,
+    connect_timeout: float = CONNECT_TIMEOUT,
+    token: str | None = None,
+    shared_memory: bool = True,
+    max_message_bytes: int = MAX_MESSAGE_BYTES,
+    peer_timeout: float = PEER_TIMEOUT,
+    tls: Tls | None = None,
+    **others: object,
+) -> tuple[object, ...]:
+    """Those of a client's options that say how to dial, as the extension takes them."""
+    return connect_timeout, token, shared_memory, max_message_bytes, peer_timeout, unpack_tls(tls)

@@ -1,0 +1,1 @@
+"""Calling a server, and waiting for its replies."""

@@ -1,0 +1,83 @@
+"""A call in flight: its callbacks, and awaiting it."""
+
+import functools
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+from tensorferry import _native
+from tensorferry._base import courier
+from tensorferry._base.errors import Code, DeadlineExceeded, Error
+
+# How long a coroutine pauses while the client's queue is full, doubling from the first to the last.
+_FIRST_PAUSE = 0.001
+_LAST_PAUSE = 0.1
+
+
+class Future(_native.Future):
+    """The outcome of `client.name.submit(...)`.
+
+    Dropping it does not cancel the call. It can be awaited, and cancelling the task that awaits it
+    does cancel the call.
+    """
+
+    __slots__ = ("__weakref__",)
+
+    def add_done_callback(self, fn: Callable[["Future"], object]) -> None:
+        """Calls `fn(future)` when the call ends, or now if it has.
+
+        The callbacks of a process run in order on one thread, so they should be short. What they
+        raise is logged.
+        """
+        if not callable(fn):
+            raise TypeError(f"a done callback must be callable, not {type(fn).__name__}")
+        if getattr(fn, "__module__", None) == "asyncio.tasks":
+            # It would run on another thread, and the event loop would sleep through it.
+            raise TypeError("asyncio needs a task here: pass asyncio.ensure_future(future)")
+        if not self.done():
+            courier.start().when_done(self, functools.partial(fn, self))
+            return
+        try:
+            fn(self)
+        except Exception:
+            courier.logger.exception("a callback raised")
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        if not self.done():
+            # Not at the top, because loading asyncio would slow every program's start.
+            from tensorferry._client import aio
+
+            yield from aio.wait(self).__await__()
+        return self.result()
+
+    def __repr__(self) -> str:
+        return f"<tensorferry.Future, {'done' if self.done() else 'pending'}>"
+
+
+async def call_async(
+    channel: _native.Channel, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """`client.name.aio(...)`. Where `submit` would block for room, this pauses and tries again."""
+    import asyncio
+
+    timeout = kwargs.pop("timeout", None)
+    timeout = channel.timeout() if timeout is None else _native.check_seconds(timeout, "timeout")
+    deadline = time.monotonic() + timeout
+    pause = _FIRST_PAUSE
+    while True:
+        try:
+            future = channel.submit_no_wait(name, (*args, *kwargs.values()), (*kwargs,), timeout)
+        except BlockingIOError:  # A Ref or a Variable has to be fetched first.
+            from tensorferry._client import aio
+
+            args, kwargs = await aio.fetch((args, kwargs), timeout)
+        except Error as error:
+            if error.code != Code.ABORTED:
+                raise
+            await asyncio.sleep(min(pause, timeout))
+            pause = min(2 * pause, _LAST_PAUSE)
+        else:
+            return await future
+        timeout = deadline - time.monotonic()
+        if timeout <= 0:
+            raise DeadlineExceeded(f"time ran out while waiting for room to send {name!r}")

@@ -1,0 +1,1 @@
+"""Jobs of tasks, and placing work on them."""

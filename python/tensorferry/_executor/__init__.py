@@ -1,0 +1,1 @@
+"""Executors, sessions with them, and the values and queues that live there."""

@@ -1,0 +1,401 @@
+"""Sessions, and which of them is the default."""
+
+import atexit
+import contextlib
+import contextvars
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from tensorferry import _native
+from tensorferry._base.courier import logger
+from tensorferry._base.errors import Error, InvalidArgument, ResourceExhausted
+from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, pack_dialing
+from tensorferry._base.patience import Patience
+from tensorferry._base.tls import Tls
+from tensorferry._executor.executor import Executor
+from tensorferry._executor.ref import Ref
+from tensorferry._executor.spread import call_in_parts
+from tensorferry._graph.computation import Computation
+from tensorferry._graph.dispatch import as_tensor, this_thread
+from tensorferry._server.lifecycle import GRACE
+from tensorferry._value.converters import Converter, choose_converter
+from tensorferry._value.spec import Spec
+from tensorferry._value.tensors import LIBRARIES
+
+if TYPE_CHECKING:
+    from tensorferry._cluster.cluster import Cluster
+    from tensorferry._cluster.jobs import Task
+
+_Item = TypeVar("_Item")
+
+_LOCAL_DEVICE = "/job:localhost/replica:0/task:0/device:CPU:0"
+_REMOTE_DEVICE = "/job:worker/replica:0/task:0/device:CPU:0"
+
+# The innermost comes last. Each thread and each asyncio task has its own.
+_entered: contextvars.ContextVar[tuple["Session", ...]] = contextvars.ContextVar(
+    "tensorferry.sessions", default=()
+)
+_sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
+_fallback: "Session | None" = None
+_fallback_lock = threading.RLock()
+
+
+class Session:
+    """Values that live on an executor, and the operations that make new ones.
+
+        with ferry.Session(address) as session:
+            y = session.call(add_one, session.put(np.int32(10)))
+            y.get()
+
+    An operation returns its `Ref` at once and starts when its inputs are ready. Its failure reaches
+    every dependent, and is raised by `Ref.get`. The session is thread-safe. It never reconnects:
+    once it is lost, or in a forked child, everything is `Unavailable`.
+
+    `with` makes it the default session of this thread or task, and closes it when the last such
+    block ends. Once it and its Refs are dropped, it closes without waiting for updates.
+
+    Args:
+        address: A server's address, an `Executor` of this process, or None for a new one.
+        name: What the server has mounted its executor as.
+        timeout: The seconds for connecting, and for each wait that gives no `timeout=`.
+        connect_timeout: How long to wait for the server before it is `Unavailable`.
+        token: The secret shared with the server. None reads FERRY_TOKEN.
+        tls: Encrypts the connection, and checks the server's certificate and name.
+        shared_memory: Whether to use shared memory when the server is on this host.
+        max_message_bytes: The largest value to send or fetch.
+        peer_timeout: The silence after which a server on another host counts as dead.
+        tensors: "numpy", "torch" or "jax", for what `get` returns. By default a value comes in the
+            library of the first tensor that it was made from.
+        device: Where fetched tensors go, such as "cuda". It implies torch in place of NumPy.
+    """
+
+    # `_join` sets these for the session with a cluster's task.
+    _cluster: "Cluster | None" = None
+    _task: "Task | None" = None
+    _is_remote_task = False
+
+    _cpu = 0  # The number of its logical device.
+
+    def __init__(
+        self,
+        address: str | Executor | None = None,
+        *,
+        name: str = "executor",
+        timeout: float | None = None,
+        connect_timeout: float = CONNECT_TIMEOUT,
+        token: str | None = None,
+        tls: Tls | None = None,
+        shared_memory: bool = True,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        peer_timeout: float = PEER_TIMEOUT,
+        tensors: str | None = None,
+        device: object = None,
+    ) -> None:
+        self._timeout = None if timeout is None else _native.check_seconds(timeout, "timeout")
+        self._placement = (tensors, device)
+        self._converters = {0: choose_converter(tensors, device, LIBRARIES[0])}
+        self._owns_executor = address is None
+        if isinstance(address, str):
+            dialing = pack_dialing(
+                connect_timeout=connect_timeout,
+                token=token,
+                shared_memory=shared_memory,
+                max_message_bytes=max_message_bytes,
+                peer_timeout=peer_timeout,
+                tls=tls,
+            )
+            self._executor = None
+            self._core = _native.Session.connect(address, name, dialing, timeout)
+        elif address is None or isinstance(address, Executor):
+            if address is not None and (token is not None or tls is not None):
+                raise InvalidArgument("token and tls are for an address; give them to the Executor")
+            self._executor = Executor(token=token, tls=tls) if address is None else address
+            self._core = _native.Session.open(self._executor._core, timeout)
+        else:
+            raise TypeError(
+                f"a Session takes an address, an Executor or None, not {type(address).__name__}"
+            )
+        self._address = address if isinstance(address, str) else None
+        self._device = _REMOTE_DEVICE if self._executor is None else _LOCAL_DEVICE
+        self._herald = None if self._executor is None else self._executor._herald
+        # Plain handles, since Refs would tie the session into a cycle.
+        self._sent: weakref.WeakKeyDictionary[Computation, _native.Handle]
+        self._sent = weakref.WeakKeyDictionary()
+        self._blocks: list[None] = []  # An entry for each `with` that has yet to end.
+        self._is_closed = False
+        _sessions.add(self)
+
+    def put(self, value: object) -> Ref:
+        """Sends a value or a computation, which may be changed once this returns.
+
+        Refs may be nested in it. One of another session is waited for and copied, but the tasks of
+        a cluster fetch from each other.
+        """
+        if isinstance(value, Computation):
+            ref = self._core.put(self, self._admit(value))
+            ref._owners = value._owners
+            return ref
+        ref = self._core.put(self, value)
+        if recorder := this_thread.recorder:
+            recorder.note_copy(value, ref)
+        return ref
+
+    def call(
+        self,
+        fn: Computation | Ref | str,
+        /,
+        *args: object,
+        timeout: float | None = None,
+        **kwargs: object,
+    ) -> Ref:
+        """Calls a computation, a method that the executor's server has bound, or a Ref to either.
+
+        After `timeout` the result is `DeadlineExceeded`, and a graph stops at its next op.
+        """
+        if isinstance(fn, Computation):
+            args = tuple(map(_fit_lists, fn._bind(args, kwargs), fn._value["signature"]))
+            if fn._homes and self._must_spread(fn):
+                result = call_in_parts(self, fn, args, timeout)
+            else:
+                result = self._core.call(self, self._send_once(fn), args, {}, timeout)
+        elif isinstance(fn, Ref | str):
+            result = self._core.call(self, fn, args, kwargs, timeout)
+        else:
+            raise TypeError(
+                f"cannot call a {type(fn).__name__} on an executor; pass a ferry.computation, the "
+                "name of a method that its server has bound, or a Ref to either"
+            )
+        if recorder := this_thread.recorder:
+            recorder.note_call(fn, (args, kwargs), result)
+        return result
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Waits for the updates of variables so far, and raises an error that no use has."""
+        self._core.flush(self._patience(timeout))
+
+    def clear(self) -> None:
+        """Frees all its values, variables and queues, and empties the executor's caches.
+
+        Named variables stay on the executor.
+        """
+        self._core.clear()
+        self._sent = weakref.WeakKeyDictionary()
+
+    def variables(self, timeout: float | None = None) -> dict[str, Spec]:
+        """The executor's named variables, whoever made them."""
+        return self._core.list_variables(self._patience(timeout))
+
+    def stats(self, timeout: float | None = None) -> dict[str, Any]:
+        """Counts its live "values" and "pending" operations. "executor" is `Executor.stats`."""
+        # Held, so that the count stays true. Iterating would fail if another thread added one.
+        sent = [each for key in self._sent.keyrefs() if (each := key()) is not None]
+        stats = self._core.stats(self._patience(timeout))
+        stats["values"] = max(stats["values"] - len(sent), 0)
+        self._deliver_events()
+        return stats
+
+    def close(self, timeout: float | None = None) -> None:
+        """Waits as `flush` does. Then, however that ends, frees its values and stops its graphs.
+
+        Any later use is `FailedPrecondition`. It may be repeated.
+        """
+        timeout = self._patience(timeout)
+        try:
+            self._core.close(timeout)
+        finally:
+            self._is_closed = True
+            if self._owns_executor and self._executor is not None:
+                self._executor.close(0.0)
+            self._deliver_events()
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[Self]:
+        """Makes it the default session of this thread or task for a block, and leaves it open."""
+        enter_default(self)
+        try:
+            yield self
+        finally:
+            leave_default(self)
+
+    @property
+    def address(self) -> str | None:
+        """The server's address, or None in the executor's process."""
+        return self._address
+
+    @property
+    def transport(self) -> str:
+        """As `Client.transport`, or "local" in the executor's process."""
+        return self._core.transport()
+
+    def __enter__(self) -> Self:
+        self._blocks.append(None)
+        enter_default(self)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        leave_default(self)
+        self._blocks.pop()
+        if self._blocks:
+            return
+        if kind is None:
+            self.close()
+            return
+        with contextlib.suppress(Error):  # The block's own exception matters more.
+            self.close(GRACE if issubclass(kind, Exception) else 0.0)
+
+    def __repr__(self) -> str:
+        place = "in this process" if self._address is None else f"with {self._address}"
+        return f"<tensorferry.Session {place}>"
+
+    @property
+    def _whole(self) -> "Session":
+        """The session itself, for one of its logical devices too."""
+        return self
+
+    def _on_cpu(self, number: int) -> "Session":
+        return _LogicalDevice(self, number) if number else self
+
+    def _join(self, cluster: "Cluster", task: "Task") -> None:
+        self._core.enable_transfers()
+        self._cluster = cluster
+        self._task = task
+        self._is_remote_task = self._executor is None
+        self._device = f"{task}/device:CPU:0"
+
+    def _must_spread(self, computation: Computation) -> bool:
+        return any(
+            home._core is not self._core and (home._cluster or self._cluster)
+            for home in computation._homes.values()
+        )
+
+    def _apply(self, op: str, operands: tuple[object, ...], attributes: dict[str, Any]) -> Ref:
+        return self._core.apply(self, op, operands, attributes)
+
+    def _fetch(self, handle: _native.Handle, timeout: float | None, as_numpy: bool = False) -> Any:
+        converter = None if as_numpy else self._converter(handle._library)
+        try:
+            return handle._get(self._timeout if timeout is None else timeout, converter)
+        except ResourceExhausted:
+            self._sent = weakref.WeakKeyDictionary()  # One of those may be what did not fit.
+            raise
+        finally:
+            self._deliver_events()
+
+    def _converter(self, library: int) -> Converter | None:
+        if library not in self._converters:
+            self._converters[library] = choose_converter(*self._placement, LIBRARIES[library])
+        return self._converters[library]
+
+    def _patience(self, timeout: float | None) -> float | None:
+        return self._timeout if timeout is None else _native.check_seconds(timeout, "timeout")
+
+    def _deliver_events(self) -> None:
+        if self._herald is not None:
+            self._herald.deliver()
+
+    def _admit(self, computation: Computation, compiles_now: bool = False) -> dict[str, Any]:
+        """What to send for it. An executor of this process learns to dial as its clients would."""
+        if self._executor is None:
+            return computation._as_value()
+        for address, options in computation._clients.items():
+            self._executor._core.set_dialing(address, pack_dialing(**options))
+        return computation._as_local_value() if compiles_now else computation._as_value()
+
+    def _send_once(self, computation: Computation) -> _native.Handle:
+        sent = self._sent  # After a `clear` on another thread, nobody looks here again.
+        handle = sent.get(computation)
+        if handle is None:
+            handle = sent[computation] = self._core.put(None, self._admit(computation))
+        return handle
+
+
+class _LogicalDevice(Session):
+    """A session under the name of another CPU, which the Refs that it makes report."""
+
+    __slots__ = ("_cpu", "_device", "_whole")
+    _whole: Session
+
+    def __init__(self, whole: Session, number: int) -> None:
+        self.__dict__ = whole.__dict__  # Everything but the slots is shared.
+        self._whole = whole
+        self._cpu = number
+        self._device = f"{whole._device.rpartition(':')[0]}:{number}"
+
+
+def default_session() -> Session:
+    """The session of this thread's or task's innermost `with`, or else one in this process."""
+    entered = _entered.get()
+    return entered[-1] if entered else _fallback_session()
+
+
+def local_session() -> Session:
+    """As `default_session`, but it passes over those with servers."""
+    local = (session for session in reversed(_entered.get()) if session._executor is not None)
+    return next(local, None) or _fallback_session()
+
+
+def _fallback_session() -> Session:
+    global _fallback
+    with _fallback_lock:
+        if _fallback is None or _fallback._is_closed:
+            _fallback = Session()
+        return _fallback
+
+
+def choose_session(given: object, fallback: Session | None = None) -> Session:
+    """What `session=` comes to."""
+    if given is not None and not isinstance(given, Session):
+        raise TypeError(f"session must be a Session or None, not {type(given).__name__}")
+    return given or fallback or default_session()
+
+
+def enter_default(session: Session) -> None:
+    _entered.set((*_entered.get(), session))
+
+
+def leave_default(session: Session) -> None:
+    _entered.set(without_last(_entered.get(), session))
+
+
+def without_last(entered: tuple[_Item, ...], item: _Item) -> tuple[_Item, ...]:
+    """Not `ContextVar.reset`, since generators end their blocks out of order and in other tasks."""
+    if item not in entered:
+        return entered
+    index = len(entered) - 1 - entered[::-1].index(item)
+    return entered[:index] + entered[index + 1 :]
+
+
+def _fit_lists(value: Any, specs: Any) -> object:
+    """Makes a tensor of each list or tuple that stands where the signature has a `Spec`."""
+    if isinstance(specs, Spec):
+        return as_tensor(value, specs.dtype)
+    if isinstance(specs, dict) and isinstance(value, Mapping):
+        return {key: _fit_lists(item, specs.get(key)) for key, item in value.items()}
+    is_pair = isinstance(specs, tuple | list) and isinstance(value, tuple | list)
+    if is_pair and len(specs) == len(value):
+        items = map(_fit_lists, value, specs)
+        return list(items) if isinstance(value, list) else tuple(items)
+    return value
+
+
+def _forget_in_child() -> None:
+    global _fallback, _fallback_lock
+    _fallback = None
+    _fallback_lock = threading.RLock()
+    _sessions.clear()
+
+
+@atexit.register
+def _close_all() -> None:
+    patience = Patience(GRACE)
+    for session in list(_sessions):
+        try:
+            session.close(patience.left())
+        except Error as error:
+            logger.warning("at exit, %r failed to update a variable: %s", session, error)
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

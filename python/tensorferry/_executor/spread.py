@@ -1,0 +1,119 @@
+"""Runs a computation whose variables and queues live on several tasks, as a call on each.
+
+Steps that need no such thing run where the computation was placed. The parts are all sent at once,
+and their values pass from task to task like any other Refs.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorferry._executor.ref import Ref
+from tensorferry._graph.computation import Computation
+from tensorferry._graph.tracing import resource_of
+from tensorferry._value.nests import leaves, map_leaves
+
+if TYPE_CHECKING:
+    from tensorferry._executor.session import Session
+
+_WITHOUT_EFFECTS = ("graph", "model", "constant", "read")
+
+
+class Part(NamedTuple):
+    """It gets one tuple from each of its `sources`, and returns a tuple for each later part."""
+
+    computation: Computation
+    home: "Session | None"  # None is where the whole was placed.
+    sources: tuple[int, ...]
+
+
+class _Draft:
+    """A part, in the registers of the whole."""
+
+    def __init__(self, home: "Session | None") -> None:
+        self.home = home
+        self.steps: list[tuple[tuple[Any, ...], range]] = []  # With the registers that each fills.
+        self.needs: dict[int, dict[int, None]] = {}  # By part. With no register, it only waits.
+
+
+def call_in_parts(
+    session: "Session", whole: Computation, args: tuple[object, ...], timeout: float | None
+) -> Ref:
+    if whole._parts is None:
+        whole._parts = _cut(whole)
+    results: list[Ref] = []
+    for number, part in enumerate(whole._parts):
+        home = part.home or session
+        given = tuple(results[source]._select(number) for source in part.sources)
+        function = home._send_once(part.computation)
+        results.append(home._core.call(home, function, given if number else args, {}, timeout))
+    return results[-1]
+
+
+def _cut(whole: Computation) -> list[Part]:
+    """The first part checks the arguments, and the last gives the result."""
+    specs = list(leaves(whole._value["signature"]))
+    argument_count = len(specs)
+    makers = [0] * argument_count  # The part that fills each register.
+    drafts = [_Draft(None)]
+    last_effect: int | None = None
+    readers: dict[object, int] = {}  # By home, the part that later reads can still join.
+
+    def take(number: int, registers: object) -> None:
+        for register in leaves(registers):
+            if makers[register] != number:
+                drafts[number].needs.setdefault(makers[register], {})[register] = None
+
+    def wait_for_all(number: int) -> None:
+        for earlier in range(last_effect or 0, number):
+            drafts[number].needs.setdefault(earlier, {})
+
+    for step in whole._value["steps"]:
+        kind, operand, inputs, outputs = step
+        home = whole._homes.get(id(resource_of(operand)))
+        if drafts[-1].home is not home and not (kind == "read" and home in readers):
+            drafts.append(_Draft(home))
+            if last_effect is not None:
+                drafts[-1].needs[last_effect] = {}
+        number = len(drafts) - 1
+        if kind == "read":
+            number = readers.setdefault(home, number)
+        elif kind not in _WITHOUT_EFFECTS:
+            wait_for_all(number)
+            last_effect = number
+            readers.clear()
+        take(number, inputs)
+        made = list(leaves(outputs))
+        drafts[number].steps.append((step, range(len(specs), len(specs) + len(made))))
+        specs += made
+        makers += [number] * len(made)
+    if drafts[-1].home is not None:
+        drafts.append(_Draft(None))
+    wait_for_all(len(drafts) - 1)
+    take(len(drafts) - 1, whole._value["result"])
+    return [_write(whole, drafts, number, specs, argument_count) for number in range(len(drafts))]
+
+
+def _write(
+    whole: Computation, drafts: list[_Draft], number: int, specs: list[Any], argument_count: int
+) -> Part:
+    draft = drafts[number]
+    given = [tuple(registers) for registers in draft.needs.values()]
+    order = [*(leaves(given) if number else range(argument_count))]
+    order += [register for _, filled in draft.steps for register in filled]
+    renumber: Callable[[int], int] = {old: new for new, old in enumerate(order)}.__getitem__
+    result = tuple(tuple(other.needs.get(number, ())) for other in drafts)
+    value = {
+        "parameters": () if number else whole._value["parameters"],
+        "signature": map_leaves(specs.__getitem__, tuple(given))
+        if number
+        else whole._value["signature"],
+        "returns": None,
+        "steps": [
+            (kind, operand, map_leaves(renumber, inputs), outputs)
+            for (kind, operand, inputs, outputs), _ in draft.steps
+        ],
+        "result": map_leaves(renumber, whole._value["result"] if draft is drafts[-1] else result),
+    }
+    computation = Computation._make(whole.__name__, None, value)
+    computation._clients = whole._clients
+    return Part(computation, draft.home, tuple(draft.needs))

@@ -1,0 +1,1 @@
+"""Ops, and tracing them into computations."""

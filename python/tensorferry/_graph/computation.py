@@ -1,0 +1,259 @@
+"""Computations: functions as data, traced from Python or loaded from an ONNX file."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Never, Self, overload
+
+from tensorferry import _native
+from tensorferry._base.errors import Error, InvalidArgument
+from tensorferry._graph import dispatch, tracing
+from tensorferry._graph.steps import cut_into_steps
+from tensorferry._value.files import read_file
+from tensorferry._value.nests import leaves, map_leaves
+from tensorferry._value.spec import check_specs, format_specs, restore_specs
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Computation:
+    """A function that runs in C, here or on a server. `computation` and `load` make one.
+
+    Calling it returns a Ref at once. It runs where `ferry.device` says, else in the session of the
+    variables, queues and Refs that it captured, else in that of its first Ref argument, else in the
+    default session. In a cluster, remote tasks come before this process. Called inside a traced
+    function, it becomes a part of that one.
+
+    It can be bound as a method and put in a session. It pickles unless it captured something.
+    """
+
+    __name__: str
+    _value: dict[str, Any]
+    _session: Any = None
+    _owners: tuple[object, ...] = ()
+    _homes: dict[int, Any]  # As a trace has them.
+    _parts: list[Any] | None = None  # For when those are elsewhere. See `spread.py`.
+    _clients: dict[str, dict[str, Any]]  # How to dial each address that it calls.
+    _file: tuple[Path, object] | None = None  # That it was loaded from, and its state.
+
+    def __init__(self, *args: Never, **kwargs: Never) -> None:
+        raise TypeError("make a Computation with ferry.computation or Computation.load")
+
+    @classmethod
+    def _make(cls, name: str, doc: str | None, value: Mapping[str, Any]) -> Self:
+        made = cls.__new__(cls)
+        made.__name__ = name
+        made.__doc__ = doc
+        made._value = {"ferry.computation": 1, **value}
+        made._homes = {}
+        made._clients = {}
+        return made
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads an ONNX file, without compiling it yet.
+
+        The arguments are the graph's inputs, in order or by name. The result is its only output,
+        or else a dict of them by name. A model with external data stays on disk, and so runs only
+        in this process. A file that cannot be read fails as in `tensorferry.load`.
+        """
+        file = Path(path).expanduser().absolute()
+        stamp = _stamp(file)
+        model = read_file(file)
+        try:
+            inputs, outputs, has_external_data = _native.describe_model(model)
+        except Error as error:
+            raise type(error)(f"{file}: {error}") from None
+        signature = tuple(spec or True for spec in inputs.values())
+        specs = tuple(spec or True for spec in outputs.values())
+        source = ("model", str(file)) if has_external_data else ("graph", model)
+        registers = {name: len(inputs) + index for index, name in enumerate(outputs)}
+        returns = outputs if len(outputs) != 1 else specs[0]
+        value = {
+            "parameters": tuple(inputs),
+            "signature": signature,
+            "returns": None if True in specs else returns,
+            "steps": [(*source, tuple(range(len(inputs))), specs)],
+            "result": registers if len(outputs) != 1 else len(inputs),
+            "result_name": None if len(outputs) != 1 else next(iter(outputs)),
+        }
+        loaded = cls._make(file.stem, f"The ONNX model {file.name}.", value)
+        loaded._file = file, stamp
+        return loaded
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The arguments' names. It is empty for a function that was traced with *args."""
+        return tuple(self._value["parameters"])
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """A nest of Spec for each argument. True is a model's input of unknown rank."""
+        return tuple(map(restore_specs, self._value["signature"]))
+
+    @property
+    def returns(self) -> Any:
+        """The result's nest of Spec. None if there is no result, or a model leaves a rank open."""
+        return restore_specs(self._value["returns"])
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        args = self._bind(args, kwargs)
+        if trace := tracing.current():
+            result = self._record(trace, args)
+            if recorder := dispatch.this_thread.recorder:
+                recorder.note_call(self, args, result)
+            return result
+        return self._place(args).call(self, *args)
+
+    def __getstate__(self) -> object:
+        if self._owners:
+            raise TypeError(
+                f"cannot pickle {self.__name__}, which captured {self._owners[0]!r} of a session"
+            )
+        return self.__dict__ | {"_clients": {}}  # Those hold tokens.
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        returns = "" if self.returns is None else f" -> {format_specs(self.returns)}"
+        return f"<tensorferry.Computation {self.__name__}{format_specs(self.signature)}{returns}>"
+
+    def _place(self, args: tuple[object, ...]) -> Any:
+        captured = self._session
+        if captured is None or dispatch.placer.get():
+            return dispatch.session_of(leaves(args))
+        if captured._is_remote_task:
+            return captured
+        tasks = (getattr(leaf, "_session", None) for leaf in leaves(args))
+        return next((task for task in tasks if getattr(task, "_is_remote_task", False)), captured)
+
+    def _as_value(self) -> dict[str, Any]:
+        return self._value
+
+    def _as_local_value(self) -> dict[str, Any]:
+        """For compiling at once in this process, where a file is optimized further than bytes are.
+
+        A later compile might find another model in the file, or none.
+        """
+        if self._file is None or _stamp(self._file[0]) != self._file[1]:
+            return self._value
+        ((_, _, inputs, outputs),) = self._value["steps"]
+        return {**self._value, "steps": [("model", str(self._file[0]), inputs, outputs)]}
+
+    def _bind(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[object, ...]:
+        """Puts keywords in their places."""
+        count = len(self._value["signature"])
+        if not kwargs and len(args) == count:
+            return args
+        rest = self.parameters[len(args) :]
+        if len(args) + len(kwargs) != count or kwargs.keys() != set(rest):
+            expected = f": {', '.join(self.parameters)}" if self.parameters else ""
+            named = f" and the keywords {', '.join(kwargs)}" if kwargs else ""
+            raise InvalidArgument(
+                f"{self.__name__} takes {count} argument{'s' * (count != 1)}{expected}; "
+                f"it got {len(args)} by position{named}"
+            )
+        return (*args, *(kwargs[name] for name in rest))
+
+    def _record(self, trace: tracing.Trace, args: tuple[object, ...]) -> Any:
+        """Repeats the steps in `trace`."""
+        path = f"{self.__name__}: args"
+        registers = list(leaves(trace.conform(args, self._value["signature"], path)))
+        for owner in self._owners:
+            trace.adopt(owner)
+        trace.homes.update(self._homes)
+        trace.clients.update(self._clients)
+        for kind, operand, inputs, outputs in self._value["steps"]:
+            inputs = map_leaves(registers.__getitem__, inputs)
+            registers += leaves(trace.step(kind, operand, inputs, outputs))
+        return map_leaves(registers.__getitem__, self._value["result"])
+
+
+def _stamp(file: Path) -> object:
+    """Changes when the file does. For a pipe, or what is not there, it differs each time."""
+    if not file.is_file():
+        return object()
+    status = file.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
+
+@overload
+def computation(function: Callable[..., object], /) -> Computation: ...
+@overload
+def computation(*specs: object) -> Callable[[Callable[..., object]], Computation]: ...
+def computation(*specs: Any) -> Any:
+    """Makes a `Computation` of a function, by calling it once with traced values.
+
+        @ferry.computation(ferry.Spec((None, 4), "float32"), {"scale": ferry.Spec((), "float32")})
+        def scaled(x, options):
+            return ops.relu(x) * options["scale"]
+
+    Each argument needs a nest of `Spec`, unless it has a default, which it then keeps. A function
+    without arguments takes the bare `@ferry.computation`.
+
+    What the function does with `ferry.ops`, variables, queues, clients and other computations is
+    recorded, and happens on each call. All else happens once, now: arrays and numbers become
+    constants, and Python's loops are unrolled.
+    """
+    if len(specs) == 1 and callable(specs[0]) and not isinstance(specs[0], type):
+        return _trace_function(specs[0], ())
+    signature = tuple(check_specs(spec, f"specs[{index}]") for index, spec in enumerate(specs))
+    return lambda function: _trace_function(function, signature)
+
+
+def _name_parameters(function: Callable[..., object], name: str, count: int) -> tuple[str, ...]:
+    try:
+        declared = inspect.signature(function)
+    except ValueError:  # A builtin that does not say.
+        return ()
+    try:
+        declared.bind(*range(count))
+    except TypeError as error:
+        raise InvalidArgument(
+            f"{name}{declared} needs a spec for each argument, as in "
+            f'@ferry.computation(ferry.Spec((), "int32")), and got {count}: {error}'
+        ) from None
+    names = tuple(each.name for each in declared.parameters.values() if each.kind in _POSITIONAL)
+    return names[:count] if len(names) >= count else ()
+
+
+def _trace_function(function: Callable[..., object], signature: tuple[object, ...]) -> Computation:
+    name = getattr(function, "__name__", type(function).__name__)
+    if inspect.iscoroutinefunction(function):
+        raise TypeError(f"cannot trace {name}, which is an async def")
+    parameters = _name_parameters(function, name, len(signature))
+    with contextlib.closing(tracing.Trace(name)) as trace:
+        return _run_trace(trace, function, parameters, signature)
+
+
+def _run_trace(
+    trace: tracing.Trace,
+    function: Callable[..., object],
+    parameters: tuple[str, ...],
+    signature: tuple[object, ...],
+) -> Computation:
+    arguments = trace.inputs(signature)
+    with trace.recording():
+        # The function gets containers of its own, since it may change them.
+        result = trace.lift(function(*trace.lift(arguments)))
+    steps, registers = cut_into_steps(trace, arguments, result)
+    returns = tracing.specs_of(result)
+    value = {
+        "parameters": parameters,
+        "signature": signature,
+        "returns": None if True in leaves(returns) else returns,
+        "steps": steps,
+        "result": registers,
+    }
+    traced = Computation._make(trace.name, inspect.getdoc(function), value)
+    traced._session = trace.session
+    traced._owners = tuple(trace.owners.values())
+    traced._homes = dict(trace.homes)
+    traced._clients = trace.clients
+    return traced

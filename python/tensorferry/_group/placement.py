@@ -1,0 +1,62 @@
+"""Giving a collective's result the library and the device of its input."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorferry._value.converters import Converter, choose_converter
+from tensorferry._value.nests import leaves, map_leaves
+
+_choose_converter = functools.lru_cache(maxsize=16)(choose_converter)
+
+
+def _is_a(leaf: object, module: str, name: str) -> bool:
+    return isinstance(leaf, getattr(sys.modules.get(module), name, ()))
+
+
+def _converter_for(leaf: Any) -> Converter | None:
+    if _is_a(leaf, "torch", "Tensor"):
+        return _choose_converter("torch", leaf.device, "torch")
+    if _is_a(leaf, "jax", "Array"):
+        return _choose_converter("jax", min(leaf.devices(), key=lambda one: one.id), "jax")
+    return None
+
+
+def _convert(converter: Converter | None, leaf: object) -> object:
+    if converter is None or not isinstance(leaf, np.ndarray):
+        return leaf
+    return converter.bfloat16(leaf) if leaf.dtype.kind == "V" else converter.tensor(leaf)
+
+
+def find_converter(value: object, tensors: str | None, device: object) -> Converter | None:
+    """The converter for `tensors=` and `device=`, which default to those of the first tensor."""
+    first = next((leaf for leaf in leaves(value) if hasattr(leaf, "shape")), None)
+    if tensors is None and device is None:
+        return _converter_for(first)
+    is_jax = _is_a(first, "jax", "Array")
+    library = "jax" if is_jax else "torch" if _converter_for(first) else "numpy"
+    return _choose_converter(tensors, device, library)
+
+
+def place(result: object, converter: Converter | None) -> Any:
+    """Converts each array of `result`."""
+    if converter is None:
+        return result
+    return map_leaves(functools.partial(_convert, converter), result)
+
+
+def place_like(result: object, given: object) -> object:
+    """Converts one leaf of a result to the library and device of the leaf that was given."""
+    return _convert(_converter_for(given), result)
+
+
+def map_pairs(function: Callable[[Any, Any], object], result: Any, given: Any) -> Any:
+    """Maps the leaves of two nests that differ only in the order of keys, in `result`'s order."""
+    if isinstance(given, Mapping):
+        return {key: map_pairs(function, item, given[key]) for key, item in result.items()}
+    if isinstance(given, tuple | list):
+        return type(result)(map(functools.partial(map_pairs, function), result, given))
+    return function(result, given)

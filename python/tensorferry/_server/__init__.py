@@ -1,0 +1,1 @@
+"""Serving functions, computations and services."""

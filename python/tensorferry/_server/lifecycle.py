@@ -1,0 +1,94 @@
+"""Starting and stopping a server together with its handlers' threads."""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+
+from tensorferry import _native
+from tensorferry._base.errors import FailedPrecondition
+from tensorferry._server.handlers import Handler
+
+GRACE = 5.0
+
+# How long a stop waits for handlers' threads once the grace is over.
+_MIN_JOIN = 0.25
+
+# How long the interpreter's exit waits for handlers that it has told to end.
+_EXIT_JOIN = 2.0
+
+# A handler's thread can outlive its server.
+_lifecycles: weakref.WeakKeyDictionary[threading.Thread, "Lifecycle"] = weakref.WeakKeyDictionary()
+
+
+class Lifecycle:
+    """All that a stop needs. It never refers to the `Server`, so it can be that one's finalizer."""
+
+    def __init__(self, listener: _native.Listener) -> None:
+        self.listener = listener
+        self.handlers: list[Handler] = []
+        self.services: list[object] = []
+        self.has_started = False
+        # Reentrant, because a signal handler may stop the server while it starts.
+        self.lock = threading.RLock()
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._owner_pid = os.getpid()
+
+    def start(self) -> None:
+        with self.lock:
+            if self.has_started and self._owner_pid != os.getpid():
+                raise FailedPrecondition("this server was started before the fork; make a new one")
+            self.listener.start()
+            self.has_started = True
+            self._owner_pid = os.getpid()
+            try:
+                for handler in self.handlers:
+                    for thread in handler.make_threads():
+                        self._threads.add(thread)
+                        _lifecycles[thread] = self
+                        thread.start()
+            except BaseException:
+                self.stop(0.0)
+                raise
+
+    def stop(self, grace: float = GRACE) -> None:
+        if self._owner_pid != os.getpid():
+            return
+        if threading.current_thread() in self._threads:
+            # The grace would be spent waiting for the very call that asks.
+            threading.Thread(
+                target=self.stop, args=(grace,), name="tensorferry-stop", daemon=True
+            ).start()
+            return
+        deadline = time.monotonic() + grace
+        try:
+            self.listener.stop(grace)
+        finally:
+            with self.lock:
+                handlers, self.handlers = self.handlers, []
+            for handler in handlers:
+                handler.queue.close()
+        # Only the first stop waits, so a stuck handler does not hold up each repeat as well.
+        if handlers:
+            _join(list(self._threads), max(deadline, time.monotonic() + _MIN_JOIN))
+
+
+def _join(threads: list[threading.Thread], deadline: float) -> None:
+    for thread in threads:
+        if thread.is_alive():
+            thread.join(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
+
+
+@atexit.register
+def _end_handlers() -> None:
+    """CPython ends a daemon thread where it next takes the GIL, which aborts inside C++ code."""
+    running = {thread: owner for thread, owner in _lifecycles.items() if thread.is_alive()}
+    try:
+        for owner in set(running.values()):
+            owner.stop()
+    finally:
+        for thread in running:
+            if thread.ident is not None and thread.is_alive():
+                _native.exit_thread(thread.ident)
+        _join(list(running), time.monotonic() + _EXIT_JOIN)

@@ -1,0 +1,350 @@
+"""The server."""
+
+import contextlib
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from tensorferry import _native
+from tensorferry._base.courier import logger
+from tensorferry._base.errors import FailedPrecondition, InvalidArgument
+from tensorferry._base.options import (
+    MAX_BUFFERED_BYTES,
+    MAX_MESSAGE_BYTES,
+    MAX_PENDING,
+    PEER_TIMEOUT,
+    check_choice,
+)
+from tensorferry._base.sigterm import Terminated, raising_on_sigterm
+from tensorferry._base.tls import Tls, unpack_tls
+from tensorferry._client.client import Client
+from tensorferry._executor.session import Session, choose_session
+from tensorferry._graph.computation import Computation
+from tensorferry._server.handlers import (
+    Handler,
+    Parameters,
+    check_argument_count,
+    check_function,
+    doc_of,
+    is_torch_callable,
+    parameters_of,
+)
+from tensorferry._server.lifecycle import GRACE, Lifecycle
+from tensorferry._server.queue import BatchQueue
+from tensorferry._server.tf_functions import TfFunction, is_tf_function
+from tensorferry._value.converters import choose_converter
+from tensorferry._value.spec import check_signature, check_specs
+
+_COLLATES = {
+    "stack": _native.COLLATE_STACK,
+    "concat": _native.COLLATE_CONCAT,
+    "list": _native.COLLATE_LIST,
+}
+
+
+class _Service(Protocol):
+    def _mount(self, listener: _native.Listener, name: str, /) -> None: ...
+
+
+class Server:
+    """Serves functions to clients, and batches their calls.
+
+    Leaving `with`, dropping the last reference or ending the interpreter stops it, but never in a
+    forked child.
+
+    Args:
+        address: "host:port", "[::1]:port" or "unix:/path". Port 0 picks a free port.
+        token: The secret that clients must prove. None reads FERRY_TOKEN.
+        tls: Makes every client use TLS, and with a `ca` show a certificate.
+        insecure: Allows listening beyond loopback without a token or client certificates.
+        advertise: "file:///path" or a Path. The server keeps its address there while it runs, for
+            `Client("file:///path")`.
+        grpc: Whether gRPC clients are answered too, on the same port. By default they are, unless
+            the build lacks nghttp2.
+        max_message_bytes: The largest call.
+        max_buffered_bytes: The budget for waiting calls and unread replies. Past it, clients wait.
+        peer_timeout: The silence after which a client on another host counts as dead.
+        tensors: The default for `bind`.
+        device: The default for `bind`.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        insecure: bool = False,
+        advertise: str | os.PathLike[str] | None = None,
+        grpc: bool | None = None,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        max_buffered_bytes: int = MAX_BUFFERED_BYTES,
+        peer_timeout: float = PEER_TIMEOUT,
+        tensors: str | None = None,
+        device: object = None,
+    ) -> None:
+        choose_converter(tensors, device, "numpy")  # A mistake shows here, not in `bind`.
+        self._tensors = tensors
+        self._device = device
+        if isinstance(advertise, os.PathLike) or str(advertise).startswith("/"):
+            advertise = Path(advertise or "").absolute().as_uri()
+        self._advertises = advertise is not None
+        self._listener = _native.Listener(
+            address,
+            token=token,
+            insecure=insecure,
+            max_message_bytes=max_message_bytes,
+            max_buffered_bytes=max_buffered_bytes,
+            peer_timeout=peer_timeout,
+            advertise=advertise,
+            tls=unpack_tls(tls),
+            grpc=grpc,
+        )
+        self._lifecycle = Lifecycle(self._listener)
+        weakref.finalize(self, self._lifecycle.stop)
+
+    def bind(
+        self,
+        name: str,
+        fn: Callable[..., object],
+        batch_size: int | None = None,
+        *,
+        collate: str = "stack",
+        max_wait: float = 0.0,
+        num_threads: int = 1,
+        max_pending: int = MAX_PENDING,
+        signature: Sequence[object] | None = None,
+        returns: object = None,
+        tensors: str | None = None,
+        device: object = None,
+        session: Session | None = None,
+    ) -> None:
+        """Serves `fn` as `name`, on threads of its own. Must come before `start`.
+
+        Args:
+            name: What clients call.
+            fn: The handler. What it raises reaches its callers as a `RemoteError`. A
+                `Computation` runs in C and describes a batch. By default it gives the `signature`
+                and `returns`, and it ignores `tensors` and `device`. A `tf.function` with an
+                `input_signature` gives them too.
+            batch_size: The most calls in a batch, or the most rows under "concat". With None, `fn`
+                sees each call as it was sent, and `collate` and `max_wait` have no effect.
+            collate: "stack" puts the calls on a new first axis, "concat" joins their first axes,
+                and "list" gives a list for each argument. `fn` returns its results the same way.
+            max_wait: How long a batch may fill after its first call. math.inf waits until full.
+            num_threads: How many batches may run at once.
+            max_pending: How many calls may wait before more are `ResourceExhausted`.
+            signature: A nest of `Spec` for each argument of one call. `str`, `bytes` and None may
+                be leaves too. Any other call is `InvalidArgument`, and does not reach `fn`.
+            returns: Such a nest for the result of one call, which is checked likewise.
+            tensors: "numpy", "torch" or "jax", for the arguments. By default a torch Module gets
+                torch's tensors and anything else NumPy's. A Module runs without autograd.
+            device: Where the arguments go, such as "cuda". It implies torch in place of NumPy.
+            session: Whose executor and engine run a `Computation`. By default that of what it
+                captured, or else the default session.
+        """
+        check_function(fn)
+        collation = _check_collate(collate)
+        if batch_size is None and (collation != _native.COLLATE_STACK or max_wait):
+            warnings.warn("collate and max_wait do nothing without batch_size", stacklevel=2)
+        if isinstance(fn, Computation):
+            session = choose_session(session, fn._session)
+            session._core.bind(
+                self._listener,
+                name,
+                session._admit(fn, compiles_now=True),
+                batch_size=batch_size,
+                collate=collation,
+                max_wait=max_wait,
+                num_threads=num_threads,
+                max_pending=max_pending,
+                doc=doc_of(fn),
+                signature=check_signature(signature),
+                returns=check_specs(returns, "returns"),
+            )
+            self._lifecycle.services += (fn, session)
+            _warn_if_timeout_is_taken(name, fn.parameters)
+            _warn_if_shadowed(name)
+            return
+        if session is not None:
+            raise InvalidArgument("session is only for a Computation; a function runs in Python")
+        converter = choose_converter(
+            self._tensors if tensors is None else tensors,
+            self._device if device is None else device,
+            "torch" if is_torch_callable(fn) else "numpy",
+        )
+        function = fn
+        if is_tf_function(fn) and (batch_size is None or collation != _native.COLLATE_LIST):
+            is_stacked = batch_size is not None and collation == _native.COLLATE_STACK
+            function = adapted = TfFunction(fn, is_stacked=is_stacked)
+            signature = adapted.signature if signature is None else signature
+            returns = adapted.returns if returns is None else returns
+        handler = Handler(
+            name,
+            function,
+            _native.Queue(1 if batch_size is None else batch_size, converter),
+            _native.check_seconds(max_wait, "max_wait"),
+            _native.check_count(num_threads, "num_threads"),
+        )
+        parameters = parameters_of(fn)
+        if isinstance(signature, tuple | list):
+            check_argument_count(fn, len(signature))
+        _warn_if_timeout_is_taken(name, parameters.names)
+        if batch_size is None:
+            collation = _native.COLLATE_NONE
+            if signature is None:
+                parameters = Parameters((), needs_keywords=True)
+        with self._lifecycle.lock:
+            self._listener.bind_queue(
+                name,
+                handler.queue,
+                collate=collation,
+                max_pending=max_pending,
+                parameters=parameters.names,
+                keeps_keywords=parameters.needs_keywords,
+                doc=doc_of(fn),
+                signature=check_signature(signature),
+                returns=check_specs(returns, "returns"),
+            )
+            self._lifecycle.handlers.append(handler)
+        _warn_if_shadowed(name)
+
+    def bind_queue(
+        self,
+        name: str,
+        queue: BatchQueue,
+        *,
+        collate: str = "stack",
+        max_pending: int = MAX_PENDING,
+        signature: Sequence[object] | None = None,
+        returns: object = None,
+    ) -> None:
+        """Sends the calls of `name` to `queue`, which the server never closes.
+
+        The calls take no keywords. The other arguments are those of `bind`.
+        """
+        if not isinstance(queue, BatchQueue):
+            raise TypeError(f"queue must be a BatchQueue, not {type(queue).__name__}")
+        self._listener.bind_queue(
+            name,
+            queue,
+            collate=_check_collate(collate),
+            max_pending=max_pending,
+            parameters=(),
+            keeps_keywords=False,
+            doc="",
+            signature=check_signature(signature),
+            returns=check_specs(returns, "returns"),
+        )
+        _warn_if_shadowed(name)
+
+    def mount(self, name: str, service: _Service) -> None:
+        """Serves a service's methods as "name.method", in C. Must come before `start`."""
+        if not hasattr(type(service), "_mount"):
+            raise TypeError(f"cannot mount a {type(service).__name__}; `bind` serves functions")
+        service._mount(self._listener, name)
+        self._lifecycle.services.append(service)
+
+    def start(self) -> None:
+        """Starts to listen, and returns at once. A server runs only once."""
+        self._lifecycle.start()
+
+    def stop(self, grace: float = GRACE) -> None:
+        """Frees the address, releases partial batches, and gives accepted calls `grace` seconds.
+
+        The rest fail with `Unavailable`. It may be repeated, or come before `start`. Called from
+        one of this server's handlers, it begins the stop and returns at once.
+        """
+        self._lifecycle.stop(_native.check_seconds(grace, "grace"))
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits until the server has stopped. Raises `DeadlineExceeded` after `timeout`."""
+        self._listener.wait(timeout)
+
+    def serve(self) -> None:
+        """Starts if need be, and waits. On Ctrl-C or SIGTERM it logs that, stops and returns."""
+        try:
+            with raising_on_sigterm():
+                if not self._lifecycle.has_started:
+                    self.start()
+                logger.info("serving on %s", self.address)
+                self.wait()
+        except KeyboardInterrupt:
+            logger.warning("interrupted by Ctrl-C (SIGINT); stopping %s", self.address)
+        except Terminated:
+            logger.warning("received SIGTERM; stopping %s", self.address)
+        self.stop()
+
+    @contextlib.contextmanager
+    def paused(self, name: str, timeout: float | None = None) -> Iterator[None]:
+        """Waits for the running batches of `name` and holds new ones, so weights can be swapped.
+
+            with server.paused("act"):
+                model.load_state_dict(weights)
+
+        Calls wait meanwhile, until their deadlines. A `BatchQueue` pauses for all its names.
+        Raises `DeadlineExceeded` if batches still run after `timeout`.
+        """
+        if any(
+            handler.name == name and handler.is_caller() for handler in self._lifecycle.handlers
+        ):
+            raise FailedPrecondition(f"the handler of {name!r} cannot wait for itself to end")
+        has_paused = [False]
+        try:
+            self._listener.pause(name, timeout, has_paused)
+            yield
+        finally:
+            if has_paused[0]:
+                self._listener.resume(name)
+
+    @property
+    def address(self) -> str:
+        """After `start`, an address that clients can dial. Before it, the one that was given."""
+        return self._listener.address()
+
+    @property
+    def port(self) -> int:
+        """After `start`, the port in use. It is 0 for a Unix socket."""
+        return self._listener.port()
+
+    def stats(self, *, buckets: bool = False) -> dict[str, Any]:
+        """Counts the "connections", and describes each of the "methods" by name.
+
+        A method has the counts "calls", "errors", "batches", "rows" and "pending". Its
+        "batch_size", "queue_time" and "handler_time" each have "count", "mean", "p50", "p90",
+        "p99" and "max". With `buckets` they also list (lower bound, count) under "buckets".
+        """
+        return self._listener.stats(bool(buckets))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<tensorferry.Server on {self.address}>"
+
+
+def _check_collate(collate: object) -> int:
+    return _COLLATES[check_choice(collate, "collate", _COLLATES)]
+
+
+def _warn_if_timeout_is_taken(name: str, parameters: Sequence[str]) -> None:
+    if "timeout" in parameters:
+        warnings.warn(
+            f"timeout= sets a call's deadline, so pass the 'timeout' of {name!r} by position "
+            "or through client.call()",
+            stacklevel=3,
+        )
+
+
+def _warn_if_shadowed(name: str) -> None:
+    if name.startswith("_") or name in vars(Client):
+        warnings.warn(
+            f"Client shadows the name {name!r}, so call this method as client[{name!r}](...)",
+            stacklevel=3,
+        )

@@ -1,0 +1,1 @@
+"""Specs, nests and tensors, on their way to and from the extension and files."""

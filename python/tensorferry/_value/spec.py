@@ -1,0 +1,112 @@
+"""Specs, and the signatures that are made of them."""
+
+import dataclasses
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from tensorferry import _native
+from tensorferry._base.errors import InvalidArgument
+
+# In a signature these types stand for any of their values, and travel as an empty one.
+_TEXT_TYPES = (str, bytes)
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Spec:
+    """The shape and dtype of a tensor. `str()` gives the short form, such as float32[?, 4].
+
+    Args:
+        shape: The length of each axis, where None is any length. A scalar's shape is ().
+        dtype: A name such as "float32", or a dtype of NumPy, torch or JAX.
+    """
+
+    shape: tuple[int | None, ...]
+    dtype: np.dtype[Any]
+
+    def __init__(self, shape: Iterable[SupportsIndex | None] | int, dtype: object) -> None:
+        object.__setattr__(self, "shape", _check_shape(shape))
+        object.__setattr__(self, "dtype", check_dtype(dtype, "a Spec's dtype"))
+
+    def __repr__(self) -> str:
+        return f"Spec({self.shape}, {self.dtype.name!r})"
+
+    def __str__(self) -> str:
+        lengths = ("?" if length is None else str(length) for length in self.shape)
+        return f"{self.dtype.name}[{', '.join(lengths)}]"
+
+
+def _check_shape(shape: Any) -> tuple[int | None, ...]:
+    try:
+        lengths = [
+            -1 if length is None else operator.index(length)
+            for length in ((shape,) if isinstance(shape, int) else shape)
+        ]
+    except TypeError:
+        raise TypeError(f"a Spec's shape must be a tuple of int or None, not {shape!r}") from None
+    if len(lengths) > _native.MAX_RANK or not all(-1 <= length < 2**63 for length in lengths):
+        raise InvalidArgument(
+            f"a Spec's shape has up to {_native.MAX_RANK} lengths of 0 or more, not {shape!r}"
+        )
+    return tuple(None if length == -1 else length for length in lengths)
+
+
+def check_dtype(dtype: Any, what: str) -> np.dtype[Any]:
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    if name not in _native.DTYPES:
+        try:
+            name = "" if dtype is None else np.dtype(dtype).name
+        except TypeError:
+            name = ""
+    if name not in _native.DTYPES:
+        raise InvalidArgument(f"{what} must be one of {', '.join(_native.DTYPES)}, not {dtype!r}")
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 (teaches NumPy the name)
+    return np.dtype(name)
+
+
+def check_signature(signature: object) -> object:
+    """Returns `signature=` as the extension takes it."""
+    if signature is None:
+        return None
+    if not isinstance(signature, tuple | list):
+        raise TypeError(
+            "signature must be a tuple with an entry for each argument, as in (Spec(...),), "
+            f"not {type(signature).__name__}"
+        )
+    return check_specs(tuple(signature), "signature")
+
+
+def check_specs(specs: object, path: str) -> object:
+    """Returns a nest of specs as the extension takes it."""
+    if specs is None or isinstance(specs, Spec):
+        return specs
+    if isinstance(specs, type) and specs in _TEXT_TYPES:
+        return specs()
+    if isinstance(specs, Mapping):
+        return {key: check_specs(item, f"{path}[{key!r}]") for key, item in specs.items()}
+    if isinstance(specs, tuple | list):
+        items = [check_specs(item, f"{path}[{index}]") for index, item in enumerate(specs)]
+        return tuple(items) if isinstance(specs, tuple) else items
+    raise TypeError(f"{path} must be a Spec, str, bytes, None or a nest of them, not {specs!r}")
+
+
+def restore_specs(specs: object) -> object:
+    """Undoes `check_specs`."""
+    if isinstance(specs, dict):
+        return {key: restore_specs(item) for key, item in specs.items()}
+    if isinstance(specs, tuple | list):
+        return type(specs)(map(restore_specs, specs))
+    return type(specs) if isinstance(specs, _TEXT_TYPES) else specs
+
+
+def format_specs(specs: object) -> str:
+    """A nest of specs in short, such as {'obs': float32[4], 'name': str}."""
+    if isinstance(specs, dict):
+        return "{" + ", ".join(f"{key!r}: {format_specs(specs[key])}" for key in specs) + "}"
+    if isinstance(specs, tuple | list):
+        items = ", ".join(map(format_specs, specs))
+        return f"({items})" if isinstance(specs, tuple) else f"[{items}]"
+    return specs.__name__ if isinstance(specs, type) else str(specs)

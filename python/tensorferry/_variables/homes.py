@@ -1,0 +1,161 @@
+"""Where a new variable goes, and how one is found by its name."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from tensorferry import _native
+from tensorferry._base.courier import logger
+from tensorferry._base.errors import AlreadyExists, DeadlineExceeded, InvalidArgument, Unavailable
+from tensorferry._base.patience import Patience
+from tensorferry._cluster.cluster import Cluster, current_cluster
+from tensorferry._cluster.devices import current_scope
+from tensorferry._cluster.jobs import Task
+from tensorferry._cluster.parameter_servers import ParameterServers, current_servers
+from tensorferry._executor.ref import Remote
+from tensorferry._executor.session import Session, choose_session
+from tensorferry._graph import dispatch
+from tensorferry._value.spec import Spec
+
+IF_EXISTS = ("attach", "overwrite", "error")  # In the extension's order.
+
+_QUIET_WAIT = 5.0  # A longer wait for a variable is logged.
+
+_Kind = TypeVar("_Kind", bound=Remote)
+
+
+class Home(NamedTuple):
+    """Where a variable goes if it is new."""
+
+    session: Session
+    cpu: int
+    servers: ParameterServers | None
+    patience: Patience
+
+
+class Found(NamedTuple):
+    session: Session
+    spec: Spec | None  # None if no task has the name. The session is then the first task's.
+
+
+def choose_home(initial: object, session: Session | None, timeout: float | None) -> Home:
+    servers = current_servers() if session is None else None
+    task, cpu = (None, 0) if servers is None else servers.place()
+    if servers is None or task is None:
+        home = dispatch.session_of((initial,)) if session is None else choose_session(session)
+        return Home(home._whole, home._cpu, None, Patience(timeout, home._timeout))
+    cluster = servers.cluster
+    patience = Patience(
+        servers.timeout if timeout is None else timeout, cluster._options["timeout"]
+    )
+    return Home(cluster._session_with(task, patience), cpu, servers, patience)
+
+
+def create(kind: type[_Kind], initial: object, home: Home) -> _Kind:
+    """A variable with no name, which belongs to its session."""
+    if home.servers is not None and not home.servers.is_chief:
+        raise InvalidArgument(
+            "this process is not the chief, so its variables on parameter servers need name=, by "
+            "which they find the chief's"
+        )
+    session = home.session._on_cpu(home.cpu)
+    return session._core.variable(session, kind, initial, None)
+
+
+def declare(kind: type[_Kind], initial: object, name: str, if_exists: str, home: Home) -> _Kind:
+    """A variable of that name, on whichever task of the job has it, or else at `home`."""
+    waits = home.servers is not None and not home.servers.is_chief
+    cluster, task = home.session._cluster, home.session._task
+    if cluster is None or task is None:
+        found = _find([home.session], name, waits, home.patience)
+    else:
+        tasks = cluster._tasks_beside(task)
+        if home.servers is not None:
+            tasks = list(dict.fromkeys((task, *home.servers.tasks)))
+        found = _find_in_cluster(cluster, tasks, name, waits, home.patience)
+    session = found.session._on_cpu(home.cpu)
+    if found.spec is not None:
+        if if_exists == "error" and not waits:
+            raise AlreadyExists(f"the variable {name!r} exists already, on {session._device}")
+        _check_spec(found.spec, initial, f"the variable {name!r} on {session._device}", home)
+        if waits or if_exists == "attach":
+            return session._core.attach(session, kind, name, initial)
+    policy = IF_EXISTS.index(if_exists)
+    if home.servers is not None and (saved := home.servers.find_saved(name, home.patience)):
+        spec = Spec(saved["value"].shape, saved["value"].dtype)
+        _check_spec(spec, initial, f"the variable {name!r} in the checkpoint", home)
+        return session._core.declare(session, kind, name, saved, policy, initial)
+    return session._core.declare(session, kind, name, initial, policy)
+
+
+def attach(
+    kind: type[_Kind], name: str, job: str | None, session: Session | None, timeout: float | None
+) -> tuple[_Kind, Patience]:
+    """Waits for a variable of that name. Also returns what is left of the timeout."""
+    if job is not None and session is not None:
+        raise InvalidArgument("give job or session, not both")
+    cluster, servers = current_cluster(), current_servers()
+    if job is not None and cluster is None:
+        raise InvalidArgument(f"there is no job {job!r} outside a cluster")
+    if session is not None or cluster is None:
+        home = dispatch.session_of(()) if session is None else choose_session(session)
+        patience = Patience(timeout, home._timeout)
+        found = _find([home], name, True, patience)
+    else:
+        timeout = servers.timeout if timeout is None and servers is not None else timeout
+        patience = Patience(timeout, cluster._options["timeout"])
+        tasks = _tasks_to_search(cluster, job, servers)
+        found = _find_in_cluster(cluster, tasks, name, True, patience)
+    return found.session._core.attach(found.session, kind, name), patience
+
+
+def _tasks_to_search(
+    cluster: Cluster, job: str | None, servers: ParameterServers | None
+) -> list[Task]:
+    if job is not None:
+        return cluster._tasks_of(job)
+    if servers is not None:
+        return servers.tasks
+    scope = current_scope()
+    if scope is not None and (task := cluster._find_task(scope.name)):
+        return cluster._tasks_beside(task)
+    jobs = [name for name in cluster._jobs if name.lower() == "ps"] or cluster._jobs
+    return [task for name in jobs for task in cluster._tasks_of(name)]
+
+
+def _find_in_cluster(
+    cluster: Cluster, tasks: list[Task], name: str, waits: bool, patience: Patience
+) -> Found:
+    """Asks again if a task turns out to have restarted, since no old handle is involved."""
+    while True:
+        sessions = [cluster._session_with(task, patience) for task in tasks]
+        try:
+            return _find(sessions, name, waits, patience)
+        except Unavailable:
+            if patience.left() == 0 or not any(each._core.is_lost() for each in sessions):
+                raise
+
+
+def _find(sessions: Sequence[Session], name: str, waits: bool, patience: Patience) -> Found:
+    cores = [session._core for session in sessions]
+    found = None
+    is_long = waits and patience.left(2 * _QUIET_WAIT) > _QUIET_WAIT
+    if is_long:
+        try:
+            found = _native.find_variable(cores, name, True, _QUIET_WAIT)
+        except DeadlineExceeded:
+            places = ", ".join(str(each._task or each._device) for each in sessions)
+            logger.warning("waiting for somebody to make the variable %r on %s", name, places)
+    found = found or _native.find_variable(cores, name, waits, patience.left())
+    return Found(sessions[0], None) if found is None else Found(sessions[found[0]], found[1])
+
+
+def _check_spec(spec: Spec, initial: Any, what: str, home: Home) -> None:
+    if isinstance(initial, Remote):
+        given = initial._tensor_spec(home.patience.left())
+    else:
+        array = initial if isinstance(initial, np.ndarray) else _native.copy_value(initial)
+        given = Spec(array.shape, array.dtype)
+    if given != spec:
+        raise InvalidArgument(f"{what} is {spec}, but its initial value here is {given}")
