@@ -3,25 +3,18 @@
 It starts when a process first calls or serves, and again in a forked child that does.
 """
 
-import atexit
 import itertools
-import logging
 import os
 import select
 import threading
-import traceback
 from collections.abc import Callable
 
 from tensorferry import _native
-from tensorferry._base.errors import printable
-
-logger = logging.getLogger("tensorferry")
-
-
-def log_failure(what: str, error: BaseException) -> None:
-    """Logs a traceback. Not with `exc_info=`, because the exception's text may quote a peer."""
-    text = "".join(traceback.format_exception(error)).rstrip()
-    logger.error("%s failed:\n%s", what, printable(text))
+from tensorferry._base.closing import (
+    Stage,
+    at_exit,
+)
+from tensorferry._base.log import logger
 
 
 class _Courier:
@@ -77,10 +70,10 @@ def _forget_in_child() -> None:
     _lock = threading.RLock()
 
 
+@at_exit(Stage.COURIER)
 def _deliver_at_exit() -> None:
     if _courier is not None:
         _courier.deliver()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
-atexit.register(_deliver_at_exit)

@@ -22,3 +22,6 @@ class Patience:
     def left(self, unlimited: float | None = None) -> float | None:
         """The seconds that remain, or `unlimited` if there is no limit."""
         return unlimited if self._deadline is None else max(self._deadline - time.monotonic(), 0.0)
+
+    def is_over(self) -> bool:
+        return self._deadline is not None and time.monotonic() >= self._deadline

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import tensorferry as ferry
-from tensorferry._base.courier import logger
+from tensorferry._base.log import logger
 from tensorferry._cli.text import Failure, UsageError
 
 # Far below the library's, because somebody is watching.

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorferry as ferry
+from tensorferry._base.closing import GRACE
 from tensorferry._base.options import MAX_MESSAGE_BYTES, MAX_PENDING
 from tensorferry._base.sigterm import Terminated, raising_on_sigterm
 from tensorferry._cli import flags, targets
 from tensorferry._cli.signatures import parse_signature
 from tensorferry._cli.text import Failure, UsageError, one_line
-from tensorferry._server.lifecycle import GRACE
 from tensorferry._value.tensors import LIBRARIES
 
 SUMMARY = "serve Python functions, torch Modules and ONNX models"

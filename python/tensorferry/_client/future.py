@@ -8,6 +8,7 @@ from typing import Any
 from tensorferry import _native
 from tensorferry._base import courier
 from tensorferry._base.errors import Code, DeadlineExceeded, Error
+from tensorferry._base.log import logger
 
 # How long a coroutine pauses while the client's queue is full, doubling from the first to the last.
 _FIRST_PAUSE = 0.001
@@ -40,7 +41,7 @@ class Future(_native.Future):
         try:
             fn(self)
         except Exception:
-            courier.logger.exception("a callback raised")
+            logger.exception("a callback raised")
 
     def __await__(self) -> Generator[Any, None, Any]:
         if not self.done():

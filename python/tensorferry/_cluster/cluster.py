@@ -1,6 +1,5 @@
 """Clusters: named tasks, and a session with each."""
 
-import atexit
 import contextlib
 import contextvars
 import functools
@@ -13,7 +12,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tensorferry._base.courier import logger
+from tensorferry._base.closing import (
+    GRACE,
+    Stage,
+    close_after_block,
+    close_at_exit,
+)
 from tensorferry._base.errors import (
     DeadlineExceeded,
     Error,
@@ -44,7 +48,6 @@ from tensorferry._cluster.jobs import (
 from tensorferry._executor.executor import Executor
 from tensorferry._executor.session import Session, enter_default, leave_default, without_last
 from tensorferry._group.group import Group
-from tensorferry._server.lifecycle import GRACE
 from tensorferry._server.server import Server
 from tensorferry._value.converters import choose_converter
 
@@ -280,13 +283,8 @@ class Cluster:
         _entered_anywhere.remove(block)
         if block.default is not None:
             leave_default(block.default)
-        if self._blocks:
-            return
-        if kind is None:
-            self.close()
-            return
-        with contextlib.suppress(Error):  # The block's own exception matters more.
-            self.close(GRACE if issubclass(kind, Exception) else 0.0)
+        if not self._blocks:
+            close_after_block(self, kind)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The copy is only a client, since a task is one process."""
@@ -368,7 +366,7 @@ class Cluster:
         try:
             return Session(self._jobs[task.job][task.number], **self._options | options)
         except Error as error:
-            is_late = isinstance(error, Unavailable) and patience.left() == 0
+            is_late = isinstance(error, Unavailable) and patience.is_over()
             raise (DeadlineExceeded if is_late else type(error))(f"{task}: {error}") from None
 
     def _own_executor(self) -> Executor:
@@ -442,7 +440,7 @@ def _flush(sessions: list[Session], patience: Patience, ignores_lost: bool = Fal
         except Error as error:
             if not (ignores_lost and session._core.is_lost()):
                 errors.append(error)
-            if isinstance(error, DeadlineExceeded) and patience.left() == 0:
+            if isinstance(error, DeadlineExceeded) and patience.is_over():
                 break
     for other in errors[1:]:
         errors[0].add_note(f"Also: {other}")
@@ -456,15 +454,5 @@ def _forget_in_child() -> None:
         cluster._executor = cluster._server = None
 
 
-@atexit.register
-def _close_all() -> None:
-    """Comes before the sessions close one by one, which would cut their transfers short."""
-    patience = Patience(GRACE)
-    for cluster in list(_clusters):
-        try:
-            cluster.close(patience.left())
-        except Error as error:
-            logger.warning("at exit, %r failed to update a variable: %s", cluster, error)
-
-
+close_at_exit(Stage.CLUSTERS, _clusters)
 os.register_at_fork(after_in_child=_forget_in_child)

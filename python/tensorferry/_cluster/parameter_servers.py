@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorferry import _native
-from tensorferry._base.courier import logger
 from tensorferry._base.errors import FailedPrecondition, NotFound
+from tensorferry._base.log import logger
 from tensorferry._base.patience import Patience
 from tensorferry._cluster.cluster import Cluster, current_cluster
 from tensorferry._cluster.device_names import DeviceName

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tensorferry import _native
-from tensorferry._base.courier import logger
 from tensorferry._base.errors import Code
+from tensorferry._base.log import logger
 
 
 class TraceEvent(NamedTuple):

@@ -1,17 +1,20 @@
 """The executor, and its end when it is dropped or the interpreter exits."""
 
-import atexit
 import os
 import weakref
 from collections.abc import Callable
 from typing import Self
 
 from tensorferry import _native
+from tensorferry._base.closing import (
+    GRACE,
+    Stage,
+    at_exit,
+)
 from tensorferry._base.options import pack_dialing
 from tensorferry._base.patience import Patience
 from tensorferry._base.tls import Tls
 from tensorferry._executor.events import Herald, TraceEvent
-from tensorferry._server.lifecycle import GRACE
 from tensorferry.engines import Engine
 from tensorferry.engines._onnxruntime import native_engine
 
@@ -110,7 +113,7 @@ def _close(core: _native.Executor, herald: Herald | None, timeout: float | None)
         herald.stop()
 
 
-@atexit.register
+@at_exit(Stage.EXECUTORS)
 def _close_all() -> None:
     for executor in list(_executors):
         executor.close(0.0)

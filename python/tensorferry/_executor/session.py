@@ -1,6 +1,5 @@
 """Sessions, and which of them is the default."""
 
-import atexit
 import contextlib
 import contextvars
 import os
@@ -10,17 +9,19 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tensorferry import _native
-from tensorferry._base.courier import logger
-from tensorferry._base.errors import Error, InvalidArgument, ResourceExhausted
+from tensorferry._base.closing import (
+    Stage,
+    close_after_block,
+    close_at_exit,
+)
+from tensorferry._base.errors import InvalidArgument, ResourceExhausted
 from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, pack_dialing
-from tensorferry._base.patience import Patience
 from tensorferry._base.tls import Tls
 from tensorferry._executor.executor import Executor
 from tensorferry._executor.ref import Ref
 from tensorferry._executor.spread import call_in_parts
 from tensorferry._graph.computation import Computation
 from tensorferry._graph.dispatch import as_tensor, this_thread
-from tensorferry._server.lifecycle import GRACE
 from tensorferry._value.converters import Converter, choose_converter
 from tensorferry._value.spec import Spec
 from tensorferry._value.tensors import LIBRARIES
@@ -238,13 +239,8 @@ class Session:
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         leave_default(self)
         self._blocks.pop()
-        if self._blocks:
-            return
-        if kind is None:
-            self.close()
-            return
-        with contextlib.suppress(Error):  # The block's own exception matters more.
-            self.close(GRACE if issubclass(kind, Exception) else 0.0)
+        if not self._blocks:
+            close_after_block(self, kind)
 
     def __repr__(self) -> str:
         place = "in this process" if self._address is None else f"with {self._address}"
@@ -388,14 +384,5 @@ def _forget_in_child() -> None:
     _sessions.clear()
 
 
-@atexit.register
-def _close_all() -> None:
-    patience = Patience(GRACE)
-    for session in list(_sessions):
-        try:
-            session.close(patience.left())
-        except Error as error:
-            logger.warning("at exit, %r failed to update a variable: %s", session, error)
-
-
+close_at_exit(Stage.SESSIONS, _sessions)
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -11,6 +11,10 @@ from typing import Any, NoReturn, Self, SupportsIndex
 import numpy as np
 
 from tensorferry import _native
+from tensorferry._base.closing import (
+    Stage,
+    at_exit,
+)
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument
 from tensorferry._base.options import check_choice
 from tensorferry._base.tls import Tls, unpack_tls
@@ -277,7 +281,7 @@ def _initialize_torch() -> None:
             dist.destroy_process_group()
 
 
-@atexit.register
+@at_exit(Stage.GROUPS)
 def _close_groups() -> None:
     """Rank 0 may still owe the others their last result."""
     for group in list(_open_groups):

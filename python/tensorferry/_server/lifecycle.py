@@ -1,16 +1,18 @@
 """Starting and stopping a server together with its handlers' threads."""
 
-import atexit
 import os
 import threading
-import time
 import weakref
 
 from tensorferry import _native
+from tensorferry._base.closing import (
+    GRACE,
+    Stage,
+    at_exit,
+)
 from tensorferry._base.errors import FailedPrecondition
+from tensorferry._base.patience import Patience
 from tensorferry._server.handlers import Handler
-
-GRACE = 5.0
 
 # How long a stop waits for handlers' threads once the grace is over.
 _MIN_JOIN = 0.25
@@ -61,7 +63,7 @@ class Lifecycle:
                 target=self.stop, args=(grace,), name="tensorferry-stop", daemon=True
             ).start()
             return
-        deadline = time.monotonic() + grace
+        patience = Patience(grace)
         try:
             self.listener.stop(grace)
         finally:
@@ -71,16 +73,17 @@ class Lifecycle:
                 handler.queue.close()
         # Only the first stop waits, so a stuck handler does not hold up each repeat as well.
         if handlers:
-            _join(list(self._threads), max(deadline, time.monotonic() + _MIN_JOIN))
+            _join(list(self._threads), max(patience.left(grace), _MIN_JOIN))
 
 
-def _join(threads: list[threading.Thread], deadline: float) -> None:
+def _join(threads: list[threading.Thread], timeout: float) -> None:
+    patience = Patience(timeout)
     for thread in threads:
         if thread.is_alive():
-            thread.join(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
+            thread.join(min(patience.left(timeout), threading.TIMEOUT_MAX))
 
 
-@atexit.register
+@at_exit(Stage.HANDLERS)
 def _end_handlers() -> None:
     """CPython ends a daemon thread where it next takes the GIL, which aborts inside C++ code."""
     running = {thread: owner for thread, owner in _lifecycles.items() if thread.is_alive()}
@@ -91,4 +94,4 @@ def _end_handlers() -> None:
         for thread in running:
             if thread.ident is not None and thread.is_alive():
                 _native.exit_thread(thread.ident)
-        _join(list(running), time.monotonic() + _EXIT_JOIN)
+        _join(list(running), _EXIT_JOIN)

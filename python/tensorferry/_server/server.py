@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from tensorferry import _native
-from tensorferry._base.courier import logger
+from tensorferry._base.closing import GRACE
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument
+from tensorferry._base.log import logger
 from tensorferry._base.options import (
     MAX_BUFFERED_BYTES,
     MAX_MESSAGE_BYTES,
@@ -32,7 +33,7 @@ from tensorferry._server.handlers import (
     is_torch_callable,
     parameters_of,
 )
-from tensorferry._server.lifecycle import GRACE, Lifecycle
+from tensorferry._server.lifecycle import Lifecycle
 from tensorferry._server.queue import BatchQueue
 from tensorferry._server.tf_functions import TfFunction, is_tf_function
 from tensorferry._value.converters import choose_converter

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tensorferry import _native
-from tensorferry._base.courier import logger
 from tensorferry._base.errors import AlreadyExists, DeadlineExceeded, InvalidArgument, Unavailable
+from tensorferry._base.log import logger
 from tensorferry._base.patience import Patience
 from tensorferry._cluster.cluster import Cluster, current_cluster
 from tensorferry._cluster.devices import current_scope
@@ -133,7 +133,7 @@ def _find_in_cluster(
         try:
             return _find(sessions, name, waits, patience)
         except Unavailable:
-            if patience.left() == 0 or not any(each._core.is_lost() for each in sessions):
+            if patience.is_over() or not any(each._core.is_lost() for each in sessions):
                 raise
 
 

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any, Self
 
 import tensorferry as ferry
-from tensorferry._base.courier import log_failure
+from tensorferry._base.log import log_failure
 
 # What gRPC gives as the port of a Unix socket. Programs take 0 for a failure.
 _UNIX_PORT = 1

@@ -1,7 +1,6 @@
 """What an engine is in Python, and how the library calls one."""
 
 import abc
-import atexit
 import contextlib
 import dataclasses
 import os
@@ -13,8 +12,12 @@ from typing import Any
 import numpy.typing as npt
 
 from tensorferry import _native
-from tensorferry._base.courier import log_failure
+from tensorferry._base.closing import (
+    Stage,
+    at_exit,
+)
 from tensorferry._base.errors import Error
+from tensorferry._base.log import log_failure
 from tensorferry._base.patience import Patience
 from tensorferry._value.spec import Spec
 
@@ -131,14 +134,14 @@ class Adapter:
 
 
 def _wait_for_engines() -> None:
-    deadline = time.monotonic() + _EXIT_WAIT
-    while _native.end_engines() > 0 and time.monotonic() < deadline:
+    patience = Patience(_EXIT_WAIT)
+    while _native.end_engines() > 0 and not patience.is_over():
         for cancel in _running.copy().values():
             cancel.request()
         time.sleep(_POLL)
 
 
-@atexit.register
+@at_exit(Stage.ENGINES)
 def _end_engines() -> None:
     """CPython ends a thread where it next takes the GIL, which aborts inside C++ code."""
     _wait_for_engines()

@@ -8,10 +8,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tensorferry import _native
+from tensorferry._base.closing import (
+    GRACE,
+    grace_after,
+)
 from tensorferry._base.errors import Error, FailedPrecondition, InvalidArgument, NotFound
 from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT
 from tensorferry._base.tls import Tls
-from tensorferry._server.lifecycle import GRACE
 from tensorferry._value.nests import leaves, map_leaves
 from tensorferry.federated import _results
 from tensorferry.federated._cohorts import (
@@ -296,7 +299,7 @@ class Runtime:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        self.close(GRACE if kind is None or issubclass(kind, Exception) else 0.0)
+        self.close(grace_after(kind))
 
     def __repr__(self) -> str:
         return "<tensorferry.federated.Runtime>"

@@ -321,6 +321,20 @@ def test_exit_logs_an_update_that_failed_unseen():
         assert "Traceback" not in child.errors
 
 
+def exit_inside_a_cluster():
+    LIVE.append(ferry.Cluster({"work": ["local"]}).__enter__())
+    LIVE.append(ferry.Variable(1))
+    LIVE[-1].assign(0.5)
+
+
+def test_exit_closes_a_cluster_before_its_sessions():
+    """Whichever closes first is the one to find the failed update."""
+    with Child.of(exit_inside_a_cluster) as child:
+        child.finish()
+        (line,) = child.errors.splitlines()
+        assert line.startswith("at exit, <tensorferry.Cluster of 1 work> failed to update")
+
+
 WITHOUT_ONNXRUNTIME = """
 import os, sys
 os.environ.pop("FERRY_ONNXRUNTIME", None)
