@@ -35,11 +35,12 @@ from tensorferry._client.future import Future
 from tensorferry._cluster.cluster import Cluster
 from tensorferry._cluster.devices import device
 from tensorferry._cluster.parameter_servers import parameter_servers
+from tensorferry._executor.defaults import default_session
 from tensorferry._executor.events import TraceEvent
 from tensorferry._executor.executor import Executor
 from tensorferry._executor.fifo import FifoQueue
 from tensorferry._executor.ref import Ref
-from tensorferry._executor.session import Session, default_session
+from tensorferry._executor.session import Session
 from tensorferry._gradients.tape import GradientTape
 from tensorferry._graph.computation import Computation, computation
 from tensorferry._group.group import Group

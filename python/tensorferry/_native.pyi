@@ -3,8 +3,8 @@ from typing import Any, Literal, Self, TypeVar, final, overload
 
 from tensorferry._base.errors import Error
 from tensorferry._client import future as _future
-from tensorferry._executor import session as _sessions
 from tensorferry._executor.ref import Ref
+from tensorferry._executor.session import Place
 from tensorferry._value.converters import Converter
 from tensorferry._value.spec import Spec
 
@@ -47,7 +47,7 @@ def serve(queue: Queue, handler: Callable[..., object], max_wait: float, /) -> N
 def snapshot(value: object, converter: Converter | None = None, /) -> tuple[Any, int | None]: ...
 def fold(
     session: Session,
-    facade: _sessions.Session,
+    facade: Place,
     plan: object,
     first: int,
     end: int,
@@ -325,7 +325,7 @@ class Executor:
 
 class Handle:
     @property
-    def _session(self) -> _sessions.Session: ...
+    def _session(self) -> Place: ...
     @property
     def _id(self) -> int: ...
     @property
@@ -355,12 +355,12 @@ class Session:
         address: str, name: str, dialing: tuple[object, ...], timeout: float | None, /
     ) -> Session: ...
     @overload
-    def put(self, facade: _sessions.Session, value: object, /) -> Ref: ...
+    def put(self, facade: Place, value: object, /) -> Ref: ...
     @overload
     def put(self, facade: None, value: object, /) -> Handle: ...
     def call(
         self,
-        facade: _sessions.Session,
+        facade: Place,
         function: Handle | str,
         args: tuple[object, ...],
         kwargs: dict[str, object],
@@ -369,18 +369,18 @@ class Session:
     ) -> Ref: ...
     def apply(
         self,
-        facade: _sessions.Session,
+        facade: Place,
         op: str,
         operands: tuple[object, ...],
         attributes: dict[str, Any],
         /,
     ) -> Ref: ...
     def variable(
-        self, facade: _sessions.Session, kind: type[_Kind], initial: object, name: str | None, /
+        self, facade: Place, kind: type[_Kind], initial: object, name: str | None, /
     ) -> _Kind: ...
     def declare(
         self,
-        facade: _sessions.Session,
+        facade: Place,
         kind: type[_Kind],
         name: str,
         initial: object,
@@ -389,11 +389,11 @@ class Session:
         /,
     ) -> _Kind: ...
     def attach(
-        self, facade: _sessions.Session, kind: type[_Kind], name: str, like: object = None, /
+        self, facade: Place, kind: type[_Kind], name: str, like: object = None, /
     ) -> _Kind: ...
     def list_variables(self, timeout: float | None, /) -> dict[str, Spec]: ...
     def delete_variable(self, name: str, timeout: float | None, /) -> None: ...
-    def fifo(self, facade: _sessions.Session, capacity: int, /) -> Handle: ...
+    def fifo(self, facade: Place, capacity: int, /) -> Handle: ...
     def bind(
         self,
         listener: Listener,

@@ -6,6 +6,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from remote import add_one
 from workers import device_of
 
 import tensorferry as ferry
@@ -96,6 +97,18 @@ def test_logical_devices_need_no_cluster():
     with ferry.device(here()):
         total = doubled + variable
     assert (total.device, total.numpy()) == (device_of("localhost", 0), [3.0])
+
+
+def test_logical_device_runs_computations_and_ends_with_its_session():
+    with ferry.Session() as session:
+        for _ in range(2):  # The second time, the computation has to be sent again.
+            session.clear()
+            with ferry.device("CPU:1"):
+                two = add_one(1)
+            three = add_one(two)
+            assert (three.device, three.get()) == (device_of("localhost", 0, 1), 3)
+    with pytest.raises(ferry.FailedPrecondition):
+        two.get()
 
 
 def test_jobs_and_parameter_servers_need_a_cluster():

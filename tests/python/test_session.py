@@ -51,6 +51,12 @@ def test_call_takes_keywords_numbers_and_nested_lists(session):
     assert_same(session.call(put, by=1, batch={"rows": np.float32([[1, 2]])}).get(), expected)
 
 
+@pytest.mark.parametrize("rows", [[np.float64([1, 2])], [(np.int64(1), np.float32(2))]])
+def test_call_takes_lists_of_arrays_and_of_numpys_scalars(session, rows):
+    identity = ferry.computation(ferry.Spec((None, 2), "float32"))(lambda x: x)
+    assert_same(session.call(identity, rows).get(), np.float32([[1, 2]]))
+
+
 @pytest.mark.parametrize("argument", [np.int64(1), np.int32([1]), 0.5, "1", [1], 2**40])
 def test_argument_that_does_not_fit_the_signature_fails_the_result(session, argument):
     result = session.call(add_one, argument)

@@ -1,7 +1,6 @@
 """Clusters: named tasks, and a session with each."""
 
 import contextlib
-import contextvars
 import functools
 import inspect
 import os
@@ -12,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tensorferry._base.blocks import Blocks
 from tensorferry._base.closing import (
     GRACE,
     Stage,
@@ -46,7 +46,7 @@ from tensorferry._cluster.jobs import (
     split_addresses,
 )
 from tensorferry._executor.executor import Executor
-from tensorferry._executor.session import Session, enter_default, leave_default, without_last
+from tensorferry._executor.session import Session, entered_sessions
 from tensorferry._group.group import Group
 from tensorferry._server.server import Server
 from tensorferry._value.converters import choose_converter
@@ -54,11 +54,8 @@ from tensorferry._value.converters import choose_converter
 _LOOPBACK = "127.0.0.1:0"
 _MIN_DIAL = 0.1  # A wait with no time left still gets its one try.
 
-# The innermost comes last: of this thread or task, and of the whole process.
-_entered: contextvars.ContextVar[tuple["Cluster", ...]] = contextvars.ContextVar(
-    "tensorferry.clusters", default=()
-)
-_entered_anywhere: list["_Block"] = []
+_entered = Blocks["Cluster"]("tensorferry.clusters")
+_entered_anywhere: list["_Block"] = []  # Those of all threads, the latest last.
 _clusters: weakref.WeakSet["Cluster"] = weakref.WeakSet()
 
 
@@ -270,19 +267,19 @@ class Cluster:
     def __enter__(self) -> Self:
         session = None if self._own is None else self._session_with(self._own)
         if session is not None:
-            enter_default(session)
+            entered_sessions.enter(session)
         block = _Block(self, session)
         self._blocks.append(block)
-        _entered.set((*_entered.get(), self))
+        _entered.enter(self)
         _entered_anywhere.append(block)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        _entered.set(without_last(_entered.get(), self))
+        _entered.leave(self)
         block = self._blocks.pop()
         _entered_anywhere.remove(block)
         if block.default is not None:
-            leave_default(block.default)
+            entered_sessions.leave(block.default)
         if not self._blocks:
             close_after_block(self, kind)
 

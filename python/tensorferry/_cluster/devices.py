@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from tensorferry._base.errors import NotFound
 from tensorferry._cluster.cluster import current_cluster
 from tensorferry._cluster.device_names import LOCAL_JOB, DeviceName, parse_device_name
-from tensorferry._executor.session import Session, default_session, local_session
+from tensorferry._executor.defaults import default_session, local_session
+from tensorferry._executor.session import Place, Session
 from tensorferry._graph import dispatch
 
 
@@ -21,7 +22,7 @@ class Scope:
         self.outer = outer
         self.name: DeviceName = own if outer is None else own.within(outer.name)
 
-    def __call__(self) -> Session:
+    def __call__(self) -> Place:
         """The session for new work. It is looked up each time, as its task may have restarted."""
         cluster = current_cluster()
         if cluster is None:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument, QueueClosed
+from tensorferry._executor.defaults import choose_session
 from tensorferry._executor.ref import Ref
-from tensorferry._executor.session import Session, choose_session
+from tensorferry._executor.session import Session
 from tensorferry._graph import dispatch, tracing
 from tensorferry._value.spec import check_specs
 

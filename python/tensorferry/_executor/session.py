@@ -1,14 +1,13 @@
-"""Sessions, and which of them is the default."""
+"""Sessions."""
 
 import contextlib
-import contextvars
 import os
-import threading
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from tensorferry import _native
+from tensorferry._base.blocks import Blocks
 from tensorferry._base.closing import (
     Stage,
     close_after_block,
@@ -21,7 +20,7 @@ from tensorferry._executor.executor import Executor
 from tensorferry._executor.ref import Ref
 from tensorferry._executor.spread import call_in_parts
 from tensorferry._graph.computation import Computation
-from tensorferry._graph.dispatch import as_tensor, this_thread
+from tensorferry._graph.dispatch import this_thread
 from tensorferry._value.converters import Converter, choose_converter
 from tensorferry._value.spec import Spec
 from tensorferry._value.tensors import LIBRARIES
@@ -30,18 +29,11 @@ if TYPE_CHECKING:
     from tensorferry._cluster.cluster import Cluster
     from tensorferry._cluster.jobs import Task
 
-_Item = TypeVar("_Item")
-
 _LOCAL_DEVICE = "/job:localhost/replica:0/task:0/device:CPU:0"
 _REMOTE_DEVICE = "/job:worker/replica:0/task:0/device:CPU:0"
 
-# The innermost comes last. Each thread and each asyncio task has its own.
-_entered: contextvars.ContextVar[tuple["Session", ...]] = contextvars.ContextVar(
-    "tensorferry.sessions", default=()
-)
+entered_sessions = Blocks["Session"]("tensorferry.sessions")
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
-_fallback: "Session | None" = None
-_fallback_lock = threading.RLock()
 
 
 class Session:
@@ -125,7 +117,9 @@ class Session:
         # Plain handles, since Refs would tie the session into a cycle.
         self._sent: weakref.WeakKeyDictionary[Computation, _native.Handle]
         self._sent = weakref.WeakKeyDictionary()
-        self._blocks: list[None] = []  # An entry for each `with` that has yet to end.
+        self._blocks: list[
+            None
+        ] = []  # An entry for each `with` that has yet to end, on any thread.
         self._is_closed = False
         _sessions.add(self)
 
@@ -156,22 +150,7 @@ class Session:
 
         After `timeout` the result is `DeadlineExceeded`, and a graph stops at its next op.
         """
-        if isinstance(fn, Computation):
-            args = tuple(map(_fit_lists, fn._bind(args, kwargs), fn._value["signature"]))
-            if fn._homes and self._must_spread(fn):
-                result = call_in_parts(self, fn, args, timeout)
-            else:
-                result = self._core.call(self, self._send_once(fn), args, {}, timeout)
-        elif isinstance(fn, Ref | str):
-            result = self._core.call(self, fn, args, kwargs, timeout)
-        else:
-            raise TypeError(
-                f"cannot call a {type(fn).__name__} on an executor; pass a ferry.computation, the "
-                "name of a method that its server has bound, or a Ref to either"
-            )
-        if recorder := this_thread.recorder:
-            recorder.note_call(fn, (args, kwargs), result)
-        return result
+        return self._call(self, fn, args, kwargs, timeout)
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits for the updates of variables so far, and raises an error that no use has."""
@@ -215,11 +194,11 @@ class Session:
     @contextlib.contextmanager
     def as_default(self) -> Iterator[Self]:
         """Makes it the default session of this thread or task for a block, and leaves it open."""
-        enter_default(self)
+        entered_sessions.enter(self)
         try:
             yield self
         finally:
-            leave_default(self)
+            entered_sessions.leave(self)
 
     @property
     def address(self) -> str | None:
@@ -233,11 +212,11 @@ class Session:
 
     def __enter__(self) -> Self:
         self._blocks.append(None)
-        enter_default(self)
+        entered_sessions.enter(self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        leave_default(self)
+        entered_sessions.leave(self)
         self._blocks.pop()
         if not self._blocks:
             close_after_block(self, kind)
@@ -248,11 +227,11 @@ class Session:
 
     @property
     def _whole(self) -> "Session":
-        """The session itself, for one of its logical devices too."""
+        """The session of a `Place`."""
         return self
 
-    def _on_cpu(self, number: int) -> "Session":
-        return _LogicalDevice(self, number) if number else self
+    def _on_cpu(self, number: int) -> "Place":
+        return LogicalDevice(self, number) if number else self
 
     def _join(self, cluster: "Cluster", task: "Task") -> None:
         self._core.enable_transfers()
@@ -260,6 +239,31 @@ class Session:
         self._task = task
         self._is_remote_task = self._executor is None
         self._device = f"{task}/device:CPU:0"
+
+    def _call(
+        self,
+        place: "Place",
+        fn: Computation | Ref | str,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        timeout: float | None,
+    ) -> Ref:
+        if isinstance(fn, Computation):
+            args = fn._prepare(args, kwargs)
+            if fn._homes and self._must_spread(fn):
+                result = call_in_parts(place, fn, args, timeout)
+            else:
+                result = self._core.call(place, self._send_once(fn), args, {}, timeout)
+        elif isinstance(fn, Ref | str):
+            result = self._core.call(place, fn, args, kwargs, timeout)
+        else:
+            raise TypeError(
+                f"cannot call a {type(fn).__name__} on an executor; pass a ferry.computation, the "
+                "name of a method that its server has bound, or a Ref to either"
+            )
+        if recorder := this_thread.recorder:
+            recorder.note_call(fn, (args, kwargs), result)
+        return result
 
     def _must_spread(self, computation: Computation) -> bool:
         return any(
@@ -308,81 +312,26 @@ class Session:
         return handle
 
 
-class _LogicalDevice(Session):
-    """A session under the name of another CPU, which the Refs that it makes report."""
-
-    __slots__ = ("_cpu", "_device", "_whole")
-    _whole: Session
+class LogicalDevice:
+    """CPU:1 and up: another name for a session, which the Refs that are made here report."""
 
     def __init__(self, whole: Session, number: int) -> None:
-        self.__dict__ = whole.__dict__  # Everything but the slots is shared.
         self._whole = whole
         self._cpu = number
         self._device = f"{whole._device.rpartition(':')[0]}:{number}"
+        self._core = whole._core
+        self._is_remote_task = whole._is_remote_task
+
+    def __getattr__(self, name: str) -> Any:
+        """All that makes no Ref is the session's."""
+        return getattr(self._whole, name)
+
+    def _apply(self, op: str, operands: tuple[object, ...], attributes: dict[str, Any]) -> Ref:
+        return self._core.apply(self, op, operands, attributes)
 
 
-def default_session() -> Session:
-    """The session of this thread's or task's innermost `with`, or else one in this process."""
-    entered = _entered.get()
-    return entered[-1] if entered else _fallback_session()
-
-
-def local_session() -> Session:
-    """As `default_session`, but it passes over those with servers."""
-    local = (session for session in reversed(_entered.get()) if session._executor is not None)
-    return next(local, None) or _fallback_session()
-
-
-def _fallback_session() -> Session:
-    global _fallback
-    with _fallback_lock:
-        if _fallback is None or _fallback._is_closed:
-            _fallback = Session()
-        return _fallback
-
-
-def choose_session(given: object, fallback: Session | None = None) -> Session:
-    """What `session=` comes to."""
-    if given is not None and not isinstance(given, Session):
-        raise TypeError(f"session must be a Session or None, not {type(given).__name__}")
-    return given or fallback or default_session()
-
-
-def enter_default(session: Session) -> None:
-    _entered.set((*_entered.get(), session))
-
-
-def leave_default(session: Session) -> None:
-    _entered.set(without_last(_entered.get(), session))
-
-
-def without_last(entered: tuple[_Item, ...], item: _Item) -> tuple[_Item, ...]:
-    """Not `ContextVar.reset`, since generators end their blocks out of order and in other tasks."""
-    if item not in entered:
-        return entered
-    index = len(entered) - 1 - entered[::-1].index(item)
-    return entered[:index] + entered[index + 1 :]
-
-
-def _fit_lists(value: Any, specs: Any) -> object:
-    """Makes a tensor of each list or tuple that stands where the signature has a `Spec`."""
-    if isinstance(specs, Spec):
-        return as_tensor(value, specs.dtype)
-    if isinstance(specs, dict) and isinstance(value, Mapping):
-        return {key: _fit_lists(item, specs.get(key)) for key, item in value.items()}
-    is_pair = isinstance(specs, tuple | list) and isinstance(value, tuple | list)
-    if is_pair and len(specs) == len(value):
-        items = map(_fit_lists, value, specs)
-        return list(items) if isinstance(value, list) else tuple(items)
-    return value
-
-
-def _forget_in_child() -> None:
-    global _fallback, _fallback_lock
-    _fallback = None
-    _fallback_lock = threading.RLock()
-    _sessions.clear()
-
+# Where work goes, and what a Ref has as its `_session`.
+Place: TypeAlias = Session | LogicalDevice
 
 close_at_exit(Stage.SESSIONS, _sessions)
-os.register_at_fork(after_in_child=_forget_in_child)
+os.register_at_fork(after_in_child=_sessions.clear)

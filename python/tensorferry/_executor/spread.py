@@ -13,7 +13,7 @@ from tensorferry._graph.tracing import resource_of
 from tensorferry._value.nests import leaves, map_leaves
 
 if TYPE_CHECKING:
-    from tensorferry._executor.session import Session
+    from tensorferry._executor.session import Place, Session
 
 _WITHOUT_EFFECTS = ("graph", "model", "constant", "read")
 
@@ -36,13 +36,13 @@ class _Draft:
 
 
 def call_in_parts(
-    session: "Session", whole: Computation, args: tuple[object, ...], timeout: float | None
+    place: "Place", whole: Computation, args: tuple[object, ...], timeout: float | None
 ) -> Ref:
     if whole._parts is None:
         whole._parts = _cut(whole)
     results: list[Ref] = []
     for number, part in enumerate(whole._parts):
-        home = part.home or session
+        home = part.home or place
         given = tuple(results[source]._select(number) for source in part.sources)
         function = home._send_once(part.computation)
         results.append(home._core.call(home, function, given if number else args, {}, timeout))

@@ -13,7 +13,7 @@ from tensorferry._graph import dispatch, tracing
 from tensorferry._graph.steps import cut_into_steps
 from tensorferry._value.files import read_file
 from tensorferry._value.nests import leaves, map_leaves
-from tensorferry._value.spec import check_specs, format_specs, restore_specs
+from tensorferry._value.spec import Spec, check_specs, format_specs, restore_specs
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -105,7 +105,8 @@ class Computation:
             if recorder := dispatch.this_thread.recorder:
                 recorder.note_call(self, args, result)
             return result
-        return self._place(args).call(self, *args)
+        place = self._place(args)
+        return place._call(place, self, args, {}, None)
 
     def __getstate__(self) -> object:
         if self._owners:
@@ -161,6 +162,12 @@ class Computation:
             )
         return (*args, *(kwargs[name] for name in rest))
 
+    def _prepare(
+        self, args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> tuple[object, ...]:
+        """The arguments as they are sent."""
+        return tuple(map(_fit_lists, self._bind(args, kwargs), self._value["signature"]))
+
     def _record(self, trace: tracing.Trace, args: tuple[object, ...]) -> Any:
         """Repeats the steps in `trace`."""
         path = f"{self.__name__}: args"
@@ -173,6 +180,23 @@ class Computation:
             inputs = map_leaves(registers.__getitem__, inputs)
             registers += leaves(trace.step(kind, operand, inputs, outputs))
         return map_leaves(registers.__getitem__, self._value["result"])
+
+
+def _fit_lists(value: Any, specs: Any) -> object:
+    """Makes a tensor of each list or tuple that stands where the signature has a `Spec`.
+
+    The executor does that too, but only for lists of Python's numbers. These may hold arrays and
+    NumPy's scalars, and travel as one tensor rather than as a value for each element.
+    """
+    if isinstance(specs, Spec):
+        return dispatch.as_tensor(value, specs.dtype)
+    if isinstance(specs, dict) and isinstance(value, Mapping):
+        return {key: _fit_lists(item, specs.get(key)) for key, item in value.items()}
+    is_pair = isinstance(specs, tuple | list) and isinstance(value, tuple | list)
+    if is_pair and len(specs) == len(value):
+        items = map(_fit_lists, value, specs)
+        return list(items) if isinstance(value, list) else tuple(items)
+    return value
 
 
 def _stamp(file: Path) -> object:

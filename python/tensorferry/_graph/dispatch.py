@@ -65,7 +65,7 @@ def session_of(values: Iterable[Any]) -> Any:
             first = first or session
     if first is not None:
         return first
-    from tensorferry._executor.session import default_session
+    from tensorferry._executor.defaults import default_session
 
     return default_session()
 

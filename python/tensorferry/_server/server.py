@@ -22,7 +22,8 @@ from tensorferry._base.options import (
 from tensorferry._base.sigterm import Terminated, raising_on_sigterm
 from tensorferry._base.tls import Tls, unpack_tls
 from tensorferry._client.client import Client
-from tensorferry._executor.session import Session, choose_session
+from tensorferry._executor.defaults import choose_session
+from tensorferry._executor.session import Session
 from tensorferry._graph.computation import Computation
 from tensorferry._server.handlers import (
     Handler,

@@ -13,8 +13,9 @@ from tensorferry._cluster.cluster import Cluster, current_cluster
 from tensorferry._cluster.devices import current_scope
 from tensorferry._cluster.jobs import Task
 from tensorferry._cluster.parameter_servers import ParameterServers, current_servers
+from tensorferry._executor.defaults import choose_session
 from tensorferry._executor.ref import Remote
-from tensorferry._executor.session import Session, choose_session
+from tensorferry._executor.session import Session
 from tensorferry._graph import dispatch
 from tensorferry._value.spec import Spec
 

@@ -240,7 +240,7 @@ class _WorkerTask:
             if not self._keeps and not has_stopped:
                 state = self._state._get(timeout, None)
         except _GONE as error:
-            raise _lose(self._state._session.address, error) from None
+            raise _lose(self._state.session.address, error) from None
         failures = {}
         for names, (entries, has_stopped) in zip(self._names, self._outcome, strict=True):
             for row, *rest in entries:
@@ -253,7 +253,7 @@ class _WorkerTask:
         self._report.dispose()
         self._state.dispose()
         if is_late:  # It may be frozen, and then later rounds would fill its connection and wait.
-            _close(self._state._session)
+            _close(self._state.session)
 
 
 class _FailedTask:
