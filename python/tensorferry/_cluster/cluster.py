@@ -23,28 +23,26 @@ from tensorferry._base.errors import (
     Error,
     FailedPrecondition,
     InvalidArgument,
-    NotFound,
     Unavailable,
 )
 from tensorferry._base.options import CONNECT_TIMEOUT, pack_dialing
 from tensorferry._base.patience import Patience
 from tensorferry._base.tls import Tls
-from tensorferry._cluster.device_names import LOCAL_JOB, DeviceName, parse_device_name
+from tensorferry._cluster.device_names import DeviceName, parse_device_name
 from tensorferry._cluster.jobs import (
     LOCAL,
     Address,
     Addresses,
-    Jobs,
     Task,
     check_jobs,
-    deal_ranks,
+    choose_own_task,
+    complete_name,
     find_chief,
-    find_job,
-    find_own_task,
-    find_task,
-    read_tf_config,
     split_addresses,
+    tasks_of,
 )
+from tensorferry._cluster.ranks import deal_ranks, join_ranks
+from tensorferry._cluster.tf_config import read_tf_config
 from tensorferry._executor.executor import Executor
 from tensorferry._executor.session import Session, entered_sessions
 from tensorferry._group.group import Group
@@ -102,12 +100,12 @@ class Cluster:
         **options: Any,
     ) -> None:
         self._jobs = check_jobs(jobs)
-        self._own = _choose_own_task(self._jobs, task)
+        self._own = choose_own_task(self._jobs, task)
         self._options = {"name": name, "timeout": timeout, "token": token, "tls": tls, **options}
         _check_options(self._options)
         self._lock = threading.Lock()
         self._sessions: dict[Task, Session] = {}
-        self._tasks: dict[DeviceName, Task | None] = {}  # What `_find_task` has found.
+        self._tasks: dict[DeviceName, Task | None] = {}
         self._executor: Executor | None = None
         self._server: Server | None = None
         self._blocks: list[_Block] = []
@@ -161,7 +159,7 @@ class Cluster:
                 {"address": server.address, "host": host, "tasks": [list(each) for each in tasks]},
                 timeout=self._options["timeout"],
             )
-            self._jobs = _join_ranks(tasks, ranks)
+            self._jobs = join_ranks(tasks, ranks)
         except BaseException:
             self.close()
             raise
@@ -300,33 +298,13 @@ class Cluster:
         return self._jobs.get(task.job, {}).get(task.number)
 
     def _find_task(self, name: DeviceName) -> Task | None:
-        """The task that a name comes to. None stands for the default session."""
+        """Remembers what `complete_name` gives, since each op in a `device` block asks."""
         if name not in self._tasks:
-            self._tasks[name] = self._complete(name)
+            self._tasks[name] = complete_name(self._jobs, self._own, name)
         return self._tasks[name]
 
-    def _complete(self, name: DeviceName) -> Task | None:
-        own = self._own
-        if name.job is None and name.task is None:
-            return None
-        if own is not None and name.job in (None, own.job) and name.task in (None, own.number):
-            return own
-        if name.job == LOCAL_JOB and LOCAL_JOB not in self._jobs:
-            if name.task:
-                raise NotFound(f"the job {LOCAL_JOB!r} is this process, and has only task 0")
-            return own
-        job = name.job or (own and own.job)
-        if job is None and len(self._jobs) > 1:
-            jobs = ", ".join(map(repr, self._jobs))
-            raise InvalidArgument(f"{str(name)!r} needs a job, as the cluster has {jobs}")
-        job = find_job(self._jobs, job or next(iter(self._jobs)))
-        if name.task is None:
-            return own if own is not None and own.job == job else self._tasks_of(job)[0]
-        return find_task(self._jobs, job, name.task)
-
     def _tasks_of(self, job: str) -> list[Task]:
-        job = find_job(self._jobs, job)
-        return [Task(job, number) for number in self._jobs[job]]
+        return tasks_of(self._jobs, job)
 
     def _tasks_beside(self, task: Task) -> list[Task]:
         """Those among which a variable's name is unique, `task` first.
@@ -391,21 +369,6 @@ def current_cluster() -> Cluster | None:
     return latest[0].cluster if latest else None
 
 
-def _choose_own_task(jobs: Jobs, given: str | None) -> Task | None:
-    tasks = [Task(job, key) for job in jobs for key in jobs[job] if jobs[job][key] == LOCAL]
-    if given is not None:
-        name = parse_device_name(given)
-        if name.job is None:
-            raise InvalidArgument(f'task must name a job, as in "/job:ps/task:0", unlike {given!r}')
-        tasks.append(find_own_task(jobs, name.job, name.task))
-    if len(set(tasks)) > 1:
-        listed = " and ".join(map(str, dict.fromkeys(tasks)))
-        raise InvalidArgument(
-            f'this process can be one task, but "local" or task= make it {listed}'
-        )
-    return tasks[0] if tasks else None
-
-
 def _check_options(options: dict[str, Any]) -> None:
     """Shows a mistake now, and not when the first task is dialled."""
     for key in options.keys() - inspect.signature(Session).parameters.keys() | {"address"}:
@@ -414,17 +377,6 @@ def _check_options(options: dict[str, Any]) -> None:
     Patience(options["timeout"])
     choose_converter(options.get("tensors"), options.get("device"), "numpy")
     pack_dialing(**options)
-
-
-def _join_ranks(tasks: list[Task], ranks: list[dict[str, Any]]) -> Jobs:
-    jobs: dict[str, dict[int, Address]] = {}
-    for number, (task, rank) in enumerate(zip(tasks, ranks, strict=True)):
-        if rank["tasks"] != ranks[0]["tasks"]:
-            raise InvalidArgument(f"ranks 0 and {number} gave from_group different jobs")
-        jobs.setdefault(task.job, {})[task.number] = rank["address"]
-    if len({rank["host"] for rank in ranks} - {""}) > 1:
-        raise InvalidArgument('ranks on several hosts need listen="0.0.0.0:0" and a token')
-    return check_jobs(jobs)
 
 
 def _flush(sessions: list[Session], patience: Patience, ignores_lost: bool = False) -> None:

@@ -1,16 +1,14 @@
-"""Which tasks a cluster has: from a mapping, from TF_CONFIG, or from the ranks of a group."""
+"""The tasks of a cluster: checking their addresses, and finding them by name."""
 
-import ast
-import json
 import operator
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorferry._base.errors import FailedPrecondition, InvalidArgument, NotFound
+from tensorferry._base.errors import InvalidArgument, NotFound
 from tensorferry._client.client import Client
-from tensorferry._cluster.device_names import JOB_NAME
+from tensorferry._cluster.device_names import JOB_NAME, LOCAL_JOB, DeviceName, parse_device_name
 
 LOCAL = "local"  # The address of this process.
 EVALUATOR = "evaluator"  # TensorFlow lets this job be missing from the cluster.
@@ -18,8 +16,6 @@ EVALUATOR = "evaluator"  # TensorFlow lets this job be missing from the cluster.
 Address: TypeAlias = str | os.PathLike[str]
 Addresses: TypeAlias = Address | Sequence[Address] | Mapping[int, Address]
 Jobs: TypeAlias = dict[str, dict[int, str]]
-
-_EXAMPLE = '{"cluster": {"ps": ["host:2222"], ...}, "task": {"type": "ps", "index": 0}}'
 
 
 class Task(NamedTuple):
@@ -87,6 +83,46 @@ def find_own_task(jobs: Jobs, job: str, number: int | None) -> Task:
     return find_task(jobs, job, min(jobs[job]) if number is None else number)
 
 
+def choose_own_task(jobs: Jobs, given: str | None) -> Task | None:
+    tasks = [Task(job, key) for job in jobs for key in jobs[job] if jobs[job][key] == LOCAL]
+    if given is not None:
+        name = parse_device_name(given)
+        if name.job is None:
+            raise InvalidArgument(f'task must name a job, as in "/job:ps/task:0", unlike {given!r}')
+        tasks.append(find_own_task(jobs, name.job, name.task))
+    if len(set(tasks)) > 1:
+        listed = " and ".join(map(str, dict.fromkeys(tasks)))
+        raise InvalidArgument(
+            f'this process can be one task, but "local" or task= make it {listed}'
+        )
+    return tasks[0] if tasks else None
+
+
+def tasks_of(jobs: Jobs, job: str) -> list[Task]:
+    job = find_job(jobs, job)
+    return [Task(job, number) for number in jobs[job]]
+
+
+def complete_name(jobs: Jobs, own: Task | None, name: DeviceName) -> Task | None:
+    """The task that `name` means to the process that is `own`. None is the default session."""
+    if name.job is None and name.task is None:
+        return None
+    if own is not None and name.job in (None, own.job) and name.task in (None, own.number):
+        return own
+    if name.job == LOCAL_JOB and LOCAL_JOB not in jobs:
+        if name.task:
+            raise NotFound(f"the job {LOCAL_JOB!r} is this process, and has only task 0")
+        return own
+    job = name.job or (own and own.job)
+    if job is None and len(jobs) > 1:
+        listed = ", ".join(map(repr, jobs))
+        raise InvalidArgument(f"{str(name)!r} needs a job, as the cluster has {listed}")
+    job = find_job(jobs, job or next(iter(jobs)))
+    if name.task is None:
+        return own if own is not None and own.job == job else tasks_of(jobs, job)[0]
+    return find_task(jobs, job, name.task)
+
+
 def find_chief(jobs: Jobs) -> Task | None:
     by_name = {job.lower(): job for job in jobs}
     others = (name for name in by_name if name not in ("ps", EVALUATOR))
@@ -96,51 +132,19 @@ def find_chief(jobs: Jobs) -> Task | None:
     return None
 
 
-def read_tf_config() -> tuple[Jobs, Task | None]:
-    """The jobs, and the task that this process is."""
-    text = os.environ.get("TF_CONFIG", "")
-    if not text.strip():
-        raise FailedPrecondition(f"TF_CONFIG is not set; it should be like {_EXAMPLE}")
-    try:
-        config = _lower_keys(_parse_config(text), "it")
-        if "cluster" not in config:
-            raise ValueError(f'it has no "cluster", only {", ".join(map(repr, config)) or "{}"}')
-        jobs = check_jobs(config["cluster"])
-        task = _lower_keys(config.get("task") or {}, 'its "task"')
-        if not task:
-            return jobs, None
-        if not isinstance(task.get("type"), str):
-            raise ValueError('its "task" has no "type" that names a job')
-        number = None if task.get("index") is None else _check_number(task["index"], "its index")
-        return jobs, find_own_task(jobs, task["type"].strip(), number)
-    except (ValueError, TypeError, NotFound) as problem:
-        raise InvalidArgument(f"TF_CONFIG is malformed: {problem}. It is like {_EXAMPLE}") from None
-
-
-def deal_ranks(counts: Mapping[str, int | None], world_size: int) -> list[Task]:
-    """The task of each rank. A count of None takes the ranks that the others leave."""
-    if not isinstance(counts, Mapping):
-        raise TypeError(f'jobs is like {{"ps": 2, "worker": None}}, not a {type(counts).__name__}')
-    fixed = {
-        job: _check_number(count, f"the count for {job!r}")
-        for job, count in counts.items()
-        if count is not None
-    }
-    rest = world_size - sum(fixed.values())
-    open_count = len(counts) - len(fixed)
-    if open_count > 1:
-        raise InvalidArgument("only one job can take the remaining ranks with None")
-    if rest < 1 if open_count else rest != 0:
-        needed = f"{'at least ' * open_count}{sum(fixed.values()) + open_count}"
-        raise InvalidArgument(f"{dict(counts)} needs {needed} ranks; the group has {world_size}")
-    return [Task(job, number) for job in counts for number in range(fixed.get(job, rest))]
+def check_number(given: Any, what: str) -> int:
+    if isinstance(given, str) and given.strip().isdecimal():
+        return int(given)
+    if isinstance(given, bool) or not hasattr(given, "__index__") or given < 0:
+        raise InvalidArgument(f"{what} must be a number from 0, not {given!r}")
+    return operator.index(given)
 
 
 def _check_tasks(job: str, addresses: object) -> dict[int, str]:
     addresses = split_addresses(addresses)
     if isinstance(addresses, Mapping):
         numbered = {
-            _check_number(key, f"a task of {job!r}"): address for key, address in addresses.items()
+            check_number(key, f"a task of {job!r}"): address for key, address in addresses.items()
         }
         if len(numbered) < len(addresses):
             raise InvalidArgument(f"the job {job!r} has a task twice")
@@ -167,40 +171,3 @@ def _check_address(task: Task, address: object) -> str:
     except InvalidArgument as error:
         raise InvalidArgument(f"{task}: {error}") from None
     return address
-
-
-def _check_number(given: Any, what: str) -> int:
-    if isinstance(given, str) and given.strip().isdecimal():
-        return int(given)
-    if isinstance(given, bool) or not hasattr(given, "__index__") or given < 0:
-        raise InvalidArgument(f"{what} must be a number from 0, not {given!r}")
-    return operator.index(given)
-
-
-def _parse_config(text: str) -> object:
-    """Reads JSON, a printed dict, or either with the quotes that an env file leaves around it."""
-    text = text.strip().lstrip("\ufeff").strip()
-    try:
-        config = json.loads(text, object_pairs_hook=_refuse_repeats)
-    except (json.JSONDecodeError, RecursionError) as problem:
-        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-            return _parse_config(text[1:-1])
-        try:
-            config = ast.literal_eval(text)
-        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-            raise ValueError(f"it is not JSON ({problem})") from None
-    return _parse_config(config) if isinstance(config, str) else config
-
-
-def _refuse_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    seen: dict[str, object] = {}
-    for key, value in pairs:
-        if seen.setdefault(key, value) != value:
-            raise ValueError(f"it has {key!r} twice")
-    return seen
-
-
-def _lower_keys(mapping: object, what: str) -> dict[str, Any]:
-    if not isinstance(mapping, dict):
-        raise TypeError(f"{what} must be an object, not a {type(mapping).__name__}")
-    return {str(key).strip().lower(): value for key, value in mapping.items()}
