@@ -23,5 +23,14 @@ class Patience:
         """The seconds that remain, or `unlimited` if there is no limit."""
         return unlimited if self._deadline is None else max(self._deadline - time.monotonic(), 0.0)
 
+    def extended(self, seconds: float) -> "Patience":
+        """One that runs out so much later, even if this one has already."""
+        later = Patience(None)
+        later._deadline = None if self._deadline is None else self._deadline + seconds
+        return later
+
     def is_over(self) -> bool:
         return self._deadline is not None and time.monotonic() >= self._deadline
+
+
+UNLIMITED = Patience(None)

@@ -26,7 +26,7 @@ from tensorferry._base.errors import (
     Unavailable,
 )
 from tensorferry._base.options import CONNECT_TIMEOUT, pack_dialing
-from tensorferry._base.patience import Patience
+from tensorferry._base.patience import UNLIMITED, Patience
 from tensorferry._base.tls import Tls
 from tensorferry._cluster.device_names import DeviceName, parse_device_name
 from tensorferry._cluster.jobs import (
@@ -316,7 +316,7 @@ class Cluster:
             return [task]
         return [task, *(other for other in self._tasks_of(task.job) if other != task)]
 
-    def _session_with(self, task: Task, patience: Patience | None = None) -> Session:
+    def _session_with(self, task: Task, patience: Patience = UNLIMITED) -> Session:
         known = self._sessions.get(task)
         if known is not None and not known._is_closed and not known._core.is_lost():
             return known
@@ -326,12 +326,12 @@ class Cluster:
                 self._sessions[task] = session
             return self._sessions[task]
 
-    def _open(self, task: Task, patience: Patience | None) -> Session:
+    def _open(self, task: Task, patience: Patience) -> Session:
         if task == self._own:
             options = self._pick("timeout", "tensors", "device")
             session = Session(self._own_executor(), **options)
         else:
-            session = self._dial(task, patience or Patience(None))
+            session = self._dial(task, patience)
         session._join(self, task)
         return session
 

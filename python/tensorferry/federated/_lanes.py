@@ -1,7 +1,6 @@
 """A fold in Python: one thread's clients, one after another, here or in a pool's process."""
 
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from tensorferry._base.errors import (
     NotFound,
     describe_failure,
 )
+from tensorferry._base.patience import Patience
 from tensorferry._graph.computation import Computation
 from tensorferry._value.nests import map_leaves
 from tensorferry.federated._cohorts import ClientId
@@ -105,12 +105,12 @@ class _Fold:
 def run_lane(lane: Lane, stops: Sequence[threading.Event] = ()) -> Ending:
     """Raises what a client raises, unless the lane tolerates that."""
     fold = _Fold(lane)
-    deadline = None if lane.timeout is None else time.monotonic() + lane.timeout
+    patience = None if lane.timeout is None else Patience(lane.timeout)
     failures: list[tuple[int, int, str, object]] = []
     for row, client in enumerate(lane.clients):
         if stops and any(stop.is_set() for stop in stops):
             raise Cancelled("the reduction was stopped")
-        if deadline is not None and time.monotonic() >= deadline:
+        if patience and patience.is_over():
             failures.append((row, *_LATE))
             continue
         registers: list[Any] = []

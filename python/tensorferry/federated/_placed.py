@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, SupportsIndex
 
-from tensorferry import _native
 from tensorferry._base.errors import DeadlineExceeded, Error
+from tensorferry._base.patience import UNLIMITED, Patience
 from tensorferry._value.nests import map_leaves
 from tensorferry.federated._cohorts import ClientId, Cohort, count_clients
 from tensorferry.federated._lanes import find_item
 from tensorferry.federated._plans import Node
-from tensorferry.federated._rounds import NotYet, Outcome, deadline_after, time_left
+from tensorferry.federated._rounds import NotYet, Outcome
 
 if TYPE_CHECKING:
     from tensorferry.federated._runtime import Runtime
@@ -34,11 +34,11 @@ class AtServer(_Placed):
     """One value in this process, which may not be ready yet. A `Runtime` makes them."""
 
     _runtime: "Runtime"
-    _state: Callable[[float | None], Outcome] | Outcome | Exception
+    _state: Callable[[Patience], Outcome] | Outcome | Exception
     _lock: threading.Lock
 
     @classmethod
-    def _make(cls, runtime: "Runtime", wait: Callable[[float | None], Outcome]) -> Self:
+    def _make(cls, runtime: "Runtime", wait: Callable[[Patience], Outcome]) -> Self:
         self = object.__new__(cls)
         self._runtime, self._state, self._lock = runtime, wait, threading.Lock()
         return self
@@ -48,27 +48,26 @@ class AtServer(_Placed):
 
         If `timeout` seconds pass first, raises `DeadlineExceeded` and leaves the work running.
         """
-        timeout = None if timeout is None else _native.check_seconds(timeout, "timeout")
         try:
-            return self._wait(deadline_after(timeout)).value
+            return self._wait(Patience(timeout)).value
         except NotYet:
             raise DeadlineExceeded(f"the clients have not all reported in {timeout:g} s") from None
 
     @property
     def missing(self) -> list[ClientId]:
         """The clients that `min_clients=` did without. It waits as `get` does."""
-        return list(self._wait(None).errors)
+        return list(self._wait(UNLIMITED).errors)
 
     @property
     def errors(self) -> dict[ClientId, Error]:
         """Why each of those is missing."""
-        return dict(self._wait(None).errors)
+        return dict(self._wait(UNLIMITED).errors)
 
     def __getitem__(self, key: str | SupportsIndex) -> "AtServer":
         """An item of a mapping, list or tuple. It does not wait."""
         checked = _check_key(key)
 
-        def wait(until: float | None) -> Outcome:
+        def wait(until: Patience) -> Outcome:
             value, errors = self._wait(until)
             return Outcome(find_item(value, checked), errors)
 
@@ -80,9 +79,8 @@ class AtServer(_Placed):
     def __repr__(self) -> str:
         return "<tensorferry.federated.AtServer>"
 
-    def _wait(self, until: float | None) -> Outcome:
-        timeout = time_left(until)
-        if not self._lock.acquire(True, -1 if timeout is None else min(timeout, 1e9)):
+    def _wait(self, until: Patience) -> Outcome:
+        if not self._lock.acquire(timeout=min(until.left(-1), threading.TIMEOUT_MAX)):
             raise NotYet
         try:
             if callable(self._state):
@@ -149,7 +147,7 @@ class AtClients(_Placed):
         return f"<tensorferry.federated.AtClients: at {where}>"
 
 
-def wait_for_all(nest: object, until: float | None) -> Outcome:
+def wait_for_all(nest: object, until: Patience) -> Outcome:
     errors: dict[ClientId, Error] = {}
 
     def wait(leaf: object) -> object:

@@ -58,8 +58,8 @@ class Task(Protocol):
 
     clients: Sequence[ClientId]
 
-    def wait(self, timeout: float | None) -> bool:
-        """Whether it has ended by then."""
+    def wait(self, timeout: float) -> bool:
+        """Whether it has ended within `timeout`, which may be infinite."""
 
     def take(self, timeout: float | None) -> Part:
         """Follows `wait`. Raises a failure that the plan does not tolerate, or `Lost`."""

@@ -3,11 +3,11 @@
 import concurrent.futures
 import os
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorferry._base.errors import InvalidArgument, Unavailable
+from tensorferry._base.patience import Patience
 from tensorferry.federated._cohorts import ClientId, Cohort
 from tensorferry.federated._copies import duplicate, duplicate_all, has_objects
 from tensorferry.federated._lanes import Ending, Lane, call_here, run_lane
@@ -65,7 +65,7 @@ class Pool:
     def call(self, function: Any, args: Sequence[object], timeout: float | None) -> Any:
         return call_here(function, args, timeout)
 
-    def start(self, plan: Plan, cohort: Cohort, deadline: float | None) -> list[Task]:
+    def start(self, plan: Plan, cohort: Cohort, patience: Patience) -> list[Task]:
         self._notice_fork()
         steps = [_unwrap(step, cohort) for step in plan.steps]
         tasks: list[Task] = []
@@ -74,13 +74,9 @@ class Pool:
                 Step("each", step.operand[first:end], None) if step.kind == "each" else step
                 for step in steps
             ]
-            timeout = None if deadline is None else deadline - time.monotonic()
             clients = cohort.ids[first:end]
-            tasks.append(
-                self._submit(
-                    Lane(clients, own, plan.reduction, plan.inputs, plan.tolerates, timeout)
-                )
-            )
+            lane = Lane(clients, own, plan.reduction, plan.inputs, plan.tolerates, patience.left())
+            tasks.append(self._submit(lane))
         return tasks
 
     def _submit(self, lane: Lane) -> Task:
@@ -117,9 +113,9 @@ class _LaneTask:
         self._stop = stop
         self._on_stuck = on_stuck
 
-    def wait(self, timeout: float | None) -> bool:
+    def wait(self, timeout: float) -> bool:
         try:
-            self._future.exception(timeout and min(timeout, threading.TIMEOUT_MAX))
+            self._future.exception(min(timeout, threading.TIMEOUT_MAX))
         except TimeoutError:
             return False
         except concurrent.futures.CancelledError:

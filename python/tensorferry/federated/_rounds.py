@@ -1,11 +1,12 @@
 """A reduction in progress: waiting for its tasks, and deciding whether enough clients came."""
 
-import time
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tensorferry._base.errors import DeadlineExceeded, Error, Unavailable
+from tensorferry._base.patience import Patience
 from tensorferry.federated._cohorts import ClientId, Cohort, count_clients, name_clients
 from tensorferry.federated._plans import Lost, Part, Task
 
@@ -32,19 +33,19 @@ class Round:
         tasks: Iterable[Task],
         cohort: Cohort,
         min_clients: int | None,
-        deadline: float | None,
+        patience: Patience,
         finish: Callable[[list[tuple[list[ClientId], Part]], Cohort], Any],
     ) -> None:
         self._tasks = deque(tasks)
         self._cohort = cohort
         self._min_clients = min_clients
-        self._deadline = deadline
+        self._patience = patience.extended(_GRACE)
         self._finish = finish
         # By task, so that one counts once even if Ctrl-C has it taken twice.
         self._parts: dict[int, tuple[Any, Part]] = {}
         self._errors: dict[ClientId, Error] = {}
 
-    def wait(self, until: float | None) -> Outcome:
+    def wait(self, until: Patience) -> Outcome:
         """After `NotYet` or Ctrl-C it may be called again."""
         try:
             while self._tasks:
@@ -63,18 +64,17 @@ class Round:
             reported = Cohort([each for each in reported.ids if each not in errors], True)
         return Outcome(self._finish(list(self._parts.values()), reported), errors)
 
-    def _take(self, task: Task, until: float | None) -> None:
-        now = time.monotonic()
-        cutoff = None if self._deadline is None else max(self._deadline + _GRACE, now + _LAST_LOOK)
-        is_last_chance = cutoff is not None and (until is None or cutoff <= until)
-        if task.wait(time_left(cutoff if is_last_chance else until)):
+    def _take(self, task: Task, until: Patience) -> None:
+        cutoff = max(self._patience.left(math.inf), _LAST_LOOK)
+        left = until.left(math.inf)
+        if task.wait(min(cutoff, left)):
             try:
-                part = task.take(time_left(until))
+                part = task.take(until.left())
             except Lost as loss:
                 self._lose(task, loss.cause)
                 return
             except DeadlineExceeded:
-                if until is not None and time.monotonic() >= until:
+                if until.is_over():
                     raise NotYet from None
                 raise
             self._errors |= part.failures
@@ -82,7 +82,7 @@ class Round:
             if part.failures:
                 reported = [client for client in reported if client not in part.failures]
             self._parts[len(self._tasks)] = reported, part
-        elif is_last_chance:
+        elif cutoff <= left:
             task.give_up(is_late=True)
             self._lose(task, DeadlineExceeded("there was no answer in time"))
         else:
@@ -106,11 +106,3 @@ class Round:
         )
         error.may_have_run = True
         raise error from cause
-
-
-def deadline_after(timeout: float | None) -> float | None:
-    return None if timeout is None or timeout == float("inf") else time.monotonic() + timeout
-
-
-def time_left(deadline: float | None) -> float | None:
-    return None if deadline is None else max(deadline - time.monotonic(), 0.0)

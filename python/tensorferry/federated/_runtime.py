@@ -14,6 +14,7 @@ from tensorferry._base.closing import (
 )
 from tensorferry._base.errors import Error, FailedPrecondition, InvalidArgument, NotFound
 from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT
+from tensorferry._base.patience import UNLIMITED, Patience
 from tensorferry._base.tls import Tls
 from tensorferry._value.nests import leaves, map_leaves
 from tensorferry.federated import _results
@@ -29,7 +30,7 @@ from tensorferry.federated._copies import duplicate, duplicate_all
 from tensorferry.federated._placed import AtClients, AtServer, errors_of, wait_for_all
 from tensorferry.federated._plans import Node, Plan, number_steps
 from tensorferry.federated._pools import Pool
-from tensorferry.federated._rounds import Outcome, Round, deadline_after
+from tensorferry.federated._rounds import Outcome, Round
 from tensorferry.federated._strategy import check_strategy, replaceable
 from tensorferry.federated._workers import Workers, check_addresses, find_owners
 
@@ -117,9 +118,9 @@ class Runtime:
             "max_message_bytes": max_message_bytes,
             "peer_timeout": peer_timeout,
         }
-        patience = _native.check_seconds(connect_timeout, "connect_timeout")
+        connect_timeout = _native.check_seconds(connect_timeout, "connect_timeout")
         self._backend = Workers(
-            addresses, owners, clients_per_thread, max_threads, patience, options
+            addresses, owners, clients_per_thread, max_threads, connect_timeout, options
         )
 
     @replaceable
@@ -204,7 +205,7 @@ class Runtime:
             packed = (arg if isinstance(arg, AtClients) else self._pack(arg) for arg in args)
             return self._derive("call", fn, tuple(packed))
         self._check_function(fn, is_for_clients=False)
-        values, errors = wait_for_all(args, None)
+        values, errors = wait_for_all(args, UNLIMITED)
         return self._ready(self._backend.call(fn, duplicate(values), self._timeout), errors)
 
     @replaceable
@@ -335,15 +336,14 @@ class Runtime:
                     f"min_clients is {min_clients}, but the value is at "
                     f"{count_clients(len(cohort))}"
                 )
-        timeout = self._timeout if timeout is None else _native.check_seconds(timeout, "timeout")
-        deadline = deadline_after(timeout)
+        patience = Patience(timeout, self._timeout)
         steps, registers = number_steps([value._node for value in inputs])
         plan = Plan(steps, reduction, registers, min_clients is not None, **options)
-        tasks = self._backend.start(plan, cohort, deadline)
-        running = Round(tasks, cohort, min_clients, deadline, finish)
+        tasks = self._backend.start(plan, cohort, patience)
+        running = Round(tasks, cohort, min_clients, patience, finish)
         earlier = errors_of(inputs)
 
-        def wait(until: float | None) -> Outcome:
+        def wait(until: Patience) -> Outcome:
             self._check_open()
             try:
                 value, errors = running.wait(until)
@@ -375,7 +375,7 @@ class Runtime:
         placed = [leaf for leaf in leaves(value) if isinstance(leaf, AtClients | AtServer)]
         if any(isinstance(leaf, AtClients) for leaf in placed):
             raise InvalidArgument(f"{what} got a value that is at the clients; reduce it first")
-        return wait_for_all(value, None) if placed else Outcome(value, {})
+        return wait_for_all(value, UNLIMITED) if placed else Outcome(value, {})
 
     def _check_open(self) -> None:
         if self._is_closed:

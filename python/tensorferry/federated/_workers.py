@@ -1,8 +1,8 @@
 """Clients on executors in other processes. Each client's steps run there, in C."""
 
 import contextlib
+import math
 import threading
-import time
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +17,7 @@ from tensorferry._base.errors import (
     InvalidArgument,
     Unavailable,
 )
+from tensorferry._base.patience import Patience
 from tensorferry._executor.ref import Ref
 from tensorferry._executor.session import Session
 from tensorferry._graph.computation import Computation
@@ -94,15 +95,14 @@ class Workers:
             session = self._session(min(alive, default=0), self._connect_timeout)
         return session.call(function, *args).get(timeout)
 
-    def start(self, plan: Plan, cohort: Cohort, deadline: float | None) -> list[Task]:
-        dial_by = time.monotonic() + self._connect_timeout
-        dial_by = dial_by if deadline is None else min(dial_by, deadline)
+    def start(self, plan: Plan, cohort: Cohort, patience: Patience) -> list[Task]:
+        dialing = Patience(min(self._connect_timeout, patience.left(math.inf)))
         shares = self._split(cohort)
 
-        def start_on(worker: int, patience: float = 0.0) -> Task:
+        def start_on(worker: int, seconds: float = 0.0) -> Task:
             try:
-                session = self._session(worker, max(patience, _MOMENT))
-                return self._start_on(worker, session, plan, shares[worker], deadline)
+                session = self._session(worker, max(seconds, _MOMENT))
+                return self._start_on(worker, session, plan, shares[worker], patience)
             except _GONE as error:
                 return _FailedTask(shares[worker].ids, _lose(self._addresses[worker], error))
 
@@ -116,7 +116,7 @@ class Workers:
                     tasks.update(zip(optional, dials.map(start_on, optional), strict=True))
             for worker in absent:
                 if worker not in tasks:
-                    tasks[worker] = start_on(worker, dial_by - time.monotonic())
+                    tasks[worker] = start_on(worker, dialing.left(math.inf))
         return [tasks[worker] for worker in needed]
 
     def close(self, timeout: float | None) -> None:
@@ -125,12 +125,12 @@ class Workers:
         for session in sessions.values():
             _close(session)
 
-    def _session(self, worker: int, patience: float) -> Session:
+    def _session(self, worker: int, seconds: float) -> Session:
         session = self._sessions.get(worker)
         if session is None or _is_lost(session):
             self._dialled.add(worker)
-            patience = min(patience, self._connect_timeout)
-            session = Session(self._addresses[worker], connect_timeout=patience, **self._options)
+            seconds = min(seconds, self._connect_timeout)
+            session = Session(self._addresses[worker], connect_timeout=seconds, **self._options)
             self._sessions[worker] = session
         if self._is_closed:
             _close(session)
@@ -178,7 +178,7 @@ class Workers:
         return step.kind, ref, rows
 
     def _start_on(
-        self, worker: int, session: Session, plan: Plan, share: Cohort, deadline: float | None
+        self, worker: int, session: Session, plan: Plan, share: Cohort, patience: Patience
     ) -> Task:
         core = session._core
         common = {"reduction": plan.reduction, "tolerates": plan.tolerates}
@@ -186,7 +186,7 @@ class Workers:
         sent = core.put(session, {**common, "steps": steps, "inputs": plan.inputs})
         can_merge = plan.merge is None or isinstance(plan.merge, Computation | str)
         ranges = cut(len(share), self._clients_per_thread, self._max_threads if can_merge else 1)
-        timeout = None if deadline is None else max(deadline - time.monotonic(), 0.0)
+        timeout = patience.left()
         folds = [_native.fold(core, session, sent, first, end, timeout) for first, end in ranges]
         state, *others = states = [fold._select(0) for fold in folds]
         names = [share.ids] * len(folds)
@@ -222,7 +222,7 @@ class _WorkerTask:
         self._state = state
         self._outcome: Any = None
 
-    def wait(self, timeout: float | None) -> bool:
+    def wait(self, timeout: float) -> bool:
         try:
             self._outcome = self._outcome or self._report.get(timeout)
         except DeadlineExceeded:
@@ -261,7 +261,7 @@ class _FailedTask:
         self.clients = clients
         self._loss = loss
 
-    def wait(self, timeout: float | None) -> bool:
+    def wait(self, timeout: float) -> bool:
         return True
 
     def take(self, timeout: float | None) -> Part:
