@@ -20,7 +20,7 @@ LEAVES = tuple(10**power for power in range(6))
 # Requests, replies and pooled buffers of both processes, and of the smaller sizes.
 COPIES_IN_MEMORY = 9
 BATCHED_CALLERS = 2
-CALLS_TO_FILL_A_RING = 128
+WARM_UP_CALLS = 16
 
 
 def curves(
@@ -54,7 +54,7 @@ def clients(run: Run) -> list[Figure]:
     """1 to 1,000 clients, all in one process, each keep an echo of a float32[128] in flight to a
     plain or a batched method. Every client's last reply of a round is checked."""
     sides: dict[str, Callable[[int], Side]] = {
-        f"{name}, {kind}": partial(submitting, link, work, warm_up_calls=CALLS_TO_FILL_A_RING)
+        f"{name}, {kind}": partial(submitting, link, work, warm_up_calls=WARM_UP_CALLS)
         for name, link in LINKS.items()
         for kind, work in (("plain", Vector(128)), ("batched", BatchedVector(128)))
     }

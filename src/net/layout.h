@@ -8,7 +8,7 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 
-#define FERRY_LAYOUT_VERSION 1
+#define FERRY_LAYOUT_VERSION 2
 
 #define FERRY_RING_BYTES (64 * FERRY_KIB)
 // Address space for the largest message that is allowed by default. Pages come and go with use.
@@ -33,6 +33,7 @@ typedef enum ferry_wake {
 // One direction. Fields that change at different times have their own pairs of cache lines.
 typedef struct ferry_lane {
     alignas(128) atomic_ullong written_bytes;
+    atomic_ullong origin_bytes; // The count at the ring's start. Moves only while all is read.
     alignas(128) atomic_ullong read_bytes;
     atomic_ullong received_block_bytes;
     alignas(128) atomic_uint wake;

@@ -11,6 +11,7 @@
 
 #define CACHE_LINE_BYTES ((size_t)64)
 #define INTERRUPT_RETRY_NS FERRY_MILLISECOND
+#define REWIND_STEP_BYTES (4 * FERRY_KIB)
 
 typedef struct shm_link {
     ferry_link link;
@@ -18,6 +19,8 @@ typedef struct shm_link {
     ferry_way *out;
     uint64_t read_bytes;
     uint64_t written_bytes;
+    uint64_t in_origin_bytes;
+    uint64_t out_origin_bytes;
     uint64_t peer_read_bytes;   // As last seen, to spare the cache line.
     uint64_t noted_block_bytes; // Blocks that the peer has been told of.
     bool is_blocked;            // The last write did not fit.
@@ -61,10 +64,18 @@ FERRY_HOT static void notify(shm_link *self, bool is_bulk) {
     }
 }
 
+static size_t read_offset(const shm_link *self) {
+    return (self->read_bytes - self->in_origin_bytes) % FERRY_RING_BYTES;
+}
+
+static size_t write_offset(const shm_link *self) {
+    return (self->written_bytes - self->out_origin_bytes) % FERRY_RING_BYTES;
+}
+
 // Asks for the next bytes together with their count, so that the two cache misses overlap.
 static size_t waiting_bytes(const shm_link *self) {
     for (size_t ahead = 0; ahead <= 2 * CACHE_LINE_BYTES; ahead += CACHE_LINE_BYTES) {
-        __builtin_prefetch(self->in->ring + (self->read_bytes + ahead) % FERRY_RING_BYTES);
+        __builtin_prefetch(self->in->ring + (read_offset(self) + ahead) % FERRY_RING_BYTES);
     }
     return atomic_load(&self->in->lane->written_bytes) - self->read_bytes;
 }
@@ -95,7 +106,8 @@ FERRY_HOT static ptrdiff_t read_ring(ferry_link *link, void *bytes, size_t capac
         return 0;
     }
     size_t size = FERRY_MIN(waiting, capacity);
-    size_t start = self->read_bytes % FERRY_RING_BYTES;
+    self->in_origin_bytes = atomic_load_explicit(&lane->origin_bytes, memory_order_relaxed);
+    size_t start = read_offset(self);
     size_t before_wrap = FERRY_MIN(size, FERRY_RING_BYTES - start);
     memcpy(bytes, self->in->ring + start, before_wrap);
     if (before_wrap < size) {
@@ -114,13 +126,23 @@ static size_t unread_bytes(const shm_link *self) {
 }
 
 static void copy_in(shm_link *self, const uint8_t *bytes, size_t size) {
-    size_t start = self->written_bytes % FERRY_RING_BYTES;
+    size_t start = write_offset(self);
     size_t before_wrap = FERRY_MIN(size, FERRY_RING_BYTES - start);
     memcpy(self->out->ring + start, bytes, before_wrap);
     if (before_wrap < size) {
         memcpy(self->out->ring, bytes + before_wrap, size - before_wrap);
     }
     self->written_bytes += size;
+}
+
+// A reader that keeps up gets all its messages in the ring's first page. Going round instead would
+// touch every page, and the rings of a thousand clients fit no cache.
+static void rewind_if_read(shm_link *self) {
+    if (unread_bytes(self) == 0) {
+        self->out_origin_bytes = self->written_bytes;
+        atomic_store_explicit(&self->out->lane->origin_bytes, self->written_bytes,
+                              memory_order_relaxed);
+    }
 }
 
 FERRY_HOT static ptrdiff_t write_ring(ferry_link *link, const struct iovec *parts, size_t count,
@@ -131,8 +153,10 @@ FERRY_HOT static ptrdiff_t write_ring(ferry_link *link, const struct iovec *part
     for (size_t index = 0; index < count; index++) {
         wanted += parts[index].iov_len;
     }
-    if (unread_bytes(self) + wanted > FERRY_RING_BYTES / 2) {
+    if (write_offset(self) % REWIND_STEP_BYTES + wanted >= REWIND_STEP_BYTES ||
+        unread_bytes(self) + wanted > FERRY_RING_BYTES / 2) {
         self->peer_read_bytes = atomic_load(&lane->read_bytes);
+        rewind_if_read(self);
     }
     if (unread_bytes(self) + wanted > FERRY_RING_BYTES) {
         atomic_store(&lane->wants_room, true);

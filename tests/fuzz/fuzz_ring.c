@@ -22,6 +22,8 @@ enum {
     ACTOR_COUNT
 };
 
+#define LANE_FIELDS 7
+
 // The client's, whose `out` is the lane to the server, and the server's. NULL once closed.
 static ferry_link *links[2];
 static ferry_link_ops watched_ops;
@@ -65,14 +67,14 @@ static void check_loans(const ferry_region *region) {
 }
 
 static void set_field(fuzz_input *input, ferry_lane *lane) {
-    uint64_t field = take_number(input, 1) % 6;
+    uint64_t field = take_number(input, 1) % LANE_FIELDS;
     uint64_t number = take_number(input, 8);
-    atomic_ullong *counters[] = {&lane->written_bytes, &lane->read_bytes,
+    atomic_ullong *counters[] = {&lane->written_bytes, &lane->origin_bytes, &lane->read_bytes,
                                  &lane->received_block_bytes, lane->returned_blocks};
     if (field < LENGTH(counters)) {
         *counters[field] += number;
     } else {
-        *(field == 4 ? &lane->wake : &lane->wants_room) = (unsigned)number;
+        *(field == LENGTH(counters) ? &lane->wake : &lane->wants_room) = (unsigned)number;
     }
 }
 
@@ -107,7 +109,8 @@ static void lie(fuzz_input *input, uint64_t actor, ferry_link *writer) {
         set_field(input, way->lane);
     } else if (actor == SET_RING_BYTES) {
         // Counted back from the end of what was written, where the unread records are.
-        size_t offset = (way->lane->written_bytes - take_number(input, 2)) % FERRY_RING_BYTES;
+        uint64_t end = way->lane->written_bytes - way->lane->origin_bytes;
+        size_t offset = (end - take_number(input, 2)) % FERRY_RING_BYTES;
         size_t size_bytes = take_number(input, 1) % 64;
         take_bytes(input, way->ring + offset, FERRY_MIN(size_bytes, FERRY_RING_BYTES - offset));
     } else if (actor == SET_ARENA_BYTES) {
@@ -197,7 +200,7 @@ void fuzz_make_seeds(void) {
     put_call(&seed, METHOD_ECHO, 0);
     seed_save(&seed);
     for (uint8_t lane = 0; lane < 2; lane++) {
-        for (uint8_t field = 0; field < 6; field++) {
+        for (uint8_t field = 0; field < LANE_FIELDS; field++) {
             put_call(&seed, METHOD_PARK, 10);
             put_call(&seed, METHOD_ECHO, 10);
             PUT(&seed, SET_FIELD, lane, field);
