@@ -22,6 +22,9 @@ JOBS ?= $(shell nproc)
 # More than the cores of a small machine, since many tests wait.
 WORKERS ?= 4
 CLANG ?= clang
+# The licences of the libraries that `make dist` puts in the wheel, where Debian and Ubuntu keep them.
+OPENSSL_LICENCE ?= /usr/share/doc/libssl-dev/copyright /usr/share/common-licenses/Apache-2.0
+NGHTTP2_LICENCE ?= /usr/share/doc/libnghttp2-dev/copyright
 
 BIN := $(CURDIR)/.venv/bin
 SYSTEM_PACKAGES := PYTHON="$(PYTHON)" CLANG="$(CLANG)" scripts/system-packages
@@ -65,7 +68,11 @@ bench: test-packages .venv/peers/has-tensorflow .venv/has-extra-bench
 dist: .venv/has-packagers
 	@$(SYSTEM_PACKAGES) grpc
 	rm -rf dist build/dist
-	PATH="$(BIN):$$PATH" .venv/bin/python -m build --quiet --outdir build/dist
+	mkdir -p build/dist/licences
+	cat $(OPENSSL_LICENCE) >build/dist/licences/OpenSSL
+	cat $(NGHTTP2_LICENCE) >build/dist/licences/nghttp2
+	PATH="$(BIN):$$PATH" .venv/bin/python -m build --quiet --outdir build/dist --config-setting \
+	    'wheel.force-include.$(CURDIR)/build/dist/licences=$${SKBUILD_METADATA_DIR}/licenses/bundled'
 	PATH="$(BIN):$$PATH" .venv/bin/auditwheel repair --wheel-dir dist build/dist/*.whl
 	cp build/dist/*.tar.gz dist
 

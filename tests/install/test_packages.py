@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import tarfile
 import zipfile
 
 import certificates
@@ -91,6 +92,22 @@ def test_wheel_needs_only_the_c_library_of_its_host(wheel):
         paths = re.findall(r"=> (\S+)", run("ldd", binary))
         outside = {os.path.basename(path) for path in paths if not path.startswith(str(packages))}
         assert outside <= {"libc.so.6", "libm.so.6"}
+
+
+def test_wheel_has_the_licence_of_each_library_in_it(wheel):
+    packages = packages_of(wheel.parent)
+    libraries = {path.name.split("-")[0] for path in (packages / "tensorferry.libs").iterdir()}
+    assert libraries == {"libcrypto", "libssl", "libnghttp2"}
+    (licences,) = packages.glob("tensorferry-*.dist-info/licenses")
+    assert "END OF TERMS AND CONDITIONS" in (licences / "bundled" / "OpenSSL").read_text()
+    assert "Tatsuhiro Tsujikawa" in (licences / "bundled" / "nghttp2").read_text()
+    assert (licences / "LICENSE").read_text() == (ROOT / "LICENSE").read_text()
+
+
+def test_sdist_has_the_manual_that_the_wheel_points_to():
+    with tarfile.open(built("*.tar.gz")) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {"README.md", "docs/calls.md", "docs/benchmarks/headline.svg"} <= names
 
 
 def test_wheel_is_typed():
