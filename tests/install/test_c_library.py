@@ -1,4 +1,4 @@
-"""Programs outside the tree, against what `cmake --install` gives."""
+"""Programs outside the tree, against what `cmake --install` or `add_subdirectory` gives."""
 
 import os
 import re
@@ -88,6 +88,24 @@ def test_cpp_program_links_the_static_library_and_mpi(prefix, tmp_path):
     build(tmp_path, tmp_path / "build", prefix)
     assert re.fullmatch(r"\d+\.\d+\.\d+ 1", run(tmp_path / "build" / "user"))
     assert "libferry.so.0" not in needed(tmp_path / "build" / "user")
+
+
+def test_program_of_the_manual_builds_with_add_subdirectory(tmp_path):
+    page = (ROOT / "docs" / "c-api.md").read_text()
+    (tmp_path / "user.c").write_text(re.search(r"```c\n(.*?)```", page, re.DOTALL)[1])
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.20)
+        project(user LANGUAGES C)
+        add_subdirectory("{ROOT}" ferry EXCLUDE_FROM_ALL)
+        foreach(library ferry static)
+          add_executable(with_${{library}} user.c)
+          target_link_libraries(with_${{library}} PRIVATE ferry::${{library}})
+        endforeach()
+    """)
+    build(tmp_path, tmp_path / "build", prefix="")
+    for name, is_shared in ("with_ferry", True), ("with_static", False):
+        assert run(tmp_path / "build" / name) == "5\n"
+        assert ("libferry.so.0" in needed(tmp_path / "build" / name)) == is_shared
 
 
 @pytest.mark.parametrize("compiler", ["cc -x c -std=c11", "c++ -x c++ -std=c++11"])
