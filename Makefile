@@ -3,7 +3,7 @@
 #   make demo           16 actors train a CartPole policy through one batched server
 #   make setup          the editable Python package, and the C library with its tests and examples
 #   make test           the C and Python tests
-#   make interop        stock TensorFlow and Triton clients against the gRPC door
+#   make interop        stock TensorFlow and Triton clients, over gRPC
 #   make bench          speed and memory, beside other libraries
 #   make dist           an sdist, and a wheel with its libraries inside, in dist/
 #   make check-install  those two, the repository and the C library, each installed somewhere new
