@@ -34,6 +34,8 @@ CTEST := .venv/bin/ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 C_FILES := $(shell find include src tools python/ext tests examples bench -name '*.[ch]')
 PACKAGE_FILES := pyproject.toml CMakeLists.txt $(shell find src tools python -name CMakeLists.txt) \
                  $(filter include/% src/% tools/% python/%,$(C_FILES))
+# An editable install keeps a list of its modules. This stamp's name changes with that list.
+MODULE_LIST := .venv/has-modules-$(firstword $(shell find python -name '*.py' | sort | cksum))
 
 CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-level=WARNING \
              -DCMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR) -S . -B
@@ -163,8 +165,13 @@ test-packages:
 	.venv/bin/python -m pip --python .venv/peers/$*/bin/python install $(QUIETLY) --no-compile -r $<
 	@touch $@
 
-# Installs the package with one of the extras in pyproject.toml, again whenever its C changes.
-.venv/has-extra-%: $(PACKAGE_FILES) | .venv/has-tools
+$(MODULE_LIST): | .venv/has-tools
+	@rm -f .venv/has-modules-*
+	@touch $@
+
+# Installs the package with one of the extras in pyproject.toml, again whenever its C changes or a
+# module comes or goes.
+.venv/has-extra-%: $(PACKAGE_FILES) $(MODULE_LIST) | .venv/has-tools
 	PATH="$(BIN):$$PATH" $(PIP) --editable ".[$*]" \
 	    --config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR)
 	@touch $@
