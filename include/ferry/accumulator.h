@@ -13,9 +13,10 @@
 
 FERRY_BEGIN_DECLS
 
+// Has one owner. It takes the form of the first nest that it is given.
 typedef struct ferry_accumulator ferry_accumulator;
 
-// NULL when memory runs out.
+// An empty sum or mean, which the caller owns. NULL when memory runs out.
 FERRY_API ferry_accumulator *ferry_accumulator_create(bool is_mean);
 FERRY_API void ferry_accumulator_destroy(ferry_accumulator *accumulator); // Accepts NULL.
 
@@ -34,7 +35,8 @@ FERRY_API ferry_value *ferry_accumulator_take_state(ferry_accumulator *accumulat
 FERRY_API ferry_status ferry_accumulator_merge(ferry_accumulator *accumulator,
                                                const ferry_value *state, ferry_error *error);
 
-// Fails if nothing was added, or a mean's weights add up to 0.
+// On FERRY_OK the caller owns `*out_result`. Fails if nothing was added, or a mean's weights add up
+// to 0.
 FERRY_API ferry_status ferry_accumulator_result(const ferry_accumulator *accumulator,
                                                 ferry_value **out_result, ferry_error *error);
 

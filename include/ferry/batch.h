@@ -6,7 +6,12 @@
 
 FERRY_BEGIN_DECLS
 
+// Calls that wait to be batched. It is counted by reference. Several methods may feed one queue,
+// and several threads may take batches from it.
 typedef struct ferry_queue ferry_queue;
+
+// Calls that were taken together, and whose callers wait for its answer. It has one owner, who may
+// pass it to another thread.
 typedef struct ferry_batch ferry_batch;
 
 // How calls become a batch. Only calls that agree in structure, dtypes, row shapes and other leaves

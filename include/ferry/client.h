@@ -7,7 +7,12 @@
 
 FERRY_BEGIN_DECLS
 
+// A connection to one server at a time. It has one owner, and any number of threads may call on it
+// at once.
 typedef struct ferry_client ferry_client;
+
+// A call that was submitted, and later its outcome. It is counted by reference, and may outlive its
+// client.
 typedef struct ferry_future ferry_future;
 
 // Every server has these methods, which take no arguments. The first two return what
@@ -17,6 +22,7 @@ typedef struct ferry_future ferry_future;
 #define FERRY_METHOD_HISTOGRAMS "ferry.histograms"
 #define FERRY_METHOD_METHODS "ferry.methods"
 
+// How to dial a server. Sessions and executors take these too.
 typedef struct ferry_client_options {
     const char *token;          // Proved to the server and by it. Default: $FERRY_TOKEN. "": none.
     bool no_shared_memory;      // Stays on the socket even when the server is on this host.
@@ -30,6 +36,7 @@ typedef struct ferry_client_options {
     uint64_t reserved[10];
 } ferry_client_options;
 
+// One call. A zero field means its default, as in options. The caller keeps all that it points at.
 typedef struct ferry_request {
     const char *method;
     const ferry_value *args;   // A tuple, or NULL for none.
@@ -46,8 +53,8 @@ typedef struct ferry_request {
 } ferry_request;
 
 // Only reads the TLS files and checks `address`, which is a server's, or the "file:///path" that
-// one advertises in. The client connects when it is first used, and again after a connection breaks
-// or the process forks.
+// one advertises in. On FERRY_OK the caller owns `*out_client`. It connects when it is first used,
+// and again after a connection breaks or the process forks.
 FERRY_API ferry_status ferry_client_create(const char *address, const ferry_client_options *options,
                                            ferry_client **out_client, ferry_error *error);
 

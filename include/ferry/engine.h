@@ -6,14 +6,18 @@
 
 FERRY_BEGIN_DECLS
 
-typedef struct ferry_cancel ferry_cancel;
+// What compiles and runs graphs: ONNX Runtime, or a `ferry_engine_ops` of the program's own. It is
+// counted by reference, and executors may share one.
 typedef struct ferry_engine ferry_engine;
+
+// A compiled graph. It is counted by reference, and several threads may run it at once.
 typedef struct ferry_model ferry_model;
 
 // A cancel token asks one run at a time to stop. Its functions never wait for the run, may be
 // called under the library's lock, and take NULL for a token that is never requested.
+typedef struct ferry_cancel ferry_cancel;
 
-// NULL when memory runs out.
+// The caller owns the token, and destroys it once no run has it. NULL when memory runs out.
 FERRY_API ferry_cancel *ferry_cancel_create(void);
 FERRY_API void ferry_cancel_destroy(ferry_cancel *cancel);
 
@@ -55,7 +59,8 @@ typedef struct ferry_engine_ops {
     uint64_t reserved[8];
 } ferry_engine_ops;
 
-// Copies `ops`. On failure `close` does not run.
+// Copies `ops`. On FERRY_OK the caller owns a reference to `*out_engine`. On failure `close` does
+// not run.
 FERRY_API ferry_status ferry_engine_create(const ferry_engine_ops *ops, void *context,
                                            ferry_engine **out_engine, ferry_error *error);
 
@@ -64,6 +69,7 @@ FERRY_API ferry_status ferry_engine_create(const ferry_engine_ops *ops, void *co
 FERRY_API ferry_engine *ferry_engine_retain(ferry_engine *engine);
 FERRY_API void ferry_engine_release(ferry_engine *engine);
 
+// Which ONNX Runtime to load, where it computes, and what it may take.
 typedef struct ferry_onnxruntime_options {
     // The shared library. A process uses the first one that loads. Default: $FERRY_ONNXRUNTIME, or
     // else the loader's libonnxruntime.so.1.

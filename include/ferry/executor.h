@@ -41,6 +41,8 @@
 
 FERRY_BEGIN_DECLS
 
+// Keeps the values, variables and queues of all its sessions, under one limit on memory, and runs
+// their work on threads of the library's. It is counted by reference.
 typedef struct ferry_executor ferry_executor;
 
 // An operation that has ended. It lives until the callback returns.
@@ -58,6 +60,7 @@ typedef struct ferry_trace_event {
 // or use a session.
 typedef void (*ferry_trace_fn)(void *context, const ferry_trace_event *event);
 
+// What an executor computes with, what it may keep, and how it reaches other servers.
 typedef struct ferry_executor_options {
     ferry_engine *engine; // Retained until the executor closes. Default: ONNX Runtime on the CPU.
     // What values, variables, queued items and waiting operations may take together. An operation

@@ -1,7 +1,8 @@
 // All of libferry. Every function is safe from any thread unless its comment says otherwise.
 //
 // Options structs take designated initializers: a zero field means its default, and `reserved`
-// stays zero so that the struct can grow. A NULL options pointer means all defaults.
+// stays zero so that the struct can grow. A NULL options pointer means all defaults. The library
+// copies what it needs of options and their strings, so they may go once the function returns.
 #ifndef FERRY_FERRY_H
 #define FERRY_FERRY_H
 

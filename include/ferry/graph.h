@@ -37,6 +37,7 @@ FERRY_API ferry_status ferry_op_export(const char *op, const ferry_value *inputs
 
 // Graphs of many ops. A graph is for one thread at a time, and a failed call leaves it as it was.
 
+// Inputs, constants and ops, to which more can only be added. It has one owner.
 typedef struct ferry_graph ferry_graph;
 
 // Nodes count from 0, in the order in which they were added.

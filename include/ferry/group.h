@@ -19,6 +19,7 @@ FERRY_BEGIN_DECLS
 // The most ranks in a group.
 #define FERRY_MAX_WORLD_SIZE 65536
 
+// One rank's membership of a group. It has one owner.
 typedef struct ferry_group ferry_group;
 
 // Results keep their dtype, and integer tensors wrap, with two exceptions: the sum of bools is an
@@ -30,6 +31,7 @@ typedef struct ferry_group ferry_group;
     X(MAX, "max")                                                                                  \
     X(PROD, "prod")
 
+// FERRY_REDUCE_SUM and so on, one for each row above.
 typedef enum ferry_reduction {
 #define FERRY_REDUCTION_ENUMERATOR(id, name) FERRY_REDUCE_##id,
     FERRY_REDUCTIONS(FERRY_REDUCTION_ENUMERATOR)
@@ -37,12 +39,13 @@ typedef enum ferry_reduction {
     FERRY_REDUCTION_COUNT
 } ferry_reduction;
 
+// For the embedded group: who may join it, and how the ranks reach rank 0.
 typedef struct ferry_group_options {
     const char *token; // As for a server and its clients. Default: $FERRY_TOKEN. "" is none.
     const ferry_tls_options *tls; // Rank 0 is the server, and the others are clients.
     bool insecure;                // Allows rank 0 to listen beyond loopback for anybody.
-    const char *listen; // Where rank 0 listens. Default: `address`, or 127.0.0.1:0 for a file.
-    bool no_shared_memory;
+    const char *listen;    // Where rank 0 listens. Default: `address`, or 127.0.0.1:0 for a file.
+    bool no_shared_memory; // As for a client.
     uint64_t reserved[11];
 } ferry_group_options;
 

@@ -12,8 +12,10 @@ FERRY_BEGIN_DECLS
 // How many values of k one meter takes.
 #define FERRY_METER_MAX_TOPK 128
 
+// One rank's counts, and the totals that syncs have brought. It has one owner.
 typedef struct ferry_meter ferry_meter;
 
+// A mean is fed by `ferry_meter_update_mean`, and the other kinds by `ferry_meter_update`.
 typedef enum ferry_meter_kind {
     FERRY_METER_ACCURACY,
     FERRY_METER_PRECISION_AT_K,
@@ -22,6 +24,8 @@ typedef enum ferry_meter_kind {
     FERRY_METER_MEAN,
 } ferry_meter_kind;
 
+// Fixed for a meter's life, and equal on all the ranks that sync. One that its kind does not take
+// is FERRY_INVALID_ARGUMENT.
 typedef struct ferry_meter_options {
     const int64_t *topk; // Copied, sorted and rid of repeats. Default: 1 alone. Not for a mean.
     size_t topk_count;
@@ -30,6 +34,7 @@ typedef struct ferry_meter_options {
     uint64_t reserved[12];
 } ferry_meter_options;
 
+// These apply to one batch.
 typedef struct ferry_meter_update_options {
     const ferry_value *mask; // 1 for each row that counts and 0 for the others, which are not read.
     bool is_train;           // Picks the count of clips in a video.

@@ -1,7 +1,4 @@
 // The newest version of a model's weights, for any number of readers.
-//
-// A `ferry_model_store` is a store in this process, or stands for one that a server has mounted.
-// The same functions serve both, and may wait for a running publish until `deadline_ns`.
 #ifndef FERRY_MODEL_STORE_H
 #define FERRY_MODEL_STORE_H
 
@@ -10,6 +7,8 @@
 
 FERRY_BEGIN_DECLS
 
+// A store in this process, or a stand-in for one that a server has mounted. It has one owner. The
+// same functions serve both, and may wait for a running publish until `deadline_ns`.
 typedef struct ferry_model_store ferry_model_store;
 
 // A local store with no version yet. On FERRY_OK the caller owns it.

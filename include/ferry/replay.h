@@ -1,9 +1,8 @@
 // Prioritized replay: a ring of like items, drawn with probability proportional to priority^alpha.
 //
-// A `ferry_replay` is a buffer in this process, or stands for one that a server has mounted. The
-// same functions serve both. They run one at a time on a buffer, so each may wait for its turn
-// until `deadline_ns`; a local buffer that is free serves a call whose deadline has passed. A
-// failure leaves the buffer as it was, and arguments may be changed once a function returns.
+// Functions run one at a time on a buffer, so each may wait for its turn until `deadline_ns`; a
+// local buffer that is free serves a call whose deadline has passed. A failure leaves the buffer as
+// it was, and arguments may be changed once a function returns.
 //
 // Priorities and ids are a number, a list of numbers, or a tensor of any real dtype with the shape
 // (n) or (n, 1). docs/replay.md says what an item may be.
@@ -20,6 +19,8 @@ FERRY_BEGIN_DECLS
 #define FERRY_REPLAY_MAX_SAMPLE_ROWS (UINT64_C(1) << 24)
 #define FERRY_REPLAY_MAX_SAMPLE_BYTES (UINT64_C(1) << 32)
 
+// A buffer in this process, or a stand-in for one that a server has mounted. It has one owner, and
+// the same functions serve both.
 typedef struct ferry_replay ferry_replay;
 
 // Pointers, where zero is a choice too: `.alpha = &(double){0}`.
@@ -31,7 +32,8 @@ typedef struct ferry_replay_options {
     uint64_t reserved[12];
 } ferry_replay_options;
 
-// Memory is committed as items come.
+// A local buffer for `capacity` items. On FERRY_OK the caller owns it. Memory is committed as items
+// come.
 FERRY_API ferry_status ferry_replay_create(size_t capacity, const ferry_replay_options *options,
                                            ferry_replay **out_replay, ferry_error *error);
 
@@ -84,9 +86,11 @@ FERRY_API ferry_status ferry_replay_size(ferry_replay *replay, int64_t deadline_
 FERRY_API ferry_status ferry_replay_stats(ferry_replay *replay, int64_t deadline_ns,
                                           ferry_value **out_stats, ferry_error *error);
 
-// Saves a local buffer as it is now, while adds and samples go on. Both fail as file.h says.
+// Saves a local buffer as it is now, while adds and samples go on. Fails as file.h says.
 FERRY_API ferry_status ferry_replay_save(ferry_replay *replay, const char *path,
                                          int64_t deadline_ns, ferry_error *error);
+
+// On FERRY_OK the caller owns `*out_replay`, a local buffer. Fails as file.h says.
 FERRY_API ferry_status ferry_replay_load(const char *path, int64_t deadline_ns,
                                          ferry_replay **out_replay, ferry_error *error);
 

@@ -8,8 +8,10 @@
 
 FERRY_BEGIN_DECLS
 
+// Has one owner, who creates it, binds its methods, starts it, and in the end destroys it.
 typedef struct ferry_server ferry_server;
 
+// Who may connect to a server, and how much of its memory they may take.
 typedef struct ferry_server_options {
     const char *token;           // What clients must prove. Default: $FERRY_TOKEN. "" is none.
     bool insecure;               // Allows listening beyond loopback for anybody.
@@ -21,6 +23,7 @@ typedef struct ferry_server_options {
     uint64_t reserved[10];
 } ferry_server_options;
 
+// How one method's calls are checked, batched and described. The server retains the values.
 typedef struct ferry_method_options {
     size_t batch_size;     // For `ferry_server_bind`. Default: no batching.
     ferry_collate collate; // For batches. Default: FERRY_COLLATE_STACK.
@@ -57,7 +60,8 @@ typedef ferry_status (*ferry_handler_fn)(void *context, const ferry_value *args,
 // completes `call`, parks it, or retains it to complete it later.
 typedef void (*ferry_inline_fn)(void *context, ferry_call *call);
 
-// `address` is "host:port", "[::1]:port" or "unix:/path". Port 0 picks a free port.
+// `address` is "host:port", "[::1]:port" or "unix:/path". Port 0 picks a free port. On FERRY_OK the
+// caller owns `*out_server`, which does not listen yet.
 FERRY_API ferry_status ferry_server_create(const char *address, const ferry_server_options *options,
                                            ferry_server **out_server, ferry_error *error);
 
@@ -95,7 +99,8 @@ FERRY_API ferry_status ferry_server_start(ferry_server *server, ferry_error *err
 // be repeated, and may come before start.
 FERRY_API void ferry_server_stop(ferry_server *server, int64_t grace_ns);
 
-// Waits until the server has stopped.
+// Waits until the server has stopped. FERRY_DEADLINE_EXCEEDED, or FERRY_CANCELLED after an
+// interrupt, leaves it running.
 FERRY_API ferry_status ferry_server_wait(ferry_server *server, int64_t deadline_ns,
                                          ferry_error *error);
 

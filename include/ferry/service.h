@@ -10,8 +10,15 @@
 
 FERRY_BEGIN_DECLS
 
+// A call that has reached an inline method. It is counted by reference, and completes exactly once:
+// by a reply, a failure, its deadline, a cancel, its client's leaving or the server's stop.
+// Whatever comes second does nothing.
 typedef struct ferry_call ferry_call;
+
+// One connection of one client. The server owns it.
 typedef struct ferry_peer ferry_peer;
+
+// Parks calls, oldest first, without a thread. A call leaves it by completing. It has one owner.
 typedef struct ferry_wait_list ferry_wait_list;
 
 // Takes the library's lock, so that another thread can share a service's state with its inline
@@ -19,9 +26,8 @@ typedef struct ferry_wait_list ferry_wait_list;
 FERRY_API void ferry_lock(void);
 FERRY_API void ferry_unlock(void);
 
-// A call completes exactly once: by a reply, a failure, its deadline, a cancel, its client's
-// leaving or the server's stop. Whatever comes second does nothing. If the last reference goes
-// first, the call fails with FERRY_CANCELLED.
+// If the last reference goes before the call has completed, it fails with FERRY_CANCELLED. Release
+// accepts NULL.
 FERRY_API ferry_call *ferry_call_retain(ferry_call *call);
 FERRY_API void ferry_call_release(ferry_call *call);
 
@@ -46,7 +52,7 @@ FERRY_API bool ferry_call_fail(ferry_call *call, const ferry_error *cause,
 FERRY_API bool ferry_call_on_cancel(ferry_call *call, void (*hook)(void *context, ferry_call *call),
                                     void *context);
 
-// A wait list parks calls, oldest first, without a thread. A call leaves it by completing.
+// On FERRY_OK the caller owns `*out_list`. Fails only when memory runs out.
 FERRY_API ferry_status ferry_wait_list_create(ferry_wait_list **out_list, ferry_error *error);
 
 // Fails what is still parked with FERRY_UNAVAILABLE. Accepts NULL.
@@ -64,8 +70,8 @@ FERRY_API void ferry_wait_list_visit(ferry_wait_list *list,
 // How many calls are parked.
 FERRY_API size_t ferry_wait_list_count(const ferry_wait_list *list);
 
-// A peer is one connection of one client. Each service has a slot on it, named by any address that
-// the service owns. `ferry_peer_state` returns NULL for an empty slot.
+// Each service has a slot on a peer, named by any address that the service owns. NULL for an empty
+// slot.
 FERRY_API void *ferry_peer_state(const ferry_peer *peer, const void *service);
 
 // Fills an empty slot. `on_gone` runs once when the peer goes, after its calls were cancelled, and

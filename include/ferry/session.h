@@ -16,9 +16,12 @@
 
 FERRY_BEGIN_DECLS
 
+// One user's refs on one executor, in this process or over a connection of its own. It is counted
+// by reference, and several threads may use it at once.
 typedef struct ferry_session ferry_session;
 
-// A session in the executor's process, with no codec between them. It retains the executor.
+// A session in the executor's process, with no codec between them. It retains the executor. On
+// FERRY_OK the caller owns a reference to `*out_session`, here and in the next.
 FERRY_API ferry_status ferry_session_open(ferry_executor *executor, ferry_session **out_session,
                                           ferry_error *error);
 
@@ -162,6 +165,7 @@ FERRY_API ferry_status ferry_session_restore(ferry_session *session, ferry_handl
 // refs to one share an order of operations. Each has its own errors, and disposing of it frees only
 // the ref. `ferry_cluster_find_variable` waits for a name.
 
+// What `ferry_session_declare` does when the executor has a variable of that name.
 typedef enum ferry_if_exists {
     FERRY_IF_EXISTS_ATTACH,    // Leaves it as it is.
     FERRY_IF_EXISTS_OVERWRITE, // Replaces its value, and its optimizer's state.

@@ -6,8 +6,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// Marks what the shared library exports. All else in it is hidden.
 #define FERRY_API __attribute__((visibility("default")))
 
+// They enclose each header's declarations, so that C++ can include it.
 #ifdef __cplusplus
 #define FERRY_BEGIN_DECLS extern "C" {
 #define FERRY_END_DECLS }
@@ -39,6 +41,8 @@ FERRY_BEGIN_DECLS
     X(DATA_LOSS, 15)                                                                               \
     X(UNAUTHENTICATED, 16)
 
+// FERRY_OK and so on, one for each row above. A function that returns one may fail with
+// FERRY_RESOURCE_EXHAUSTED when memory runs out, whether or not its comment says so.
 typedef enum ferry_status {
 #define FERRY_STATUS_ENUMERATOR(name, number) FERRY_##name = (number),
     FERRY_STATUSES(FERRY_STATUS_ENUMERATOR)

@@ -36,6 +36,7 @@ FERRY_BEGIN_DECLS
     X(COMPLEX64, "complex64", 8)                                                                   \
     X(COMPLEX128, "complex128", 16)
 
+// FERRY_DTYPE_BOOL and so on, one for each row above.
 typedef enum ferry_dtype {
 #define FERRY_DTYPE_ENUMERATOR(id, name, size) FERRY_DTYPE_##id,
     FERRY_DTYPES(FERRY_DTYPE_ENUMERATOR)
@@ -47,7 +48,7 @@ typedef enum ferry_dtype {
 FERRY_API const char *ferry_dtype_name(ferry_dtype dtype);
 FERRY_API size_t ferry_dtype_size(ferry_dtype dtype);
 
-// The order is the wire format's.
+// What a value is, and so which functions read it. The order is the wire format's.
 typedef enum ferry_kind {
     FERRY_KIND_NONE,
     FERRY_KIND_BOOL,
@@ -63,6 +64,7 @@ typedef enum ferry_kind {
     FERRY_KIND_SPEC,
 } ferry_kind;
 
+// A leaf or a container. Any number of threads may read, retain and release one at once.
 typedef struct ferry_value ferry_value;
 
 // Names something that a service keeps. Its two numbers mean what that service says.
@@ -71,6 +73,7 @@ typedef struct ferry_handle {
     uint64_t id;
 } ferry_handle;
 
+// Takes one more reference, and returns `value`. The last release frees it, and releases its items.
 // Both accept NULL.
 FERRY_API ferry_value *ferry_value_retain(const ferry_value *value);
 FERRY_API void ferry_value_release(ferry_value *value);
@@ -88,24 +91,30 @@ FERRY_API ferry_value *ferry_value_copy(const ferry_value *value);
 // same-host peer. Call it on what you are about to check or keep.
 FERRY_API ferry_value *ferry_value_own(const ferry_value *value);
 
-// Scalars. A getter returns zero for NULL or another kind.
+// Scalars.
 
+// Each is a new reference, or NULL when memory runs out.
 FERRY_API ferry_value *ferry_none_create(void);
 FERRY_API ferry_value *ferry_bool_create(bool flag);
 FERRY_API ferry_value *ferry_int_create(int64_t number);
 FERRY_API ferry_value *ferry_float_create(double number);
 FERRY_API ferry_value *ferry_handle_create(ferry_handle handle);
+
+// These return zero for NULL or another kind, and convert nothing: an int is no float.
 FERRY_API bool ferry_bool_get(const ferry_value *value);
 FERRY_API int64_t ferry_int_get(const ferry_value *value);
 FERRY_API double ferry_float_get(const ferry_value *value);
 FERRY_API ferry_handle ferry_handle_get(const ferry_value *value);
 
-// Strings (UTF-8) and bytes. The constructors copy. A getter returns NULL for NULL or another
-// kind, and `out_size_bytes` may be NULL. A string is followed by a zero byte.
+// Strings (UTF-8) and bytes.
 
+// These copy. Only the first stops at a zero byte.
 FERRY_API ferry_value *ferry_string_create(const char *text);
 FERRY_API ferry_value *ferry_string_create_sized(const char *text, size_t size_bytes);
 FERRY_API ferry_value *ferry_bytes_create(const void *data, size_t size_bytes);
+
+// What these return lives as long as the value, and is NULL for NULL or another kind. A string is
+// followed by a zero byte. `out_size_bytes` may be NULL.
 FERRY_API const char *ferry_string_get(const ferry_value *value, size_t *out_size_bytes);
 FERRY_API const void *ferry_bytes_get(const ferry_value *value, size_t *out_size_bytes);
 
@@ -135,13 +144,15 @@ FERRY_API bool ferry_tensor_is_from_numbers(const ferry_value *value);
 // Specs: a tensor's dtype and shape with no elements, for signatures. `ferry_tensor_dtype`,
 // `ferry_tensor_rank` and `ferry_tensor_shape` read a spec too.
 
+// In a spec's shape, a length that any length fits.
 #define FERRY_ANY_LENGTH INT64_C(-1)
 
-// A length may be FERRY_ANY_LENGTH, which any length fits.
+// Copies `shape`, whose lengths may be FERRY_ANY_LENGTH.
 FERRY_API ferry_value *ferry_spec_create(ferry_dtype dtype, size_t rank, const int64_t *shape);
 
 // Containers. The constructors take over every reference in the array, on failure too.
 
+// Lists and tuples differ only in their kind, which comparisons and Python keep apart.
 FERRY_API ferry_value *ferry_list_create(size_t count, ferry_value *const *items);
 FERRY_API ferry_value *ferry_tuple_create(size_t count, ferry_value *const *items);
 
