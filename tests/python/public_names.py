@@ -1,4 +1,4 @@
-"""What programs may rely on: C functions and constants, Python names and parameters, and flags.
+"""What programs may rely on: C names and structs' layouts, Python names and parameters, and flags.
 
 Run this file to add what is new to the record. It never takes anything out.
 """
@@ -10,6 +10,7 @@ import pkgutil
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from support import HERE, ROOT
@@ -17,6 +18,7 @@ from support import HERE, ROOT
 import tensorferry
 
 RECORD = HERE / "data" / "public-names.txt"
+INCLUDE = ROOT / "include"
 PROGRAMS = Path(sys.executable).parent
 PROTOCOLS = {"add", "await", "call", "enter", "getitem", "iter", "len", "matmul", "mul", "sub"}
 
@@ -30,11 +32,31 @@ def c_functions():
     return set(output_of("nm", "--dynamic", "--defined-only", "-j", library).split())
 
 
-def c_constants():
-    """The enumerators and macros, but for the headers' guards and helpers."""
-    headers = ROOT / "include"
-    text = output_of("cc", "-E", "-dD", "-P", f"-I{headers}", headers / "ferry" / "ferry.h")
-    return {name for name in re.findall(r"\bFERRY_\w+", text) if not name.endswith(("_H", "_"))}
+def preprocessed(include):
+    return output_of("cc", "-E", "-dD", "-P", f"-I{include}", include / "ferry" / "ferry.h")
+
+
+def c_declared():
+    """The functions, types, enumerators and macros, but for the headers' guards and helpers."""
+    names = re.findall(r"\b(?:FERRY|ferry)_\w+", preprocessed(INCLUDE))
+    return {name for name in names if not name.endswith(("_H", "_"))}
+
+
+def c_structs(include=INCLUDE):
+    """Maps each struct to its size, and its fields at their offsets. `reserved` may shrink."""
+    structs = re.findall(r"struct (ferry_\w+) \{(.*?)\}", preprocessed(include), re.DOTALL)
+    code = ["#include <ferry/ferry.h>", "#include <stdio.h>", "int main(void) {"]
+    for name, body in structs:
+        code.append(f'printf("\\n{name}: %zu", sizeof({name}));')
+        for declaration in body.split(";")[:-1]:
+            field = re.search(r"\(\*(\w+)\)|(\w+)(?:\[\d+\])?$", declaration)
+            if (field := field[1] or field[2]) != "reserved":
+                code.append(f'printf(" %zu={field}", offsetof({name}, {field}));')
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder) / "layouts"
+        program.with_suffix(".c").write_text("\n".join([*code, "}"]))
+        output_of("cc", f"-I{include}", program.with_suffix(".c"), "-o", program)
+        return parse(output_of(program).strip())
 
 
 def python_objects():
@@ -85,17 +107,21 @@ def flags_of(*command):
 
 
 def current():
-    """Maps each name to its parameters or flags."""
+    """Maps each name to its fields, parameters or flags."""
     commands = re.findall(r"^    (\w+)  ", output_of(PROGRAMS / "ferry", "--help"), re.MULTILINE)
     commands = [("ferryd",), ("ferry",), *(("ferry", name) for name in commands)]
-    names = {name: set() for name in c_functions() | c_constants()}
+    names = {name: set() for name in c_functions() | c_declared()} | c_structs()
     names |= {name: parameters_of(found) for name, found in python_objects().items()}
     return names | {" ".join(command): flags_of(*command) for command in commands}
 
 
-def recorded():
-    lines = (line.partition(":") for line in RECORD.read_text().splitlines())
+def parse(text):
+    lines = (line.partition(":") for line in text.splitlines())
     return {name: set(rest.split()) for name, _, rest in lines}
+
+
+def recorded():
+    return parse(RECORD.read_text())
 
 
 def lacking(have, want):

@@ -3,10 +3,11 @@
 import enum
 import inspect
 import re
+import shutil
 
 import public_names
 import pytest
-from support import ROOT
+from public_names import INCLUDE
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +24,40 @@ def test_everything_public_is_recorded(current):
     assert new == [], "if these are to stay for good, run tests/python/public_names.py"
 
 
+@pytest.mark.parametrize(
+    ("fields", "lost"),
+    [
+        ("uint64_t scope;", {"16", "8=id"}),
+        ("uint64_t id; uint64_t scope;", {"0=scope", "8=id"}),
+        ("uint64_t scope; uint64_t id; uint64_t more;", {"16"}),
+    ],
+)
+def test_record_notices_a_field_that_goes_or_moves_and_a_struct_that_grows(tmp_path, fields, lost):
+    header = shutil.copytree(INCLUDE, tmp_path / "include") / "ferry" / "value.h"
+    header.write_text(re.sub(r"(?<=struct ferry_handle \{)[^}]*", fields, header.read_text()))
+    changed = public_names.c_structs(tmp_path / "include")
+    record = {"ferry_handle": public_names.recorded()["ferry_handle"]}
+    assert set(public_names.lacking(changed, record)) == {f"ferry_handle: {way}" for way in lost}
+
+
+def uncommented(header):
+    """One comment serves the declarations under it, up to the next empty line."""
+    found = []
+    for paragraph in header.split("\n\n"):
+        above = paragraph.partition("\n//")[0] if not paragraph.startswith("//") else ""
+        found += re.findall(r"^(?:FERRY_API|typedef|#define FERRY_(?!\w+_H$)).*", above, re.M)
+    return found
+
+
+def test_every_c_name_has_a_comment():
+    headers = sorted((INCLUDE / "ferry").iterdir())
+    assert [line for path in headers for line in uncommented(path.read_text())] == []
+    bare = ["typedef struct ferry_a ferry_a;", "FERRY_API void ferry_b(void);", "#define FERRY_C 1"]
+    assert uncommented("\n\n".join(["// A heading.", *bare])) == bare
+
+
 def test_library_exports_what_its_headers_declare():
-    headers = (path for path in (ROOT / "include/ferry").iterdir() if path.name != "group_mpi.h")
+    headers = (path for path in (INCLUDE / "ferry").iterdir() if path.name != "group_mpi.h")
     text = "".join(path.read_text() for path in headers)
     declared = re.findall(r"^FERRY_API[^(]*\b(\w+)\(", text, re.MULTILINE)
     assert public_names.c_functions() == set(declared)
