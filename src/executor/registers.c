@@ -1,7 +1,7 @@
 // The registers of one call of a program.
 #include "executor/program.h"
 #include "value/collate.h"
-#include "value/keys.h"
+#include "value/pairing.h"
 #include "value/path.h"
 #include "value/spec.h"
 
@@ -14,20 +14,13 @@ static ferry_status scatter(ferry_registers *registers, const ferry_value *value
         }
         return FERRY_OK;
     }
-    const ferry_value **aligned = NULL;
-    ferry_status status = FERRY_OK;
-    if (specs->kind == FERRY_KIND_MAP && !ferry_map_has_keys_of(specs, value)) {
-        aligned = calloc(specs->size, sizeof(ferry_value *));
-        status = aligned ? ferry_map_align(specs, value, aligned, 1) : FERRY_RESOURCE_EXHAUSTED;
-        if (status != FERRY_OK) {
-            ferry_fail(error, status, "could not match a map's keys with its specs'");
-        }
-    }
+    ferry_pairing paired;
+    ferry_status status = ferry_pairing_init(&paired, specs, value, error);
     for (size_t index = 0; status == FERRY_OK && index < specs->size; index++) {
-        status = scatter(registers, aligned ? aligned[index] : *ferry_item_place(value, index),
+        status = scatter(registers, ferry_pairing_item(&paired, index),
                          *ferry_item_place(specs, index), error);
     }
-    free(aligned);
+    ferry_pairing_clear(&paired);
     return status;
 }
 

@@ -2,7 +2,7 @@
 #include "replay/layout.h"
 
 #include "value/codec.h"
-#include "value/keys.h"
+#include "value/pairing.h"
 #include "value/path.h"
 
 // A reply puts two tuples around the items, and a few leaves beside them.
@@ -215,23 +215,17 @@ static ferry_status match(matcher *self, const ferry_value *model, const ferry_v
 
 static ferry_status match_items(matcher *self, const ferry_value *model, const ferry_value *given,
                                 const ferry_path *path) {
-    const ferry_value **aligned = NULL;
-    ferry_status status = FERRY_OK;
-    if (model->kind == FERRY_KIND_MAP && !ferry_map_has_keys_of(model, given)) {
-        aligned = calloc(model->size, sizeof(ferry_value *));
-        status = aligned ? ferry_map_align(model, given, aligned, 1) : FERRY_RESOURCE_EXHAUSTED;
-        if (status != FERRY_OK) {
-            free(aligned);
-            return status == FERRY_NOT_FOUND ? fail_unlike(self, model, given, path)
-                                             : ferry_fail_memory(self->error, "comparing maps");
-        }
+    ferry_pairing paired;
+    ferry_status status = ferry_pairing_init(&paired, model, given, self->error);
+    if (status == FERRY_NOT_FOUND) {
+        return fail_unlike(self, model, given, path);
     }
     for (size_t index = 0; status == FERRY_OK && index < model->size; index++) {
         ferry_path step = {.parent = path, .container = model, .index = index};
-        status = match(self, *ferry_item_place(model, index),
-                       aligned ? aligned[index] : *ferry_item_place(given, index), &step);
+        status =
+            match(self, *ferry_item_place(model, index), ferry_pairing_item(&paired, index), &step);
     }
-    free(aligned);
+    ferry_pairing_clear(&paired);
     return status;
 }
 

@@ -1,6 +1,6 @@
 #include "ferry/accumulator.h"
 
-#include "value/keys.h"
+#include "value/pairing.h"
 #include "value/path.h"
 #include "value/reduce.h"
 #include "value/totals.h"
@@ -112,23 +112,18 @@ static ferry_status add(const walk *state, const ferry_value *model, ferry_value
     if (!ferry_is_container(model)) {
         return add_leaf(state, total, value, path);
     }
-    const ferry_value **aligned = NULL;
-    ferry_status status = FERRY_OK;
-    if (model->kind == FERRY_KIND_MAP && !ferry_map_has_keys_of(model, value)) {
-        aligned = calloc(model->size, sizeof(ferry_value *));
-        status = aligned ? ferry_map_align(model, value, aligned, 1) : FERRY_RESOURCE_EXHAUSTED;
-    }
-    if (status != FERRY_OK) {
-        status = status == FERRY_NOT_FOUND ? fail_to_agree(state, model, value, path)
-                                           : ferry_fail_memory(state->error, "comparing maps");
+    ferry_pairing paired;
+    ferry_status status = ferry_pairing_init(&paired, model, value, state->error);
+    if (status == FERRY_NOT_FOUND) {
+        return fail_to_agree(state, model, value, path);
     }
     for (size_t index = 0; status == FERRY_OK && index < model->size; index++) {
         ferry_path step = {.parent = path, .container = model, .index = index};
         status = add(state, *ferry_item_place(model, index),
                      total ? ferry_item_place(*total, index) : NULL,
-                     aligned ? aligned[index] : *ferry_item_place(value, index), &step);
+                     ferry_pairing_item(&paired, index), &step);
     }
-    free(aligned);
+    ferry_pairing_clear(&paired);
     return status;
 }
 

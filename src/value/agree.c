@@ -1,7 +1,7 @@
 // Which values can share a batch.
 #include "base/table.h"
 #include "value/collate.h"
-#include "value/keys.h"
+#include "value/pairing.h"
 #include "value/path.h"
 
 // Under FERRY_COLLATE_LIST only the outermost container, the arguments, has to agree.
@@ -100,24 +100,17 @@ static ferry_status agree(const ferry_value *first, const ferry_value *second,
 
 static ferry_status items_agree(const ferry_value *first, const ferry_value *second,
                                 ferry_collate collate, const ferry_path *path, ferry_error *error) {
-    const ferry_value **aligned = NULL;
-    ferry_status status = FERRY_OK;
-    if (first->kind == FERRY_KIND_MAP && !ferry_map_has_keys_of(first, second)) {
-        aligned = calloc(first->size, sizeof(ferry_value *));
-        status = aligned ? ferry_map_align(first, second, aligned, 1) : FERRY_RESOURCE_EXHAUSTED;
-        if (status != FERRY_OK) {
-            free(aligned);
-            return status == FERRY_NOT_FOUND ? ferry_fail_at(error, path, "differs in its keys")
-                                             : ferry_fail_memory(error, "comparing maps");
-        }
+    ferry_pairing paired;
+    ferry_status status = ferry_pairing_init(&paired, first, second, error);
+    if (status == FERRY_NOT_FOUND) {
+        return ferry_fail_at(error, path, "differs in its keys");
     }
     for (size_t index = 0; status == FERRY_OK && index < first->size; index++) {
         ferry_path step = {.parent = path, .container = first, .index = index};
-        status = agree(*ferry_item_place(first, index),
-                       aligned ? aligned[index] : *ferry_item_place(second, index), collate, &step,
-                       error);
+        status = agree(*ferry_item_place(first, index), ferry_pairing_item(&paired, index), collate,
+                       &step, error);
     }
-    free(aligned);
+    ferry_pairing_clear(&paired);
     return status;
 }
 

@@ -1,8 +1,8 @@
 #include "value/spec.h"
 
 #include "value/codec.h"
-#include "value/keys.h"
 #include "value/number.h"
+#include "value/pairing.h"
 #include "value/path.h"
 
 static ferry_status validate(const ferry_value *specs, const ferry_path *path, ferry_error *error) {
@@ -102,19 +102,6 @@ static ferry_status replace_item(const ferry_value *container, size_t index, fer
     return FERRY_OK;
 }
 
-// The caller frees `*out_aligned`, which has the specs in the order of `map`'s keys.
-static ferry_status align_specs(const ferry_value *map, const ferry_value *specs,
-                                const ferry_path *path, const ferry_value ***out_aligned,
-                                ferry_error *error) {
-    *out_aligned = calloc(map->size, sizeof(ferry_value *));
-    ferry_status status =
-        *out_aligned ? ferry_map_align(map, specs, *out_aligned, 1) : FERRY_RESOURCE_EXHAUSTED;
-    if (status == FERRY_NOT_FOUND) {
-        return fail_unlike(map, specs, path, error);
-    }
-    return status == FERRY_OK ? status : ferry_fail_memory(error, "comparing maps");
-}
-
 // `*out_converted` starts as NULL, and is the caller's on failure too.
 static ferry_status conform(const ferry_value *value, const ferry_value *specs, bool takes_lists,
                             const ferry_path *path, ferry_value **out_converted,
@@ -131,25 +118,23 @@ static ferry_status conform(const ferry_value *value, const ferry_value *specs, 
     if (value->kind != specs->kind || ferry_value_count(value) != count) {
         return fail_unlike(value, specs, path, error);
     }
-    const ferry_value **aligned = NULL;
-    ferry_status status = value->kind == FERRY_KIND_MAP && !ferry_map_has_keys_of(specs, value)
-                              ? align_specs(value, specs, path, &aligned, error)
-                              : FERRY_OK;
+    ferry_pairing paired;
+    ferry_status status = ferry_pairing_init(&paired, value, specs, error);
+    if (status == FERRY_NOT_FOUND) {
+        return fail_unlike(value, specs, path, error);
+    }
     for (size_t index = 0; status == FERRY_OK && index < count; index++) {
         ferry_path step = {.parent = path, .container = value, .index = index};
         ferry_value *item = NULL;
-        status = conform(*ferry_item_place(value, index),
-                         aligned ? aligned[index] : *ferry_item_place(specs, index), takes_lists,
-                         &step, &item, error);
+        status = conform(*ferry_item_place(value, index), ferry_pairing_item(&paired, index),
+                         takes_lists, &step, &item, error);
         if (status != FERRY_OK) {
             ferry_value_release(item);
         } else if (item) {
             status = replace_item(value, index, item, out_converted, error);
         }
     }
-    if (aligned) {
-        free(aligned);
-    }
+    ferry_pairing_clear(&paired);
     return status;
 }
 
