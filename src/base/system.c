@@ -74,6 +74,10 @@ ferry_status ferry_thread_start(const char *name, void *(*run)(void *), void *co
 
 // From the kernel, which spares a process without a token the milliseconds that OpenSSL takes to
 // start.
+uint64_t ferry_half_of_ram(void) {
+    return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / 2;
+}
+
 ferry_status ferry_random_fill(void *bytes, size_t size_bytes, ferry_error *error) {
     return getentropy(bytes, size_bytes) == 0 ? FERRY_OK
                                               : ferry_fail_errno(error, "cannot get random bytes");

@@ -1,4 +1,5 @@
 // ONNX Runtime as an engine.
+#include "base/system.h"
 #include "engine/engine.h"
 #include "engine/onnx.h"
 #include "engine/ort_runtime.h"
@@ -8,7 +9,6 @@
 #include <libgen.h>
 #include <stdio.h>
 #include <strings.h>
-#include <unistd.h>
 
 #define MAX_THREADS 4096
 
@@ -391,7 +391,6 @@ ferry_status ferry_onnxruntime_create(const ferry_onnxruntime_options *options,
     }
     const char *path = given.library_path ? given.library_path : getenv("FERRY_ONNXRUNTIME");
     bool has_path = path && *path;
-    uint64_t ram_bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)getpagesize();
     settings *engine = malloc(sizeof *engine);
     if (!engine) {
         return ferry_fail_memory(error, "an engine");
@@ -399,7 +398,7 @@ ferry_status ferry_onnxruntime_create(const ferry_onnxruntime_options *options,
     *engine = (settings){.library_path = has_path ? strdup(path) : NULL,
                          .cuda_device = cuda_device,
                          .num_threads = given.num_threads,
-                         .max_bytes = given.max_bytes > 0 ? given.max_bytes : ram_bytes / 2};
+                         .max_bytes = given.max_bytes ?: ferry_half_of_ram()};
     // Here, because the compile that loads the library may be on any thread.
     setenv("ORT_DISABLE_TELEMETRY", "1", 0);
     ferry_status status = has_path && !engine->library_path

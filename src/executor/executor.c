@@ -4,8 +4,6 @@
 #include "executor/outbound.h"
 #include "value/codec.h"
 
-#include <unistd.h>
-
 #define DEFAULT_MAX_GRAPHS 1024
 #define MAX_GRAPH_BYTES FERRY_GIB
 #define NODE_BYTES 64
@@ -16,10 +14,6 @@ static void release_model(void *model) {
 
 static void release_value(void *value) {
     ferry_value_release(value);
-}
-
-static uint64_t half_of_ram(void) {
-    return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / 2;
 }
 
 ferry_status ferry_executor_create(const ferry_executor_options *options,
@@ -37,7 +31,7 @@ ferry_status ferry_executor_create(const ferry_executor_options *options,
         .engine = ferry_engine_retain(options->engine),
         .trace = options->trace,
         .trace_context = options->trace_context,
-        .max_bytes = options->max_bytes ?: half_of_ram(),
+        .max_bytes = options->max_bytes ?: ferry_half_of_ram(),
         .graphs = {.max_count = options->max_graphs ?: DEFAULT_MAX_GRAPHS,
                    .max_bytes = MAX_GRAPH_BYTES,
                    .release = release_model},

@@ -17,11 +17,9 @@ typedef struct ferry_route {
 } ferry_route;
 
 struct ferry_outbound {
-    ferry_client_options options;
-    ferry_tls_options tls;
+    ferry_client_options *options;
     ferry_list configured; // Routes with options of their own.
     ferry_list dialled;    // The others, least recently used first.
-    char texts[];          // What the options point at.
 };
 
 static void release_route(ferry_route *route) {
@@ -68,37 +66,27 @@ static ferry_route *find_route(const ferry_list *routes, const char *address, bo
 
 ferry_status ferry_outbound_create(const ferry_client_options *options,
                                    ferry_outbound **out_outbound, ferry_error *error) {
-    ferry_outbound model = {.options = options ? *options : (ferry_client_options){0}};
-    model.tls = model.options.tls ? *model.options.tls : model.tls;
-    const char **texts[] = {&model.options.token, &model.tls.cert_file, &model.tls.key_file,
-                            &model.tls.ca_file, &model.tls.server_name};
-    size_t text_bytes = 0;
-    for (size_t index = 0; index < FERRY_LENGTH(texts); index++) {
-        text_bytes += *texts[index] ? strlen(*texts[index]) + 1 : 0;
-    }
-    ferry_outbound *outbound = malloc(sizeof *outbound + text_bytes);
-    if (!outbound) {
+    ferry_outbound *outbound = malloc(sizeof *outbound);
+    ferry_client_options *kept = ferry_client_options_copy(options ?: &(ferry_client_options){0});
+    if (!outbound || !kept) {
+        free(outbound);
+        free(kept);
         return ferry_fail_memory(error, "an executor's clients");
     }
-    char *place = outbound->texts;
-    for (size_t index = 0; index < FERRY_LENGTH(texts); index++) {
-        if (*texts[index]) {
-            size_t size_bytes = strlen(*texts[index]) + 1;
-            *texts[index] = memcpy(place, *texts[index], size_bytes);
-            place += size_bytes;
-        }
-    }
-    model.options.tls = model.options.tls ? &outbound->tls : NULL;
-    memcpy(outbound, &model, offsetof(ferry_outbound, texts));
+    *outbound = (ferry_outbound){.options = kept};
     *out_outbound = outbound;
     return FERRY_OK;
 }
 
 void ferry_outbound_destroy(ferry_outbound *outbound) {
-    while (outbound && (outbound->configured.first || outbound->dialled.first)) {
+    if (!outbound) {
+        return;
+    }
+    while (outbound->configured.first || outbound->dialled.first) {
         ferry_list *routes = outbound->dialled.first ? &outbound->dialled : &outbound->configured;
         release_route(FERRY_OWNER(ferry_list_pop(routes), ferry_route, node));
     }
+    free(outbound->options);
     free(outbound);
 }
 
@@ -175,7 +163,7 @@ static void send_call(ferry_job *job) {
 
 // Making a client reads its TLS files.
 static ferry_status dial(ferry_job *job, ferry_error *error) {
-    return create_route(text_of(job, "address"), &job->executor->outbound->options,
+    return create_route(text_of(job, "address"), job->executor->outbound->options,
                         &job->outbound.route, error);
 }
 

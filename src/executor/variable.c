@@ -21,10 +21,6 @@ static title title_of(const ferry_value *given) {
     return result;
 }
 
-static bool is_plain_number(const ferry_value *value) {
-    return ferry_is_number(value) || value->kind == FERRY_KIND_BOOL;
-}
-
 // Turns a number in `job->input` into a scalar of `dtype`.
 static ferry_status make_scalar(ferry_job *job, const ferry_value *name, ferry_dtype dtype,
                                 ferry_error *error) {
@@ -43,7 +39,7 @@ ferry_status ferry_variable_check_start(ferry_job *job, const ferry_value *name,
                                         const ferry_variable *variable, ferry_error *error) {
     ferry_kind kind = job->input->kind;
     ferry_status status = FERRY_OK;
-    if (is_plain_number(job->input)) {
+    if (ferry_is_plain_number(job->input)) {
         status = make_scalar(job, name,
                              kind == FERRY_KIND_BOOL  ? FERRY_DTYPE_BOOL
                              : kind == FERRY_KIND_INT ? FERRY_DTYPE_INT64
@@ -219,7 +215,7 @@ void ferry_variable_restore(ferry_job *job) {
 static ferry_status check_input(ferry_job *job, ferry_error *error) {
     const ferry_value *tensor = job->resource->variable->tensor;
     const ferry_value *input = job->input;
-    if (is_plain_number(input)) {
+    if (ferry_is_plain_number(input)) {
         return make_scalar(job, job->resource->variable->name, tensor->dtype, error);
     }
     if (input->kind != FERRY_KIND_TENSOR || input->dtype != tensor->dtype ||

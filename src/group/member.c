@@ -3,8 +3,8 @@
 // A file may be an earlier run's, and its address may be anybody's by now. So until a collective
 // has succeeded, a member keeps an eye on the file and follows it when it changes.
 #include "base/wait.h"
-#include "ferry/client.h"
 #include "group/embedded.h"
+#include "rpc/client.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -27,9 +27,7 @@ typedef struct place {
 typedef struct member {
     ferry_group group;
     ferry_address address;
-    ferry_client_options options;
-    ferry_tls_options tls;
-    char *texts[5]; // What the options point to.
+    ferry_client_options *options;
     place place;
     ferry_client *client; // Replaced under the lock, since any thread may close it.
     ferry_future *joining;
@@ -80,7 +78,7 @@ static void hang_up(member *self) {
 
 static ferry_status move_to(member *self, const place *next, ferry_error *error) {
     ferry_client *client = NULL;
-    ferry_status status = ferry_client_create(next->address, &self->options, &client, error);
+    ferry_status status = ferry_client_create(next->address, self->options, &client, error);
     if (status == FERRY_OK) {
         hang_up(self);
         self->place = *next;
@@ -308,28 +306,19 @@ static void close_member(ferry_group *group) {
 static void destroy(ferry_group *group) {
     member *self = FERRY_OWNER(group, member, group);
     hang_up(self);
-    for (size_t index = 0; index < FERRY_LENGTH(self->texts); index++) {
-        free(self->texts[index]);
-    }
+    free(self->options);
     free(self);
 }
 
 // Each place needs a client of its own, so the options have to last.
 static ferry_status keep_options(member *self, const ferry_group_options *options,
                                  ferry_error *error) {
-    self->tls = options->tls ? *options->tls : self->tls;
-    self->options = (ferry_client_options){.token = options->token ?: getenv("FERRY_TOKEN") ?: "",
-                                           .no_shared_memory = options->no_shared_memory,
-                                           .connect_timeout_ns = FERRY_FOREVER,
-                                           .tls = options->tls ? &self->tls : NULL};
-    const char **fields[] = {&self->options.token, &self->tls.cert_file, &self->tls.key_file,
-                             &self->tls.ca_file, &self->tls.server_name};
-    for (size_t index = 0; index < FERRY_LENGTH(fields); index++) {
-        if (*fields[index] && !(*fields[index] = self->texts[index] = strdup(*fields[index]))) {
-            return ferry_fail_memory(error, "a group's options");
-        }
-    }
-    return FERRY_OK;
+    ferry_client_options dialing = {.token = options->token ?: getenv("FERRY_TOKEN") ?: "",
+        .no_shared_memory = options->no_shared_memory,
+        .connect_timeout_ns = FERRY_FOREVER,
+        .tls = options->tls};
+    self->options = ferry_client_options_copy(&dialing);
+    return self->options ? FERRY_OK : ferry_fail_memory(error, "a group's options");
 }
 
 ferry_status ferry_member_create(const ferry_address *address, size_t rank, size_t world_size,

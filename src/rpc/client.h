@@ -75,6 +75,10 @@ struct ferry_future {
     char *message;
 };
 
+// A copy with its TLS options and all their strings in one block, which the caller frees. NULL when
+// memory runs out.
+ferry_client_options *ferry_client_options_copy(const ferry_client_options *options);
+
 // Arranges, before the lock is let go, for whatever the client's state now asks for: dialling,
 // sending the backlog, listening for replies, or closing.
 void ferry_client_tend(ferry_client *client);

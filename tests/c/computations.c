@@ -17,6 +17,20 @@ ferry_status mock_add(const ferry_value *inputs, ferry_value **out_outputs, ferr
     return *out_outputs ? FERRY_OK : ferry_fail(error, FERRY_RESOURCE_EXHAUSTED, "no memory");
 }
 
+static ferry_status compile(void *context, const ferry_model_source *source, void **out_program,
+                            ferry_error *error) {
+    static char program;
+    *out_program = &program;
+    return FERRY_OK;
+}
+
+static ferry_status run(void *context, void *program, const ferry_value *inputs,
+                        ferry_cancel *cancel, ferry_value **out_outputs, ferry_error *error) {
+    return mock_add(inputs, out_outputs, error);
+}
+
+const ferry_engine_ops mock_engine = {.compile = compile, .run = run};
+
 ferry_value *scalar_create(int32_t number) {
     return ferry_tensor_create(FERRY_DTYPE_INT32, 0, NULL, &number);
 }

@@ -7,6 +7,9 @@
 // What the mock engine makes of any graph: its first int32 input, plus its second or else one.
 ferry_status mock_add(const ferry_value *inputs, ferry_value **out_outputs, ferry_error *error);
 
+// An engine that does no more than that, and needs no context.
+extern const ferry_engine_ops mock_engine;
+
 // These return new values, or NULL when memory runs out, and take over their value arguments.
 
 ferry_value *scalar_create(int32_t number);

@@ -11,22 +11,10 @@ static struct {
     char address[128];
 } far;
 
-static ferry_status compile(void *context, const ferry_model_source *source, void **out_program,
-                            ferry_error *error) {
-    *out_program = &far;
-    return FERRY_OK;
-}
-
-static ferry_status run(void *context, void *program, const ferry_value *inputs,
-                        ferry_cancel *cancel, ferry_value **out_outputs, ferry_error *error) {
-    return mock_add(inputs, out_outputs, error);
-}
-
 static void start_far(const char *address, const char *token) {
     ferry_client_options dialing = {.no_shared_memory = strcmp(rig.transport, "shm") != 0};
     ferry_executor_options options = {.client_options = &dialing};
-    assert_ok(ferry_engine_create(&(ferry_engine_ops){.compile = compile, .run = run}, NULL,
-                                  &options.engine, &last_error));
+    assert_ok(ferry_engine_create(&mock_engine, NULL, &options.engine, &last_error));
     assert_ok(ferry_executor_create(&options, &far.executor, &last_error));
     ferry_engine_release(options.engine);
     assert_ok(ferry_server_create(address, &(ferry_server_options){.token = token}, &far.server,

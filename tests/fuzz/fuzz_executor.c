@@ -61,17 +61,6 @@ static void run_workers(void) {
     }
 }
 
-static ferry_status compile(void *context, const ferry_model_source *source, void **out_program,
-                            ferry_error *error) {
-    *out_program = &server;
-    return FERRY_OK;
-}
-
-static ferry_status run(void *context, void *program, const ferry_value *inputs,
-                        ferry_cancel *cancel, ferry_value **out_outputs, ferry_error *error) {
-    return mock_add(inputs, out_outputs, error);
-}
-
 static ferry_status on_reply(ferry_call *call, const ferry_value *result, ferry_error *error) {
     require_ok(ferry_value_measure(result, &(ferry_extent){0}, NULL));
     require(open_calls-- > 0);
@@ -148,9 +137,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     world_begin();
     ferry_executor_options options = {
         .max_bytes = (256 - take_number(&input, 1)) * KIB, .cache_bytes = KIB, .max_graphs = 2};
-    ferry_engine_ops ops = {.compile = compile, .run = run};
     ferry_executor *executor;
-    require_ok(ferry_engine_create(&ops, NULL, &options.engine, NULL));
+    require_ok(ferry_engine_create(&mock_engine, NULL, &options.engine, NULL));
     require_ok(ferry_executor_create(&options, &executor, NULL));
     require_ok(ferry_server_create("127.0.0.1:0", NULL, &server, NULL));
     require_ok(ferry_executor_mount(executor, server, NULL, NULL));

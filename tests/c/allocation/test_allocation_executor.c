@@ -12,17 +12,6 @@ static ferry_session *session;
 static bool is_local;
 static bool has_failed; // In this run. What follows may rely on the step that failed.
 
-static ferry_status compile(void *context, const ferry_model_source *source, void **out_program,
-                            ferry_error *error) {
-    *out_program = &executor;
-    return FERRY_OK;
-}
-
-static ferry_status run(void *context, void *program, const ferry_value *inputs,
-                        ferry_cancel *cancel, ferry_value **out_outputs, ferry_error *error) {
-    return mock_add(inputs, out_outputs, error);
-}
-
 static bool is_ok(ferry_status status) {
     // The server had no memory for a request that gets no answer, here or where a value comes from.
     if ((status == FERRY_DATA_LOSS && !is_local) ||
@@ -58,9 +47,8 @@ static void check(ferry_handle ref, ferry_value *expected) {
 
 static void create(void) {
     ferry_executor_options options = {.cache_bytes = MIB};
-    ferry_engine_ops ops = {.compile = compile, .run = run};
     has_failed = false;
-    if (is_ok(ferry_engine_create(&ops, NULL, &options.engine, &last_error)) &&
+    if (is_ok(ferry_engine_create(&mock_engine, NULL, &options.engine, &last_error)) &&
         is_ok(ferry_executor_create(&options, &executor, &last_error))) {
         is_ok(ferry_executor_mount(executor, rig.server, "executor", &last_error));
     }
