@@ -12,7 +12,10 @@ enum {
 typedef struct ferry_route {
     ferry_node node;
     size_t references; // Its list's, and one for each job that submits a call.
-    ferry_client *client;
+    bool dials_once;
+    bool is_dialling;     // A worker makes the client, and nobody else may look at that.
+    ferry_client *client; // NULL until a job has made it.
+    ferry_list waiters;
     char address[];
 } ferry_route;
 
@@ -36,28 +39,22 @@ static void remove_route(ferry_route *route) {
     release_route(route);
 }
 
-static ferry_status create_route(const char *address, const ferry_client_options *options,
-                                 ferry_route **out_route, ferry_error *error) {
+// A route with no client yet. NULL when memory runs out.
+static ferry_route *create_route(const char *address, bool dials_once) {
     size_t address_bytes = strlen(address) + 1;
     ferry_route *route = calloc(1, sizeof *route + address_bytes);
-    if (!route) {
-        return ferry_fail_memory(error, "a client");
+    if (route) {
+        route->references = 1;
+        route->dials_once = dials_once;
+        memcpy(route->address, address, address_bytes);
     }
-    route->references = 1;
-    memcpy(route->address, address, address_bytes);
-    ferry_status status = ferry_client_create(address, options, &route->client, error);
-    if (status != FERRY_OK) {
-        free(route);
-        return status;
-    }
-    *out_route = route;
-    return FERRY_OK;
+    return route;
 }
 
 static ferry_route *find_route(const ferry_list *routes, const char *address, bool dials_once) {
     FERRY_LIST_EACH (node, routes) {
         ferry_route *route = FERRY_OWNER(node, ferry_route, node);
-        if (route->client->dials_once == dials_once && strcmp(route->address, address) == 0) {
+        if (route->dials_once == dials_once && strcmp(route->address, address) == 0) {
             return route;
         }
     }
@@ -93,18 +90,21 @@ void ferry_outbound_destroy(ferry_outbound *outbound) {
 ferry_status ferry_executor_set_client_options(ferry_executor *executor, const char *address,
                                                const ferry_client_options *options,
                                                ferry_error *error) {
-    ferry_route *route;
-    ferry_status status = create_route(address, options, &route, error);
-    if (status == FERRY_OK) {
-        ferry_lock();
-        ferry_route *earlier = find_route(&executor->outbound->configured, address, false);
-        if (earlier) {
-            remove_route(earlier);
-        }
-        ferry_list_append(&executor->outbound->configured, &route->node);
-        ferry_unlock();
+    ferry_route *route = create_route(address, false);
+    ferry_status status = route ? ferry_client_create(address, options, &route->client, error)
+                                : ferry_fail_memory(error, "a client");
+    if (status != FERRY_OK) {
+        free(route);
+        return status;
     }
-    return status;
+    ferry_lock();
+    ferry_route *earlier = find_route(&executor->outbound->configured, address, false);
+    if (earlier) {
+        remove_route(earlier);
+    }
+    ferry_list_append(&executor->outbound->configured, &route->node);
+    ferry_unlock();
+    return FERRY_OK;
 }
 
 static const char *text_of(const ferry_job *job, const char *key) {
@@ -155,7 +155,12 @@ static void await_reply(ferry_job *job) {
     }
 }
 
+// Each job that leaves a route's waiters lets the next go, which dials if nobody has succeeded.
 static void send_call(ferry_job *job) {
+    ferry_route *route = job->outbound.route;
+    if (!route->is_dialling && route->waiters.first) {
+        ferry_job_resume(ferry_job_at(route->waiters.first));
+    }
     size_t size_bytes;
     ferry_value_weigh(job->input, &size_bytes, NULL);
     ferry_job_work(job, size_bytes, submit, await_reply);
@@ -163,33 +168,44 @@ static void send_call(ferry_job *job) {
 
 // Making a client reads its TLS files.
 static ferry_status dial(ferry_job *job, ferry_error *error) {
-    return create_route(text_of(job, "address"), job->executor->outbound->options,
-                        &job->outbound.route, error);
-}
-
-// An import's server was up a moment ago, so one that does not answer now is not worth waiting for.
-static bool is_import(const ferry_job *job) {
-    return job->operation == &ferry_operations[FERRY_OPERATION_IMPORT];
-}
-
-// Jobs that came together have each made a client. Only the first connects, and all use that one.
-static void keep_route(ferry_job *job) {
-    ferry_list *dialled = &job->executor->outbound->dialled;
     ferry_route *route = job->outbound.route;
-    ferry_route *kept = route ? find_route(dialled, route->address, is_import(job)) : NULL;
-    if (kept) {
-        kept->references++;
-        job->outbound.route = kept;
-        release_route(route);
-    } else if (route) {
-        route->client->dials_once = is_import(job);
-        if (dialled->count == MAX_DIALLED_CLIENTS) {
-            remove_route(FERRY_OWNER(dialled->first, ferry_route, node));
-        }
-        route->references++;
-        ferry_list_append(dialled, &route->node);
+    return ferry_client_create(route->address, job->executor->outbound->options, &route->client,
+                               error);
+}
+
+static void end_dial(ferry_job *job) {
+    ferry_route *route = job->outbound.route;
+    route->is_dialling = false;
+    if (route->client) {
+        route->client->dials_once = route->dials_once;
     }
     send_call(job);
+}
+
+static void await_client(ferry_job *job) {
+    ferry_route *route = job->outbound.route;
+    if (!job->failure && route->is_dialling) {
+        ferry_job_park(job, &route->waiters, await_client);
+    } else if (!job->failure && !route->client) {
+        route->is_dialling = true;
+        ferry_job_work(job, FERRY_COST_UNKNOWN, dial, end_dial);
+    } else {
+        send_call(job);
+    }
+}
+
+// Finds or adds a route, as the most recently used. NULL when memory runs out.
+static ferry_route *use_dialled(ferry_list *dialled, const char *address, bool dials_once) {
+    ferry_route *route =
+        find_route(dialled, address, dials_once) ?: create_route(address, dials_once);
+    if (route) {
+        ferry_node_unlink(&route->node);
+        ferry_list_append(dialled, &route->node);
+    }
+    if (dialled->count > MAX_DIALLED_CLIENTS) {
+        remove_route(FERRY_OWNER(dialled->first, ferry_route, node));
+    }
+    return route;
 }
 
 static bool is_file(const char *text) {
@@ -212,18 +228,17 @@ void ferry_outbound_call_remote(ferry_job *job) {
         ferry_job_raise(job, &cause);
         return;
     }
-    route = route ?: find_route(&outbound->dialled, address, is_import(job));
-    job->outbound.route = route;
-    job->outbound.future = NULL;
+    // An import's server was up a moment ago, so one that is silent now is not worth waiting for.
+    bool is_import = job->operation == &ferry_operations[FERRY_OPERATION_IMPORT];
+    route = route ?: use_dialled(&outbound->dialled, address, is_import);
     if (!route) {
-        ferry_job_work(job, FERRY_COST_UNKNOWN, dial, keep_route);
+        ferry_job_return(job, NULL);
         return;
     }
-    ferry_list *routes = route->node.list;
-    ferry_node_unlink(&route->node);
-    ferry_list_append(routes, &route->node);
     route->references++;
-    send_call(job);
+    job->outbound.route = route;
+    job->outbound.future = NULL;
+    await_client(job);
 }
 
 void ferry_outbound_call_on(ferry_job *job, ferry_client *client) {

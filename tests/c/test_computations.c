@@ -225,6 +225,23 @@ static void test_computation_calls_another_server_with_the_executors_credentials
     rig_await_pending("queued", 0);
 }
 
+static void test_calls_that_wait_for_a_client_each_learn_why_there_is_none(void **state) {
+    ferry_handle caller = put(caller_create("127.0.0.1:0", "echo"));
+    ferry_handle calls[12];
+    lab_await_stat("pending", 0);
+    ferry_lock(); // So that they arrive together.
+    for (size_t index = 0; index < LENGTH(calls); index++) {
+        calls[index] = call(REF(caller), FERRY_TUPLE(INT(1)));
+    }
+    ferry_session_cancel(lab.session, calls[0]); // The one that dials, and one that waits.
+    ferry_session_cancel(lab.session, calls[1]);
+    ferry_unlock();
+    for (size_t index = 2; index < LENGTH(calls); index++) {
+        assert_get_fails(calls[index], FERRY_INVALID_ARGUMENT);
+        assert_mentions("its real port");
+    }
+}
+
 static void test_address_files_are_only_for_the_executors_process(void **state) {
     rig_start();
     char address[] = "FILE:///tmp/ferry-address-XXXXXX";
@@ -341,6 +358,7 @@ int main(int argc, char **argv) {
         lab_test(test_calls_by_name_share_batches_with_other_clients),
         session_test(test_stopping_the_server_fails_a_call_by_name),
         serving_test(test_computation_calls_another_server_with_the_executors_credentials),
+        session_test(test_calls_that_wait_for_a_client_each_learn_why_there_is_none),
         serving_test(test_address_files_are_only_for_the_executors_process),
         serving_test(test_served_computation_is_batched_and_checked_by_its_signature),
         serving_test(test_served_graph_stops_when_all_its_callers_have_gone),

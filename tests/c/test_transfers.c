@@ -1,6 +1,7 @@
 // Values that go from one session to another: between the lab's executor and a far one.
 #include "executor_rig.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -10,6 +11,18 @@ static struct {
     ferry_session *session;
     char address[128];
 } far;
+
+static atomic_int client_count;
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses these names.
+ferry_status __real_ferry_client_create(const char *address, const ferry_client_options *options,
+                                        ferry_client **out_client, ferry_error *error);
+ferry_status __wrap_ferry_client_create(const char *address, const ferry_client_options *options,
+                                        ferry_client **out_client, ferry_error *error) {
+    client_count++;
+    return __real_ferry_client_create(address, options, out_client, error);
+}
+// NOLINTEND(bugprone-reserved-identifier)
 
 static void start_far(const char *address, const char *token) {
     ferry_client_options dialing = {.no_shared_memory = strcmp(rig.transport, "shm") != 0};
@@ -131,6 +144,7 @@ static int64_t count_of(const char *method, const char *key) {
 static void test_burst_of_first_fetches_shares_one_connection(void **state) {
     ferry_handle slow = increment(SCALAR(BLOCKS));
     ferry_handle last = slow;
+    client_count = 0;
     ferry_lock(); // So that they arrive together.
     for (int fetch = 0; fetch < 50; fetch++) {
         assert_ok(ferry_session_transfer(lab.session, slow, far.session, &last, &last_error));
@@ -140,6 +154,7 @@ static void test_burst_of_first_fetches_shares_one_connection(void **state) {
         assert_true(ferry_now_ns() < end_ns);
     }
     assert_int_equal(count_of(NULL, "connections"), 2); // The session's, and the far executor's.
+    assert_int_equal(client_count, 1);
     counter_raise(&lab.gate);
     assert_gets(move(far.session, last, lab.session), SCALAR(BLOCKS + 1));
 }
