@@ -140,6 +140,19 @@ static ferry_status find_target(ferry_job *job, ferry_error *error) {
     return status;
 }
 
+static ferry_status use_busy_variables(ferry_job *job, ferry_error *error) {
+    ferry_variables_drop_idle(job->workspace);
+    FERRY_LIST_EACH (node, &job->workspace->active_variables) {
+        ferry_resource *resource = FERRY_OWNER(node, ferry_resource, in_active);
+        ferry_status status =
+            resource->line.first ? add_use(job, resource, false, error) : FERRY_OK;
+        if (status != FERRY_OK) {
+            return status;
+        }
+    }
+    return FERRY_OK;
+}
+
 static ferry_status gather(ferry_job *job, ferry_error *error) {
     const ferry_operation *operation = job->operation;
     bool names_target = operation->target && operation->outlet != FERRY_OUTLET_RESOURCE;
@@ -150,15 +163,9 @@ static ferry_status gather(ferry_job *job, ferry_error *error) {
     for (size_t index = names_target; status == FERRY_OK && index < job->operands->size; index++) {
         status = add_inputs(job, job->operands->items[index], NULL, false, error);
     }
-    for (ferry_node *node = job->workspace->resources.first;
-         operation->turns == FERRY_TURNS_VARIABLES && node && status == FERRY_OK;
-         node = node->next) {
-        ferry_resource *resource = FERRY_OWNER(node, ferry_resource, node);
-        if (resource->kind == FERRY_RESOURCE_VARIABLE && resource->line.first) {
-            status = add_use(job, resource, false, error);
-        }
-    }
-    return status;
+    return status == FERRY_OK && operation->turns == FERRY_TURNS_VARIABLES
+               ? use_busy_variables(job, error)
+               : status;
 }
 
 static void join_lines(ferry_job *job) {
@@ -166,11 +173,15 @@ static void join_lines(ferry_job *job) {
     size_t count = turns == FERRY_TURNS_NONE ? 0 : turns == FERRY_TURNS_TARGET ? 1 : job->use_count;
     for (size_t index = 0; index < count; index++) {
         ferry_use *use = &job->uses[index];
-        ferry_list *line = &(use->resource->elder ?: use->resource)->line;
+        ferry_resource *owner = use->resource->elder ?: use->resource;
+        ferry_list *line = &owner->line;
         bool has_joined = line->last && FERRY_OWNER(line->last, ferry_use, in_line)->job == job;
         if (!has_joined && (turns == FERRY_TURNS_TARGET || !use->dequeues)) {
             job->blocker_count += line->first != NULL;
             ferry_list_append(line, &use->in_line);
+            if (owner->kind == FERRY_RESOURCE_VARIABLE) {
+                ferry_variable_set_active(owner);
+            }
         }
     }
 }

@@ -56,6 +56,7 @@ struct ferry_resource {
             ferry_variable *variable;      // NULL until it is made or found.
             ferry_failure *update_failure; // For the first read that was sent after that update.
             uint64_t update_serial;
+            ferry_node in_active;
         };
         ferry_fifo fifo;
     };
@@ -101,10 +102,18 @@ void ferry_variable_release(ferry_variable *variable); // Accepts NULL.
 ferry_status ferry_variable_check_start(ferry_job *job, const ferry_value *name,
                                         const ferry_variable *variable, ferry_error *error);
 
+// Adds a variable to its workspace's `active_variables`, as it gets a line or a failed update.
+void ferry_variable_set_active(ferry_resource *resource);
+
+// Takes out those that have neither any more.
+void ferry_variables_drop_idle(ferry_workspace *workspace);
+
 // Keeps the failure of an update for the next read or flush.
 void ferry_variable_note_failure(ferry_job *job);
 
-// Fails `job` with the first such failure among the updates that were sent before it.
+// Fail `job` with the first such failure among the updates that were sent before it: those of one
+// variable, and those of all the session's.
+void ferry_variable_report(ferry_job *job, ferry_resource *resource);
 void ferry_variables_report(ferry_job *job);
 
 void ferry_variable_clear(ferry_resource *resource);

@@ -101,7 +101,8 @@ typedef struct ferry_workspace {
     ferry_table cells_by_id;
     ferry_list resources; // Those that were disposed of too, while something uses them.
     ferry_table resources_by_id;
-    ferry_table elders; // The first resource for each variable's name, by its hash.
+    ferry_list active_variables; // All that a flush has to look at, and some that have gone idle.
+    ferry_table elders;          // The first resource for each variable's name, by its hash.
     ferry_list jobs;
     ferry_table expectations;      // Jobs that wait for the client to deliver a value, by id.
     ferry_wait_list *claims;       // Of its exports. Both are NULL until the first claim.

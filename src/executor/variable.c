@@ -167,13 +167,6 @@ static bool is_available(ferry_job *job, ferry_continuation *retry) {
     return !variable->is_busy;
 }
 
-static void report(ferry_job *job, ferry_resource *resource) {
-    if (!job->failure && resource->update_failure && resource->update_serial < job->serial) {
-        job->failure = resource->update_failure;
-        resource->update_failure = NULL;
-    }
-}
-
 // The cell of a computation that reads is for its result, and so borrows nothing.
 static void lend(ferry_job *job, size_t size_bytes) {
     if (!job->failure && job->cell && job->operation->target == FERRY_RESOURCE_VARIABLE) {
@@ -184,7 +177,7 @@ static void lend(ferry_job *job, size_t size_bytes) {
 
 void ferry_variable_read(ferry_job *job) {
     if (is_available(job, ferry_variable_read)) {
-        report(job, job->resource);
+        ferry_variable_report(job, job->resource);
         lend(job, job->resource->variable->tensor->size);
         ferry_job_return(job, ferry_value_retain(job->resource->variable->tensor));
     }
@@ -193,7 +186,7 @@ void ferry_variable_read(ferry_job *job) {
 void ferry_variable_snapshot(ferry_job *job) {
     if (is_available(job, ferry_variable_snapshot)) {
         const ferry_variable *variable = job->resource->variable;
-        report(job, job->resource);
+        ferry_variable_report(job, job->resource);
         lend(job, variable->size_bytes);
         ferry_job_return(job, ferry_contents_describe(variable->tensor, &variable->state));
     }
@@ -381,36 +374,4 @@ void ferry_variable_apply_gradient(ferry_job *job) {
     } else {
         ferry_job_raise(job, &cause);
     }
-}
-
-void ferry_variable_note_failure(ferry_job *job) {
-    ferry_resource *resource = job->resource;
-    if (!resource && !job->workspace->update_failure) {
-        job->workspace->update_failure = ferry_failure_retain(job->failure);
-    } else if (resource && (!resource->update_failure || job->serial < resource->update_serial)) {
-        ferry_failure_release(resource->update_failure);
-        resource->update_failure = ferry_failure_retain(job->failure);
-        resource->update_serial = job->serial;
-    }
-}
-
-void ferry_variables_report(ferry_job *job) {
-    job->failure = job->workspace->update_failure;
-    job->workspace->update_failure = NULL;
-    FERRY_LIST_EACH (node, &job->workspace->resources) {
-        ferry_resource *resource = FERRY_OWNER(node, ferry_resource, node);
-        if (resource->kind == FERRY_RESOURCE_VARIABLE) {
-            report(job, resource);
-        }
-    }
-}
-
-void ferry_variable_clear(ferry_resource *resource) {
-    // A variable that could not be made has reported that at each use.
-    if (resource->workspace->update_failure || resource->failure) {
-        ferry_failure_release(resource->update_failure);
-    } else {
-        resource->workspace->update_failure = resource->update_failure;
-    }
-    ferry_variable_release(resource->variable);
 }

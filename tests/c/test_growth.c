@@ -190,6 +190,23 @@ static void test_restoring_many_variables_takes_linear_time(void **state) {
     assert_nearly_linear(restore_variables);
 }
 
+static size_t flush_after_each_update(int count) {
+    static ferry_handle variables[MANY];
+    for (int index = 0; index < count; index++) {
+        variables[index] = variable_create(VECTOR(index));
+    }
+    step_count = 0;
+    for (int index = 0; index < count; index++) {
+        assign_add(variables[index], INT(1));
+        assert_ok(ferry_session_flush(lab.session, patiently(), &last_error));
+    }
+    return step_count;
+}
+
+static void test_flush_passes_over_idle_variables(void **state) {
+    assert_nearly_linear(flush_after_each_update);
+}
+
 #define local_test(test) {#test, test, lab_setup_started, lab_teardown, &lab}
 
 int main(int argc, char **argv) {
@@ -200,6 +217,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(test_busy_handler_does_not_look_at_every_client_for_each_call),
         local_test(test_selecting_every_item_takes_linear_time),
         local_test(test_restoring_many_variables_takes_linear_time),
+        local_test(test_flush_passes_over_idle_variables),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -131,6 +131,22 @@ static void test_failed_update_is_reported_once_by_the_next_read(void **state) {
     assert_status(ferry_session_close(lab.session, patiently(), &last_error), FERRY_NOT_FOUND);
 }
 
+static void test_flushes_report_failed_updates_in_the_order_of_sending(void **state) {
+    ferry_handle older = variable_create(VECTOR(1));
+    ferry_handle newer = variable_create(VECTOR(1, 2));
+    assert_ok(ferry_session_flush(lab.session, patiently(), &last_error));
+    assign_add(older, INT(1));
+    assign(newer, VECTOR(1, 2, 3));
+    assign(older, VECTOR(1, 2, 3));
+    assert_status(ferry_session_flush(lab.session, patiently(), &last_error),
+                  FERRY_INVALID_ARGUMENT);
+    assert_mentions("is int32[2]");
+    assert_status(ferry_session_flush(lab.session, patiently(), &last_error),
+                  FERRY_INVALID_ARGUMENT);
+    assert_mentions("is int32[1]");
+    assert_ok(ferry_session_flush(lab.session, patiently(), &last_error));
+}
+
 static void test_read_sent_earlier_does_not_report_a_later_update(void **state) {
     ferry_handle variable = variable_create(REF(increment(INT(BLOCKS))));
     ferry_handle earlier = read_later(variable);
@@ -335,6 +351,7 @@ int main(int argc, char **argv) {
         session_test(test_read_keeps_its_value_through_later_updates),
         session_test(test_assign_add_in_each_kind_of_dtype),
         session_test(test_failed_update_is_reported_once_by_the_next_read),
+        session_test(test_flushes_report_failed_updates_in_the_order_of_sending),
         session_test(test_read_sent_earlier_does_not_report_a_later_update),
         session_test(test_variable_that_could_not_be_made_fails_each_use),
         session_test(test_closing_waits_for_updates),
