@@ -36,7 +36,8 @@ typedef struct ferry_ports {
 } ferry_ports;
 
 // An input has the name of its parameter, or INPUT0 and so on, and then ".key" or ".index" for each
-// level of a nest. The keys of a map that is the only argument stand alone.
+// level of a nest. The keys of a map that is the only argument stand alone. Two ports of one name
+// are FERRY_INVALID_ARGUMENT.
 ferry_status ferry_ports_of_inputs(ferry_ports *ports, const ferry_method *method,
                                    ferry_error *error);
 

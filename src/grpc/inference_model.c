@@ -87,19 +87,57 @@ static ferry_status add_ports(const walk *self, const ferry_value *value, const 
     return status;
 }
 
+static int compare_names(const void *left_name, const void *right_name) {
+    const ferry_proto_span *left = left_name;
+    const ferry_proto_span *right = right_name;
+    if (left->size_bytes != right->size_bytes) {
+        return left->size_bytes < right->size_bytes ? -1 : 1;
+    }
+    return left->size_bytes > 0 ? memcmp(left->data, right->data, left->size_bytes) : 0;
+}
+
+// The key "a.b" reads like "b" inside "a", and the key 0 like "0".
+static ferry_status check_names_differ(const walk *self) {
+    size_t count = self->ports->count;
+    ferry_proto_span *names = malloc(count * sizeof *names);
+    if (!names) {
+        return ferry_fail_memory(self->error, "a model's ports");
+    }
+    for (size_t index = 0; index < count; index++) {
+        names[index] = ferry_ports_name(self->ports, index);
+    }
+    qsort(names, count, sizeof *names, compare_names);
+    ferry_status status = FERRY_OK;
+    for (size_t index = 1; status == FERRY_OK && index < count; index++) {
+        if (ferry_proto_span_equal(names[index - 1], names[index])) {
+            status = ferry_fail(self->error, FERRY_INVALID_ARGUMENT,
+                                "two %s have the name \"%.*s\" in the inference protocol, which "
+                                "joins nested keys with dots; rename a key",
+                                self->is_of_inputs ? "inputs" : "outputs",
+                                FERRY_GRPC_QUOTE(names[index]));
+        }
+    }
+    free(names);
+    return status;
+}
+
+static ferry_status list_ports(const walk *self, const ferry_value *nest, const char *root) {
+    ferry_status status = add_ports(self, nest, &(ferry_path){.root = root});
+    return status == FERRY_OK && self->ports->count > 1 ? check_names_differ(self) : status;
+}
+
 ferry_status ferry_ports_of_inputs(ferry_ports *ports, const ferry_method *method,
                                    ferry_error *error) {
     const ferry_value *specs = method->signature;
     bool is_one_map = specs->size == 1 && specs->items[0]->kind == FERRY_KIND_MAP;
-    return add_ports(&(walk){ports, method, true, true, error},
-                     is_one_map ? specs->items[0] : specs,
-                     &(ferry_path){.root = is_one_map ? "args[0]" : "args"});
+    return list_ports(&(walk){ports, method, true, true, error},
+                      is_one_map ? specs->items[0] : specs, is_one_map ? "args[0]" : "args");
 }
 
 ferry_status ferry_ports_of_outputs(ferry_ports *ports, const ferry_method *method,
                                     const ferry_value *result, ferry_error *error) {
-    return add_ports(&(walk){ports, method, false, result == method->returns, error}, result,
-                     &(ferry_path){.root = "result"});
+    return list_ports(&(walk){ports, method, false, result == method->returns, error}, result,
+                      "result");
 }
 
 void ferry_ports_clear(ferry_ports *ports) {

@@ -171,6 +171,22 @@ static void test_inference_names_the_leaves_of_nests(void **state) {
                                 INPUT("logits", "INT32", PACKED(3, 2))));
 }
 
+static ferry_value *with_two_paths(const char *key) {
+    return FERRY_MAP(TEXT(key), VECTOR(1), TEXT("z"), VECTOR(2), TEXT("a"),
+                     FERRY_MAP(TEXT("b"), VECTOR(3)));
+}
+
+static void test_inference_refuses_two_outputs_of_one_name(void **state) {
+    assert_ok(ask(INFER, MESSAGE(STRING(1, "stack"), INPUT("x", "INT32", PACKED(3, 1, 2)),
+                                 INPUT("text", "BYTES", PACKED(3, 1)), RAW(7, int32_t, 1, 2),
+                                 STRING(7, "\0\0\0\0"))));
+    assert_non_null(answer(with_two_paths("a.c")));
+    assert_null(answer(with_two_paths("a.b")));
+    assert_mentions("two outputs have the name \"a.b\"");
+    assert_null(answer(FERRY_MAP(INT(7), VECTOR(1), TEXT("7"), VECTOR(2))));
+    assert_mentions("two outputs have the name \"7\"");
+}
+
 #define STACK(...) ask(INFER, MESSAGE(STRING(1, "stack"), __VA_ARGS__))
 #define X(rows) INPUT("x", "INT32", PACKED(3, rows, 2))
 #define TEXTS(rows) INPUT("text", "BYTES", PACKED(3, rows))
@@ -272,6 +288,7 @@ int main(void) {
         cmocka_unit_test(test_large_tensors_arrive_aligned_wherever_they_lie),
         cmocka_unit_test(test_inference_rows_become_calls_and_are_joined_again),
         cmocka_unit_test(test_inference_names_the_leaves_of_nests),
+        cmocka_unit_test(test_inference_refuses_two_outputs_of_one_name),
         cmocka_unit_test(test_inference_refuses_inputs_that_do_not_fit),
         cmocka_unit_test(test_postman_maps_arrive_sorted_and_the_last_of_equal_keys_counts),
         cmocka_unit_test(test_postman_nests_have_a_limit_of_depth),
