@@ -74,6 +74,15 @@ ferry_status ferry_thread_start(const char *name, void *(*run)(void *), void *co
 
 // From the kernel, which spares a process without a token the milliseconds that OpenSSL takes to
 // start.
+size_t ferry_core_count(void) {
+    static size_t count;
+    if (count == 0) {
+        long online = sysconf(_SC_NPROCESSORS_ONLN);
+        count = (size_t)FERRY_MAX(online, 1);
+    }
+    return count;
+}
+
 uint64_t ferry_half_of_ram(void) {
     return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / 2;
 }

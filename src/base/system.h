@@ -1,4 +1,4 @@
-// Thin wrappers over the kernel: time, futexes, threads, memory and randomness.
+// Thin wrappers over the kernel: time, futexes, threads, the machine's size and randomness.
 #ifndef FERRY_BASE_SYSTEM_H
 #define FERRY_BASE_SYSTEM_H
 
@@ -36,6 +36,9 @@ void ferry_futex_wake_shared(atomic_uint *word, unsigned bits);
 // Starts a thread with every signal blocked. With NULL `out_thread` it is detached.
 ferry_status ferry_thread_start(const char *name, void *(*run)(void *), void *context,
                                 pthread_t *out_thread, ferry_error *error);
+
+// The machine's cores that were online when this was first asked. Under the lock.
+size_t ferry_core_count(void);
 
 // The default limit on what an engine, and again an executor, may take.
 uint64_t ferry_half_of_ram(void);

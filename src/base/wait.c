@@ -4,11 +4,6 @@
 
 #include <unistd.h>
 
-// A spin pays only if the peer runs on another core and answers soon. After the n-th miss in a row
-// the next 2^n - 1 spins are skipped, so a crowded machine loses next to nothing.
-#define SPIN_NS (30 * FERRY_MICROSECOND)
-#define MAX_SPIN_MISSES 10
-
 // Reading the clock takes longer than a look at shared memory, and news waits meanwhile.
 #define LOOKS_FOR_A_READING 4
 
@@ -51,20 +46,6 @@ void ferry_wait_set_absence(int64_t absence_ns) {
     self.absence_ns = absence_ns;
 }
 
-// Returns when the spin that begins now should end.
-static int64_t begin_spin(ferry_source *source, int64_t now_ns) {
-    if (source->spins_to_skip > 0) {
-        source->spins_to_skip--;
-        return 0;
-    }
-    return now_ns + SPIN_NS;
-}
-
-static void note_miss(ferry_source *source) {
-    source->spin_misses = FERRY_MIN(source->spin_misses + 1, MAX_SPIN_MISSES);
-    source->spins_to_skip = (1U << source->spin_misses) - 1;
-}
-
 FERRY_HOT void ferry_source_lead(ferry_source *source, ferry_waiter *waiter, int64_t now_ns,
                                  int64_t deadline_ns) {
     source->leader = waiter;
@@ -76,11 +57,11 @@ FERRY_HOT void ferry_source_lead(ferry_source *source, ferry_waiter *waiter, int
     while (!waiter->is_signalled && !source->is_relieved && now_ns < deadline_ns) {
         if (source->ops->poll(source, now_ns)) {
             if (spin_until_ns > 0) {
-                source->spin_misses = 0;
+                ferry_spinner_note_hit(&source->spinner);
             }
             spin_until_ns = -1;
         } else if (spin_until_ns < 0) {
-            spin_until_ns = begin_spin(source, now_ns);
+            spin_until_ns = ferry_spinner_begin(&source->spinner) ? now_ns + FERRY_SPIN_NS : 0;
         }
         ferry_lock_run_deferred();
         if (waiter->is_signalled || source->is_relieved) {
@@ -90,7 +71,7 @@ FERRY_HOT void ferry_source_lead(ferry_source *source, ferry_waiter *waiter, int
             ferry_lock_yield();
         } else {
             if (spin_until_ns > 0) {
-                note_miss(source);
+                ferry_spinner_note_miss(&source->spinner);
             }
             source->ops->sleep(source, deadline_ns);
             // What woke the thread may still be in memory, and a relieved leader must not leave it.

@@ -7,6 +7,7 @@
 #define FERRY_BASE_WAIT_H
 
 #include "base/lock.h"
+#include "base/spinner.h"
 
 typedef struct ferry_source ferry_source;
 
@@ -45,8 +46,7 @@ struct ferry_source {
     ferry_waiter *leader;
     ferry_list followers; // Newest first.
     bool is_relieved;     // Asks the leader to step down, for a thread that is about to come back.
-    unsigned spin_misses;
-    unsigned spins_to_skip;
+    ferry_spinner spinner;
 };
 
 // Waits until `condition` is signalled, with the lock held once, and leaves `ferry_recent_ns` up to

@@ -4,8 +4,6 @@
 #include "base/fork.h"
 #include "base/wait.h"
 
-#include <unistd.h>
-
 enum {
     MAX_WAITING = 65536,
     MIN_THREADS = 4 // Some work blocks, such as looking up a host name.
@@ -70,8 +68,7 @@ static ferry_status add_job(job *added, ferry_error *error) {
     static ferry_fork_hook fork_hook = {.run = on_fork};
     static size_t max_threads;
     if (max_threads == 0) {
-        long cores = sysconf(_SC_NPROCESSORS_ONLN);
-        max_threads = (size_t)FERRY_MAX(cores, MIN_THREADS);
+        max_threads = FERRY_MAX(ferry_core_count(), MIN_THREADS);
         ferry_fork_add_hook(&fork_hook);
     }
     if (pool.jobs.count >= MAX_WAITING) {

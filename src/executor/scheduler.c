@@ -7,33 +7,20 @@
 #include "base/workers.h"
 #include "executor/job.h"
 
-#include <unistd.h>
-
 // Less than this costs less than handing it to another thread.
 #define MAX_INLINE_BYTES (64 * FERRY_KIB)
-#define SPIN_NS (30 * FERRY_MICROSECOND)
 // A backlog of such work may become ready at once. What is past this goes to workers after all.
 #define MAX_DRAIN_BYTES FERRY_MIB
 #define STALL_NS (10 * FERRY_MILLISECOND)
 
 enum {
-    MAX_EXTRA_WORKERS = 32,
-    MAX_SPIN_MISSES = 10
+    MAX_EXTRA_WORKERS = 32
 };
 
 typedef struct worker {
     ferry_executor *executor;
     ferry_cancel *cancel;
 } worker;
-
-static size_t core_count(void) {
-    static size_t count;
-    if (count == 0) {
-        long online = sysconf(_SC_NPROCESSORS_ONLN);
-        count = (size_t)FERRY_MAX(online, 1);
-    }
-    return count;
-}
 
 void ferry_executor_drain(ferry_executor *executor) {
     if (executor->is_draining || ferry_executor_is_inherited(executor)) {
@@ -97,26 +84,22 @@ static void work_on(worker *self, ferry_job *job) {
 }
 
 // The next op of a pipeline is often microseconds away, and waking a thread for it costs more than
-// the op. So the last worker spins for a moment, and backs off after misses as wait.c does.
+// the op. So the last worker spins for a moment.
 static bool await_more(ferry_executor *executor) {
-    if (executor->seeking_count > 1 || executor->is_closed) {
-        return false;
-    }
-    if (executor->spins_to_skip > 0) {
-        executor->spins_to_skip--;
+    if (executor->seeking_count > 1 || executor->is_closed ||
+        !ferry_spinner_begin(&executor->spinner)) {
         return false;
     }
     atomic_store_explicit(&executor->has_news, false, memory_order_relaxed);
     ferry_unlock();
-    int64_t until_ns = ferry_deadline_after(SPIN_NS);
+    int64_t until_ns = ferry_deadline_after(FERRY_SPIN_NS);
     while (!atomic_load_explicit(&executor->has_news, memory_order_relaxed) &&
            ferry_now_ns() < until_ns) {
         ferry_cpu_relax();
     }
     ferry_lock();
     bool has_work = executor->runnable.first;
-    executor->spin_misses = has_work ? 0 : FERRY_MIN(executor->spin_misses + 1, MAX_SPIN_MISSES);
-    executor->spins_to_skip = (1U << executor->spin_misses) - 1;
+    (has_work ? ferry_spinner_note_hit : ferry_spinner_note_miss)(&executor->spinner);
     return has_work;
 }
 
@@ -168,7 +151,8 @@ static void on_stall_timer(ferry_timer *timer) {
         executor->runnable.count <= executor->seeking_count) {
         return;
     }
-    if (!executor->has_progressed && executor->worker_count < core_count() + MAX_EXTRA_WORKERS) {
+    if (!executor->has_progressed &&
+        executor->worker_count < ferry_core_count() + MAX_EXTRA_WORKERS) {
         add_worker(executor, NULL);
     }
     watch_for_stall(executor);
@@ -186,7 +170,7 @@ static ferry_status staff(ferry_executor *executor, ferry_error *error) {
     if (executor->runnable.count < executor->seeking_count) {
         return FERRY_OK;
     }
-    if (executor->worker_count < core_count()) {
+    if (executor->worker_count < ferry_core_count()) {
         ferry_status status = add_worker(executor, error);
         if (status == FERRY_OK || executor->worker_count == 0) {
             return status;

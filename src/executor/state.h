@@ -53,8 +53,7 @@ struct ferry_executor {
     size_t worker_count;
     size_t seeking_count; // Workers that are about to look at `runnable`.
     atomic_bool has_news; // For a worker that spins without the lock.
-    unsigned spin_misses;
-    unsigned spins_to_skip;
+    ferry_spinner spinner;
     ferry_timer stall_timer;
     bool has_progressed; // A worker took a job since that timer started.
     ferry_condition has_no_workers;
