@@ -1,7 +1,8 @@
-#include "options.h"
+#include "library.h"
 
 #include <glob.h>
 #include <libgen.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,5 +1,7 @@
 // Serves ONNX models and hosts an executor, over the public headers alone.
+#include "library.h"
 #include "options.h"
+#include "say.h"
 
 #include <semaphore.h>
 #include <signal.h>

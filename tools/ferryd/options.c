@@ -1,9 +1,9 @@
 #include "options.h"
 
-#include <ctype.h>
+#include "say.h"
+
 #include <errno.h>
 #include <getopt.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -102,117 +102,12 @@ static const struct option flags[] = {{"address", required_argument, NULL, 'a'},
                                       LONG_FLAGS(FLAG_ROW){0}};
 #undef FLAG_ROW
 
-void say(const char *format, ...) {
-    char text[1024];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    ferry_error line;
-    ferry_fail(&line, FERRY_UNKNOWN, "%s", text);
-    fprintf(stderr, "ferryd: %s\n", line.message);
-}
-
-#define QUIT(status, ...)                                                                          \
-    do {                                                                                           \
-        say(__VA_ARGS__);                                                                          \
-        exit(status);                                                                              \
-    } while (0)
-#define MISUSE(format, ...) QUIT(EXIT_USAGE, format " (see 'ferryd --help')", ##__VA_ARGS__)
-
 static const char *name_of(int flag) {
     const struct option *row = flags;
     while (row->name && row->val != flag) {
         row++;
     }
     return row->name;
-}
-
-// In place.
-static char *trim(char *text) {
-    while (isspace((unsigned char)*text)) {
-        text++;
-    }
-    for (size_t size = strlen(text); size > 0 && isspace((unsigned char)text[size - 1]); size--) {
-        text[size - 1] = 0;
-    }
-    return text;
-}
-
-static size_t parse_count(int flag, char *text) {
-    char *end = NULL;
-    errno = 0;
-    long long count = strtoll(trim(text), &end, 10);
-    if (errno != 0 || *end || count < 1) {
-        MISUSE("--%s takes a whole number above 0, not '%s'", name_of(flag), text);
-    }
-    return (size_t)count;
-}
-
-static int64_t parse_seconds(int flag, char *text) {
-    char *unit = NULL;
-    double number = strtod(text, &unit);
-    bool is_milli = strcasecmp(trim(unit), "ms") == 0;
-    if (unit == text || !(number >= 0) ||
-        !(is_milli || !*trim(unit) || strcasecmp(trim(unit), "s") == 0)) {
-        MISUSE("--%s takes seconds, such as 2 or 500ms, not '%s'", name_of(flag), text);
-    }
-    double nanoseconds = number * (double)(is_milli ? FERRY_MILLISECOND : FERRY_SECOND);
-    return nanoseconds < 9e18 ? (int64_t)nanoseconds : FERRY_FOREVER;
-}
-
-// K and KiB are 1,024 bytes, and KB is 1,000.
-static uint64_t parse_size(int flag, char *text, double least) {
-    static const char prefixes[] = "KMGT";
-    char *end = NULL;
-    double bytes = strtod(text, &end);
-    const char *unit = trim(end);
-    const char *prefix = *unit ? strchr(prefixes, toupper((unsigned char)*unit)) : NULL;
-    unit += prefix != NULL;
-    bool is_decimal = strcasecmp(unit, "B") == 0;
-    for (const char *each = prefixes; prefix && each <= prefix; each++) {
-        bytes *= is_decimal ? 1000 : 1024;
-    }
-    bool has_unit = !*unit || is_decimal || (prefix && strcasecmp(unit, "iB") == 0);
-    if (end == text || !has_unit || !(bytes >= least && bytes < 9e18)) {
-        MISUSE("--%s takes a size, such as 512MiB, not '%s'", name_of(flag), text);
-    }
-    return (uint64_t)bytes;
-}
-
-static ferry_collate parse_collate(char *text) {
-    if (strcasecmp(trim(text), "concat") == 0) {
-        return FERRY_COLLATE_CONCAT;
-    }
-    if (strcasecmp(trim(text), "stack") != 0) {
-        MISUSE("--collate takes stack or concat, not '%s'", text);
-    }
-    return FERRY_COLLATE_STACK;
-}
-
-static const char *read_token(const char *path, char buffer[MAX_TOKEN_BYTES + 1]) {
-    FILE *file = fopen(path, "re");
-    size_t size = file ? fread(buffer, 1, MAX_TOKEN_BYTES + 1, file) : 0;
-    if (!file || ferror(file)) {
-        QUIT(EXIT_FAILURE, "cannot read the token file %s: %s", path, strerror(errno));
-    }
-    fclose(file);
-    if (size > MAX_TOKEN_BYTES) {
-        QUIT(EXIT_FAILURE, "the token file %s has over %d bytes", path, MAX_TOKEN_BYTES);
-    }
-    buffer[size] = 0; // NOLINT(clang-analyzer-security.ArrayBound): it was just checked.
-    bool is_text = strlen(buffer) == size;
-    const char *token = trim(buffer + (strncmp(buffer, "\xef\xbb\xbf", 3) == 0 ? 3 : 0));
-    for (const char *letter = token; *letter; letter++) {
-        is_text &= !iscntrl((unsigned char)*letter);
-    }
-    if (!is_text) {
-        QUIT(EXIT_FAILURE, "the token file %s must hold one line of UTF-8 text", path);
-    }
-    if (!*token) { // To the library, an empty token means none.
-        QUIT(EXIT_FAILURE, "the token file %s is empty", path);
-    }
-    return token;
 }
 
 static const char *make_advertise(options *self, char *text) {
@@ -256,48 +151,49 @@ static _Noreturn void print_version(void) {
 
 // Returns false for a flag that takes no value.
 static bool apply_value(options *self, int flag, char *text) {
+    const char *name = name_of(flag);
     switch (flag) {
     case 'a':
         self->address = text;
         break;
     case 'b':
-        self->method.batch_size = parse_count(flag, text);
+        self->method.batch_size = parse_count(name, text);
         break;
     case FLAG_ADVERTISE:
         self->server.advertise = make_advertise(self, text);
         break;
     case FLAG_CACHE_BYTES:
-        self->cache_bytes = parse_size(flag, text, 0);
+        self->cache_bytes = parse_size(name, text, 0);
         break;
     case FLAG_COLLATE:
         self->method.collate = parse_collate(text);
         break;
     case FLAG_GRACE:
-        self->grace_ns = parse_seconds(flag, text);
+        self->grace_ns = parse_seconds(name, text);
         break;
     case FLAG_MAX_BYTES:
-        self->engine.max_bytes = parse_size(flag, text, 1);
+        self->engine.max_bytes = parse_size(name, text, 1);
         break;
     case FLAG_MAX_MESSAGE_BYTES:
-        self->server.max_message_bytes = parse_size(flag, text, 1);
+        self->server.max_message_bytes = parse_size(name, text, 1);
         break;
     case FLAG_MAX_PENDING:
-        self->method.max_pending = parse_count(flag, text);
+        self->method.max_pending = parse_count(name, text);
         break;
     case FLAG_MAX_WAIT:
-        self->method.max_wait_ns = parse_seconds(flag, text);
+        self->method.max_wait_ns = parse_seconds(name, text);
         break;
     case FLAG_ONNXRUNTIME:
         self->engine.library_path = text;
         break;
     case FLAG_OP_THREADS:
-        self->engine.num_threads = parse_count(flag, text);
+        self->engine.num_threads = parse_count(name, text);
         break;
     case FLAG_PROVIDER:
         self->engine.provider = text;
         break;
     case FLAG_THREADS:
-        self->method.num_threads = parse_count(flag, text);
+        self->method.num_threads = parse_count(name, text);
         break;
     case FLAG_TLS_CA:
         self->tls.ca_file = text;

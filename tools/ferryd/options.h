@@ -2,12 +2,9 @@
 #ifndef FERRYD_OPTIONS_H
 #define FERRYD_OPTIONS_H
 
-#include <ferry/ferry.h>
+#include "parse.h"
 
 #include <limits.h>
-
-#define EXIT_USAGE 2
-#define MAX_TOKEN_BYTES 4096
 
 typedef struct model_target {
     char *name;
@@ -34,12 +31,5 @@ typedef struct options {
 // Exits after --help, --version or a mistake.
 void options_parse(options *self, int argc, char **argv);
 void options_clear(options *self);
-
-// Prints "ferryd: " and one line to standard error, with control characters escaped.
-void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
-
-// The ONNX Runtime of the Python environment that this program is installed in, which the caller
-// frees. NULL if there is none.
-char *find_wheel_library(void);
 
 #endif
