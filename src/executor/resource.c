@@ -9,9 +9,8 @@ ferry_resource *ferry_resource_create(ferry_workspace *workspace, ferry_resource
         resource->references = 1;
         resource->workspace = workspace;
         resource->kind = kind;
-        resource->size_bytes = sizeof *resource;
         workspace->references++;
-        workspace->executor->used_bytes += resource->size_bytes;
+        workspace->executor->used_bytes += sizeof *resource;
         ferry_list_append(&workspace->resources, &resource->node);
         ferry_table_insert(&workspace->resources_by_id, &resource->slot, id);
     }
@@ -37,7 +36,7 @@ void ferry_resource_release(ferry_resource *resource) {
         ferry_fifo_clear(resource);
     }
     ferry_workspace *workspace = resource->workspace;
-    workspace->executor->used_bytes -= resource->size_bytes;
+    workspace->executor->used_bytes -= sizeof *resource;
     ferry_node_unlink(&resource->node);
     ferry_table_remove(&workspace->resources_by_id, &resource->slot);
     ferry_failure_release(resource->failure);
@@ -62,13 +61,6 @@ ferry_status ferry_resource_find(ferry_workspace *workspace, const ferry_value *
     }
     *out_resource = FERRY_OWNER(slot, ferry_resource, slot);
     return FERRY_OK;
-}
-
-ferry_status ferry_resource_charge(ferry_resource *resource, size_t size_bytes,
-                                   ferry_error *error) {
-    ferry_status status = ferry_executor_charge(resource->workspace->executor, size_bytes, error);
-    resource->size_bytes += status == FERRY_OK ? size_bytes : 0;
-    return status;
 }
 
 bool ferry_resource_refuses(ferry_job *job) {

@@ -41,7 +41,6 @@ struct ferry_resource {
     size_t references;
     ferry_workspace *workspace;
     ferry_resource_kind kind;
-    size_t size_bytes;
     ferry_list line;        // Of uses. The first has the turn.
     ferry_failure *failure; // It could not be made.
     // Retained. The session's earlier resource for the same name, whose line it uses.
@@ -72,9 +71,6 @@ void ferry_resource_release(ferry_resource *resource); // Accepts NULL.
 ferry_status ferry_resource_find(ferry_workspace *workspace, const ferry_value *handle,
                                  ferry_resource_kind kind, ferry_resource **out_resource,
                                  ferry_error *error);
-
-// Counts more bytes as the resource's, until it is freed.
-ferry_status ferry_resource_charge(ferry_resource *resource, size_t size_bytes, ferry_error *error);
 
 // Ends the step and returns true if the job has failed, or its resource could not be made.
 bool ferry_resource_refuses(ferry_job *job);

@@ -10,7 +10,6 @@ typedef enum ferry_collective_kind {
     FERRY_ALL_REDUCE,
     FERRY_BROADCAST,
     FERRY_ALL_GATHER,
-    FERRY_COLLECTIVE_KIND_COUNT
 } ferry_collective_kind;
 
 // One rank's part in a collective.
