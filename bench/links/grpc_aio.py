@@ -1,49 +1,20 @@
-"""grpcio's two servers, and grpc.aio clients that echo raw bytes, each off the faster one."""
+"""grpc.aio clients that echo raw bytes, each off the faster of grpcio's two servers."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 import numpy as np
 
-from bench.child import answer
 from bench.links import AsyncLink
+from bench.links.grpc_common import (
+    OPTIONS,
+    RAW,
+    serve_on_asyncio,
+    serve_on_threads,
+    socket_in,
+)
 from bench.work import AsyncCall, Floats, Vector
-
-# Statistics and retries cost every call some time.
-OPTIONS = (("grpc.enable_channelz", 0), ("grpc.enable_retries", 0))
-THREADS = 4  # Faster than 1 or 64.
-
-
-def service(method: Any) -> Any:
-    return grpc.method_handlers_generic_handler("bench", {"work": method})
-
-
-def listen(server: Any, address: str) -> str:
-    """Returns the address with the port that was chosen for port 0."""
-    port = server.add_insecure_port(address)
-    return f"{address[:-2]}:{port}" if address.endswith(":0") else address
-
-
-def serve_on_threads(handlers: Any, address: str) -> None:
-    server = grpc.server(ThreadPoolExecutor(THREADS), [handlers], options=OPTIONS)
-    address = listen(server, address)
-    server.start()
-    answer(address)
-    server.wait_for_termination()
-
-
-def serve_on_asyncio(handlers: Any, address: str) -> None:
-    async def run() -> None:
-        server = grpc.aio.server(handlers=[handlers], options=OPTIONS)
-        bound = listen(server, address)
-        await server.start()
-        answer(bound)
-        await server.wait_for_termination()
-
-    asyncio.run(run())
 
 
 class GrpcAio(AsyncLink[Vector]):
@@ -58,10 +29,10 @@ class GrpcUnary(GrpcAio):
 
     def serve(self, work: Vector, directory: Path) -> None:
         method = grpc.unary_unary_rpc_method_handler(lambda request, context: request)
-        serve_on_threads(service(method), f"unix:{directory}/grpc")
+        serve_on_threads(RAW, method, socket_in(directory))
 
     def callers(self, work: Vector, address: str, count: int) -> list[AsyncCall]:
-        method = self.open_channel(address).unary_unary("/bench/work")
+        method = self.open_channel(address).unary_unary(RAW)
 
         async def call(request: Floats) -> Floats:
             return np.frombuffer(await method(request.tobytes()), np.float32)
@@ -78,10 +49,10 @@ class GrpcStreams(GrpcAio):
                 await context.write(request)
 
         method = grpc.stream_stream_rpc_method_handler(echo)
-        serve_on_asyncio(service(method), f"unix:{directory}/grpc")
+        serve_on_asyncio(RAW, method, socket_in(directory))
 
     def callers(self, work: Vector, address: str, count: int) -> list[AsyncCall]:
-        method = self.open_channel(address).stream_stream("/bench/work")
+        method = self.open_channel(address).stream_stream(RAW)
 
         def caller(stream: Any) -> AsyncCall:
             async def call(request: Floats) -> Floats:

@@ -3,29 +3,23 @@
 import re
 import subprocess
 from pathlib import Path
-from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
 from bench.child import answer, orders
-from bench.links import LOOPBACK, grpc_aio
+from bench.links import LOOPBACK, grpc_common
+from bench.links.grpc_dialects import Unary
 from bench.work import Vector, WrongResult
 
-SERVICE = "tensorflow.rpc.RpcService"
 CONNECTIONS = 4
 STREAMS = 16
 
 
-def field(number: int, content: bytes) -> bytes:
-    """A protobuf field of fewer than 128 bytes."""
-    return bytes([number << 3 | 2, len(content)]) + content
-
-
 def messages(work: Vector) -> tuple[bytes, bytes]:
     """TensorFlow RPC's request for an echo of one float32 vector, and the reply."""
-    shape = field(2, bytes([1 << 3, work.length]))
-    tensor = bytes([1 << 3, 1]) + field(2, shape) + field(4, work.requests(1)[0].tobytes())
-    return field(1, b"work") + field(2, tensor), field(1, tensor)
+    request_head, reply_head = Unary.heads(work)
+    elements = work.requests(1)[0].tobytes()
+    return request_head + elements, reply_head + elements
 
 
 def echo(request: bytes, context: object) -> bytes:
@@ -33,20 +27,17 @@ def echo(request: bytes, context: object) -> bytes:
     return b"\x0a" + request[7:]
 
 
-def service(handler: Any) -> Any:
-    method = grpc.unary_unary_rpc_method_handler(handler)
-    return grpc.method_handlers_generic_handler(SERVICE, {"Call": method})
-
-
 def serve_on_threads() -> None:
-    grpc_aio.serve_on_threads(service(echo), f"{LOOPBACK}:0")
+    method = grpc.unary_unary_rpc_method_handler(echo)
+    grpc_common.serve_on_threads(Unary.path, method, f"{LOOPBACK}:0")
 
 
 def serve_on_asyncio() -> None:
     async def handler(request: bytes, context: object) -> bytes:
         return echo(request, context)
 
-    grpc_aio.serve_on_asyncio(service(handler), f"{LOOPBACK}:0")
+    method = grpc.unary_unary_rpc_method_handler(handler)
+    grpc_common.serve_on_asyncio(Unary.path, method, f"{LOOPBACK}:0")
 
 
 def load(work: Vector, address: str, directory: Path) -> None:
@@ -59,11 +50,11 @@ def load(work: Vector, address: str, directory: Path) -> None:
     body = directory / "request"
     body.write_bytes(b"\0" + len(request).to_bytes(4, "big") + request)
     command = ["h2load", f"-c{CONNECTIONS}", f"-m{STREAMS}", f"-d{body}", "-Hte: trailers"]
-    command += ["-Hcontent-type: application/grpc", f"http://{address}/{SERVICE}/Call"]
+    command += ["-Hcontent-type: application/grpc", f"http://{address}{Unary.path}"]
 
     def run(count: int) -> float:
         with grpc.insecure_channel(address) as channel:
-            if channel.unary_unary(f"/{SERVICE}/Call")(request) != reply:
+            if channel.unary_unary(Unary.path)(request) != reply:
                 raise WrongResult(f"{address} gave a wrong echo")
         report = subprocess.check_output([*command, f"-n{count}"], text=True)
         rate = re.search(r"finished in .*, ([\d.]+) req/s", report)
