@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from tensorferry import _native
 from tensorferry._base.errors import InvalidArgument
 from tensorferry._base.tls import Tls, unpack_tls
 
@@ -18,6 +19,10 @@ def check_choice(given: object, name: str, choices: Collection[str]) -> str:
         return given.lower()
     listed = ", ".join(f'"{choice}"' for choice in choices)
     raise InvalidArgument(f"{name} must be one of {listed}, not {given!r}")
+
+
+def check_timeout(timeout: float | None) -> float | None:
+    return None if timeout is None else _native.check_seconds(timeout, "timeout")
 
 
 def pack_dialing(

@@ -8,9 +8,11 @@ from tensorferry import _native
 from tensorferry._base.errors import Error, printable
 from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, pack_dialing
 from tensorferry._base.tls import Tls
-from tensorferry._value.converters import Converter, choose_converter
+from tensorferry._value.converters import (
+    choose_converter,
+    converter_for_library,
+)
 from tensorferry._value.spec import format_specs, restore_specs
-from tensorferry._value.tensors import LIBRARIES
 
 # How long `help()` waits for a server.
 _HELP_TIMEOUT = 1.0
@@ -68,7 +70,7 @@ class Client:
             "peer_timeout": peer_timeout,
         }
         choose_converter(tensors, device, "numpy")  # A mistake shows here, not in the first call.
-        chooser = functools.partial(_converter_for_library, tensors, device)
+        chooser = functools.partial(converter_for_library, tensors, device)
         dialing = pack_dialing(tls=tls, **link)
         self._channel = _native.Channel(address, chooser, timeout, dialing)
         self._address = address
@@ -196,7 +198,3 @@ def _format_method(name: str, entry: dict[str, Any]) -> str:
     for line in (entry.get("doc") or "").splitlines():
         text += f"\n    {line}"
     return printable(text)
-
-
-def _converter_for_library(tensors: str | None, device: object, library: int) -> Converter | None:
-    return choose_converter(tensors, device, LIBRARIES[library])

@@ -10,6 +10,7 @@ from typing import Any
 from tensorferry import _native
 from tensorferry._base.errors import FailedPrecondition, NotFound
 from tensorferry._base.log import logger
+from tensorferry._base.options import check_timeout
 from tensorferry._base.patience import Patience
 from tensorferry._cluster.cluster import Cluster, current_cluster
 from tensorferry._cluster.device_names import DeviceName
@@ -108,7 +109,7 @@ def parameter_servers(
     if not isinstance(job, str):
         raise TypeError(f"job must be the name of a job, not {type(job).__name__}")
     is_chief = cluster.is_chief if is_chief is None else bool(is_chief)
-    timeout = None if timeout is None else _native.check_seconds(timeout, "timeout")
+    timeout = check_timeout(timeout)
     outer = _current.get()
     _current.set(ParameterServers(cluster, job, is_chief, restore, timeout))
     try:

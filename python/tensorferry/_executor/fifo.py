@@ -93,7 +93,7 @@ class FifoQueue:
         self._wait(functools.partial(self._handle._enqueue, value, kind == "enqueue_many"), timeout)
 
     def _wait(self, send: Callable[[float | None], Ref], timeout: float | None) -> Any:
-        timeout = self._session._patience(timeout)
+        timeout = self._session._choose_timeout(timeout)
         sent: list[Ref] = []
         try:
             # All in C, since Ctrl-C could come between a call's return and an assignment.

@@ -13,11 +13,11 @@ from tensorferry._graph.dispatch import placer, this_thread
 from tensorferry._graph.lazy import LazyValue
 from tensorferry._value.nests import map_leaves
 from tensorferry._value.spec import Spec
+from tensorferry._value.tensors import NUMBERS
 
 if TYPE_CHECKING:
     from tensorferry._executor.session import Session
 
-_NUMBERS = (bool, int, float)
 _get_placer = placer.get
 
 
@@ -49,7 +49,7 @@ class Remote(_native.Handle, LazyValue):
     def numpy(self, timeout: float | None = None) -> Any:
         """Waits for the value, and returns it with NumPy arrays. A number becomes an array too."""
         value = self._session._fetch(self, timeout, as_numpy=True)
-        return np.asarray(value) if isinstance(value, _NUMBERS) else value
+        return np.asarray(value) if isinstance(value, NUMBERS) else value
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -175,4 +175,4 @@ _PLAIN_OPERANDS = frozenset((int, float, np.ndarray, Ref))
 
 
 def _spec_of(leaf: object) -> object:
-    return Spec((), type(leaf)) if isinstance(leaf, _NUMBERS) else leaf
+    return Spec((), type(leaf)) if isinstance(leaf, NUMBERS) else leaf

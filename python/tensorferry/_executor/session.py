@@ -14,16 +14,24 @@ from tensorferry._base.closing import (
     close_at_exit,
 )
 from tensorferry._base.errors import InvalidArgument, ResourceExhausted
-from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, pack_dialing
+from tensorferry._base.options import (
+    CONNECT_TIMEOUT,
+    MAX_MESSAGE_BYTES,
+    PEER_TIMEOUT,
+    check_timeout,
+    pack_dialing,
+)
 from tensorferry._base.tls import Tls
 from tensorferry._executor.executor import Executor
 from tensorferry._executor.ref import Ref
 from tensorferry._executor.spread import call_in_parts
 from tensorferry._graph.computation import Computation
 from tensorferry._graph.dispatch import this_thread
-from tensorferry._value.converters import Converter, choose_converter
+from tensorferry._value.converters import (
+    Converter,
+    converter_for_library,
+)
 from tensorferry._value.spec import Spec
-from tensorferry._value.tensors import LIBRARIES
 
 if TYPE_CHECKING:
     from tensorferry._cluster.cluster import Cluster
@@ -87,9 +95,9 @@ class Session:
         tensors: str | None = None,
         device: object = None,
     ) -> None:
-        self._timeout = None if timeout is None else _native.check_seconds(timeout, "timeout")
+        self._timeout = check_timeout(timeout)
         self._placement = (tensors, device)
-        self._converters = {0: choose_converter(tensors, device, LIBRARIES[0])}
+        self._converters = {0: converter_for_library(tensors, device, 0)}
         self._owns_executor = address is None
         if isinstance(address, str):
             dialing = pack_dialing(
@@ -154,7 +162,7 @@ class Session:
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits for the updates of variables so far, and raises an error that no use has."""
-        self._core.flush(self._patience(timeout))
+        self._core.flush(self._choose_timeout(timeout))
 
     def clear(self) -> None:
         """Frees all its values, variables and queues, and empties the executor's caches.
@@ -166,13 +174,13 @@ class Session:
 
     def variables(self, timeout: float | None = None) -> dict[str, Spec]:
         """The executor's named variables, whoever made them."""
-        return self._core.list_variables(self._patience(timeout))
+        return self._core.list_variables(self._choose_timeout(timeout))
 
     def stats(self, timeout: float | None = None) -> dict[str, Any]:
         """Counts its live "values" and "pending" operations. "executor" is `Executor.stats`."""
         # Held, so that the count stays true. Iterating would fail if another thread added one.
         sent = [each for key in self._sent.keyrefs() if (each := key()) is not None]
-        stats = self._core.stats(self._patience(timeout))
+        stats = self._core.stats(self._choose_timeout(timeout))
         stats["values"] = max(stats["values"] - len(sent), 0)
         self._deliver_events()
         return stats
@@ -182,7 +190,7 @@ class Session:
 
         Any later use is `FailedPrecondition`. It may be repeated.
         """
-        timeout = self._patience(timeout)
+        timeout = self._choose_timeout(timeout)
         try:
             self._core.close(timeout)
         finally:
@@ -286,10 +294,10 @@ class Session:
 
     def _converter(self, library: int) -> Converter | None:
         if library not in self._converters:
-            self._converters[library] = choose_converter(*self._placement, LIBRARIES[library])
+            self._converters[library] = converter_for_library(*self._placement, library)
         return self._converters[library]
 
-    def _patience(self, timeout: float | None) -> float | None:
+    def _choose_timeout(self, timeout: float | None) -> float | None:
         return self._timeout if timeout is None else _native.check_seconds(timeout, "timeout")
 
     def _deliver_events(self) -> None:

@@ -13,8 +13,7 @@ from tensorferry._graph.lazy import LazyValue
 from tensorferry._graph.traced import Traced, describe_leaf
 from tensorferry._value.nests import leaves, map_leaves
 from tensorferry._value.spec import Spec, format_specs
-
-_NUMBERS = (bool, int, float)
+from tensorferry._value.tensors import NUMBERS
 
 
 class Step(NamedTuple):
@@ -114,9 +113,9 @@ class Trace:
                     self.conform(item, specs[index], f"{path}[{index}]")
                     for index, item in enumerate(value)
                 )
-        elif isinstance(specs, Spec) and type(value) in _NUMBERS:
+        elif isinstance(specs, Spec) and type(value) in NUMBERS:
             value = _convert_number(value, specs.dtype, path)
-        elif isinstance(specs, Spec) and all(type(each) in _NUMBERS for each in leaves(value)):
+        elif isinstance(specs, Spec) and all(type(each) in NUMBERS for each in leaves(value)):
             value = dispatch.as_tensor(value, specs.dtype)
         value = self.lift(value)
         if value is None is specs or (isinstance(value, Traced) and _fits(value._leaf, specs)):

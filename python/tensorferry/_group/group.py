@@ -16,7 +16,7 @@ from tensorferry._base.closing import (
     at_exit,
 )
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument
-from tensorferry._base.options import check_choice
+from tensorferry._base.options import check_choice, check_timeout
 from tensorferry._base.tls import Tls, unpack_tls
 from tensorferry._group.engines import OPS, MpiEngine, TorchEngine
 from tensorferry._group.placement import find_converter, map_pairs, place, place_like
@@ -73,7 +73,7 @@ class Group(_native.Group):
     ) -> None:
         self._rank = _check_rank(rank, "rank")
         self._world_size = _native.check_count(world_size, "world_size")
-        self._timeout = _check_timeout(timeout)
+        self._timeout = check_timeout(timeout)
         link = (token, unpack_tls(tls), insecure, listen, shared_memory)
         self._create(address, self._rank, self._world_size, *link)
         _open_groups.add(self)
@@ -128,7 +128,7 @@ class Group(_native.Group):
         group._engine = engine
         group._rank = engine.rank
         group._world_size = engine.world_size
-        group._timeout = _check_timeout(timeout)
+        group._timeout = check_timeout(timeout)
         dtypes = sum(1 << _native.DTYPES.index(name) for name in engine.dtypes)
         group._create_on(engine, engine.rank, engine.world_size, dtypes)
         return group
@@ -163,7 +163,7 @@ class Group(_native.Group):
     def _reduce_on_devices(
         self, engine: TorchEngine, value: object, op: int, timeout: float | None
     ) -> Any:
-        seconds = _check_timeout(timeout)
+        seconds = check_timeout(timeout)
         deadline = float("inf") if seconds is None else time.monotonic() + seconds
 
         def finish(result: object, given: object) -> object:
@@ -254,10 +254,6 @@ def _check_rank(rank: object, name: str) -> int:
     if not 0 <= number <= sys.maxsize:
         raise InvalidArgument(f"{name} must be from 0 to below the world_size, not {number}")
     return number
-
-
-def _check_timeout(timeout: float | None) -> float | None:
-    return None if timeout is None else _native.check_seconds(timeout, "timeout")
 
 
 def _read_size(name: str) -> int | None:

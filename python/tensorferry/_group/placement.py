@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry._value.converters import Converter, choose_converter
+from tensorferry._value.converters import (
+    Converter,
+    cached_converter,
+)
 from tensorferry._value.nests import leaves, map_leaves
-
-_choose_converter = functools.lru_cache(maxsize=16)(choose_converter)
 
 
 def _is_a(leaf: object, module: str, name: str) -> bool:
@@ -19,9 +20,9 @@ def _is_a(leaf: object, module: str, name: str) -> bool:
 
 def _converter_for(leaf: Any) -> Converter | None:
     if _is_a(leaf, "torch", "Tensor"):
-        return _choose_converter("torch", leaf.device, "torch")
+        return cached_converter("torch", leaf.device, "torch")
     if _is_a(leaf, "jax", "Array"):
-        return _choose_converter("jax", min(leaf.devices(), key=lambda one: one.id), "jax")
+        return cached_converter("jax", min(leaf.devices(), key=lambda one: one.id), "jax")
     return None
 
 
@@ -38,7 +39,7 @@ def find_converter(value: object, tensors: str | None, device: object) -> Conver
         return _converter_for(first)
     is_jax = _is_a(first, "jax", "Array")
     library = "jax" if is_jax else "torch" if _converter_for(first) else "numpy"
-    return _choose_converter(tensors, device, library)
+    return cached_converter(tensors, device, library)
 
 
 def place(result: object, converter: Converter | None) -> Any:

@@ -1,15 +1,11 @@
 """What a replay buffer and a model store share: each is local, or stands for a remote one."""
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from tensorferry import _native
 from tensorferry._client.client import Client
-from tensorferry._value.converters import Converter, choose_converter
-
-# Making a converter takes as long as drawing a small sample.
-_choose_converter = functools.lru_cache(maxsize=16)(choose_converter)
+from tensorferry._value.converters import Converter, cached_converter
 
 
 class Service:
@@ -43,7 +39,7 @@ class Service:
             if device is None and str(tensors).lower() != "numpy":  # NumPy has no devices.
                 device = defaults["device"]
             tensors = defaults["tensors"] if tensors is None else tensors
-        return _choose_converter(tensors, device, "numpy")
+        return cached_converter(tensors, device, "numpy")
 
     def __reduce__(self) -> tuple[Callable[..., Self], tuple[Client, str]]:
         if self._client is None:

@@ -1,5 +1,6 @@
 """Tensors on their way in: from NumPy arrays to the library and the device that were asked for."""
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -36,6 +37,15 @@ def choose_converter(tensors: str | None, device: object, default: str) -> Conve
         is_jax_device = type(device).__module__.startswith("jax")
         library = "jax" if is_jax_device or _has_only_jax() else "torch"
     return _torch_converter(device) if library == "torch" else _jax_converter(device)
+
+
+# For what chooses on each call: making a converter takes as long as drawing a small sample.
+cached_converter = functools.lru_cache(maxsize=16)(choose_converter)
+
+
+def converter_for_library(tensors: str | None, device: object, library: int) -> Converter | None:
+    """As `choose_converter`, with the default as the extension numbers it."""
+    return choose_converter(tensors, device, LIBRARIES[library])
 
 
 def _has_only_jax() -> bool:

@@ -16,6 +16,8 @@ from tensorferry._value.spec import Spec
 LIBRARIES = ("numpy", "torch", "jax")
 _NUMPY, _TORCH, _JAX = range(len(LIBRARIES))
 
+NUMBERS = (bool, int, float)  # Python's own, which stand for scalars.
+
 _DLPACK_CPU = (1, 0)
 
 # Those that were seen and can be sent.

@@ -9,10 +9,9 @@ from tensorferry import _native
 from tensorferry._base.errors import InvalidArgument, NotFound
 from tensorferry._executor.ref import Remote
 from tensorferry._graph.dispatch import this_thread
-from tensorferry._value.converters import choose_converter
+from tensorferry._value.converters import converter_for_library
 from tensorferry._value.files import FileNotFound, Path, file_at
 from tensorferry._value.nests import as_nest, leaves, map_leaves
-from tensorferry._value.tensors import LIBRARIES
 from tensorferry._variables.optimizers import Adam, Sgd
 from tensorferry._variables.variable import Variable, check_optimizer
 
@@ -94,7 +93,7 @@ def save_variables(
     """
     named = _by_name("save_variables", path, variables)
     with _checkpoint_at(path, needs=os.path.dirname(path) or ".") as name:
-        _native.save_variables(name, named, _patience(named, timeout))
+        _native.save_variables(name, named, _choose_timeout(named, timeout))
 
 
 def restore_variables(
@@ -110,7 +109,7 @@ def restore_variables(
     """
     named = _by_name("restore_variables", path, variables)
     with _checkpoint_at(path, needs=path) as name:
-        _native.restore_variables(name, named, _patience(named, timeout))
+        _native.restore_variables(name, named, _choose_timeout(named, timeout))
 
 
 @contextlib.contextmanager
@@ -130,7 +129,7 @@ def _fetch(values: list[Remote], tensors: str | None, device: object, timeout: f
     if tensors is None and device is None:
         converter = session._converter(library)
     else:
-        converter = choose_converter(tensors, device, LIBRARIES[library])
+        converter = converter_for_library(tensors, device, library)
     return _native.fetch_all(values, session._timeout if timeout is None else timeout, converter)
 
 
@@ -195,5 +194,5 @@ def _by_name(caller: str, path: object, variables: Any) -> dict[str, Any]:
     return named
 
 
-def _patience(named: dict[str, Variable], timeout: float | None) -> float | None:
-    return next(iter(named.values()))._session._patience(timeout)
+def _choose_timeout(named: dict[str, Variable], timeout: float | None) -> float | None:
+    return next(iter(named.values()))._session._choose_timeout(timeout)

@@ -134,7 +134,7 @@ class Variable(Remote):
         """Frees it and its name, after the updates so far. Any handle's use is then `NotFound`."""
         if self._name is not None:
             self._describe().get(timeout)  # Fails if the name has passed to another variable.
-            self._session._core.delete_variable(self._name, self._session._patience(timeout))
+            self._session._core.delete_variable(self._name, self._session._choose_timeout(timeout))
         self.dispose()
 
     def __getitem__(self, key: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, SupportsIndex
 
 from tensorferry._base.errors import DeadlineExceeded, Error
+from tensorferry._base.options import check_timeout
 from tensorferry._base.patience import UNLIMITED, Patience
 from tensorferry._value.nests import map_leaves
 from tensorferry.federated._cohorts import ClientId, Cohort, count_clients
@@ -48,6 +49,7 @@ class AtServer(_Placed):
 
         If `timeout` seconds pass first, raises `DeadlineExceeded` and leaves the work running.
         """
+        timeout = check_timeout(timeout)
         try:
             return self._wait(Patience(timeout)).value
         except NotYet:

@@ -5,8 +5,9 @@ from typing import Any
 
 from tensorferry import _native
 from tensorferry._base.errors import InvalidArgument
-from tensorferry._value.converters import Converter, choose_converter
-from tensorferry._value.tensors import LIBRARIES
+from tensorferry._value.converters import (
+    converter_for_library,
+)
 from tensorferry.federated._cohorts import ClientId, Cohort
 from tensorferry.federated._plans import Part
 
@@ -20,7 +21,8 @@ def add_up(parts: Parts, is_mean: bool) -> Any:
             total.merge(part.state)
         except InvalidArgument as error:
             raise InvalidArgument(f"client {clients[0]!r}: {error}") from None
-    return total.result(_converter(max(part.library for _, part in parts)))
+    library = max(part.library for _, part in parts)
+    return total.result(converter_for_library(None, None, library))
 
 
 def line_up(parts: Parts, reported: Cohort) -> list[Any]:
@@ -32,9 +34,5 @@ def line_up(parts: Parts, reported: Cohort) -> list[Any]:
 
 def state_of(part: Part) -> Any:
     """In the library that the clients' values were given in."""
-    converter = _converter(part.library)
+    converter = converter_for_library(None, None, part.library)
     return part.state if converter is None else _native.snapshot(part.state, converter)[0]
-
-
-def _converter(library: int) -> Converter | None:
-    return choose_converter(None, None, LIBRARIES[library])

@@ -13,7 +13,12 @@ from tensorferry._base.closing import (
     grace_after,
 )
 from tensorferry._base.errors import Error, FailedPrecondition, InvalidArgument, NotFound
-from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT
+from tensorferry._base.options import (
+    CONNECT_TIMEOUT,
+    MAX_MESSAGE_BYTES,
+    PEER_TIMEOUT,
+    check_timeout,
+)
 from tensorferry._base.patience import UNLIMITED, Patience
 from tensorferry._base.tls import Tls
 from tensorferry._value.nests import leaves, map_leaves
@@ -91,7 +96,7 @@ class Runtime:
         clients_per_thread = _native.check_count(clients_per_thread, "clients_per_thread")
         if max_threads is not None:
             max_threads = _native.check_count(max_threads, "max_threads")
-        self._timeout = None if timeout is None else _native.check_seconds(timeout, "timeout")
+        self._timeout = check_timeout(timeout)
         self._strategy = check_strategy(strategy or {})
         self._replacing = threading.local()
         self._is_closed = False
