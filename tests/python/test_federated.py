@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import math
 import multiprocessing
 import shutil
 import threading
@@ -459,3 +460,8 @@ def test_rounds_run_on_mpi4py_futures(tmp_path):
     script.write_text(ON_MPI.format(tests=federation.__file__.rpartition("/")[0]))
     with launchers.mpirun(3, "-m", "mpi4py.futures", script) as job:
         assert job.finish() == "9.0 [1]\n"
+
+
+def test_infinite_timeout_is_no_limit(fed):
+    total = fed.sum(fed.at_clients(IDS), timeout=math.inf)
+    assert total.get(math.inf) == sum(IDS)
