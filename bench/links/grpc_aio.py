@@ -7,13 +7,7 @@ import grpc  # type: ignore[import-untyped]
 import numpy as np
 
 from bench.links import AsyncLink
-from bench.links.grpc_common import (
-    OPTIONS,
-    RAW,
-    serve_on_asyncio,
-    serve_on_threads,
-    socket_in,
-)
+from bench.links.grpc_common import OPTIONS, RAW, serve_on_asyncio, serve_on_threads, socket_in
 from bench.work import AsyncCall, Floats, Vector
 
 

@@ -10,10 +10,7 @@ import threading
 from collections.abc import Callable
 
 from tensorferry import _native
-from tensorferry._base.closing import (
-    Stage,
-    at_exit,
-)
+from tensorferry._base.closing import Stage, at_exit
 from tensorferry._base.log import logger
 
 

@@ -8,10 +8,7 @@ from tensorferry import _native
 from tensorferry._base.errors import Error, printable
 from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, pack_dialing
 from tensorferry._base.tls import Tls
-from tensorferry._value.converters import (
-    choose_converter,
-    converter_for_library,
-)
+from tensorferry._value.converters import choose_converter, converter_for_library
 from tensorferry._value.spec import format_specs, restore_specs
 
 # How long `help()` waits for a server.

@@ -12,12 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tensorferry._base.blocks import Blocks
-from tensorferry._base.closing import (
-    GRACE,
-    Stage,
-    close_after_block,
-    close_at_exit,
-)
+from tensorferry._base.closing import GRACE, Stage, close_after_block, close_at_exit
 from tensorferry._base.errors import (
     DeadlineExceeded,
     Error,

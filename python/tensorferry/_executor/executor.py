@@ -6,11 +6,7 @@ from collections.abc import Callable
 from typing import Self
 
 from tensorferry import _native
-from tensorferry._base.closing import (
-    GRACE,
-    Stage,
-    at_exit,
-)
+from tensorferry._base.closing import GRACE, Stage, at_exit
 from tensorferry._base.options import pack_dialing
 from tensorferry._base.patience import Patience
 from tensorferry._base.tls import Tls

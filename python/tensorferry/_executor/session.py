@@ -8,11 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from tensorferry import _native
 from tensorferry._base.blocks import Blocks
-from tensorferry._base.closing import (
-    Stage,
-    close_after_block,
-    close_at_exit,
-)
+from tensorferry._base.closing import Stage, close_after_block, close_at_exit
 from tensorferry._base.errors import InvalidArgument, ResourceExhausted
 from tensorferry._base.options import (
     CONNECT_TIMEOUT,
@@ -27,10 +23,7 @@ from tensorferry._executor.ref import Ref
 from tensorferry._executor.spread import call_in_parts
 from tensorferry._graph.computation import Computation
 from tensorferry._graph.dispatch import this_thread
-from tensorferry._value.converters import (
-    Converter,
-    converter_for_library,
-)
+from tensorferry._value.converters import Converter, converter_for_library
 from tensorferry._value.spec import Spec
 
 if TYPE_CHECKING:

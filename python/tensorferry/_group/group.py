@@ -11,10 +11,7 @@ from typing import Any, NoReturn, Self, SupportsIndex
 import numpy as np
 
 from tensorferry import _native
-from tensorferry._base.closing import (
-    Stage,
-    at_exit,
-)
+from tensorferry._base.closing import Stage, at_exit
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument
 from tensorferry._base.options import check_choice, check_timeout
 from tensorferry._base.tls import Tls, unpack_tls

@@ -7,10 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry._value.converters import (
-    Converter,
-    cached_converter,
-)
+from tensorferry._value.converters import Converter, cached_converter
 from tensorferry._value.nests import leaves, map_leaves
 
 

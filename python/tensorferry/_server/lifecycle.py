@@ -5,11 +5,7 @@ import threading
 import weakref
 
 from tensorferry import _native
-from tensorferry._base.closing import (
-    GRACE,
-    Stage,
-    at_exit,
-)
+from tensorferry._base.closing import GRACE, Stage, at_exit
 from tensorferry._base.errors import FailedPrecondition
 from tensorferry._base.patience import Patience
 from tensorferry._server.handlers import Handler

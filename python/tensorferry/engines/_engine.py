@@ -12,10 +12,7 @@ from typing import Any
 import numpy.typing as npt
 
 from tensorferry import _native
-from tensorferry._base.closing import (
-    Stage,
-    at_exit,
-)
+from tensorferry._base.closing import Stage, at_exit
 from tensorferry._base.errors import Error
 from tensorferry._base.log import log_failure
 from tensorferry._base.patience import Patience

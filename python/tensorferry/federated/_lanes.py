@@ -5,13 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorferry import _native
-from tensorferry._base.errors import (
-    Cancelled,
-    Code,
-    InvalidArgument,
-    NotFound,
-    describe_failure,
-)
+from tensorferry._base.errors import Cancelled, Code, InvalidArgument, NotFound, describe_failure
 from tensorferry._base.patience import Patience
 from tensorferry._graph.computation import Computation
 from tensorferry._value.nests import map_leaves

@@ -5,9 +5,7 @@ from typing import Any
 
 from tensorferry import _native
 from tensorferry._base.errors import InvalidArgument
-from tensorferry._value.converters import (
-    converter_for_library,
-)
+from tensorferry._value.converters import converter_for_library
 from tensorferry.federated._cohorts import ClientId, Cohort
 from tensorferry.federated._plans import Part
 

@@ -8,10 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tensorferry import _native
-from tensorferry._base.closing import (
-    GRACE,
-    grace_after,
-)
+from tensorferry._base.closing import GRACE, grace_after
 from tensorferry._base.errors import Error, FailedPrecondition, InvalidArgument, NotFound
 from tensorferry._base.options import (
     CONNECT_TIMEOUT,
