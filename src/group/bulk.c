@@ -2,7 +2,7 @@
 #include "group/engine.h"
 
 #include "base/loop.h"
-#include "value/keys.h"
+#include "value/pairing.h"
 
 // From here on, packing a tensor with others costs more than a collective of its own.
 #define MIN_LONE_BYTES FERRY_MIB
@@ -61,17 +61,13 @@ static bool list_leaves(plan *self, const ferry_value *value, ferry_value **plac
                                              .carrier = choose_carrier(self, value->dtype)};
     }
     size_t count = ferry_value_count(value);
-    const ferry_value **aligned = NULL;
-    bool is_listed = true;
-    if (value->kind == FERRY_KIND_MAP && count > 0) {
-        aligned = calloc(count, sizeof(ferry_value *));
-        is_listed = aligned && ferry_map_align(*place, value, aligned, 1) == FERRY_OK;
-    }
+    ferry_pairing paired;
+    bool is_listed = ferry_pairing_init(&paired, *place, value, NULL) == FERRY_OK;
     for (size_t index = 0; is_listed && index < count; index++) {
-        is_listed = list_leaves(self, aligned ? aligned[index] : ferry_value_item(value, index),
-                                ferry_item_place(*place, index));
+        is_listed =
+            list_leaves(self, ferry_pairing_item(&paired, index), ferry_item_place(*place, index));
     }
-    free(aligned);
+    ferry_pairing_clear(&paired);
     return is_listed;
 }
 
