@@ -32,10 +32,11 @@ typedef struct ferry_link_ops {
     void (*interrupt)(ferry_link *link); // Ends a `sleep` that has begun.
     // Lets go of the lock until `write` may take more. NULL if only a read by the peer makes room.
     void (*wait_for_room)(ferry_link *link, int64_t deadline_ns);
-    void (*finish)(
-        ferry_link *link);           // The peer reads the end of the stream after what was written.
-    void (*close)(ferry_link *link); // Ends calls of `on_ready`. Once.
-    void (*destroy)(ferry_link *link); // After close, and after every sleeper has returned.
+    // The peer reads the end of the stream after what was written.
+    void (*finish)(ferry_link *link);
+    void (*close)(ferry_link *link);      // Ends calls of `on_ready`. Once.
+    void (*destroy)(ferry_link *link);    // After close, and after every sleeper has returned.
+    bool (*has_unsent)(ferry_link *link); // See `ferry_link_has_unsent`. May be NULL.
 } ferry_link_ops;
 
 struct ferry_link {
@@ -51,6 +52,12 @@ struct ferry_link {
 // FERRY_INTEREST_ALL; set `on_ready` before the lock is let go.
 ferry_status ferry_socket_link_create(int fd, bool is_client, ferry_link **out_link,
                                       ferry_error *error);
+
+// Whether some of what was written still waits for the network. A close may lose that: the kernel
+// answers the peer's next bytes with a reset, and drops the rest.
+static inline bool ferry_link_has_unsent(ferry_link *link) {
+    return link->ops->has_unsent && link->ops->has_unsent(link);
+}
 
 // Closes and destroys a link that no thread sleeps on. Accepts NULL.
 static inline void ferry_link_discard(ferry_link *link) {

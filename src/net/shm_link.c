@@ -315,9 +315,9 @@ static void destroy_ring(ferry_link *link) {
     free(self);
 }
 
-static const ferry_link_ops ops = {read_ring,     write_ring,      watch_ring,
-                                   sleep_on_bell, interrupt_sleep, NULL,
-                                   finish_ring,   close_ring,      destroy_ring};
+static const ferry_link_ops ops = {read_ring,       write_ring, watch_ring,  sleep_on_bell,
+                                   interrupt_sleep, NULL,       finish_ring, close_ring,
+                                   destroy_ring,    NULL};
 
 static shm_link *create(int fd) {
     shm_link *self = malloc(sizeof *self);

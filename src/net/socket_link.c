@@ -4,9 +4,11 @@
 #include "net/link.h"
 
 #include <errno.h>
+#include <linux/sockios.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
 
 typedef struct socket_link {
     ferry_link link;
@@ -114,9 +116,15 @@ static void destroy_socket(ferry_link *link) {
     free(self_of(link));
 }
 
-static const ferry_link_ops ops = {read_socket,     write_socket,    watch_socket,
-                                   sleep_on_socket, interrupt_sleep, wait_for_room,
-                                   finish_socket,   close_socket,    destroy_socket};
+// A Unix socket fails this, and what it took is the peer's already.
+static bool has_unsent(ferry_link *link) {
+    int size_bytes = 0;
+    return ioctl(self_of(link)->fd, SIOCOUTQNSD, &size_bytes) == 0 && size_bytes > 0;
+}
+
+static const ferry_link_ops ops = {read_socket,     write_socket,  watch_socket,  sleep_on_socket,
+                                   interrupt_sleep, wait_for_room, finish_socket, close_socket,
+                                   destroy_socket,  has_unsent};
 
 static void on_event(ferry_watch *watch, uint32_t events) {
     ferry_link *link = &FERRY_OWNER(watch, socket_link, watch)->link;

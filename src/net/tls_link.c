@@ -298,9 +298,13 @@ static void destroy_tls(ferry_link *link) {
     free_own(self_of(link));
 }
 
-static const ferry_link_ops ops = {read_tls,     write_tls,       watch_tls,
-                                   sleep_on_tls, interrupt_sleep, wait_for_room,
-                                   finish_tls,   close_tls,       destroy_tls};
+static bool has_unsent(ferry_link *link) {
+    return ferry_link_has_unsent(self_of(link)->inner);
+}
+
+static const ferry_link_ops ops = {read_tls,        write_tls,     watch_tls,  sleep_on_tls,
+                                   interrupt_sleep, wait_for_room, finish_tls, close_tls,
+                                   destroy_tls,     has_unsent};
 
 static void on_inner_ready(void *context) {
     ferry_link *link = context;

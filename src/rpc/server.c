@@ -261,8 +261,9 @@ static bool say_goodbye(ferry_server *server) {
     bool has_backlog = false;
     ferry_lock_run_deferred();
     FERRY_LIST_EACH (node, &server->guests) {
-        has_backlog |= connection_at(node)->outbox.size_bytes > 0;
-        ferry_connection_finish(connection_at(node), "the server has stopped", flags);
+        ferry_connection *connection = connection_at(node);
+        has_backlog |= connection->outbox.size_bytes > 0 || ferry_link_has_unsent(connection->link);
+        ferry_connection_finish(connection, "the server has stopped", flags);
     }
     return (server->annex.ops && server->annex.ops->say_goodbye(server)) || has_backlog;
 }

@@ -179,6 +179,11 @@ void rig_await_connections(int64_t count) {
     await_stat(NULL, "connections", count);
 }
 
+ferry_status rig_stop(task *self, ferry_error *error) {
+    ferry_server_stop(rig.server, PATIENCE_NS);
+    return FERRY_OK;
+}
+
 ferry_batch *rig_next_batch(void) {
     ferry_batch *batch = NULL;
     assert_ok(ferry_queue_get(rig.queue, 0, patiently(), &batch, &last_error));

@@ -47,6 +47,9 @@ void rig_create_server(const ferry_server_options *options);
 // Starts `rig.server`, and makes `rig.client` unless there is one.
 void rig_start(void);
 
+// For a task. The grace is as long as a test's patience.
+ferry_status rig_stop(task *self, ferry_error *error);
+
 // A client of the rig's address and link. The caller owns it.
 ferry_client *rig_client_create(ferry_client_options options);
 void rig_replace_client(ferry_client_options options);

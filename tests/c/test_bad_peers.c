@@ -1,5 +1,6 @@
 // A raw socket sends the rig's server what no client would, and the server goes on.
 #include "net/handshake.h"
+#include "random.h"
 #include "rig.h"
 #include "value/codec.h"
 #include "wire.h"
@@ -288,6 +289,41 @@ static void test_peer_that_ignores_credit_is_sent_away(void **state) {
     rig_await_pending("queued", 0);
 }
 
+// The replies fit the server's socket. Closing that would answer the ping with a reset.
+static void test_stop_waits_for_replies_that_a_slow_link_has_yet_to_carry(void **state) {
+    if (strcmp(rig.transport, "unix") == 0) {
+        skip();
+    }
+    start_server(NULL);
+    int fd = dial_and_shake_hands();
+    setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &(int){32 * KIB}, sizeof(int));
+    const int call_count = 16; // Within the first credit.
+    stream output = {0};
+    for (int id = 1; id <= call_count; id++) {
+        stream_add_call(&output, (uint64_t)id, "queued", FERRY_TUPLE(random_block(1, 15 * KIB)), 0);
+        put_stream(fd, &output);
+        echo_batch(rig_next_batch());
+    }
+    task stopper = {.run = rig_stop};
+    task_start(&stopper);
+    ferry_server_wait(rig.server, ferry_deadline_after(400 * FERRY_MILLISECOND), NULL);
+    stream_add_frame(&output, (ferry_frame){.type = FERRY_FRAME_PING});
+    put_stream(fd, &output);
+    int reply_count = 0;
+    for (ferry_frame frame = {0}; frame.type != FERRY_FRAME_GOODBYE;) {
+        uint8_t payload[FERRY_MAX_INLINE_BYTES];
+        get(fd, &frame, sizeof frame);
+        assert_true(frame.payload_bytes <= sizeof payload);
+        if (frame.payload_bytes > 0) {
+            get(fd, payload, frame.payload_bytes);
+        }
+        reply_count += frame.type == FERRY_FRAME_REPLY;
+    }
+    assert_int_equal(reply_count, call_count);
+    close(fd);
+    assert_ok(task_join(&stopper));
+}
+
 int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
@@ -302,6 +338,7 @@ int main(int argc, char **argv) {
         rig_test(test_call_cut_off_anywhere_never_runs),
         rig_test(test_silent_peer_on_this_host_is_pinged_on_request_and_never_dropped),
         rig_test(test_peer_that_ignores_credit_is_sent_away),
+        rig_test(test_stop_waits_for_replies_that_a_slow_link_has_yet_to_carry),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -3,6 +3,7 @@
 
 #include "grpc/http2/message.h"
 
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -291,11 +292,6 @@ static void test_a_deadline_frees_a_reply_that_is_not_read(void **state) {
     assert_int_equal(call->reset_code, NGHTTP2_CANCEL);
 }
 
-static ferry_status stop_server(task *self, ferry_error *error) {
-    ferry_server_stop(rig.server, PATIENCE_NS);
-    return FERRY_OK;
-}
-
 static void test_stop_drains_accepted_calls_and_ends_streams(void **state) {
     plain_request request = {.method = "queued", .size_bytes = 2 * MIB};
     grpc_call *accepted = unary(request);
@@ -304,7 +300,7 @@ static void test_stop_drains_accepted_calls_and_ends_streams(void **state) {
     grpc_call *watch = grpc_end(grpc_send_bytes(grpc_open(client, HEALTH_WATCH), "\0\0\0\0", 5));
     grpc_assert_reply(watch, SERVING);
     await_pending("queued", 1);
-    task stopper = {.run = stop_server};
+    task stopper = {.run = rig_stop};
     task_start(&stopper);
     grpc_assert_reply(watch, NOT_SERVING);
     assert_status(grpc_finish(watch), FERRY_UNAVAILABLE);
@@ -320,6 +316,31 @@ static void test_stop_drains_accepted_calls_and_ends_streams(void **state) {
     grpc_await(client, client->is_closed);
     assert_int_equal(client->goaway_code, NGHTTP2_NO_ERROR);
     assert_int_equal(client->goaway_last_id, watch->id);
+    grpc_disconnect(client);
+    client = NULL;
+    assert_ok(task_join(&stopper));
+}
+
+// The whole reply fits the server's socket. Closing that would answer the client's next frame with
+// a reset, and drop what is left.
+static void test_stop_waits_for_a_reply_that_a_slow_link_has_yet_to_carry(void **state) {
+    if (strcmp(rig.transport, "unix") == 0) {
+        skip();
+    }
+    setsockopt(client->fd, SOL_SOCKET, SO_RCVBUF, &(int){64 * KIB}, sizeof(int));
+    nghttp2_settings_entry wide = {NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, MIB};
+    nghttp2_submit_settings(client->http2, NGHTTP2_FLAG_NONE, &wide, 1);
+    nghttp2_submit_window_update(client->http2, NGHTTP2_FLAG_NONE, 0, MIB);
+    plain_request request = {.method = "queued", .size_bytes = 400 * KIB};
+    grpc_call *call = unary(request);
+    echo_batch(next_batch());
+    task stopper = {.run = rig_stop};
+    task_start(&stopper);
+    // Longer than a connection lingers after its last word.
+    ferry_server_wait(rig.server, ferry_deadline_after(1200 * FERRY_MILLISECOND), NULL);
+    nghttp2_submit_ping(client->http2, NGHTTP2_FLAG_NONE, NULL);
+    assert_ok(grpc_finish(call));
+    grpc_assert_echo(call, request);
     grpc_disconnect(client);
     client = NULL;
     assert_ok(task_join(&stopper));
@@ -442,6 +463,7 @@ int main(int argc, char **argv) {
         own_test(test_a_client_that_does_not_read_has_its_calls_held_back),
         door_test(test_a_deadline_frees_a_reply_that_is_not_read),
         door_test(test_stop_drains_accepted_calls_and_ends_streams),
+        door_test(test_stop_waits_for_a_reply_that_a_slow_link_has_yet_to_carry),
         door_test(test_calls_that_outlast_the_grace_are_unavailable),
         own_test(test_an_inline_method_may_stop_the_server),
         door_test(test_a_forked_child_leaves_the_connection_alone),

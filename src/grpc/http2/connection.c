@@ -91,10 +91,19 @@ static void on_linger_over(ferry_timer *timer) {
     close_connection(FERRY_OWNER(timer, connection, patience));
 }
 
+// While the server stops, whose grace bounds this, the linger counts from when all has been sent.
+static void await_close(ferry_timer *timer) {
+    connection *self = FERRY_OWNER(timer, connection, patience);
+    bool is_behind =
+        self->server->state == FERRY_SERVER_STOPPING && ferry_link_has_unsent(self->link);
+    ferry_timer_start(timer, ferry_deadline_after(LINGER_NS),
+                      is_behind ? await_close : on_linger_over);
+}
+
 static void linger(connection *self) {
     self->link->ops->finish(self->link);
     self->untrusted_bytes = 0;
-    ferry_timer_start(&self->patience, ferry_deadline_after(LINGER_NS), on_linger_over);
+    await_close(&self->patience);
     close_session(self);
 }
 
@@ -322,6 +331,7 @@ static bool say_goodbye(ferry_server *server) {
     bool has_backlog = false;
     FERRY_LIST_EACH (node, &server->annex.guests) {
         connection *self = connection_at(node);
+        has_backlog |= ferry_link_has_unsent(self->link);
         if (self->session) {
             has_backlog |=
                 self->output.count > 0 || ferry_grpc_session_has_unread_replies(self->session);
