@@ -299,6 +299,9 @@ def main(kind, folder, *place):
             report[name] = traceback.format_exc()
     (folder / f"report{group.rank}").write_text(json.dumps(report))
     eventually(lambda: len(list(folder.glob("report*"))) == group.world_size)
+    if kind in ("gloo", "nccl"):
+        # As torch asks. Or else a thread of Gloo's may take the GIL during the exit, and abort.
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
