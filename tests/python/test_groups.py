@@ -1,14 +1,16 @@
 """One suite on every kind of group, and how `from_env` chooses among them."""
 
 import contextlib
+import ctypes
 import json
 import os
 import sys
+import time
 
 import group_suite
 import launchers
 import pytest
-from support import PATIENCE, Child
+from support import BRIEF, PATIENCE, Child
 
 import tensorferry as ferry
 
@@ -66,6 +68,42 @@ def test_torch_makes_few_collectives_on_the_given_process_group(reports):
     if "engine" not in reports[0]:
         pytest.skip("only for torch.distributed")
     assert_passed(reports, "engine")
+
+
+class SlowToGo:
+    def __del__(self, sleep=time.sleep, seconds=BRIEF):
+        sleep(seconds)
+
+
+def give_up_or_come_late(rank, folder):
+    import torch.distributed as dist
+
+    os.environ.update(launchers.LOOPBACK)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    group = ferry.Group.from_torch()
+    if rank == 0:
+        sys.stdin.read()
+        group.barrier()
+        dist.destroy_process_group()
+        return
+    with pytest.raises(ferry.DeadlineExceeded):
+        group.barrier(timeout=BRIEF)
+    # From here on, Gloo's thread cannot have the GIL until the interpreter is on its way out.
+    sys.modules["__main__"].slow = SlowToGo()
+    print("gave up")
+    sys.setswitchinterval(10 * PATIENCE)
+    ctypes.PyDLL(None).getchar()
+
+
+def test_collective_that_was_given_up_may_end_during_the_exit(tmp_path):
+    pytest.importorskip("torch")
+    with (
+        Child.of(give_up_or_come_late, 0, str(tmp_path)) as late,
+        Child.of(give_up_or_come_late, 1, str(tmp_path)) as early,
+    ):
+        assert early.read_line(6 * PATIENCE) == "gave up"
+        late.finish()
+        early.finish()
 
 
 @pytest.fixture

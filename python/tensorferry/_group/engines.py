@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tensorferry._base.errors import (
     DeadlineExceeded,
+    Error,
     FailedPrecondition,
     InvalidArgument,
     Unavailable,
@@ -36,7 +37,8 @@ _MAX_STAGED_BYTES = 64 << 10
 _MIN_PIECE_BYTES = 4 << 20
 _MAX_PIECES = 2
 
-# Requests that were given up, with the memory that MPI may still write.
+# Requests that were given up, with their memory. MPI may still write it. A thread of Gloo's would
+# take the GIL to free it, which aborts a process that is on its way out.
 _abandoned: list[object] = []
 
 _Array = NDArray[Any]
@@ -165,21 +167,22 @@ class TorchEngine:
         self, deadline: float, collective: Any, tensors: Iterable[Any], argument: object
     ) -> None:
         """Starts the collective on each tensor, and then waits for all."""
+        started = []
         try:
-            started = [
-                (tensor, collective(tensor, argument, group=self._group, async_op=True))
-                for tensor in tensors
-            ]
+            for tensor in tensors:
+                work = collective(tensor, argument, group=self._group, async_op=True)
+                started.append((tensor, work))
             for tensor, work in started:
                 if tensor.is_cpu and self.name == "gloo":
                     self._wait_for_gloo(work, deadline)
                 else:  # NCCL takes a wait that runs out for a reason to abort.
                     _poll(work.is_completed, deadline, self.name)
                     work.wait()
-        except DeadlineExceeded:
+        except BaseException as cause:
+            _abandoned.extend(pair for pair in started if not pair[1].is_completed())
+            if isinstance(cause, RuntimeError | ValueError) and not isinstance(cause, Error):
+                raise _lost(self.name, cause) from cause
             raise
-        except (RuntimeError, ValueError) as cause:
-            raise _lost(self.name, cause) from cause
 
     def _wait_for_gloo(self, work: Any, deadline: float) -> None:
         while True:
