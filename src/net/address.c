@@ -70,6 +70,9 @@ static const char *parse_host_and_port(char *text, ferry_address *address) {
         return "is a bare path; write unix:/path for a socket, or file:///path for a file with an "
                "address in it";
     }
+    if (text[0] != '\0' && text[strspn(text, "0123456789")] == '\0') {
+        return "is a bare port; write it as host:port, where 127.0.0.1 is this machine";
+    }
     char *colon = strrchr(text, ':');
     if (!colon || colon[1] == '\0' || strchr(colon, ']')) {
         return "has no port; write it as host:port, [::1]:port or unix:/path";

@@ -173,7 +173,7 @@ def test_address_in_use_is_one_line(serve, local):
     [
         ("model", "module:callable"),
         ("a:f b:f", "two targets are named f"),
-        ("a:f --address 7000", "has no port"),
+        ("a:f --address 7000", "is a bare port"),
         ("a:f --max-wait 1", "need --batch-size"),
         ("a:f --tls-ca ca.pem", "needs --tls-cert"),
         ("a:f --signature float[3]", "'float' is not a dtype"),
