@@ -36,7 +36,7 @@ static void test_bad_addresses_say_what_is_wrong(void **state) {
     const char *const cases[][2] = {
         {"", "no port"},
         {"localhost", "no port"},
-        {" 7000", "bare port"},
+        {"7000", "bare port"},
         {"localhost:", "no port"},
         {"[::1]", "no port"},
         {":80", "host"},
