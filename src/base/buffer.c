@@ -11,6 +11,10 @@
 #define MAX_BUFFER_BYTES ((size_t)1 << 46)
 #define TRIM_PERIOD_NS FERRY_SECOND
 
+// A load waits for an earlier store whose address is the same modulo this. So a copy is slow if its
+// target lies a little after its source, counted that way.
+#define ALIAS_BYTES (4 * FERRY_KIB)
+
 // Four sizes to each power of two.
 enum {
     SIZE_CLASSES = 4 * 48
@@ -109,9 +113,18 @@ static pooled *take_idle(ferry_list *idle) {
     return entry;
 }
 
+// Other allocators begin a large array just after the start of a page, so ours begin half way.
+static uint8_t *place_data(pooled *entry, size_t size_bytes) {
+    uint8_t *start = (uint8_t *)(entry + 1);
+    return size_bytes < MIN_POOLED_BYTES
+               ? start + -(uintptr_t)start % FERRY_BUFFER_ALIGNMENT
+               : start + (ALIAS_BYTES / 2 - (uintptr_t)start) % ALIAS_BYTES;
+}
+
 // Under a cap on memory, idle buffers of other sizes may be all that stands in the way.
 static pooled *allocate(size_t size_bytes) {
-    size_t total_bytes = sizeof(pooled) + FERRY_BUFFER_ALIGNMENT + size_bytes;
+    size_t slack_bytes = size_bytes < MIN_POOLED_BYTES ? FERRY_BUFFER_ALIGNMENT : ALIAS_BYTES;
+    size_t total_bytes = sizeof(pooled) + slack_bytes + size_bytes;
     pooled *entry = malloc(total_bytes);
     if (entry) {
         return entry;
@@ -137,8 +150,7 @@ ferry_buffer *ferry_buffer_create(size_t size_bytes) {
         if (!entry) {
             return NULL;
         }
-        uint8_t *data = (uint8_t *)(entry + 1);
-        *entry = (pooled){.buffer.data = data + (-(uintptr_t)data % FERRY_BUFFER_ALIGNMENT),
+        *entry = (pooled){.buffer.data = place_data(entry, size_bytes),
                           .buffer.destroy = destroy,
                           .capacity_bytes = size_bytes};
         if (size_bytes >= MIN_HUGE_BYTES) {

@@ -244,6 +244,17 @@ static void test_leaves_are_limited_both_ways(void **state) {
     ferry_value_release(value);
 }
 
+static void test_large_buffers_begin_half_way_through_a_page(void **state) {
+    const size_t sizes[] = {64 * KIB, 64 * KIB + 1, MIB, 5 * MIB};
+    for (size_t index = 0; index < LENGTH(sizes); index++) {
+        ferry_buffer *buffer = ferry_buffer_create(sizes[index]);
+        assert_non_null(buffer);
+        assert_int_equal((uintptr_t)buffer->data % 4096, 2048);
+        memset(buffer->data, 1, sizes[index]); // ASan checks that the end is still inside.
+        ferry_buffer_release(buffer);
+    }
+}
+
 static void test_leaves_that_pass_the_caches_by_arrive_whole(void **state) {
     ferry_value *items[4];
     for (size_t index = 0; index < LENGTH(items); index++) {
@@ -269,6 +280,7 @@ int main(void) {
         cmocka_unit_test(test_any_value_survives_encoding),
         cmocka_unit_test(test_spans_fill_the_gaps_of_an_encoding),
         cmocka_unit_test(test_large_leaves_are_aligned_views_that_keep_their_buffer),
+        cmocka_unit_test(test_large_buffers_begin_half_way_through_a_page),
         cmocka_unit_test(test_leaves_that_pass_the_caches_by_arrive_whole),
         cmocka_unit_test(test_every_truncation_is_an_error),
         cmocka_unit_test(test_corruption_gives_an_error_or_a_sound_value),
