@@ -5,6 +5,8 @@
 #endif
 
 #define CACHED_BYTES (8 * FERRY_MIB)
+#define LINE_BYTES 64
+#define PREFETCH_BYTES (2 * FERRY_KIB)
 
 enum {
     MAX_HEAD_BYTES = 3 + FERRY_MAX_RANK * sizeof(int64_t)
@@ -114,16 +116,28 @@ typedef struct encoder {
     ferry_span *next_span;
 } encoder;
 
-// Once a message has filled the caches, the rest goes past them, which saves reading what is about
-// to be overwritten. memcpy does that only for one large piece.
+#ifdef __SSE2__
+static void stream_line(__m128i *out, const __m128i *data) {
+    __m128i parts[] = {_mm_loadu_si128(data), _mm_loadu_si128(data + 1), _mm_loadu_si128(data + 2),
+                       _mm_loadu_si128(data + 3)};
+    _mm_stream_si128(out, parts[0]);
+    _mm_stream_si128(out + 1, parts[1]);
+    _mm_stream_si128(out + 2, parts[2]);
+    _mm_stream_si128(out + 3, parts[3]);
+}
+#endif
+
+// Data that would fill the caches, with what came before it, goes past them. That saves reading
+// what is about to be overwritten. memcpy does so only for one piece of a size that it picks, which
+// can be hundreds of megabytes.
 static void copy_data(const encoder *self, uint8_t *out, const uint8_t *data, size_t size_bytes) {
     size_t done = 0;
 #ifdef __SSE2__
-    if (self->written_bytes >= CACHED_BYTES && size_bytes >= FERRY_MIN_SPAN_BYTES &&
+    if (self->written_bytes + size_bytes > CACHED_BYTES && size_bytes >= FERRY_MIN_SPAN_BYTES &&
         (uintptr_t)out % sizeof(__m128i) == 0) {
-        for (; size_bytes - done >= sizeof(__m128i); done += sizeof(__m128i)) {
-            _mm_stream_si128((__m128i *)(out + done),
-                             _mm_loadu_si128((const __m128i *)(data + done)));
+        for (; size_bytes - done >= LINE_BYTES; done += LINE_BYTES) {
+            __builtin_prefetch(data + FERRY_MIN(done + PREFETCH_BYTES, size_bytes));
+            stream_line((__m128i *)(out + done), (const __m128i *)(data + done));
         }
         _mm_sfence();
     }
