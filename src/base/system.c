@@ -72,8 +72,6 @@ ferry_status ferry_thread_start(const char *name, void *(*run)(void *), void *co
     return FERRY_OK;
 }
 
-// From the kernel, which spares a process without a token the milliseconds that OpenSSL takes to
-// start.
 size_t ferry_core_count(void) {
     static size_t count;
     if (count == 0) {
@@ -87,6 +85,8 @@ uint64_t ferry_half_of_ram(void) {
     return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / 2;
 }
 
+// From the kernel, which spares a process without a token the milliseconds that OpenSSL takes to
+// start.
 ferry_status ferry_random_fill(void *bytes, size_t size_bytes, ferry_error *error) {
     return getentropy(bytes, size_bytes) == 0 ? FERRY_OK
                                               : ferry_fail_errno(error, "cannot get random bytes");
