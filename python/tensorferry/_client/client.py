@@ -70,7 +70,7 @@ class Client:
         chooser = functools.partial(converter_for_library, tensors, device)
         dialing = pack_dialing(tls=tls, **link)
         self._channel = _native.Channel(address, chooser, timeout, dialing)
-        self._address = address
+        self._address = address.strip()
         self._options = {**link, "tls": tls, "tensors": tensors, "device": device}
         self._channel.origin = (address, self._options)
         self._methods: dict[str, _native.Method] = {}
