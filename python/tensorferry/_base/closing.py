@@ -18,12 +18,14 @@ _Step = TypeVar("_Step", bound=Callable[[], None])
 class Stage(enum.Enum):
     """What the interpreter's exit ends, in this order. Each may still need the later ones."""
 
+    SERVERS = enum.auto()
     CLUSTERS = enum.auto()  # Sessions that close one by one would cut their transfers short.
     GROUPS = enum.auto()
     SESSIONS = enum.auto()
     EXECUTORS = enum.auto()
     HANDLERS = enum.auto()
     ENGINES = enum.auto()
+    IREE = enum.auto()
     COURIER = enum.auto()
 
 
@@ -55,7 +57,11 @@ def close_at_exit(stage: Stage, updaters: Iterable[_Updater]) -> None:
             try:
                 updater.close(patience.left())
             except Error as error:
-                logger.warning("at exit, %r failed to update a variable: %s", updater, error)
+                log_failed_update(updater, error)
+
+
+def log_failed_update(updater: _Updater, error: Error) -> None:
+    logger.warning("at exit, %r failed to update a variable: %s", updater, error)
 
 
 def grace_after(kind: type[BaseException] | None) -> float:

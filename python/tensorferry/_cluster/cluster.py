@@ -347,7 +347,9 @@ class Cluster:
 
     def _make_server(self, listen: str, advertise: str | None, insecure: bool) -> Server:
         options = self._pick("token", "tls", "max_message_bytes", "peer_timeout")
-        return Server(listen, advertise=advertise, insecure=insecure, **options)
+        server = Server(listen, advertise=advertise, insecure=insecure, **options)
+        server._lifecycle.leave_exit_to_owner()
+        return server
 
     def _start(self, server: Server) -> Server:
         server.mount(self._options["name"], self._own_executor())

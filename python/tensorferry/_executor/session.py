@@ -8,8 +8,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from tensorferry import _native
 from tensorferry._base.blocks import Blocks
-from tensorferry._base.closing import Stage, close_after_block, close_at_exit
-from tensorferry._base.errors import InvalidArgument, ResourceExhausted
+from tensorferry._base.closing import (
+    GRACE,
+    Stage,
+    close_after_block,
+    close_at_exit,
+    log_failed_update,
+)
+from tensorferry._base.errors import DeadlineExceeded, Error, InvalidArgument, ResourceExhausted
 from tensorferry._base.options import (
     CONNECT_TIMEOUT,
     MAX_MESSAGE_BYTES,
@@ -17,6 +23,7 @@ from tensorferry._base.options import (
     check_timeout,
     pack_dialing,
 )
+from tensorferry._base.patience import Patience
 from tensorferry._base.tls import Tls
 from tensorferry._executor.executor import Executor
 from tensorferry._executor.ref import Ref
@@ -112,7 +119,7 @@ class Session:
             raise TypeError(
                 f"a Session takes an address, an Executor or None, not {type(address).__name__}"
             )
-        self._address = address if isinstance(address, str) else None
+        self._address = address.strip() if isinstance(address, str) else None
         self._device = _REMOTE_DEVICE if self._executor is None else _LOCAL_DEVICE
         self._herald = None if self._executor is None else self._executor._herald
         # Plain handles, since Refs would tie the session into a cycle.
@@ -333,6 +340,20 @@ class LogicalDevice:
 
 # Where work goes, and what a Ref has as its `_session`.
 Place: TypeAlias = Session | LogicalDevice
+
+
+def flush_remote_sessions() -> None:
+    """For the exit, within one `GRACE`. What takes longer is left to the session's close."""
+    patience = Patience(GRACE)
+    for session in list(_sessions):
+        if session.address is None or session._is_closed:
+            continue
+        try:
+            session.flush(patience.left())
+        except Error as error:
+            if not isinstance(error, DeadlineExceeded) and not session._core.is_lost():
+                log_failed_update(session, error)
+
 
 close_at_exit(Stage.SESSIONS, _sessions)
 os.register_at_fork(after_in_child=_sessions.clear)

@@ -8,6 +8,8 @@ from tensorferry import _native
 from tensorferry._base.closing import GRACE, Stage, at_exit
 from tensorferry._base.errors import FailedPrecondition
 from tensorferry._base.patience import Patience
+from tensorferry._executor.executor import Executor
+from tensorferry._executor.session import flush_remote_sessions
 from tensorferry._server.handlers import Handler
 
 # How long a stop waits for handlers' threads once the grace is over.
@@ -15,6 +17,9 @@ _MIN_JOIN = 0.25
 
 # How long the interpreter's exit waits for handlers that it has told to end.
 _EXIT_JOIN = 2.0
+
+# Those that the exit stops before all else, oldest first. The values mean nothing.
+_stopped_first: weakref.WeakKeyDictionary["Lifecycle", None] = weakref.WeakKeyDictionary()
 
 # A handler's thread can outlive its server.
 _lifecycles: weakref.WeakKeyDictionary[threading.Thread, "Lifecycle"] = weakref.WeakKeyDictionary()
@@ -32,6 +37,11 @@ class Lifecycle:
         self.lock = threading.RLock()
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._owner_pid = os.getpid()
+        _stopped_first[self] = None
+
+    def leave_exit_to_owner(self) -> None:
+        """For a server that a later stage of the exit needs, and then stops."""
+        del _stopped_first[self]
 
     def start(self) -> None:
         with self.lock:
@@ -77,6 +87,18 @@ def _join(threads: list[threading.Thread], timeout: float) -> None:
     for thread in threads:
         if thread.is_alive():
             thread.join(min(patience.left(timeout), threading.TIMEOUT_MAX))
+
+
+@at_exit(Stage.SERVERS)
+def _stop_servers() -> None:
+    """Newest first, since a server's handlers may call one that was there before it."""
+    lifecycles = list(_stopped_first)
+    try:
+        if any(isinstance(service, Executor) for each in lifecycles for service in each.services):
+            flush_remote_sessions()  # Some may be with this very process.
+    finally:
+        for lifecycle in reversed(lifecycles):
+            lifecycle.stop()
 
 
 @at_exit(Stage.HANDLERS)

@@ -106,7 +106,7 @@ class Server:
             grpc=grpc,
         )
         self._lifecycle = Lifecycle(self._listener)
-        weakref.finalize(self, self._lifecycle.stop)
+        weakref.finalize(self, self._lifecycle.stop).atexit = False
 
     def bind(
         self,

@@ -17,6 +17,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from tensorferry._base.closing import Stage, at_exit
 from tensorferry._base.errors import (
     Cancelled,
     Code,
@@ -37,6 +38,8 @@ _POLL = 0.02
 
 # More workers than this exist only while as many runs do.
 _MAX_IDLE = 4
+
+_engines: weakref.WeakSet["Iree"] = weakref.WeakSet()
 
 
 class _Worker:
@@ -140,6 +143,8 @@ class Iree(Engine):
         self._finalizer = weakref.finalize(
             self, _clean_up, self._owner_pid, self._folder, self._idle
         )
+        self._finalizer.atexit = False
+        _engines.add(self)
 
     def _check_usable(self) -> None:
         if os.getpid() != self._owner_pid:
@@ -190,7 +195,18 @@ class Iree(Engine):
 
     def close(self) -> None:
         with self._lock:
-            self._finalizer()
+            # Late in the exit, a call of the finalizer would do nothing.
+            if self._finalizer.detach():
+                _clean_up(self._owner_pid, self._folder, self._idle)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._target!r})"
+
+
+@at_exit(Stage.IREE)
+def _close_engines() -> None:
+    for engine in list(_engines):
+        engine.close()
+
+
+os.register_at_fork(after_in_child=_engines.clear)

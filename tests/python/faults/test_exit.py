@@ -8,6 +8,7 @@ import threading
 import time
 
 import numpy as np
+import pytest
 from support import BRIEF, PATIENCE, Child, assert_same, echo, eventually, wait_for_pending
 
 import tensorferry as ferry
@@ -67,6 +68,81 @@ def test_ending_the_interpreter_stops_the_server_gracefully(local):
     wait_for_pending(client, "f", 1)
     child.finish()
     assert future.result(PATIENCE) == 1
+
+
+@pytest.fixture(params=["", "import weakref; weakref.finalize(sys, int)\n"], ids=["late", "early"])
+def prologue(request):
+    """A process's first finalizer, as from `import torch`, decides when they all run at exit."""
+    return request.param
+
+
+def spawn_after(prologue, function):
+    return Child.python(f"{prologue}import {__name__}; {__name__}.{function.__name__}()")
+
+
+def serve_a_variable(variable):
+    server = ferry.Server("127.0.0.1:0")
+    server.bind("f", lambda x: x + variable.numpy(), batch_size=8, max_wait=math.inf)
+    server.start()
+    LIVE.append(server)
+    print(server.address)
+    sys.stdin.read()
+
+
+def exit_with_a_session():
+    serve_a_variable(ferry.Variable(2))
+
+
+def exit_with_a_cluster():
+    LIVE.append(ferry.Cluster({"work": ["local"]}).__enter__())
+    serve_a_variable(ferry.Variable(2))
+
+
+@pytest.mark.parametrize("function", [exit_with_a_session, exit_with_a_cluster])
+def test_last_batch_at_exit_can_use_variables(local, prologue, function):
+    with spawn_after(prologue, function) as child:
+        client = local.connect(child.read_line())
+        future = client.f.submit(1)
+        wait_for_pending(client, "f", 1)
+        child.finish()
+        assert future.result(PATIENCE) == 3
+        assert child.errors == ""
+
+
+def exit_with_a_failed_update_on_an_own_server():
+    server = ferry.Server("127.0.0.1:0")
+    server.mount("executor", ferry.Executor())
+    server.start()
+    print(server.address)
+    session = ferry.Session(server.address + "\n")
+    with session.as_default():
+        LIVE.extend([server, session, ferry.Variable(1)])
+        LIVE[-1].assign(0.5)
+
+
+def test_exit_logs_a_failed_update_before_its_server_stops(prologue):
+    with spawn_after(prologue, exit_with_a_failed_update_on_an_own_server) as child:
+        address = child.finish().strip()
+        (line,) = child.errors.splitlines()
+        assert line.startswith(f"at exit, <tensorferry.Session with {address}> failed to update")
+
+
+def exit_with_an_iree_engine():
+    session = ferry.Session(ferry.Executor(engine=ferry.engines.Iree()))
+    with session.as_default():
+        serve_a_variable(ferry.Variable(1) + 1)
+
+
+def test_iree_outlasts_the_last_batch_and_leaves_no_folder(local, prologue, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with spawn_after(prologue, exit_with_an_iree_engine) as child:
+        client = local.connect(child.read_line())
+        future = client.f.submit(1)
+        wait_for_pending(client, "f", 1)
+        assert list(tmp_path.glob("tensorferry-iree-*"))
+        child.finish()
+        assert future.result(PATIENCE) == 3
+    assert not list(tmp_path.glob("tensorferry-iree-*"))
 
 
 def exit_while_a_handler_runs(address, options):
