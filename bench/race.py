@@ -65,6 +65,8 @@ def take_turns(
             for team, sample in turns:
                 run.show(f"round {number} of {rounds}, {team.name}")
                 with team.thawed():
+                    if brief:  # Pools cool while frozen, and a brief round may be a single call.
+                        sample(seconds)
                     times[team.name].samples.append(sample(seconds / slices))
             turns.append(turns.pop(0))
     return times
