@@ -52,9 +52,9 @@ def test_interpreter_exits_quietly_with_live_objects(rig):
     assert not list(rig.directory.glob("*.sock"))
 
 
-def exit_with_a_partial_batch():
+def exit_with_a_partial_batch(handler):
     server = ferry.Server("127.0.0.1:0")
-    server.bind("f", echo, batch_size=8, max_wait=math.inf)
+    server.bind("f", handler, batch_size=8, max_wait=math.inf)
     server.start()
     LIVE.append(server)
     print(server.address)
@@ -62,7 +62,7 @@ def exit_with_a_partial_batch():
 
 
 def test_ending_the_interpreter_stops_the_server_gracefully(local):
-    child = local.spawn(exit_with_a_partial_batch)
+    child = local.spawn(exit_with_a_partial_batch, echo)
     client = local.connect(child.read_line())
     future = client.f.submit(1)
     wait_for_pending(client, "f", 1)
@@ -80,22 +80,14 @@ def spawn_after(prologue, function):
     return Child.python(f"{prologue}import {__name__}; {__name__}.{function.__name__}()")
 
 
-def serve_a_variable(variable):
-    server = ferry.Server("127.0.0.1:0")
-    server.bind("f", lambda x: x + variable.numpy(), batch_size=8, max_wait=math.inf)
-    server.start()
-    LIVE.append(server)
-    print(server.address)
-    sys.stdin.read()
-
-
 def exit_with_a_session():
-    serve_a_variable(ferry.Variable(2))
+    variable = ferry.Variable(2)
+    exit_with_a_partial_batch(lambda x: x + variable.numpy())
 
 
 def exit_with_a_cluster():
     LIVE.append(ferry.Cluster({"work": ["local"]}).__enter__())
-    serve_a_variable(ferry.Variable(2))
+    exit_with_a_session()
 
 
 @pytest.mark.parametrize("function", [exit_with_a_session, exit_with_a_cluster])
@@ -127,19 +119,26 @@ def test_exit_logs_a_failed_update_before_its_server_stops(prologue):
         assert line.startswith(f"at exit, <tensorferry.Session with {address}> failed to update")
 
 
-def exit_with_an_iree_engine():
+def exit_with_iree_engines():
+    LIVE.append(ferry.engines.Iree())  # No executor will close this one.
     session = ferry.Session(ferry.Executor(engine=ferry.engines.Iree()))
-    with session.as_default():
-        serve_a_variable(ferry.Variable(1) + 1)
+    add_two = ferry.computation(ferry.Spec((None,), "int64"))(lambda x: x + 2)
+
+    def run_on_iree(batch):
+        with session.as_default():
+            return add_two(batch).numpy()
+
+    run_on_iree(np.array([0]))  # The first run compiles, which can take longer than the grace.
+    exit_with_a_partial_batch(run_on_iree)
 
 
 def test_iree_outlasts_the_last_batch_and_leaves_no_folder(local, prologue, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    with spawn_after(prologue, exit_with_an_iree_engine) as child:
+    with spawn_after(prologue, exit_with_iree_engines) as child:
         client = local.connect(child.read_line())
         future = client.f.submit(1)
         wait_for_pending(client, "f", 1)
-        assert list(tmp_path.glob("tensorferry-iree-*"))
+        assert len(list(tmp_path.glob("tensorferry-iree-*"))) == 2
         child.finish()
         assert future.result(PATIENCE) == 3
     assert not list(tmp_path.glob("tensorferry-iree-*"))
