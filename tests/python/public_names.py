@@ -1,4 +1,4 @@
-"""What programs may rely on: C names and structs' layouts, Python names and parameters, and flags.
+"""What programs may rely on: C names, layouts and enumerators, Python names and parameters, flags.
 
 Run this file to add what is new to the record. It never takes anything out.
 """
@@ -42,21 +42,35 @@ def c_declared():
     return {name for name in names if not name.endswith(("_H", "_"))}
 
 
+def printed_by(statements, include):
+    """Runs C statements that each print a line of the record, or add to one."""
+    code = ["#include <ferry/ferry.h>", "#include <stdio.h>", "int main(void) {", *statements, "}"]
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder) / "record"
+        program.with_suffix(".c").write_text("\n".join(code))
+        output_of("cc", f"-I{include}", program.with_suffix(".c"), "-o", program)
+        return parse(output_of(program).strip())
+
+
+def c_enumerators(include=INCLUDE):
+    """Maps each enumerator to its value, which programs have compiled in. Counts may grow."""
+    bodies = re.findall(r"enum ferry_\w+ \{(.*?)\}", preprocessed(include), re.DOTALL)
+    names = re.findall(r"\bFERRY_\w+", re.sub(r"#.*", "", "\n".join(bodies)))
+    names = [name for name in names if not name.endswith("_COUNT")]
+    return printed_by((f'printf("\\n{name}: %d", {name});' for name in names), include)
+
+
 def c_structs(include=INCLUDE):
     """Maps each struct to its size, and its fields at their offsets. `reserved` may shrink."""
     structs = re.findall(r"struct (ferry_\w+) \{(.*?)\}", preprocessed(include), re.DOTALL)
-    code = ["#include <ferry/ferry.h>", "#include <stdio.h>", "int main(void) {"]
+    code = []
     for name, body in structs:
         code.append(f'printf("\\n{name}: %zu", sizeof({name}));')
         for declaration in body.split(";")[:-1]:
             field = re.search(r"\(\*(\w+)\)|(\w+)(?:\[\d+\])?$", declaration)
             if (field := field[1] or field[2]) != "reserved":
                 code.append(f'printf(" %zu={field}", offsetof({name}, {field}));')
-    with tempfile.TemporaryDirectory() as folder:
-        program = Path(folder) / "layouts"
-        program.with_suffix(".c").write_text("\n".join([*code, "}"]))
-        output_of("cc", f"-I{include}", program.with_suffix(".c"), "-o", program)
-        return parse(output_of(program).strip())
+    return printed_by(code, include)
 
 
 def python_objects():
@@ -107,10 +121,10 @@ def flags_of(*command):
 
 
 def current():
-    """Maps each name to its fields, parameters or flags."""
+    """Maps each name to its value, fields, parameters or flags."""
     commands = re.findall(r"^    (\w+)  ", output_of(PROGRAMS / "ferry", "--help"), re.MULTILINE)
     commands = [("ferryd",), ("ferry",), *(("ferry", name) for name in commands)]
-    names = {name: set() for name in c_functions() | c_declared()} | c_structs()
+    names = {name: set() for name in c_functions() | c_declared()} | c_structs() | c_enumerators()
     names |= {name: parameters_of(found) for name, found in python_objects().items()}
     return names | {" ".join(command): flags_of(*command) for command in commands}
 

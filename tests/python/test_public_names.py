@@ -40,6 +40,14 @@ def test_record_notices_a_field_that_goes_or_moves_and_a_struct_that_grows(tmp_p
     assert set(public_names.lacking(changed, record)) == {f"ferry_handle: {way}" for way in lost}
 
 
+def test_record_notices_enumerators_that_shift(tmp_path):
+    header = shutil.copytree(INCLUDE, tmp_path / "include") / "ferry" / "value.h"
+    header.write_text(header.read_text().replace("enum ferry_kind {", "enum ferry_kind { FIRST,"))
+    changed = public_names.c_enumerators(tmp_path / "include")
+    record = {name: public_names.recorded()[name] for name in ("FERRY_KIND_NONE", "FERRY_OK")}
+    assert public_names.lacking(changed, record) == ["FERRY_KIND_NONE: 0"]
+
+
 def uncommented(header):
     """One comment serves the declarations under it, up to the next empty line."""
     found = []
