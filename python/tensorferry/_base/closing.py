@@ -1,8 +1,15 @@
-"""How things are closed at the end of a `with` block, and when the interpreter exits."""
+"""How things are closed at the end of a `with` block, and when the process exits.
+
+The exit is the interpreter's, or the end of a `multiprocessing` child. A child that was forked,
+also by a fork server, leaves through `os._exit`, which skips `atexit`.
+"""
 
 import atexit
 import contextlib
 import enum
+import os
+import sys
+import threading
 from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
@@ -11,6 +18,8 @@ from tensorferry._base.log import logger
 from tensorferry._base.patience import Patience
 
 GRACE = 5.0  # The seconds that work under way gets to end, where the caller has not said.
+
+_LAST_FINALIZER = -1000  # A priority below those of `multiprocessing`'s own finalizers.
 
 _Step = TypeVar("_Step", bound=Callable[[], None])
 
@@ -35,6 +44,7 @@ class _Updater(Protocol):
 
 
 _steps: dict[Stage, Callable[[], None]] = {}
+_is_watching_children = False
 
 
 def at_exit(stage: Stage) -> Callable[[_Step], _Step]:
@@ -78,10 +88,54 @@ def close_after_block(updater: _Updater, kind: type[BaseException] | None) -> No
 
 
 def _run(stage: Stage) -> None:
-    if stage in _steps:
-        _steps[stage]()
+    step = _steps.pop(stage, None)  # From Python 3.13 a child may come here by both ways.
+    if step is not None:
+        step()
+
+
+def _run_after_threads() -> None:
+    """As the interpreter does, waits for all threads but daemons, since they may still work."""
+    me = threading.current_thread()
+    while others := [t for t in threading.enumerate() if t.is_alive() and not t.daemon and t != me]:
+        others[0].join()
+    for stage in Stage:
+        try:
+            _run(stage)
+        except Exception:
+            logger.exception("the exit failed to end the %s", stage.name.lower())
+
+
+def _end_child() -> None:
+    # Up to Python 3.12 the main thread goes on to wait for the other threads, this new one too.
+    if threading.main_thread().is_alive():
+        threading.Thread(target=_run_after_threads, name="tensorferry-exit", daemon=False).start()
+    else:
+        _run_after_threads()
+
+
+def _arm_child(_: object = None) -> None:
+    """Has this `multiprocessing` child run the stages when it ends."""
+    from multiprocessing import get_start_method, util
+
+    if get_start_method(allow_none=True) != "spawn":  # That kind of child runs `atexit`.
+        util.Finalize(None, _end_child, exitpriority=_LAST_FINALIZER)
+
+
+def _watch_children() -> None:
+    """A child forgets all finalizers as it starts, and then runs `register_after_fork`'s hooks."""
+    global _is_watching_children
+    # Not imported here: that would slow each start, and put its exit hook after the stages.
+    util = sys.modules.get("multiprocessing.util")
+    if util is not None and not _is_watching_children:
+        _is_watching_children = True
+        util.register_after_fork(Stage, _arm_child)
 
 
 # One by one, so that an exception or a Ctrl-C ends only the stage that it is raised in.
 for _stage in reversed(Stage):
     atexit.register(_run, _stage)
+
+_watch_children()
+os.register_at_fork(after_in_child=_watch_children)
+if _is_watching_children and sys.modules["multiprocessing"].parent_process() is not None:
+    _arm_child()  # The child had started before this import.
