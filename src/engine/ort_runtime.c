@@ -4,7 +4,6 @@
 #include "base/system.h"
 
 #include <dlfcn.h>
-#include <sched.h>
 #include <unistd.h>
 
 #define EXIT_WAIT_NS (2 * FERRY_SECOND)
@@ -72,18 +71,13 @@ static ferry_status read_api(void *library, const char *path, ferry_error *error
     return FERRY_OK;
 }
 
-// ONNX Runtime's own default counts the machine's cores, and pins its threads to them.
-static int count_usable_cores(void) {
-    cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 0;
-}
-
 // Spinning threads would take the cores that callers and links need. Errors reach their callers, so
 // nothing is logged, least of all a peer's text.
 static OrtStatus *create_env(size_t num_threads) {
     const ferry_ort_api *api = &ferry_ort.api;
     OrtThreadingOptions *threads = NULL;
-    int count = num_threads > 0 ? (int)num_threads : count_usable_cores();
+    // ONNX Runtime's own default counts the machine's cores, and pins its threads to them.
+    int count = (int)(num_threads ?: ferry_core_count());
     OrtStatus *failure = api->CreateThreadingOptions(&threads);
     failure = failure ? failure : api->SetGlobalIntraOpNumThreads(threads, count);
     failure = failure ? failure : api->SetGlobalInterOpNumThreads(threads, 1);
