@@ -127,7 +127,7 @@ void ferry_interpret(ferry_job *job) {
     job->has_effects = !is_pure;
     const ferry_value *args = job->operands->items[1];
     ferry_error cause;
-    if (is_pure && !job->cell) {
+    if (is_pure && !job->cell && !job->lane) {
         ferry_fail(&cause, FERRY_CANCELLED, "nobody can use the result any more");
         ferry_job_fail(job, &cause);
     } else if (ferry_registers_init(&self->registers, job->program, args, job->operands->items[2],
