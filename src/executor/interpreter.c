@@ -1,4 +1,5 @@
 // A call of a computation: its steps in order, behind the cache of equal pure calls.
+#include "executor/operations.h"
 #include "executor/program.h"
 
 typedef struct ferry_activation {
@@ -127,7 +128,7 @@ void ferry_interpret(ferry_job *job) {
     job->has_effects = !is_pure;
     const ferry_value *args = job->operands->items[1];
     ferry_error cause;
-    if (is_pure && !job->cell && !job->lane) {
+    if (is_pure && !job->cell && job->operation->has_effects) { // A fold watches its own cell.
         ferry_fail(&cause, FERRY_CANCELLED, "nobody can use the result any more");
         ferry_job_fail(job, &cause);
     } else if (ferry_registers_init(&self->registers, job->program, args, job->operands->items[2],
