@@ -52,6 +52,13 @@ FERRY_API bool ferry_call_fail(ferry_call *call, const ferry_error *cause,
 FERRY_API bool ferry_call_on_cancel(ferry_call *call, void (*hook)(void *context, ferry_call *call),
                                     void *context);
 
+// Makes the call's reply a delivery, for what must not be lost with it. `hook` runs once: with true
+// when the client has confirmed the reply, and with false if the call fails or the client gives up
+// or goes before that. A client of gRPC or of this process cannot confirm, so its reply counts once
+// it is sent. Returns false, and never runs `hook`, if the call is already complete.
+FERRY_API bool ferry_call_on_settled(ferry_call *call,
+                                     void (*hook)(void *context, bool is_confirmed), void *context);
+
 // On FERRY_OK the caller owns `*out_list`. Fails only when memory runs out.
 FERRY_API ferry_status ferry_wait_list_create(ferry_wait_list **out_list, ferry_error *error);
 

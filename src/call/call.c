@@ -49,10 +49,21 @@ static bool claim(ferry_call *call) {
     return true;
 }
 
+void ferry_call_settle(ferry_call *call, bool is_confirmed) {
+    void (*hook)(void *context, bool is_confirmed) = call->on_settled;
+    if (hook) {
+        call->on_settled = NULL;
+        ferry_lock();
+        hook(call->settled_context, is_confirmed);
+        ferry_unlock();
+    }
+}
+
 static void send_failure(ferry_call *call, const ferry_error *cause, const ferry_value *details) {
     call->stats->errors++;
     ferry_lock();
     call->door->fail(call, cause, details);
+    ferry_call_settle(call, false);
     ferry_unlock();
 }
 
@@ -79,6 +90,8 @@ bool ferry_call_reply_locked(ferry_call *call, const ferry_value *result) {
         result ? send_result(call, result, &error) : ferry_fail_memory(&error, "a result");
     if (status != FERRY_OK) {
         send_failure(call, &error, NULL);
+    } else if (call->on_settled && !call->awaits_confirmation) {
+        ferry_call_settle(call, true);
     }
     ferry_call_release(call);
     return true;
@@ -146,6 +159,18 @@ bool ferry_call_on_cancel(ferry_call *call, void (*hook)(void *context, ferry_ca
     bool is_open = !call->is_complete;
     call->on_cancel = is_open ? hook : NULL;
     call->cancel_context = context;
+    ferry_unlock();
+    return is_open;
+}
+
+bool ferry_call_on_settled(ferry_call *call, void (*hook)(void *context, bool is_confirmed),
+                           void *context) {
+    ferry_lock();
+    bool is_open = !call->is_complete;
+    if (is_open) {
+        call->on_settled = hook;
+        call->settled_context = context;
+    }
     ferry_unlock();
     return is_open;
 }

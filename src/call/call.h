@@ -44,11 +44,14 @@ struct ferry_call {
     ferry_timer expiry;
     void (*on_cancel)(void *context, ferry_call *call);
     void *cancel_context;
+    void (*on_settled)(void *context, bool is_confirmed); // NULL once it has run.
+    void *settled_context;
     ferry_node in_wait_list;
     bool is_pending;
     bool is_idle;
     bool has_started;
     bool is_complete;
+    bool awaits_confirmation; // Its door has sent the reply, and will settle the call.
 };
 
 // Starts the life of a call whose door, peer, stats, arguments and times are set. The caller gets
@@ -63,6 +66,9 @@ bool ferry_call_reply_locked(ferry_call *call, const ferry_value *result);
 
 // Completes the call from outside its method, and runs the cancel hook. `cause` may be NULL.
 void ferry_call_cancel(ferry_call *call, const ferry_error *cause);
+
+// Runs the hook of `ferry_call_on_settled`, if there is one that has not run.
+void ferry_call_settle(ferry_call *call, bool is_confirmed);
 
 static inline void ferry_call_set_idle(ferry_call *call, bool is_idle) {
     call->stats->idle += (size_t)is_idle - call->is_idle;

@@ -24,6 +24,7 @@ typedef enum ferry_frame_type {
     FERRY_FRAME_CANCEL,
     FERRY_FRAME_PING,
     FERRY_FRAME_CREDIT,
+    FERRY_FRAME_CONFIRM,
 } ferry_frame_type;
 
 enum {
@@ -35,6 +36,7 @@ enum {
     FERRY_FLAG_NO_REPLY = 1 << 3,     // Call.
     FERRY_FLAG_ERROR = 1 << 4,        // Reply: the value is (code, may_have_run, message, details).
     FERRY_FLAG_ALL_ANSWERED = 1 << 5, // Goodbye: a call that has no reply yet never ran.
+    FERRY_FLAG_DELIVERY = 1 << 6,     // Reply: the server awaits a confirm or a cancel frame.
 };
 
 typedef struct ferry_frame {

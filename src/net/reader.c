@@ -28,7 +28,7 @@ static bool has_right_size(const ferry_reader *reader, const ferry_frame *frame)
 static ferry_status check(const ferry_reader *reader, const ferry_frame *frame,
                           ferry_error *error) {
     const char *problem = NULL;
-    if (frame->type < FERRY_FRAME_CALL || frame->type > FERRY_FRAME_CREDIT) {
+    if (frame->type < FERRY_FRAME_CALL || frame->type > FERRY_FRAME_CONFIRM) {
         problem = "an unknown type";
     } else if (frame->type < FERRY_FRAME_CHUNK && reader->missing_bytes > 0) {
         problem = "a message inside another";

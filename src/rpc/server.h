@@ -79,8 +79,9 @@ typedef struct ferry_guest {
     ferry_connection *connection; // NULL once closed.
     ferry_peer peer;
     ferry_account account;
-    ferry_list calls; // That the client waits for.
+    ferry_list calls; // That the client waits for, or has yet to confirm.
     ferry_table calls_by_id;
+    uint64_t unconfirmed_bytes;
 } ferry_guest;
 
 // A `ferry_greeted_fn`, with the server as its context.

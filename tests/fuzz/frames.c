@@ -44,7 +44,7 @@ void take_frames(fuzz_input *input, stream *out) {
         stream_add(out, blob.bytes, blob.size_bytes);
         stream_clear(&blob);
     } else if (form == BARE) {
-        ferry_frame frame = {.type = FERRY_FRAME_CANCEL + take_number(input, 1) % 3};
+        ferry_frame frame = {.type = FERRY_FRAME_CANCEL + take_number(input, 1) % 4};
         frame.id = take_number(input, 8);
         frame.value_bytes = take_number(input, 8);
         stream_add_frame(out, frame);

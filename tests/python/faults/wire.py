@@ -12,7 +12,7 @@ from support import LINKS, PATIENCE
 SOCKET_LINKS = [name for name in LINKS if name not in ("shm", "tcp6")]
 on_sockets = pytest.mark.parametrize("link", SOCKET_LINKS)
 
-HELLO = struct.pack("<8s4HQqQ24x", b"\x89FERRY\r\n", 1, 1, 1, 4, 1 << 32, 30 * 10**9, 0)
+HELLO = struct.pack("<8s4HQqQ24x", b"\x89FERRY\r\n", 1, 2, 1, 4, 1 << 32, 30 * 10**9, 0)
 CALL, REPLY, GOODBYE, CHUNK, CANCEL, PING, CREDIT = range(1, 8)
 IN_CHUNKS, IS_ERROR = 1, 16
 NONE = b"\0"
