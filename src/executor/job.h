@@ -61,6 +61,7 @@ struct ferry_job {
     ferry_program *program;
     struct ferry_activation *activation;
     struct ferry_fold *fold;
+    struct ferry_lane *lane; // For a job that runs clients of a fold, which has the cell.
 
     // The current step's.
     const ferry_value *operand;
