@@ -4,6 +4,7 @@
 
 #include "base/list.h"
 #include "ferry/engine.h"
+#include "proto/wire.h"
 
 #include <stdatomic.h>
 
@@ -15,6 +16,9 @@ typedef struct ferry_teardown {
 
 // Runs it now, or on the pool if the caller holds the lock.
 void ferry_teardown_start(ferry_teardown *teardown);
+
+// Reads a model's file whole. The caller frees the data of `*out_file`, on failure too.
+ferry_status ferry_model_read(const char *path, ferry_proto_span *out_file, ferry_error *error);
 
 struct ferry_engine {
     atomic_size_t references;
