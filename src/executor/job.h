@@ -42,6 +42,8 @@ struct ferry_job {
     size_t shared_bytes;  // Of its operands, in memory that a peer can write.
     size_t blocker_count; // Inputs and turns that it waits for.
     bool has_effects;
+    bool has_had_effect; // A step of its computation has begun to change something.
+    bool is_given_up;    // A get of its result ended without it.
     bool is_published;
     bool is_working;
 
@@ -50,6 +52,7 @@ struct ferry_job {
     ferry_call *call;
     ferry_local_waiter *waiter;
     ferry_failure *failure;
+    ferry_list taken; // Dequeued items, which go back unless its result is used.
 
     ferry_continuation *next;
     ferry_continuation *on_return;
