@@ -1,4 +1,4 @@
-// What is shared by the whole process: version, features, clock, log and interrupts.
+// What is shared by the whole process: version, features, cores, clock, log and interrupts.
 #ifndef FERRY_RUNTIME_H
 #define FERRY_RUNTIME_H
 
@@ -19,6 +19,10 @@ FERRY_API const char *ferry_version(void);
 
 // A new map from each of the build's features to a line about it. NULL when memory runs out.
 FERRY_API struct ferry_value *ferry_features(void);
+
+// How many cores the calling thread may use, which sizes the library's pools of threads: those of
+// its affinity, or its cgroup's quota of CPU time, rounded up, if that is less.
+FERRY_API size_t ferry_core_count(void);
 
 // The monotonic clock.
 FERRY_API int64_t ferry_now_ns(void);

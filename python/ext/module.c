@@ -78,6 +78,10 @@ static PyObject *exit_thread(PyObject *module, PyObject *ident) {
     Py_RETURN_NONE;
 }
 
+static PyObject *core_count(PyObject *module, PyObject *unused) {
+    return PyLong_FromSize_t(ferry_core_count());
+}
+
 static PyObject *features(PyObject *module, PyObject *unused) {
     return decode_and_release(ferry_features());
 }
@@ -87,6 +91,7 @@ static PyMethodDef functions[] = {
     {"check_count", check_count, METH_VARARGS, "Returns an int of at least 1, or raises."},
     {"check_seconds", check_seconds, METH_VARARGS, "Returns a float of at least 0, or raises."},
     {"copy_value", copy_value, METH_O, "A copy of a value, with NumPy arrays for its tensors."},
+    {"core_count", core_count, METH_NOARGS, "The cores that affinity and cgroups allow."},
     {"count_trace", count_trace, METH_O, "Adds 1 or -1 to the number of open traces."},
     {"describe_model", describe_model, METH_O, "A model's inputs, outputs and use of other files."},
     {"end_engines", python_engines_end, METH_NOARGS, "Counts the threads in Python engines."},

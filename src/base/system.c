@@ -1,8 +1,11 @@
 #include "base/system.h"
 
+#include "base/cgroup.h"
+
 #include <errno.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -72,17 +75,31 @@ ferry_status ferry_thread_start(const char *name, void *(*run)(void *), void *co
     return FERRY_OK;
 }
 
+static ferry_cgroup_limits cgroup_limits;
+
+static void read_cgroup_limits(void) {
+    cgroup_limits = ferry_cgroup_read("/proc/self");
+}
+
+static const ferry_cgroup_limits *own_limits(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_cgroup_limits);
+    return &cgroup_limits;
+}
+
 size_t ferry_core_count(void) {
-    static size_t count;
-    if (count == 0) {
-        long online = sysconf(_SC_NPROCESSORS_ONLN);
-        count = (size_t)FERRY_MAX(online, 1);
-    }
-    return count;
+    // The affinity covers a cpuset too. It fails on a machine with more cores than the set holds.
+    cpu_set_t usable;
+    long count = sched_getaffinity(0, sizeof usable, &usable) == 0 ? CPU_COUNT(&usable)
+                                                                   : sysconf(_SC_NPROCESSORS_ONLN);
+    uint64_t quota = own_limits()->cores;
+    return FERRY_MIN((size_t)FERRY_MAX(count, 1), quota);
 }
 
 uint64_t ferry_half_of_ram(void) {
-    return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / 2;
+    uint64_t machine_bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t limit_bytes = own_limits()->memory_bytes;
+    return FERRY_MIN(machine_bytes, limit_bytes) / 2;
 }
 
 // From the kernel, which spares a process without a token the milliseconds that OpenSSL takes to

@@ -37,10 +37,8 @@ void ferry_futex_wake_shared(atomic_uint *word, unsigned bits);
 ferry_status ferry_thread_start(const char *name, void *(*run)(void *), void *context,
                                 pthread_t *out_thread, ferry_error *error);
 
-// The machine's cores that were online when this was first asked. Under the lock.
-size_t ferry_core_count(void);
-
-// The default limit on what an engine, and again an executor, may take.
+// The default limit on what an engine, and again an executor, may take: half of the machine's RAM,
+// or of the process's cgroup limit if that is lower.
 uint64_t ferry_half_of_ram(void);
 
 // Up to 256 bytes that are fit for secrets.

@@ -18,6 +18,7 @@ import onnx
 from iree.compiler.extras import onnx_importer
 
 import tensorferry as ferry
+from tensorferry import _native
 from tensorferry._base.errors import make_error
 from tensorferry.engines._engine import Arrays
 from tensorferry.engines._iree_graphs import Shape, specialize
@@ -35,6 +36,8 @@ _TARGETS = {
 
 # Of the modules that one program keeps on disk, and that one worker keeps loaded.
 _MAX_MODULES = 64
+
+_MAX_THREADS = 64  # IREE's own default.
 
 
 def _compile(program: Path, shapes: tuple[Shape, ...], flags: list[str]) -> bytes:
@@ -68,6 +71,8 @@ def _save(compiled: bytes, path: Path) -> None:
 class _Runner:
     def __init__(self, target: str) -> None:
         driver, *self._flags = _TARGETS[target]
+        threads = min(_native.core_count(), _MAX_THREADS)
+        iree.runtime.flags.parse_flags(f"--task_topology_max_group_count={threads}")
         try:
             self._config = iree.runtime.Config(device=iree.runtime.get_device(driver))
         except (RuntimeError, ValueError) as error:
