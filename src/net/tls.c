@@ -5,6 +5,7 @@
 
 #include <openssl/err.h>
 #include <openssl/ssl.h>
+#include <openssl/x509v3.h>
 
 // AES-128 comes first because it is the fastest where the processor has AES.
 #define CIPHERS "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
@@ -87,6 +88,10 @@ static ferry_status load_trust(SSL_CTX *context, const char *ca_file, bool is_se
     SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, NULL);
     // So that an intermediate or a peer's own certificate can be what is trusted.
     X509_VERIFY_PARAM_set_flags(SSL_CTX_get0_param(context), X509_V_FLAG_PARTIAL_CHAIN);
+    // As RFC 9525 asks: a name counts only in subjectAltName, and a wildcard is a whole label.
+    X509_VERIFY_PARAM_set_hostflags(SSL_CTX_get0_param(context),
+                                    X509_CHECK_FLAG_NEVER_CHECK_SUBJECT |
+                                        X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS);
     bool is_loaded = ca_file ? SSL_CTX_load_verify_file(context, ca_file)
                              : SSL_CTX_set_default_verify_paths(context);
     return is_loaded ? FERRY_OK : fail_on_file(error, "CA", ca_file ? ca_file : "the system");
@@ -104,6 +109,10 @@ static ferry_status init(ferry_tls *tls, const ferry_tls_options *options, bool 
     if (name_bytes > TLSEXT_MAXLEN_host_name) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "server_name is longer than %d bytes",
                           TLSEXT_MAXLEN_host_name);
+    }
+    // OpenSSL would take it for any name below that domain.
+    if (name_bytes > 0 && name[0] == '.') {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "server_name must not begin with a dot");
     }
     tls->server_name = name_bytes > 0 ? strndup(name, name_bytes) : NULL;
     if (name_bytes > 0 && !tls->server_name) {

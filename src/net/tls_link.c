@@ -168,7 +168,7 @@ static void explain_stop(tls_link *self, int result) {
     } else if (verdict != X509_V_OK) {
         const char *hint = "";
         if (verdict == X509_V_ERR_HOSTNAME_MISMATCH || verdict == X509_V_ERR_IP_ADDRESS_MISMATCH) {
-            hint = "; dial a name that it has, or give one as server_name=";
+            hint = "; dial a name in its subjectAltName, or give one as server_name=";
         }
         ferry_fail(failure, FERRY_UNAUTHENTICATED, "the %s's TLS certificate is not trusted: %s%s",
                    SSL_is_server(self->ssl) ? "client" : "server",

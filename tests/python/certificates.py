@@ -17,8 +17,9 @@ def issue(directory, name, hosts=LOOPBACK, issuer=None, key=("ed25519",)):
     """A new identity for `hosts`. Without an `issuer` it signs itself, and is its own `ca`."""
     identity = Identity(directory / f"{name}.pem", directory / f"{name}.key")
     command = ["openssl", "req", "-x509", "-newkey", *key, "-noenc", "-subj", f"/CN={name}"]
-    command += ["-addext", f"subjectAltName={hosts}", "-out", identity.cert]
-    command += ["-keyout", identity.key]
+    command += ["-out", identity.cert, "-keyout", identity.key]
+    if hosts:
+        command += ["-addext", f"subjectAltName={hosts}"]
     if issuer:
         command += ["-CA", issuer.cert, "-CAkey", issuer.key]
     subprocess.run(command, check=True, capture_output=True)

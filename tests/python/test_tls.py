@@ -58,6 +58,27 @@ def test_name_may_be_dialled_given_or_implied_by_a_unix_socket(local, pki):
     assert local.client(server.address, tls=Tls(ca=pki.ca)).echo(3) == 3
 
 
+@pytest.mark.parametrize(
+    ("hosts", "is_accepted"),
+    [
+        ("DNS:*.ferry.test", True),
+        ("DNS:node*.ferry.test", False),
+        ("DNS:*1.ferry.test", False),
+        ("IP:127.0.0.1", False),
+        (None, False),
+    ],
+)
+def test_name_is_in_the_alternative_names_and_a_wildcard_is_whole(local, hosts, is_accepted):
+    identity = issue(local.directory, "node1.ferry.test", hosts)
+    server = start(local, Tls(*identity))
+    client = local.client(server.address, tls=Tls(ca=identity.cert, server_name="node1.ferry.test"))
+    if is_accepted:
+        assert client.echo(1) == 1
+    else:
+        with pytest.raises(ferry.Unauthenticated, match=r"hostname mismatch.*subjectAltName"):
+            client.echo(1)
+
+
 REFUSALS = {
     "plain client": lambda pki: (Tls(*pki.server), None, "the server needs TLS"),
     "plain server": lambda pki: (None, Tls(ca=pki.ca), "does not speak TLS"),
@@ -129,6 +150,7 @@ def test_unusable_files_are_named_when_the_server_is_made(pki):
     subprocess.run([*command, "-out", locked], check=True)
     for tls, message in (
         (Tls(*pki.server, server_name="x" * 300), "server_name is longer"),
+        (Tls(*pki.server, server_name=".test"), "must not begin with a dot"),
         (Tls(), "needs cert= on a server"),
         (Tls("missing.pem", pki.server.key), "certificate from /.*missing.pem: No such file"),
         (Tls(pki.server.cert), "key from .*server.pem: the file has none in PEM form"),
