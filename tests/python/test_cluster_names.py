@@ -196,6 +196,12 @@ def test_one_task_is_the_chief(monkeypatch, extra, task, is_chief):
         ({"cluster": {"ps": [2222]}}, "must be a str, not int"),
         ({"cluster": {"p/s": ["a:1"]}}, "unlike 'p/s'"),
         ('{"cluster": {"ps": ["a:1"], "ps": ["b:1"]}}', "it has 'ps' twice"),
+        ({"cluster": JOBS, "tasks": CONFIG["task"]}, "no \"task\", but the unknown key 'tasks'"),
+        ({"cluster": JOBS, "task": {}, "type": "ps", "index": 1}, "unknown key 'type', 'index'"),
+        (CONFIG | {"task": 0}, 'its "task" must be an object'),
+        (CONFIG | {"Task": {}}, "it has 'task' twice"),
+        (CONFIG | {"task": {"typ": "ps", "index": 0}}, "unknown key 'typ'"),
+        (CONFIG | {"task": {"type": "evaluator", "idx": 1}}, "unknown key 'idx'"),
         (CONFIG | {"task": {"index": 0}}, 'has no "type"'),
         (CONFIG | {"task": {"type": "chief", "index": 0}}, "no job 'chief'"),
         (CONFIG | {"task": {"type": "ps", "index": 2}}, "no task 2"),
@@ -206,6 +212,10 @@ def test_one_task_is_the_chief(monkeypatch, extra, task, is_chief):
 def test_malformed_tf_config_says_what_is_wrong(monkeypatch, config, cause):
     with pytest.raises(ferry.InvalidArgument, match=f"TF_CONFIG is malformed: .*{cause}"):
         from_env(monkeypatch, config)
+
+
+def test_tf_config_without_a_task_makes_a_client(monkeypatch):
+    assert from_env(monkeypatch, {"cluster": JOBS, "rpc_layer": "grpc"}).job is None
 
 
 def test_missing_tf_config_is_named(monkeypatch):
