@@ -60,6 +60,26 @@ def trained_alone(steps):
     return train({name: ferry.Variable(value) for name, value in START.items()}, steps)
 
 
+@pytest.mark.parametrize("is_chief", [True, False])
+def test_two_variables_of_one_name_in_a_block_are_refused(cluster, is_chief):
+    make_model({"0.weight": 1.0})
+    with ferry.parameter_servers(is_chief=is_chief):
+        ferry.Variable(2.0, "0.weight")
+        for inner in contextlib.nullcontext(), ferry.parameter_servers():
+            with inner, pytest.raises(ferry.InvalidArgument, match=r"two variables .*'0\.weight'"):
+                ferry.Variable(3.0, "0.weight", if_exists="overwrite")
+        assert ferry.Variable.attach("0.weight").numpy() == 1
+
+
+def test_name_is_free_in_its_block_after_a_failure_or_a_delete(cluster):
+    make_model({"w": 1.0})
+    with ferry.parameter_servers():
+        with pytest.raises(ferry.InvalidArgument, match="its initial value"):
+            ferry.Variable([1.0, 2.0], "w")
+        ferry.Variable(2.0, "w").delete()
+        assert ferry.Variable(3.0, "w").numpy() == 3
+
+
 def test_variables_go_round_robin_from_the_caller_as_task_0(jobs):
     with cluster_of({"work": ["local", *jobs["ps"]]}):
         with ferry.parameter_servers("work", is_chief=True):

@@ -38,6 +38,9 @@ class ParameterServers:
         self.tasks = cluster._tasks_of(job)
         self.is_chief = is_chief
         self.timeout = timeout
+        # The job and name of each variable so far, with those of the blocks around this one.
+        outer = current_servers()
+        self.named: set[tuple[str, str]] = set() if outer is None else outer.named
         self._turns = itertools.cycle(self.tasks)
         self._outer_scope = current_scope()
         self._path = None if restore is None else os.fsdecode(restore)
@@ -92,7 +95,8 @@ def parameter_servers(
             w = ferry.Variable(initial, name="w")
 
     Every trainer runs the same code. The chief makes each variable unless the job has it already,
-    and the others wait for it by its name. Ops are placed as they are outside the block.
+    and the others wait for it by its name, so no two may have the same. Ops are placed as they are
+    outside the block.
 
     Args:
         job: A job of the current cluster.

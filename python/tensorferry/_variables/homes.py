@@ -70,11 +70,32 @@ def declare(kind: type[_Kind], initial: object, name: str, if_exists: str, home:
     cluster, task = home.session._cluster, home.session._task
     if cluster is None or task is None:
         found = _find([home.session], name, waits, home.patience)
-    else:
-        tasks = cluster._tasks_beside(task)
-        if home.servers is not None:
-            tasks = list(dict.fromkeys((task, *home.servers.tasks)))
-        found = _find_in_cluster(cluster, tasks, name, waits, home.patience)
+        return _attach_or_make(kind, initial, name, if_exists, home, found, waits)
+    tasks = cluster._tasks_beside(task)
+    if home.servers is not None:
+        tasks = list(dict.fromkeys((task, *home.servers.tasks)))
+    found = _find_in_cluster(cluster, tasks, name, waits, home.patience)
+    block = current_servers()
+    named = block.named if block is not None and block.cluster is cluster else set()
+    if (task.job, name) in named and found.spec is not None:  # Or else it was deleted.
+        raise InvalidArgument(
+            f"two variables are named {name!r} in one parameter_servers block, and would be one; "
+            "give each model's names a prefix, or use Variable.attach for a second handle"
+        )
+    variable = _attach_or_make(kind, initial, name, if_exists, home, found, waits)
+    named.add((task.job, name))
+    return variable
+
+
+def _attach_or_make(
+    kind: type[_Kind],
+    initial: object,
+    name: str,
+    if_exists: str,
+    home: Home,
+    found: Found,
+    waits: bool,
+) -> _Kind:
     session = found.session._on_cpu(home.cpu)
     if found.spec is not None:
         if if_exists == "error" and not waits:
