@@ -49,7 +49,7 @@ def record_call(
             f"a computation calls {name!r} plainly, with no submit, aio or timeout: it waits for "
             "the result within its own deadline"
         )
-    address, options = channel.origin
+    address, options = channel.origin[:2]
     methods = channel.call(_native.METHOD_METHODS, (), (), None)
     if name not in methods:
         raise NotFound(f"{address} has no method {name!r}; it has {sorted(methods)}")
