@@ -49,6 +49,10 @@ typedef struct ferry_request {
     // `ferry_client_submit` queues the call instead of waiting for credit. If the queue is full it
     // returns FERRY_ABORTED, to be tried again later. Implied under the library's lock.
     bool no_wait;
+    // For `ferry_client_submit`: a reply that is a delivery (see `ferry_call_on_settled`) waits for
+    // `ferry_future_confirm`, and goes back if the future is released first. Otherwise it is
+    // confirmed when it arrives.
+    bool confirms_later;
     uint64_t reserved[3];
 } ferry_request;
 
@@ -101,6 +105,10 @@ FERRY_API bool ferry_future_is_done(ferry_future *future);
 // wait: FERRY_FAILED_PRECONDITION if it has not ended.
 FERRY_API ferry_status ferry_future_result(ferry_future *future, ferry_value **out_result,
                                            ferry_value **out_details, ferry_error *error);
+
+// Tells the server that the caller of an ended call keeps its delivery, if it has one. Does not
+// wait. FERRY_UNAVAILABLE if the connection has closed, since the server then takes it back.
+FERRY_API ferry_status ferry_future_confirm(ferry_future *future, ferry_error *error);
 
 // Ends the call with FERRY_CANCELLED, and tells the server, which drops it unless it runs already.
 // Returns false if it had ended.

@@ -6,7 +6,7 @@
 #include "net/shm_link.h"
 #include "net/tls.h"
 
-#define FERRY_WIRE_VERSION 1
+#define FERRY_WIRE_VERSION 2
 #define FERRY_HANDSHAKE_TIMEOUT_NS (10 * FERRY_SECOND)
 #define FERRY_PROOF_BYTES 32
 

@@ -65,6 +65,8 @@ struct ferry_future {
     int64_t deadline_ns;
     ferry_timer timer;
     bool is_eager;
+    bool confirms_later;
+    ferry_connection *delivered_on; // While its reply is a delivery that is not settled.
     ferry_condition ended;
     void (*on_done)(void *context, ferry_future *future);
     void *context;

@@ -16,12 +16,41 @@ ferry_future *ferry_future_retain(ferry_future *future) {
     return future;
 }
 
+// Answers a delivery with a confirm or a cancel frame.
+static void settle(ferry_future *future, ferry_frame_type type) {
+    ferry_connection *connection = future->delivered_on;
+    future->delivered_on = NULL;
+    if (!connection->is_closed) {
+        // So that closing lets the frame arrive.
+        ((ferry_client *)connection->context)->has_sent_no_reply = true;
+    }
+    ferry_connection_send_frame(connection, (ferry_frame){.type = type, .id = future->slot.key});
+    ferry_connection_release(connection);
+}
+
+ferry_status ferry_future_confirm(ferry_future *future, ferry_error *error) {
+    ferry_lock();
+    ferry_connection *connection = future->delivered_on;
+    bool is_lost = connection && (connection->is_closed || connection->is_finishing);
+    if (connection && !is_lost) {
+        settle(future, FERRY_FRAME_CONFIRM);
+    }
+    ferry_unlock();
+    return is_lost ? ferry_fail(error, FERRY_UNAVAILABLE,
+                                "the connection closed before the reply was confirmed, so the "
+                                "server keeps what was in it")
+                   : FERRY_OK;
+}
+
 FERRY_HOT void ferry_future_release(ferry_future *future) {
     if (!future) {
         return;
     }
     ferry_lock();
     bool is_last = --future->references == 0;
+    if (is_last && future->delivered_on) {
+        settle(future, FERRY_FRAME_CANCEL);
+    }
     ferry_unlock();
     if (is_last) {
         ferry_value_release(future->result);
@@ -77,7 +106,23 @@ FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
     ferry_unlock();
 }
 
+// Returns false if that closed the connection, and so ended the future.
+static bool receive_delivery(ferry_future *future, const ferry_message *reply) {
+    ferry_future_retain(future);
+    future->delivered_on = ferry_connection_retain(future->client->connection);
+    if (reply->error || !future->confirms_later) {
+        settle(future, reply->error ? FERRY_FRAME_CANCEL : FERRY_FRAME_CONFIRM);
+    }
+    bool is_running = future->client;
+    ferry_future_release(future);
+    return is_running;
+}
+
 void ferry_future_receive(ferry_future *future, const ferry_message *reply) {
+    if (reply->frame.flags & FERRY_FLAG_DELIVERY && !receive_delivery(future, reply)) {
+        ferry_value_release(reply->value);
+        return;
+    }
     if (!reply->error && !(reply->frame.flags & FERRY_FLAG_ERROR)) {
         ferry_future_end(future, NULL, reply->value);
         return;

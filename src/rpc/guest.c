@@ -9,6 +9,7 @@ typedef struct remote_call {
     ferry_node in_guest; // Unlinked if nobody waits for an answer.
     ferry_slot slot;     // Its key is the call's id.
     uint64_t size_bytes;
+    uint64_t unconfirmed_bytes; // What its delivery keeps alive.
     bool holds_credit;
 } remote_call;
 
@@ -68,18 +69,62 @@ static ferry_status send_reply(ferry_connection *connection, uint64_t id, uint8_
     return ferry_connection_send(connection, frame, NULL, value, &extent, error);
 }
 
+// The call stays with its guest and its server until it is settled, so a stop gives it the grace.
+// That may come while the reply is still being sent.
+static ferry_status deliver(remote_call *self, const ferry_value *result, ferry_error *error) {
+    ferry_guest *guest = self->guest;
+    ferry_extent extent;
+    ferry_status status =
+        ferry_budget_check_reply(&guest->server->budget, guest->unconfirmed_bytes, error)
+            ?: ferry_value_measure(result, &extent, error)
+            ?: send_reply(guest->connection, self->slot.key, FERRY_FLAG_DELIVERY, result, error);
+    if (status == FERRY_OK && self->call.on_settled) {
+        self->unconfirmed_bytes =
+            sizeof *self + extent.size_bytes + extent.node_count * FERRY_NODE_COST_BYTES;
+        guest->unconfirmed_bytes += self->unconfirmed_bytes;
+        self->call.awaits_confirmation = true;
+        self->call.references++;
+        release_credit(&self->call);
+    } else if (status == FERRY_OK) {
+        end_call(self);
+    }
+    return status;
+}
+
+// The client has said its last word on the call. Before the reply, that can only be a cancel.
+static void settle(remote_call *self, bool is_confirmed) {
+    ferry_call *call = &self->call;
+    if (!call->is_complete) {
+        ferry_call_cancel(call, NULL);
+        return;
+    }
+    ferry_call_settle(call, is_confirmed);
+    if (call->awaits_confirmation) {
+        call->awaits_confirmation = false;
+        self->guest->unconfirmed_bytes -= self->unconfirmed_bytes;
+        end_call(self);
+        ferry_call_release(call);
+    }
+}
+
 static ferry_status reply(ferry_call *call, const ferry_value *result, ferry_error *error) {
     remote_call *self = remote_of(call);
     ferry_guest *guest = self->guest;
     ferry_status status = FERRY_OK;
     if (self->in_guest.list) {
         status = ferry_account_check_reply(&guest->account, error);
+        if (status == FERRY_OK && call->on_settled) {
+            return deliver(self, result, error);
+        }
         if (status == FERRY_OK) {
             status = send_reply(guest->connection, self->slot.key, 0, result, error);
         }
     }
     if (status == FERRY_OK) {
         end_call(self);
+    }
+    if (call->on_settled) {
+        ferry_call_settle(call, false);
     }
     return status;
 }
@@ -227,9 +272,11 @@ static void on_message(void *context, const ferry_message *message) {
         receive_call(guest, message);
         break;
     case FERRY_FRAME_CANCEL:
+    case FERRY_FRAME_CONFIRM:
         slot = ferry_table_find(&guest->calls_by_id, message->frame.id);
         if (slot) {
-            ferry_call_cancel(&FERRY_OWNER(slot, remote_call, slot)->call, NULL);
+            settle(FERRY_OWNER(slot, remote_call, slot),
+                   message->frame.type == FERRY_FRAME_CONFIRM);
         }
         break;
     case FERRY_FRAME_GOODBYE:
@@ -252,7 +299,7 @@ static void on_close(void *context, const ferry_error *cause) {
     while (guest->calls.last) {
         remote_call *last = FERRY_OWNER(guest->calls.last, remote_call, in_guest);
         forget(last);
-        ferry_call_cancel(&last->call, NULL);
+        settle(last, false);
     }
     ferry_connection_release(guest->connection);
     guest->connection = NULL;

@@ -194,6 +194,7 @@ FERRY_HOT static ferry_status submit_and_lock(ferry_client *client, const ferry_
         status = future ? FERRY_OK : ferry_fail_memory(&cause, "a future");
     }
     if (status == FERRY_OK) {
+        future->confirms_later = request->confirms_later;
         // The future may end, and let go of the client, while the lock is let go.
         client->references++;
         status = start(future, &outgoing, ferry_lock_is_nested() ? WAIT_FOR_NOTHING : will, &cause);
