@@ -53,8 +53,7 @@ static ferry_status read_whole(int fd, const char *path, ferry_proto_span *out_f
     return FERRY_OK;
 }
 
-// The caller frees the data of `*out_file`, on failure too.
-static ferry_status read_file(const char *path, ferry_proto_span *out_file, ferry_error *error) {
+ferry_status ferry_model_read(const char *path, ferry_proto_span *out_file, ferry_error *error) {
     // Opening a pipe would otherwise wait for its writer.
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0) {
@@ -86,7 +85,7 @@ ferry_status ferry_model_describe(const char *path, const void *data, size_t siz
                                   bool *out_has_external_data, ferry_error *error) {
     ferry_proto_span file = {0};
     bool has_external_data = false;
-    ferry_status status = path ? read_file(path, &file, error) : FERRY_OK;
+    ferry_status status = path ? ferry_model_read(path, &file, error) : FERRY_OK;
     if (status == FERRY_OK) {
         status = inspect(path, path ? file : (ferry_proto_span){data, size_bytes}, out_inputs,
                          out_outputs, &has_external_data, error);
@@ -159,7 +158,7 @@ ferry_status ferry_model_compile(ferry_engine *engine, const void *data, size_t 
 ferry_status ferry_model_load(ferry_engine *engine, const char *path, ferry_model **out_model,
                               ferry_error *error) {
     ferry_proto_span file = {0};
-    ferry_status status = read_file(path, &file, error);
+    ferry_status status = ferry_model_read(path, &file, error);
     if (status == FERRY_OK) {
         status = compile(engine, path, file, out_model, error);
     }
