@@ -77,11 +77,15 @@ typedef struct ferry_group_engine {
     void (*destroy)(void *context); // May be NULL.
     // Bit `1 << dtype` for what `all_reduce` takes besides int32, int64, float32 and float64.
     uint32_t dtypes;
-    uint64_t reserved[7];
+    // The most that one call's `output` or `buffer` holds; a larger collective takes several calls.
+    // The same on every rank, and at least 64 KiB. Default: 1 GiB, so that counts fit an int.
+    uint64_t max_call_bytes;
+    uint64_t reserved[6];
 } ferry_group_engine;
 
 // Each collective begins with one `all_gather` of this many bytes a rank, which shows whether the
-// ranks agree. A value that fits travels in it, and needs no second one.
+// ranks agree. A value that fits travels in it, and needs no second one. A process that is
+// exiting may send all zeros instead, which the others take as FERRY_UNAVAILABLE.
 #define FERRY_GROUP_ENVELOPE_BYTES 2048
 
 // A group on a copy of `engine`. On FERRY_OK it owns `context`.

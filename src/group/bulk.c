@@ -80,8 +80,7 @@ static ferry_status reduce_by_gathering(const plan *self, const ferry_value *inp
     ferry_value *all = ferry_vector_create(FERRY_DTYPE_UINT8, input->size * exchange->world_size);
     const void **inputs = calloc(exchange->world_size, sizeof(void *));
     ferry_status status = bytes && all && inputs
-                              ? exchange->engine->all_gather(exchange->context, bytes, all,
-                                                             exchange->deadline_ns, exchange->error)
+                              ? ferry_exchange_all_gather(exchange, bytes, all)
                               : ferry_fail_memory(exchange->error, "a reduction");
     if (status == FERRY_OK) {
         for (size_t rank = 0; rank < exchange->world_size; rank++) {
@@ -102,10 +101,8 @@ static ferry_status reduce_vector(const plan *self, const ferry_value *input, fe
     if (input->size == 0) {
         return FERRY_OK;
     }
-    return is_supported(self, input->dtype)
-               ? exchange->engine->all_reduce(exchange->context, input, output, op,
-                                              exchange->deadline_ns, exchange->error)
-               : reduce_by_gathering(self, input, output, op);
+    return is_supported(self, input->dtype) ? ferry_exchange_all_reduce(exchange, input, output, op)
+                                            : reduce_by_gathering(self, input, output, op);
 }
 
 // Makes a leaf's result from its reduced elements. With their `owner` it needs no copy.

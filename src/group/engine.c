@@ -84,8 +84,7 @@ static ferry_status gather(progress *self, const header *prefix, size_t stride,
         used += self->header.size_bytes;
     }
     memset(input->data + used, 0, stride - used);
-    ferry_status status = exchange->engine->all_gather(exchange->context, input, *out_gathered,
-                                                       exchange->deadline_ns, exchange->error);
+    ferry_status status = ferry_exchange_all_gather(exchange, input, *out_gathered);
     ferry_value_release(input);
     return status;
 }
@@ -102,6 +101,11 @@ static header header_of(const progress *self, size_t rank) {
 
 // Also finds the size of the largest value.
 static ferry_status compare_headers(progress *self, size_t *out_size_bytes) {
+    for (size_t rank = 0; rank < self->exchange.world_size; rank++) {
+        if (header_of(self, rank).size_bytes == 0) { // Every value has at least one.
+            return ferry_fail(self->exchange.error, FERRY_UNAVAILABLE, "rank %zu has exited", rank);
+        }
+    }
     header first = header_of(self, 0);
     for (size_t rank = 0; rank < self->exchange.world_size; rank++) {
         header other = header_of(self, rank);
@@ -141,8 +145,7 @@ static ferry_status fetch_from_root(progress *self) {
     if (self->rank == root) {
         ferry_value_encode(self->sent, buffer->data, NULL);
     }
-    ferry_status status = exchange->engine->broadcast(exchange->context, buffer, root,
-                                                      exchange->deadline_ns, exchange->error);
+    ferry_status status = ferry_exchange_broadcast(exchange, buffer, root);
     if (status == FERRY_OK) {
         status = ferry_value_decode(buffer->data, buffer->size, buffer->buffer, &self->values[root],
                                     exchange->error);

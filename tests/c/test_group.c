@@ -1,6 +1,7 @@
 // Groups whose ranks are threads: the embedded one, and one on an engine that stands on it.
 #include "group_suite.h"
 
+#include <stdatomic.h>
 #include <unistd.h>
 
 #define WORLD_SIZE 3
@@ -34,8 +35,17 @@ static void test_embedded_group_passes_the_suite(void **state) {
     run_tasks(WORLD_SIZE, run_suite_and_close, NULL);
 }
 
+#define MAX_CALL_BYTES (64 * KIB + 3) // No multiple of an element's size.
+
+static atomic_size_t largest_call_bytes;
+
 // Copies a tensor, or a list of them one after the other, and releases it.
 static ferry_status deliver(ferry_status status, ferry_value *result, ferry_value *output) {
+    size_t largest = largest_call_bytes;
+    while (largest < ferry_tensor_size_bytes(output) &&
+           !atomic_compare_exchange_weak(&largest_call_bytes, &largest,
+                                         ferry_tensor_size_bytes(output))) {
+    }
     char *cursor = ferry_tensor_data(output);
     for (size_t index = 0; result && index < (ferry_value_count(result) ?: 1); index++) {
         const ferry_value *part = ferry_value_item(result, index) ?: result;
@@ -80,6 +90,60 @@ static ferry_status run_suite_on_engine(task *self, ferry_error *error) {
 
 static void test_group_on_an_engine_passes_the_suite(void **state) {
     run_tasks(WORLD_SIZE, run_suite_on_engine, NULL);
+}
+
+#define LONG_LENGTH 150001
+
+// Element `index` is `index * factor + offset`.
+static ferry_value *ramp_create(ferry_dtype dtype, int64_t factor, int64_t offset) {
+    ferry_value *ramp = ferry_tensor_create(dtype, SHAPE(LONG_LENGTH), NULL);
+    for (int64_t index = 0; index < LONG_LENGTH; index++) {
+        ((int64_t *)ferry_tensor_data(ramp))[index] = index * factor + offset;
+    }
+    return ramp;
+}
+
+// Reduced where it lies, in a pack of one dtype, and by gathering.
+static ferry_value *ramps_create(int64_t factor, int64_t offset) {
+    ferry_value *ramp = ramp_create(FERRY_DTYPE_INT64, factor, offset);
+    ferry_value *half =
+        ferry_tensor_create(FERRY_DTYPE_INT64, SHAPE(LONG_LENGTH / 2), ferry_tensor_data(ramp));
+    return FERRY_LIST(ramp, half, ramp_create(FERRY_DTYPE_UINT64, factor, offset));
+}
+
+// Leaves the results of three collectives in its rank's row of the context.
+static ferry_status run_large_collectives(task *self, ferry_error *error) {
+    ferry_value **results = ((ferry_value * (*)[3]) self->context)[self->number];
+    ferry_group_engine limited = engine;
+    limited.max_call_bytes = MAX_CALL_BYTES;
+    ferry_group *group = NULL;
+    ferry_value *mine = ramps_create(1, self->number);
+    ferry_status status = ferry_group_create_on(&limited, groups[self->number],
+                                                (size_t)self->number, WORLD_SIZE, &group, error);
+    status = status ?: ferry_group_broadcast(group, mine, 1, patiently(), &results[0], error);
+    status = status ?: ferry_group_all_gather(group, mine, patiently(), &results[1], error);
+    status = status
+                 ?: ferry_group_all_reduce(group, mine, FERRY_REDUCE_SUM, patiently(), &results[2],
+                                           error);
+    ferry_value_release(mine);
+    ferry_group_destroy(group);
+    return status;
+}
+
+static void test_large_collectives_reach_an_engine_in_pieces(void **state) {
+    ferry_value *results[WORLD_SIZE][3] = {0};
+    largest_call_bytes = 0;
+    run_tasks(WORLD_SIZE, run_large_collectives, results);
+    assert_int_equal(largest_call_bytes, MAX_CALL_BYTES);
+    for (size_t rank = 0; rank < WORLD_SIZE; rank++) {
+        assert_value(results[rank][0], ramps_create(1, 1));
+        assert_value(results[rank][1],
+                     FERRY_LIST(ramps_create(1, 0), ramps_create(1, 1), ramps_create(1, 2)));
+        assert_value(results[rank][2], ramps_create(3, 3));
+        for (size_t index = 0; index < LENGTH(results[rank]); index++) {
+            ferry_value_release(results[rank][index]);
+        }
+    }
 }
 
 static void test_group_on_an_engine_stays_failed(void **state) {
@@ -127,6 +191,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         group_test(test_embedded_group_passes_the_suite),
         group_test(test_group_on_an_engine_passes_the_suite),
+        group_test(test_large_collectives_reach_an_engine_in_pieces),
         group_test(test_group_on_an_engine_stays_failed),
         group_test(test_timeout_fails_one_collective_for_all),
         group_test(test_rank_that_leaves_ends_the_others_waits),

@@ -2,7 +2,6 @@
 #include "ferry/group_mpi.h"
 #include "ferry/runtime.h"
 
-#include <limits.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -23,13 +22,9 @@ static ferry_status check(int code, ferry_error *error) {
     return ferry_fail(error, FERRY_UNAVAILABLE, "a collective through MPI failed: %s", text);
 }
 
-static ferry_status count_elements(const ferry_value *tensor, int *out_count, ferry_error *error) {
-    int64_t length = ferry_tensor_shape(tensor)[0];
-    *out_count = length > INT_MAX ? 0 : (int)length;
-    return length > INT_MAX ? ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
-                                         "MPI takes up to %d elements at once, not %lld", INT_MAX,
-                                         (long long)length)
-                            : FERRY_OK;
+// The default `max_call_bytes` keeps it within an int.
+static int count_of(const ferry_value *tensor) {
+    return (int)ferry_tensor_shape(tensor)[0];
 }
 
 // `code` is what starting the request returned. The tensors may be NULL.
@@ -57,11 +52,7 @@ static ferry_status await(int code, MPI_Request *request, const ferry_value *inp
 static ferry_status all_gather(void *context, const ferry_value *input, ferry_value *output,
                                int64_t deadline_ns, ferry_error *error) {
     const engine *self = context;
-    int count = 0;
-    ferry_status status = count_elements(input, &count, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    int count = count_of(input);
     MPI_Request request = MPI_REQUEST_NULL;
     int code = MPI_Iallgather(ferry_tensor_data(input), count, MPI_BYTE, ferry_tensor_data(output),
                               count, MPI_BYTE, self->comm, &request);
@@ -71,11 +62,7 @@ static ferry_status all_gather(void *context, const ferry_value *input, ferry_va
 static ferry_status broadcast(void *context, ferry_value *buffer, size_t root, int64_t deadline_ns,
                               ferry_error *error) {
     const engine *self = context;
-    int count = 0;
-    ferry_status status = count_elements(buffer, &count, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    int count = count_of(buffer);
     MPI_Request request = MPI_REQUEST_NULL;
     int code =
         MPI_Ibcast(ferry_tensor_data(buffer), count, MPI_BYTE, (int)root, self->comm, &request);
@@ -99,19 +86,15 @@ static MPI_Op op_of(ferry_reduction op) {
 static ferry_status all_reduce(void *context, const ferry_value *input, ferry_value *output,
                                ferry_reduction op, int64_t deadline_ns, ferry_error *error) {
     const engine *self = context;
-    int count = 0;
-    ferry_status status = count_elements(input, &count, error);
     // The blocking form is the tuned one. The barrier keeps a rank out of it if another gave up.
     MPI_Request request = MPI_REQUEST_NULL;
-    if (status == FERRY_OK) {
-        status =
-            await(MPI_Ibarrier(self->comm, &request), &request, NULL, NULL, deadline_ns, error);
-    }
+    ferry_status status =
+        await(MPI_Ibarrier(self->comm, &request), &request, NULL, NULL, deadline_ns, error);
     if (status != FERRY_OK) {
         return status;
     }
     return check(MPI_Allreduce(input == output ? MPI_IN_PLACE : ferry_tensor_data(input),
-                               ferry_tensor_data(output), count,
+                               ferry_tensor_data(output), count_of(input),
                                datatype_of(ferry_tensor_dtype(input)), op_of(op), self->comm),
                  error);
 }
