@@ -147,6 +147,8 @@ static bool add_contents(PyObject *module) {
     }
     return add_dtype_names(module) &&
            PyModule_AddStringConstant(module, "VERSION", ferry_version()) == 0 &&
+           PyModule_AddIntConstant(module, "GROUP_ENVELOPE_BYTES", FERRY_GROUP_ENVELOPE_BYTES) ==
+               0 &&
            PyModule_AddIntConstant(module, "MAX_RANK", FERRY_MAX_RANK) == 0 &&
            PyModule_AddStringConstant(module, "METHOD_HISTOGRAMS", FERRY_METHOD_HISTOGRAMS) == 0 &&
            PyModule_AddStringConstant(module, "METHOD_STATS", FERRY_METHOD_STATS) == 0 &&

@@ -11,7 +11,6 @@ They are thread-safe, and pickle with their counts.
 
 import copyreg
 import operator
-import os
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +21,7 @@ import numpy as np
 from tensorferry import _native
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument
 from tensorferry._group.group import Group, torch_world
+from tensorferry._group.launchers import read_launch
 from tensorferry._value.nests import map_leaves
 
 __all__ = ["Accuracy", "Mean", "Meter", "PrecisionAtK", "RecallAtK", "VideoAccuracy"]
@@ -58,7 +58,7 @@ class Meter(_native.Meter):
 
         Args:
             group: By default `torch.distributed`'s default group, or without one this process
-                alone. The latter is `FailedPrecondition` if WORLD_SIZE is above 1.
+                alone. The latter is `FailedPrecondition` if a launcher started several processes.
             timeout: The seconds after which it gives up. By default the group's.
         """
         ranks = _default_group() if group is None else group
@@ -75,7 +75,7 @@ class Meter(_native.Meter):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings and counts as plain data. One taken after a sync resumes on any ranks."""
+        """The settings and counts as plain data. It may be loaded on any number of ranks."""
         return self._state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -119,9 +119,9 @@ class _TopK(Meter):
         """Counts a batch, or raises `InvalidArgument` and counts none of it.
 
         Args:
-            scores: (rows, classes), with no NaN.
-            target: Class indices, (rows,) or (rows, 1); or one-hot, multi-hot or soft targets,
-                (rows, classes).
+            scores: (rows, classes), with at least two classes and no NaN.
+            target: Class indices, (rows,) or (rows, 1); or one-hot, multi-hot or soft targets
+                from 0 to 1, (rows, classes).
             mask: True for each row that counts. The others are not read.
             is_train: Picks the count of clips for `VideoAccuracy`. Other meters ignore it.
         """
@@ -143,13 +143,13 @@ class Accuracy(_TopK):
 
 
 class PrecisionAtK(_TopK):
-    """The sum of min(1, target) among each row's k best classes, over k times the rows."""
+    """The sum of the targets among each row's k best classes, over k times the rows."""
 
     _kind = "precision_at_k"
 
 
 class RecallAtK(_TopK):
-    """The sum of min(1, target) among each row's k best classes, over the sum of all targets."""
+    """The sum of the targets among each row's k best classes, over the sum of all targets."""
 
     _kind = "recall_at_k"
 
@@ -222,14 +222,10 @@ def _numbers(leaf: Any) -> object:
 def _default_group() -> Group | None:
     if (world := torch_world()) is not None:
         return _default_groups.get(world) or _default_groups.setdefault(world, Group.from_torch())
-    world_size = os.environ.get("WORLD_SIZE", "").strip() or "1"
-    try:
-        is_alone = int(world_size) <= 1
-    except ValueError:
-        raise FailedPrecondition(f"WORLD_SIZE must be a number, not {world_size!r}") from None
-    if not is_alone:
+    launch = read_launch()
+    if launch.size != 1:
         raise FailedPrecondition(
-            f"WORLD_SIZE is {world_size}, but there is no group to sync over; pass one, such as "
+            f"{launch.evidence}, but there is no group to sync over; pass one, such as "
             "Group.from_env(), or call torch.distributed.init_process_group first"
         )
     return None

@@ -251,7 +251,7 @@ def waits_end(group, make_group, folder):
     second = make_group()
     if group.rank == 0:
         eventually(lambda: len(list(folder.glob("gave-up*"))) == group.world_size - 1)
-        # Gloo would wait at exit for what the others left behind. MPI does not finish it.
+        # Ends what the others left behind, where the engine does that.
         for each in (group, second):
             with contextlib.suppress(ferry.DeadlineExceeded, ferry.Cancelled):
                 each.barrier(timeout=BRIEF)

@@ -12,22 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorferry._base.errors import (
-    DeadlineExceeded,
-    Error,
-    FailedPrecondition,
-    InvalidArgument,
-    Unavailable,
-)
+from tensorferry._base.errors import Error, FailedPrecondition, InvalidArgument
+from tensorferry._group import mpi_exit
+from tensorferry._group.waiting import keep_for_good, lost, poll, too_late
 from tensorferry._value.nests import map_leaves
 from tensorferry._value.spec import Spec
 
 # The order is that of `ferry_reduction`.
 OPS = ("sum", "mean", "min", "max", "prod")
 
-# Between looks for Ctrl-C, and between looks at a request that has long been waiting.
-_SLICE = 0.1
-_MAX_NAP = 0.001
+_SLICE = 0.1  # Between looks for Ctrl-C.
 
 # Above this, a tensor on a GPU is reduced where it is. The library never gathers so much.
 _MAX_STAGED_BYTES = 64 << 10
@@ -37,34 +31,30 @@ _MAX_STAGED_BYTES = 64 << 10
 _MIN_PIECE_BYTES = 4 << 20
 _MAX_PIECES = 2
 
-# Requests that were given up, with their memory. MPI may still write it. A thread of Gloo's would
-# take the GIL to free it, which aborts a process that is on its way out.
-_abandoned: list[object] = []
+# When Gloo's own limit passes it closes its connections, so that comes later than ours: by torch's
+# default limit. Gloo has no way to say "none", and adds its limit to a clock of nanoseconds.
+_GLOO_MARGIN = 30 * 60.0
+_MAX_GLOO_SECONDS = 3650 * 86400.0
 
 _Array = NDArray[Any]
 
-
-def _too_late(engine: str) -> DeadlineExceeded:
-    error = DeadlineExceeded(f"time ran out while waiting for the other ranks through {engine}")
-    error.may_have_run = True
-    return error
+# Starts a collective, given the process group, a tensor and the options. The functions of
+# `torch.distributed` would do the same, but they take no timeout.
+_Start = Callable[[Any, Any, Any], Any]
 
 
-def _lost(engine: str, cause: Exception) -> Unavailable:
-    error = Unavailable(f"a collective through {engine} failed: {cause}")
-    error.may_have_run = True
-    return error
+def gloo_timeout(seconds: float | None) -> datetime.timedelta:
+    """A limit of torch's own that ends no wait of `seconds` early. None is no limit."""
+    limit = _MAX_GLOO_SECONDS if seconds is None else max(seconds, 0) + _GLOO_MARGIN
+    return datetime.timedelta(seconds=min(limit, _MAX_GLOO_SECONDS))
 
 
-def _poll(is_done: Callable[[], bool], deadline: float, engine: str) -> None:
-    """Spins at first, and then naps for a small part of the time that it has waited."""
-    start = time.monotonic()
-    while not is_done():
-        now = time.monotonic()
-        if now >= deadline:
-            raise _too_late(engine)
-        if now - start > 5 * _MAX_NAP:
-            time.sleep(min((now - start) / 100, _MAX_NAP))
+def _start_broadcast(group: Any, tensor: Any, options: Any) -> Any:
+    return group.broadcast([tensor], options)
+
+
+def _start_all_reduce(group: Any, tensor: Any, options: Any) -> Any:
+    return group.allreduce([tensor], options)
 
 
 class TorchEngine:
@@ -86,7 +76,7 @@ class TorchEngine:
             raise InvalidArgument("this process is not in that process group")
         self.world_size: int = dist.get_world_size(process_group)
         self._torch = torch
-        self._dist = dist
+        self._c10d = dist.distributed_c10d
         self._group = process_group
         backends = dict(
             pair.split(":") for pair in dist.get_backend_config(process_group).split(",")
@@ -97,24 +87,29 @@ class TorchEngine:
         self.direct_device = "cuda" if backends.get("cuda") == "nccl" else None
         kinds = dist.ReduceOp
         self._ops = (kinds.SUM, kinds.SUM, kinds.MIN, kinds.MAX, kinds.PRODUCT)
-        # Renamed in torch 2.13, which warns of the old name.
-        self._gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
     def all_gather(self, source: _Array, target: _Array, _: int, deadline: float) -> None:
         given = self._tensor(source)
         given = given if self._staging is None else given.to(self._staging)
-        self._fill(target, deadline, self._gather, given)
+        options = self._c10d.AllgatherOptions()
+
+        def start(group: Any, tensor: Any, options: Any) -> Any:
+            # Renamed in torch 2.13.
+            gather = getattr(group, "all_gather_single", None) or group._allgather_base
+            return gather(tensor, given, options)
+
+        self._fill(target, deadline, start, options)
 
     def broadcast(self, _: _Array, target: _Array, root: int, deadline: float) -> None:
-        if self._group is not None:
-            root = self._dist.get_global_rank(self._group, root)
-        self._fill(target, deadline, self._dist.broadcast, root)
+        options = self._c10d.BroadcastOptions()
+        options.rootRank = root
+        self._fill(target, deadline, _start_broadcast, options)
 
     def all_reduce(self, source: _Array, target: _Array, op: int, deadline: float) -> None:
         if self.name != "gloo" or self._staging is not None:
             if source is not target:
                 np.copyto(target, source)
-            self._fill(target, deadline, self._dist.all_reduce, self._ops[op])
+            self._fill(target, deadline, _start_all_reduce, self._reduce_options(op))
             return
 
         def copy_pieces() -> Iterator[Any]:
@@ -125,7 +120,7 @@ class TorchEngine:
                     np.copyto(target[piece], source[piece])
                 yield self._tensor(target[piece])
 
-        self._run(deadline, self._dist.all_reduce, copy_pieces(), self._ops[op])
+        self._run(deadline, _start_all_reduce, copy_pieces(), self._reduce_options(op))
 
     def outline(self, value: object, op: int) -> object:
         """Puts a spec in the place of each tensor that is better reduced on its device."""
@@ -148,40 +143,46 @@ class TorchEngine:
     def reduce_on_device(self, tensor: Any, op: int, deadline: float) -> object:
         """Reduces a tensor that `outline` left out."""
         result = tensor.detach().clone(memory_format=self._torch.contiguous_format)
-        self._run(deadline, self._dist.all_reduce, [result], self._ops[op])
+        self._run(deadline, _start_all_reduce, [result], self._reduce_options(op))
         return result.div_(self.world_size) if OPS[op] == "mean" else result
+
+    def _reduce_options(self, op: int) -> Any:
+        options = self._c10d.AllreduceOptions()
+        options.reduceOp = self._ops[op]
+        return options
 
     def _tensor(self, array: _Array) -> Any:
         if array.dtype.kind == "V":  # NumPy's kind for bfloat16.
             return self._torch.from_numpy(array.view(np.int16)).view(self._torch.bfloat16)
         return self._torch.from_numpy(array)
 
-    def _fill(self, target: _Array, deadline: float, collective: Any, argument: object) -> None:
+    def _fill(self, target: _Array, deadline: float, start: _Start, options: Any) -> None:
         tensor = self._tensor(target)
         staged = tensor if self._staging is None else tensor.to(self._staging)
-        self._run(deadline, collective, [staged], argument)
+        self._run(deadline, start, [staged], options)
         if staged is not tensor:
             tensor.copy_(staged)
 
-    def _run(
-        self, deadline: float, collective: Any, tensors: Iterable[Any], argument: object
-    ) -> None:
+    def _run(self, deadline: float, start: _Start, tensors: Iterable[Any], options: Any) -> None:
         """Starts the collective on each tensor, and then waits for all."""
+        options.timeout = gloo_timeout(deadline - time.monotonic())
         started = []
         try:
+            group = self._c10d._get_default_group() if self._group is None else self._group
             for tensor in tensors:
-                work = collective(tensor, argument, group=self._group, async_op=True)
-                started.append((tensor, work))
+                started.append((tensor, start(group, tensor, options)))
             for tensor, work in started:
                 if tensor.is_cpu and self.name == "gloo":
                     self._wait_for_gloo(work, deadline)
                 else:  # NCCL takes a wait that runs out for a reason to abort.
-                    _poll(work.is_completed, deadline, self.name)
+                    poll(work.is_completed, deadline, self.name)
                     work.wait()
         except BaseException as cause:
-            _abandoned.extend(pair for pair in started if not pair[1].is_completed())
+            if not all(work.is_completed() for _, work in started):
+                # Freeing the process group would wait for them, perhaps for ever.
+                keep_for_good((group, start, started))
             if isinstance(cause, RuntimeError | ValueError) and not isinstance(cause, Error):
-                raise _lost(self.name, cause) from cause
+                raise lost(self.name, cause) from cause
             raise
 
     def _wait_for_gloo(self, work: Any, deadline: float) -> None:
@@ -196,7 +197,7 @@ class TorchEngine:
                     work.wait()  # Raises again, unless only the slice ran out.
                     return
             if time.monotonic() >= deadline:
-                raise _too_late(self.name)
+                raise too_late(self.name)
 
 
 class MpiEngine:
@@ -223,6 +224,7 @@ class MpiEngine:
         self.world_size: int = self._comm.Get_size()
         self._ops = (MPI.SUM, MPI.SUM, MPI.MIN, MPI.MAX, MPI.PROD)
         self._failure = MPI.Exception
+        self._watch = mpi_exit.watch(self._comm)
 
     def all_gather(self, source: _Array, target: _Array, _: int, deadline: float) -> None:
         self._run(deadline, self._comm.Iallgather, source, target)
@@ -241,15 +243,17 @@ class MpiEngine:
                 MPI.IN_PLACE if source is target else source, target, self._ops[op]
             )
         except self._failure as cause:
-            raise _lost(self.name, cause) from cause
+            self._watch.is_in_step = False
+            raise lost(self.name, cause) from cause
 
     def _run(self, deadline: float, collective: Any, *arguments: object) -> None:
         request = None
         try:
             request = collective(*arguments)
-            _poll(request.Test, deadline, self.name)
-        except self._failure as cause:
-            raise _lost(self.name, cause) from cause
-        except BaseException:
-            _abandoned.append((request, arguments))
+            poll(request.Test, deadline, self.name)
+        except BaseException as cause:
+            keep_for_good((request, arguments))
+            self._watch.is_in_step = False
+            if isinstance(cause, self._failure):
+                raise lost(self.name, cause) from cause
             raise

@@ -1,6 +1,5 @@
 """Process groups."""
 
-import atexit
 import operator
 import os
 import sys
@@ -15,16 +14,18 @@ from tensorferry._base.closing import Stage, at_exit
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument
 from tensorferry._base.options import check_choice, check_timeout
 from tensorferry._base.tls import Tls, unpack_tls
-from tensorferry._group.engines import OPS, MpiEngine, TorchEngine
+from tensorferry._group import mpi_exit
+from tensorferry._group.engines import OPS, MpiEngine, TorchEngine, gloo_timeout
+from tensorferry._group.launchers import read_launch
 from tensorferry._group.placement import find_converter, map_pairs, place, place_like
 from tensorferry._value.spec import Spec
 
 _TIMEOUT = 600.0
 
-# Where Open MPI, MPICH and srun say how many processes they started.
-_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-
 _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
+
+# The default process group that `from_env` initialized, under the process that did.
+_own_worlds: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 class Group(_native.Group):
@@ -87,7 +88,8 @@ class Group(_native.Group):
     def from_mpi(cls, comm: Any = None, *, timeout: float | None = _TIMEOUT) -> Self:
         """A group on a communicator of mpi4py, by default `COMM_WORLD`.
 
-        It sends nothing yet, and closing it leaves the communicator as it is.
+        It sends nothing yet, and closing it leaves the communicator as it is. From then on an
+        uncaught exception ends the whole job, and any other exit fails the others' collectives.
         """
         return cls._on(MpiEngine(comm), timeout)
 
@@ -100,23 +102,18 @@ class Group(_native.Group):
         """
         if torch_world() is not None:
             return cls.from_torch(timeout=timeout)
-        if all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
-            _initialize_torch()
+        launch = read_launch()
+        if launch.engine == "torch":
+            _initialize_torch(check_timeout(timeout))
             return cls.from_torch(timeout=timeout)
-        started = next(filter(None, map(_read_size, _MPI_SIZES)), None)
-        if (started or 0) > 1 or (started is None and "PMIX_RANK" in os.environ):
+        if launch.engine == "mpi":
             group = cls.from_mpi(timeout=timeout)
-            if started is not None and group.world_size != started:
+            if launch.size not in (None, group.world_size):
                 raise FailedPrecondition(
-                    f"{started} processes were started, but MPI sees {group.world_size}; use the "
-                    "mpirun of the MPI that mpi4py loads, or srun --mpi=pmix"
+                    f"{launch.size} processes were started, but MPI sees {group.world_size}; use "
+                    "the mpirun of the MPI that mpi4py loads, or srun --mpi=pmix"
                 )
             return group
-        if (_read_size("WORLD_SIZE") or 1) > 1:
-            raise FailedPrecondition(
-                "WORLD_SIZE is above 1, but RANK or MASTER_ADDR is not set; start the processes "
-                "with torchrun, mpirun or srun, or use Group(address, rank, world_size)"
-            )
         return cls("127.0.0.1:0", 0, 1, timeout=timeout)
 
     @classmethod
@@ -253,25 +250,15 @@ def _check_rank(rank: object, name: str) -> int:
     return number
 
 
-def _read_size(name: str) -> int | None:
-    text = os.environ.get(name, "").strip()
-    if text and not text.isdecimal():
-        raise InvalidArgument(f"{name} must be a number of processes, not {text!r}")
-    return int(text) if text else None
-
-
-def _initialize_torch() -> None:
+def _initialize_torch(timeout: float | None) -> None:
     import torch
     import torch.distributed as dist
 
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
-    owner = os.getpid()
-
-    @atexit.register
-    def destroy() -> None:
-        if os.getpid() == owner and dist.is_initialized():
-            dist.destroy_process_group()
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
+    # The start, and NCCL's watchdog, have only this limit.
+    dist.init_process_group(backend, timeout=gloo_timeout(timeout))
+    _own_worlds[os.getpid()] = torch_world()
 
 
 @at_exit(Stage.GROUPS)
@@ -279,3 +266,6 @@ def _close_groups() -> None:
     """Rank 0 may still owe the others their last result."""
     for group in list(_open_groups):
         group.close()
+    if torch_world() is not None and _own_worlds.get(os.getpid()) is torch_world():
+        sys.modules["torch.distributed"].destroy_process_group()
+    mpi_exit.tell_other_ranks()
