@@ -21,7 +21,7 @@ class Launch(NamedTuple):
 
 
 def read_launch() -> Launch:
-    """Raises `FailedPrecondition` if the process is one of several, but the variables fall short."""
+    """Raises `FailedPrecondition` if this is one of several ranks, but variables are missing."""
     mpi = _read_mpi()
     size = _read_number("WORLD_SIZE")
     missing = [name for name in _TORCH_NAMES if not os.environ.get(name, "").strip()]
