@@ -110,8 +110,9 @@ ferry_status ferry_random_fill(void *bytes, size_t size_bytes, ferry_error *erro
 }
 
 void ferry_close(int *fd) {
-    if (*fd >= 0) {
-        close(*fd);
-        *fd = -1;
+    int closed = *fd;
+    if (closed >= 0) {
+        *fd = -1; // First, so that a child forked meanwhile cannot close the number again.
+        close(closed);
     }
 }
