@@ -4,6 +4,7 @@
 #include "base/lock.h"
 #include "net/memfd.h"
 
+#include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -13,7 +14,9 @@ typedef struct view {
     ferry_region *region;
     ferry_block block;
     size_t size_bytes; // In whole pages.
-    void *fork_copy;
+    void *fork_copy;   // During a fork. NULL if there was no memory for it.
+    bool is_copy_shared;
+    bool is_private; // An earlier fork made it private or unreadable, so it needs no more copies.
 } view;
 
 static view *view_at(const ferry_node *node) {
@@ -24,30 +27,61 @@ static bool is_inherited(const ferry_region *region) {
     return region->generation != ferry_fork_generation();
 }
 
+static void *map_anonymous(size_t size_bytes, int sharing) {
+    return mmap(NULL, size_bytes, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS | MAP_POPULATE,
+                -1, 0);
+}
+
+// A limit on data (ulimit -d) counts private memory alone, so it does not count the view either. A
+// shared copy becomes the child's own once the parent has unmapped it.
+static void copy_for_child(view *kept) {
+    void *copy = map_anonymous(kept->size_bytes, MAP_PRIVATE);
+    kept->is_copy_shared = copy == MAP_FAILED;
+    if (kept->is_copy_shared) {
+        copy = map_anonymous(kept->size_bytes, MAP_SHARED);
+    }
+    kept->fork_copy = copy == MAP_FAILED ? NULL : memcpy(copy, kept->buffer.data, kept->size_bytes);
+}
+
+// Without a copy the view is made unreadable, for it would show the parent's later messages.
+static void adopt_copy(view *kept) {
+    void *place = kept->buffer.data;
+    size_t size_bytes = kept->size_bytes;
+    bool is_moved = kept->fork_copy && mremap(kept->fork_copy, size_bytes, size_bytes,
+                                              MREMAP_MAYMOVE | MREMAP_FIXED, place) == place;
+    kept->is_private = !is_moved || !kept->is_copy_shared;
+    if (!is_moved && mprotect(place, size_bytes, PROT_NONE) != 0) {
+        fputs("tensorferry: a forked child can neither copy nor hide its parent's shared memory\n",
+              stderr);
+        _exit(EXIT_FAILURE);
+    }
+}
+
 // A child would share its views with its parent, and lose them when the parent returns the blocks.
-// So each is copied to private memory before the fork, and the child moves the copy into place.
+// So each is copied before the fork, and the child moves the copy into place.
 static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
     ferry_region *region = FERRY_OWNER(hook, ferry_region, fork_hook);
+    size_t uncopied_bytes = 0;
     FERRY_LIST_EACH (node, &region->views) {
         view *kept = view_at(node);
-        if (stage == FERRY_FORK_BEFORE) {
-            kept->fork_copy = mmap(NULL, kept->size_bytes, PROT_READ | PROT_WRITE,
-                                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-        }
-        if (kept->fork_copy == MAP_FAILED) {
+        if (kept->is_private) {
             continue;
         }
         if (stage == FERRY_FORK_BEFORE) {
-            memcpy(kept->fork_copy, kept->buffer.data, kept->size_bytes);
-        } else if (stage == FERRY_FORK_PARENT) {
-            munmap(kept->fork_copy, kept->size_bytes);
+            copy_for_child(kept);
         } else if (stage == FERRY_FORK_CHILD_MEMORY) {
-            mremap(kept->fork_copy, kept->size_bytes, kept->size_bytes,
-                   MREMAP_MAYMOVE | MREMAP_FIXED, kept->buffer.data);
+            adopt_copy(kept);
+        } else if (stage == FERRY_FORK_PARENT && kept->fork_copy) {
+            munmap(kept->fork_copy, kept->size_bytes);
+        } else if (stage == FERRY_FORK_PARENT) {
+            uncopied_bytes += kept->size_bytes;
         }
     }
-    if (stage == FERRY_FORK_CHILD_MEMORY) {
-        ferry_node_unlink(&hook->node);
+    if (uncopied_bytes > 0) {
+        ferry_log(FERRY_LOG_WARNING,
+                  "no memory to copy %zu bytes of received tensors for a forked child, which dies "
+                  "of SIGSEGV if it touches them; raise the limit, or drop them before the fork",
+                  uncopied_bytes);
     }
 }
 
@@ -128,7 +162,7 @@ static void destroy_view(ferry_buffer *buffer) {
     ferry_region *region = gone->region;
     ferry_lock();
     if (is_inherited(region)) {
-        madvise(buffer->data, gone->size_bytes, MADV_DONTNEED);
+        madvise(buffer->data, gone->size_bytes, gone->is_private ? MADV_DONTNEED : MADV_REMOVE);
     } else if (region->is_closed) {
         ferry_way_free_pages(&region->in, gone->block.offset,
                              gone->block.offset + gone->size_bytes);

@@ -1,14 +1,19 @@
 """Programs that fork while they hold servers, clients and results."""
 
+import faulthandler
 import multiprocessing
 import os
+import re
+import resource
+import signal
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
-from support import PATIENCE, Rig, assert_same, echo, eventually, isolated, results
+from support import PATIENCE, Child, Rig, assert_same, echo, eventually, isolated, results
 
 import tensorferry as ferry
 
@@ -213,3 +218,50 @@ def lend_after_forking_beside_a_blocked_call():
         assert kept[0].sum() == 1 << 20
         gate.open()
         assert blocked.result(PATIENCE) == 1
+
+
+def fork_with_little_room(limit, status_field, expected_exit):
+    """Forks with room for half of a reply, which the parent then gives back for the next one."""
+    size = 32 << 20
+    with Rig("shm") as rig:
+        replies = {number: np.full(size, number, np.uint8) for number in (1, 2)}
+        _, client = rig.serve(replies.get)
+        kept = [client.f(1)]
+        reused = FORK.Event()
+
+        def check_and_overwrite():
+            assert kept[0].min() == kept[0].max() == 1
+            kept[0][:] = 3
+
+        def child():
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            assert reused.wait(PATIENCE)
+            assert kept[0].min() == kept[0].max() == 1
+            join(forked(check_and_overwrite))
+            assert kept[0].max() == 1
+
+        used = re.search(rf"{status_field}:\s*(\d+)", Path("/proc/self/status").read_text())
+        before = resource.getrlimit(limit)
+        process = FORK.Process(target=child)
+        resource.setrlimit(limit, (int(used[1]) * 1024 + size // 2, before[1]))
+        process.start()
+        resource.setrlimit(limit, before)
+        address = kept.pop().ctypes.data
+        later = client.f(2)
+        assert later.ctypes.data == address
+        reused.set()
+        process.join(PATIENCE)
+        assert process.exitcode == expected_exit
+        assert later.min() == later.max() == 2
+
+
+def test_child_keeps_its_tensors_under_a_limit_on_data():
+    with Child.of(fork_with_little_room, resource.RLIMIT_DATA, "VmData", 0) as child:
+        child.finish()
+
+
+def test_child_that_cannot_have_a_copy_dies_instead_of_reading_a_later_reply():
+    with Child.of(fork_with_little_room, resource.RLIMIT_AS, "VmSize", -signal.SIGSEGV) as child:
+        child.finish()
+        assert "no memory to copy" in child.errors
