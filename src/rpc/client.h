@@ -18,6 +18,7 @@ struct ferry_client {
     bool is_closed;
     bool no_reconnect;
     bool dials_once;   // A call fails with the first attempt that does, instead of waiting.
+    bool is_internal;  // The library's own. Its owner ends and reports its calls.
     ferry_error loss;  // With `no_reconnect`, why the connection ended. FERRY_OK until then.
     bool is_abandoned; // The owner has gone.
 
@@ -80,6 +81,10 @@ struct ferry_future {
 // A copy with its TLS options and all their strings in one block, which the caller frees. NULL when
 // memory runs out.
 ferry_client_options *ferry_client_options_copy(const ferry_client_options *options);
+
+// As `ferry_client_create`, for a client that `is_internal`.
+ferry_status ferry_client_create_internal(const char *address, const ferry_client_options *options,
+                                          ferry_client **out_client, ferry_error *error);
 
 // Arranges, before the lock is let go, for whatever the client's state now asks for: dialling,
 // sending the backlog, listening for replies, or closing.
