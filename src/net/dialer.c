@@ -1,17 +1,15 @@
 #include "net/dialer.h"
 
-#include "base/fork.h"
-#include "net/advertise.h"
+#include "net/resolver.h"
 
 #include <errno.h>
 
 struct ferry_dialer {
     ferry_address address;
     const ferry_party *party;
-    ferry_dialed_fn on_dialed; // NULL once cancelled.
+    ferry_dialed_fn on_dialed;
     void *context;
-    unsigned generation;
-    bool is_resolving; // A worker has the dialer, and frees it if it is cancelled meanwhile.
+    ferry_resolution resolution;
     ferry_timer timer;
     ferry_error cause;
 
@@ -20,6 +18,7 @@ struct ferry_dialer {
     int fd; // While it connects, and later the rendezvous socket.
     ferry_watch watch;
     ferry_link *link;
+    ferry_link *shared; // From the choice of shared memory to the server's last word.
 
     size_t received_bytes;
     ferry_transcript transcript;
@@ -33,16 +32,16 @@ static void hang_up(ferry_dialer *dialer) {
     ferry_close(&dialer->fd);
     ferry_link_discard(dialer->link);
     dialer->link = NULL;
+    ferry_link_discard(dialer->shared);
+    dialer->shared = NULL;
     dialer->received_bytes = 0;
 }
 
 void ferry_dialer_cancel(ferry_dialer *dialer) {
     if (dialer) {
         hang_up(dialer);
-        dialer->on_dialed = NULL;
-        if (!dialer->is_resolving || dialer->generation != ferry_fork_generation()) {
-            free(dialer);
-        }
+        ferry_resolution_cancel(&dialer->resolution);
+        free(dialer);
     }
 }
 
@@ -64,19 +63,35 @@ static void check(ferry_dialer *dialer, ferry_status status) {
     }
 }
 
-static void choose(ferry_dialer *dialer, ferry_link *shared) {
-    uint8_t choice = shared ? FERRY_CHOICE_SHARED_MEMORY : FERRY_CHOICE_SOCKET;
-    ferry_status status = ferry_handshake_send(dialer->link, &choice, 1, &dialer->cause);
-    if (status != FERRY_OK) {
-        ferry_link_discard(shared);
+static void on_stray_input(void *context) {
+    ferry_dialer *dialer = context;
+    check(dialer,
+          ferry_fail(&dialer->cause, FERRY_UNAVAILABLE, "the server broke off the handshake"));
+}
+
+static void on_last_word(void *context) {
+    ferry_dialer *dialer = context;
+    uint8_t answer;
+    ferry_status status =
+        ferry_handshake_receive(dialer->link, &answer, 1, &dialer->received_bytes, &dialer->cause);
+    if (status != FERRY_OK || dialer->received_bytes == 0) {
         check(dialer, status);
-    } else if (shared) {
-        finish(dialer, shared);
+    } else if (answer != FERRY_READY) {
+        on_stray_input(dialer);
     } else {
-        ferry_link *link = dialer->link;
-        dialer->link = NULL;
+        ferry_link **chosen = dialer->shared ? &dialer->shared : &dialer->link;
+        ferry_link *link = *chosen;
+        *chosen = NULL;
         finish(dialer, link);
     }
+}
+
+static void choose(ferry_dialer *dialer, ferry_link *shared) {
+    uint8_t choice = shared ? FERRY_CHOICE_SHARED_MEMORY : FERRY_CHOICE_SOCKET;
+    dialer->shared = shared;
+    dialer->received_bytes = 0;
+    dialer->link->on_ready = on_last_word;
+    check(dialer, ferry_handshake_send(dialer->link, &choice, 1, &dialer->cause));
 }
 
 static void on_offer(ferry_watch *watch, uint32_t events) {
@@ -97,12 +112,6 @@ static bool ask_for_memory(ferry_dialer *dialer) {
            ferry_watch_start(&dialer->watch, dialer->fd, EPOLLIN, on_offer, NULL) == FERRY_OK;
 }
 
-static void on_early_input(void *context) {
-    ferry_dialer *dialer = context;
-    check(dialer,
-          ferry_fail(&dialer->cause, FERRY_UNAVAILABLE, "the server broke off the handshake"));
-}
-
 static void on_welcome(void *context) {
     ferry_dialer *dialer = context;
     ferry_welcome *welcome = &dialer->welcome;
@@ -118,7 +127,7 @@ static void on_welcome(void *context) {
                                  "the server could not prove that it has the token"));
     } else if (welcome->has_rendezvous && dialer->party->terms.offers_shared_memory &&
                ask_for_memory(dialer)) {
-        dialer->link->on_ready = on_early_input;
+        dialer->link->on_ready = on_stray_input;
     } else {
         choose(dialer, NULL);
     }
@@ -241,32 +250,22 @@ static void try_next_endpoint(ferry_dialer *dialer) {
           ferry_watch_start(&dialer->watch, dialer->fd, EPOLLOUT, on_connected, &dialer->cause));
 }
 
-static void resolve_on_worker(void *context) {
-    ferry_dialer *dialer = context;
-    if (dialer->address.scheme != FERRY_SCHEME_FILE ||
-        ferry_address_follow(&dialer->address, &dialer->cause) == FERRY_OK) {
-        ferry_address_resolve(&dialer->address, true, &dialer->endpoints, &dialer->cause);
-    }
-    ferry_lock();
-    dialer->is_resolving = false;
-    if (dialer->on_dialed) {
-        ferry_lock();
-        try_next_endpoint(dialer);
-        ferry_unlock();
-    } else {
-        free(dialer);
-    }
-    ferry_unlock();
+static void on_resolved(ferry_resolution *resolution, const ferry_address *address,
+                        const ferry_endpoints *endpoints, const ferry_error *cause) {
+    ferry_dialer *dialer = FERRY_OWNER(resolution, ferry_dialer, resolution);
+    dialer->address = *address;
+    dialer->endpoints = *endpoints;
+    dialer->cause = *cause;
+    try_next_endpoint(dialer);
 }
 
 static void on_start(ferry_timer *timer) {
     ferry_dialer *dialer = FERRY_OWNER(timer, ferry_dialer, timer);
-    if (dialer->address.scheme == FERRY_SCHEME_FILE ||
-        ferry_address_resolve(&dialer->address, false, &dialer->endpoints, NULL) != FERRY_OK) {
-        dialer->is_resolving =
-            ferry_work_submit(resolve_on_worker, dialer, &dialer->cause) == FERRY_OK;
-    }
-    if (!dialer->is_resolving) {
+    bool is_resolved =
+        dialer->address.scheme != FERRY_SCHEME_FILE &&
+        ferry_address_resolve(&dialer->address, false, &dialer->endpoints, NULL) == FERRY_OK;
+    if (is_resolved || ferry_resolution_start(&dialer->resolution, &dialer->address, on_resolved,
+                                              &dialer->cause) != FERRY_OK) {
         try_next_endpoint(dialer);
     }
 }
@@ -279,7 +278,6 @@ ferry_dialer *ferry_dialer_start(const ferry_address *address, const ferry_party
                                  .party = party,
                                  .on_dialed = on_dialed,
                                  .context = context,
-                                 .generation = ferry_fork_generation(),
                                  .fd = -1};
         ferry_timer_start(&dialer->timer, start_ns, on_start);
     }

@@ -1,19 +1,27 @@
 #include "net/greeter.h"
 
+#include "base/table.h"
 #include "net/listener.h"
 
 #include <openssl/crypto.h>
 
+// Past MAX_UNPROVED the oldest makes room if it has had its time, and otherwise the newcomer is
+// turned away. Clients that lose their place dial again, so if they could push out handshakes that
+// are going well, none of a large crowd would ever finish.
 enum {
-    MAX_GREETINGS = 4096 // Past this, the oldest makes room.
+    MAX_UNPROVED = 4096
 };
+
+#define ASSURED_NS (2 * FERRY_SECOND)
 
 struct ferry_greeter {
     const ferry_party *party;
     ferry_greeted_fn on_greeted;
     void *context;
     const ferry_other_protocol *other; // Or NULL.
-    ferry_list greetings;
+    ferry_list unproved;               // Greetings, oldest first.
+    ferry_list proved;                 // These have no limit but time, as connections have none.
+    ferry_table by_secret;
     ferry_hub *hub;
     ferry_listener *rendezvous; // NULL without shared memory.
     uint8_t rendezvous_name[FERRY_SECRET_BYTES];
@@ -24,6 +32,7 @@ typedef struct greeting {
     ferry_node node;
     ferry_greeter *greeter;
     ferry_timer timer;
+    int64_t began_ns;
 
     ferry_link *link;
     bool is_encrypted;
@@ -32,13 +41,29 @@ typedef struct greeting {
     ferry_terms client;
     uint8_t proof[FERRY_PROOF_BYTES];
     ferry_welcome welcome; // Its secrets can be used while it has a rendezvous.
+    ferry_slot slot;       // In `by_secret` for as long.
     ferry_link *shared;
 
     int visitor_fd;
     ferry_watch visitor_watch;
 } greeting;
 
+// The other half of a secret is compared in constant time.
+static uint64_t key_of(const uint8_t *secret) {
+    uint64_t key;
+    memcpy(&key, secret, sizeof key);
+    return key;
+}
+
+static void retire_secret(greeting *self) {
+    if (self->welcome.has_rendezvous) {
+        self->welcome.has_rendezvous = false;
+        ferry_table_remove(&self->greeter->by_secret, &self->slot);
+    }
+}
+
 static void end_greeting(greeting *self) {
+    retire_secret(self);
     ferry_node_unlink(&self->node);
     ferry_timer_stop(&self->timer);
     ferry_watch_stop(&self->visitor_watch);
@@ -53,15 +78,19 @@ static void on_timeout(ferry_timer *timer) {
 }
 
 static greeting *begin_greeting(ferry_greeter *greeter) {
-    if (greeter->greetings.count == MAX_GREETINGS) {
-        end_greeting(FERRY_OWNER(greeter->greetings.first, greeting, node));
+    int64_t now_ns = ferry_now_ns();
+    if (greeter->unproved.count == MAX_UNPROVED) {
+        greeting *oldest = FERRY_OWNER(greeter->unproved.first, greeting, node);
+        if (now_ns - oldest->began_ns < ASSURED_NS) {
+            return NULL;
+        }
+        end_greeting(oldest);
     }
     greeting *self = malloc(sizeof *self);
     if (self) {
-        *self = (greeting){.greeter = greeter, .visitor_fd = -1};
-        ferry_list_append(&greeter->greetings, &self->node);
-        ferry_timer_start(&self->timer, ferry_deadline_after(FERRY_HANDSHAKE_TIMEOUT_NS),
-                          on_timeout);
+        *self = (greeting){.greeter = greeter, .began_ns = now_ns, .visitor_fd = -1};
+        ferry_list_append(&greeter->unproved, &self->node);
+        ferry_timer_start(&self->timer, now_ns + FERRY_HANDSHAKE_TIMEOUT_NS, on_timeout);
     }
     return self;
 }
@@ -98,7 +127,7 @@ static void on_choice(void *context) {
         return;
     }
     ferry_link **chosen = choice == FERRY_CHOICE_SHARED_MEMORY ? &self->shared : &self->link;
-    if (*chosen) {
+    if (*chosen && ferry_handshake_send(self->link, &(uint8_t){FERRY_READY}, 1, NULL) == FERRY_OK) {
         self->greeter->on_greeted(self->greeter->context, *chosen, &self->client);
         *chosen = NULL;
     }
@@ -106,13 +135,16 @@ static void on_choice(void *context) {
 }
 
 static ferry_status prepare_welcome(greeting *self) {
-    const ferry_greeter *greeter = self->greeter;
+    ferry_greeter *greeter = self->greeter;
     ferry_welcome *welcome = &self->welcome;
+    ferry_node_unlink(&self->node);
+    ferry_list_append(&greeter->proved, &self->node);
     welcome->is_accepted = true;
     if (greeter->rendezvous && self->client.offers_shared_memory &&
         ferry_random_fill(welcome->client_secret, FERRY_SECRET_BYTES, NULL) == FERRY_OK &&
         ferry_random_fill(welcome->server_secret, FERRY_SECRET_BYTES, NULL) == FERRY_OK) {
         welcome->has_rendezvous = true;
+        ferry_table_insert(&greeter->by_secret, &self->slot, key_of(welcome->client_secret));
         memcpy(welcome->rendezvous, greeter->rendezvous_name, FERRY_SECRET_BYTES);
     }
     return ferry_proof_make(greeter->party, true, &self->transcript, welcome->proof, NULL);
@@ -223,34 +255,45 @@ void ferry_greeter_greet(ferry_greeter *greeter, int fd) {
     }
 }
 
-static greeting *find_by_secret(const ferry_greeter *greeter, const uint8_t *secret) {
-    FERRY_LIST_EACH (node, &greeter->greetings) {
-        greeting *found = FERRY_OWNER(node, greeting, node);
-        if (found->welcome.has_rendezvous &&
-            CRYPTO_memcmp(found->welcome.client_secret, secret, FERRY_SECRET_BYTES) == 0) {
+static greeting *find_by_secret(ferry_greeter *greeter, const uint8_t *secret) {
+    for (ferry_slot *slot = ferry_table_find(&greeter->by_secret, key_of(secret)); slot;
+         slot = ferry_table_find_next(slot)) {
+        greeting *found = FERRY_OWNER(slot, greeting, slot);
+        if (CRYPTO_memcmp(found->welcome.client_secret, secret, FERRY_SECRET_BYTES) == 0) {
             return found;
         }
     }
     return NULL;
 }
 
-static void on_secret(ferry_watch *watch, uint32_t events) {
-    greeting *visit = FERRY_OWNER(watch, greeting, visitor_watch);
+// Takes over `fd`, and hands out memory on it if it has a right secret to read.
+static void answer_visitor(ferry_greeter *greeter, int fd) {
     uint8_t secret[FERRY_SECRET_BYTES];
-    greeting *owner = recv(visit->visitor_fd, secret, sizeof secret, 0) == sizeof secret
-                          ? find_by_secret(visit->greeter, secret)
+    greeting *owner = recv(fd, secret, sizeof secret, 0) == sizeof secret
+                          ? find_by_secret(greeter, secret)
                           : NULL;
     if (owner) {
-        ferry_watch_stop(watch);
-        owner->welcome.has_rendezvous = false;
-        owner->shared = ferry_shm_link_offer(visit->visitor_fd, visit->greeter->hub,
-                                             owner->welcome.server_secret);
-        visit->visitor_fd = -1;
+        retire_secret(owner);
+        owner->shared = ferry_shm_link_offer(fd, greeter->hub, owner->welcome.server_secret);
+    } else {
+        ferry_close(&fd);
     }
+}
+
+static void on_secret(ferry_watch *watch, uint32_t events) {
+    greeting *visit = FERRY_OWNER(watch, greeting, visitor_watch);
+    ferry_watch_stop(watch);
+    answer_visitor(visit->greeter, visit->visitor_fd);
+    visit->visitor_fd = -1;
     end_greeting(visit);
 }
 
 static void on_visitor(void *context, int fd) {
+    // The secret is usually there already, and then the visit needs no place among the unproved.
+    if (recv(fd, &(uint8_t){0}, 1, MSG_PEEK) == 1) {
+        answer_visitor(context, fd);
+        return;
+    }
     greeting *visit = begin_greeting(context);
     if (!visit) {
         ferry_close(&fd);
@@ -292,9 +335,11 @@ void ferry_greeter_destroy(ferry_greeter *greeter) {
     if (!greeter) {
         return;
     }
-    while (greeter->greetings.first) {
-        end_greeting(FERRY_OWNER(ferry_list_pop(&greeter->greetings), greeting, node));
+    while (greeter->unproved.first || greeter->proved.first) {
+        ferry_node *next = ferry_list_pop(&greeter->unproved) ?: ferry_list_pop(&greeter->proved);
+        end_greeting(FERRY_OWNER(next, greeting, node));
     }
+    ferry_table_clear(&greeter->by_secret);
     ferry_listener_destroy(greeter->rendezvous);
     ferry_hub_close(greeter->hub);
     free(greeter);

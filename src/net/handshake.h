@@ -72,6 +72,10 @@ enum {
     FERRY_CHOICE_SHARED_MEMORY
 };
 
+// The server's last word, one byte. Until it has said this it may drop the handshake, so the client
+// sends no call before.
+#define FERRY_READY 1
+
 ferry_status ferry_hello_make(const ferry_party *party, bool sees_local_peer,
                               ferry_hello *out_hello, ferry_error *error);
 

@@ -80,6 +80,9 @@ static const ferry_party tokenless = {
 static int shake_hands(int fd) {
     assert_true(prove(fd, (uint8_t[FERRY_PROOF_BYTES]){0}).is_accepted);
     put(fd, &(uint8_t){FERRY_CHOICE_SOCKET}, 1);
+    uint8_t answer = 0;
+    get(fd, &answer, 1);
+    assert_int_equal(answer, FERRY_READY);
     return fd;
 }
 

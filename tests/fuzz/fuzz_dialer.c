@@ -89,7 +89,7 @@ static bool take_offer(fuzz_input *input, int fd, const ferry_welcome *welcome) 
            memcmp(offer.secret, welcome->server_secret, sizeof offer.secret) == 0;
 }
 
-// Plays the server. Returns the best transport that it has earned, or "".
+// Plays the server up to its last word. Returns the best transport that it has earned, or "".
 static const char *play(opening *self, fuzz_input *input, uint8_t flags) {
     ferry_transcript *transcript = &self->transcript;
     ferry_welcome welcome;
@@ -137,6 +137,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     require(self.fd >= 0);
 
     const char *earned = play(&self, &input, flags);
+    if (earned[0]) {
+        require(!transport);
+        uint8_t last_word = (uint8_t)take_number(&input, 1);
+        earned = opening_send(&self, &last_word, 1) && last_word == FERRY_READY ? earned : "";
+    }
     if (flags & HANGS_UP) {
         shutdown(self.fd, SHUT_WR);
     }
@@ -156,8 +161,11 @@ static void save(uint8_t flags, uint8_t faults) {
     put_opening(&seed, flags);
     put_hello(&seed, flags);
     stream_add(&seed, &welcome, sizeof welcome);
-    stream_add(&seed, offer, sizeof offer);
-    PUT(&seed, faults);
+    if (!(flags & OPENING_NO_MEMORY)) {
+        stream_add(&seed, offer, sizeof offer);
+        PUT(&seed, faults);
+    }
+    PUT(&seed, FERRY_READY);
     seed_save(&seed);
 }
 

@@ -82,7 +82,11 @@ static const char *play(opening *self, fuzz_input *input, uint8_t flags) {
     if (!opening_send(self, &choice, 1) || !is_right) {
         return NULL;
     }
-    return choice != FERRY_CHOICE_SHARED_MEMORY ? "unix" : has_memory ? "shm" : NULL;
+    const char *earned = choice != FERRY_CHOICE_SHARED_MEMORY ? "unix" : has_memory ? "shm" : NULL;
+    uint8_t last_word = 0;
+    opening_receive(self, &last_word, 1);
+    require(last_word == (earned ? FERRY_READY : 0));
+    return earned;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
