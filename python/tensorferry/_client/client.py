@@ -1,6 +1,7 @@
 """The client."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ from tensorferry import _native
 from tensorferry._base.errors import Error, printable
 from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, pack_dialing
 from tensorferry._base.tls import Tls
+from tensorferry._client.origin import Origin
 from tensorferry._value.converters import choose_converter, converter_for_library
 from tensorferry._value.spec import format_specs, restore_specs
 
@@ -72,7 +74,7 @@ class Client:
         self._channel = _native.Channel(address, chooser, timeout, dialing)
         self._address = address.strip()
         self._options = {**link, "tls": tls, "tensors": tensors, "device": device}
-        self._channel.origin = (address, self._options)
+        self._channel.origin = Origin(address, self._options, weakref.WeakSet())
         self._methods: dict[str, _native.Method] = {}
 
     def __getattr__(self, name: str) -> _native.Method:
@@ -117,6 +119,7 @@ class Client:
 
     def close(self) -> None:
         """Fails unfinished calls with `Cancelled`, and later ones with `FailedPrecondition`."""
+        self._channel.origin.hang_up()
         self._channel.close()
 
     def methods(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
