@@ -13,7 +13,7 @@ static counter slow_lookups = COUNTER_INIT;
 static counter resolver_gate = COUNTER_INIT;
 
 // Every name is 127.0.0.1, and those that begin with "slow" wait for the gate.
-// NOLINTNEXTLINE(bugprone-reserved-identifier)
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the linker chooses these names.
 __typeof__(getaddrinfo) __real_getaddrinfo, __wrap_getaddrinfo;
 int __wrap_getaddrinfo(const char *name, const char *port, const struct addrinfo *hints,
                        struct addrinfo **out_list) {
