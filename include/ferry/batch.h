@@ -15,7 +15,8 @@ typedef struct ferry_queue ferry_queue;
 typedef struct ferry_batch ferry_batch;
 
 // How calls become a batch. Only calls that agree in structure, dtypes, row shapes and other leaves
-// are stacked or joined.
+// are stacked or joined. Calls that differ only in an int for a float, or in the order of a map's
+// keys, fill a batch together and then run apart.
 typedef enum ferry_collate {
     FERRY_COLLATE_STACK,  // Up to n calls on a new first axis. The result has a row for each.
     FERRY_COLLATE_CONCAT, // Up to n rows, joined on the first axis. A larger call is split.
@@ -41,12 +42,18 @@ FERRY_API ferry_status ferry_queue_get(ferry_queue *queue, int64_t max_wait_ns, 
 FERRY_API ferry_status ferry_queue_set_batch_size(ferry_queue *queue, size_t batch_size,
                                                   ferry_error *error);
 
+// For a queue that one function serves. Until a batch has had a result, a getter that lets no batch
+// fill gets one call at a time, unless the method has `returns`. The lengths in that result let
+// `ferry_batch_reply` accept a list that a later batch happens to be as long as.
+FERRY_API void ferry_queue_start_alone(ferry_queue *queue);
+
 // The most calls, or rows, in a batch.
 FERRY_API size_t ferry_queue_batch_size(ferry_queue *queue);
 
-// Holds new batches back, and waits until those that were handed out are answered. On FERRY_OK, and
-// only then, `ferry_queue_resume` must follow. Pauses may overlap, and the last to end lets batches
-// go.
+// Holds new batches back, and waits until those that were handed out are answered. The rest of a
+// split call that has begun is still handed out, and waited for. That is FERRY_FAILED_PRECONDITION
+// if the caller is the queue's only getter. On FERRY_OK, and only then, `ferry_queue_resume` must
+// follow. Pauses may overlap, and the last to end lets batches go.
 FERRY_API ferry_status ferry_queue_pause(ferry_queue *queue, int64_t deadline_ns,
                                          ferry_error *error);
 FERRY_API void ferry_queue_resume(ferry_queue *queue);
@@ -64,12 +71,15 @@ FERRY_API const ferry_value *ferry_batch_kwargs(const ferry_batch *batch);
 FERRY_API size_t ferry_batch_size(const ferry_batch *batch);
 
 // Gives each caller its part of `result`, which may be changed once this returns. A result with the
-// wrong rows fails the callers and this function with FERRY_INVALID_ARGUMENT. A batch is answered
+// wrong rows fails the batch and this function with FERRY_INVALID_ARGUMENT. So does one with a
+// list, or a tuple without tensors, that is as long as the batch and so may be meant as rows,
+// unless the method's `returns` or the result of a batch of another size tells. A batch is answered
 // once: after that, this and `ferry_batch_fail` return FERRY_FAILED_PRECONDITION.
 FERRY_API ferry_status ferry_batch_reply(ferry_batch *batch, const ferry_value *result,
                                          ferry_error *error);
 
 // Fails every caller with `cause`. They can read `details`, which may be NULL, from their futures.
+// Calls of a method with `retry_alone` come again in smaller batches instead, until they are alone.
 FERRY_API ferry_status ferry_batch_fail(ferry_batch *batch, const ferry_error *cause,
                                         const ferry_value *details, ferry_error *error);
 

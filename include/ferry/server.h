@@ -23,6 +23,13 @@ typedef struct ferry_server_options {
     uint64_t reserved[10];
 } ferry_server_options;
 
+// An option whose default depends on what it is applied to.
+typedef enum ferry_toggle {
+    FERRY_TOGGLE_DEFAULT,
+    FERRY_TOGGLE_ON,
+    FERRY_TOGGLE_OFF,
+} ferry_toggle;
+
 // How one method's calls are checked, batched and described. The server retains the values.
 typedef struct ferry_method_options {
     size_t batch_size;     // For `ferry_server_bind`. Default: no batching.
@@ -47,7 +54,13 @@ typedef struct ferry_method_options {
     void (*release)(void *context);
     // What inference clients call a result that is one tensor. Default: "OUTPUT0".
     const char *result_name;
-    uint64_t reserved[8];
+    // Whether the calls of a batch that fails run again in smaller batches, so that only the bad
+    // ones fail. Default: only for a pure computation, since a handler may have effects.
+    ferry_toggle retry_alone;
+    // Whether a pure computation whose rows are not independent runs one call at a time. Default:
+    // on.
+    ferry_toggle check_rows;
+    uint64_t reserved[7];
 } ferry_method_options;
 
 // Runs on one of its method's threads, and may block. On FERRY_OK the library takes over

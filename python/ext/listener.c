@@ -106,21 +106,24 @@ static bool parse_specs(PyObject *specs, ferry_value **out_specs) {
 }
 
 static PyObject *listener_bind_queue(listener_object *self, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"name",           "queue", "collate",   "max_pending", "parameters",
-                            "keeps_keywords", "doc",   "signature", "returns",     NULL};
+    static char *names[] = {"name",       "queue",          "collate", "max_pending",
+                            "parameters", "keeps_keywords", "doc",     "signature",
+                            "returns",    "retry_alone",    NULL};
     PyObject *name = NULL;
     queue_object *queue = NULL;
     int collate = 0;
     PyObject *max_pending = NULL;
     PyObject *parameters = NULL;
     int keeps_keywords = 0;
+    int retry_alone = 0;
     PyObject *signature = NULL;
     PyObject *returns = NULL;
     const char *name_text = NULL;
     ferry_method_options options = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!iOO!psOO", names, &name, &queue_type, &queue,
-                                     &collate, &max_pending, &PyTuple_Type, &parameters,
-                                     &keeps_keywords, &options.doc, &signature, &returns) ||
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!iOO!psOOp", names, &name, &queue_type,
+                                     &queue, &collate, &max_pending, &PyTuple_Type, &parameters,
+                                     &keeps_keywords, &options.doc, &signature, &returns,
+                                     &retry_alone) ||
         !parse_text(name, "a method's name", &name_text) ||
         !parse_count(max_pending, "max_pending", &options.max_pending)) {
         return NULL;
@@ -134,6 +137,7 @@ static PyObject *listener_bind_queue(listener_object *self, PyObject *args, PyOb
         options.collate = (ferry_collate)collate;
         options.parameters = parameter_names;
         options.keeps_keywords = keeps_keywords;
+        options.retry_alone = retry_alone ? FERRY_TOGGLE_ON : FERRY_TOGGLE_OFF;
         options.signature = signature_specs;
         options.returns = result_specs;
         ferry_error error;

@@ -62,6 +62,7 @@ PyObject *serve(PyObject *module, PyObject *args) {
     if (!has_fork_handler) {
         has_fork_handler = pthread_atfork(NULL, NULL, reset_in_child) == 0;
     }
+    ferry_queue_start_alone(source->queue);
     for (;;) {
         ferry_batch *batch = NULL;
         ferry_error error;

@@ -3,10 +3,6 @@
 #include "batch/entry.h"
 #include "batch/queue.h"
 
-static bool is_whole(const ferry_part *part) {
-    return part->rows == part->entry->rows;
-}
-
 void ferry_entry_release(ferry_entry *entry) {
     if (--entry->references > 0) {
         return;
@@ -21,7 +17,34 @@ void ferry_entry_release(ferry_entry *entry) {
     free(entry);
 }
 
-// The batches that have a hook. There are no more of them than handler threads.
+ferry_batch *ferry_batch_create(ferry_queue *queue, ferry_collate collate, size_t part_count) {
+    ferry_batch *batch = malloc(sizeof *batch + part_count * sizeof(ferry_part));
+    if (batch) {
+        *batch = (ferry_batch){.queue = queue, .collate = collate};
+        queue->references++;
+    }
+    return batch;
+}
+
+void ferry_batch_add_part(ferry_batch *batch, ferry_entry *entry, size_t first_row, size_t rows) {
+    batch->parts[batch->part_count++] = (ferry_part){entry, first_row, rows, false};
+    batch->rows += rows;
+    entry->references++;
+}
+
+static void release_parts(const ferry_batch *batch) {
+    for (size_t index = 0; index < batch->part_count; index++) {
+        ferry_entry_release(batch->parts[index].entry);
+    }
+}
+
+void ferry_batch_discard(ferry_batch *batch) {
+    release_parts(batch);
+    ferry_queue_release(batch->queue);
+    free(batch);
+}
+
+// The batches that have a hook: those of handler threads, and remainders.
 static ferry_list watched;
 
 static bool has_callers(const ferry_batch *batch) {
@@ -60,6 +83,15 @@ void ferry_batches_check_callers(void) {
     }
 }
 
+static bool may_retry(const ferry_batch *batch) {
+    for (size_t index = 0; batch->part_count > 1 && index < batch->part_count; index++) {
+        if (batch->parts[index].entry->retries_alone) {
+            return true;
+        }
+    }
+    return false;
+}
+
 // Joins the parts' positional or keyword arguments.
 static ferry_value *join(const ferry_batch *batch,
                          const ferry_value *(*inputs_of)(const ferry_call *)) {
@@ -71,7 +103,7 @@ static ferry_value *join(const ferry_batch *batch,
     for (size_t index = 0; index < batch->part_count; index++) {
         const ferry_part *part = &batch->parts[index];
         inputs[index] = (ferry_value *)inputs_of(part->entry->call);
-        if (!is_whole(part)) {
+        if (!ferry_part_is_whole(part)) {
             inputs[index] =
                 ferry_value_slice(inputs[index], part->first_row, part->rows, batch->collate);
             has_all &= inputs[index] != NULL;
@@ -81,11 +113,17 @@ static ferry_value *join(const ferry_batch *batch,
                                                       batch->part_count, batch->collate)
                                   : NULL;
     for (size_t index = 0; index < batch->part_count; index++) {
-        if (!is_whole(&batch->parts[index])) {
+        if (!ferry_part_is_whole(&batch->parts[index])) {
             ferry_value_release(inputs[index]);
         }
     }
     free(inputs);
+    if (joined && batch->collate == FERRY_COLLATE_LIST && may_retry(batch)) {
+        // Lists hold the calls' own tensors, which a handler may change before it fails.
+        ferry_value *copy = ferry_value_copy(joined);
+        ferry_value_release(joined);
+        return copy;
+    }
     return joined;
 }
 
@@ -139,6 +177,25 @@ const ferry_value *ferry_batch_kwargs(const ferry_batch *batch) {
 
 size_t ferry_batch_size(const ferry_batch *batch) {
     return batch->rows;
+}
+
+size_t ferry_batch_call_count(const ferry_batch *batch) {
+    return batch->part_count;
+}
+
+size_t ferry_batch_call_rows(const ferry_batch *batch, size_t index) {
+    return batch->parts[index].rows;
+}
+
+bool ferry_batch_is_alone(const ferry_batch *batch) {
+    return batch->part_count == 1 && ferry_part_is_whole(batch->parts);
+}
+
+void ferry_batch_run_alone(ferry_batch *batch) {
+    ferry_lock();
+    batch->queue->runs_alone = true;
+    ferry_queue_wake_getters(batch->queue);
+    ferry_unlock();
 }
 
 static void fail_entry(ferry_entry *entry, const ferry_error *cause, const ferry_value *details) {
@@ -205,42 +262,70 @@ static ferry_status answer_part(const ferry_part *part, const ferry_value *resul
     return status;
 }
 
-static void reply_to_parts(const ferry_batch *batch, const ferry_value *result) {
+// The specs of each caller's result, if they all have the same.
+static const ferry_value *common_returns(const ferry_batch *batch) {
+    const ferry_value *returns = batch->parts[0].entry->call->returns;
+    for (size_t index = 1; returns && index < batch->part_count; index++) {
+        returns = batch->parts[index].entry->call->returns == returns ? returns : NULL;
+    }
+    return returns;
+}
+
+// On failure nobody has been answered.
+static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *result,
+                                   ferry_error *error) {
+    if (!result) {
+        return ferry_fail_memory(error, "a result");
+    }
     if (batch->collate == FERRY_COLLATE_NONE) {
         ferry_call_reply_locked(batch->parts[0].entry->call, result);
-        return;
+        return FERRY_OK;
     }
-    for (size_t index = 0, row = 0; index < batch->part_count; row += batch->parts[index++].rows) {
+    ferry_queue *queue = batch->queue;
+    ferry_rows_check check = {.rows = batch->rows,
+                              .collate = batch->collate,
+                              .is_one_call = ferry_batch_is_alone(batch),
+                              .specs = common_returns(batch),
+                              .history = &queue->history};
+    ferry_status status = ferry_result_check(result, &check, error);
+    queue->starts_alone = false;
+    queue->doubtful_rows = check.has_doubt ? batch->rows : 0;
+    for (size_t index = 0, row = 0; status == FERRY_OK && index < batch->part_count;
+         row += batch->parts[index++].rows) {
         const ferry_part *part = &batch->parts[index];
         if (part->entry->call->is_complete) {
             continue;
         }
-        ferry_value *rows = ferry_value_slice(result, row, part->rows, batch->collate);
+        ferry_value *rows = check.has_entries
+                                ? ferry_result_row(result, check.specs, row)
+                                : ferry_value_slice(result, row, part->rows, batch->collate);
         ferry_error cause;
-        if (is_whole(part)) {
+        if (ferry_part_is_whole(part)) {
             ferry_call_reply_locked(part->entry->call, rows);
         } else if (answer_part(part, rows, &cause) != FERRY_OK) {
             fail_entry(part->entry, &cause, NULL);
         }
         ferry_value_release(rows);
     }
+    return status;
 }
 
-// Replies with `result`, or fails with `cause` if there is one.
-static ferry_status answer(ferry_batch *batch, const ferry_value *result, const ferry_error *cause,
-                           const ferry_value *details, ferry_error *error) {
-    ferry_lock();
-    if (batch->is_answered) {
-        ferry_unlock();
-        return ferry_fail(error, FERRY_FAILED_PRECONDITION, "the batch was answered already");
+static bool is_void(const ferry_batch *batch) {
+    return batch->queue->runs_alone && !ferry_batch_is_alone(batch);
+}
+
+// Fails the calls that do not get another run.
+static void fail_parts(const ferry_batch *batch, const ferry_error *cause,
+                       const ferry_value *details, bool allows_retry) {
+    bool is_retried = allows_retry && may_retry(batch) && ferry_remainder_add_retries(batch);
+    for (size_t index = 0; index < batch->part_count; index++) {
+        if (!is_retried || !batch->parts[index].entry->retries_alone) {
+            fail_entry(batch->parts[index].entry, cause, details);
+        }
     }
-    batch->is_answered = true;
-    if (!cause) {
-        reply_to_parts(batch, result);
-    }
-    for (size_t index = 0; cause && index < batch->part_count; index++) {
-        fail_entry(batch->parts[index].entry, cause, details);
-    }
+}
+
+static void finish(ferry_batch *batch) {
     // The replies leave before the bookkeeping.
     if (!ferry_lock_is_nested()) {
         ferry_lock_run_deferred();
@@ -252,21 +337,45 @@ static ferry_status answer(ferry_batch *batch, const ferry_value *result, const 
                                 elapsed_ns);
         }
     }
-    ferry_queue_end_batch(batch->queue);
+    if (batch->queue->remainders.first) {
+        ferry_batches_check_callers(); // One may hold only parts of calls that have just failed.
+    }
+    batch->queue->running_count--;
+    ferry_queue_wake_pausers(batch->queue);
+    ferry_queue_release(batch->queue);
+}
+
+// Replies with `result`, or fails with `cause` if there is one.
+static ferry_status answer(ferry_batch *batch, const ferry_value *result, const ferry_error *cause,
+                           const ferry_value *details, ferry_error *error) {
+    ferry_lock();
+    if (batch->is_answered) {
+        ferry_unlock();
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION, "the batch was answered already");
+    }
+    batch->is_answered = true;
+    ferry_error refusal;
+    ferry_status status = FERRY_OK;
+    if (is_void(batch)) {
+        if (!ferry_remainder_add_retries(batch)) {
+            ferry_fail(&refusal,
+                       batch->queue->is_closed ? FERRY_UNAVAILABLE : FERRY_RESOURCE_EXHAUSTED,
+                       "the call has to run again alone, and could not be queued");
+            fail_parts(batch, &refusal, NULL, false);
+        }
+    } else if (cause) {
+        fail_parts(batch, cause, details, true);
+    } else if (reply_to_parts(batch, result, &refusal) != FERRY_OK) {
+        fail_parts(batch, &refusal, NULL, true);
+        status = ferry_fail_with(error, &refusal);
+    }
+    finish(batch);
     ferry_unlock();
-    return FERRY_OK;
+    return status;
 }
 
 ferry_status ferry_batch_reply(ferry_batch *batch, const ferry_value *result, ferry_error *error) {
-    ferry_error cause;
-    ferry_status checked = FERRY_OK;
-    if (!result) {
-        checked = ferry_fail_memory(&cause, "a result");
-    } else if (batch->collate != FERRY_COLLATE_NONE) {
-        checked = ferry_value_check_rows(result, batch->rows, batch->collate, &cause);
-    }
-    ferry_status status = answer(batch, result, checked == FERRY_OK ? NULL : &cause, NULL, error);
-    return status == FERRY_OK && checked != FERRY_OK ? ferry_fail_with(error, &cause) : status;
+    return answer(batch, result, NULL, NULL, error);
 }
 
 ferry_status ferry_batch_fail(ferry_batch *batch, const ferry_error *cause,
@@ -284,11 +393,10 @@ void ferry_batch_destroy(ferry_batch *batch) {
     if (!batch->is_answered) {
         ferry_error cause;
         ferry_fail(&cause, FERRY_CANCELLED, "the batch was dropped without an answer");
-        answer(batch, NULL, &cause, NULL, NULL);
+        fail_parts(batch, &cause, NULL, false);
+        finish(batch);
     }
-    for (size_t index = 0; index < batch->part_count; index++) {
-        ferry_entry_release(batch->parts[index].entry);
-    }
+    release_parts(batch);
     ferry_unlock();
     free(batch);
 }

@@ -1,21 +1,68 @@
-// What a queue and its batches share: a call's place in them.
+// The inside of a queue and of its batches. All of it is under the lock.
+//
+// A call waits as an entry in the group of those that it agrees with. A batch is taken from one
+// group, and holds a part of each entry: all of its rows, unless the call is split. Parts that were
+// taken together but have to run in smaller batches wait in a remainder, ahead of all groups.
 #ifndef FERRY_BATCH_ENTRY_H
 #define FERRY_BATCH_ENTRY_H
 
+#include "base/heap.h"
+#include "base/wait.h"
 #include "call/call.h"
-#include "value/collate.h"
+#include "value/rows.h"
 
-typedef struct ferry_entry_group ferry_entry_group;
+// Calls that agree, first in first out.
+typedef struct ferry_entry_group {
+    ferry_node in_queue;
+    ferry_heap_node by_age;
+    ferry_heap_node by_age_if_full;
+    ferry_slot slot;
+    ferry_list entries;
+    size_t rows; // That wait.
+} ferry_entry_group;
+
+struct ferry_queue {
+    size_t references;
+    size_t batch_size;
+    bool is_closed;
+    bool starts_alone;   // See `ferry_queue_start_alone`. Until a result has been checked.
+    bool runs_alone;     // See `ferry_batch_run_alone`.
+    int64_t entry_count; // So far.
+    ferry_list groups;
+    ferry_heap_node *oldest; // Groups, by the serials of their first calls.
+    ferry_heap_node *oldest_full;
+    ferry_table groups_by_hash;
+    ferry_list held_back;  // Entries of congested peers.
+    ferry_list begun;      // Entries of which some rows were handed out, and others wait.
+    ferry_list remainders; // Each holds a reference.
+    ferry_entry_group *spare_group;
+    int64_t hurried_until_ns;
+    ferry_condition changed;
+    size_t running_count; // Batches that were handed out and not answered. Each holds a reference.
+    size_t pause_count;
+    ferry_condition drained;
+    // One getter can stand for all, unless they differ in how long they let a batch fill.
+    size_t getter_count;
+    int64_t last_max_wait_ns;
+    bool has_mixed_getters;
+    pthread_t last_getter;
+    ferry_result_history history;
+    size_t doubtful_rows; // A batch of several calls with this many would have its result refused.
+};
 
 // Lives while it waits, and while any batch has rows of it.
 typedef struct ferry_entry {
     ferry_node in_group; // Or in its queue's list of those that are held back,
     ferry_task resume;   // and then also in its peer's.
+    ferry_node in_begun;
     ferry_queue *queue;
     ferry_entry_group *group;
     ferry_call *call;
     ferry_collate collate;
+    bool retries_alone;
+    bool has_run_alone; // Whole, so that any other part of it is void.
     uint64_t hash;
+    uint64_t variant;
     int64_t serial; // Its place in the order of arrival.
     size_t references;
     size_t rows;
@@ -39,6 +86,8 @@ struct ferry_batch {
     ferry_value *kwargs;
     int64_t started_ns;
     bool is_answered;
+    ferry_node in_remainders;
+    size_t max_parts; // Of each batch that is taken from a remainder.
     ferry_node in_watched;
     void (*on_deserted)(void *context);
     void *deserted_context;
@@ -55,18 +104,78 @@ typedef struct ferry_answer {
     ferry_value *result;
 } ferry_answer;
 
+static inline ferry_entry *ferry_first_entry(const ferry_entry_group *group) {
+    return FERRY_OWNER(group->entries.first, ferry_entry, in_group);
+}
+
+static inline size_t ferry_entry_waiting_rows(const ferry_entry *entry) {
+    return entry->rows - entry->rows_handed_out;
+}
+
+static inline size_t ferry_queue_capacity(const ferry_queue *queue,
+                                          const ferry_entry_group *group) {
+    return ferry_first_entry(group)->collate == FERRY_COLLATE_NONE ? 1 : queue->batch_size;
+}
+
+static inline bool ferry_part_is_whole(const ferry_part *part) {
+    return part->rows == part->entry->rows;
+}
+
+// queue.c
+
 // Takes what is left of the call out of its queue. May be repeated.
 void ferry_entry_withdraw(ferry_entry *entry);
+
+// The caller then settles the group.
+void ferry_entry_leave_group(ferry_entry_group *group, ferry_entry *entry);
+
+// Frees an empty group, and otherwise puts it where its size and its first call's age say.
+void ferry_queue_settle_group(ferry_queue *queue, ferry_entry_group *group);
+
+void ferry_queue_wake_getters(ferry_queue *queue);
+ferry_status ferry_queue_fail_closed(ferry_error *error);
+
+// schedule.c
+
+// Has a pause look again at what it waits for.
+void ferry_queue_wake_pausers(ferry_queue *queue);
+
+// remainder.c
+
+// Makes a remainder of a batch that has not started, and owns it from here on.
+void ferry_remainder_add(ferry_batch *batch, size_t max_parts);
+
+// Puts those of a failed batch's parts that retry, or all of them if the queue runs calls alone,
+// into a remainder. Returns whether it did.
+bool ferry_remainder_add_retries(const ferry_batch *batch);
+
+// The next remainder, or NULL. In a paused queue, only one that holds a part of a split call.
+ferry_batch *ferry_remainder_find(const ferry_queue *queue);
+
+// Takes the next batch out of a remainder. It has no parts if they were all void. NULL when memory
+// runs out.
+ferry_batch *ferry_remainder_take(ferry_batch *remainder);
+
+void ferry_remainders_fail(ferry_queue *queue, const ferry_error *cause);
+
+// batch.c
+
 void ferry_entry_release(ferry_entry *entry);
+
+// A batch with room for that many parts, and a reference to `queue`. NULL when memory runs out.
+ferry_batch *ferry_batch_create(ferry_queue *queue, ferry_collate collate, size_t part_count);
+
+// Appends a part, which holds a reference to its entry.
+void ferry_batch_add_part(ferry_batch *batch, ferry_entry *entry, size_t first_row, size_t rows);
+
+// Frees a batch that has not started, with its references.
+void ferry_batch_discard(ferry_batch *batch);
 
 // Runs the hook of each batch whose last caller has just gone.
 void ferry_batches_check_callers(void);
 
-// Tells a queue that one of its batches has been answered.
-void ferry_queue_end_batch(ferry_queue *queue);
-
-// Starts the calls of a batch whose parts are set, and joins their arguments, for which it may let
-// go of the lock. If memory runs out it fails the calls, destroys the batch and returns false.
+// Starts the calls of a batch that counts as running, and joins their arguments, for which it may
+// let go of the lock. If memory runs out it fails the batch, destroys it and returns false.
 bool ferry_batch_start(ferry_batch *batch, int64_t now_ns);
 
 #endif

@@ -5,8 +5,10 @@
 #include "ferry/batch.h"
 #include "ferry/service.h"
 
-// Queues `call`, or fails it if it cannot be batched this way.
-void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate);
+// Queues `call`, or fails it if it cannot be batched this way. With `retries_alone` it fails with a
+// batch only if it is alone in it.
+void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate,
+                     bool retries_alone);
 
 // Stops the calls that wait now from waiting for their batches to fill.
 void ferry_queue_hurry(ferry_queue *queue);
@@ -14,5 +16,18 @@ void ferry_queue_hurry(ferry_queue *queue);
 // Runs `hook` once, under the lock, when no caller waits for the batch any more, or now if none
 // does. NULL takes the hook back, which has to happen before the batch is answered.
 void ferry_batch_on_deserted(ferry_batch *batch, void (*hook)(void *context), void *context);
+
+// How many calls have rows in the batch, and how many rows each of them has there, in order.
+size_t ferry_batch_call_count(const ferry_batch *batch);
+size_t ferry_batch_call_rows(const ferry_batch *batch, size_t index);
+
+// Whether the batch is all of one call, and nothing else.
+bool ferry_batch_is_alone(const ferry_batch *batch);
+
+// For a handler without effects that finds its results to depend on the batch. From here on the
+// queue of this unanswered batch hands out one whole call at a time, whatever its rows. The answer
+// of any batch that is not such a call is void, this one's too: its calls run again, each alone and
+// from its first row.
+void ferry_batch_run_alone(ferry_batch *batch);
 
 #endif

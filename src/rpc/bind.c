@@ -23,6 +23,7 @@ static ferry_status bind_method(ferry_server *server, const char *name, ferry_qu
         method->queue = queue ? ferry_queue_retain(queue) : NULL;
         method->collate =
             handler && options->batch_size == 0 ? FERRY_COLLATE_NONE : options->collate;
+        method->retries_alone = options->retry_alone == FERRY_TOGGLE_ON;
         method->run_inline = run_inline;
         method->handler = handler;
         method->context = context;
@@ -41,6 +42,7 @@ ferry_status ferry_server_bind(ferry_server *server, const char *name, ferry_han
     ferry_queue *queue = NULL;
     ferry_status status = ferry_queue_create(FERRY_MAX(options->batch_size, 1), &queue, error);
     if (status == FERRY_OK) {
+        ferry_queue_start_alone(queue);
         status = bind_method(server, name, queue, NULL, handler, context, options, error);
     }
     ferry_queue_release(queue);

@@ -28,6 +28,7 @@ typedef struct ferry_method {
     // or a queue,
     ferry_queue *queue;
     ferry_collate collate;
+    bool retries_alone;
     // which may be the method's own, with a handler and its threads.
     ferry_handler_fn handler;
     int64_t max_wait_ns;

@@ -14,7 +14,7 @@ static size_t first_row_axis(ferry_collate collate) {
     return collate == FERRY_COLLATE_CONCAT ? 1 : 0;
 }
 
-static uint64_t hash_leaf(const ferry_value *leaf) {
+uint64_t ferry_leaf_hash(const ferry_value *leaf) {
     return ferry_has_data(leaf) ? ferry_hash_bytes(leaf->kind, leaf->data, leaf->size)
                                 : ferry_hash_word(leaf->kind, (uint64_t)leaf->integer);
 }
@@ -71,14 +71,17 @@ static ferry_status add(ferry_form *form, const ferry_value *value, ferry_collat
     }
     if (!ferry_is_container(value)) {
         bool is_stacked = collate == FERRY_COLLATE_STACK && ferry_is_plain_number(value);
-        form->hash = ferry_hash_word(form->hash, is_stacked ? 1 : hash_leaf(value));
+        form->hash = ferry_hash_word(form->hash, is_stacked ? 1 : ferry_leaf_hash(value));
+        form->variant = ferry_hash_word(form->variant, value->kind);
         return FERRY_OK;
     }
     // A sum, so that a map's order does not count.
     uint64_t outer_hash = form->hash;
     uint64_t sum = value->kind;
     for (size_t index = 0; index < value->size; index++) {
-        form->hash = value->kind == FERRY_KIND_MAP ? hash_leaf(value->items[2 * index]) : index;
+        form->hash =
+            value->kind == FERRY_KIND_MAP ? ferry_leaf_hash(value->items[2 * index]) : index;
+        form->variant = ferry_hash_word(form->variant, form->hash);
         ferry_path step = {.parent = path, .container = value, .index = index};
         ferry_status status = add(form, *ferry_item_place(value, index), collate, &step, error);
         if (status != FERRY_OK) {

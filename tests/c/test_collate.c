@@ -58,14 +58,16 @@ static void test_stack_takes_at_most_the_batch_size_in_order(void **state) {
     }
 }
 
-static void test_stack_matches_maps_by_key(void **state) {
+static void test_maps_in_another_order_run_apart(void **state) {
     start_collating(4);
     ferry_future *first = submit_one("stack", FERRY_MAP(TEXT("a"), VECTOR(1), INT(0), VECTOR(2)));
     ferry_future *second = submit_one("stack", FERRY_MAP(INT(0), VECTOR(4), TEXT("a"), VECTOR(3)));
-    assert_next_batch(
-        2, FERRY_MAP(TEXT("a"), TENSOR(SHAPE(2, 1), 1, 3), INT(0), TENSOR(SHAPE(2, 1), 2, 4)));
+    assert_next_batch(1,
+                      FERRY_MAP(TEXT("a"), TENSOR(SHAPE(1, 1), 1), INT(0), TENSOR(SHAPE(1, 1), 2)));
+    assert_next_batch(1,
+                      FERRY_MAP(INT(0), TENSOR(SHAPE(1, 1), 4), TEXT("a"), TENSOR(SHAPE(1, 1), 3)));
     assert_returns(first, FERRY_MAP(TEXT("a"), VECTOR(1), INT(0), VECTOR(2)));
-    assert_returns(second, FERRY_MAP(TEXT("a"), VECTOR(3), INT(0), VECTOR(4)));
+    assert_returns(second, FERRY_MAP(INT(0), VECTOR(4), TEXT("a"), VECTOR(3)));
 }
 
 static void test_map_with_a_repeated_key_joins_no_other(void **state) {
@@ -77,17 +79,22 @@ static void test_map_with_a_repeated_key_joins_no_other(void **state) {
     assert_ok(finish(good, NULL));
 }
 
-static void test_stack_makes_tensors_of_numbers_and_ints_join_floats(void **state) {
+static void test_stack_makes_tensors_of_numbers_and_ints_run_apart_from_floats(void **state) {
     start_collating(4);
     ferry_future_release(submit("stack", FERRY_TUPLE(INT(1), INT(3))));
     ferry_future_release(submit("stack", FERRY_TUPLE(INT(2), ferry_float_create(0.5))));
+    ferry_future_release(submit("stack", FERRY_TUPLE(INT(5), INT(6))));
     await_arrival();
     ferry_batch *batch = rig_next_batch();
-    assert_value(
-        ferry_batch_args(batch),
-        FERRY_TUPLE(ferry_tensor_create(FERRY_DTYPE_INT64, SHAPE(2), (int64_t[]){1, 2}),
-                    ferry_tensor_create(FERRY_DTYPE_FLOAT64, SHAPE(2), (double[]){3, .5})));
+    assert_value(ferry_batch_args(batch),
+                 FERRY_TUPLE(ferry_tensor_create(FERRY_DTYPE_INT64, SHAPE(2), (int64_t[]){1, 5}),
+                             ferry_tensor_create(FERRY_DTYPE_INT64, SHAPE(2), (int64_t[]){3, 6})));
     assert_true(ferry_tensor_is_from_numbers(ferry_value_item(ferry_batch_args(batch), 0)));
+    echo_batch(batch);
+    batch = rig_next_batch();
+    assert_value(ferry_batch_args(batch),
+                 FERRY_TUPLE(ferry_tensor_create(FERRY_DTYPE_INT64, SHAPE(1), (int64_t[]){2}),
+                             ferry_tensor_create(FERRY_DTYPE_FLOAT64, SHAPE(1), (double[]){.5})));
     echo_batch(batch);
 }
 
@@ -284,9 +291,9 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         rig_test(test_stack_adds_an_axis_even_for_one_call),
         rig_test(test_stack_takes_at_most_the_batch_size_in_order),
-        rig_test(test_stack_matches_maps_by_key),
+        rig_test(test_maps_in_another_order_run_apart),
         rig_test(test_map_with_a_repeated_key_joins_no_other),
-        rig_test(test_stack_makes_tensors_of_numbers_and_ints_join_floats),
+        rig_test(test_stack_makes_tensors_of_numbers_and_ints_run_apart_from_floats),
         rig_test(test_odd_calls_form_groups_of_their_own_oldest_first),
         rig_test(test_other_result_leaves_go_to_every_caller),
         rig_test(test_result_with_the_wrong_rows_fails_the_batch),

@@ -230,6 +230,90 @@ static void test_handler_threads_run_at_once(void **state) {
     }
 }
 
+static const ferry_error bad_row = {.code = FERRY_INVALID_ARGUMENT, .message = "a bad row"};
+
+static void start_retrying(size_t batch_size) {
+    ferry_method_options options = {.retry_alone = FERRY_TOGGLE_ON};
+    assert_ok(ferry_queue_set_batch_size(rig.queue, batch_size, &last_error));
+    assert_ok(ferry_server_bind_queue(rig.server, "stack", rig.queue, &options, &last_error));
+    rig_start();
+}
+
+static ferry_batch *next_batch_of(size_t size) {
+    ferry_batch *batch = rig_next_batch();
+    assert_int_equal(ferry_batch_size(batch), size);
+    return batch;
+}
+
+static void fail_batch(ferry_batch *batch) {
+    assert_ok(ferry_batch_fail(batch, &bad_row, NULL, &last_error));
+    ferry_batch_destroy(batch);
+}
+
+static void test_failed_batch_is_halved_until_the_bad_call_is_alone(void **state) {
+    start_retrying(4);
+    ferry_future *futures[5];
+    for (int i = 0; i < 5; i++) {
+        futures[i] = submit_row(i);
+    }
+    fail_batch(next_batch_of(4));
+    fail_batch(next_batch_of(2));
+    echo_batch(next_batch_of(1));
+    fail_batch(next_batch_of(1));
+    echo_batch(next_batch_of(2));
+    echo_batch(next_batch_of(1));
+    for (int i = 0; i < 5; i++) {
+        if (i == 1) {
+            assert_fails(futures[i], FERRY_INVALID_ARGUMENT);
+        } else {
+            assert_returns(futures[i], FERRY_TUPLE(VECTOR(i)));
+        }
+    }
+}
+
+static void test_calls_that_wait_for_a_retry_can_be_cancelled_and_closed_on(void **state) {
+    start_retrying(2);
+    ferry_future *cancelled[] = {submit_row(1), submit_row(2)};
+    fail_batch(next_batch_of(2));
+    for (size_t i = 0; i < LENGTH(cancelled); i++) {
+        ferry_future_cancel(cancelled[i]);
+        ferry_future_release(cancelled[i]);
+    }
+    ferry_future *closed_on[] = {submit_row(3), submit_row(4)};
+    fail_batch(next_batch_of(2));
+    ferry_queue_close(rig.queue);
+    for (size_t i = 0; i < LENGTH(closed_on); i++) {
+        assert_fails(closed_on[i], FERRY_OUT_OF_RANGE);
+        assert_true(last_error.may_have_run);
+    }
+}
+
+static ferry_status pause_queue(task *self, ferry_error *error) {
+    return ferry_queue_pause(rig.queue, patiently(), error);
+}
+
+static void test_pause_waits_for_the_rest_of_a_split_call_and_for_no_other(void **state) {
+    ferry_method_options options = {.collate = FERRY_COLLATE_CONCAT};
+    assert_ok(ferry_queue_set_batch_size(rig.queue, 2, &last_error));
+    assert_ok(ferry_server_bind_queue(rig.server, "concat", rig.queue, &options, &last_error));
+    rig_start();
+    ferry_future *split = submit("concat", FERRY_TUPLE(VECTOR(1, 2, 3)));
+    assert_full_batch_of(2);
+    assert_status(ferry_queue_pause(rig.queue, in_a_moment(), &last_error),
+                  FERRY_DEADLINE_EXCEEDED);
+    task pauser = {.run = pause_queue};
+    task_start(&pauser);
+    assert_full_batch_of(1);
+    assert_ok(task_join(&pauser));
+    assert_returns(split, FERRY_TUPLE(VECTOR(1, 2, 3)));
+    ferry_future *later = submit("concat", FERRY_TUPLE(VECTOR(4, 5)));
+    await_arrival();
+    assert_no_full_batch();
+    ferry_queue_resume(rig.queue);
+    assert_full_batch_of(2);
+    assert_returns(later, FERRY_TUPLE(VECTOR(4, 5)));
+}
+
 int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
@@ -247,6 +331,9 @@ int main(int argc, char **argv) {
         rig_test(test_caller_that_leaves_a_running_batch_harms_no_other),
         rig_test(test_queue_serves_two_servers_and_outlives_one),
         rig_test(test_handler_threads_run_at_once),
+        rig_test(test_failed_batch_is_halved_until_the_bad_call_is_alone),
+        rig_test(test_calls_that_wait_for_a_retry_can_be_cancelled_and_closed_on),
+        rig_test(test_pause_waits_for_the_rest_of_a_split_call_and_for_no_other),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

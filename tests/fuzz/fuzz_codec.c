@@ -4,8 +4,8 @@
 #include "fuzz.h"
 
 #include "value/codec.h"
-#include "value/collate.h"
 #include "value/keys.h"
+#include "value/rows.h"
 #include "value/spec.h"
 
 // Decodes from a buffer, where large leaves become views.
@@ -91,6 +91,16 @@ static bool is_row_of(const ferry_value *row, const ferry_value *given) {
     return is_same;
 }
 
+static ferry_status check_result(const ferry_value *result, ferry_rows_check *check,
+                                 ferry_error *error) {
+    ferry_result_history history = {0};
+    check->history = &history;
+    ferry_status status = ferry_result_check(result, check, error);
+    check->history = NULL;
+    ferry_result_history_clear(&history);
+    return status;
+}
+
 static void check_batch(const ferry_value *const values[2], ferry_collate collate) {
     ferry_form forms[2];
     ferry_error error;
@@ -113,7 +123,8 @@ static void check_batch(const ferry_value *const values[2], ferry_collate collat
     size_t rows = forms[0].rows + forms[1].rows;
     // Under FERRY_COLLATE_LIST each argument is a list of rows.
     const ferry_value *result = collate == FERRY_COLLATE_LIST ? ferry_value_item(batch, 0) : batch;
-    bool has_rows = result && ferry_value_check_rows(result, rows, collate, &error) == FERRY_OK;
+    ferry_rows_check check = {.rows = rows, .collate = collate};
+    bool has_rows = result && check_result(result, &check, &error) == FERRY_OK;
     for (size_t index = 0; has_rows && index < 2; index++) {
         ferry_value *row =
             ferry_value_slice(result, index * forms[0].rows, forms[index].rows, collate);
@@ -147,8 +158,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     for (ferry_collate collate = 0; first && collate < FERRY_COLLATE_NONE; collate++) {
         check_batch((const ferry_value *const *)args, collate);
         ferry_error error;
-        if (ferry_value_check_rows(first, 2, collate, &error) == FERRY_OK) {
-            ferry_value_release(ferry_value_slice(first, 1, 1, collate));
+        bool has_specs = ferry_specs_validate(second, "returns", NULL) == FERRY_OK;
+        ferry_rows_check check = {
+            .rows = 2, .collate = collate, .specs = has_specs ? second : NULL};
+        if (check_result(first, &check, &error) == FERRY_OK) {
+            ferry_value_release(check.has_entries ? ferry_result_row(first, second, 1)
+                                                  : ferry_value_slice(first, 1, 1, collate));
         } else {
             require_plain_text(error.message);
         }

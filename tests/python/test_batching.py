@@ -173,13 +173,8 @@ def test_keywords_and_positions_share_a_batch(rig):
     assert results(futures) == [4, 5, 6]
 
 
-def test_ints_join_floats(rig):
-    _, client = rig.serve(echo, 2, max_wait=math.inf)
-    assert_same(results([client.f.submit(1), client.f.submit(2.5)]), [np.array(1.0), np.array(2.5)])
-
-
 def test_other_leaves_of_a_result_go_to_every_caller(rig):
-    extras = {"version": 7, "name": "net", "none": None, "empty": [], "shape": (1, 2)}
+    extras = {"version": 7, "name": "net", "none": None, "empty": [], "shape": (1, 2, 3)}
     _, client = rig.serve(lambda x: (x, extras), 2, max_wait=math.inf)
     got = results([client.f.submit(0), client.f.submit(1)])
     assert_same(got, [(np.array(0), extras), (np.array(1), extras)])

@@ -1,4 +1,5 @@
 import _thread
+import math
 import threading
 import time
 
@@ -48,6 +49,41 @@ def test_no_batch_sees_half_swapped_weights(local):
             client.echo(0)
             weights[1::2] = version
     assert all(np.ptp(result) == 0 for result in results(futures))
+
+
+@pytest.mark.parametrize("max_wait", [0, math.inf])
+def test_rows_of_a_split_call_all_see_one_version(local, max_wait):
+    gate = local.gate()
+    weights = {"version": 1}
+
+    def handler(rows):
+        return gate(rows) * weights["version"], weights["version"]
+
+    def swap():
+        with server.paused("f", PATIENCE):
+            weights["version"] = 2
+
+    server, client = local.serve(handler, 2, collate="concat", max_wait=max_wait)
+    split = client.f.submit(np.ones(5))
+    gate.wait_for_entry()
+    threading.Timer(BRIEF, gate.open).start()
+    swap()
+    rows, version = split.result(PATIENCE)
+    assert (rows.tolist(), version) == ([1] * 5, 1)
+    assert [len(batch) for batch in gate.seen] == [2, 2, 1]
+    assert client.f(np.ones(2))[0].tolist() == [2, 2]
+
+
+def test_only_thread_of_a_queue_is_told_that_it_cannot_wait_for_a_split_call(local):
+    server, client, queue = local.serve_queue(2, collate="concat")
+    split = client.f.submit(np.arange(3))
+    with queue.get() as batch:
+        batch.reply(batch.inputs[0])
+    with pytest.raises(ferry.FailedPrecondition, match="another thread"), server.paused("f"):
+        pass
+    with queue.get() as batch:
+        batch.reply(batch.inputs[0])
+    assert split.result(PATIENCE).tolist() == [0, 1, 2]
 
 
 def test_pauses_nest_and_an_exception_ends_one(local):

@@ -25,6 +25,7 @@ class Parameters(NamedTuple):
 class Handler:
     name: str
     function: Callable[..., object]
+    is_torch: bool  # Whether it runs without autograd.
     queue: _native.Queue
     max_wait: float
     num_threads: int
@@ -41,8 +42,7 @@ class Handler:
 
     def _serve(self) -> None:
         _this_thread.handler = self
-        is_torch = is_torch_callable(self.function)
-        with sys.modules["torch"].no_grad() if is_torch else contextlib.nullcontext():
+        with sys.modules["torch"].no_grad() if self.is_torch else contextlib.nullcontext():
             _native.serve(self.queue, self.function, self.max_wait)
 
 

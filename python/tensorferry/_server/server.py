@@ -37,6 +37,7 @@ from tensorferry._server.handlers import (
 from tensorferry._server.lifecycle import Lifecycle
 from tensorferry._server.queue import BatchQueue
 from tensorferry._server.tf_functions import TfFunction, is_tf_function
+from tensorferry._server.training import refusing_training
 from tensorferry._value.converters import choose_converter
 from tensorferry._value.spec import check_signature, check_specs
 
@@ -123,6 +124,9 @@ class Server:
         tensors: str | None = None,
         device: object = None,
         session: Session | None = None,
+        retry_alone: bool | None = None,
+        check_rows: bool = True,
+        training: bool = False,
     ) -> None:
         """Serves `fn` as `name`, on threads of its own. Must come before `start`.
 
@@ -147,6 +151,13 @@ class Server:
             device: Where the arguments go, such as "cuda". It implies torch in place of NumPy.
             session: Whose executor and engine run a `Computation`. By default that of what it
                 captured, or else the default session.
+            retry_alone: Whether the calls of a batch that fails run again in smaller batches, so
+                that only the bad ones fail. By default only those of a pure `Computation` do, since
+                other handlers may have effects.
+            check_rows: Whether a pure `Computation` whose rows are not independent runs one call at
+                a time. Other handlers are not checked.
+            training: Accepts a torch Module whose dropout or batch normalization is in training
+                mode, although a caller's result then depends on chance or on its batch.
         """
         check_function(fn)
         collation = _check_collate(collate)
@@ -166,6 +177,8 @@ class Server:
                 doc=doc_of(fn),
                 signature=check_signature(signature),
                 returns=check_specs(returns, "returns"),
+                retry_alone=None if retry_alone is None else bool(retry_alone),
+                check_rows=check_rows,
             )
             self._lifecycle.services += (fn, session)
             _warn_if_timeout_is_taken(name, fn.parameters)
@@ -178,7 +191,7 @@ class Server:
             self._device if device is None else device,
             "torch" if is_torch_callable(fn) else "numpy",
         )
-        function = fn
+        function = fn if training else refusing_training(fn, is_batched=batch_size is not None)
         if is_tf_function(fn) and (batch_size is None or collation != _native.COLLATE_LIST):
             is_stacked = batch_size is not None and collation == _native.COLLATE_STACK
             function = adapted = TfFunction(fn, is_stacked=is_stacked)
@@ -187,6 +200,7 @@ class Server:
         handler = Handler(
             name,
             function,
+            is_torch_callable(fn),
             _native.Queue(1 if batch_size is None else batch_size, converter),
             _native.check_seconds(max_wait, "max_wait"),
             _native.check_count(num_threads, "num_threads"),
@@ -210,6 +224,7 @@ class Server:
                 doc=doc_of(fn),
                 signature=check_signature(signature),
                 returns=check_specs(returns, "returns"),
+                retry_alone=bool(retry_alone),
             )
             self._lifecycle.handlers.append(handler)
         _warn_if_shadowed(name)
@@ -223,6 +238,7 @@ class Server:
         max_pending: int = MAX_PENDING,
         signature: Sequence[object] | None = None,
         returns: object = None,
+        retry_alone: bool = False,
     ) -> None:
         """Sends the calls of `name` to `queue`, which the server never closes.
 
@@ -240,6 +256,7 @@ class Server:
             doc="",
             signature=check_signature(signature),
             returns=check_specs(returns, "returns"),
+            retry_alone=retry_alone,
         )
         _warn_if_shadowed(name)
 
@@ -287,8 +304,9 @@ class Server:
             with server.paused("act"):
                 model.load_state_dict(weights)
 
-        Calls wait meanwhile, until their deadlines. A `BatchQueue` pauses for all its names.
-        Raises `DeadlineExceeded` if batches still run after `timeout`.
+        The rest of a split call that has begun runs first. Other calls wait, until their deadlines.
+        A `BatchQueue` pauses for all its names. Raises `DeadlineExceeded` if batches still run
+        after `timeout`.
         """
         if any(
             handler.name == name and handler.is_caller() for handler in self._lifecycle.handlers

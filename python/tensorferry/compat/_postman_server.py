@@ -100,7 +100,12 @@ class Server:
         max_wait = math.inf if wait_till_full else 0.0
         with _ignoring_name_warnings():
             self._server.bind(
-                name, function, batch_size, max_wait=max_wait, num_threads=num_threads
+                name,
+                function,
+                batch_size,
+                max_wait=max_wait,
+                num_threads=num_threads,
+                training=True,
             )
 
     def bind_queue(self, name: str, queue: ComputationQueue) -> None:

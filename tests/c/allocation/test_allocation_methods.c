@@ -42,17 +42,6 @@ static ferry_value *rows_create(int32_t number) {
                : FERRY_MAP(TEXT("b"), VECTOR(5, 6), TEXT("a"), VECTOR(7, 8));
 }
 
-// A batch has its maps in the order of its first call.
-static void expect_rows(ferry_future *future, ferry_value *expected) {
-    ferry_value *result = NULL;
-    if (future && went_well(finish(future, &result))) {
-        assert_true(ferry_value_equal(ferry_map_find(result, "a"), ferry_map_find(expected, "a")));
-        assert_true(ferry_value_equal(ferry_map_find(result, "b"), ferry_map_find(expected, "b")));
-    }
-    ferry_value_release(result);
-    ferry_value_release(expected);
-}
-
 static void call_batched(void) {
     ferry_future *futures[2];
     for (int32_t index = 0; index < 2; index++) {
@@ -64,7 +53,7 @@ static void call_batched(void) {
     echo("ping", SPARED(ferry_tuple_create(0, NULL)));
     for (int32_t index = 0; index < 2; index++) {
         serve_until_done(futures[index]);
-        expect_rows(futures[index], SPARED(rows_create(index)));
+        expect_result(futures[index], SPARED(rows_create(index)));
     }
 }
 

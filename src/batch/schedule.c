@@ -1,0 +1,241 @@
+// Which of the waiting calls make the next batch, and when.
+#include "base/loop.h"
+#include "batch/entry.h"
+#include "batch/queue.h"
+#include "call/peer.h"
+
+// How long a pause gives another thread to come for the rest of a call.
+#define GETTER_WAIT_NS (2 * FERRY_SECOND)
+
+// The oldest group that is full or has waited enough. Otherwise NULL, and when to look again.
+static ferry_entry_group *find_ready(const ferry_queue *queue, int64_t max_wait_ns, int64_t now_ns,
+                                     int64_t *out_retry_ns) {
+    if (!queue->groups.first) {
+        return NULL;
+    }
+    ferry_entry_group *oldest = FERRY_OWNER(queue->oldest, ferry_entry_group, by_age);
+    int64_t oldest_ns = ferry_first_entry(oldest)->call->arrived_ns;
+    *out_retry_ns = ferry_time_add(oldest_ns, max_wait_ns);
+    if (max_wait_ns == 0 || *out_retry_ns <= now_ns || oldest_ns <= queue->hurried_until_ns ||
+        queue->runs_alone) {
+        return oldest;
+    }
+    return queue->oldest_full ? FERRY_OWNER(queue->oldest_full, ferry_entry_group, by_age_if_full)
+                              : NULL;
+}
+
+// Moves the calls of congested peers out of the next batch's way, but for one that has begun, which
+// a pause may wait for. Returns whether there were any.
+static bool hold_back_congested(ferry_queue *queue, ferry_entry_group *group) {
+    size_t capacity = ferry_queue_capacity(queue, group);
+    size_t count_before = group->entries.count;
+    size_t rows = 0;
+    for (ferry_node *next = group->entries.first; next && rows < capacity;) {
+        ferry_entry *entry = FERRY_OWNER(next, ferry_entry, in_group);
+        next = next->next;
+        if (entry->call->peer->is_congested && entry->rows_handed_out == 0) {
+            ferry_entry_leave_group(group, entry);
+            ferry_list_append(&queue->held_back, &entry->in_group);
+            ferry_list_append(&entry->call->peer->held_back, &entry->resume.node);
+        } else {
+            rows += ferry_entry_waiting_rows(entry);
+        }
+    }
+    bool has_changed = group->entries.count != count_before;
+    if (has_changed) {
+        ferry_queue_settle_group(queue, group);
+    }
+    return has_changed;
+}
+
+// The caller settles the group.
+static void hand_out(ferry_batch *batch, ferry_entry *entry, size_t rows) {
+    ferry_batch_add_part(batch, entry, entry->rows_handed_out, rows);
+    entry->rows_handed_out += rows;
+    entry->group->rows -= rows;
+    if (ferry_entry_waiting_rows(entry) == 0) {
+        ferry_entry_leave_group(entry->group, entry);
+        ferry_entry_withdraw(entry);
+    } else if (!entry->in_begun.list) {
+        ferry_list_append(&batch->queue->begun, &entry->in_begun);
+    }
+}
+
+// Takes up to `max_parts` calls of a group, from `entry` on. A call that would fit a batch of its
+// own is split only for a getter that wants full batches. NULL when memory runs out.
+static ferry_batch *take_calls(ferry_queue *queue, ferry_entry *entry, size_t max_parts,
+                               int64_t max_wait_ns) {
+    ferry_entry_group *group = entry->group;
+    size_t capacity = ferry_queue_capacity(queue, group);
+    max_parts = FERRY_MIN(max_parts, FERRY_MIN(capacity, group->entries.count));
+    ferry_batch *batch = ferry_batch_create(queue, entry->collate, max_parts);
+    if (!batch) {
+        return NULL;
+    }
+    ferry_node *next = &entry->in_group;
+    while (batch->part_count < max_parts && batch->rows < capacity) {
+        entry = FERRY_OWNER(next, ferry_entry, in_group);
+        next = next->next;
+        size_t rows = FERRY_MIN(ferry_entry_waiting_rows(entry), capacity - batch->rows);
+        bool is_cut = rows < ferry_entry_waiting_rows(entry) && entry->rows <= capacity;
+        bool is_doubtful = max_wait_ns == 0 && batch->rows + rows == queue->doubtful_rows;
+        if (batch->rows > 0 && (is_doubtful || (is_cut && max_wait_ns != FERRY_FOREVER))) {
+            break;
+        }
+        hand_out(batch, entry, rows);
+    }
+    ferry_queue_settle_group(queue, group);
+    return batch;
+}
+
+static bool can_run_as_one(const ferry_batch *batch) {
+    for (size_t index = 1; index < batch->part_count; index++) {
+        if (batch->parts[index].entry->variant != batch->parts[0].entry->variant) {
+            return false;
+        }
+    }
+    return !batch->queue->runs_alone || ferry_batch_is_alone(batch);
+}
+
+// The call that the next batch starts with, and how many it may have. Otherwise NULL, and when to
+// look again.
+static ferry_entry *find_next(ferry_queue *queue, int64_t max_wait_ns, int64_t now_ns,
+                              size_t *out_max_parts, int64_t *out_retry_ns) {
+    *out_max_parts = 1;
+    if (queue->pause_count > 0) {
+        return queue->begun.first ? FERRY_OWNER(queue->begun.first, ferry_entry, in_begun) : NULL;
+    }
+    ferry_entry_group *group;
+    do {
+        group = find_ready(queue, max_wait_ns, now_ns, out_retry_ns);
+    } while (group && hold_back_congested(queue, group));
+    if (!group) {
+        return NULL;
+    }
+    ferry_entry *entry = ferry_first_entry(group);
+    bool starts_alone = queue->starts_alone && max_wait_ns == 0 && !entry->call->returns &&
+                        entry->collate != FERRY_COLLATE_LIST;
+    *out_max_parts = starts_alone || queue->runs_alone ? 1 : SIZE_MAX;
+    return entry;
+}
+
+static ferry_status wait_for_batch(ferry_queue *queue, int64_t max_wait_ns, int64_t deadline_ns,
+                                   int64_t now_ns, ferry_batch **out_batch, ferry_error *error) {
+    while (!queue->is_closed) {
+        int64_t retry_ns = FERRY_FOREVER;
+        size_t max_parts = 0;
+        ferry_batch *remainder = queue->remainders.first ? ferry_remainder_find(queue) : NULL;
+        ferry_entry *entry =
+            remainder ? NULL : find_next(queue, max_wait_ns, now_ns, &max_parts, &retry_ns);
+        if (remainder || entry) {
+            ferry_batch *batch = remainder ? ferry_remainder_take(remainder)
+                                           : take_calls(queue, entry, max_parts, max_wait_ns);
+            if (!batch) {
+                return ferry_fail_memory(error, "a batch");
+            }
+            if (batch->part_count == 0) {
+                ferry_batch_discard(batch);
+            } else if (!can_run_as_one(batch)) {
+                ferry_remainder_add(batch, batch->part_count);
+            } else {
+                queue->running_count++;
+                *out_batch = batch;
+                return FERRY_OK;
+            }
+            continue;
+        }
+        ferry_queue_wake_pausers(queue); // The call that one waits for may have been cancelled.
+        if (now_ns >= deadline_ns) {
+            return ferry_fail_wait(error, FERRY_DEADLINE_EXCEEDED, "a batch");
+        }
+        ferry_status waited =
+            ferry_wait(&queue->changed, ferry_loop_source(), FERRY_MIN(deadline_ns, retry_ns));
+        if (waited != FERRY_OK && waited != FERRY_DEADLINE_EXCEEDED) {
+            return ferry_fail_wait(error, waited, "a batch");
+        }
+        now_ns = ferry_recent_ns();
+    }
+    return ferry_queue_fail_closed(error);
+}
+
+ferry_status ferry_queue_get(ferry_queue *queue, int64_t max_wait_ns, int64_t deadline_ns,
+                             ferry_batch **out_batch, ferry_error *error) {
+    max_wait_ns = FERRY_MAX(max_wait_ns, 0);
+    ferry_lock();
+    queue->has_mixed_getters = queue->getter_count++ > 0 &&
+                               (queue->has_mixed_getters || queue->last_max_wait_ns != max_wait_ns);
+    queue->last_max_wait_ns = max_wait_ns;
+    queue->last_getter = pthread_self();
+    ferry_status status = ferry_loop_start(error);
+    while (status == FERRY_OK) {
+        int64_t now_ns = ferry_loop_arrive(queue->oldest_full || queue->remainders.first);
+        status = wait_for_batch(queue, max_wait_ns, deadline_ns, now_ns, out_batch, error);
+        if (queue->groups.first || queue->remainders.first) {
+            ferry_queue_wake_getters(queue);
+        }
+        now_ns = ferry_loop_leave(&queue->changed);
+        if (status == FERRY_OK && ferry_batch_start(*out_batch, now_ns)) {
+            break;
+        }
+    }
+    queue->getter_count--;
+    ferry_unlock();
+    return status;
+}
+
+void ferry_queue_wake_pausers(ferry_queue *queue) {
+    if (queue->pause_count > 0 && queue->running_count == 0) {
+        ferry_condition_broadcast(&queue->drained);
+    }
+}
+
+static bool is_drained(const ferry_queue *queue) {
+    return queue->running_count == 0 && !queue->begun.first && !ferry_remainder_find(queue);
+}
+
+// Whether the rest of a call waits for this very thread to take it.
+static bool waits_for_itself(const ferry_queue *queue) {
+    return queue->running_count == 0 && queue->getter_count == 0 &&
+           pthread_equal(queue->last_getter, pthread_self());
+}
+
+static ferry_status drain(ferry_queue *queue, int64_t deadline_ns, ferry_error *error) {
+    int64_t give_up_ns = ferry_now_ns() + GETTER_WAIT_NS;
+    while (!is_drained(queue)) {
+        bool may_give_up = waits_for_itself(queue) && give_up_ns < deadline_ns;
+        if (may_give_up && ferry_now_ns() >= give_up_ns) {
+            return ferry_fail(error, FERRY_FAILED_PRECONDITION,
+                              "a pause waits for the rest of a split call, which only this thread "
+                              "takes from the queue; pause from another thread");
+        }
+        ferry_status status =
+            ferry_wait(&queue->drained, NULL, may_give_up ? give_up_ns : deadline_ns);
+        if (status != FERRY_OK && !(may_give_up && status == FERRY_DEADLINE_EXCEEDED)) {
+            return ferry_fail_wait(error, status, "running batches to end");
+        }
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_queue_pause(ferry_queue *queue, int64_t deadline_ns, ferry_error *error) {
+    ferry_lock();
+    queue->pause_count++;
+    if (queue->begun.first) {
+        ferry_queue_wake_getters(queue);
+    }
+    ferry_status status = drain(queue, deadline_ns, error);
+    if (status != FERRY_OK) {
+        ferry_queue_resume(queue);
+    }
+    ferry_unlock();
+    return status;
+}
+
+void ferry_queue_resume(ferry_queue *queue) {
+    ferry_lock();
+    queue->pause_count -= queue->pause_count > 0;
+    if (queue->pause_count == 0) {
+        ferry_queue_wake_getters(queue);
+    }
+    ferry_unlock();
+}

@@ -1,0 +1,111 @@
+"""torch layers that give a caller another answer in training mode."""
+
+import functools
+import math
+import warnings
+
+import pytest
+import torch
+from support import results
+from torch import nn
+
+import tensorferry as ferry
+from tensorferry.compat import postman
+
+
+class Policy(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.body = nn.Sequential(nn.Identity(), layer)
+
+    def forward(self, x):
+        return self.body(x)
+
+    def act(self, x):
+        return self(torch.as_tensor(x))
+
+
+def script(module):
+    with warnings.catch_warnings(action="ignore"):  # torch deprecates it.
+        return torch.jit.script(module)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.BatchNorm1d(1),
+        nn.LazyBatchNorm2d(),
+        nn.SyncBatchNorm(1),
+        nn.InstanceNorm1d(1, track_running_stats=True),
+        nn.Dropout(),
+        nn.AlphaDropout(),
+        nn.RReLU(),
+        nn.LSTM(1, 1, num_layers=2, dropout=0.1),
+        nn.MultiheadAttention(1, 1, dropout=0.1),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_layer_in_training_mode_is_refused_by_name(local, layer):
+    server = local.server()
+    with pytest.raises(
+        ferry.InvalidArgument, match=rf"'body.1' \({type(layer).__name__}.*eval\(\)"
+    ):
+        server.bind("f", Policy(layer).train(), 8)
+    server.bind("f", Policy(layer).eval(), 8)
+
+
+@pytest.mark.parametrize(
+    "wrap", [script, lambda net: net.act, lambda net: functools.partial(net.forward)]
+)
+def test_module_is_found_behind_what_is_bound(local, wrap):
+    with pytest.raises(ferry.InvalidArgument, match="BatchNorm1d"):
+        local.server().bind("f", wrap(Policy(nn.BatchNorm1d(1))), 8)
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(0), nn.InstanceNorm1d(1), nn.LayerNorm(2)], ids=repr)
+def test_layer_that_is_the_same_in_both_modes_is_served(local, layer):
+    _, client = local.serve(Policy(layer), 8)
+    x = torch.tensor([[1.0, 3.0]])
+    assert torch.allclose(client.f(x), layer(x[None])[0])
+
+
+def test_batch_norm_without_running_statistics_is_refused_in_either_mode(local):
+    with pytest.raises(ferry.InvalidArgument, match="mixes the callers' rows"):
+        local.server().bind("f", nn.BatchNorm1d(1, track_running_stats=False).eval(), 8)
+
+
+def test_module_that_is_put_back_into_training_mode_fails_its_calls(local):
+    norm = nn.BatchNorm1d(1).eval()
+    _, client = local.serve(norm, 2, max_wait=math.inf)
+
+    def call():
+        return [
+            got.item()
+            for got in results([client.f.submit(torch.tensor([x])) for x in (5.0, 100.0)])
+        ]
+
+    assert call() == pytest.approx([5, 100], rel=1e-4)
+    norm.train()
+    with pytest.raises(ferry.Error, match=r"eval\(\)"):
+        call()
+    assert norm.running_mean.item() == 0
+
+
+def test_training_accepts_it(local):
+    _, client = local.serve(nn.BatchNorm1d(1), 2, max_wait=math.inf, training=True)
+    got = results([client.f.submit(torch.tensor([x])) for x in (5.0, 100.0)])
+    assert [row.item() for row in got] == pytest.approx([-1, 1], rel=1e-4)
+    assert not got[0].requires_grad
+
+
+def test_method_without_batches_may_be_a_training_step(local):
+    _, client = local.serve(Policy(nn.BatchNorm1d(1)).act)
+    assert client.f(torch.tensor([[5.0], [100.0]]))[0].item() == pytest.approx(-1, rel=1e-4)
+
+
+def test_postman_drop_in_accepts_it(local):
+    server = postman.Server("127.0.0.1:0")
+    local.callback(server.stop)
+    server.bind("f", nn.Dropout(1), batch_size=1)
+    server.run()
+    assert local.client(f"127.0.0.1:{server.port()}").f(torch.ones(2)).tolist() == [0, 0]
