@@ -11,6 +11,7 @@ from tensorferry._value.spec import Spec
 
 VERSION: str
 DTYPES: tuple[str, ...]
+GROUP_ENVELOPE_BYTES: int
 MAX_RANK: int
 METHOD_HISTOGRAMS: str
 METHOD_METHODS: str
