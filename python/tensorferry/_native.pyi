@@ -414,8 +414,8 @@ class Session:
         doc: str,
         signature: object,
         returns: object,
-        retry_alone: bool | None,
-        check_rows: bool,
+        retry_alone: bool | None = None,
+        check_rows: bool = True,
     ) -> None: ...
     def clear(self) -> None: ...
     def end_waits(self, timeout: float | None, /) -> None: ...
