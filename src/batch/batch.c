@@ -183,8 +183,11 @@ size_t ferry_batch_call_count(const ferry_batch *batch) {
     return batch->part_count;
 }
 
-size_t ferry_batch_call_rows(const ferry_batch *batch, size_t index) {
-    return batch->parts[index].rows;
+ferry_batch_call ferry_batch_call_at(const ferry_batch *batch, size_t index) {
+    const ferry_part *part = &batch->parts[index];
+    const ferry_entry *entry = part->entry;
+    return (ferry_batch_call){entry->call->args, entry->call->kwargs, entry->rows, part->first_row,
+                              part->rows};
 }
 
 bool ferry_batch_is_alone(const ferry_batch *batch) {
@@ -277,7 +280,8 @@ static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *
     if (!result) {
         return ferry_fail_memory(error, "a result");
     }
-    if (batch->collate == FERRY_COLLATE_NONE) {
+    if (batch->collate == FERRY_COLLATE_NONE ||
+        (batch->collate == FERRY_COLLATE_CONCAT && batch->queue->runs_alone)) {
         ferry_call_reply_locked(batch->parts[0].entry->call, result);
         return FERRY_OK;
     }
