@@ -17,9 +17,18 @@ void ferry_queue_hurry(ferry_queue *queue);
 // does. NULL takes the hook back, which has to happen before the batch is answered.
 void ferry_batch_on_deserted(ferry_batch *batch, void (*hook)(void *context), void *context);
 
-// How many calls have rows in the batch, and how many rows each of them has there, in order.
+// A call as it was made, and which of its rows a batch has. Its values live as long as the batch.
+typedef struct ferry_batch_call {
+    const ferry_value *args;
+    const ferry_value *kwargs;
+    size_t total_rows;
+    size_t first_row;
+    size_t rows;
+} ferry_batch_call;
+
+// The calls that have rows in the batch, in order.
 size_t ferry_batch_call_count(const ferry_batch *batch);
-size_t ferry_batch_call_rows(const ferry_batch *batch, size_t index);
+ferry_batch_call ferry_batch_call_at(const ferry_batch *batch, size_t index);
 
 // Whether the batch is all of one call, and nothing else.
 bool ferry_batch_is_alone(const ferry_batch *batch);
@@ -27,7 +36,7 @@ bool ferry_batch_is_alone(const ferry_batch *batch);
 // For a handler without effects that finds its results to depend on the batch. From here on the
 // queue of this unanswered batch hands out one whole call at a time, whatever its rows. The answer
 // of any batch that is not such a call is void, this one's too: its calls run again, each alone and
-// from its first row.
+// from its first row. Under FERRY_COLLATE_CONCAT such a call gets its result as it is.
 void ferry_batch_run_alone(ferry_batch *batch);
 
 #endif
