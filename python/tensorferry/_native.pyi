@@ -1,5 +1,5 @@
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, Literal, Self, TypeVar, final, overload
+from typing import Any, Self, TypeVar, final, overload
 
 from tensorferry._base.errors import Error
 from tensorferry._client import future as _future
@@ -268,24 +268,15 @@ class Meter:
 class ModelStore:
     def _connect(self, channel: Channel, name: str, /) -> None: ...
     def _create(self) -> None: ...
-    @overload
     def _fetch(
         self,
-        may_wait: Literal[True],
+        may_wait: bool,
         newer_than: int,
+        incarnation: int,
         converter: Converter | None,
         timeout: float | None,
         /,
-    ) -> tuple[int, Any]: ...
-    @overload
-    def _fetch(
-        self,
-        may_wait: Literal[False],
-        newer_than: int,
-        converter: Converter | None,
-        timeout: float | None,
-        /,
-    ) -> tuple[int, Any] | None: ...
+    ) -> tuple[Any, int]: ...
     def _mount(self, listener: Listener, name: str, /) -> None: ...
     def _publish(self, weights: object, timeout: float | None, /) -> int: ...
     def _stats(self, timeout: float | None, /) -> dict[str, int]: ...
