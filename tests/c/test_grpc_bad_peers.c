@@ -2,6 +2,7 @@
 #include "grpc_client.h"
 
 #include "grpc/http2/connection.h"
+#include "grpc/http2/state.h"
 
 #include <poll.h>
 
@@ -257,6 +258,36 @@ static void test_a_client_may_cancel_all_its_streams_again_and_again(void **stat
     grpc_assert_call_works(client);
 }
 
+static void test_streams_that_stay_open_get_an_error_before_they_fill_the_limit(void **state) {
+    grpc_settle(client);
+    grpc_call *first = grpc_open(client, PLAIN_STREAM);
+    for (size_t count = 2; count < FERRY_GRPC_MAX_LASTING_STREAMS; count++) {
+        grpc_open(client, PLAIN_STREAM);
+    }
+    plain_request request = {.method = "ping", .size_bytes = 100 * KIB};
+    grpc_assert_echo(grpc_send(grpc_open(client, PLAIN_STREAM), request), request);
+    assert_status(ping(grpc_open(client, PLAIN_STREAM)), FERRY_RESOURCE_EXHAUSTED);
+    assert_mentions("open streams");
+    grpc_assert_call_works(client);
+    grpc_assert_echo(grpc_send(first, request), request);
+    assert_ok(grpc_finish(grpc_end(first)));
+    assert_ok(ping(grpc_open(client, PLAIN_STREAM)));
+}
+
+static void test_streams_past_the_first_limit_may_send_little_unasked(void **state) {
+    enum {
+        STREAMS = 2 * FERRY_GRPC_FIRST_STREAMS
+    };
+    start(&(ferry_server_options){.max_buffered_bytes = MIB});
+    grpc_settle(client);
+    for (size_t count = 0; count < STREAMS; count++) {
+        grpc_unary(client, .method = "queued", .size_bytes = 8 * KIB);
+    }
+    grpc_await(client, client->newest->sent_bytes > 0);
+    grpc_settle(client);
+    assert_int_equal(client->newest->sent_bytes, FERRY_GRPC_CROWDED_WINDOW_BYTES);
+}
+
 static void test_a_breach_of_http2_gets_a_goaway(void **state) {
     grpc_settle(client);
     stream frames = {0};
@@ -417,6 +448,8 @@ int main(int argc, char **argv) {
         door_test(test_oversized_headers_fail_the_call_and_huge_ones_the_connection),
         door_test(test_floods_close_the_connection),
         door_test(test_a_client_may_cancel_all_its_streams_again_and_again),
+        door_test(test_streams_that_stay_open_get_an_error_before_they_fill_the_limit),
+        own_test(test_streams_past_the_first_limit_may_send_little_unasked),
         door_test(test_a_breach_of_http2_gets_a_goaway),
         own_test(test_a_client_that_never_reads_holds_a_bounded_amount),
         own_test(test_each_call_needs_the_token),

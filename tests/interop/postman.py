@@ -1,5 +1,6 @@
 """A stand-in for postman's client, on grpcio. postman itself is not on PyPI."""
 
+import asyncio
 import builtins
 import queue
 
@@ -119,3 +120,21 @@ class Client:
             return self.receive()
 
         return call
+
+
+def call_at_once(address, name, arguments, timeout):
+    """As postman's AsyncClient: each call in flight has a stream, which stays open after it."""
+
+    async def call(stream, argument):
+        request = Request(function=name)
+        _fill(request.inputs, (argument,))
+        await stream.write(request)
+        return _read((await stream.read()).outputs)
+
+    async def call_all():
+        async with grpc.aio.insecure_channel(address) as channel:
+            opener = channel.stream_stream(PATH, Request.SerializeToString, Response.FromString)
+            streams = [opener(timeout=timeout) for _ in arguments]
+            return await asyncio.gather(*map(call, streams, arguments))
+
+    return asyncio.run(call_all())

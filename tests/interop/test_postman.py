@@ -46,6 +46,14 @@ def test_every_dtype_and_shape_comes_back(rig):
     assert_same(client.f(large)[0], large)
 
 
+def test_thousands_of_calls_in_flight_each_keep_a_stream(rig):
+    lengths = [100_000 if number % 500 == 499 else 1 + number % 400 for number in range(2500)]
+    arguments = [torch.full((length,), number) for number, length in enumerate(lengths)]
+    server, _ = rig.serve(lambda x: x.sum())
+    sums = postman.call_at_once(server.address, "f", arguments, 2 * PATIENCE)
+    assert sums == [number * length for number, length in enumerate(lengths)]
+
+
 def test_nests_arrive_as_tuples_and_sorted_dicts(rig):
     seen = []
     client = serve(rig, lambda *args: seen.append(args) or [args[0], None, 3, 0.5, True])

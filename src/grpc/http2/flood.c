@@ -11,12 +11,18 @@ enum {
 
 void ferry_grpc_flood_init(ferry_grpc_flood_gauge *gauge) {
     *gauge = (ferry_grpc_flood_gauge){.allowance = BURST,
+                                      .burst = BURST,
                                       .refilled_ns = ferry_now_ns(),
                                       .skipped_bytes = NGHTTP2_CLIENT_MAGIC_LEN};
 }
 
 static void allow(ferry_grpc_flood_gauge *gauge, int64_t count) {
-    gauge->allowance = FERRY_MIN(gauge->allowance + count, BURST);
+    gauge->allowance = FERRY_MIN(gauge->allowance + count, gauge->burst);
+}
+
+void ferry_grpc_flood_widen(ferry_grpc_flood_gauge *gauge, int64_t count) {
+    gauge->burst += count;
+    allow(gauge, count);
 }
 
 void ferry_grpc_flood_note_answer(ferry_grpc_flood_gauge *gauge) {

@@ -11,6 +11,7 @@
 
 typedef struct ferry_grpc_flood_gauge {
     int64_t allowance;
+    int64_t burst; // The most that it can be.
     int64_t refilled_ns;
     size_t skipped_bytes; // Before the next frame.
     size_t header_bytes;
@@ -21,6 +22,9 @@ void ferry_grpc_flood_init(ferry_grpc_flood_gauge *gauge);
 
 // Takes all of a client's bytes, in order. Returns false if they are a flood.
 bool ferry_grpc_flood_admit(ferry_grpc_flood_gauge *gauge, const uint8_t *bytes, size_t size_bytes);
+
+// Allows bursts of `count` frames more, from now on.
+void ferry_grpc_flood_widen(ferry_grpc_flood_gauge *gauge, int64_t count);
 
 // A frame with a reply or a status went out.
 void ferry_grpc_flood_note_answer(ferry_grpc_flood_gauge *gauge);

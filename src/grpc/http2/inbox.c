@@ -4,7 +4,7 @@
 // the rest of it. So half-sent messages can never hold each other up.
 #include "grpc/http2/state.h"
 
-// What a stream may send unasked: the window that HTTP/2 starts with.
+// The most that a stream may send unasked: the window that HTTP/2 starts with.
 #define AHEAD_BYTES ((size_t)NGHTTP2_INITIAL_WINDOW_SIZE)
 
 #define MAX_WINDOW_BYTES FERRY_GIB
@@ -226,14 +226,23 @@ static void take_backlog(ferry_grpc_stream *stream, bool is_first) {
     ferry_grpc_charge(stream->session, &stream->session->raw_bytes, input.size_bytes);
 }
 
-static void widen_window(ferry_grpc_stream *stream) {
+void ferry_grpc_inbox_widen_window(ferry_grpc_stream *stream) {
     const ferry_grpc_inbox *inbox = &stream->inbox;
     ferry_grpc_session *session = stream->session;
     size_t due_bytes = inbox->buffer ? inbox->message_bytes - inbox->filled_bytes : 0;
-    size_t wanted_bytes = FERRY_MIN(due_bytes, MAX_WINDOW_BYTES) + AHEAD_BYTES;
-    int32_t window = nghttp2_session_get_stream_local_window_size(session->http2, stream->id);
-    size_t window_bytes = (size_t)FERRY_MAX(window, 0);
-    if (window_bytes < FERRY_MAX(wanted_bytes / 2, FERRY_MIN(due_bytes, MAX_WINDOW_BYTES / 2))) {
+    if (!is_taking(stream) || inbox->has_ended || session->is_broken) {
+        return;
+    }
+    nghttp2_session *http2 = session->http2;
+    int64_t wanted_bytes =
+        (int64_t)FERRY_MIN(due_bytes, MAX_WINDOW_BYTES) +
+        nghttp2_session_get_local_settings(http2, NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE);
+    // Below 0 if the settings have narrowed it, which nghttp2's own getter hides.
+    int64_t window_bytes =
+        (int64_t)nghttp2_session_get_stream_effective_local_window_size(http2, stream->id) -
+        nghttp2_session_get_stream_effective_recv_data_length(http2, stream->id);
+    if (window_bytes <
+        FERRY_MAX(wanted_bytes / 2, (int64_t)FERRY_MIN(due_bytes, MAX_WINDOW_BYTES / 2))) {
         ferry_grpc_session_check(
             session, nghttp2_submit_window_update(session->http2, NGHTTP2_FLAG_NONE, stream->id,
                                                   (int32_t)(wanted_bytes - window_bytes)));
@@ -261,7 +270,7 @@ void ferry_grpc_inbox_resume(ferry_grpc_stream *stream, bool is_first) {
         take_backlog(stream, is_first);
     }
     if (is_taking(stream) && !stream->session->is_broken) {
-        (stream->inbox.has_ended ? end_input : widen_window)(stream);
+        (stream->inbox.has_ended ? end_input : ferry_grpc_inbox_widen_window)(stream);
     }
     ferry_grpc_stream_release(stream);
 }

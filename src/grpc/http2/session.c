@@ -1,11 +1,6 @@
 // nghttp2's side of a session: its settings, and the frames that come and go.
 #include "grpc/http2/state.h"
 
-enum {
-    MAX_STREAMS = 1024,
-    MAX_UNSENT_FRAMES = 16 * MAX_STREAMS
-};
-
 // Large frames are read straight into their messages.
 #define MAX_FRAME_BYTES FERRY_MIB
 
@@ -125,6 +120,7 @@ static int on_frame(nghttp2_session *http2, const nghttp2_frame *frame, void *co
     } else if (type == NGHTTP2_HEADERS && frame->headers.cat == NGHTTP2_HCAT_REQUEST) {
         ferry_grpc_stream_open(session, frame->hd.stream_id);
     }
+    ferry_grpc_crowd_note_frame(session, &frame->hd);
     ferry_grpc_stream *stream = type == NGHTTP2_DATA || type == NGHTTP2_HEADERS
                                     ? stream_of(session, frame->hd.stream_id)
                                     : NULL;
@@ -223,7 +219,7 @@ static void configure(nghttp2_session_callbacks *callbacks, nghttp2_option *opti
 
 static bool open_http2(ferry_grpc_session *session) {
     static const nghttp2_settings_entry settings[] = {
-        {NGHTTP2_SETTINGS_MAX_CONCURRENT_STREAMS, MAX_STREAMS},
+        {NGHTTP2_SETTINGS_MAX_CONCURRENT_STREAMS, FERRY_GRPC_FIRST_STREAMS},
         {NGHTTP2_SETTINGS_MAX_FRAME_SIZE, MAX_FRAME_BYTES},
         {NGHTTP2_SETTINGS_MAX_HEADER_LIST_SIZE, FERRY_GRPC_MAX_HEADER_BYTES},
     };
@@ -300,7 +296,8 @@ void ferry_grpc_session_feed(ferry_grpc_session *session, const uint8_t *bytes, 
     ssize_t result = nghttp2_session_mem_recv(session->http2, bytes, size_bytes);
     if (result < 0) {
         give_up(session, (int)result);
-    } else if (nghttp2_session_get_outbound_queue_size(session->http2) > MAX_UNSENT_FRAMES) {
+    } else if (nghttp2_session_get_outbound_queue_size(session->http2) >
+               ferry_grpc_max_unsent_frames(session)) {
         ferry_grpc_session_refuse(session, "the client asks for frames that it does not read");
     } else if (is_listening(session)) {
         widen_window(session);

@@ -12,6 +12,17 @@
 
 #include <nghttp2/nghttp2.h>
 
+// A connection starts with few streams, each of which may send HTTP/2's usual 64 KiB unasked. Once
+// it has opened them all it is crowded, and gets many more, which may each send that much less.
+enum {
+    FERRY_GRPC_FIRST_STREAMS = 1024,
+    FERRY_GRPC_MAX_STREAMS = 65536,
+    FERRY_GRPC_CROWDED_WINDOW_BYTES = 1024,
+    // Clients queue calls beyond the limit, and would wait for ever behind streams that never end.
+    // So those get an error before they fill it.
+    FERRY_GRPC_MAX_LASTING_STREAMS = FERRY_GRPC_MAX_STREAMS - FERRY_GRPC_FIRST_STREAMS
+};
+
 struct ferry_grpc_session {
     size_t references;
     ferry_server *server;
@@ -23,6 +34,8 @@ struct ferry_grpc_session {
     bool is_broken; // `http2` is good for nothing but to be deleted.
 
     ferry_list streams;
+    size_t lasting_count; // Those of them that are not for one call.
+    bool is_crowded;
     ferry_list waiting;   // Streams whose next message has no room yet.
     ferry_list undecoded; // Requests that wait for a worker.
     bool is_decoding;     // A worker has one more.
@@ -107,6 +120,14 @@ void ferry_grpc_session_check(ferry_grpc_session *session, int result);
 // Whether the session's share of the budget has room beside its calls, replies and `other_bytes`.
 bool ferry_grpc_session_has_room(const ferry_grpc_session *session, uint64_t other_bytes);
 
+// crowd.c
+
+// Takes each frame that has come.
+void ferry_grpc_crowd_note_frame(ferry_grpc_session *session, const nghttp2_frame_hd *frame);
+
+// More frames than this that wait to be sent mean that the client does not read.
+size_t ferry_grpc_max_unsent_frames(const ferry_grpc_session *session);
+
 // stream.c
 
 // Answers a request whose headers have come, or opens a stream for it.
@@ -138,6 +159,9 @@ void ferry_grpc_inbox_receive(ferry_grpc_stream *stream, const uint8_t *data, si
 // not queue behind other streams.
 void ferry_grpc_inbox_resume(ferry_grpc_stream *stream, bool is_first);
 void ferry_grpc_inbox_clear(ferry_grpc_stream *stream);
+
+// Lets the client send the rest of a message that was let in, and a little more. Runs no method.
+void ferry_grpc_inbox_widen_window(ferry_grpc_stream *stream);
 
 // request.c
 

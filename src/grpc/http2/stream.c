@@ -137,7 +137,12 @@ void ferry_grpc_stream_release(ferry_grpc_stream *stream) {
     }
 }
 
+static bool is_lasting(const ferry_grpc_route *route) {
+    return route->form == FERRY_GRPC_STREAM || route->form == FERRY_GRPC_WATCH;
+}
+
 void ferry_grpc_stream_close(ferry_grpc_stream *stream) {
+    stream->session->lasting_count -= is_lasting(stream->route);
     ferry_node_unlink(&stream->node);
     ferry_timer_stop(&stream->expiry);
     stream->is_ending = true;
@@ -176,6 +181,13 @@ void ferry_grpc_stream_open(ferry_grpc_session *session, int32_t id) {
         ferry_log(FERRY_LOG_INFO, "refused a gRPC call %s token",
                   head->has_wrong_token ? "with a wrong" : "without a");
     }
+    if (status == FERRY_OK && is_lasting(head->route) &&
+        session->lasting_count >= FERRY_GRPC_MAX_LASTING_STREAMS) {
+        status = ferry_fail(&cause, FERRY_RESOURCE_EXHAUSTED,
+                            "the connection has its limit of %d open streams; keep fewer calls in "
+                            "flight, or close some streams",
+                            FERRY_GRPC_MAX_LASTING_STREAMS);
+    }
     ferry_grpc_stream *stream = status == FERRY_OK ? malloc(sizeof *stream) : NULL;
     if (!stream) {
         if (status == FERRY_OK) {
@@ -195,6 +207,7 @@ void ferry_grpc_stream_open(ferry_grpc_session *session, int32_t id) {
         ferry_timer_start(&stream->expiry, stream->deadline_ns, on_expiry);
     }
     session->references++;
+    session->lasting_count += is_lasting(stream->route);
     ferry_list_append(&session->streams, &stream->node);
     nghttp2_session_set_stream_user_data(session->http2, id, stream);
 }
