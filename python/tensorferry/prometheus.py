@@ -11,7 +11,6 @@ It needs the "prometheus" extra.
 
 import math
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tensorferry import Client, DeadlineExceeded, Error, Server, _native
@@ -76,16 +75,16 @@ class Collector:
 
     def collect(self) -> Iterator[_core.Metric]:
         """The metrics as they are now."""
-        # Side by side, so that the timeouts of dead servers do not add up.
-        with ThreadPoolExecutor(len(self._sources) or 1, "tensorferry-scrape") as pool:
-            readings = pool.map(self._read, self._sources.values())
-            return self._metrics(dict(zip(self._sources, readings, strict=True)))
+        # All are asked first, so that the timeouts of dead servers do not add up.
+        asked = {key: self._ask(source) for key, source in self._sources.items()}
+        return self._metrics({key: _reading_of(answer) for key, answer in asked.items()})
 
-    def _read(self, source: Server | Client) -> _Stats | None:
+    def _ask(self, source: Server | Client) -> _native.Future | _Stats | None:
+        """Does not wait, and needs no thread, which an exiting interpreter may refuse."""
         if isinstance(source, Server):
             return None if _has_stopped(source) else source.stats(buckets=True)
         try:
-            return source.stats(timeout=self._timeout, buckets=True)
+            return source._channel.submit_no_wait(_native.METHOD_HISTOGRAMS, (), (), self._timeout)
         except Error:
             return None
 
@@ -103,6 +102,12 @@ class Collector:
         yield up
         yield connections
         yield from _method_metrics([*self._labels, "method"], methods)
+
+
+def _reading_of(answer: _native.Future | _Stats | None) -> _Stats | None:
+    if not isinstance(answer, _native.Future):
+        return answer
+    return None if answer.exception() else answer.result()
 
 
 def _method_metrics(

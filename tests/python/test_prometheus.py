@@ -1,5 +1,7 @@
 """The Prometheus collector, as a scraper sees it."""
 
+import threading
+
 import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
@@ -86,6 +88,27 @@ def test_registering_asks_no_server_and_refuses_a_second_collector(local):
     assert client.transport is None
     with pytest.raises(ValueError, match="ferry_up"):
         registry.register(Collector(server))
+
+
+def scrape_after_the_main_thread():
+    def serve():
+        with ferry.Server("127.0.0.1:0") as server:
+            server.start()
+            client = ferry.Client(server.address)
+            client.connect()
+            is_serving.set()
+            threading.main_thread().join()
+            samples = scrape({"here": server, "there": client})
+            print(samples["ferry_up", "here"], samples["ferry_up", "there"])
+
+    is_serving = threading.Event()
+    threading.Thread(target=serve).start()
+    is_serving.wait()
+
+
+def test_scrapes_go_on_after_the_main_thread_has_returned():
+    with Child.of(scrape_after_the_main_thread) as child:
+        assert child.finish() == "1.0 1.0\n", child.errors
 
 
 def test_address_is_no_source():
