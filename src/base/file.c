@@ -1,6 +1,6 @@
 #include "base/file.h"
 
-#include "base/system.h"
+#include "base/lock.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -165,8 +165,22 @@ static bool open_folder(ferry_draft *draft) {
     return draft->folder_fd >= 0;
 }
 
+// A child's copy of the descriptor would keep the draft locked after its writer was killed, and
+// the file's space in use after it was replaced.
+static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
+    ferry_draft *draft = FERRY_OWNER(hook, ferry_draft, fork_hook);
+    if (stage == FERRY_FORK_CHILD_MEMORY) {
+        ferry_close(&draft->fd);
+        ferry_close(&draft->folder_fd);
+        ferry_node_unlink(&hook->node);
+    }
+}
+
 ferry_status ferry_draft_open(ferry_draft *draft, const char *path, ferry_error *error) {
-    *draft = (ferry_draft){.path = path, .folder_fd = -1, .fd = -1};
+    *draft = (ferry_draft){.path = path, .fork_hook.run = on_fork, .folder_fd = -1, .fd = -1};
+    ferry_lock();
+    ferry_fork_add_hook(&draft->fork_hook);
+    ferry_unlock();
     struct stat old;
     bool exists = stat(path, &old) == 0;
     // Such as a link that the kernel would not follow for this user.
@@ -222,4 +236,7 @@ void ferry_draft_close(ferry_draft *draft) {
     }
     ferry_close(&draft->fd);
     ferry_close(&draft->folder_fd);
+    ferry_lock();
+    ferry_node_unlink(&draft->fork_hook.node);
+    ferry_unlock();
 }

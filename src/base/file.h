@@ -2,7 +2,7 @@
 #ifndef FERRY_BASE_FILE_H
 #define FERRY_BASE_FILE_H
 
-#include "base/common.h"
+#include "base/fork.h"
 
 #include <limits.h>
 
@@ -16,6 +16,7 @@ ferry_status ferry_file_open(const char *path, int *out_fd, uint64_t *out_size_b
 // A file that is being written beside the one that it will replace.
 typedef struct ferry_draft {
     const char *path; // As it was given.
+    ferry_fork_hook fork_hook;
     int folder_fd;
     int fd;
     char name[NAME_MAX + 1];

@@ -159,6 +159,16 @@ static bool is_interrupted(void) {
     return result;
 }
 
+ferry_status ferry_wait_check_interrupt(void) {
+    if (ferry_lock_is_nested()) {
+        return FERRY_FAILED_PRECONDITION;
+    }
+    int64_t now_ns = ferry_now_ns();
+    bool is_due = now_ns >= self.next_check_ns;
+    return next_check_ns(now_ns) != FERRY_FOREVER && is_due && is_interrupted() ? FERRY_CANCELLED
+                                                                                : FERRY_OK;
+}
+
 FERRY_HOT ferry_status ferry_wait(ferry_condition *condition, ferry_source *source,
                                   int64_t deadline_ns) {
     if (ferry_lock_is_nested()) {

@@ -55,6 +55,10 @@ struct ferry_source {
 // the nested lock.
 ferry_status ferry_wait(ferry_condition *condition, ferry_source *source, int64_t deadline_ns);
 
+// For long work between waits, however slow its steps: lets an interrupt in, if it is time to look.
+// Fails as `ferry_wait` does, but has no deadline.
+ferry_status ferry_wait_check_interrupt(void);
+
 // Describes a failure of `ferry_wait`. `what` completes "waiting for".
 ferry_status ferry_fail_wait(ferry_error *error, ferry_status status, const char *what);
 

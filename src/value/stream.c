@@ -43,11 +43,10 @@ static void add_to_checksum(ferry_stream *stream) {
 // Between blocks, a stream looks at its deadline and lets an interrupt in.
 static bool may_go_on(ferry_stream *stream) {
     int64_t now_ns = ferry_now_ns();
-    ferry_condition nothing = {0};
     ferry_lock();
-    ferry_status status = ferry_wait(&nothing, NULL, now_ns);
+    ferry_status status = ferry_wait_check_interrupt();
     ferry_unlock();
-    if (status == FERRY_CANCELLED || status == FERRY_FAILED_PRECONDITION) {
+    if (status != FERRY_OK) {
         stream->status = ferry_fail_wait(stream->error, status, "the disk");
     } else if (now_ns >= stream->deadline_ns) {
         stream->status = ferry_fail_wait(stream->error, FERRY_DEADLINE_EXCEEDED, "the disk");

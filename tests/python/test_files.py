@@ -391,6 +391,24 @@ def test_ctrl_c_ends_a_save(path):
     assert_only_the_old_file_is_there(path)
 
 
+def fork_during_a_save(path):
+    def drafts():
+        links = (os.path.realpath(entry) for entry in os.scandir("/proc/self/fd"))
+        return [link for link in links if link.startswith(os.path.realpath(path.parent))]
+
+    threading.Thread(target=ferry.save, args=(path, [np.zeros(MIB)] * 500), daemon=True).start()
+    eventually(lambda: any(entry.stat().st_size for entry in path.parent.glob(".*")))
+    assert drafts()
+    if (pid := os.fork()) == 0:
+        os._exit(len(drafts()))
+    os._exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def test_child_forked_during_a_save_keeps_no_hold_on_the_draft(path):
+    with Child.of(fork_during_a_save, path) as child:
+        child.finish()
+
+
 SAVING_AT_EXIT = """
 import ctypes, os, threading, time
 
