@@ -192,3 +192,15 @@ def test_replaced_model_goes_with_its_last_holder():
     for unheld in (0, 2, 9):
         with pytest.raises(ValueError, match=f"nobody holds .* {unheld}"):
             queue.release_model(unheld)
+
+
+def test_priorities_go_to_the_sample_of_the_thread_that_gives_them():
+    replay = buffer.NestPrioritizedReplay(2, seed=0, alpha=1, beta=0)
+    replay.add_one(torch.tensor(0), 1.0)
+    replay.sample(1)
+    replay.add_one(torch.tensor(1), 2.0**100)
+    with ThreadPoolExecutor(1) as sampler, ThreadPoolExecutor(1) as updater:
+        assert sampler.submit(replay.sample, 1).result()[0] == (1,)
+        replay.update_priority([3.0])
+        updater.submit(replay.update_priority, [4.0]).result()
+    assert replay.get_new_content()[2].tolist() == [3, 4]

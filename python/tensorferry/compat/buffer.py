@@ -25,14 +25,17 @@ class NestPrioritizedReplay:
     """A `tensorferry.Replay` whose items go in and come out one by one, as nests of torch tensors.
 
     Every item must be like the first in structure, dtypes and shapes. `prefetch` has no effect.
-    Any thread may add, but only one should sample, since priorities refer to the last sample.
+    Priorities refer to the calling thread's last sample, or to the last of all if that thread has
+    never sampled.
     """
 
     def __init__(
         self, capacity: int, seed: int, alpha: float, beta: float, prefetch: int = 0
     ) -> None:
         self._replay = ferry.Replay(capacity, alpha=alpha, beta=beta, seed=seed)
-        self._sampled_ids: torch.Tensor | None = None
+        # Each is a list of the sample's ids, which is emptied when it gets its priorities.
+        self._last_sample: list[torch.Tensor] = []
+        self._thread = threading.local()
 
     def add_one(self, item: object, priority: object) -> None:
         """Copies an item in. The oldest leaves if the buffer is full."""
@@ -71,21 +74,26 @@ class NestPrioritizedReplay:
         self, batch_size: int, device: object = "cpu", *, timeout: float | None = None
     ) -> tuple[tuple[Any, ...], torch.Tensor]:
         """Draws items, and returns them with their weights on `device`. Waits while it is empty."""
-        items, self._sampled_ids, weights = self._replay.sample(
+        items, ids, weights = self._replay.sample(
             batch_size, tensors="torch", device=device, timeout=timeout
         )
+        self._last_sample = self._thread.last_sample = [ids]
         return _unstack(items, batch_size), weights
 
     def update_priority(self, priorities: object) -> None:
         """Gives new priorities to the items of the last sample that are still in the buffer."""
-        if self._sampled_ids is None:
+        sample = self._own_sample()
+        if not sample:
             raise ferry.FailedPrecondition("no sample is waiting for its priorities")
-        self._replay.update_priorities(self._sampled_ids, priorities)
-        self._sampled_ids = None
+        self._replay.update_priorities(sample[0], priorities)
+        sample.clear()
 
     def keep_priority(self) -> None:
         """Leaves the priorities of the last sample as they are."""
-        self._sampled_ids = None
+        self._own_sample().clear()
+
+    def _own_sample(self) -> list[torch.Tensor]:
+        return getattr(self._thread, "last_sample", self._last_sample)
 
 
 class ModelQueue:
