@@ -103,6 +103,7 @@ static void await_holdings(holdings expected) {
 static holdings lasting_holdings(void) {
     static holdings lasting;
     if (lasting.descriptors == 0) {
+        ferry_core_count(); // The first frees lines that libc made, which were never counted.
         rig_setup_started(NULL);
         assert_next_call_works();
         assert_int_equal(rig_teardown(NULL), 0);
