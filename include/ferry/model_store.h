@@ -30,9 +30,9 @@ FERRY_API ferry_status ferry_model_store_publish(ferry_model_store *store,
                                                  const ferry_value *weights, int64_t deadline_ns,
                                                  int64_t *out_version, ferry_error *error);
 
-// Waits for a version above `newer_than`. If that is above the store's own version the store has
-// restarted, and any version will do. On FERRY_OK the caller owns `*out_latest`, a tuple of the
-// version and a copy of its weights.
+// Waits for a version above `newer_than`. After a restart any version will do: that is when
+// `newer_than` is above the store's own, or when a connected store last got weights from another.
+// On FERRY_OK the caller owns `*out_latest`, a tuple of the version and a copy of its weights.
 FERRY_API ferry_status ferry_model_store_latest(ferry_model_store *store, int64_t newer_than,
                                                 int64_t deadline_ns, ferry_value **out_latest,
                                                 ferry_error *error);
@@ -41,6 +41,14 @@ FERRY_API ferry_status ferry_model_store_latest(ferry_model_store *store, int64_
 FERRY_API ferry_status ferry_model_store_poll(ferry_model_store *store, int64_t newer_than,
                                               int64_t deadline_ns, ferry_value **out_latest,
                                               ferry_error *error);
+
+// Either of those two, for readers that share a connected store and must each learn of a restart.
+// A reader keeps `*incarnation` beside its version. It starts as 0, and on FERRY_OK names the store
+// that the reader's version is from.
+FERRY_API ferry_status ferry_model_store_fetch(ferry_model_store *store, int64_t newer_than,
+                                               bool may_wait, int64_t *incarnation,
+                                               int64_t deadline_ns, ferry_value **out_latest,
+                                               ferry_error *error);
 
 // On FERRY_OK the caller owns `*out_stats`, a map with the "version", which is 0 before the first,
 // and the "bytes" of its encoding.

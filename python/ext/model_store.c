@@ -39,10 +39,11 @@ static PyObject *model_store_publish(service_object *self, PyObject *args) {
 static PyObject *model_store_fetch(service_object *self, PyObject *args) {
     int may_wait = 0;
     PyObject *newer_than = NULL;
+    long long held = 0;
     PyObject *converter = NULL;
     PyObject *timeout = NULL;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "pOOO", &may_wait, &newer_than, &converter, &timeout)) {
+    if (!PyArg_ParseTuple(args, "pOLOO", &may_wait, &newer_than, &held, &converter, &timeout)) {
         return NULL;
     }
     if (!PyIndex_Check(newer_than)) {
@@ -56,9 +57,11 @@ static PyObject *model_store_fetch(service_object *self, PyObject *args) {
     ferry_value *latest = NULL;
     ferry_error error;
     ferry_status status = FERRY_OK;
-    WITHOUT_GIL(status = (may_wait ? ferry_model_store_latest : ferry_model_store_poll)(
-                    self->handle, seen, deadline_ns, &latest, &error));
-    return decode_outcome(status, &error, latest, converter);
+    int64_t incarnation = held;
+    WITHOUT_GIL(status = ferry_model_store_fetch(self->handle, seen, may_wait, &incarnation,
+                                                 deadline_ns, &latest, &error));
+    PyObject *result = decode_outcome(status, &error, latest, converter);
+    return result ? Py_BuildValue("NL", result, (long long)incarnation) : NULL;
 }
 
 static PyObject *model_store_stats(service_object *self, PyObject *timeout) {

@@ -1,5 +1,6 @@
 """The model store, in this process and through a server."""
 
+import os
 import pickle
 import signal
 import threading
@@ -145,6 +146,85 @@ def test_reader_follows_a_restarted_store(local):
         wait_for_pending(server, "model.latest", 2)
         restarted.publish("after")
         assert [future.result() for future in waiting] == [(1, "after")] * 2
+
+
+def restart(rig, server, *versions):
+    server.stop(grace=0)
+    store = ferry.ModelStore()
+    for weights in versions:
+        store.publish(weights)
+    return mounted(rig, store, server.address)[0]
+
+
+@pytest.mark.parametrize("method", ["poll", "latest"])
+@pytest.mark.parametrize("held", [1, 2])
+def test_reader_gets_what_a_restarted_store_published_under_an_old_number(local, method, held):
+    store = ferry.ModelStore()
+    server, reader = mounted(local, store)
+    for _ in range(held):
+        store.publish("before")
+    assert reader.latest() == (held, "before")
+    server = restart(local, server)
+    assert reader.poll(held) is None
+    restart(local, server, "after")
+    assert getattr(reader, method)(held) == (1, "after")
+    assert reader.poll(1) is None
+
+
+def test_each_holder_of_a_version_learns_of_a_restart(local):
+    server, publisher = mounted(local, ferry.ModelStore())
+    publisher.publish("before")
+    reader, watcher = (
+        ferry.ModelStore.connect(local.client(server.address), "model") for _ in "ab"
+    )
+    assert watcher.stats()["version"] == 1
+    with ThreadPoolExecutor(1) as thread, ThreadPoolExecutor(1) as later_thread:
+        assert reader.latest() == thread.submit(reader.latest).result() == (1, "before")
+        pickled = pickle.dumps(reader)
+        restart(local, server, "after")
+        assert ferry.ModelStore.connect(reader._client, "model").poll(1) == (1, "after")
+        for holder in (reader, publisher, watcher, pickle.loads(pickled)):
+            assert [holder.poll(1), holder.poll(1)] == [(1, "after"), None]
+        assert thread.submit(reader.poll, 1).result() == (1, "after")
+        assert later_thread.submit(reader.poll, 1).result() is None
+
+
+def test_reader_that_could_not_convert_the_new_weights_gets_them_again(local, monkeypatch):
+    server, reader = mounted(local, ferry.ModelStore())
+    reader.publish(np.zeros(1))
+    reader.latest()
+    restart(local, server, np.ones(1))
+    with monkeypatch.context() as patch:
+        patch.setattr(reader, "_converter", lambda *_: (lambda _: 1 / 0,) * 3)
+        with pytest.raises(ZeroDivisionError):
+            reader.poll(1)
+    assert_same(reader.poll(1), (1, np.ones(1)))
+
+
+def test_store_that_outlives_its_server_has_not_restarted(local):
+    store = ferry.ModelStore()
+    server, reader = mounted(local, store)
+    reader.publish("weights")
+    server.stop(grace=0)
+    mounted(local, store, server.address)
+    assert reader.poll(1) is None
+
+
+def test_forked_copy_of_a_store_is_another_store(local):
+    local.spawn(serve_a_forked_copy).finish()
+
+
+def serve_a_forked_copy():
+    with Rig("unix") as rig:
+        store = ferry.ModelStore()
+        server, reader = mounted(rig, store)
+        reader.stats()
+        server.stop(grace=0)
+        if (pid := os.fork()) == 0:
+            store.publish("the child's")
+            mounted(rig, store, server.address)
+            os._exit(0 if reader.poll(1) == (1, "the child's") else 1)
+        assert os.waitpid(pid, 0)[1] == 0
 
 
 def test_replaced_versions_are_freed(local):

@@ -1,9 +1,15 @@
 """Weight distribution."""
 
+import threading
+import weakref
 from typing import Any
 
 from tensorferry import _native
+from tensorferry._client.client import Client
 from tensorferry._replay.service import Service
+
+# For each client and name, the incarnation of the store that weights last came from.
+_incarnations: weakref.WeakKeyDictionary[Client, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
 class ModelStore(Service, _native.ModelStore):
@@ -33,13 +39,14 @@ class ModelStore(Service, _native.ModelStore):
         """Waits for a newer version, and returns its number and a copy of its weights.
 
         Args:
-            newer_than: The version that the caller has. If that is above the store's, the store
-                has restarted, and any version will do.
+            newer_than: The version that the caller has. If the store has restarted since it
+                gave that, any version will do.
             tensors: "numpy" (the default), "torch" or "jax".
             device: Where the tensors go, such as "cuda". It implies torch in place of NumPy.
             timeout: The seconds after which it gives up with `DeadlineExceeded`.
         """
-        return self._fetch(True, newer_than, self._converter(tensors, device), timeout)
+        latest: tuple[int, Any] = self._read(True, newer_than, tensors, device, timeout)
+        return latest
 
     def poll(
         self,
@@ -50,8 +57,45 @@ class ModelStore(Service, _native.ModelStore):
         timeout: float | None = None,
     ) -> tuple[int, Any] | None:
         """Like `latest`, but returns None instead of waiting."""
-        return self._fetch(False, newer_than, self._converter(tensors, device), timeout)
+        latest: tuple[int, Any] | None = self._read(False, newer_than, tensors, device, timeout)
+        return latest
 
     def stats(self, timeout: float | None = None) -> dict[str, int]:
         """The newest "version", which is 0 before the first, and its "bytes" on the wire."""
         return self._stats(timeout)
+
+    def _read(
+        self,
+        may_wait: bool,
+        newer_than: int,
+        tensors: str | None,
+        device: object,
+        timeout: float | None,
+    ) -> Any:
+        converter = self._converter(tensors, device)
+        held = self._held_incarnation()
+        latest, incarnation = self._fetch(may_wait, newer_than, held, converter, timeout)
+        self._reader().incarnation = incarnation
+        if self._client is not None and (latest is not None or not held):
+            _incarnations.setdefault(self._client, {})[self._name] = incarnation
+        return latest
+
+    def _reader(self) -> threading.local:
+        """Each thread is a reader, since each may hold a version of its own."""
+        reader: threading.local | None = vars(self).get("_local")
+        return reader or vars(self).setdefault("_local", threading.local())
+
+    def _held_incarnation(self) -> int:
+        """A thread that has not asked yet is taken to hold what its client got last."""
+        if self._client is None:
+            return 0
+        own: int = getattr(self._reader(), "incarnation", 0)
+        return own or _incarnations.get(self._client, {}).get(self._name, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), self._held_incarnation()
+
+    def __setstate__(self, incarnation: int) -> None:
+        self._reader().incarnation = incarnation
+        if self._client is not None:
+            _incarnations.setdefault(self._client, {}).setdefault(self._name, incarnation)

@@ -1,7 +1,6 @@
 """What a replay buffer and a model store share: each is local, or stands for a remote one."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tensorferry import _native
 from tensorferry._client.client import Client
@@ -41,7 +40,7 @@ class Service:
             tensors = defaults["tensors"] if tensors is None else tensors
         return cached_converter(tensors, device, "numpy")
 
-    def __reduce__(self) -> tuple[Callable[..., Self], tuple[Client, str]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         if self._client is None:
             kind = type(self).__name__
             raise TypeError(f"cannot pickle a local {kind}; mount it, and pickle {kind}.connect()")
