@@ -10,6 +10,7 @@
 #define FERRY_REPLAY_H
 
 #include "ferry/client.h"
+#include "ferry/delivery.h"
 #include "ferry/server.h"
 
 FERRY_BEGIN_DECLS
@@ -28,7 +29,7 @@ typedef struct ferry_replay_options {
     const double *alpha;  // How much priorities count; 0 is uniform. Default: 0.6.
     const double *beta;   // How much the weights correct for that; 1 is fully. Default: 0.4.
     size_t min_size;      // The items that a sample waits for. Default: 1.
-    const uint64_t *seed; // Default: a random one.
+    const uint64_t *seed; // Default: a random one, and another in each forked child.
     uint64_t reserved[12];
 } ferry_replay_options;
 
@@ -73,10 +74,18 @@ FERRY_API ferry_status ferry_replay_update_priorities(ferry_replay *replay, cons
 
 // Removes up to `max_items` of what came since the last take, oldest first, and from a remote
 // buffer up to 1 GiB or the client's `max_message_bytes`. On FERRY_OK the caller owns `*out_taken`,
-// a tuple of the stacked items (None if there never was one) and their float64 priorities.
+// a tuple of the stacked items (None if there never was one) and their float64 priorities. On
+// failure the items stay, even if a server had sent them.
 FERRY_API ferry_status ferry_replay_take_new(ferry_replay *replay, size_t max_items,
                                              int64_t deadline_ns, ferry_value **out_taken,
                                              ferry_error *error);
+
+// The same, for a caller that can still fail before the items are safe. On FERRY_OK it also owns
+// `*out_delivery`, which may be NULL. Until that is confirmed, a save includes the items. Items
+// that go back are the oldest again, so those for which there is no room leave.
+FERRY_API ferry_status ferry_replay_begin_take(ferry_replay *replay, size_t max_items,
+                                               int64_t deadline_ns, ferry_value **out_taken,
+                                               ferry_delivery **out_delivery, ferry_error *error);
 
 // How many items the buffer holds.
 FERRY_API ferry_status ferry_replay_size(ferry_replay *replay, int64_t deadline_ns,

@@ -183,8 +183,18 @@ static PyObject *replay_take_new(service_object *self, PyObject *args) {
     ferry_value *taken = NULL;
     ferry_error error;
     ferry_status status = FERRY_OK;
-    WITHOUT_GIL(status = ferry_replay_take_new(self->handle, rows, deadline_ns, &taken, &error));
-    return decode_outcome(status, &error, taken, converter);
+    ferry_delivery *delivery = NULL;
+    WITHOUT_GIL(status = ferry_replay_begin_take(self->handle, rows, deadline_ns, &taken, &delivery,
+                                                 &error));
+    // The items stay in the buffer if they cannot be converted, or if Ctrl-C came meanwhile.
+    PyObject *result = decode_outcome(status, &error, taken, converter);
+    if (!result || PyErr_CheckSignals() < 0) {
+        ferry_delivery_give_back(delivery);
+        Py_CLEAR(result);
+    } else if (!check_status(ferry_delivery_confirm(delivery, &error), &error)) {
+        Py_CLEAR(result);
+    }
+    return result;
 }
 
 static PyObject *replay_stats(service_object *self, PyObject *timeout) {

@@ -1,6 +1,7 @@
 // Making a layout, and checking items against it.
 #include "replay/layout.h"
 
+#include "replay/numbers.h"
 #include "value/codec.h"
 #include "value/pairing.h"
 #include "value/path.h"
@@ -100,10 +101,12 @@ static void add_fields(ferry_layout *layout, const ferry_value *model) {
     if (model->kind == FERRY_KIND_TENSOR) {
         ferry_tensor_measure(model->dtype, model->rank - 1U, model->shape + 1, &size_bytes);
     }
-    layout->fields[layout->field_count++] = (ferry_field){.model = model,
-                                                          .offset = layout->record_bytes,
-                                                          .size_bytes = size_bytes,
-                                                          .floats_from = FERRY_NEVER};
+    layout->fields[layout->field_count++] =
+        (ferry_field){.model = model,
+                      .offset = layout->record_bytes,
+                      .size_bytes = size_bytes,
+                      .floats_from = FERRY_NEVER,
+                      .needs_float64 = model->kind == FERRY_KIND_INT && model->integer == 1};
     if (__builtin_add_overflow(layout->record_bytes, size_bytes, &layout->record_bytes)) {
         layout->record_bytes = SIZE_MAX;
     }
@@ -146,6 +149,7 @@ void ferry_layout_destroy(ferry_layout *layout) {
 typedef struct matcher {
     ferry_field *next_field;
     bool is_stacked;
+    int64_t held_from;
     int64_t rows; // Negative until a stacked tensor was seen.
     ferry_error *error;
 } matcher;
@@ -192,6 +196,49 @@ static bool field_fits(ferry_field *field, const ferry_value *given, size_t firs
     return fits;
 }
 
+static int significant_bits(ferry_dtype dtype) {
+    switch (dtype) {
+    case FERRY_DTYPE_BFLOAT16:
+        return 8;
+    case FERRY_DTYPE_FLOAT16:
+        return 11;
+    case FERRY_DTYPE_FLOAT32:
+    case FERRY_DTYPE_COMPLEX64:
+        return FLT_MANT_DIG;
+    case FERRY_DTYPE_FLOAT64:
+    case FERRY_DTYPE_COMPLEX128:
+        return DBL_MANT_DIG;
+    default:
+        return 63;
+    }
+}
+
+// For `rows` numbers that go into a field of numbers, or one that goes into a field of scalars.
+static ferry_status check_ints(const matcher *self, const ferry_field *field, size_t rows,
+                               const ferry_path *path) {
+    bool holds_floats = field->floats_from != FERRY_NEVER;
+    ferry_dtype dtype = field->model->kind == FERRY_KIND_TENSOR ? field->model->dtype
+                        : holds_floats                          ? FERRY_DTYPE_FLOAT64
+                                                                : FERRY_DTYPE_INT64;
+    if (rows > 0 && ferry_number_at(field->given, 0).is_float) {
+        return holds_floats || field->long_ints_until <= self->held_from
+                   ? FERRY_OK
+                   : ferry_fail_at(self->error, path,
+                                   "is a float, but the buffer holds an int there that a float64 "
+                                   "would round; give an int");
+    }
+    for (size_t row = 0; dtype != FERRY_DTYPE_INT64 && row < rows; row++) {
+        int64_t integer = ferry_number_at(field->given, row).integer;
+        if (!ferry_int_has_bits(integer, significant_bits(dtype))) {
+            return ferry_fail_at(self->error, path,
+                                 "has the int %" PRId64 ", which the buffer's %s there would "
+                                 "round; give it a field of ints, or convert it to a float",
+                                 integer, ferry_dtype_name(dtype));
+        }
+    }
+    return FERRY_OK;
+}
+
 static ferry_status match_field(matcher *self, const ferry_value *given, const ferry_path *path) {
     ferry_field *field = self->next_field++;
     field->given = given;
@@ -207,7 +254,8 @@ static ferry_status match_field(matcher *self, const ferry_value *given, const f
                              given->shape[0], self->rows);
     }
     self->rows = self->is_stacked ? given->shape[0] : 1;
-    return FERRY_OK;
+    bool has_numbers = ferry_is_number(field->model) || ferry_is_number(given);
+    return has_numbers ? check_ints(self, field, (size_t)self->rows, path) : FERRY_OK;
 }
 
 static ferry_status match(matcher *self, const ferry_value *model, const ferry_value *given,
@@ -247,8 +295,8 @@ static ferry_status match(matcher *self, const ferry_value *model, const ferry_v
 }
 
 ferry_status ferry_layout_match(ferry_layout *layout, const ferry_value *items, bool is_stacked,
-                                size_t *out_rows, ferry_error *error) {
-    matcher self = {layout->fields, is_stacked, -1, error};
+                                int64_t held_from, size_t *out_rows, ferry_error *error) {
+    matcher self = {layout->fields, is_stacked, held_from, -1, error};
     ferry_status status = match(&self, layout->model, items, root_of(is_stacked));
     *out_rows = (size_t)self.rows;
     return status;

@@ -108,15 +108,18 @@ static ferry_status create_layout(const ferry_value *items, bool is_stacked,
 }
 
 // The first item's layout becomes the ring's only once nothing can fail.
-static ferry_status add(ferry_ring *ring, ferry_service_job *job, bool is_stacked,
+static ferry_status add(ferry_service *service, ferry_service_job *job, bool is_stacked,
                         ferry_error *error) {
+    ferry_ring *ring = ferry_ring_of(service);
     const ferry_value *items = job->args[0];
     double only_priority;
     double *priorities = job->args[1]->kind == FERRY_KIND_NONE ? NULL : &only_priority;
     ferry_layout *layout = ring->layout;
     size_t rows = 0;
     ferry_status status = layout ? FERRY_OK : create_layout(items, is_stacked, &layout, error);
-    status = status ?: ferry_layout_match(layout, items, is_stacked, &rows, error);
+    status = status
+                 ?: ferry_layout_match(layout, items, is_stacked, ferry_replay_held_from(service),
+                                       &rows, error);
     if (status == FERRY_OK && priorities) {
         status = read_priorities(job->args[1], is_stacked ? "priorities" : "priority", rows,
                                  &priorities, error);
@@ -139,7 +142,7 @@ static ferry_status add(ferry_ring *ring, ferry_service_job *job, bool is_stacke
 }
 
 static ferry_status run_add(ferry_service *service, ferry_service_job *job, ferry_error *error) {
-    return add(ferry_ring_of(service), job, false, error);
+    return add(service, job, false, error);
 }
 
 static ferry_status run_add_batch(ferry_service *service, ferry_service_job *job,
@@ -150,7 +153,7 @@ static ferry_status run_add_batch(ferry_service *service, ferry_service_job *job
         job->result = ferry_none_create();
         return FERRY_OK;
     }
-    return add(ferry_ring_of(service), job, true, error);
+    return add(service, job, true, error);
 }
 
 static ferry_status read_beta(const ferry_ring *ring, const ferry_value *given, double *out_beta,
@@ -230,7 +233,7 @@ static ferry_status run_update(ferry_service *service, ferry_service_job *job, f
     return status;
 }
 
-// Items are lost if their reply is refused, so it has to fit the caller's `max_bytes`.
+// The reply has to fit the caller's `max_bytes`.
 static size_t rows_to_take(const ferry_ring *ring, const ferry_service_job *job) {
     if (ring->state.count == 0) {
         return 0;
@@ -272,10 +275,9 @@ static ferry_status run_take(ferry_service *service, ferry_service_job *job, fer
         ring->layout ? ferry_layout_create_stack(ring->layout, rows) : ferry_none_create();
     ferry_value *priorities = create_vector(FERRY_DTYPE_FLOAT64, rows);
     job->result = with_marks(ring, job, FERRY_TUPLE(items, priorities));
-    if (job->result) {
-        ferry_ring_take(ring, rows, (double *)priorities->data);
-    }
-    return FERRY_OK;
+    return job->result && rows > 0
+               ? ferry_replay_deliver(service, items, priorities, &job->delivery, error)
+               : FERRY_OK;
 }
 
 const ferry_operation ferry_replay_operations[] = {

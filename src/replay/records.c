@@ -26,6 +26,8 @@ static void write_number(ferry_field *field, size_t row, int64_t serial, uint8_t
     ferry_number number = ferry_number_at(field->given, row);
     if (number.is_float) {
         field->floats_from = FERRY_MIN(field->floats_from, serial);
+    } else {
+        ferry_field_note_int(field, number.integer, serial);
     }
     if (field->floats_from == FERRY_NEVER) {
         memcpy(target, &number.integer, 8);
@@ -40,7 +42,8 @@ static void write_field(ferry_field *field, size_t first_row, size_t count, int6
     size_t size_bytes = field->size_bytes;
     if (ferry_is_number(field->model)) {
         for (size_t index = 0; index < count; index++) {
-            write_number(field, first_row + index, serial, target + index * record_bytes);
+            write_number(field, first_row + index, serial + (int64_t)index,
+                         target + index * record_bytes);
         }
     } else if (given->kind == FERRY_KIND_TENSOR) {
         const uint8_t *source = given->data + first_row * size_bytes;
@@ -68,6 +71,12 @@ void ferry_layout_write(ferry_layout *layout, size_t first_row, size_t count, in
     }
 }
 
+// Whether a column may take a library's default dtype, which for floats has 32 bits.
+static bool is_from_numbers(const ferry_field *field) {
+    return field->model->kind != FERRY_KIND_TENSOR &&
+           !(field->needs_float64 && field->floats_from != FERRY_NEVER);
+}
+
 typedef struct stacker {
     ferry_field **next_field;
     int64_t rows;
@@ -92,7 +101,7 @@ static ferry_value *create_column(const ferry_value *model, const void *context)
         column = ferry_tensor_create(dtype, 1, &self->rows, NULL);
     }
     if (column) {
-        column->is_from_numbers = model->kind != FERRY_KIND_TENSOR;
+        column->is_from_numbers = is_from_numbers(field);
         field->column = column->data;
     }
     return column;
@@ -103,13 +112,22 @@ ferry_value *ferry_layout_create_stack(ferry_layout *layout, size_t rows) {
     return ferry_value_map(layout->model, create_column, &(stacker){&next_field, (int64_t)rows});
 }
 
+static ferry_value *create_template_leaf(const ferry_value *model, const void *context) {
+    const ferry_field *field =
+        ferry_is_field(model) ? (*((const stacker *)context)->next_field)++ : NULL;
+    return field && field->needs_float64 ? ferry_int_create(1) : ferry_value_retain(model);
+}
+
+ferry_value *ferry_layout_create_template(ferry_layout *layout) {
+    ferry_field *next_field = layout->fields;
+    return ferry_value_map(layout->model, create_template_leaf, &(stacker){&next_field, 0});
+}
+
 static void widen_ints(const ferry_field *field, const int64_t *serials, size_t count,
                        uint8_t *column) {
     for (size_t index = 0; index < count; index++) {
         if (serials[index] < field->floats_from) {
-            int64_t integer;
-            memcpy(&integer, column + 8 * index, 8);
-            memcpy(column + 8 * index, &(double){(double)integer}, 8);
+            ferry_widen_int(column + 8 * index);
         }
     }
 }
@@ -133,7 +151,7 @@ void ferry_layout_gather(const ferry_layout *layout, const uint8_t *const *recor
 ferry_value *ferry_layout_create_marks(const ferry_layout *layout) {
     ferry_value *marks = ferry_bytes_create(NULL, layout ? layout->field_count : 0);
     for (size_t index = 0; layout && marks && index < layout->field_count; index++) {
-        marks->data[index] = layout->fields[index].model->kind != FERRY_KIND_TENSOR;
+        marks->data[index] = is_from_numbers(&layout->fields[index]);
     }
     return marks;
 }

@@ -15,6 +15,7 @@ static const ferry_service_type type = {.noun = "replay buffer",
                                         .operations = ferry_replay_operations,
                                         .operation_count = FERRY_REPLAY_OPERATION_COUNT,
                                         .waiting_operation = FERRY_REPLAY_SAMPLE,
+                                        .put_back = ferry_replay_put_back,
                                         .destroy = destroy};
 
 static ferry_status hand_out(ferry_status status, ferry_replay *replay, ferry_replay **out_replay) {
@@ -48,7 +49,13 @@ ferry_status ferry_replay_create(size_t capacity, const ferry_replay_options *op
                               .random = options->seed ? *options->seed : 0};
     ferry_status status =
         options->seed ? FERRY_OK : ferry_random_fill(&state.random, sizeof state.random, error);
-    return status ?: ferry_replay_create_with(&state, out_replay, error);
+    status = status ?: ferry_replay_create_with(&state, out_replay, error);
+    if (status == FERRY_OK) {
+        ferry_lock(); // A fork on another thread reads it.
+        (*out_replay)->ring.is_seeded = options->seed;
+        ferry_unlock();
+    }
+    return status;
 }
 
 ferry_status ferry_replay_connect(ferry_client *client, const char *name, ferry_replay **out_replay,
@@ -94,11 +101,11 @@ static bool is_tuple_of(const ferry_value *value, size_t count) {
 static ferry_status call_for_items(ferry_replay *replay, ferry_replay_operation operation,
                                    size_t rows, const ferry_value *second, size_t count,
                                    int64_t deadline_ns, ferry_value **out_result,
-                                   ferry_error *error) {
+                                   ferry_delivery **out_delivery, ferry_error *error) {
     ferry_value *first = ferry_int_create((int64_t)FERRY_MIN(rows, INT64_MAX));
     ferry_value *reply = NULL;
-    ferry_status status = first ? ferry_service_call(&replay->service, operation, first, second,
-                                                     deadline_ns, &reply, error)
+    ferry_status status = first ? ferry_service_take(&replay->service, operation, first, second,
+                                                     deadline_ns, &reply, out_delivery, error)
                                 : ferry_fail_memory(error, "an argument");
     ferry_value_release(first);
     if (status != FERRY_OK || !replay->service.client) {
@@ -119,24 +126,48 @@ ferry_status ferry_replay_sample(ferry_replay *replay, size_t batch_size, const 
                                  int64_t deadline_ns, ferry_value **out_sample,
                                  ferry_error *error) {
     ferry_value *exponent = beta ? ferry_float_create(*beta) : ferry_none_create();
-    ferry_status status = exponent ? call_for_items(replay, FERRY_REPLAY_SAMPLE, batch_size,
-                                                    exponent, 3, deadline_ns, out_sample, error)
-                                   : ferry_fail_memory(error, "an argument");
+    ferry_status status = exponent
+                              ? call_for_items(replay, FERRY_REPLAY_SAMPLE, batch_size, exponent, 3,
+                                               deadline_ns, out_sample, NULL, error)
+                              : ferry_fail_memory(error, "an argument");
     ferry_value_release(exponent);
     return status;
 }
 
-ferry_status ferry_replay_take_new(ferry_replay *replay, size_t max_items, int64_t deadline_ns,
-                                   ferry_value **out_taken, ferry_error *error) {
+ferry_status ferry_replay_begin_take(ferry_replay *replay, size_t max_items, int64_t deadline_ns,
+                                     ferry_value **out_taken, ferry_delivery **out_delivery,
+                                     ferry_error *error) {
+    ferry_delivery *delivery = NULL;
     const ferry_client *client = replay->service.client;
     ferry_value *max_bytes =
         client
             ? ferry_int_create((int64_t)FERRY_MIN(client->party.terms.max_message_bytes, INT64_MAX))
             : ferry_none_create();
-    ferry_status status = max_bytes ? call_for_items(replay, FERRY_REPLAY_TAKE, max_items,
-                                                     max_bytes, 2, deadline_ns, out_taken, error)
-                                    : ferry_fail_memory(error, "an argument");
+    ferry_status status = max_bytes
+                              ? call_for_items(replay, FERRY_REPLAY_TAKE, max_items, max_bytes, 2,
+                                               deadline_ns, out_taken, &delivery, error)
+                              : ferry_fail_memory(error, "an argument");
     ferry_value_release(max_bytes);
+    if (status == FERRY_OK) {
+        *out_delivery = delivery;
+    } else {
+        ferry_delivery_give_back(delivery);
+    }
+    return status;
+}
+
+ferry_status ferry_replay_take_new(ferry_replay *replay, size_t max_items, int64_t deadline_ns,
+                                   ferry_value **out_taken, ferry_error *error) {
+    ferry_value *taken = NULL;
+    ferry_delivery *delivery = NULL;
+    ferry_status status =
+        ferry_replay_begin_take(replay, max_items, deadline_ns, &taken, &delivery, error)
+            ?: ferry_delivery_confirm(delivery, error);
+    if (status == FERRY_OK) {
+        *out_taken = taken;
+    } else {
+        ferry_value_release(taken);
+    }
     return status;
 }
 

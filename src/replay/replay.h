@@ -29,6 +29,17 @@ static inline ferry_ring *ferry_ring_of(ferry_service *service) {
     return &FERRY_OWNER(service, ferry_replay, service)->ring;
 }
 
+// taken.c. These are for an operation, which has the turn.
+
+// Moves the oldest items into `priorities` and the stack `items`, which the layout has just made.
+ferry_status ferry_replay_deliver(ferry_service *service, const ferry_value *items,
+                                  const ferry_value *priorities, ferry_delivery **out_delivery,
+                                  ferry_error *error);
+void ferry_replay_put_back(ferry_service *service, const ferry_value *contents);
+
+// The lowest serial of an item that is in the buffer, or may come back.
+int64_t ferry_replay_held_from(ferry_service *service);
+
 // A local buffer whose ring has `state`, and has yet to get that state's items.
 ferry_status ferry_replay_create_with(const ferry_ring_state *state, ferry_replay **out_replay,
                                       ferry_error *error);

@@ -1,6 +1,7 @@
 // Replay buffers in files. docs/files.md has the format.
 #include "replay/replay.h"
 
+#include "base/loop.h"
 #include "replay/snapshot.h"
 #include "value/stream.h"
 
@@ -24,13 +25,24 @@ enum {
 
 static ferry_status plan_snapshot(ferry_service *service, ferry_service_job *job,
                                   ferry_error *error) {
-    job->cost_bytes = ferry_ring_of(service)->state.count * sizeof(ferry_ring_entry);
+    job->cost_bytes = service->deliveries.first
+                          ? SIZE_MAX
+                          : ferry_ring_of(service)->state.count * sizeof(ferry_ring_entry);
     return FERRY_OK;
 }
 
+// Items that were taken and not confirmed are put back for as long as this takes.
 static ferry_status run_snapshot(ferry_service *service, ferry_service_job *job,
                                  ferry_error *error) {
-    job->context = ferry_snapshot_create(ferry_ring_of(service));
+    ferry_ring *ring = ferry_ring_of(service);
+    size_t count = ring->state.count;
+    ferry_value *delivered = ferry_service_list_delivered(service);
+    for (size_t left = ferry_value_count(delivered); left > 0; left--) {
+        ferry_replay_put_back(service, delivered->items[left - 1]);
+    }
+    job->context = delivered ? ferry_snapshot_create(ring) : NULL;
+    ferry_ring_remove_oldest(ring, ring->state.count - count);
+    ferry_value_release(delivered);
     job->result = ferry_none_create();
     return job->context ? FERRY_OK : ferry_fail_memory(error, "a snapshot");
 }
@@ -61,6 +73,12 @@ static void write_snapshot(ferry_file_writer *writer, ferry_snapshot *snapshot) 
 ferry_status ferry_replay_save(ferry_replay *replay, const char *path, int64_t deadline_ns,
                                ferry_error *error) {
     static const ferry_operation take_snapshot = {.plan = plan_snapshot, .run = run_snapshot};
+    // Confirmations that have reached this host count.
+    ferry_lock();
+    if (replay->service.deliveries.first && ferry_loop_is_running()) {
+        ferry_loop_catch_up();
+    }
+    ferry_unlock();
     ferry_service_job job = {0};
     ferry_status status =
         ferry_service_check_local(&replay->service, "save", error)
@@ -202,7 +220,7 @@ ferry_status ferry_replay_load(const char *path, int64_t deadline_ns, ferry_repl
         ferry_replay_destroy(replay);
         return status;
     }
-    ferry_ring_weigh_entries(&replay->ring);
+    ferry_ring_finish_loading(&replay->ring);
     *out_replay = replay;
     return FERRY_OK;
 }

@@ -1,5 +1,6 @@
 #include "replay/ring.h"
 
+#include "base/table.h"
 #include "ferry/replay.h"
 #include "replay/pages.h"
 #include "replay/snapshot.h"
@@ -17,11 +18,16 @@ static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
     ferry_ring *ring = FERRY_OWNER(hook, ferry_ring, fork_hook);
     if (stage == FERRY_FORK_BEFORE) {
         pthread_mutex_lock(&ring->mutex);
+        ring->fork_count++;
     } else if (stage == FERRY_FORK_PARENT) {
         pthread_mutex_unlock(&ring->mutex);
     } else if (stage == FERRY_FORK_CHILD) {
         pthread_mutex_unlock(&ring->mutex);
         ring->next_id = 0;
+        if (!ring->is_seeded) {
+            ring->state.random =
+                ferry_hash_word(ferry_hash_word(0, ring->state.random), ring->fork_count);
+        }
         while (ring->snapshots.first) {
             ferry_snapshot_destroy(FERRY_OWNER(ring->snapshots.first, ferry_snapshot, node));
         }
@@ -250,32 +256,97 @@ void ferry_ring_sample(ferry_ring *ring, size_t rows, double beta, int64_t *out_
     weigh(scratch, rows, beta, out_weights);
 }
 
-void ferry_ring_take(ferry_ring *ring, size_t rows, double *out_priorities) {
-    pthread_mutex_lock(&ring->mutex);
+static size_t slot_of(const ferry_ring *ring, int64_t serial) {
+    return (size_t)serial % ring->state.capacity;
+}
+
+static uint8_t *record_of(const ferry_ring *ring, int64_t serial) {
+    return ring->records + slot_of(ring, serial) * ring->layout->record_bytes;
+}
+
+void ferry_ring_read_oldest(ferry_ring *ring, size_t rows, int64_t *out_ids,
+                            double *out_priorities) {
     for (size_t done = 0; done < rows; done += GROUP_ROWS) {
         size_t count = FERRY_MIN(rows - done, GROUP_ROWS);
         size_t slots[GROUP_ROWS];
         for (size_t index = 0; index < count; index++) {
-            size_t slot = ((size_t)ferry_ring_oldest(&ring->state) + index) % ring->state.capacity;
-            slots[index] = slot;
-            out_priorities[done + index] = ring->entries[slot].priority;
-            ring->entries[slot] = (ferry_ring_entry){0};
-            ring->tree.masses[slot] = 0;
+            slots[index] = slot_of(ring, ferry_ring_oldest(&ring->state) + (int64_t)(done + index));
+            out_ids[done + index] = ring->entries[slots[index]].id;
+            out_priorities[done + index] = ring->entries[slots[index]].priority;
         }
         gather(ring, slots, count, done);
-        ferry_sum_tree_refresh(&ring->tree, slots, count);
-        ring->state.count -= count;
     }
+}
+
+void ferry_ring_remove_oldest(ferry_ring *ring, size_t rows) {
+    pthread_mutex_lock(&ring->mutex);
+    ferry_slot_spans spans = ferry_ring_spans(ring, ferry_ring_oldest(&ring->state), rows);
+    for (const ferry_slots *span = spans.at; span < spans.at + 2 && span->count > 0; span++) {
+        memset(ring->entries + span->first, 0, span->count * sizeof *ring->entries);
+        memset(ring->tree.masses + span->first, 0, span->count * sizeof *ring->tree.masses);
+        ferry_sum_tree_refresh_range(&ring->tree, span->first, span->count);
+    }
+    ring->state.count -= rows;
     pthread_mutex_unlock(&ring->mutex);
 }
 
-void ferry_ring_weigh_entries(ferry_ring *ring) {
-    ferry_slot_spans spans =
-        ferry_ring_spans(ring, ferry_ring_oldest(&ring->state), ring->state.count);
+// Turns the ints that precede a field's floats into floats, so that a float can go before them.
+static void widen_ints(ferry_ring *ring) {
+    for (size_t index = 0; index < ring->layout->field_count; index++) {
+        ferry_field *field = &ring->layout->fields[index];
+        if (field->floats_from == FERRY_NEVER) {
+            continue;
+        }
+        ferry_snapshots_set_aside(ring, field->floats_from);
+        for (int64_t serial = ferry_ring_oldest(&ring->state); serial < field->floats_from;
+             serial++) {
+            ferry_widen_int(record_of(ring, serial) + field->offset);
+        }
+        field->floats_from = 0;
+    }
+}
+
+void ferry_ring_prepend(ferry_ring *ring, size_t rows, const int64_t *ids,
+                        const double *priorities) {
+    ferry_ring_state *state = &ring->state;
+    size_t count = FERRY_MIN(rows, state->capacity - state->count);
+    size_t row = rows - count;
+    int64_t serial = ferry_ring_oldest(state) - (int64_t)count;
+    pthread_mutex_lock(&ring->mutex);
+    ferry_snapshots_set_aside(ring, ferry_ring_oldest(state));
+    widen_ints(ring);
+    // The ids that this skips have a remainder for each slot.
+    ring->next_id += (int64_t)state->capacity;
+    ferry_slot_spans spans = ferry_ring_spans(ring, serial, count);
+    for (const ferry_slots *span = spans.at; span < spans.at + 2 && span->count > 0; span++) {
+        ferry_layout_write(ring->layout, row, span->count, serial, record_of(ring, serial));
+        for (size_t slot = span->first; slot < span->first + span->count; slot++, row++, serial++) {
+            ring->entries[slot].id =
+                slot_of(ring, ids[row]) == slot ? ids[row] : ring->next_id - state->added + serial;
+            set_priority(ring, slot, priorities[row]);
+        }
+        ferry_sum_tree_refresh_range(&ring->tree, span->first, span->count);
+    }
+    state->count += count;
+    pthread_mutex_unlock(&ring->mutex);
+}
+
+void ferry_ring_finish_loading(ferry_ring *ring) {
+    int64_t oldest = ferry_ring_oldest(&ring->state);
+    ferry_slot_spans spans = ferry_ring_spans(ring, oldest, ring->state.count);
     for (const ferry_slots *span = spans.at; span < spans.at + 2 && span->count > 0; span++) {
         for (size_t slot = span->first; slot < span->first + span->count; slot++) {
             ring->tree.masses[slot] = mass_of(ring, ring->entries[slot].priority);
         }
         ferry_sum_tree_refresh_range(&ring->tree, span->first, span->count);
+    }
+    for (size_t index = 0; ring->layout && index < ring->layout->field_count; index++) {
+        ferry_field *field = &ring->layout->fields[index];
+        int64_t end = FERRY_MIN(field->floats_from, ring->state.added);
+        for (int64_t serial = oldest; ferry_is_number(field->model) && serial < end; serial++) {
+            int64_t integer;
+            memcpy(&integer, record_of(ring, serial) + field->offset, sizeof integer);
+            ferry_field_note_int(field, integer, serial);
+        }
     }
 }

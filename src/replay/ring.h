@@ -33,6 +33,8 @@ typedef struct ferry_ring_state {
 typedef struct ferry_ring {
     ferry_ring_state state;
     int64_t next_id; // 0 until it is chosen.
+    bool is_seeded;  // Otherwise each forked child draws its own samples.
+    uint64_t fork_count;
     ferry_ring_entry *entries;
     ferry_sum_tree tree;
     ferry_layout *layout; // With `records`, NULL until the first item.
@@ -68,13 +70,22 @@ size_t ferry_ring_update(ferry_ring *ring, const int64_t *ids, const double *pri
                          size_t count);
 
 // Both fill the stack that the layout has just made. The first needs a total mass above 0, and the
-// second removes the oldest `rows` items.
+// second reads the oldest `rows` items.
 void ferry_ring_sample(ferry_ring *ring, size_t rows, double beta, int64_t *out_ids,
                        float *out_weights, double *scratch);
-void ferry_ring_take(ferry_ring *ring, size_t rows, double *out_priorities);
+void ferry_ring_read_oldest(ferry_ring *ring, size_t rows, int64_t *out_ids,
+                            double *out_priorities);
 
-// Makes the tree agree with entries that were loaded.
-void ferry_ring_weigh_entries(ferry_ring *ring);
+void ferry_ring_remove_oldest(ferry_ring *ring, size_t rows);
+
+// Makes the `rows` that the layout has just matched the oldest items, or the last of them that
+// there is room for. They were removed from this ring, which has ids to give. One that gets another
+// slot than it had gets a new id.
+void ferry_ring_prepend(ferry_ring *ring, size_t rows, const int64_t *ids,
+                        const double *priorities);
+
+// Makes the tree and the layout agree with items that were loaded.
+void ferry_ring_finish_loading(ferry_ring *ring);
 
 // Slots in a row. Those of any run of serials are two spans, of which the second may be empty.
 typedef struct ferry_slots {

@@ -1,5 +1,5 @@
 // A service's life, and its names on a server or a client.
-#include "replay/service.h"
+#include "replay/turn.h"
 
 #include "value/path.h"
 
@@ -92,8 +92,30 @@ ferry_status ferry_service_mount(ferry_service *service, ferry_server *server, c
     return status;
 }
 
+// Releasing the future gives back a reply that came too late for the cancel.
+static ferry_status call_for_delivery(ferry_client *client, ferry_request request,
+                                      ferry_value **out_result, ferry_delivery **out_delivery,
+                                      ferry_error *error) {
+    ferry_delivery *delivery = ferry_delivery_create(NULL);
+    request.confirms_later = true;
+    ferry_status status = delivery ? ferry_client_submit(client, &request, &delivery->future, error)
+                                   : ferry_fail_memory(error, "a delivery");
+    if (status == FERRY_OK &&
+        (status = ferry_future_wait(delivery->future, FERRY_FOREVER, error)) != FERRY_OK) {
+        ferry_future_cancel(delivery->future);
+    }
+    status = status ?: ferry_future_result(delivery->future, out_result, NULL, error);
+    if (status == FERRY_OK) {
+        *out_delivery = delivery;
+    } else {
+        ferry_delivery_destroy(delivery);
+    }
+    return status;
+}
+
 static ferry_status call_remote(const ferry_binding *binding, const ferry_service_job *job,
-                                int64_t deadline_ns, ferry_value **out_result, ferry_error *error) {
+                                int64_t deadline_ns, ferry_value **out_result,
+                                ferry_delivery **out_delivery, ferry_error *error) {
     ferry_value *items[FERRY_MAX_JOB_ARGS];
     size_t count = 0;
     for (; binding->operation->parameters[count]; count++) {
@@ -102,16 +124,19 @@ static ferry_status call_remote(const ferry_binding *binding, const ferry_servic
     ferry_value *args = ferry_tuple_create(count, items);
     ferry_request request = {
         .method = binding->remote_name, .args = args, .deadline_ns = FERRY_MAX(deadline_ns, 1)};
-    ferry_status status =
-        args ? ferry_client_call(binding->service->client, &request, out_result, NULL, error)
-             : ferry_fail_memory(error, "a call's arguments");
+    ferry_client *client = binding->service->client;
+    ferry_status status = !args ? ferry_fail_memory(error, "a call's arguments")
+                          : out_delivery
+                              ? call_for_delivery(client, request, out_result, out_delivery, error)
+                              : ferry_client_call(client, &request, out_result, NULL, error);
     ferry_value_release(args);
     return status;
 }
 
-ferry_status ferry_service_call(ferry_service *service, size_t index, const ferry_value *first,
+ferry_status ferry_service_take(ferry_service *service, size_t index, const ferry_value *first,
                                 const ferry_value *second, int64_t deadline_ns,
-                                ferry_value **out_result, ferry_error *error) {
+                                ferry_value **out_result, ferry_delivery **out_delivery,
+                                ferry_error *error) {
     const ferry_binding *binding = &service->bindings[index];
     size_t required_count = binding->operation->required_count;
     if ((required_count > 0 && !first) || (required_count > 1 && !second)) {
@@ -119,7 +144,7 @@ ferry_status ferry_service_call(ferry_service *service, size_t index, const ferr
     }
     ferry_service_job job = {.args = {first ?: ferry_none_create(), second ?: ferry_none_create()}};
     if (service->client) {
-        return call_remote(binding, &job, deadline_ns, out_result, error);
+        return call_remote(binding, &job, deadline_ns, out_result, out_delivery, error);
     }
     ferry_status status = ferry_service_run(service, binding->operation, &job, deadline_ns, error);
     if (status == FERRY_OK && out_result) {
@@ -127,7 +152,16 @@ ferry_status ferry_service_call(ferry_service *service, size_t index, const ferr
     } else {
         ferry_value_release(job.result);
     }
+    if (out_delivery) {
+        *out_delivery = job.delivery;
+    }
     return status;
+}
+
+ferry_status ferry_service_call(ferry_service *service, size_t index, const ferry_value *first,
+                                const ferry_value *second, int64_t deadline_ns,
+                                ferry_value **out_result, ferry_error *error) {
+    return ferry_service_take(service, index, first, second, deadline_ns, out_result, NULL, error);
 }
 
 ferry_status ferry_service_fail_reply(const ferry_service *service, size_t index,

@@ -18,18 +18,18 @@ ferry_snapshot *ferry_snapshot_create(ferry_ring *ring) {
     if (!snapshot) {
         return NULL;
     }
-    const ferry_layout *layout = ring->layout;
+    ferry_layout *layout = ring->layout;
     size_t field_count = layout ? layout->field_count : 0;
     *snapshot = (ferry_snapshot){
         .ring = ring,
         .state = ring->state,
-        .model = layout ? ferry_value_retain(layout->model) : ferry_none_create(),
+        .model = layout ? ferry_layout_create_template(layout) : ferry_none_create(),
         .floats_from =
             ferry_tensor_create(FERRY_DTYPE_INT64, 1, &(int64_t){(int64_t)field_count}, NULL),
         .entries = ferry_buffer_create(ring->state.count * sizeof *ring->entries),
         .next_serial = ferry_ring_oldest(&ring->state),
     };
-    if (!snapshot->floats_from || !snapshot->entries) {
+    if (!snapshot->model || !snapshot->floats_from || !snapshot->entries) {
         ferry_snapshot_destroy(snapshot);
         return NULL;
     }

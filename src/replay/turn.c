@@ -1,5 +1,5 @@
 // Whose turn it is at a service. Functions here expect the library's lock unless they take it.
-#include "replay/service.h"
+#include "replay/turn.h"
 
 #include "call/call.h"
 #include "value/node.h"
@@ -13,14 +13,12 @@ typedef struct ticket {
     ferry_service_job job;
 } ticket;
 
-static void advance(ferry_service *service);
-
 static ticket *first_ticket(const ferry_service *service) {
     return service->tickets.first ? FERRY_OWNER(service->tickets.first, ticket, node) : NULL;
 }
 
 static bool is_free(const ferry_service *service) {
-    return !service->is_busy && !service->tickets.first;
+    return !service->is_busy && !service->tickets.first && !service->returns.first;
 }
 
 static ferry_status plan(ferry_service *service, const ferry_operation *operation,
@@ -111,8 +109,9 @@ static void work(void *context) {
                               : run(service, self->binding->operation, &self->job, &cause);
     ferry_lock();
     service->is_busy = false;
+    ferry_delivery_open(&self->job, self->call);
     spread_news(service, &self->job);
-    advance(service);
+    ferry_service_advance(service);
     ferry_unlock();
     answer(self->call, status, &self->job, &cause);
     destroy_ticket(self);
@@ -145,13 +144,56 @@ static void start(const ferry_binding *binding, ferry_call *call, ferry_service_
         hand_over(binding, call, job);
     } else {
         ferry_status status = run(service, binding->operation, job, &cause);
+        ferry_delivery_open(job, call);
         spread_news(service, job);
         answer(call, status, job, &cause);
     }
 }
 
-// Serves the queue until the turn is taken or is a thread's.
-static void advance(ferry_service *service) {
+void ferry_service_queue_return(ferry_delivery *delivery) {
+    ferry_list_append(&delivery->service->returns, &delivery->in_returns);
+}
+
+// With the turn, which it gives up, and with or without the lock.
+static void put_back(ferry_delivery *delivery) {
+    ferry_service *service = delivery->service;
+    service->type->put_back(service, delivery->contents);
+    ferry_lock();
+    ferry_node_unlink(&delivery->node);
+    service->is_busy = false;
+    spread_news(service, &(ferry_service_job){.has_news = true});
+    ferry_unlock();
+    ferry_delivery_destroy(delivery);
+}
+
+static void work_on_return(void *context) {
+    ferry_service *service = ((ferry_delivery *)context)->service;
+    ferry_lock(); // Whoever handed it over has then added the reference.
+    ferry_unlock();
+    put_back(context);
+    ferry_lock();
+    ferry_service_advance(service);
+    ferry_unlock();
+    ferry_service_release(service);
+}
+
+// A large one runs under the lock too if no worker can have it, since it must not fail.
+static void start_returns(ferry_service *service) {
+    while (!service->is_busy && service->returns.first) {
+        ferry_delivery *delivery =
+            FERRY_OWNER(ferry_list_pop(&service->returns), ferry_delivery, in_returns);
+        service->is_busy = true;
+        if (delivery->cost_bytes > FERRY_MAX_SMALL_COST_BYTES &&
+            ferry_work_submit(work_on_return, delivery, NULL) == FERRY_OK) {
+            atomic_fetch_add_explicit(&service->references, 1, memory_order_relaxed);
+        } else {
+            put_back(delivery);
+        }
+    }
+}
+
+void ferry_service_advance(ferry_service *service) {
+    start_returns(service);
     for (ticket *next; !service->is_busy && (next = first_ticket(service));) {
         if (next->is_due.waiters.first) {
             ferry_condition_signal(&next->is_due);
@@ -167,6 +209,7 @@ static void advance(ferry_service *service) {
             start(next->binding, next->call, &next->job);
         }
         destroy_ticket(next);
+        start_returns(service);
     }
 }
 
@@ -186,10 +229,11 @@ void ferry_service_serve(void *context, ferry_call *call) {
     } else {
         enqueue(binding, call, &job);
     }
-    advance(binding->service);
+    ferry_service_advance(binding->service);
 }
 
-// On FERRY_OK the turn is the caller's for as long as it keeps the lock. `advance` follows.
+// On FERRY_OK the turn is the caller's for as long as it keeps the lock. `ferry_service_advance`
+// follows.
 static ferry_status await_turn(ferry_service *service, int64_t deadline_ns, ferry_error *error) {
     if (is_free(service)) {
         return FERRY_OK;
@@ -198,7 +242,7 @@ static ferry_status await_turn(ferry_service *service, int64_t deadline_ns, ferr
     ferry_status status = FERRY_OK;
     while (status == FERRY_OK && (service->is_busy || first_ticket(service) != &mine)) {
         if (!mine.node.list) {
-            advance(service);
+            ferry_service_advance(service);
             if (is_free(service)) {
                 break;
             }
@@ -213,7 +257,7 @@ static ferry_status await_turn(ferry_service *service, int64_t deadline_ns, ferr
 static ferry_status await_news(ferry_service *service, ferry_service_job *job, int64_t deadline_ns,
                                ferry_error *error) {
     uint64_t seen_count = service->news_count;
-    advance(service);
+    ferry_service_advance(service);
     ferry_status status = FERRY_OK;
     while (status == FERRY_OK && service->news_count == seen_count) {
         status = ferry_wait(&service->has_news, NULL, deadline_ns);
@@ -236,9 +280,10 @@ ferry_status ferry_service_run(ferry_service *service, const ferry_operation *op
         status = run(service, operation, job, error);
         ferry_lock_resume(was_suspended);
         service->is_busy = false;
+        ferry_delivery_open(job, NULL);
         spread_news(service, job);
     }
-    advance(service);
+    ferry_service_advance(service);
     ferry_unlock();
     return status;
 }
@@ -247,6 +292,11 @@ ferry_status ferry_service_run(ferry_service *service, const ferry_operation *op
 // their servers have closed, since dropping one would answer the parent's client.
 void ferry_service_on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
     ferry_service *service = FERRY_OWNER(hook, ferry_service, fork_hook);
+    // Before any server closes, which would give its clients' deliveries back.
+    while (stage == FERRY_FORK_CHILD_MEMORY && service->deliveries.first) {
+        ferry_node *node = ferry_list_pop(&service->deliveries);
+        ferry_node_unlink(&FERRY_OWNER(node, ferry_delivery, node)->in_returns);
+    }
     if (stage != FERRY_FORK_CHILD) {
         return;
     }

@@ -2,6 +2,7 @@
 #include "rig.h"
 
 #include <math.h>
+#include <stdatomic.h>
 #include <unistd.h>
 
 enum {
@@ -106,6 +107,155 @@ static void test_items_go_round_from_either_place(void **state) {
         ferry_value_release(result);
         assert_status(ferry_replay_sample(replay, 1, NULL, in_a_moment(), &result, &last_error),
                       FERRY_DEADLINE_EXCEEDED);
+    }
+}
+
+static ferry_delivery *begin_take(ferry_replay *replay, size_t max_items) {
+    ferry_value *taken = NULL;
+    ferry_delivery *delivery = NULL;
+    assert_ok(
+        ferry_replay_begin_take(replay, max_items, patiently(), &taken, &delivery, &last_error));
+    ferry_value_release(taken);
+    return delivery;
+}
+
+// Takes over `expected`.
+static void assert_takes(ferry_replay *replay, ferry_value *expected) {
+    ferry_value *taken = NULL;
+    assert_ok(ferry_replay_take_new(replay, SIZE_MAX, patiently(), &taken, &last_error));
+    assert_value(ferry_value_item(taken, 0), expected);
+    ferry_value_release(taken);
+}
+
+static void assert_saves(ferry_value *expected) {
+    ferry_replay *loaded = NULL;
+    assert_ok(ferry_replay_save(replays[LOCAL], path, patiently(), &last_error));
+    assert_ok(ferry_replay_load(path, patiently(), &loaded, &last_error));
+    assert_takes(loaded, expected);
+    ferry_replay_destroy(loaded);
+}
+
+static void test_unconfirmed_items_are_saved_and_go_back_ahead_of_the_rest(void **state) {
+    for (int place = 0; place < PLACES; place++) {
+        ferry_replay *replay = replays[place];
+        assert_ok(add_batch(replay, VECTOR(1, 2, 3, 4, 5, 6), NULL, &last_error));
+        ferry_delivery *first = begin_take(replay, 2);
+        ferry_delivery *second = begin_take(replay, 2);
+        assert_saves(VECTOR(1, 2, 3, 4, 5, 6));
+        assert_ok(ferry_delivery_confirm(second, &last_error));
+        await_arrival();
+        assert_saves(VECTOR(1, 2, 5, 6));
+        ferry_delivery_give_back(first);
+        assert_takes(replay, VECTOR(1, 2, 5, 6));
+        await_arrival();
+    }
+}
+
+static void
+test_items_that_go_back_keep_their_ids_and_leave_first_when_there_is_no_room(void **state) {
+    ferry_replay *replay = NULL;
+    ferry_value *sample = NULL;
+    size_t count = 0;
+    assert_ok(ferry_replay_create(4, NULL, &replay, &last_error));
+    assert_ok(add_batch(replay, VECTOR(1, 2, 3), NULL, &last_error));
+    assert_ok(ferry_replay_sample(replay, 3, NULL, 0, &sample, &last_error));
+    ferry_delivery *delivery = begin_take(replay, 3);
+    assert_ok(add_batch(replay, VECTOR(4, 5), NULL, &last_error));
+    ferry_delivery_give_back(delivery);
+    assert_ok(ferry_replay_update_priorities(replay, ferry_value_item(sample, 1),
+                                             ferry_value_item(sample, 2), 0, &count, &last_error));
+    assert_int_equal(count, 2);
+    assert_takes(replay, VECTOR(2, 3, 4, 5));
+    ferry_value_release(sample);
+    ferry_replay_destroy(replay);
+}
+
+static ferry_status add_number(ferry_value *number) {
+    ferry_status status = ferry_replay_add(replays[LOCAL], number, NULL, patiently(), &last_error);
+    ferry_value_release(number);
+    return status;
+}
+
+static void test_ints_and_floats_keep_their_values_in_whatever_order_they_go_back(void **state) {
+    ferry_replay *replay = replays[LOCAL];
+    assert_ok(add_number(INT(INT64_MAX)));
+    ferry_delivery *first = begin_take(replay, 1);
+    assert_status(add_number(ferry_float_create(0.5)), FERRY_INVALID_ARGUMENT);
+    assert_ok(ferry_delivery_confirm(first, &last_error));
+    assert_ok(add_number(INT(1)));
+    first = begin_take(replay, 1);
+    assert_ok(add_number(INT(2)));
+    assert_ok(add_number(ferry_float_create(3.5)));
+    ferry_delivery *second = begin_take(replay, 2);
+    ferry_delivery_give_back(first);
+    ferry_delivery_give_back(second);
+    ferry_value *expected =
+        ferry_tensor_create(FERRY_DTYPE_FLOAT64, SHAPE(3), (double[]){2, 3.5, 1});
+    assert_saves(ferry_value_retain(expected));
+    assert_takes(replay, expected);
+}
+
+static void test_delivery_whose_connection_has_ended_cannot_be_confirmed(void **state) {
+    assert_ok(add_batch(replays[LOCAL], rows_of(7, 20), NULL, &last_error));
+    ferry_delivery *delivery = begin_take(replays[REMOTE], 20);
+    ferry_client_close(rig.client);
+    assert_status(ferry_delivery_confirm(delivery, &last_error), FERRY_UNAVAILABLE);
+    rig_await_connections(0);
+    assert_takes(replays[LOCAL], rows_of(7, 20));
+}
+
+static atomic_int row_counts[CAPACITY / 2];
+
+static void count_rows(const ferry_value *taken) {
+    const ferry_value *items = ferry_value_item(taken, 0);
+    for (int64_t row = 0; row < ferry_tensor_shape(items)[0]; row++) {
+        row_counts[((const int32_t *)ferry_tensor_data(items))[row * ROW_LENGTH]]++;
+    }
+}
+
+// Each adds rows with its own numbers, and gives back most of its takes.
+static ferry_status add_and_take(task *self, ferry_error *error) {
+    ferry_replay *replay = replays[self->number % PLACES];
+    ferry_status status = FERRY_OK;
+    for (int32_t round = 0; status == FERRY_OK && round < 8; round++) {
+        ferry_value *taken = NULL;
+        ferry_delivery *delivery = NULL;
+        status =
+            add_batch(replay, rows_of(8 * self->number + round, 2), NULL, error)
+                ?: ferry_replay_begin_take(replay, SIZE_MAX, patiently(), &taken, &delivery, error);
+        if (status == FERRY_OK && round % 4 < 3) {
+            ferry_delivery_give_back(delivery);
+        } else if (status == FERRY_OK) {
+            status = ferry_delivery_confirm(delivery, error);
+            count_rows(taken);
+        }
+        ferry_value_release(taken);
+    }
+    return status;
+}
+
+static void test_several_takers_get_each_item_once(void **state) {
+    run_tasks(4, add_and_take, NULL);
+    ferry_value *taken = NULL;
+    assert_ok(ferry_replay_take_new(replays[REMOTE], SIZE_MAX, patiently(), &taken, &last_error));
+    count_rows(taken);
+    ferry_value_release(taken);
+    for (size_t number = 0; number < LENGTH(row_counts); number++) {
+        assert_int_equal(row_counts[number], 2);
+    }
+}
+
+static void test_connected_store_tells_another_store_with_the_same_version(void **state) {
+    ferry_value *result = NULL;
+    assert_ok(ferry_model_store_publish(stores[REMOTE], ferry_none_create(), patiently(), NULL,
+                                        &last_error));
+    int64_t incarnation = 2; // No store has an even one.
+    for (int round = 0; round < 2; round++) {
+        assert_ok(ferry_model_store_fetch(stores[REMOTE], 1, false, &incarnation, patiently(),
+                                          &result, &last_error));
+        assert_value(result,
+                     round == 0 ? FERRY_TUPLE(INT(1), ferry_none_create()) : ferry_none_create());
+        ferry_value_release(result);
     }
 }
 
@@ -236,18 +386,37 @@ static void test_values_of_every_form_come_back_from_a_file(void **state) {
     ferry_value_release(loaded);
 }
 
+static bool interrupt(void) {
+    return true;
+}
+
+// As on a disk so slow that each block takes longer than the period of the check.
+static void test_save_looks_for_an_interrupt_however_long_ago_it_last_did(void **state) {
+    ferry_interrupt_set_check(interrupt);
+    ferry_status status = ferry_value_save(ferry_none_create(), path, patiently(), NULL);
+    ferry_interrupt_set_check(NULL);
+    assert_status(status, FERRY_CANCELLED);
+}
+
 #define mounted_test(test) cmocka_unit_test_setup_teardown(test, setup, teardown)
 
 int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
         mounted_test(test_items_go_round_from_either_place),
+        mounted_test(test_unconfirmed_items_are_saved_and_go_back_ahead_of_the_rest),
+        mounted_test(test_items_that_go_back_keep_their_ids_and_leave_first_when_there_is_no_room),
+        mounted_test(test_ints_and_floats_keep_their_values_in_whatever_order_they_go_back),
+        mounted_test(test_delivery_whose_connection_has_ended_cannot_be_confirmed),
+        mounted_test(test_several_takers_get_each_item_once),
+        mounted_test(test_connected_store_tells_another_store_with_the_same_version),
         mounted_test(test_options_are_checked_and_may_be_left_out),
         mounted_test(test_nothing_waits_under_the_lock),
         mounted_test(test_threads_here_and_there_see_only_whole_items),
         mounted_test(test_readers_here_and_there_follow_the_versions),
         mounted_test(test_server_stops_amid_parked_queued_and_running_calls),
         mounted_test(test_values_of_every_form_come_back_from_a_file),
+        mounted_test(test_save_looks_for_an_interrupt_however_long_ago_it_last_did),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

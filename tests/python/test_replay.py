@@ -304,6 +304,64 @@ def test_ints_join_floats_and_stacked_numbers_join_plain_ones(make):
     assert_same(stacked_first.take_new()[0], np.array([1.5, 2], np.float32))
 
 
+NANOSECONDS = 1735689600123456789
+
+
+@pytest.mark.parametrize("fraction", [0.5, np.float32(0.5)])
+def test_float_is_refused_while_the_buffer_holds_an_int_that_it_would_round(make, fraction):
+    replay = make(4)
+    replay.add({"t": 1})
+    replay.add({"t": NANOSECONDS})
+    with pytest.raises(ferry.InvalidArgument, match=r'item\["t"\] is a float, but .* would round'):
+        replay.add({"t": fraction})
+    with pytest.raises(ferry.InvalidArgument, match="would round"):
+        replay.add_batch({"t": np.full(2, fraction)})
+    assert_same(replay.take_new()[0], {"t": np.array([1, NANOSECONDS])})
+    replay.add({"t": fraction})
+
+
+@pytest.mark.parametrize(
+    ("first", "exact", "rounded"),
+    [
+        (0.5, -(2**63), NANOSECONDS),
+        (0.5, 2**53, -(2**53) - 1),
+        (np.float64(0.5), 2**60, NANOSECONDS),
+        (np.float32(0.5), 2**24 + 2, 2**24 + 1),
+        (np.complex64(0.5), 2**24, 2**24 + 1),
+        (np.float16(0.5), 2047, 2049),
+        (ml_dtypes.bfloat16(0.5), 255, 257),
+    ],
+)
+def test_int_is_refused_where_floats_would_round_it(first, exact, rounded):
+    replay = ferry.Replay(4)
+    replay.add([first])
+    replay.add([exact])
+    with pytest.raises(ferry.InvalidArgument, match=rf"item\[0\] has the int {rounded}, which"):
+        replay.add([rounded])
+    with pytest.raises(ferry.InvalidArgument):
+        replay.add_batch([np.array([1, rounded])])
+    assert replay.take_new()[0][0].tolist() == [0.5, exact]
+
+
+def test_loaded_buffer_still_refuses_to_round_its_ints(tmp_path):
+    replay = ferry.Replay(2)
+    replay.add([NANOSECONDS, 0.5])
+    replay.add([0, 2**24 + 1])
+    replay.save(tmp_path / "replay")
+    loaded = ferry.Replay.load(tmp_path / "replay")
+    with pytest.raises(ferry.InvalidArgument, match="would round"):
+        loaded.add([0.5, 0.5])
+    assert loaded.take_new(tensors="torch")[0][1].tolist() == [0.5, 2**24 + 1]
+
+
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_int_among_floats_is_not_rounded_to_the_default_float_dtype(make, library):
+    replay = make(4)
+    replay.add(1735689601)
+    replay.add(0.5)
+    assert replay.take_new(tensors=library)[0].tolist() == [1735689601, 0.5]
+
+
 def test_text_and_none_are_the_same_in_every_item(make):
     replay = make(4)
     replay.add([1, "pong", b"v4", None, {}])
@@ -624,6 +682,28 @@ def fork_while_a_thread_adds():
         finally:
             is_done.set()
         adding.result()
+
+
+def test_forked_children_draw_their_own_samples_unless_there_is_a_seed(local, tmp_path):
+    local.spawn(sample_in_children, tmp_path / "replay").finish()
+
+
+def sample_in_children(path):
+    def count_different_samples(replay):
+        reader, writer = os.pipe()
+        for _ in range(2):
+            if (pid := os.fork()) == 0:
+                os.write(writer, replay.sample(16)[0].tobytes())
+                os._exit(0)
+            os.waitpid(pid, 0)
+        return len({os.read(reader, 128), os.read(reader, 128), replay.sample(16)[0].tobytes()})
+
+    unseeded, seeded = ferry.Replay(1000), ferry.Replay(1000, seed=0)
+    for replay in (unseeded, seeded):
+        replay.add_batch(np.arange(1000))
+    unseeded.save(path)
+    counts = map(count_different_samples, (unseeded, ferry.Replay.load(path), seeded))
+    assert list(counts) == [3, 3, 1]
 
 
 def test_memory_is_the_payload_and_little_more(local):

@@ -22,7 +22,7 @@ class Replay(Service, _native.Replay):
         alpha: How much priorities count. With 0, all above 0 are equally likely.
         beta: How much the weights correct for that, where 1 is fully.
         min_size: The number of items that `sample` waits for.
-        seed: Makes the samples repeatable.
+        seed: Makes the samples repeatable. Without it, each forked child draws its own.
     """
 
     def __init__(
@@ -72,7 +72,8 @@ class Replay(Service, _native.Replay):
         The oldest come first, and the pair suits `add_batch`. It does not wait for items: there
         may be 0 rows, or None before the first add. Past `max_items`, or from a connected buffer
         1 GiB or the client's `max_message_bytes`, the rest stay for the next take. The other
-        arguments are those of `sample`.
+        arguments are those of `sample`. A take that fails or is interrupted leaves its items in the
+        buffer, and so does a taker that dies before it has them.
         """
         return self._take_new(max_items, self._converter(tensors, device), timeout)
 

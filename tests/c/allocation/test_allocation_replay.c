@@ -32,7 +32,7 @@ static size_t size_of(ferry_replay *replay) {
     return size;
 }
 
-// A local buffer is as it was after a step that failed. A remote one may have lost only the reply.
+// A local buffer is as it was after a step that failed. A remote one may have lost an add's reply.
 static void use_replay(ferry_replay *replay, bool is_local) {
     ferry_value *item = SPARED(FERRY_MAP(TEXT("x"), VECTOR(1), TEXT("r"), INT(2)));
     ferry_value *items =
