@@ -80,6 +80,7 @@ class Peer:
         self.stream.sendall(bytes(32))
         assert self._read(88)[0] == 1
         self.stream.sendall(b"\0")
+        assert self._read(1) == b"\1"
 
     def close(self):
         self._input.close()
