@@ -3,7 +3,8 @@
 // The nests must agree in structure (the order of keys aside), dtypes and shapes. Their leaves are
 // tensors, numbers or None. Totals are float64, except that a sum of integers is exact. A result
 // has the dtypes that came in: a mean of integers is rounded to the nearest, and a sum that does
-// not fit is an error. Only a sum of bools becomes int64, and a mean of plain numbers a float.
+// not fit, of floats too, is an error. Only a sum of bools becomes int64, and a mean of plain
+// numbers a float.
 //
 // One thread uses an accumulator at a time. After a failure it can only be destroyed.
 #ifndef FERRY_ACCUMULATOR_H
@@ -25,6 +26,13 @@ FERRY_API void ferry_accumulator_destroy(ferry_accumulator *accumulator); // Acc
 FERRY_API ferry_status ferry_accumulator_add(ferry_accumulator *accumulator,
                                              const ferry_value *value, const ferry_value *weight,
                                              ferry_error *error);
+
+// Fails with FERRY_INVALID_ARGUMENT, and says where, if adding this would make a total NaN or
+// infinite: the weight is, or a number in the value is and the weight is not 0. It looks at nothing
+// else, and takes any nest.
+FERRY_API ferry_status ferry_accumulator_check_finite(const ferry_value *value,
+                                                      const ferry_value *weight,
+                                                      ferry_error *error);
 
 // Empties the accumulator into a value that can be sent: None if nothing was added, and otherwise
 // (the nest with specs for its tensors, the nest of totals, the total weight). NULL when memory

@@ -29,22 +29,32 @@ static void accumulator_dealloc(PyObject *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
+// With no accumulator it only checks that they are finite.
+static ferry_status add_or_check(accumulator_object *self, const ferry_value *value,
+                                 const ferry_value *weight, ferry_error *error) {
+    return self ? ferry_accumulator_add(self->accumulator, value, weight, error)
+                : ferry_accumulator_check_finite(value, weight, error);
+}
+
+// As a static method, which gets no `self`, it is `check_finite`.
 static PyObject *accumulator_add(accumulator_object *self, PyObject *const *args,
                                  Py_ssize_t count) {
     if (count != 1 && count != 2) {
-        return PyErr_Format(PyExc_TypeError, "add() takes a value, and perhaps its weight");
+        return PyErr_Format(PyExc_TypeError, "expected a value, and perhaps its weight");
     }
-    encoder state = {.has_tensor = self->has_tensor, .library = self->library};
+    encoder state = {0};
     ferry_value *value = encode_value(&state, args[0], "value");
-    self->has_tensor = state.has_tensor;
-    self->library = state.library;
+    if (self && !self->has_tensor) {
+        self->has_tensor = state.has_tensor;
+        self->library = state.library;
+    }
     ferry_value *weight = value && count == 2 ? encode_value(&state, args[1], "weight") : NULL;
     ferry_error error;
     ferry_status status = FERRY_OK;
     if (!PyErr_Occurred() && state.size_bytes <= MAX_BRIEF_BYTES) {
-        status = ferry_accumulator_add(self->accumulator, value, weight, &error);
+        status = add_or_check(self, value, weight, &error);
     } else if (!PyErr_Occurred()) {
-        WITHOUT_GIL(status = ferry_accumulator_add(self->accumulator, value, weight, &error));
+        WITHOUT_GIL(status = add_or_check(self, value, weight, &error));
     }
     ferry_value_release(value);
     ferry_value_release(weight);
@@ -83,6 +93,8 @@ static PyObject *accumulator_get_library(PyObject *self, void *unused) {
 
 static PyMethodDef accumulator_methods[] = {
     {"add", AS_METHOD(accumulator_add), METH_FASTCALL, "Adds a value, perhaps with a weight."},
+    {"check_finite", AS_METHOD(accumulator_add), METH_FASTCALL | METH_STATIC,
+     "Raises if adding a value, perhaps with a weight, would give NaN or an infinity."},
     {"merge", AS_METHOD(accumulator_merge), METH_O, "Adds another accumulator's state."},
     {"take_state", AS_METHOD(accumulator_take_state), METH_NOARGS, "Empties it into a value."},
     {"result", AS_METHOD(accumulator_result), METH_O, "The sum or mean, converted."},

@@ -3,8 +3,12 @@
 #include "executor/operations.h"
 #include "value/path.h"
 
+enum {
+    MAX_THREADS = 65536
+};
+
 // In the order of their enums.
-static const char *const kinds[] = {"all", "each", "state", "call", "pack", "item"};
+static const char *const kinds[] = {"all", "each", "state", "call", "pack", "item", "finite"};
 static const char *const reductions[] = {"sum", "mean", "collect", "last"};
 
 // `count` if it is not there.
@@ -26,6 +30,16 @@ static bool are_registers(const ferry_value *nest, size_t count) {
         ferry_is_container(nest) || nest->kind == FERRY_KIND_NONE || is_below(nest, count);
     for (size_t index = 0; are_valid && index < ferry_value_count(nest); index++) {
         are_valid = are_registers(*ferry_item_place(nest, index), count);
+    }
+    return are_valid;
+}
+
+// Whether it is a list or tuple of from one to `max_length` registers.
+static bool lists_registers(const ferry_value *numbers, size_t max_length, size_t count) {
+    size_t length = ferry_value_count(numbers);
+    bool are_valid = length > 0 && length <= max_length;
+    for (size_t index = 0; are_valid && index < length; index++) {
+        are_valid = is_below(ferry_value_item(numbers, index), count);
     }
     return are_valid;
 }
@@ -56,6 +70,8 @@ static bool is_sound(const ferry_plan *plan, size_t index, size_t first, size_t 
     case FERRY_PLAN_ITEM:
         return is_below(step->inputs, index) &&
                (step->operand->kind == FERRY_KIND_INT || step->operand->kind == FERRY_KIND_STRING);
+    case FERRY_PLAN_FINITE:
+        return lists_registers(step->inputs, 2, index);
     default:
         return true;
     }
@@ -81,13 +97,9 @@ static ferry_status read_step(ferry_plan *plan, size_t index, const ferry_value 
 }
 
 static bool has_inputs(const ferry_plan *plan, size_t step_count) {
-    size_t count = ferry_value_count(plan->inputs);
     bool may_weigh = plan->reduction == FERRY_PLAN_MEAN && !plan->merges;
-    bool are_valid = count == 1 || (count == 2 && may_weigh);
-    for (size_t index = 0; are_valid && index < count; index++) {
-        are_valid = is_below(ferry_value_item(plan->inputs, index), step_count);
-    }
-    return are_valid;
+    return lists_registers(plan->inputs, may_weigh ? 2 : 1, step_count) &&
+           (!plan->notes || lists_registers(plan->notes, step_count, step_count));
 }
 
 ferry_status ferry_plan_read(ferry_plan *plan, const ferry_value *value, size_t first, size_t end,
@@ -98,13 +110,21 @@ ferry_status ferry_plan_read(ferry_plan *plan, const ferry_value *value, size_t 
     *plan = (ferry_plan){.reduction = (ferry_plan_reduction)reduction,
                          .merges = ferry_bool_get(ferry_map_find(value, "merges")),
                          .tolerates = ferry_bool_get(ferry_map_find(value, "tolerates")),
-                         .inputs = ferry_map_find(value, "inputs")};
+                         .inputs = ferry_map_find(value, "inputs"),
+                         .notes = ferry_map_find(value, "notes")};
     if (!steps || steps->kind != FERRY_KIND_LIST || reduction == FERRY_LENGTH(reductions) ||
         !has_inputs(plan, steps->size)) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "a plan must be a map with a list of \"steps\", a known \"reduction\" "
-                          "and the registers that are its \"inputs\"");
+                          "and the registers that are its \"inputs\" and any \"notes\"");
     }
+    const ferry_value *threads = ferry_map_find(value, "threads");
+    if (threads && ferry_int_get(threads) < 1) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a plan's \"threads\" must be a positive int, not %s",
+                          ferry_phrase_of(threads).text);
+    }
+    plan->thread_count = (size_t)FERRY_MIN(ferry_int_get(threads), MAX_THREADS);
     plan->steps = calloc(steps->size, sizeof *plan->steps);
     if (!plan->steps) {
         return ferry_fail_memory(error, "a plan");
@@ -152,6 +172,8 @@ ferry_status ferry_plan_evaluate(const ferry_plan_step *step, size_t client,
     if (step->kind == FERRY_PLAN_EACH) {
         const ferry_value *row = ferry_value_item(step->inputs, client);
         found = step->operand->items[row ? (size_t)row->integer : client];
+    } else if (step->kind == FERRY_PLAN_FINITE) {
+        found = registers->values[ferry_value_item(step->inputs, 0)->integer];
     } else if (step->kind == FERRY_PLAN_ITEM) {
         const ferry_value *container = registers->values[step->inputs->integer];
         // Unlike a select, and like Python, it takes no position in a map.

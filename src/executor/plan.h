@@ -11,6 +11,7 @@ typedef enum ferry_plan_kind {
     FERRY_PLAN_CALL,
     FERRY_PLAN_PACK,
     FERRY_PLAN_ITEM,
+    FERRY_PLAN_FINITE,
 } ferry_plan_kind;
 
 typedef enum ferry_plan_reduction {
@@ -32,8 +33,10 @@ typedef struct ferry_plan {
     ferry_plan_reduction reduction;
     bool merges;
     bool tolerates;
+    size_t thread_count; // 0 if it does not say.
     const ferry_value *inputs;
-    const ferry_value *zero; // The operand of a "state" step, or NULL.
+    const ferry_value *notes; // Or NULL.
+    const ferry_value *zero;  // The operand of a "state" step, or NULL.
     size_t step_count;
     ferry_plan_step *steps;
 } ferry_plan;
@@ -44,7 +47,8 @@ ferry_status ferry_plan_read(ferry_plan *plan, const ferry_value *value, size_t 
                              ferry_program_options options, ferry_error *error);
 void ferry_plan_clear(ferry_plan *plan); // Under the lock.
 
-// A client's register for any step but a call, where that is its arguments.
+// A client's register for any step but a call, where that is its arguments. The caller does
+// the check of a "finite".
 ferry_status ferry_plan_evaluate(const ferry_plan_step *step, size_t client,
                                  const ferry_registers *registers, const ferry_value *state,
                                  ferry_value **out_value, ferry_error *error);

@@ -127,14 +127,47 @@ static ferry_status add(const walk *state, const ferry_value *model, ferry_value
     return status;
 }
 
+// False if it is not one real number.
+static bool read_real(const ferry_value *value, double *out_real) {
+    bool is_single = value->kind == FERRY_KIND_TENSOR && value->dtype < FERRY_DTYPE_COMPLEX64 &&
+                     value->size == ferry_dtype_size(value->dtype);
+    if (!is_single && !ferry_is_plain_number(value)) {
+        return false;
+    }
+    *out_real = is_single ? ferry_tensor_first_real(value) : ferry_real_of(value);
+    return true;
+}
+
+static ferry_status check_finite(const ferry_value *value, const ferry_path *path,
+                                 ferry_error *error) {
+    double real = value->kind == FERRY_KIND_FLOAT    ? value->real
+                  : value->kind == FERRY_KIND_TENSOR ? ferry_tensor_find_non_finite(value)
+                                                     : 0;
+    if (!isfinite(real)) {
+        return ferry_fail_at(error, path, "holds %s", isnan(real) ? "NaN" : "an infinity");
+    }
+    ferry_status status = FERRY_OK;
+    for (size_t index = 0; status == FERRY_OK && index < ferry_value_count(value); index++) {
+        ferry_path step = {.parent = path, .container = value, .index = index};
+        status = check_finite(*ferry_item_place(value, index), &step, error);
+    }
+    return status;
+}
+
+ferry_status ferry_accumulator_check_finite(const ferry_value *value, const ferry_value *weight,
+                                            ferry_error *error) {
+    double real = 1;
+    if (weight && read_real(weight, &real) && !isfinite(real)) {
+        return check_finite(weight, &(ferry_path){.root = "weight"}, error);
+    }
+    return real == 0 ? FERRY_OK : check_finite(value, &(ferry_path){.root = "value"}, error);
+}
+
 static ferry_status read_weight(const ferry_value *weight, double *out_weight, ferry_error *error) {
-    bool is_single = weight->kind == FERRY_KIND_TENSOR && weight->dtype < FERRY_DTYPE_COMPLEX64 &&
-                     weight->size == ferry_dtype_size(weight->dtype);
-    if (!is_single && !ferry_is_plain_number(weight)) {
+    if (!read_real(weight, out_weight)) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a weight must be one number, not %s",
                           ferry_phrase_of(weight).text);
     }
-    *out_weight = is_single ? ferry_tensor_first_real(weight) : ferry_real_of(weight);
     return isfinite(*out_weight) && *out_weight >= 0
                ? FERRY_OK
                : ferry_fail(error, FERRY_INVALID_ARGUMENT,

@@ -97,6 +97,46 @@ static uint64_t round_unsigned(double real) {
     return real >= 0x1p64 ? UINT64_MAX : real > 0 ? (uint64_t)nearbyint(real) : 0;
 }
 
+// The first of a chunk's floats that is NaN or infinite, or 0.
+static double find_non_finite(const uint8_t *bytes, ferry_dtype dtype, size_t length) {
+    chunk next;
+    if (dtype == FERRY_DTYPE_FLOAT64) {
+        memcpy(&next, bytes, length * sizeof(double));
+        EACH(if (!isfinite(next.doubles[index])) return next.doubles[index])
+        return 0;
+    }
+    ferry_elements_convert(bytes, dtype, length, 1, FERRY_DTYPE_FLOAT32, &next);
+    int is_found = 0; // A loop with no early exit is vectorized.
+    EACH(is_found |= !isfinite(next.floats[index]))
+    length = is_found ? length : 0;
+    EACH(if (!isfinite(next.floats[index])) return next.floats[index])
+    return 0;
+}
+
+double ferry_tensor_find_non_finite(const ferry_value *tensor) {
+    ferry_dtype dtype = part_of(tensor->dtype);
+    size_t count = is_integer(dtype) ? 0 : tensor->size / ferry_dtype_size(dtype);
+    double found = 0;
+    for (size_t first = 0; isfinite(found) && first < count; first += CHUNK_LENGTH) {
+        found = find_non_finite(tensor->data + first * ferry_dtype_size(dtype), dtype,
+                                FERRY_MIN(count - first, CHUNK_LENGTH));
+    }
+    return found;
+}
+
+// Whether a finite total has become infinite in a narrow float.
+static bool has_overflowed(const double *total, const uint8_t *stored, ferry_dtype dtype,
+                           size_t length) {
+    if (is_integer(dtype) || isfinite(find_non_finite(stored, dtype, length))) {
+        return false;
+    }
+    size_t size_bytes = ferry_dtype_size(dtype);
+    bool overflows = false;
+    EACH(overflows |= isfinite(total[index]) &&
+                      !isfinite(find_non_finite(stored + index * size_bytes, dtype, 1)))
+    return overflows;
+}
+
 static void store_reals(const double *total, double divisor, size_t length, ferry_dtype dtype,
                         uint8_t *out) {
     chunk next;
@@ -136,6 +176,7 @@ bool ferry_total_store(const ferry_value *total, double divisor, ferry_value *te
             fits = store_integers(place, total->dtype, length, dtype, out);
         } else {
             store_reals(place, divisor, length, dtype, out);
+            fits = !has_overflowed(place, out, dtype, length);
         }
     }
     return fits;

@@ -14,6 +14,9 @@ bool ferry_total_add(ferry_value *total, const ferry_value *tensor, double weigh
 // Writes `total` over `divisor` into a tensor of the same shape. False if a sum does not fit.
 bool ferry_total_store(const ferry_value *total, double divisor, ferry_value *tensor);
 
+// The first element, or part of a complex one, that is NaN or infinite. 0 if there is none.
+double ferry_tensor_find_non_finite(const ferry_value *tensor);
+
 // The first element of a tensor that is not complex.
 double ferry_tensor_first_real(const ferry_value *tensor);
 

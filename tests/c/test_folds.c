@@ -207,6 +207,59 @@ static void test_disposed_fold_stops_although_it_tolerates_failures(void **state
     assert_int_equal(lab_stat("runs"), 1);
 }
 
+// Takes over both values.
+static ferry_value *plan_extend(ferry_value *plan, const char *key, ferry_value *item) {
+    ferry_value *pairs[16] = {TEXT(key), item};
+    size_t count = ferry_value_count(plan);
+    for (size_t index = 0; index < count; index++) {
+        pairs[2 * index + 2] = ferry_value_retain(ferry_map_key(plan, index));
+        pairs[2 * index + 3] = ferry_value_retain(ferry_value_item(plan, index));
+    }
+    ferry_value_release(plan);
+    return ferry_map_create(count + 1, pairs);
+}
+
+static void test_late_computation_holds_up_no_other_client(void **state) {
+    ferry_value *data = FERRY_LIST(SCALAR(1), SCALAR(BLOCKS), SCALAR(3), SCALAR(4), SCALAR(5));
+    ferry_value *plan = plan_extend(increments_create("collect", true, data), "threads", INT(2));
+    ferry_handle ref = fold(plan, 0, 5, ferry_deadline_after(FERRY_SECOND));
+    assert_failures(ref, false, FERRY_LIST(FERRY_TUPLE(INT(1), INT(FERRY_DEADLINE_EXCEEDED))));
+    assert_gets(pick(ref, INT(0)), FERRY_LIST(SCALAR(2), SCALAR(4), SCALAR(5), SCALAR(6)));
+    assert_true(counter_await(&lab.stopped, 1));
+    lab_await_stat("pending", 0);
+}
+
+static void test_threads_have_fixed_shares_without_a_deadline(void **state) {
+    ferry_value *steps =
+        FERRY_LIST(STEP("each", FERRY_LIST(INT(0), INT(1), INT(2), INT(3), INT(4)), NONE));
+    ferry_value *plan = plan_extend(plan_create("last", true, steps), "threads", INT(2));
+    assert_gets(pick(fold(plan, 0, 5, 0), INT(0)), FERRY_LIST(INT(1), INT(4)));
+}
+
+static void test_finite_step_fails_a_client_with_nan_or_an_infinity(void **state) {
+    ferry_value *values = FERRY_LIST(FLOATS(1, NAN), FLOATS(2), FERRY_LIST(REAL(-INFINITY)),
+                                     FLOATS(3), TYPED(FLOAT16, uint16_t, 0x7c00), FLOATS(INFINITY));
+    ferry_value *weights = FERRY_LIST(INT(1), INT(1), INT(1), REAL(NAN), INT(1), INT(0));
+    ferry_value *steps = FERRY_LIST(STEP("each", values, NONE), STEP("each", weights, NONE),
+                                    STEP("finite", NONE, FERRY_TUPLE(INT(0), INT(1))));
+    assert_gets(pick(fold(plan_create("collect", true, steps), 0, 6, 0), INT(0)),
+                FERRY_LIST(FLOATS(2), FLOATS(INFINITY)));
+}
+
+static void test_notes_hold_only_what_is_small(void **state) {
+    static const float zeros[2000];
+    ferry_value *large = ferry_tensor_create(FERRY_DTYPE_FLOAT32, SHAPE(LENGTH(zeros)), zeros);
+    ferry_value *values = FERRY_LIST(INT(1), FERRY_TUPLE(ferry_value_retain(large), INT(2)),
+                                     FERRY_MAP(TEXT("w"), large, TEXT("loss"), INT(3)));
+    ferry_value *plan = plan_create("last", false, FERRY_LIST(STEP("each", values, NONE)));
+    assert_gets(
+        pick(fold(plan_extend(plan, "notes", FERRY_TUPLE(INT(0))), 0, 3, 0), INT(3)),
+        FERRY_LIST(
+            FERRY_TUPLE(FERRY_TUPLE(NONE, INT(1))),
+            FERRY_TUPLE(FERRY_TUPLE(INT(2), FERRY_LIST(FERRY_TUPLE(INT(1), INT(2))))),
+            FERRY_TUPLE(FERRY_TUPLE(INT(0), FERRY_LIST(FERRY_TUPLE(TEXT("loss"), INT(3)))))));
+}
+
 static void test_malformed_plan_is_refused(void **state) {
     ferry_value *plans[] = {
         INT(1),
@@ -219,6 +272,11 @@ static void test_malformed_plan_is_refused(void **state) {
         plan_create("sum", false, FERRY_LIST(STEP("pack", NONE, FERRY_LIST(INT(0))))),
         plan_create("sum", false, FERRY_LIST(STEP("item", INT(0), INT(0)))),
         plan_create("sum", false, FERRY_LIST(STEP("call", INT(0), NO_ARGS))),
+        plan_create("sum", false, FERRY_LIST(STEP("finite", NONE, FERRY_TUPLE(INT(0))))),
+        plan_extend(plan_create("sum", false, FERRY_LIST(STEP("all", NONE, NONE))), "threads",
+                    INT(0)),
+        plan_extend(plan_create("sum", false, FERRY_LIST(STEP("all", NONE, NONE))), "notes",
+                    FERRY_TUPLE(INT(1))),
     };
     for (size_t index = 0; index < LENGTH(plans); index++) {
         assert_get_fails(fold(plans[index], 0, 2, 0), FERRY_INVALID_ARGUMENT);
@@ -239,6 +297,10 @@ int main(int argc, char **argv) {
         session_test(test_value_that_cannot_be_reduced_is_never_tolerated),
         session_test(test_deadline_fails_the_running_method_and_those_after_it),
         session_test(test_disposed_fold_stops_although_it_tolerates_failures),
+        session_test(test_late_computation_holds_up_no_other_client),
+        session_test(test_threads_have_fixed_shares_without_a_deadline),
+        session_test(test_finite_step_fails_a_client_with_nan_or_an_infinity),
+        session_test(test_notes_hold_only_what_is_small),
         session_test(test_malformed_plan_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

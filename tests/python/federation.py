@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 from faults.processes import spawn_server
+from support import eventually
 
 import tensorferry as ferry
 
@@ -65,6 +66,23 @@ def draw(_):
     return np.random.default_rng().random()
 
 
+def draw_update(_):
+    loss = draw(_)
+    return {"w": np.full(2000, loss), "loss": loss, "count": 2, "pair": (None, loss)}
+
+
+def grow(items):
+    items.add(len(items))
+    return len(items)
+
+
+def wait_at(client, late, path):
+    """The late client waits until there is a file."""
+    if client == late:
+        eventually(lambda: os.path.exists(path))
+    return client
+
+
 def fail_at(client, doomed):
     if client == doomed:
         raise KeyError("no data")
@@ -84,7 +102,7 @@ def hang_at(client, doomed):
 
 
 METHODS = (train, train_on_own, larger, negate, identity, draw, fail_at, die_at, hang_at)
-METHODS += (add_then_fail_at_two, as_rows)
+METHODS += (add_then_fail_at_two, as_rows, draw_update, wait_at)
 
 
 def equip(server):

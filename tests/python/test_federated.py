@@ -160,14 +160,90 @@ def test_placing_copies_and_each_call_gets_its_own_copy(way, fed):
         assert_same(fed.zip(updates, again)[0].get(), list(TRAINED))
 
 
-def test_mapped_value_runs_once_a_reduction_unless_it_is_kept(way, fed):
+def test_reductions_of_one_map_see_one_run_of_its_function(way, fed):
+    updates = fed.map(way(federation.draw_update), fed.client_ids())
+    weights, loss = fed.mean(updates["w"], updates["count"]), fed.mean(updates["loss"])
+    assert weights.get()[0] == pytest.approx(loss.get())
+    losses = updates["loss"].get()
+    assert np.mean(losses) == pytest.approx(loss.get())
+    assert fed.select([3, 1], updates["pair"][-1]).get() == [losses[3], losses[1]]
+    assert fed.map(way(negate), updates["loss"]).get() == [-each for each in losses]
+    for large in (updates, updates["w"], fed.map(way(identity), updates)["loss"]):
+        with pytest.raises(ferry.FailedPrecondition, match=r"draw_update has already run.*keep"):
+            fed.mean(large)
+
+
+def test_small_item_of_a_large_tuple_serves_a_later_reduction(way, fed):
+    pairs = fed.map(way(identity), (fed.broadcast(np.zeros(1000)), fed.client_ids()))
+    assert fed.sum(pairs[0]).get().shape == (1000,)
+    assert pairs[-1].get() == pairs[1].get() == IDS
+
+
+def test_map_runs_at_each_client_once_whatever_is_selected(way, fed):
     drawn = fed.map(way(draw), fed.client_ids())
-    assert all(first == second for first, second in fed.zip(drawn, drawn).get())
-    assert drawn.get() != drawn.get()
-    kept = fed.keep(drawn)
-    values = kept.get()
-    assert fed.select([3, 1], kept).get() == [values[3], values[1]]
-    assert fed.sum(kept).get() == pytest.approx(sum(values))
+    first, second = fed.select([0, 1], drawn).get(), fed.select([2], drawn).get()
+    assert fed.select([2, 1], drawn).get() == [*second, first[1]]
+    with pytest.raises(ferry.FailedPrecondition, match=r"not at clients 3, 4.*keep"):
+        drawn.get()
+
+
+def test_map_does_not_run_again_after_a_reduction_that_failed(way, fed):
+    values = fed.map(way(fail_at), fed.client_ids(), fed.broadcast(3))
+    fed.sum(values)
+    with pytest.raises(ferry.FailedPrecondition, match=r"reduction that failed.*map again"):
+        fed.sum(values, min_clients=1)
+
+
+def test_kept_value_and_computation_can_be_reduced_any_number_of_times(way, fed):
+    kept = fed.keep(fed.map(way(federation.draw_update), fed.client_ids()))
+    values = kept["loss"].get()
+    assert fed.select([3, 1], kept["loss"]).get() == [values[3], values[1]]
+    assert fed.sum(kept["w"]).get()[0] == pytest.approx(sum(values))
+    double = ferry.computation(ferry.Spec((2000,), "float64"))(lambda x: x * 2)
+    doubled = fed.map(double, kept["w"])
+    assert fed.sum(doubled).get()[0] == pytest.approx(5 * fed.mean(doubled).get()[0])
+
+
+def test_changing_what_was_got_changes_no_placed_value(way, fed):
+    mean = fed.mean(fed.zip({"w": fed.at_clients(np.ones((5, 2)))}))
+    for placed in (mean["w"], fed.at_server(np.ones(2)), fed.map(way(identity), mean["w"])):
+        got = placed.get()
+        got *= 100
+        assert_same(fed.broadcast(placed).get()[0], np.ones(2))
+    mean.get().clear()
+    assert_same(mean.get(), {"w": np.ones(2)})
+
+
+@pytest.mark.parametrize("bad", [math.nan, -math.inf])
+def test_client_that_would_spoil_a_total_is_missing(way, fed, bad):
+    rows = np.ones((5, 600), np.float32)
+    rows[3, -1] = bad
+    values = fed.zip({"w": fed.at_clients(rows)})
+    ones, weight = fed.broadcast(np.ones(600, np.float32)), fed.at_clients([1, 1, 1, bad, 1])
+    results = [
+        (fed.mean(values, min_clients=4)["w"], 1, 'value["w"]'),
+        (fed.sum(values, min_clients=4, timeout=math.inf)["w"], 4, 'value["w"]'),
+        (fed.mean(ones, weight, min_clients=4), 1, "weight"),
+        (fed.aggregate(values["w"], rows[0], way(larger), larger, min_clients=4), 1, "value"),
+    ]
+    for result, expected, path in results:
+        assert_same(result.get(), np.full(600, expected, np.float32))
+        assert result.missing == [3]
+        kind = "NaN" if math.isnan(bad) else "an infinity"
+        assert f"client 3: {path} holds {kind}" in str(result.errors[3])
+    with pytest.raises(ferry.Unavailable, match="client 3 did not report"):
+        fed.mean(values, min_clients=5).get()
+    weightless = fed.mean(values, fed.at_clients([1, 1, 1, 0, 1]), min_clients=5)
+    assert_same(weightless.get(), {"w": rows[0]})
+    np.testing.assert_equal(fed.mean(values).get()["w"][-1], bad)
+    np.testing.assert_equal(fed.collect(values["w"], min_clients=5).get(), rows)
+
+
+def test_aggregate_finds_nan_beside_other_objects():
+    with Runtime() as fed:
+        values = fed.at_clients([({"a"}, 1.0), ({"b"}, math.nan)])
+        names = fed.aggregate(values, set(), lambda s, v: s | v[0], set.union, min_clients=1)
+        assert (names.get(), names.missing) == ({"a"}, [1])
 
 
 def test_mean_accumulates_in_float64_and_keeps_dtypes(fed):
@@ -183,6 +259,8 @@ def test_mean_accumulates_in_float64_and_keeps_dtypes(fed):
     assert_same(fed.sum(fed.at_clients(np.ones((5, 1), bool))).get(), np.array([5]))
     with pytest.raises(ferry.InvalidArgument, match="does not fit in int8"):
         fed.sum(fed.at_clients(np.full(5, 100, np.int8))).get()
+    with pytest.raises(ferry.InvalidArgument, match="does not fit in float16"):
+        fed.sum(fed.at_clients(np.full(5, 20000, np.float16))).get()
 
 
 def test_clients_exception_names_it(way, fed):
@@ -273,15 +351,59 @@ def test_clients_per_thread_says_how_many_run_at_once(clients_per_thread):
     assert set(collections.Counter(threads).values()) == {clients_per_thread}
 
 
-def test_broadcast_object_is_copied_and_a_clients_own_is_not():
-    def grow(shared, own):
-        shared.add(len(shared))
-        return len(shared), own
+@pytest.mark.parametrize("on_pool", [False, True])
+def test_each_call_gets_its_own_copy_of_any_object(pool, on_pool):
+    shared = set()
+    boxed = np.array([shared])
+    with Runtime(pool if on_pool else None, default_num_clients=3) as fed:
+        places = [fed.at_clients([shared] * 3), fed.broadcast(shared)]
+        places += [fed.keep(places[0]), fed.map(np.ndarray.item, fed.at_clients([boxed] * 3))]
+        for placed in places[:3]:
+            placed.get()[0].add("got")
+            assert fed.map(federation.grow, placed).get() == [1] * 3
+        shared.add("later")
+        for placed in places:
+            assert fed.map(federation.grow, placed).get() == [1] * 3
+    assert shared == {"later"}
 
-    locks = [threading.Lock() for _ in range(3)]
-    with Runtime(max_threads=1) as fed:
-        got = fed.map(grow, fed.broadcast(set()), fed.at_clients(locks)).get()
-    assert got == [(1, lock) for lock in locks]
+
+def test_each_client_trains_its_own_module_with_its_own_optimizer():
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+
+    def step(model, optimizer, x):
+        model(torch.tensor([x])).backward()
+        optimizer.step()
+        return model.weight.item()
+
+    with Runtime() as fed:
+        data = fed.at_clients([1.0, 2.0, 3.0])
+        for pair in (fed.at_clients([(model, optimizer)] * 3), fed.broadcast((model, optimizer))):
+            assert fed.map(step, pair[0], pair[1], data).get() == [-1, -2, -3]
+        with pytest.raises(TypeError, match="in one value with its model"):
+            fed.at_clients([optimizer] * 3)
+    assert (model.weight.item(), model.weight.grad) == (0, None)
+
+
+def test_object_that_cannot_be_copied_is_never_shared():
+    locks = [threading.Lock() for _ in range(2)]
+    with Runtime() as fed:
+        assert fed.map(identity, fed.at_clients(locks)).get() == locks
+        with pytest.raises(TypeError, match=r"client 1: .* copy of a lock.*client_ids"):
+            fed.at_clients([locks[0]] * 2)
+        with pytest.raises(TypeError, match=r"client 0: .* copy of a Event"):
+            fed.at_clients([threading.Event()])
+
+
+def test_plain_result_of_a_strategy_says_who_is_missing():
+    def median(values, **options):
+        return np.median(fed.collect(values, **options).get())
+
+    with Runtime(strategy={"mean": median}, default_num_clients=4) as fed:
+        mean = fed.mean(fed.map(fail_at, fed.client_ids(), fed.broadcast(3)), min_clients=1)
+        assert (mean.get(), mean.missing) == (1, [3])
 
 
 def test_strategy_replaces_an_operator_and_can_build_on_it():
@@ -308,15 +430,6 @@ def test_get_that_runs_out_leaves_the_round_running(local):
             result.get(BRIEF)
     gate.open()
     assert result.get(PATIENCE) == 3
-
-
-def test_timeout_does_without_a_client_that_hangs_on_a_thread(local):
-    gate = local.gate()
-    with Runtime(default_num_clients=3) as fed:
-        values = fed.map(lambda client: gate(0) if client == 1 else client, fed.client_ids())
-        result = fed.sum(values, min_clients=2, timeout=0.5)
-        assert (result.get(), result.missing) == (2, [1])
-        gate.open()
 
 
 def test_client_that_hangs_takes_no_thread_from_later_rounds():

@@ -11,42 +11,107 @@ from tensorferry._executor.ref import Remote
 
 _IMMUTABLE = frozenset((type(None), bool, int, float, complex, str, bytes))
 
+# Is told of an object that cannot be copied, and why. Unless it raises, the object is passed on.
+Refusal = Callable[[Any, Exception], None]
 
-def same(value: Any) -> Any:
-    return value
+
+def duplicate(value: Any, refuse: Refusal | None = None) -> Any:
+    """A deep copy whose tensors are detached.
+
+    Objects that refer to each other or to a tensor of the value, as an optimizer does to its
+    model's parameters, do so in the copy too.
+    """
+    objects: list[object] = []
+    copied = _copy_nest(value, objects, {})
+    if not objects:
+        return copied
+    memo: dict[int, Any] = {}
+    for each in objects:
+        known = len(memo)
+        try:
+            memo[id(each)] = copy.deepcopy(each, memo)
+        except Exception as error:
+            if refuse is not None:
+                refuse(each, error)
+            while len(memo) > known:  # Those copies are half made.
+                memo.popitem()
+            memo[id(each)] = each
+    return _copy_nest(value, [], memo)
 
 
-def duplicate(value: Any, other: Callable[[Any], Any] = same) -> Any:
-    """Copies tensors and the plain containers around them. `other` is for any other object."""
+def copy_for_all(value: Any) -> Any:
+    """For a value that every client gets."""
+    _check_has_model(value)
+    return duplicate(value, _refuse)
+
+
+def copy_for_one(value: Any, handed: set[int]) -> Any:
+    """A bare file, lock or the like goes as it is to one client. `handed` has the ids of those."""
+    own: set[int] = set()
+
+    def hand_over(item: Any, error: Exception) -> None:
+        if id(item) in handed or not _is_handle(item):
+            _refuse(item, error)
+        own.add(id(item))
+
+    _check_has_model(value)
+    copied = duplicate(value, hand_over)
+    handed |= own
+    return copied
+
+
+def _copy_nest(value: Any, objects: list[object], memo: dict[int, Any]) -> Any:
+    """Copies tensors and the plain containers around them, and lists any other object."""
     kind = type(value)
-    if kind is np.ndarray:
-        return value.copy()
+    if memo and id(value) in memo:
+        return memo[id(value)]
     if kind in _IMMUTABLE:
         return value
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.copy()
     if kind is dict:
-        return {key: duplicate(item, other) for key, item in value.items()}
+        return {key: _copy_nest(item, objects, memo) for key, item in value.items()}
     if kind is tuple or kind is list:
-        return kind([duplicate(item, other) for item in value])
+        return kind([_copy_nest(item, objects, memo) for item in value])
     if isinstance(value, dict):
         copied = copy.copy(value)  # A state_dict has attributes.
         for key, item in value.items():
-            copied[key] = duplicate(item, other)
+            copied[key] = _copy_nest(item, objects, memo)
         return copied
     if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make([duplicate(item, other) for item in value])
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return value._make([_copy_nest(item, objects, memo) for item in value])
+    if issubclass(kind, _class_of("torch", "Tensor")):
         return value.detach().clone()
-    return value.numpy() if isinstance(value, Remote) else other(value)
+    if isinstance(value, Remote):
+        return value.numpy()
+    if not isinstance(value, (np.number, np.bool_, _class_of("jax", "Array"))):
+        objects.append(value)
+    return value
 
 
-def duplicate_all(value: Any) -> Any:
-    return duplicate(value, copy.deepcopy)
+def _class_of(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, ())
 
 
-def has_objects(value: Any) -> bool:
-    """Whether `duplicate` would leave something shared."""
-    found: list[object] = []
-    duplicate(value, found.append)
-    return bool(found)
+def _is_handle(item: Any) -> bool:
+    """Whether it refuses to be copied itself, and not for something that it holds."""
+    try:
+        item.__reduce_ex__(4)
+    except Exception:
+        return True
+    return False
+
+
+def _refuse(item: Any, error: Exception) -> None:
+    raise TypeError(
+        f"cannot give each client its own copy of a {type(item).__name__} ({error}); map over "
+        "client_ids(), and let the function make it or look it up"
+    ) from None
+
+
+def _check_has_model(value: Any) -> None:
+    if isinstance(value, _class_of("torch.optim", "Optimizer")):
+        raise TypeError(
+            "a copy of an optimizer by itself would train no model; place it in one value with "
+            "its model, such as (model, optimizer)"
+        )

@@ -1,38 +1,54 @@
 """A fold in Python: one thread's clients, one after another, here or in a pool's process."""
 
-import threading
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorferry import _native
-from tensorferry._base.errors import Cancelled, Code, InvalidArgument, NotFound, describe_failure
+from tensorferry._base.errors import Code, InvalidArgument, NotFound, describe_failure
 from tensorferry._base.patience import Patience
 from tensorferry._graph.computation import Computation
-from tensorferry._value.nests import map_leaves
+from tensorferry._value.nests import leaves, map_leaves
 from tensorferry.federated._cohorts import ClientId
-from tensorferry.federated._copies import duplicate, duplicate_all, same
+from tensorferry.federated._copies import duplicate
+from tensorferry.federated._notes import Note, take_note
 from tensorferry.federated._plans import Step
 
-_LATE = (int(Code.DEADLINE_EXCEEDED), "the time ran out before its turn", None)
+# The code, message and details, as a fold lists them.
+Failure = tuple[int, str, Any]
+
+UNSTARTED = (int(Code.DEADLINE_EXCEEDED), "the time ran out before its turn", None)
+UNFINISHED = (int(Code.DEADLINE_EXCEEDED), "it did not finish in time", None)
 
 # Takes a client's row and its registers so far.
 _Runner = Callable[[int, list[Any]], Any]
 
 
 class Lane(NamedTuple):
-    """All that is pickled. An "each" has its clients' values, and a "deep" is an "all" to copy."""
+    """All that is pickled. An "each" has its clients' values."""
 
     clients: Sequence[ClientId]
     steps: list[Step]
     reduction: str
     inputs: tuple[int, ...]
     tolerates: bool
-    timeout: float | None
+    noted: tuple[int, ...]
+    note_bytes: int
+
+    def narrow(self, first: int, end: int) -> "Lane":
+        """The same for some of its clients."""
+        steps = [
+            Step("each", step.operand[first:end], None) if step.kind == "each" else step
+            for step in self.steps
+        ]
+        return self._replace(clients=self.clients[first:end], steps=steps)
 
 
 class Ending(NamedTuple):
+    rows: list[int]  # Of those that reported, in the order in which they did.
     state: Any
-    failures: list[tuple[int, int, str, object]]  # As a fold's.
+    notes: list[tuple[Note, ...]]
+    failures: dict[int, Failure]
     library: int
 
 
@@ -52,78 +68,131 @@ def find_item(container: Any, key: str | int) -> Any:
     raise NotFound(f"there is no item {key!r} in a {type(container).__name__}{keys}")
 
 
-class _Fold:
+def check_finite(value: object, *weight: object) -> object:
+    try:
+        _native.Accumulator.check_finite(value, *weight)
+    except TypeError:  # What `aggregate` gets may hold any object beside its numbers.
+        for leaf in leaves(value):
+            with contextlib.suppress(TypeError):
+                _native.Accumulator.check_finite(leaf, *weight)
+    return value
+
+
+class Fold:
+    """One thread's state. `run` does not change it unless a failure would end the reduction."""
+
     def __init__(self, lane: Lane) -> None:
-        self.state: Any = [] if lane.reduction == "collect" else None
+        self._lane = lane
+        self._state: Any = [] if lane.reduction == "collect" else None
         adds = lane.reduction in ("sum", "mean")
-        self.accumulator = _native.Accumulator(lane.reduction == "mean") if adds else None
-        self.tolerates = lane.tolerates
-        self.runners = [self._prepare(step, lane.steps) for step in lane.steps]
-        if self.accumulator is not None:
-            self.reduce: Callable[..., None] = self.accumulator.add
+        self._accumulator = _native.Accumulator(lane.reduction == "mean") if adds else None
+        self._library = 0
+        self._rows: list[int] = []
+        self._notes: list[tuple[Note, ...]] = []
+        self._failures: dict[int, Failure] = {}
+        self._runners = [self._prepare(step) for step in lane.steps]
+
+    def run(self, row: int) -> list[Any] | Exception:
+        """A client's registers, or its failure if the lane tolerates that."""
+        registers: list[Any] = []
+        try:
+            for runner in self._runners:
+                registers.append(runner(row, registers))
+        except Exception as error:
+            if self._lane.tolerates:
+                return error
+            error.add_note(f"It was raised for client {self._lane.clients[row]!r}.")
+            raise
+        return registers
+
+    def narrow(self, row: int) -> Lane:
+        """What a pool needs in order to run one client from the state so far."""
+        lane = self._lane.narrow(row, row + 1)
+        own = Step("state", self._state, None)
+        return lane._replace(steps=[own if step.kind == "state" else step for step in lane.steps])
+
+    def add(self, row: int, outcome: list[Any] | Exception | Ending) -> None:
+        """Takes what `run` gave, or the ending of the lane that `narrow` gave."""
+        lane = self._lane
+        if isinstance(outcome, Exception):
+            code, message, details = describe_failure(outcome, keeps_class=True)
+            if self._failures:
+                details.pop("traceback", None)
+            self._failures[row] = int(code), message, details
+            return
+        if isinstance(outcome, Ending) and outcome.failures:
+            self._failures[row] = outcome.failures[0]
+            return
+        try:
+            if isinstance(outcome, Ending):
+                self._merge(outcome)
+            else:
+                self._reduce(*[outcome[at] for at in lane.inputs])
+                if lane.noted:
+                    notes = [take_note(outcome[at], lane.note_bytes) for at in lane.noted]
+                    self._notes.append(tuple(notes))
+        except (InvalidArgument, TypeError) as error:
+            raise type(error)(f"client {lane.clients[row]!r}: {error}") from None
+        self._rows.append(row)
+
+    def fail(self, row: int, failure: Failure) -> None:
+        self._failures[row] = failure
+
+    def end(self) -> Ending:
+        state, library = self._state, self._library
+        if self._accumulator is not None:
+            state, library = self._accumulator.take_state(), library or self._accumulator.library
+        return Ending(self._rows, state, self._notes, self._failures, library)
+
+    def _reduce(self, value: object, *weight: object) -> None:
+        if self._accumulator is not None:
+            self._accumulator.add(value, *weight)
+        elif self._lane.reduction == "collect":
+            self._state.append(duplicate(value))
         else:
-            self.reduce = self._collect if lane.reduction == "collect" else self._replace
+            self._state = value
 
-    def _collect(self, value: object) -> None:
-        self.state.append(duplicate(value))
+    def _merge(self, ending: Ending) -> None:
+        if self._accumulator is not None:
+            self._accumulator.merge(ending.state)
+        elif self._lane.reduction == "collect":
+            self._state += ending.state
+        else:
+            self._state = ending.state
+        self._notes += ending.notes
+        self._library = self._library or ending.library
 
-    def _replace(self, value: object) -> None:
-        self.state = value
-
-    def _prepare(self, step: Step, steps: list[Step]) -> _Runner:
+    def _prepare(self, step: Step) -> _Runner:
         kind, operand, inputs = step
         if kind == "all":
             return lambda row, registers: operand
-        if kind == "deep":
-            return lambda row, registers: duplicate_all(operand)
         if kind == "each":
             return lambda row, registers: operand[row]
         if kind == "state":
-            self.state = duplicate_all(operand)
-            # A client that fails halfway must leave no trace in it.
-            copy = duplicate_all if self.tolerates else same
-            return lambda row, registers: copy(self.state)
+            self._state = duplicate(operand)
+            if self._lane.tolerates:  # A client that fails halfway must leave no trace in it.
+                return lambda row, registers: duplicate(self._state)
+            return lambda row, registers: self._state
         if kind == "pack":
             return lambda row, registers: map_leaves(registers.__getitem__, inputs)
         if kind == "item":
             return lambda row, registers: find_item(registers[inputs], operand)
+        if kind == "finite":
+            return lambda row, registers: check_finite(*[registers[at] for at in inputs])
         if isinstance(operand, Computation):
             return lambda row, registers: call_here(operand, [registers[at] for at in inputs])
-        # The state is the function's to change.
-        places = [(at, steps[at].kind == "state") for at in inputs]
-        return lambda row, registers: operand(
-            *[registers[at] if is_own else duplicate(registers[at]) for at, is_own in places]
-        )
+        if self._lane.steps[inputs[0]].kind == "state":  # That is the function's to change.
+            state, value = inputs
+            return lambda row, registers: operand(registers[state], duplicate(registers[value]))
+        return lambda row, registers: operand(*duplicate([registers[at] for at in inputs]))
 
 
-def run_lane(lane: Lane, stops: Sequence[threading.Event] = ()) -> Ending:
-    """Raises what a client raises, unless the lane tolerates that."""
-    fold = _Fold(lane)
-    patience = None if lane.timeout is None else Patience(lane.timeout)
-    failures: list[tuple[int, int, str, object]] = []
-    for row, client in enumerate(lane.clients):
-        if stops and any(stop.is_set() for stop in stops):
-            raise Cancelled("the reduction was stopped")
-        if patience and patience.is_over():
-            failures.append((row, *_LATE))
-            continue
-        registers: list[Any] = []
-        try:
-            for runner in fold.runners:
-                registers.append(runner(row, registers))
-        except Exception as error:
-            if not lane.tolerates:
-                error.add_note(f"It was raised for client {client!r}.")
-                raise
-            code, message, details = describe_failure(error, keeps_class=True)
-            failures.append((row, int(code), message, details))
-            if len(failures) > 1:
-                details.pop("traceback", None)
-            continue
-        try:
-            fold.reduce(*[registers[at] for at in lane.inputs])
-        except (InvalidArgument, TypeError) as error:
-            raise type(error)(f"client {client!r}: {error}") from None
-    if fold.accumulator is None:
-        return Ending(fold.state, failures, 0)
-    return Ending(fold.accumulator.take_state(), failures, fold.accumulator.library)
+def run_lane(lane: Lane, timeout: float | None) -> Ending:
+    """A pool's task. Raises what a client raises, unless the lane tolerates that."""
+    fold, patience = Fold(lane), Patience(timeout)
+    for row in range(len(lane.clients)):
+        if patience.is_over():
+            fold.fail(row, UNSTARTED)
+        else:
+            fold.add(row, fold.run(row))
+    return fold.end()

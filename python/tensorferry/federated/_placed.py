@@ -10,6 +10,7 @@ from tensorferry._base.options import check_timeout
 from tensorferry._base.patience import UNLIMITED, Patience
 from tensorferry._value.nests import map_leaves
 from tensorferry.federated._cohorts import ClientId, Cohort, count_clients
+from tensorferry.federated._copies import duplicate
 from tensorferry.federated._lanes import find_item
 from tensorferry.federated._plans import Node
 from tensorferry.federated._rounds import NotYet, Outcome
@@ -45,13 +46,13 @@ class AtServer(_Placed):
         return self
 
     def get(self, timeout: float | None = None) -> Any:
-        """Waits for the value and returns it, or raises the cause of its failure.
+        """Waits for the value and returns a copy of it, or raises the cause of its failure.
 
         If `timeout` seconds pass first, raises `DeadlineExceeded` and leaves the work running.
         """
         timeout = check_timeout(timeout)
         try:
-            return self._wait(Patience(timeout)).value
+            return duplicate(self._wait(Patience(timeout)).value)
         except NotYet:
             raise DeadlineExceeded(f"the clients have not all reported in {timeout:g} s") from None
 
@@ -99,7 +100,7 @@ class AtServer(_Placed):
 
 
 class AtClients(_Placed):
-    """A value at each client. A mapped one is a recipe, which each reduction runs anew."""
+    """A value at each client. A mapped one is computed by the first reduction that needs it."""
 
     _runtime: "Runtime"
     _node: Node

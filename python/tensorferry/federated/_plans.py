@@ -1,11 +1,11 @@
 """What a client has to do for a reduction, and what comes back. ferry/federated.h has the steps."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tensorferry._base.errors import Error, make_error
-from tensorferry._value.nests import leaves, map_leaves
+from tensorferry._value.nests import leaves
 from tensorferry.federated._cohorts import ClientId, Cohort
 
 
@@ -20,13 +20,15 @@ class Source:
     sent: dict[int, Any] = dataclasses.field(default_factory=dict)
 
 
-@dataclasses.dataclass(eq=False, frozen=True)
+@dataclasses.dataclass(eq=False)
 class Node:
     """A step whose inputs are a nest of nodes. The kind "ids" stands for an "each" of the ids."""
 
     kind: str
     operand: Any = None
     inputs: Any = None
+    # For a call that runs once for each client: the rounds that ran it, and its note in each.
+    runs: list[tuple[Any, int]] = dataclasses.field(default_factory=list)
 
 
 class Step(NamedTuple):
@@ -41,16 +43,23 @@ class Plan:
     reduction: str
     inputs: tuple[int, ...]
     tolerates: bool
+    noted: tuple[int, ...]  # The registers of which each client leaves a note.
     merge: Any = None  # What joins two states of a "last".
     keeps: bool = False  # Whether what is collected stays where it was made.
 
 
 class Part(NamedTuple):
-    """What some of the clients gave."""
+    """What some of the clients gave together."""
 
+    clients: Sequence[ClientId]
     state: Any
+    library: int
+    notes: Any  # A tuple for each client, or a Ref to those, which may be None.
+
+
+class Report(NamedTuple):
+    parts: list[Part]
     failures: dict[ClientId, Error]
-    library: int = 0
 
 
 class Task(Protocol):
@@ -61,7 +70,7 @@ class Task(Protocol):
     def wait(self, timeout: float) -> bool:
         """Whether it has ended within `timeout`, which may be infinite."""
 
-    def take(self, timeout: float | None) -> Part:
+    def take(self, timeout: float | None) -> Report:
         """Follows `wait`. Raises a failure that the plan does not tolerate, or `Lost`."""
 
     def give_up(self, is_late: bool) -> None:
@@ -75,21 +84,17 @@ class Lost(Exception):
         self.cause = cause
 
 
-def number_steps(outputs: Sequence[Node]) -> tuple[list[Step], tuple[int, ...]]:
-    """The steps that `outputs` need, each once, and the outputs' registers."""
-    registers: dict[Node, int] = {}
-    steps: list[Step] = []
+def put_in_order(outputs: Sequence[Node], is_given: Callable[[Node], bool]) -> list[Node]:
+    """The nodes that `outputs` need, each after its inputs. One that is given needs none."""
+    ordered: dict[Node, None] = {}
     stack = list(reversed(outputs))
     while stack:
-        node = stack[-1]
-        if waiting := [each for each in leaves(node.inputs) if each not in registers]:
+        inputs = () if is_given(stack[-1]) else leaves(stack[-1].inputs)
+        if waiting := [each for each in inputs if each not in ordered]:
             stack += reversed(waiting)
-            continue
-        if stack.pop() not in registers:
-            registers[node] = len(steps)
-            inputs = map_leaves(registers.__getitem__, node.inputs)
-            steps.append(Step(node.kind, node.operand, inputs))
-    return steps, tuple(registers[node] for node in outputs)
+        else:
+            ordered[stack.pop()] = None
+    return list(ordered)
 
 
 def cut(count: int, clients_per_thread: int, max_threads: int) -> list[tuple[int, int]]:

@@ -1,21 +1,31 @@
 """Clients on threads of this process, or on a `concurrent.futures.Executor`."""
 
 import concurrent.futures
+import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from tensorferry._base.errors import InvalidArgument, Unavailable
+from tensorferry import _native
+from tensorferry._base.errors import DeadlineExceeded, InvalidArgument, Unavailable
 from tensorferry._base.patience import Patience
 from tensorferry.federated._cohorts import ClientId, Cohort
-from tensorferry.federated._copies import duplicate, duplicate_all, has_objects
+from tensorferry.federated._copies import copy_for_all, copy_for_one
+from tensorferry.federated._crews import Crew, make_report
 from tensorferry.federated._lanes import Ending, Lane, call_here, run_lane
-from tensorferry.federated._plans import Lost, Part, Plan, Source, Step, Task, blame, cut
+from tensorferry.federated._notes import count_note_bytes
+from tensorferry.federated._plans import Lost, Part, Plan, Report, Source, Step, Task, cut
+
+_Future = concurrent.futures.Future[Any]
 
 
 class Pool:
-    """With no executor it has threads of its own."""
+    """With no executor, clients run on its own threads.
+
+    An executor gets a task for each thread's clients. But a task that is stuck keeps its total, so
+    where late clients are tolerated each client is a task, and the own threads hand those in.
+    """
 
     def __init__(
         self,
@@ -25,25 +35,28 @@ class Pool:
     ) -> None:
         self._clients_per_thread = clients_per_thread
         self._max_threads = max_threads or _count_workers(executor)
-        self._is_own = executor is None
-        self._executor = executor or self._make_threads()
-        self._closed = threading.Event()
-        self._running: set[concurrent.futures.Future[Ending]] = set()
+        self._executor = executor
+        self._forget_threads()
+
+    def _forget_threads(self) -> None:
         self._pid = os.getpid()
+        self._threads = self._make_threads()
+        self._crews: dict[_Future, Crew] = {}  # For each of the own threads' tasks.
+        self._submitted: dict[_Future, None] = {}
+        self._relayed: dict[_Future, tuple[ClientId, Patience]] = {}
 
     def _make_threads(self) -> concurrent.futures.Executor:
         return concurrent.futures.ThreadPoolExecutor(self._max_threads, "tensorferry-federated")
 
-    def _replace_threads(self) -> None:
-        """For when some may never be free again. The old ones end when they have no more work."""
-        if self._is_own:
-            self._executor = self._make_threads()
+    def _leave_threads(self, crew: Crew) -> None:
+        """Some may never be free again. The others end when they have no more work."""
+        self._threads = self._make_threads()
+        for future in crew.futures:
+            self._crews.pop(future, None)
 
     def _notice_fork(self) -> None:
         if self._pid != os.getpid():
-            self._pid = os.getpid()
-            self._running = set()
-            self._replace_threads()
+            self._forget_threads()
 
     def check_function(self, function: object, is_for_clients: bool) -> None:
         if isinstance(function, str):
@@ -53,13 +66,22 @@ class Pool:
             )
 
     def hold_one(self, value: object) -> Source:
-        return Source(duplicate_all(value))
+        return Source(copy_for_all(value))
 
     def hold_each(self, values: Sequence[object], cohort: Cohort) -> Source:
-        return Source(list(map(duplicate, values)), cohort)
+        source = Source([], cohort)
+        handed: set[int] = set()
+        for client, value in zip(cohort.ids, values, strict=True):
+            try:
+                source.value.append(copy_for_one(value, handed))
+            except TypeError as error:
+                raise TypeError(f"client {client!r}: {error}") from None
+        return source
 
-    def hold_kept(self, parts: list[tuple[list[ClientId], Any]], cohort: Cohort) -> Source:
-        values = {key: item for ids, state in parts for key, item in zip(ids, state, strict=True)}
+    def hold_kept(self, parts: Sequence[Part], cohort: Cohort) -> Source:
+        values: dict[ClientId, Any] = {}
+        for part in parts:
+            values.update(zip(part.clients, part.state, strict=True))
         return Source([values[client] for client in cohort.ids], cohort)
 
     def call(self, function: Any, args: Sequence[object], timeout: float | None) -> Any:
@@ -67,78 +89,103 @@ class Pool:
 
     def start(self, plan: Plan, cohort: Cohort, patience: Patience) -> list[Task]:
         self._notice_fork()
+        if not cohort:
+            return []
         steps = [_unwrap(step, cohort) for step in plan.steps]
-        tasks: list[Task] = []
-        for first, end in cut(len(cohort), self._clients_per_thread, self._max_threads):
-            own = [
-                Step("each", step.operand[first:end], None) if step.kind == "each" else step
-                for step in steps
-            ]
-            clients = cohort.ids[first:end]
-            lane = Lane(clients, own, plan.reduction, plan.inputs, plan.tolerates, patience.left())
-            tasks.append(self._submit(lane))
-        return tasks
+        note_bytes = count_note_bytes(len(cohort), len(plan.noted))
+        lane = Lane(
+            cohort.ids, steps, plan.reduction, plan.inputs, plan.tolerates, plan.noted, note_bytes
+        )
+        ranges = cut(len(cohort), self._clients_per_thread, self._max_threads)
+        if plan.tolerates and patience.left(math.inf) < math.inf:
+            # One that is late again must not take the last free worker before the others have run.
+            late = {client for client, own in self._relayed.copy().values() if own.is_over()}
+            rows = sorted(range(len(cohort)), key=lambda row: cohort.ids[row] in late)
+            shares = [iter(rows)] * len(ranges)
+        elif self._executor is None:
+            shares = [iter(range(first, end)) for first, end in ranges]
+        else:
+            lanes = [lane.narrow(first, end) for first, end in ranges]
+            return [_LaneTask(each.clients, self._submit(each, patience.left())) for each in lanes]
+        for earlier in set(self._crews.copy().values()):
+            earlier.notice_deadline()
+        relay = None if self._executor is None else self._relay
+        crew = Crew(lane, shares, patience, relay, self._leave_threads)
+        crew.start(self._threads)
+        for future in crew.futures:
+            _hold_until_done(self._crews, future, crew)
+        return [crew]
 
-    def _submit(self, lane: Lane) -> Task:
-        stop = threading.Event()
-        stops = (stop, self._closed) if self._is_own else ()  # Events do not pickle.
+    def _submit(self, lane: Lane, timeout: float | None) -> _Future:
+        assert self._executor is not None
         try:
-            future = self._executor.submit(run_lane, lane, stops)
+            future = self._executor.submit(run_lane, lane, timeout)
         except concurrent.futures.BrokenExecutor as error:
             future = concurrent.futures.Future()
             future.set_exception(error)
-        self._running.add(future)
-        future.add_done_callback(self._running.discard)
-        return _LaneTask(lane.clients, future, stop, self._replace_threads)
+        _hold_until_done(self._submitted, future, None)
+        return future
+
+    def _relay(self, lane: Lane, patience: Patience) -> Ending | Exception:
+        future = self._submit(lane, None)
+        _hold_until_done(self._relayed, future, (lane.clients[0], patience))
+        if not _has_ended(future, patience.left(math.inf)):
+            future.cancel()
+            return DeadlineExceeded("there was no answer in time")
+        try:
+            return _ending_of(future)
+        except Lost as loss:
+            return loss.cause
 
     def close(self, timeout: float | None) -> None:
         self._notice_fork()
-        self._closed.set()
-        started = [future for future in self._running.copy() if not future.cancel()]
-        if self._is_own:
-            stuck = concurrent.futures.wait(started, timeout).not_done
-            self._executor.shutdown(wait=not stuck)
+        for crew in set(self._crews.copy().values()):
+            if not crew.notice_deadline():
+                crew.give_up(is_late=False)
+        for future in self._submitted.copy():
+            future.cancel()
+        is_own = self._executor is None
+        stuck = concurrent.futures.wait(self._crews.copy(), timeout if is_own else 0).not_done
+        self._threads.shutdown(wait=not stuck)
 
 
 class _LaneTask:
-    def __init__(
-        self,
-        clients: Sequence[ClientId],
-        future: concurrent.futures.Future[Ending],
-        stop: threading.Event,
-        on_stuck: Callable[[], None],
-    ) -> None:
+    def __init__(self, clients: Sequence[ClientId], future: _Future) -> None:
         self.clients = clients
         self._future = future
-        self._stop = stop
-        self._on_stuck = on_stuck
 
     def wait(self, timeout: float) -> bool:
-        try:
-            self._future.exception(min(timeout, threading.TIMEOUT_MAX))
-        except TimeoutError:
-            return False
-        except concurrent.futures.CancelledError:
-            pass
-        return True
+        return _has_ended(self._future, timeout)
 
-    def take(self, timeout: float | None) -> Part:
-        try:
-            state, failures, library = self._future.result()
-        except concurrent.futures.BrokenExecutor as error:
-            raise Lost(Unavailable(f"the pool is broken: {error}")) from None
-        except concurrent.futures.CancelledError:
-            raise Lost(Unavailable("the pool has been shut down")) from None
-        blamed = {}
-        for row, code, message, details in failures:
-            blamed[self.clients[row]] = blame(self.clients[row], code, message, details)
-        return Part(state, blamed, library)
+    def take(self, timeout: float | None) -> Report:
+        return make_report(self.clients, [_ending_of(self._future)])
 
     def give_up(self, is_late: bool) -> None:
-        self._stop.set()
         self._future.cancel()
-        if is_late:
-            self._on_stuck()
+
+
+def _hold_until_done(table: dict[_Future, Any], future: _Future, value: object) -> None:
+    table[future] = value
+    future.add_done_callback(lambda done: table.pop(done, None))
+
+
+def _has_ended(future: _Future, timeout: float) -> bool:
+    try:
+        future.exception(min(timeout, threading.TIMEOUT_MAX))
+    except TimeoutError:
+        return False
+    except concurrent.futures.CancelledError:
+        pass
+    return True
+
+
+def _ending_of(future: concurrent.futures.Future[Ending]) -> Ending:
+    try:
+        return future.result()
+    except concurrent.futures.BrokenExecutor as error:
+        raise Lost(Unavailable(f"the pool is broken: {error}")) from None
+    except concurrent.futures.CancelledError:
+        raise Lost(Unavailable("the pool has been shut down")) from None
 
 
 def _unwrap(step: Step, cohort: Cohort) -> Step:
@@ -150,13 +197,12 @@ def _unwrap(step: Step, cohort: Cohort) -> Step:
     if source.cohort is not None:
         rows = source.cohort.rows_of(cohort)
         return Step("each", source.value if rows is None else [source.value[r] for r in rows], None)
-    is_deep = step.kind == "all" and has_objects(source.value)
-    return Step("deep" if is_deep else step.kind, source.value, None)
+    return Step(step.kind, source.value, None)
 
 
 def _count_workers(executor: concurrent.futures.Executor | None) -> int:
     """One task for each worker sends each a broadcast once. The interface has no such count."""
-    cores = len(os.sched_getaffinity(0))
+    cores = _native.core_count()
     if executor is None:
         return min(32, cores + 4)  # As ThreadPoolExecutor, since clients may wait for files.
     for name in ("num_workers", "_max_workers"):  # mpi4py's, and the standard library's.

@@ -9,24 +9,22 @@ from tensorferry._value.converters import converter_for_library
 from tensorferry.federated._cohorts import ClientId, Cohort
 from tensorferry.federated._plans import Part
 
-Parts = Sequence[tuple[list[ClientId], Part]]
 
-
-def add_up(parts: Parts, is_mean: bool) -> Any:
+def add_up(parts: Sequence[Part], is_mean: bool) -> Any:
     total = _native.Accumulator(is_mean)
-    for clients, part in parts:
+    for part in parts:
         try:
             total.merge(part.state)
         except InvalidArgument as error:
-            raise InvalidArgument(f"client {clients[0]!r}: {error}") from None
-    library = max(part.library for _, part in parts)
+            raise InvalidArgument(f"client {part.clients[0]!r}: {error}") from None
+    library = max(part.library for part in parts)
     return total.result(converter_for_library(None, None, library))
 
 
-def line_up(parts: Parts, reported: Cohort) -> list[Any]:
+def line_up(parts: Sequence[Part], reported: Cohort) -> list[Any]:
     values: dict[ClientId, Any] = {}
-    for clients, part in parts:
-        values.update(zip(clients, state_of(part), strict=True))
+    for part in parts:
+        values.update(zip(part.clients, state_of(part), strict=True))
     return [values[client] for client in reported.ids]
 
 

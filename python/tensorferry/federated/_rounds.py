@@ -1,11 +1,12 @@
 """A reduction in progress: waiting for its tasks, and deciding whether enough clients came."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from tensorferry._base.errors import DeadlineExceeded, Error, Unavailable
+from tensorferry._base.errors import Cancelled, DeadlineExceeded, Error, Unavailable
 from tensorferry._base.patience import Patience
 from tensorferry.federated._cohorts import ClientId, Cohort, count_clients, name_clients
 from tensorferry.federated._plans import Lost, Part, Task
@@ -26,50 +27,81 @@ class NotYet(Exception):
 
 
 class Round:
-    """`finish` gets each task's clients that reported with its part, and all that reported."""
+    """`finish` gets the parts, and all the clients that reported.
+
+    `errors` are those of the cohort's clients that have no task, since they failed earlier.
+    """
 
     def __init__(
         self,
-        tasks: Iterable[Task],
         cohort: Cohort,
+        errors: dict[ClientId, Error],
         min_clients: int | None,
         patience: Patience,
-        finish: Callable[[list[tuple[list[ClientId], Part]], Cohort], Any],
+        finish: Callable[[list[Part], Cohort], Any],
     ) -> None:
-        self._tasks = deque(tasks)
-        self._cohort = cohort
+        self.cohort = cohort
+        self._errors = dict(errors)
         self._min_clients = min_clients
         self._patience = patience.extended(_GRACE)
-        self._finish = finish
+        self._finish: Callable[[list[Part], Cohort], Any] | None = finish
+        self._tasks: deque[Task] = deque()
         # By task, so that one counts once even if Ctrl-C has it taken twice.
-        self._parts: dict[int, tuple[Any, Part]] = {}
-        self._errors: dict[ClientId, Error] = {}
+        self._parts: dict[int, list[Part]] = {}
+        self._failure: Exception | None = None
+        self._lock = threading.Lock()
+
+    def start(self, make_tasks: Callable[[], Iterable[Task]]) -> None:
+        with self._lock:
+            try:
+                if self._has_enough():
+                    self._tasks.extend(make_tasks())
+            except BaseException as error:
+                self._failure = Cancelled(f"the reduction could not start: {error!r}")
+                raise
 
     def wait(self, until: Patience) -> Outcome:
-        """After `NotYet` or Ctrl-C it may be called again."""
-        try:
-            while self._tasks:
-                self._take(self._tasks[0], until)
-                self._tasks.popleft()
-                self._check_enough()
-        except NotYet:
-            raise
-        except Exception:
-            while self._tasks:
-                self._tasks.pop().give_up(is_late=False)
-            raise
-        errors, reported = self._errors, self._cohort
+        """After `NotYet` or Ctrl-C it may be called again, but not once it has returned."""
+        parts, errors = self.gather(until)
+        reported = self.cohort
         if errors:
             errors = {client: errors[client] for client in reported.ids if client in errors}
             reported = Cohort([each for each in reported.ids if each not in errors], True)
-        return Outcome(self._finish(list(self._parts.values()), reported), errors)
+        assert self._finish is not None
+        outcome = Outcome(self._finish(parts, reported), errors)
+        # A mapped value holds its round for the notes alone.
+        self._parts, self._finish = {0: [part._replace(state=None) for part in parts]}, None
+        return outcome
+
+    def gather(self, until: Patience) -> tuple[list[Part], dict[ClientId, Error]]:
+        """Waits for the tasks. Any thread may, any number of times."""
+        if not self._lock.acquire(timeout=min(until.left(-1), threading.TIMEOUT_MAX)):
+            raise NotYet
+        try:
+            if self._failure is not None:
+                raise self._failure
+            while self._has_enough() and self._tasks:
+                self._take(self._tasks[0], until)
+                self._tasks.popleft()
+            if not self._has_enough():
+                self._fail()
+            return [part for parts in self._parts.values() for part in parts], self._errors
+        except NotYet:
+            raise
+        except Exception as error:
+            self._failure, self._parts = error, {}
+            while self._tasks:
+                self._tasks.pop().give_up(is_late=False)
+            raise
+        finally:
+            self._lock.release()
 
     def _take(self, task: Task, until: Patience) -> None:
         cutoff = max(self._patience.left(math.inf), _LAST_LOOK)
         left = until.left(math.inf)
         if task.wait(min(cutoff, left)):
             try:
-                part = task.take(until.left())
+                report = task.take(until.left())
             except Lost as loss:
                 self._lose(task, loss.cause)
                 return
@@ -77,11 +109,8 @@ class Round:
                 if until.is_over():
                     raise NotYet from None
                 raise
-            self._errors |= part.failures
-            reported: Any = task.clients
-            if part.failures:
-                reported = [client for client in reported if client not in part.failures]
-            self._parts[len(self._tasks)] = reported, part
+            self._errors |= report.failures
+            self._parts[len(self._tasks)] = report.parts
         elif cutoff <= left:
             task.give_up(is_late=True)
             self._lose(task, DeadlineExceeded("there was no answer in time"))
@@ -92,10 +121,12 @@ class Round:
         cause.may_have_run = True
         self._errors |= dict.fromkeys(task.clients, cause)
 
-    def _check_enough(self) -> None:
-        count = len(self._cohort)
-        if count - len(self._errors) >= (self._min_clients or count):
-            return
+    def _has_enough(self) -> bool:
+        count = len(self.cohort)
+        return count - len(self._errors) >= (self._min_clients or count)
+
+    def _fail(self) -> NoReturn:
+        count = len(self.cohort)
         cause = next(iter(self._errors.values()))
         rule = "pass min_clients= to go on without some"
         rule = f"min_clients={self._min_clients} needs more" if self._min_clients else rule

@@ -28,10 +28,11 @@ from tensorferry.federated._cohorts import (
     join,
     name_clients,
 )
-from tensorferry.federated._copies import duplicate, duplicate_all
+from tensorferry.federated._copies import copy_for_all, duplicate
 from tensorferry.federated._placed import AtClients, AtServer, errors_of, wait_for_all
-from tensorferry.federated._plans import Node, Plan, number_steps
+from tensorferry.federated._plans import Node, Part, Plan
 from tensorferry.federated._pools import Pool
+from tensorferry.federated._reruns import write_steps
 from tensorferry.federated._rounds import Outcome, Round
 from tensorferry.federated._strategy import check_strategy, replaceable
 from tensorferry.federated._workers import Workers, check_addresses, find_owners
@@ -43,11 +44,12 @@ class Runtime:
     """Runs federated rounds, with this process as their server.
 
     `map` only describes work. A reduction starts it, and adds each client's result to a running
-    total as it comes. So a mapped value that is reduced twice is computed twice, unless it is kept.
+    total as it comes. The function runs once for each client. A later reduction can use the small
+    items of its results, such as a loss, and needs `keep` for large ones.
 
-    Every reduction takes `min_clients=`, with which it goes on without clients that fail or are
-    lost, and `timeout=`, after which those that have not reported are lost. Its result's `get`
-    waits, and raises its errors.
+    Every reduction takes `min_clients=`, with which it goes on without clients that fail, are lost
+    or would add NaN or an infinity, and `timeout=`, after which those that have not reported are
+    lost. Its result's `get` waits, and raises its errors.
 
     Args:
         workers: None for threads of this process; a `concurrent.futures.Executor`, which stays
@@ -155,7 +157,7 @@ class Runtime:
     def at_server(self, value: Any) -> AtServer:
         """Places a copy of a value at the server."""
         value, errors = self._resolve(value, "at_server")
-        return self._ready(duplicate(value), errors)
+        return self._ready(value, errors)
 
     @replaceable
     def broadcast(self, value: Any) -> AtClients:
@@ -251,15 +253,17 @@ class Runtime:
         self._check_function(accumulate, is_for_clients=True)
         for function in [merge] if report is None else [merge, report]:
             self._check_function(function, is_for_clients=False)
-        zero = duplicate_all(self._resolve(zero, "aggregate's zero")[0])
+        zero = copy_for_all(self._resolve(zero, "aggregate's zero")[0])
         state = AtClients._make(self, Node("state", self._backend.hold_one(zero)), None)
 
-        def finish(parts: _results.Parts, reported: Cohort) -> Any:
-            total, *others = [_results.state_of(part) for _, part in parts] or [zero]
+        def finish(parts: list[Part], reported: Cohort) -> Any:
+            total, *others = [_results.state_of(part) for part in parts] or [zero]
             for other in others:
                 total = self._backend.call(merge, (total, other), self._timeout)
             return total if report is None else self._backend.call(report, (total,), self._timeout)
 
+        if min_clients is not None:
+            values = self._derive("finite", None, (values,))
         step = self._derive("call", accumulate, (state, values))
         return self._reduce("last", [step], min_clients, timeout, finish, merge=merge)
 
@@ -281,13 +285,12 @@ class Runtime:
         """
         self._check_clients(values, "keep's values")
 
-        def finish(parts: _results.Parts, reported: Cohort) -> Any:
-            states = [(clients, part.state) for clients, part in parts]
-            return Node("each", self._backend.hold_kept(states, reported)), reported
+        def finish(parts: list[Part], reported: Cohort) -> Any:
+            return Node("each", self._backend.hold_kept(parts, reported)), reported
 
         kept = self._reduce("collect", [values], min_clients, timeout, finish, keeps=True)
-        node, cohort = kept.get()
-        return AtClients._make(self, node, cohort, kept.errors)
+        (node, cohort), errors = kept._wait(UNLIMITED)
+        return AtClients._make(self, node, cohort, errors)
 
     def close(self, timeout: float | None = GRACE) -> None:
         """Stops the reductions that are running, and frees what the workers hold for it.
@@ -317,6 +320,8 @@ class Runtime:
                 f"a {name} needs at least one client; at_clients, select or default_num_clients= "
                 "says how many there are"
             )
+        if min_clients is not None:
+            inputs[0] = self._derive("finite", None, tuple(inputs))
         return self._reduce(
             name, inputs, min_clients, timeout, lambda p, _: _results.add_up(p, name == "mean")
         )
@@ -327,7 +332,7 @@ class Runtime:
         inputs: list[AtClients],
         min_clients: int | None,
         timeout: float | None,
-        finish: Callable[[_results.Parts, Cohort], Any],
+        finish: Callable[[list[Part], Cohort], Any],
         **options: Any,
     ) -> AtServer:
         cohort = self._settle(join(value._cohort for value in inputs))
@@ -339,10 +344,17 @@ class Runtime:
                     f"{count_clients(len(cohort))}"
                 )
         patience = Patience(timeout, self._timeout)
-        steps, registers = number_steps([value._node for value in inputs])
-        plan = Plan(steps, reduction, registers, min_clients is not None, **options)
-        tasks = self._backend.start(plan, cohort, patience)
-        running = Round(tasks, cohort, min_clients, patience, finish)
+        script = write_steps([value._node for value in inputs], cohort, patience)
+        noted = tuple(script.calls.values())
+        plan = Plan(
+            script.steps, reduction, script.inputs, min_clients is not None, noted, **options
+        )
+        running = Round(cohort, script.errors, min_clients, patience, finish)
+        for index, node in enumerate(script.calls):
+            node.runs.append((running, index))
+        if script.errors:
+            cohort = Cohort([client for client in cohort.ids if client not in script.errors])
+        running.start(lambda: self._backend.start(plan, cohort, patience))
         earlier = errors_of(inputs)
 
         def wait(until: Patience) -> Outcome:
@@ -354,10 +366,14 @@ class Runtime:
                 raise
             return Outcome(value, earlier | errors)
 
-        return AtServer._make(self, wait)
+        result = AtServer._make(self, wait)
+        if (started := getattr(self._replacing, "started", None)) is not None:
+            started.append(result)
+        return result
 
     def _ready(self, value: object, errors: dict[ClientId, Error]) -> AtServer:
-        return AtServer._make(self, lambda until: Outcome(value, errors))
+        outcome = Outcome(duplicate(value), errors)
+        return AtServer._make(self, lambda until: outcome)
 
     def _derive(self, kind: str, operand: object, inputs: object) -> AtClients:
         values = list(leaves(inputs))

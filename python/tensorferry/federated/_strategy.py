@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tensorferry._base.errors import InvalidArgument
 from tensorferry.federated._placed import AtServer
+from tensorferry.federated._rounds import Outcome
 
 if TYPE_CHECKING:
     from tensorferry.federated._runtime import Runtime
@@ -27,13 +28,23 @@ def replaceable(method: _Method) -> _Method:
         self._check_open()
         if name not in self._strategy or getattr(self._replacing, name, False):
             return method(self, *args, **kwargs)
+        outer = getattr(self._replacing, "started", None)
+        started: list[AtServer] = []
+        self._replacing.started = started
         setattr(self._replacing, name, True)
         try:
             result = self._strategy[name](*args, **kwargs)
         finally:
             setattr(self._replacing, name, False)
-        is_plain = name in _REDUCTIONS and not isinstance(result, AtServer)
-        return self._ready(result, {}) if is_plain else result
+            self._replacing.started = outer
+            if outer is not None:
+                outer += started
+        if name not in _REDUCTIONS or isinstance(result, AtServer):
+            return result
+        # A plain value lacks whoever is missing from the reductions that it was made of.
+        outcomes = [each._state for each in started if isinstance(each._state, Outcome)]
+        errors = {client: error for each in outcomes for client, error in each.errors.items()}
+        return self._ready(result, errors)
 
     return cast(_Method, dispatch)
 

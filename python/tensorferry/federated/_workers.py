@@ -1,37 +1,35 @@
 """Clients on executors in other processes. Each client's steps run there, in C."""
 
+import concurrent.futures
 import contextlib
+import functools
 import math
 import threading
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 from tensorferry import _native
 from tensorferry._base.errors import (
-    Cancelled,
     DeadlineExceeded,
     Error,
-    FailedPrecondition,
     InvalidArgument,
     Unavailable,
 )
 from tensorferry._base.patience import Patience
-from tensorferry._executor.ref import Ref
 from tensorferry._executor.session import Session
 from tensorferry._graph.computation import Computation
 from tensorferry.federated._cohorts import ClientId, Cohort, check_ids
 from tensorferry.federated._lanes import call_here
-from tensorferry.federated._plans import Lost, Part, Plan, Source, Step, Task, blame, cut
+from tensorferry.federated._plans import Lost, Part, Plan, Source, Step, Task, cut
+from tensorferry.federated._shares import GONE, FailedTask, WorkerTask, lose, start_side_by_side
 
 _THREADS = 4
-_MAX_DIALS = 32
 
 # The least time for a dial, even when other workers have used up the rest.
 _MOMENT = 1.0
 
-_GONE = (Unavailable, Cancelled, FailedPrecondition)
+_SILENCE = "it has not answered since an earlier reduction"
 
 
 class Workers:
@@ -54,7 +52,8 @@ class Workers:
         self._options = options
         self._sessions: dict[int, Session] = {}
         self._dialled: set[int] = set()
-        self._lock = threading.RLock()
+        self._silent: set[int] = set()  # Those that missed a round, and have not answered since.
+        self._locks = [threading.RLock() for _ in addresses]  # For dialling and sending.
         self._is_closed = False
 
     def check_function(self, function: object, is_for_clients: bool) -> None:
@@ -80,9 +79,10 @@ class Workers:
             source.library = library if source.library is None else source.library
         return source
 
-    def hold_kept(self, parts: list[tuple[list[ClientId], Any]], cohort: Cohort) -> Source:
+    def hold_kept(self, parts: Sequence[Part], cohort: Cohort) -> Source:
         source = Source(None, Cohort(cohort.ids))
-        for _, (worker, ref, source.library) in parts:
+        for part in parts:
+            worker, ref, source.library = part.state
             source.sent[worker] = ref
         return source
 
@@ -90,48 +90,76 @@ class Workers:
         """A method runs on the first worker that can be reached."""
         if not isinstance(function, str):
             return call_here(function, args, timeout)
-        with self._lock:
-            alive = [worker for worker, each in self._sessions.items() if not _is_lost(each)]
-            session = self._session(min(alive, default=0), self._connect_timeout)
+        worker = min(filter(self._is_up, range(len(self._addresses))), default=0)
+        with self._locks[worker]:
+            session = self._session(worker, self._connect_timeout)
         return session.call(function, *args).get(timeout)
 
     def start(self, plan: Plan, cohort: Cohort, patience: Patience) -> list[Task]:
         dialing = Patience(min(self._connect_timeout, patience.left(math.inf)))
         shares = self._split(cohort)
+        needed = [worker for worker, share in enumerate(shares) if share]
+        absent = {worker for worker in needed if not self._is_up(worker)}
+        # Those that were lost before get a moment together, if the round can do without them.
+        optional = absent & self._dialled if plan.tolerates else set()
 
-        def start_on(worker: int, seconds: float = 0.0) -> Task:
+        def start_on(worker: int) -> Task:
+            seconds = _MOMENT if worker in optional else max(dialing.left(math.inf), _MOMENT)
+            lock = self._locks[worker]
             try:
-                session = self._session(worker, max(seconds, _MOMENT))
-                return self._start_on(worker, session, plan, shares[worker], patience)
-            except _GONE as error:
-                return _FailedTask(shares[worker].ids, _lose(self._addresses[worker], error))
+                wait = min(seconds, threading.TIMEOUT_MAX) if worker in self._silent else -1
+                if not lock.acquire(timeout=wait):
+                    raise Unavailable(_SILENCE)
+                try:
+                    session = self._session(worker, seconds)
+                    return self._start_on(worker, session, plan, shares[worker], patience)
+                finally:
+                    lock.release()
+            except GONE as error:
+                return FailedTask(shares[worker].ids, lose(self._addresses[worker], error))
 
-        with self._lock:
-            needed = [worker for worker, share in enumerate(shares) if share]
-            absent = [worker for worker in needed if _is_lost(self._sessions.get(worker))]
-            tasks = {worker: start_on(worker) for worker in needed if worker not in absent}
-            # Those that were lost before get a moment together, if the round can do without them.
-            if optional := [each for each in absent if plan.tolerates and each in self._dialled]:
-                with ThreadPoolExecutor(min(len(optional), _MAX_DIALS)) as dials:
-                    tasks.update(zip(optional, dials.map(start_on, optional), strict=True))
-            for worker in absent:
-                if worker not in tasks:
-                    tasks[worker] = start_on(worker, dialing.left(math.inf))
+        # A worker that has stopped reading must not use up the others' time.
+        has_deadline = patience.left(math.inf) < math.inf
+        sends = start_side_by_side(start_on, needed if has_deadline else sorted(optional))
+        here = sorted(set(needed) - sends.keys(), key=absent.__contains__)
+        tasks = {worker: start_on(worker) for worker in here}
+        left = patience.extended(_MOMENT).left(math.inf)
+        concurrent.futures.wait(sends.values(), min(left, threading.TIMEOUT_MAX))
+        for worker, send in sends.items():
+            if send.done():
+                tasks[worker] = send.result()
+                continue
+            if not send.cancel():
+                self._silent.add(worker)
+            cause = DeadlineExceeded(f"the worker at {self._addresses[worker]} took too long")
+            tasks[worker] = FailedTask(shares[worker].ids, Lost(cause))
         return [tasks[worker] for worker in needed]
 
     def close(self, timeout: float | None) -> None:
         self._is_closed = True
         sessions, self._sessions = self._sessions, {}
-        for session in sessions.values():
+        for session in list(sessions.values()):
             _close(session)
+
+    def _is_up(self, worker: int) -> bool:
+        return worker not in self._silent and not _is_lost(self._sessions.get(worker))
 
     def _session(self, worker: int, seconds: float) -> Session:
         session = self._sessions.get(worker)
+        seconds = min(seconds, self._connect_timeout)
+        if session is not None and worker in self._silent and not _is_lost(session):
+            # It may be frozen, and then a round's values would fill its connection and wait.
+            try:
+                session.stats(seconds)
+            except DeadlineExceeded:
+                raise Unavailable(_SILENCE) from None
+            except GONE:
+                _close(session)
         if session is None or _is_lost(session):
             self._dialled.add(worker)
-            seconds = min(seconds, self._connect_timeout)
             session = Session(self._addresses[worker], connect_timeout=seconds, **self._options)
             self._sessions[worker] = session
+        self._silent.discard(worker)
         if self._is_closed:
             _close(session)
         return session
@@ -181,94 +209,29 @@ class Workers:
         self, worker: int, session: Session, plan: Plan, share: Cohort, patience: Patience
     ) -> Task:
         core = session._core
-        common = {"reduction": plan.reduction, "tolerates": plan.tolerates}
-        steps = [self._place(step, worker, session, share) for step in plan.steps]
-        sent = core.put(session, {**common, "steps": steps, "inputs": plan.inputs})
         can_merge = plan.merge is None or isinstance(plan.merge, Computation | str)
-        ranges = cut(len(share), self._clients_per_thread, self._max_threads if can_merge else 1)
-        timeout = patience.left()
-        folds = [_native.fold(core, session, sent, first, end, timeout) for first, end in ranges]
-        state, *others = states = [fold._select(0) for fold in folds]
-        names = [share.ids] * len(folds)
-        if others and plan.merge is None:
-            merging = {**common, "steps": [("each", states, None)], "inputs": (0,), "merges": True}
-            folds.append(_native.fold(core, session, merging, 0, len(states), None))
-            names.append([share.ids[first] for first, _ in ranges])
-            state = folds[-1]._select(0)
-        elif others:
+        threads = len(cut(len(share), self._clients_per_thread, self._max_threads))
+        threads = threads if can_merge else 1
+        orders = {
+            "steps": [self._place(step, worker, session, share) for step in plan.steps],
+            "reduction": plan.reduction,
+            "inputs": plan.inputs,
+            "tolerates": plan.tolerates,
+            "threads": threads,
+        }
+        if plan.noted:
+            orders["notes"] = plan.noted
+        sent = core.put(session, orders)
+        fold = _native.fold(core, session, sent, 0, len(share), patience.left())
+        state = fold._select(0)
+        if plan.reduction == "last":
+            state, *others = [state._select(index) for index in range(threads)]
             for other in others:
                 state = session.call(plan.merge, state, other)
-        report = core.put(session, [(fold._select(1), fold._select(2)) for fold in folds])
-        return _WorkerTask(worker, plan, share.ids, names, report, state)
-
-
-class _WorkerTask:
-    def __init__(
-        self,
-        worker: int,
-        plan: Plan,
-        clients: Sequence[ClientId],
-        names: list[Sequence[ClientId]],
-        report: Ref,
-        state: Ref,
-    ) -> None:
-        self.clients = clients
-        self._worker = worker
-        self._keeps = plan.keeps
-        libraries = (step.operand.library for step in plan.steps if type(step.operand) is Source)
-        self._library = next((each for each in libraries if each is not None), None)
-        self._names = names  # Of the clients, as each fold counts them.
-        self._report = report
-        self._state = state
-        self._outcome: Any = None
-
-    def wait(self, timeout: float) -> bool:
-        try:
-            self._outcome = self._outcome or self._report.get(timeout)
-        except DeadlineExceeded:
-            return False
-        except Error as error:
-            self._outcome = error
-        return True
-
-    def take(self, timeout: float | None) -> Part:
-        try:
-            if isinstance(self._outcome, Error):
-                raise self._outcome
-            state: Any = (self._worker, self._state, self._library)
-            has_stopped = any(has_stopped for _, has_stopped in self._outcome)
-            if not self._keeps and not has_stopped:
-                state = self._state._get(timeout, None)
-        except _GONE as error:
-            raise _lose(self._state.session.address, error) from None
-        failures = {}
-        for names, (entries, has_stopped) in zip(self._names, self._outcome, strict=True):
-            for row, *rest in entries:
-                failures[names[row]] = blame(names[row], *rest)
-            if has_stopped:
-                raise failures[names[entries[-1][0]]]
-        return Part(state, failures, self._library or 0)
-
-    def give_up(self, is_late: bool) -> None:
-        self._report.dispose()
-        self._state.dispose()
-        if is_late:  # It may be frozen, and then later rounds would fill its connection and wait.
-            _close(self._state.session)
-
-
-class _FailedTask:
-    def __init__(self, clients: Sequence[ClientId], loss: Lost) -> None:
-        self.clients = clients
-        self._loss = loss
-
-    def wait(self, timeout: float) -> bool:
-        return True
-
-    def take(self, timeout: float | None) -> Part:
-        raise self._loss
-
-    def give_up(self, is_late: bool) -> None:
-        pass
+        report = core.put(session, (fold._select(1), fold._select(2)))
+        notes = fold._select(3) if plan.noted else None
+        on_silence = functools.partial(self._silent.add, worker)
+        return WorkerTask(worker, plan, share.ids, report, state, notes, on_silence)
 
 
 def check_addresses(workers: Any) -> list[str]:
@@ -292,10 +255,6 @@ def find_owners(workers: Mapping[str, Iterable[ClientId]]) -> dict[ClientId, int
                 first = list(workers)[owners[client]]
                 raise InvalidArgument(f"client {client!r} is on both {first} and {address}")
     return owners
-
-
-def _lose(address: str | None, cause: Error) -> Lost:
-    return Lost(Unavailable(f"the worker at {address} is lost: {cause}"))
 
 
 def _is_lost(session: Session | None) -> bool:

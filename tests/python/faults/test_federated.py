@@ -12,7 +12,7 @@ import tracemalloc
 import numpy as np
 import psutil
 import pytest
-from federation import die_at, rows_of, spawn_worker, traced_train, train
+from federation import die_at, rows_of, spawn_worker, traced_train, train, wait_at
 from support import PATIENCE, Child, Rig, eventually
 from workers import Ferryd
 
@@ -21,6 +21,7 @@ from faults.processes import MIB, Process, spawn
 from tensorferry.federated import Runtime
 
 NAMES = ["ada", "bo", "cy", "di", "ed"]
+ROUND_SECONDS = 1.5
 ZEROS = np.zeros(3, np.float32)
 
 
@@ -77,14 +78,78 @@ def test_worker_that_never_came_is_missing(local):
 def test_timeout_does_without_a_hanging_client_and_a_frozen_worker(local):
     hanging, frozen = spawn_worker(local), spawn_worker(local)
     with Runtime({hanging.address: [0, 1, 2], frozen.address: [3, 4]}) as fed:
-        fed.sum(fed.client_ids()).get(PATIENCE)
+        kept = fed.keep(fed.client_ids())
         frozen.freeze()
         values = fed.map("hang_at", fed.client_ids(), fed.broadcast(1))
         result = fed.sum(values, min_clients=2, timeout=1.0)
         assert (result.get(PATIENCE), result.missing) == (2, [1, 3, 4])
         assert {type(error) for error in result.errors.values()} == {ferry.DeadlineExceeded}
+        assert fed.sum(kept, min_clients=2).missing == [3, 4]  # With no timeout.
         frozen.thaw()
-        assert fed.sum(fed.client_ids()).get(PATIENCE) == 10
+        assert fed.sum(kept).get(PATIENCE) == 10
+
+
+def test_frozen_worker_that_takes_no_more_bytes_costs_the_others_nothing(local):
+    frozen, steady = spawn_worker(local), spawn_worker(local)
+    with Runtime([frozen.address, steady.address], default_num_clients=4) as fed:
+        kept = fed.keep(fed.client_ids())
+        ballast = [fed.broadcast(np.zeros(24 * MIB, np.uint8)) for _ in range(5)]
+        values = fed.zip(kept, ballast)[0]
+        assert fed.sum(fed.select([1], values)).get(PATIENCE) == 1
+        frozen.freeze()
+        total = fed.sum(values, min_clients=1, timeout=1.0)
+        assert (total.get(PATIENCE), total.missing) == (4, [0, 2])
+        frozen.thaw()
+        assert fed.sum(values).get(PATIENCE) == 6
+
+
+@pytest.mark.parametrize("way", ["threads", "thread pool", "process pool", "worker"])
+def test_only_the_late_client_of_sixty_on_two_threads_is_missing(local, tmp_path, way):
+    workers = [spawn_worker(local).address] if way == "worker" else None
+    if way == "thread pool":
+        workers = local.enter_context(concurrent.futures.ThreadPoolExecutor(2))
+    elif way == "process pool":
+        context = multiprocessing.get_context("forkserver")
+        workers = local.enter_context(concurrent.futures.ProcessPoolExecutor(2, context))
+    local.callback((release := tmp_path / "release").touch)
+    function = "wait_at" if way == "worker" else wait_at
+    with Runtime(workers, default_num_clients=60, max_threads=2) as fed:
+
+        def run(late):
+            return fed.map(function, kept, fed.broadcast(late), fed.broadcast(str(release)))
+
+        kept = fed.keep(fed.client_ids())
+        assert fed.sum(run(None)).get(PATIENCE) == 1770
+        for _ in range(2 if way == "thread pool" else 1):  # The second time it has the last thread.
+            values = run(7)
+            total = fed.sum(values, min_clients=1, timeout=ROUND_SECONDS)
+            assert (total.get(PATIENCE), total.missing) == (1763, [7])
+            assert isinstance(total.errors[7], ferry.DeadlineExceeded)
+        if way == "thread pool":
+            release.touch()
+        others = [client for client in range(60) if client != 7]
+        assert fed.collect(values, min_clients=1).get(PATIENCE / 2) == others
+        assert fed.sum(run(None)).get(PATIENCE / 2) == 1770
+
+
+def test_late_computation_on_ferryd_costs_no_other_client_and_nothing_kept(local):
+    @ferry.computation(ferry.Spec((None, None), "float32"))
+    def power(matrix):
+        product = matrix
+        for _ in range(200):
+            product = product @ matrix
+        return ferry.ops.max(product)
+
+    address = local.enter_context(Ferryd()).address
+    with Runtime([address], max_threads=2) as fed, ferry.Session(address) as session:
+        sizes = (3000, 2, 2, 2)
+        kept = fed.keep(fed.at_clients([np.eye(size, dtype=np.float32) for size in sizes]))
+        quick = fed.map(power, fed.select([1, 2, 3], kept))
+        assert fed.sum(quick).get(PATIENCE) == 3
+        total = fed.sum(fed.map(power, kept), min_clients=1, timeout=ROUND_SECONDS)
+        assert (total.get(PATIENCE), total.missing) == (3, [0])
+        assert fed.sum(quick).get(PATIENCE) == 3
+        eventually(lambda: session.stats()["executor"]["pending"] == 0)
 
 
 def test_broken_pool_loses_its_clients():
@@ -200,8 +265,8 @@ def test_hundred_client_counts_leave_threads_and_memory_bounded(local, on_worker
 def average_large_updates(pipe, workers):
     with Runtime(workers, max_threads=2) as fed:
         model = fed.broadcast(np.ones(MIB // 4, np.float32))
-        updates = fed.map("negate" if workers else np.negative, model)
         while count := pipe.recv():
+            updates = fed.map("negate" if workers else np.negative, model)
             pipe.send(fed.mean(fed.select(range(count), updates)).get().max())
 
 
