@@ -78,7 +78,8 @@ static void hang_up(member *self) {
 
 static ferry_status move_to(member *self, const place *next, ferry_error *error) {
     ferry_client *client = NULL;
-    ferry_status status = ferry_client_create(next->address, self->options, &client, error);
+    ferry_status status =
+        ferry_client_create_internal(next->address, self->options, &client, error);
     if (status == FERRY_OK) {
         hang_up(self);
         self->place = *next;
