@@ -72,8 +72,9 @@ target_sources(test_dialects PRIVATE dialects.c)
 
 # With copies of its own of the sources whose steps it counts.
 ferry_add_test(growth INTERNAL LINKS shm)
-set(counted base/heap.c batch/queue.c executor/arrival.c executor/checkpoint.c executor/executor.c
-            executor/flush.c executor/job.c executor/operations.c value/keys.c value/nest.c)
+set(counted base/heap.c batch/queue.c batch/schedule.c executor/arrival.c executor/checkpoint.c
+            executor/executor.c executor/flush.c executor/job.c executor/operations.c value/keys.c
+            value/nest.c)
 list(TRANSFORM counted PREPEND ${PROJECT_SOURCE_DIR}/src/)
 target_sources(test_growth PRIVATE ${counted})
 set_source_files_properties(${counted} PROPERTIES COMPILE_OPTIONS -fsanitize-coverage=trace-pc)
