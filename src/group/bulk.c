@@ -26,11 +26,18 @@ static bool is_supported(const plan *self, ferry_dtype dtype) {
     return self->exchange->engine->dtypes >> dtype & 1;
 }
 
+static bool is_min_or_max(const plan *self) {
+    return self->op == FERRY_REDUCE_MIN || self->op == FERRY_REDUCE_MAX;
+}
+
 static ferry_dtype choose_carrier(const plan *self, ferry_dtype dtype) {
     bool is_half = dtype == FERRY_DTYPE_FLOAT16 || dtype == FERRY_DTYPE_BFLOAT16;
     if (self->op == FERRY_REDUCE_MEAN) {
         // A sum of halves may overflow where their mean does not.
         return is_half ? FERRY_DTYPE_FLOAT32 : ferry_reduced_dtype(dtype, self->op);
+    }
+    if (is_half && is_min_or_max(self)) {
+        return FERRY_DTYPE_FLOAT32; // For `reduce_as_keys`.
     }
     if (dtype == FERRY_DTYPE_BOOL) {
         return FERRY_DTYPE_INT32;
@@ -95,11 +102,54 @@ static ferry_status reduce_by_gathering(const plan *self, const ferry_value *inp
     return status;
 }
 
+// Flipping the magnitude of a negative float's bits gives an integer that orders as the floats do,
+// and flipping it again gives the float. A NaN gets the key that wins, which is a NaN's too.
+#define DEFINE_FLIP(width, infinity)                                                               \
+    static void flip_##width(const uint8_t *from, size_t size_bytes, bool is_min, uint8_t *to,     \
+                             bool makes_keys) {                                                    \
+        const int##width##_t magnitude = INT##width##_MAX;                                         \
+        for (size_t at = 0; at < size_bytes; at += sizeof magnitude) {                             \
+            int##width##_t bits;                                                                   \
+            memcpy(&bits, from + at, sizeof bits);                                                 \
+            if (makes_keys && (bits & magnitude) > (infinity)) {                                   \
+                bits = is_min ? -1 : magnitude;                                                    \
+            }                                                                                      \
+            bits ^= bits < 0 ? magnitude : 0;                                                      \
+            memcpy(to + at, &bits, sizeof bits);                                                   \
+        }                                                                                          \
+    }
+
+DEFINE_FLIP(32, 0x7f800000)
+DEFINE_FLIP(64, INT64_C(0x7ff0000000000000))
+
+// An engine's own min or max of floats keeps or loses a NaN by the order of the ranks.
+static ferry_status reduce_as_keys(const plan *self, const ferry_value *input,
+                                   ferry_value *output) {
+    bool is_wide = input->dtype == FERRY_DTYPE_FLOAT64;
+    bool is_min = self->op == FERRY_REDUCE_MIN;
+    ferry_value *keys = ferry_vector_create(is_wide ? FERRY_DTYPE_INT64 : FERRY_DTYPE_INT32,
+                                            (size_t)input->shape[0]);
+    if (!keys) {
+        return ferry_fail_memory(self->exchange->error, "a reduction");
+    }
+    (is_wide ? flip_64 : flip_32)(input->data, input->size, is_min, keys->data, true);
+    ferry_status status = ferry_exchange_all_reduce(self->exchange, keys, keys, self->op);
+    if (status == FERRY_OK) {
+        (is_wide ? flip_64 : flip_32)(keys->data, keys->size, is_min, output->data, false);
+    }
+    ferry_value_release(keys);
+    return status;
+}
+
 static ferry_status reduce_vector(const plan *self, const ferry_value *input, ferry_value *output) {
     const ferry_exchange *exchange = self->exchange;
     ferry_reduction op = self->op == FERRY_REDUCE_MEAN ? FERRY_REDUCE_SUM : self->op;
     if (input->size == 0) {
         return FERRY_OK;
+    }
+    if (is_min_or_max(self) &&
+        (input->dtype == FERRY_DTYPE_FLOAT32 || input->dtype == FERRY_DTYPE_FLOAT64)) {
+        return reduce_as_keys(self, input, output);
     }
     return is_supported(self, input->dtype) ? ferry_exchange_all_reduce(exchange, input, output, op)
                                             : reduce_by_gathering(self, input, output, op);

@@ -182,6 +182,21 @@ def ranks_that_disagree_all_get_an_error_and_go_on(group):
 
 
 @check
+def a_nan_of_any_rank_wins_a_min_or_max_of_any_size(group):
+    for length in (10, LENGTHS[-1]):
+        for dtype in REAL[-4:]:
+            arrays = [np.full(length, -rank - 0.5, dtype) for rank in range(group.world_size)]
+            for rank, array in enumerate(arrays):
+                array[[rank, -1 - rank]] = np.nan, -np.nan
+            arrays[0][[4, 5]] = np.inf, -np.inf
+            for op in ("min", "max"):
+                expected = reference([array.astype("float64") for array in arrays], op)
+                result = group.all_reduce(arrays[group.rank], op)
+                assert result.dtype == dtype
+                np.testing.assert_array_equal(result.astype("float64"), expected)
+
+
+@check
 def a_call_with_bad_arguments_does_not_count(group):
     if group.rank == 1:
         with pytest.raises(ferry.InvalidArgument, match="op must be one of"):
@@ -265,6 +280,8 @@ def waits_end(group, make_group, folder):
         if group._engine is not None:
             with pytest.raises(ferry.Unavailable, match="out of step"):
                 group.barrier()
+            with pytest.raises(ferry.Unavailable, match="out of step"):
+                make_group()
     finally:
         (folder / f"gave-up{group.rank}").touch()
 

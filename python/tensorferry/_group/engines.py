@@ -6,13 +6,14 @@ an output, the op's number or the root, and a deadline on the monotonic clock.
 
 import datetime
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorferry._base.errors import Error, FailedPrecondition, InvalidArgument
+from tensorferry._base.errors import Error, FailedPrecondition, InvalidArgument, Unavailable
 from tensorferry._group import mpi_exit
 from tensorferry._group.waiting import keep_for_good, lost, poll, too_late
 from tensorferry._value.nests import map_leaves
@@ -36,6 +37,9 @@ _MAX_PIECES = 2
 _GLOO_MARGIN = 30 * 60.0
 _MAX_GLOO_SECONDS = 3650 * 86400.0
 
+# The process groups on which this rank has given up a collective.
+_out_of_step: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
 _Array = NDArray[Any]
 
 # Starts a collective, given the process group, a tensor and the options. The functions of
@@ -47,6 +51,12 @@ def gloo_timeout(seconds: float | None) -> datetime.timedelta:
     """A limit of torch's own that ends no wait of `seconds` early. None is no limit."""
     limit = _MAX_GLOO_SECONDS if seconds is None else max(seconds, 0) + _GLOO_MARGIN
     return datetime.timedelta(seconds=min(limit, _MAX_GLOO_SECONDS))
+
+
+def _check_in_step(is_in_step: bool, what: str) -> None:
+    """A retry through a new group would meet the other ranks' next collective."""
+    if not is_in_step:
+        raise Unavailable(f"the ranks are out of step, since a collective on this {what} failed")
 
 
 def _start_broadcast(group: Any, tensor: Any, options: Any) -> Any:
@@ -74,6 +84,7 @@ class TorchEngine:
         self.rank: int = dist.get_rank(process_group)
         if self.rank < 0:
             raise InvalidArgument("this process is not in that process group")
+        _check_in_step((process_group or dist.group.WORLD) not in _out_of_step, "process group")
         self.world_size: int = dist.get_world_size(process_group)
         self._torch = torch
         self._c10d = dist.distributed_c10d
@@ -178,6 +189,8 @@ class TorchEngine:
                     poll(work.is_completed, deadline, self.name)
                     work.wait()
         except BaseException as cause:
+            if started:
+                _out_of_step.add(group)
             if not all(work.is_completed() for _, work in started):
                 # Freeing the process group would wait for them, perhaps for ever.
                 keep_for_good((group, start, started))
@@ -225,6 +238,7 @@ class MpiEngine:
         self._ops = (MPI.SUM, MPI.SUM, MPI.MIN, MPI.MAX, MPI.PROD)
         self._failure = MPI.Exception
         self._watch = mpi_exit.watch(self._comm)
+        _check_in_step(self._watch.is_in_step, "communicator")
 
     def all_gather(self, source: _Array, target: _Array, _: int, deadline: float) -> None:
         self._run(deadline, self._comm.Iallgather, source, target)
