@@ -54,8 +54,9 @@ FERRY_API ferry_status ferry_meter_validate(const ferry_meter *meter, size_t sco
                                             const int64_t *scores_shape, size_t target_rank,
                                             ferry_error *error);
 
-// Counts a batch. `scores` is (rows, classes). `target` holds class indices, (rows) or (rows, 1),
-// or a weight for each class, (rows, classes). Not for a mean.
+// Counts a batch. `scores` is (rows, classes), with at least two classes. `target` holds class
+// indices, (rows) or (rows, 1), or a weight from 0 to 1 for each class, (rows, classes). Not for a
+// mean.
 FERRY_API ferry_status ferry_meter_update(ferry_meter *meter, const ferry_value *scores,
                                           const ferry_value *target,
                                           const ferry_meter_update_options *options,
@@ -96,7 +97,8 @@ FERRY_API ferry_status ferry_meter_sync_through(ferry_meter *meter, ferry_meter_
 // A new map of plain numbers, strings and lists. NULL when memory runs out.
 FERRY_API ferry_value *ferry_meter_state(const ferry_meter *meter);
 
-// Replaces the counts. Refuses the state of a meter of another kind or with other options.
+// Replaces the counts. Refuses the state of a meter of another kind or with other options. Any
+// number of ranks may load one state: a sync counts its rows once.
 FERRY_API ferry_status ferry_meter_load_state(ferry_meter *meter, const ferry_value *state,
                                               ferry_error *error);
 

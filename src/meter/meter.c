@@ -143,6 +143,9 @@ ferry_meter_counts ferry_meter_read(const ferry_meter *meter) {
 static ferry_tally all_known(const ferry_meter_counts *counts) {
     ferry_tally tally = counts->latest.offered;
     ferry_tally_add(&tally, &counts->fresh);
+    for (size_t index = 0; counts->latest.has_loaded && index < counts->loaded.count; index++) {
+        ferry_tally_add(&tally, &counts->loaded.items[index].tally);
+    }
     ferry_tally_add(&tally, &counts->latest.total);
     return tally;
 }
@@ -151,13 +154,15 @@ ferry_status ferry_meter_add(ferry_meter *meter, const ferry_tally *batch, ferry
     ferry_lock();
     ferry_tally after = all_known(&meter->counts);
     ferry_tally_add(&after, batch);
-    bool fits = ferry_tally_is_valid(&meter->settings, &after);
-    if (fits) {
+    ferry_status status =
+        ferry_tally_is_valid(&meter->settings, &after)
+            ? ferry_meter_counts_take_id(&meter->counts, error)
+            : ferry_fail(error, FERRY_INVALID_ARGUMENT, "the meter's sums would overflow");
+    if (status == FERRY_OK) {
         ferry_tally_add(&meter->counts.fresh, batch);
     }
     ferry_unlock();
-    return fits ? FERRY_OK
-                : ferry_fail(error, FERRY_INVALID_ARGUMENT, "the meter's sums would overflow");
+    return status;
 }
 
 void ferry_meter_replace(ferry_meter *meter, const ferry_meter_counts *counts) {
@@ -184,8 +189,9 @@ static ferry_value *figure(const ferry_meter_settings *settings, const ferry_tal
 
 ferry_value *ferry_meter_value(const ferry_meter *meter) {
     const ferry_meter_settings *settings = &meter->settings;
-    ferry_meter_counts counts = ferry_meter_read(meter);
-    ferry_tally tally = all_known(&counts);
+    ferry_lock();
+    ferry_tally tally = all_known(&meter->counts);
+    ferry_unlock();
     if (settings->kind == FERRY_METER_MEAN) {
         return figure(settings, &tally, 0);
     }

@@ -23,19 +23,39 @@ typedef struct ferry_tally {
     double sums[FERRY_METER_MAX_TOPK]; // A numerator for each k, or a mean's one.
 } ferry_tally;
 
+// How many sources of a loaded state a meter keeps apart. Beyond that it merges the oldest.
+#define FERRY_METER_MAX_LOADED 8
+
+// What one meter has counted on top of a total. sources.c says how copies are recognized.
+typedef struct ferry_meter_source {
+    double id;
+    double digest; // Of the later sources that were merged into it, or 0.
+    ferry_tally tally;
+} ferry_meter_source;
+
+// The oldest first. A state has one more than a meter keeps: the meter's own.
+typedef struct ferry_meter_sources {
+    size_t count;
+    ferry_meter_source items[FERRY_METER_MAX_LOADED + 1];
+} ferry_meter_sources;
+
 // A total of all ranks, and what this rank has offered to syncs on top of it.
 typedef struct ferry_anchor {
     ferry_tally total;
     ferry_tally offered;
-    double origin; // Names the sync that made `total`. 0 for a loaded one, which may be any's.
+    double origin;   // Names the sync that made `total`. 0 for a loaded one, which may be any's.
+    bool has_loaded; // Whether the loaded sources are on top of `total` too.
 } ferry_anchor;
 
 // sync.c says why there are two anchors.
 typedef struct ferry_meter_counts {
-    ferry_anchor latest;   // What the last successful sync gave.
-    ferry_anchor previous; // What that sync built on.
-    ferry_tally fresh;     // Not yet offered.
-    bool is_in_doubt;      // Other ranks may have counted `latest.offered`.
+    ferry_anchor latest;        // What the last successful sync gave.
+    ferry_anchor previous;      // What that sync built on.
+    ferry_tally fresh;          // Not yet offered.
+    bool is_in_doubt;           // Other ranks may have counted `latest.offered`.
+    double id;                  // Of the offered and the fresh counts. 0 until it is needed.
+    unsigned generation;        // The fork generation to which `id` belongs.
+    ferry_meter_sources loaded; // The unsynced counts of a state.
 } ferry_meter_counts;
 
 struct ferry_meter {
@@ -66,6 +86,39 @@ void ferry_tally_add(ferry_tally *tally, const ferry_tally *more);
 
 // Whether counting could have given it.
 bool ferry_tally_is_valid(const ferry_meter_settings *settings, const ferry_tally *tally);
+
+// A random whole number from 1 to FERRY_MAX_EXACT.
+ferry_status ferry_meter_draw_id(double *out_id, ferry_error *error);
+
+// Whether a number from elsewhere is in the range of an id or a digest.
+static inline bool ferry_meter_is_id(double number) {
+    return number >= 0 && number <= (double)FERRY_MAX_EXACT;
+}
+
+ferry_tally ferry_meter_sources_sum(const ferry_meter_sources *sources);
+
+// All that is on top of the latest total.
+ferry_meter_sources ferry_meter_counts_unsynced(const ferry_meter_counts *counts);
+
+// Keeps the latest total, and puts `unsynced` in the place of all that was on top of it.
+void ferry_meter_counts_load(ferry_meter_counts *counts, const ferry_meter_sources *unsynced);
+
+// Makes sure that the id is this process's. A forked child goes on as if it had loaded the parent's
+// state. Under the lock.
+ferry_status ferry_meter_counts_take_id(ferry_meter_counts *counts, ferry_error *error);
+
+// A source that a rank has brought to a sync.
+typedef struct ferry_meter_offer {
+    double id;
+    double digest;
+    const ferry_tally *tally;
+    size_t rank;
+    size_t place; // For `ferry_meter_offers_add`'s own use.
+} ferry_meter_offer;
+
+// Adds each source to `total` once. Changes `offers`.
+ferry_status ferry_meter_offers_add(ferry_meter_offer *offers, size_t count, ferry_tally *total,
+                                    ferry_error *error);
 
 // These take the lock.
 ferry_meter_counts ferry_meter_read(const ferry_meter *meter);

@@ -1,7 +1,7 @@
 // A meter's state as plain data. It is a stored format, which docs/meters.md describes.
 #include "meter/meter.h"
 
-#define STATE_VERSION 1
+#define STATE_VERSION 2
 
 static ferry_value *tally_to_value(const ferry_meter_settings *settings, const ferry_tally *tally) {
     ferry_value *sums[FERRY_METER_MAX_TOPK];
@@ -12,6 +12,19 @@ static ferry_value *tally_to_value(const ferry_meter_settings *settings, const f
     return FERRY_MAP(ferry_string_create("rows"), ferry_int_create((int64_t)tally->rows),
                      ferry_string_create("weight"), ferry_float_create(tally->weight),
                      ferry_string_create("sums"), ferry_list_create(count, sums));
+}
+
+static ferry_value *sources_to_value(const ferry_meter_settings *settings,
+                                     const ferry_meter_sources *sources) {
+    ferry_value *items[FERRY_LENGTH(sources->items)];
+    for (size_t index = 0; index < sources->count; index++) {
+        const ferry_meter_source *source = &sources->items[index];
+        items[index] =
+            FERRY_MAP(ferry_string_create("id"), ferry_int_create((int64_t)source->id),
+                      ferry_string_create("digest"), ferry_int_create((int64_t)source->digest),
+                      ferry_string_create("counts"), tally_to_value(settings, &source->tally));
+    }
+    return ferry_list_create(sources->count, items);
 }
 
 static ferry_value *list_of(size_t count, const int64_t *numbers) {
@@ -25,7 +38,8 @@ static ferry_value *list_of(size_t count, const int64_t *numbers) {
 ferry_value *ferry_meter_state(const ferry_meter *meter) {
     const ferry_meter_settings *settings = &meter->settings;
     ferry_meter_counts counts = ferry_meter_read(meter);
-    ferry_tally_add(&counts.fresh, &counts.latest.offered);
+    ferry_meter_sources sources = ferry_meter_counts_unsynced(&counts);
+    ferry_tally unsynced = ferry_meter_sources_sum(&sources);
     int64_t clips[] = {settings->clips_train, settings->clips_test};
     return FERRY_MAP(
         ferry_string_create("version"), ferry_int_create(STATE_VERSION),
@@ -33,7 +47,8 @@ ferry_value *ferry_meter_state(const ferry_meter *meter) {
         ferry_string_create("topk"), list_of((size_t)settings->topk_count, settings->topk),
         ferry_string_create("clips_per_video"), list_of(clips[0] > 0 ? 2 : 0, clips),
         ferry_string_create("synced"), tally_to_value(settings, &counts.latest.total),
-        ferry_string_create("unsynced"), tally_to_value(settings, &counts.fresh),
+        ferry_string_create("unsynced"), tally_to_value(settings, &unsynced),
+        ferry_string_create("sources"), sources_to_value(settings, &sources),
         ferry_string_create("in_doubt"), ferry_bool_create(counts.is_in_doubt));
 }
 
@@ -109,6 +124,39 @@ static bool read_tally(const ferry_meter_settings *settings, const ferry_value *
     return is_valid && ferry_tally_is_valid(settings, out_tally);
 }
 
+static bool read_id(const ferry_value *value, double *out_id) {
+    return is_kind(value, FERRY_KIND_INT) && read_real(value, out_id) && ferry_meter_is_id(*out_id);
+}
+
+static ferry_status read_sources(const ferry_meter_settings *settings, const ferry_value *state,
+                                 const ferry_tally *unsynced, ferry_meter_sources *out_sources,
+                                 ferry_error *error) {
+    if (ferry_int_get(ferry_map_find(state, "version")) == 1) {
+        // It names no source, and was meant for one rank: its counts are taken to be no copy.
+        out_sources->count = unsynced->rows > 0;
+        out_sources->items[0].tally = *unsynced;
+        return ferry_meter_draw_id(&out_sources->items[0].id, error);
+    }
+    const ferry_value *list = ferry_map_find(state, "sources");
+    out_sources->count = ferry_value_count(list);
+    bool is_valid = is_list(list) && out_sources->count <= FERRY_LENGTH(out_sources->items);
+    for (size_t index = 0; is_valid && index < out_sources->count; index++) {
+        const ferry_value *item = ferry_value_item(list, index);
+        ferry_meter_source *source = &out_sources->items[index];
+        is_valid = read_id(ferry_map_find(item, "id"), &source->id) &&
+                   read_id(ferry_map_find(item, "digest"), &source->digest) &&
+                   read_tally(settings, ferry_map_find(item, "counts"), &source->tally);
+    }
+    if (!is_valid) {
+        return refuse_entry("sources", error);
+    }
+    ferry_tally sum = ferry_meter_sources_sum(out_sources);
+    return sum.rows == unsynced->rows && ferry_tally_is_valid(settings, &sum)
+               ? FERRY_OK
+               : ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                            "the state's \"sources\" do not add up to its \"unsynced\"");
+}
+
 ferry_status ferry_meter_load_state(ferry_meter *meter, const ferry_value *state,
                                     ferry_error *error) {
     const ferry_value *version = ferry_map_find(state, "version");
@@ -116,9 +164,9 @@ ferry_status ferry_meter_load_state(ferry_meter *meter, const ferry_value *state
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "this is no meter's state, which is a mapping with a \"version\"");
     }
-    if (ferry_int_get(version) != STATE_VERSION) {
+    if (ferry_int_get(version) < 1 || ferry_int_get(version) > STATE_VERSION) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "the state has version %" PRId64 ", and this tensorferry reads only %d",
+                          "the state has version %" PRId64 ", and this tensorferry reads 1 to %d",
                           ferry_int_get(version), STATE_VERSION);
     }
     ferry_status status = check_settings(&meter->settings, state, error);
@@ -133,10 +181,15 @@ ferry_status ferry_meter_load_state(ferry_meter *meter, const ferry_value *state
     if (!read_tally(&meter->settings, ferry_map_find(state, "synced"), &counts.latest.total)) {
         return refuse_entry("synced", error);
     }
-    if (!read_tally(&meter->settings, ferry_map_find(state, "unsynced"), &counts.fresh)) {
+    ferry_tally unsynced = {0};
+    if (!read_tally(&meter->settings, ferry_map_find(state, "unsynced"), &unsynced)) {
         return refuse_entry("unsynced", error);
     }
-    counts.previous = counts.latest;
-    ferry_meter_replace(meter, &counts);
-    return FERRY_OK;
+    ferry_meter_sources sources = {0};
+    status = read_sources(&meter->settings, state, &unsynced, &sources, error);
+    if (status == FERRY_OK) {
+        ferry_meter_counts_load(&counts, &sources);
+        ferry_meter_replace(meter, &counts);
+    }
+    return status;
 }

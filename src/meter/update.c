@@ -3,12 +3,14 @@
 #include "meter/place.h"
 #include "meter/reals.h"
 
-#include <float.h>
 #include <math.h>
 
 // Up to so many positive targets in a row, a pass for each costs less than finding its best
 // classes.
 #define MAX_PLACED 8
+
+// A target is a probability. Mixing two in bfloat16 can give this much, which counts as 1.
+#define MAX_TARGET 1.01
 
 // A sample is one row, or the clips of one video.
 typedef struct batch {
@@ -76,6 +78,11 @@ static ferry_status check_shapes(batch *self, ferry_error *error) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "scores have %zu classes, but target has %" PRId64, self->classes,
                           target->shape[1]);
+    }
+    if (self->classes == 1) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "scores have only 1 class, which would always be the best; for a binary "
+                          "classifier's logits, put a column of zeros before them");
     }
     if (largest_k(self->settings) > self->classes) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
@@ -193,16 +200,15 @@ static ferry_status read_weights(batch *self, size_t row, positives *out, ferry_
         if (weight == 0) {
             continue;
         }
-        if (!(weight > 0 && weight <= DBL_MAX)) {
+        if (!(weight > 0 && weight <= MAX_TARGET)) {
             return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                              "target[%zu, %zu] must be finite and not negative, not %g", row,
-                              index, weight);
+                              "target[%zu, %zu] must be from 0 to 1, not %g", row, index, weight);
         }
         if (out->count < MAX_PLACED) {
             out->labels[out->count] = index;
         }
         out->count++;
-        sum += weight;
+        sum += FERRY_MIN(weight, 1);
     }
     self->tally.weight += sum;
     return FERRY_OK;
@@ -213,10 +219,11 @@ static void credit(const ferry_meter_settings *settings, size_t place, double we
                    double *shares) {
     bool takes_largest =
         settings->kind == FERRY_METER_ACCURACY || settings->kind == FERRY_METER_VIDEO_ACCURACY;
+    weight = FERRY_MIN(weight, 1);
     for (int64_t index = 0; index < settings->topk_count; index++) {
         if (place < (size_t)settings->topk[index]) {
-            shares[index] = takes_largest ? FERRY_MAX(shares[index], weight)
-                                          : shares[index] + FERRY_MIN(weight, 1);
+            shares[index] =
+                takes_largest ? FERRY_MAX(shares[index], weight) : shares[index] + weight;
         }
     }
 }

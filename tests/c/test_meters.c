@@ -50,7 +50,7 @@ static void test_each_kind_gives_its_figures(void **state) {
 static void test_soft_targets_credit_the_best_classes(void **state) {
     ferry_meter *meter = meter_create(FERRY_METER_PRECISION_AT_K);
     assert_ok(update(meter, FLOATS(SHAPE(1, 9), 0, 1, 2, 8, 4, 8, 6, 7, 8),
-                     FLOATS(SHAPE(1, 9), 1, 1, 1, 0.25F, 1, 3, 1, 1, 0.5F), &last_error));
+                     FLOATS(SHAPE(1, 9), 1, 1, 1, 0.25F, 1, 1.005F, 1, 1, 0.5F), &last_error));
     assert_figures(meter, 0.25, 0.625);
     ferry_meter_destroy(meter);
 }
@@ -63,6 +63,13 @@ static void test_a_refused_batch_changes_nothing(void **state) {
     assert_status(update(meter, FLOATS(SHAPE(2, 2), 1, NAN, 1, 1), VECTOR(0, 0), &last_error),
                   FERRY_INVALID_ARGUMENT);
     assert_mentions("NaN");
+    assert_status(update(meter, FLOATS(SHAPE(2, 1), 5, 5), VECTOR(0, 0), &last_error),
+                  FERRY_INVALID_ARGUMENT);
+    assert_mentions("only 1 class,");
+    assert_status(update(meter, FLOATS(SHAPE(2, 2), 1, 0, 1, 0), FLOATS(SHAPE(2, 2), 2, 0, 2, 0),
+                         &last_error),
+                  FERRY_INVALID_ARGUMENT);
+    assert_mentions("from 0 to 1, not 2");
     assert_status(update(meter, NULL, NULL, &last_error), FERRY_INVALID_ARGUMENT);
     assert_status(ferry_meter_validate(meter, SHAPE(4, 2), 1, &last_error), FERRY_INVALID_ARGUMENT);
     assert_ok(ferry_meter_validate(meter, SHAPE(4, 3), 1, &last_error));
@@ -129,7 +136,7 @@ static ferry_status run_rank(task *self, ferry_error *error) {
     return status;
 }
 
-static void test_ranks_get_the_sum_of_all(void **state) {
+static void test_ranks_get_the_sum_of_all_with_a_shared_state_once(void **state) {
     char directory[] = "/tmp/ferry-meters-XXXXXX";
     assert_non_null(mkdtemp(directory));
     world shared;
@@ -137,11 +144,18 @@ static void test_ranks_get_the_sum_of_all(void **state) {
     for (int rank = 0; rank < RANKS; rank++) {
         shared.meters[rank] = meter_create(FERRY_METER_ACCURACY);
     }
+    assert_ok(update(shared.meters[0], two_rows(), VECTOR(0, 1), &last_error));
+    assert_ok(update(shared.meters[0], two_rows(), VECTOR(1, 2), &last_error));
+    ferry_value *unsynced = ferry_meter_state(shared.meters[0]);
+    for (int rank = 1; rank < RANKS; rank++) {
+        assert_ok(ferry_meter_load_state(shared.meters[rank], unsynced, &last_error));
+    }
+    ferry_value_release(unsynced);
     run_tasks(RANKS, run_rank, &shared);
     for (int rank = 0; rank < RANKS; rank++) {
         assert_figures(shared.meters[rank], 0.5, 1);
         ferry_value *saved = ferry_meter_state(shared.meters[rank]);
-        assert_value(ferry_map_find(ferry_map_find(saved, "synced"), "rows"), INT(4 * ROUNDS));
+        assert_value(ferry_map_find(ferry_map_find(saved, "synced"), "rows"), INT(4 * ROUNDS + 4));
         ferry_value_release(saved);
         ferry_meter_destroy(shared.meters[rank]);
     }
@@ -176,7 +190,7 @@ int main(void) {
         cmocka_unit_test(test_a_refused_batch_changes_nothing),
         cmocka_unit_test(test_a_mean_weighs_unmasked_values),
         cmocka_unit_test(test_a_state_moves_only_to_a_like_meter),
-        cmocka_unit_test(test_ranks_get_the_sum_of_all),
+        cmocka_unit_test(test_ranks_get_the_sum_of_all_with_a_shared_state_once),
         cmocka_unit_test(test_threads_lose_no_counts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

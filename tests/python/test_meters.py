@@ -4,11 +4,13 @@ import copy
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 from meter_cases import KINDS, batch, by_definition, fed, feed, fractions, meter_for, vectors
+from support import HERE
 
 import tensorferry as ferry
 from tensorferry import meters
@@ -80,7 +82,7 @@ def targets(form, random, rows, classes):
         return labels[:, None] == np.arange(classes)
     if form == "multi-hot":  # From no positives to all of them.
         return (random.random((rows, classes)) < np.linspace(0, 1, rows)[:, None] ** 3).astype(int)
-    return (2 * random.random((rows, classes))).astype(np.float16)
+    return random.random((rows, classes)).astype(np.float16)
 
 
 @each_kind
@@ -165,10 +167,10 @@ def test_scores_on_a_gpu_count_alike():
 def test_masked_rows_are_neither_read_nor_counted(kind):
     scores, labels = batch(20)
     keep = np.arange(20) % 3 > 0
-    expected = fed(KINDS[kind]((1, 2)), (scores[keep], labels[keep])).state_dict()
+    expected = fed(KINDS[kind]((1, 2)), (scores[keep], labels[keep])).state_dict()["unsynced"]
     scores[~keep], labels[~keep] = np.nan, -100
     for mask in keep, keep.astype(np.float32), keep.tolist():
-        assert fed(KINDS[kind]((1, 2)), (scores, labels, mask)).state_dict() == expected
+        assert fed(KINDS[kind]((1, 2)), (scores, labels, mask)).state_dict()["unsynced"] == expected
 
 
 def test_nothing_seen_is_zero():
@@ -195,14 +197,15 @@ HOT = np.eye(7)[LABELS]
         ((SCORES, HOT[None]), "target must have rank 1 or 2"),
         ((SCORES, LABELS[:3]), "4 rows, but target has 3"),
         ((SCORES, HOT[:, :5]), "7 classes, but target has 5"),
-        ((SCORES[:, :1], LABELS * 0), "only 1 classes, but topk has 2"),
+        ((SCORES[:, :1], LABELS * 0), "only 1 class, .*binary classifier"),
+        ((SCORES[:, :0], LABELS * 0), "only 0 classes, but topk has 2"),
         ((SCORES, changed(LABELS, 3, 7)), r"target\[3\].* 0 to 6, not 7"),
         ((SCORES, changed(LABELS, 3, -1)), "not -1"),
         ((SCORES, changed(LABELS, 3, 0.5)), "not 0.5"),
         ((SCORES, changed(LABELS, 3, np.nan)), "not nan"),
-        ((SCORES, changed(HOT, (3, 2), -1)), r"target\[3, 2\] must be finite and not negative"),
+        ((SCORES, changed(HOT, (3, 2), -1)), r"target\[3, 2\] must be from 0 to 1"),
         ((SCORES, changed(HOT, (3, 2), np.inf)), "not inf"),
-        ((SCORES, np.full((4, 7), 1e308)), "overflow"),
+        ((SCORES, 2 * HOT), "from 0 to 1, not 2"),
         ((changed(SCORES, (3, 5), np.nan), LABELS), r"scores\[3, 5\] is NaN"),
         ((changed(SCORES, (3, 5), np.nan), HOT * 0), r"scores\[3, 5\] is NaN"),
         ((SCORES.astype(complex), LABELS), "real numbers, not complex128"),
@@ -330,6 +333,17 @@ def test_threads_that_update_and_sync_lose_nothing():
     assert meter.value == by_definition("accuracy", (1, 5), *given)
 
 
+@pytest.mark.parametrize("kind", [*KINDS.values(), *map(CLASSY.get, KINDS)])
+def test_one_logit_and_targets_above_1_are_refused_but_rounding_is_not(kind):
+    meter = kind([1])
+    with pytest.raises((ferry.InvalidArgument, AssertionError), match="only 1 class"):
+        meter.update([[5.0], [3.0]], [0, 0])
+    with pytest.raises((ferry.InvalidArgument, AssertionError), match="from 0 to 1, not 2"):
+        meter.update([[1, 0]], [[2, 0]])
+    meter.update([[1, 0]], [[1 + 2**-7, 0]])
+    assert meter.value == {"top_1": 1}
+
+
 def test_sync_with_no_group_refuses_a_larger_world(monkeypatch):
     meter = fed(meters.Mean(), (3,))
     monkeypatch.setenv("WORLD_SIZE", " 2 ")
@@ -342,15 +356,9 @@ def test_sync_with_no_group_refuses_a_larger_world(monkeypatch):
         meter.sync_state("world")
 
 
-VERSION_1 = {
-    "version": 1,
-    "meter": "video_accuracy",
-    "topk": [1, 2],
-    "clips_per_video": [1, 2],
-    "synced": {"rows": 3, "weight": 3.0, "sums": [1.0, 2.0]},
-    "unsynced": {"rows": 1, "weight": 1.0, "sums": [0.0, 1.0]},
-    "in_doubt": False,
-}
+VERSION_1, VERSION_2 = (
+    json.loads((HERE / "data" / f"meter-v{version}.json").read_text()) for version in (1, 2)
+)
 PICKLE_1 = bytes.fromhex(
     "800495ff000000000000008c1274656e736f7266657272792e6d65746572738c0d566964656f4163637572616379"
     "9329817d288c0776657273696f6e4b018c056d657465728c0e766964656f5f61636375726163798c04746f706b5d"
@@ -367,9 +375,16 @@ def test_version_1_state_and_pickle_stay_readable():
     for each in meter, pickle.loads(PICKLE_1):
         assert type(each) is meters.VideoAccuracy
         assert each.value == {"top_1": 0.25, "top_2": 0.75}
-        assert each.state_dict() == VERSION_1
+        assert each.state_dict() == VERSION_2 | {"sources": [mock.ANY]}
     assert b"tensorferry.meters" in pickle.dumps(meter)
     assert b"tensorferry._" not in pickle.dumps(meter)
+
+
+def test_version_2_state_stays_readable():
+    meter = meters.VideoAccuracy((1, 2), 1, 2)
+    meter.load_state_dict(VERSION_2)
+    assert meter.value == {"top_1": 0.25, "top_2": 0.75}
+    assert meter.state_dict() == VERSION_2
 
 
 def test_state_survives_json_torch_and_value_files(tmp_path):
@@ -408,7 +423,11 @@ def test_copies_keep_their_class_attributes_and_counts_and_are_independent():
         ({"meter": "accuracy"}, "another kind of meter: accuracy"),
         ({"topk": [1, 3]}, r"topk \(1, 3\).* topk \(1, 2\)"),
         ({"clips_per_video": [1, 4]}, "1 or 4 clips"),
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
+        ({"version": 2}, '"sources" is missing or damaged'),
+        ({"version": 2, "sources": [{"id": -1}]}, '"sources" is missing or damaged'),
+        ({"version": 2, "sources": VERSION_2["sources"] * 10}, '"sources" is missing or damaged'),
+        ({"version": 2, "sources": []}, "do not add up"),
         ({"version": None}, "no meter's state"),
         ({"topk": list(range(1, 999))}, '"topk" is missing or damaged'),
         ({"synced": None}, '"synced" is missing or damaged'),

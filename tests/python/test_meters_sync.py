@@ -17,6 +17,7 @@ from support import BRIEF, PATIENCE, ROOT, Child
 
 import tensorferry as ferry
 from tensorferry import meters
+from tensorferry.compat import classy_meters
 
 
 @pytest.fixture
@@ -96,6 +97,91 @@ def test_state_saved_on_two_ranks_resumes_on_three(world, loaders):
         meter.update(*each)
     sync(after, world(3))
     assert states(after) == [synced_alone(accuracy(*batches))] * 3
+
+
+def reloaded(meter):
+    twin = type(meter)((1, 3))
+    twin.load_state_dict(json.loads(json.dumps(meter.state_dict())))
+    return twin
+
+
+@pytest.mark.parametrize("kind", [meters.Accuracy, classy_meters.AccuracyMeter])
+def test_unsynced_state_loaded_on_both_ranks_counts_once(world, kind):
+    saved = fed(kind((1, 3)), batch(4))
+    ranks = [fed(reloaded(saved), batch(5)), reloaded(saved)]
+    sync(ranks, world(2))
+    assert states(ranks) == [synced_alone(accuracy(batch(4), batch(5)))] * 2
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_equal_states_of_different_ranks_add_up(world, version):
+    ranks = [accuracy(batch(4)), accuracy(batch(4))]
+    for meter in ranks:
+        meter.load_state_dict(meter.state_dict() | {"version": version})
+    sync(ranks, world(2))
+    assert states(ranks) == [synced_alone(accuracy(batch(4), batch(4)))] * 2
+
+
+def test_state_from_before_a_sync_is_not_counted_again(world):
+    ranks, groups = [accuracy(batch(4)), accuracy()], world(2)
+    stale = reloaded(ranks[0])
+    sync(ranks, groups)
+    ranks[1] = reloaded(stale)
+    sync(ranks, groups)
+    assert states(ranks) == [synced_alone(accuracy(batch(4)))] * 2
+    sync(ranks, groups)
+    errors = try_sync([ranks[0], stale], groups)
+    assert [type(error) for error in errors] == [ferry.FailedPrecondition] * 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_each_batch_counts_once_whoever_loads_whose_state(world, seed):
+    draw, groups = random.Random(seed), world(3)
+    ranks, seen = [accuracy() for _ in groups], [set() for _ in groups]
+    for step in range(200):
+        rank, other = draw.randrange(3), draw.randrange(3)
+        if draw.random() < 0.5:
+            ranks[rank].update(*batch(2, step))
+            seen[rank] = seen[rank] | {step}
+        else:
+            ranks[rank], seen[rank] = reloaded(ranks[other]), seen[other]
+        if step % 15 == 14:
+            sync(ranks, groups)
+            seen = [set.union(*seen)] * 3
+            expected = synced_alone(accuracy(*(batch(2, each) for each in seen[0])))
+            assert states(ranks) == [expected] * 3
+
+
+@pytest.mark.parametrize("shares", ["always", "never", "once"])
+def test_state_stays_small_over_many_restarts_without_a_sync(world, shares):
+    ranks = [accuracy(), accuracy()]
+    for restart in range(20):
+        for meter in ranks:
+            meter.update(*batch(1))
+        is_shared = shares == "always" or (shares == "once" and restart == 0)
+        ranks = [reloaded(ranks[0] if is_shared else meter) for meter in ranks]
+    assert len(ranks[0].state_dict()["sources"]) == 8
+    errors = try_sync([fed(ranks[0], batch(1)), ranks[1]], world(2))
+    if shares == "once":
+        assert all("share counts from more than 8 loads" in str(error) for error in errors)
+    else:
+        assert ranks[1].state_dict()["synced"]["rows"] == (21 if shares == "always" else 41)
+
+
+def sync_with_a_forked_child(address):
+    meter = accuracy(batch(4))
+    child = os.fork()
+    rank = int(child == 0)
+    with ferry.Group(address, rank, 2, timeout=PATIENCE) as group:
+        fed(meter, batch(5 + rank)).sync_state(group)
+    assert meter.value == accuracy(batch(4), batch(5), batch(6)).value
+    assert meter.state_dict()["synced"]["rows"] == 15
+    assert child == 0 or os.waitpid(child, 0)[1] == 0
+
+
+def test_counts_that_a_fork_copied_count_once(tmp_path):
+    with Child.of(sync_with_a_forked_child, f"file://{tmp_path}/group") as child:
+        child.finish()
 
 
 @pytest.mark.parametrize("cause", [ferry.DeadlineExceeded, ferry.InvalidArgument])
