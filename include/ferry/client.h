@@ -65,9 +65,20 @@ FERRY_API ferry_status ferry_client_create(const char *address, const ferry_clie
 // Gives the client up. It closes once its calls have ended, and futures stay valid. Accepts NULL.
 FERRY_API void ferry_client_destroy(ferry_client *client);
 
-// Fails unfinished calls with FERRY_CANCELLED, and later ones with FERRY_FAILED_PRECONDITION. May
-// be repeated.
+// Gives the calls that were submitted up to `grace_ns` to end. Then fails unfinished calls with
+// FERRY_CANCELLED, and later ones with FERRY_FAILED_PRECONDITION. Logs how many submitted calls it
+// cancelled, and returns that. An interrupt ends the grace. May be repeated.
+FERRY_API size_t ferry_client_stop(ferry_client *client, int64_t grace_ns);
+
+// `ferry_client_stop` with no grace.
 FERRY_API void ferry_client_close(ferry_client *client);
+
+// For the end of a process, over all its clients, destroyed ones too. The first waits until servers
+// have received the submitted calls, which matters before a server of this process stops. The
+// second waits until they have ended, and logs those that have not. `exit` does that for 5 s, and
+// runs no `ferry_future_on_done` callback meanwhile.
+FERRY_API void ferry_clients_flush(int64_t deadline_ns);
+FERRY_API void ferry_clients_finish(int64_t deadline_ns);
 
 // Waits for a connection, until `deadline_ns` or the connect timeout.
 FERRY_API ferry_status ferry_client_connect(ferry_client *client, int64_t deadline_ns,
@@ -90,7 +101,8 @@ FERRY_API ferry_status ferry_client_call(ferry_client *client, const ferry_reque
 FERRY_API ferry_status ferry_client_submit(ferry_client *client, const ferry_request *request,
                                            ferry_future **out_future, ferry_error *error);
 
-// Releasing a future does not cancel its call. Release accepts NULL.
+// Releasing a future does not cancel its call. A failure that nobody has read by the last release
+// is logged. Release accepts NULL.
 FERRY_API ferry_future *ferry_future_retain(ferry_future *future);
 FERRY_API void ferry_future_release(ferry_future *future);
 

@@ -140,9 +140,31 @@ static PyObject *channel_connect(channel_object *self, PyObject *timeout) {
     return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *channel_close(channel_object *self, PyObject *unused) {
-    WITHOUT_GIL(ferry_client_close(self->client));
+static PyObject *channel_close(channel_object *self, PyObject *grace) {
+    int64_t grace_ns = 0;
+    if (!parse_duration(grace, "grace", &grace_ns)) {
+        return NULL;
+    }
+    size_t count = 0;
+    WITHOUT_GIL(count = ferry_client_stop(self->client, grace_ns));
+    return PyErr_Occurred() ? NULL : PyLong_FromSize_t(count);
+}
+
+static PyObject *wait_for_all(void (*wait)(int64_t deadline_ns), PyObject *timeout) {
+    int64_t deadline_ns = 0;
+    if (!parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    WITHOUT_GIL(wait(deadline_ns));
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *channel_flush_all(PyObject *unused, PyObject *timeout) {
+    return wait_for_all(ferry_clients_flush, timeout);
+}
+
+static PyObject *channel_finish_all(PyObject *unused, PyObject *timeout) {
+    return wait_for_all(ferry_clients_finish, timeout);
 }
 
 static PyObject *channel_transport(channel_object *self, PyObject *unused) {
@@ -197,7 +219,9 @@ static PyMethodDef channel_methods[] = {
     {"call", channel_call, METH_VARARGS, "Makes a call and waits for it."},
     {"submit_no_wait", channel_submit_no_wait, METH_VARARGS, "Starts a call without blocking."},
     {"connect", AS_METHOD(channel_connect), METH_O, "Waits for a connection."},
-    {"close", AS_METHOD(channel_close), METH_NOARGS, "Fails unfinished and later calls."},
+    {"close", AS_METHOD(channel_close), METH_O, "Counts the calls that outlast the grace."},
+    {"flush_all", channel_flush_all, METH_O | METH_STATIC, "Gets submitted calls to the servers."},
+    {"finish_all", channel_finish_all, METH_O | METH_STATIC, "The exit's grace for all clients."},
     {"transport", AS_METHOD(channel_transport), METH_NOARGS, "The latest connection's kind."},
     {"timeout", AS_METHOD(channel_timeout), METH_NOARGS, "The seconds that a call has by default."},
     {0},

@@ -58,6 +58,14 @@ ferry_status ferry_connection_send(ferry_connection *connection, ferry_frame fra
 // Sends a frame that has no payload. Closes the connection if memory runs out.
 void ferry_connection_send_frame(ferry_connection *connection, ferry_frame frame);
 
+// For a message of `size_bytes` that is sent next: the peer cannot have all of it while the
+// outbox's `written_bytes` are fewer than this.
+static inline uint64_t ferry_connection_earliest_end(const ferry_connection *connection,
+                                                     size_t size_bytes) {
+    const ferry_outbox *outbox = &connection->outbox;
+    return outbox->written_bytes + outbox->size_bytes + (connection->link->region ? 1 : size_bytes);
+}
+
 // Bytes that were sent and still take up memory here.
 size_t ferry_connection_unread_bytes(const ferry_connection *connection);
 

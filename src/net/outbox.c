@@ -159,7 +159,14 @@ static size_t gather(const ferry_outbox *outbox, struct iovec *parts) {
 ptrdiff_t ferry_outbox_flush(ferry_outbox *outbox, ferry_link *link, ferry_error *error) {
     struct iovec parts[MAX_PARTS];
     ptrdiff_t written = link->ops->write(link, parts, gather(outbox, parts), error);
-    for (size_t left = (size_t)FERRY_MAX(written, 0); left > 0;) {
+    if (written < 0) {
+        for (size_t left = gather(outbox, parts); left > 0; left--) {
+            outbox->written_bytes += parts[left - 1].iov_len;
+        }
+        return written;
+    }
+    outbox->written_bytes += (size_t)written;
+    for (size_t left = (size_t)written; left > 0;) {
         piece *first = piece_at(outbox->pieces.first);
         size_t unsent = first->head_bytes + first->data_bytes - first->sent_bytes;
         if (left < unsent) {

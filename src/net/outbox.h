@@ -10,6 +10,7 @@
 typedef struct ferry_outbox {
     ferry_list pieces;
     size_t size_bytes;
+    uint64_t written_bytes; // In all. What a write that failed may have taken counts too.
 } ferry_outbox;
 
 // The bytes of one sender's memory that chunks still point at.

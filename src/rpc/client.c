@@ -7,29 +7,37 @@
 #define FIRST_REDIAL_DELAY_NS (2 * FERRY_MILLISECOND)
 #define MAX_REDIAL_DELAY_NS (200 * FERRY_MILLISECOND)
 
-// How long closing waits for calls that need no reply to arrive.
-#define LINGER_NS FERRY_SECOND
-
-static ferry_future *future_at(const ferry_node *node) {
-    return FERRY_OWNER(node, ferry_future, node);
-}
-
 static void fail_all(ferry_list *futures, ferry_error cause, bool may_have_run) {
     cause.may_have_run = may_have_run;
     // A callback may add calls, and those are not meant.
     for (size_t left = futures->count; left > 0 && futures->first; left--) {
-        ferry_future_end(future_at(futures->first), &cause, NULL);
+        ferry_future_end(ferry_future_at(futures->first), &cause, NULL);
+    }
+}
+
+// A call that was not written to its end never ran.
+static void fail_sent(ferry_client *client, ferry_error cause, uint64_t written_bytes) {
+    while (client->sent.first) {
+        ferry_future *future = ferry_future_at(client->sent.first);
+        cause.may_have_run = !client->has_goodbye_for_all && future->end_bytes <= written_bytes;
+        ferry_future_end(future, &cause, NULL);
     }
 }
 
 static void on_close(void *context, const ferry_error *reason) {
     ferry_client *client = context;
     client->references++;
+    uint64_t written_bytes = client->connection->outbox.written_bytes;
+    if (client->no_reply_end_bytes > written_bytes && !client->is_internal) {
+        ferry_log(FERRY_LOG_WARNING, "calls that need no reply never left for %s: %s",
+                  client->address_text, reason->message);
+    }
+    client->no_reply_end_bytes = 0;
     ferry_connection_release(client->connection);
     client->connection = NULL;
     // The wait for a connection begins now.
     FERRY_LIST_EACH (node, &client->backlog) {
-        ferry_future_start_timer(future_at(node));
+        ferry_future_start_timer(ferry_future_at(node));
     }
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "lost the connection to %s: %s", client->address_text,
@@ -37,7 +45,7 @@ static void on_close(void *context, const ferry_error *reason) {
     if (client->no_reconnect) {
         client->loss = cause;
     }
-    fail_all(&client->sent, cause, !client->has_goodbye_for_all);
+    fail_sent(client, cause, written_bytes);
     if (client->no_reconnect) {
         fail_all(&client->backlog, cause, false);
     }
@@ -162,22 +170,30 @@ static void hang_up(ferry_client *client, const ferry_error *cause) {
     }
 }
 
-// The parent's calls stay the parent's. The child connects anew when it makes its own.
+static void disown(const ferry_list *futures) {
+    FERRY_LIST_EACH (node, futures) {
+        ferry_future_at(node)->on_done = NULL;
+        ferry_future_at(node)->is_reported = true;
+    }
+}
+
+// The parent's calls stay the parent's, which may yet run those that it has not sent. The child
+// connects anew when it makes its own.
 static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
     if (stage != FERRY_FORK_CHILD) {
         return;
     }
     ferry_client *client = FERRY_OWNER(hook, ferry_client, fork_hook);
-    FERRY_LIST_EACH (node, &client->sent) {
-        future_at(node)->on_done = NULL;
-    }
-    FERRY_LIST_EACH (node, &client->backlog) {
-        future_at(node)->on_done = NULL;
-    }
+    disown(&client->sent);
+    disown(&client->backlog);
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "the call belongs to the process that forked this one");
-    client->references++;
+    client->references += !client->has_sender; // Or else the sender's, which the child lacks.
+    client->has_sender = false;
     client->redial_delay_ns = 0;
+    client->no_reply_end_bytes = 0;
+    fail_all(&client->sent, cause, true);
+    fail_all(&client->backlog, cause, true);
     hang_up(client, &cause);
     ferry_client_release(client);
 }
@@ -204,8 +220,8 @@ static void finish_closing(ferry_client *client) {
     hang_up(client, &cause);
 }
 
-static void close_and_wait(ferry_client *client) {
-    int64_t deadline_ns = ferry_deadline_after(LINGER_NS);
+static void close_and_wait(ferry_client *client, int64_t deadline_ns) {
+    deadline_ns = FERRY_MAX(deadline_ns, ferry_deadline_after(FERRY_CLIENT_LINGER_NS));
     if (begin_closing(client)) {
         while (client->connection && ferry_wait(&client->changed, NULL, deadline_ns) == FERRY_OK) {
         }
@@ -226,12 +242,14 @@ void ferry_client_release(ferry_client *client) {
     }
     if (begin_closing(client)) {
         // The timer keeps the last reference.
-        ferry_timer_start(&client->linger_timer, ferry_deadline_after(LINGER_NS), end_linger);
+        ferry_timer_start(&client->linger_timer, ferry_deadline_after(FERRY_CLIENT_LINGER_NS),
+                          end_linger);
         return;
     }
     finish_closing(client);
     ferry_node_unlink(&client->tend_task.node);
     ferry_node_unlink(&client->fork_hook.node);
+    ferry_node_unlink(&client->in_process);
     ferry_table_clear(&client->sent_by_id);
     ferry_party_clear(&client->party);
     free(client);
@@ -276,6 +294,7 @@ ferry_status ferry_client_create(const char *address, const ferry_client_options
     ferry_lock();
     ferry_fork_add_hook(&(*out_client)->fork_hook);
     ferry_unlock();
+    ferry_client_watch_exit(*out_client);
     return FERRY_OK;
 }
 
@@ -283,7 +302,7 @@ void ferry_client_destroy(ferry_client *client) {
     if (client) {
         ferry_lock();
         if (client->references == 1 && !ferry_lock_is_nested()) {
-            close_and_wait(client);
+            close_and_wait(client, 0);
         }
         client->is_abandoned = true;
         ferry_client_tend(client);
@@ -292,10 +311,18 @@ void ferry_client_destroy(ferry_client *client) {
     }
 }
 
-void ferry_client_close(ferry_client *client) {
+size_t ferry_client_stop(ferry_client *client, int64_t grace_ns) {
+    int64_t deadline_ns = ferry_deadline_after(grace_ns);
     ferry_lock();
-    close_and_wait(client);
+    bool goes_on = grace_ns > 0 && ferry_client_await_submitted(client, deadline_ns);
+    size_t count = ferry_client_report_unfinished(client, "closing the client");
+    close_and_wait(client, goes_on ? deadline_ns : 0);
     ferry_unlock();
+    return count;
+}
+
+void ferry_client_close(ferry_client *client) {
+    ferry_client_stop(client, 0);
 }
 
 const char *ferry_client_transport(ferry_client *client) {

@@ -8,6 +8,9 @@
 #include "net/connection.h"
 #include "net/dialer.h"
 
+// How long closing waits at least for calls that need no reply to arrive.
+#define FERRY_CLIENT_LINGER_NS FERRY_SECOND
+
 struct ferry_client {
     size_t references; // The owner's, and one for each unfinished call or thread that waits here.
     ferry_address address;
@@ -15,6 +18,7 @@ struct ferry_client {
     ferry_party party;
     int64_t connect_timeout_ns;
     ferry_fork_hook fork_hook;
+    ferry_node in_process;
     bool is_closed;
     bool no_reconnect;
     bool dials_once;   // A call fails with the first attempt that does, instead of waiting.
@@ -36,12 +40,14 @@ struct ferry_client {
     uint64_t call_limit;
     uint64_t byte_limit;
     bool has_sent_no_reply;
-    bool has_goodbye_for_all; // The server said that what it has not answered never ran.
+    uint64_t no_reply_end_bytes; // The `end_bytes` of the latest call that needs no reply.
+    bool has_goodbye_for_all;    // The server said that what it has not answered never ran.
 
     ferry_list sent; // Futures.
     ferry_table sent_by_id;
     ferry_list backlog; // Futures that wait for a connection or for credit, with their inputs.
     size_t backlog_bytes;
+    bool has_sender;    // A thread of a pool sends the backlog, and no other call may pass it.
     size_t eager_count; // Futures whose ending somebody wants to hear of without leading the link.
 
     ferry_condition changed; // The connection, the credit, the backlog, or closing.
@@ -65,7 +71,11 @@ struct ferry_future {
     ferry_outgoing *queued; // In the backlog. It owns its method and value.
     int64_t deadline_ns;
     ferry_timer timer;
+    uint64_t end_bytes; // Once sent: see `ferry_connection_earliest_end`.
     bool is_eager;
+    bool is_submitted; // By a program, so no thread need be waiting for it.
+    bool is_reported;  // Somebody knows that it failed, or will be told.
+    bool has_grace;    // A stop or the exit waits for it.
     bool confirms_later;
     ferry_connection *delivered_on; // While its reply is a delivery that is not settled.
     ferry_condition ended;
@@ -73,10 +83,15 @@ struct ferry_future {
     void *context;
 
     ferry_status status;
+    unsigned generation; // Of the process in which it failed.
     bool may_have_run;
     ferry_value *result; // Or the error's details.
     char *message;
 };
+
+static inline ferry_future *ferry_future_at(const ferry_node *node) {
+    return FERRY_OWNER(node, ferry_future, node);
+}
 
 // A copy with its TLS options and all their strings in one block, which the caller frees. NULL when
 // memory runs out.
@@ -109,8 +124,19 @@ ferry_status ferry_client_fail_unsent(const ferry_client *client, ferry_status s
 ferry_status ferry_client_wait(ferry_client *client, int64_t deadline_ns,
                                int64_t connect_deadline_ns, ferry_error *error);
 
-// Sends the backlog for as long as there is credit.
+// Sends the backlog for as long as there is credit. Large calls are left to a thread that can copy
+// them without the lock.
 void ferry_client_send_backlog(ferry_client *client);
+
+// Waits for the submitted calls that are unfinished by now. False after an interrupt.
+bool ferry_client_await_submitted(ferry_client *client, int64_t deadline_ns);
+
+// Logs the submitted calls that are unfinished, as ended by `cause`, once each. Returns their
+// number.
+size_t ferry_client_report_unfinished(ferry_client *client, const char *cause);
+
+// Has the exit give `client`'s calls their grace, until `in_process` is unlinked. Without the lock.
+void ferry_client_watch_exit(ferry_client *client);
 
 // A future with two references: the caller's, and one that lasts until it ends.
 ferry_future *ferry_future_create(ferry_client *client, int64_t deadline_ns);

@@ -42,6 +42,20 @@ ferry_status ferry_future_confirm(ferry_future *future, ferry_error *error) {
                    : FERRY_OK;
 }
 
+// A lost connection fails many calls alike, so a message is not repeated within a second.
+static void log_unread_failure(const ferry_future *future) {
+    static uint64_t last_hash;
+    static int64_t quiet_until_ns;
+    const char *message = future->message ?: ferry_status_name(future->status);
+    uint64_t hash = ferry_hash_bytes(0, message, strlen(message));
+    if (hash != last_hash || ferry_now_ns() >= quiet_until_ns) {
+        last_hash = hash;
+        quiet_until_ns = ferry_deadline_after(FERRY_SECOND);
+        ferry_log(FERRY_LOG_WARNING, "a submitted call failed, and nobody read its future: %s",
+                  message);
+    }
+}
+
 FERRY_HOT void ferry_future_release(ferry_future *future) {
     if (!future) {
         return;
@@ -50,6 +64,10 @@ FERRY_HOT void ferry_future_release(ferry_future *future) {
     bool is_last = --future->references == 0;
     if (is_last && future->delivered_on) {
         settle(future, FERRY_FRAME_CANCEL);
+    }
+    if (future->status != FERRY_OK && is_last && future->is_submitted && !future->is_reported &&
+        future->generation == ferry_fork_generation()) {
+        log_unread_failure(future);
     }
     ferry_unlock();
     if (is_last) {
@@ -92,6 +110,7 @@ FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
     future->result = result;
     if (cause) {
         future->status = cause->code;
+        future->generation = ferry_fork_generation();
         future->may_have_run = cause->may_have_run;
         future->message = strdup(cause->message);
     }
@@ -197,6 +216,7 @@ FERRY_HOT void ferry_future_start_timer(ferry_future *future) {
 
 bool ferry_future_cancel(ferry_future *future) {
     ferry_lock();
+    future->is_reported = true;
     bool is_running = !has_ended(future);
     if (is_running) {
         ferry_error cause;
@@ -262,7 +282,13 @@ FERRY_HOT ferry_status ferry_future_result(ferry_future *future, ferry_value **o
     if (out) {
         *out = ferry_value_retain(future->result);
     }
-    if (future->status != FERRY_OK && error) {
+    if (future->status == FERRY_OK) {
+        return FERRY_OK;
+    }
+    ferry_lock();
+    future->is_reported = true;
+    ferry_unlock();
+    if (error) {
         ferry_fail(error, future->status, "%s",
                    future->message ?: ferry_status_name(future->status));
         error->may_have_run = future->may_have_run;

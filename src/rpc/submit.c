@@ -1,9 +1,13 @@
 // From a request to the wire, straight or by way of the backlog.
 #include "base/loop.h"
+#include "base/workers.h"
 #include "rpc/client.h"
 
 #define MAX_BACKLOG_CALLS 65536
 #define MAX_BACKLOG_BYTES (256 * FERRY_MIB)
+
+// After this much of one backlog, a thread of the senders' pool turns to other clients.
+#define SENDER_TURN_BYTES (16 * FERRY_MIB)
 
 // Checks and measures a request. `*out_owned` is a value that it had to make, or NULL.
 static ferry_status prepare(const ferry_client *client, const ferry_request *request,
@@ -63,11 +67,17 @@ FERRY_HOT static ferry_status send_now(ferry_future *future, const ferry_outgoin
     uint64_t cost_bytes = ferry_call_cost(size_bytes, frame.node_bits);
     client->calls_sent++;
     client->bytes_sent += cost_bytes;
+    future->end_bytes = ferry_connection_earliest_end(connection, size_bytes);
     ferry_list_append(&client->sent, &future->node);
     ferry_table_insert(&client->sent_by_id, &future->slot, frame.id);
     ferry_status status = ferry_connection_send(connection, frame, outgoing->method,
                                                 outgoing->value, &outgoing->extent, error);
     if (!future->client) {
+        // If it was given up during its copy, the first cancel came before the call.
+        if (future->status != FERRY_OK && client->connection) {
+            ferry_frame cancel = {.type = FERRY_FRAME_CANCEL, .id = frame.id};
+            ferry_connection_send_frame(client->connection, cancel);
+        }
         return FERRY_OK;
     }
     if (status != FERRY_OK) {
@@ -75,6 +85,7 @@ FERRY_HOT static ferry_status send_now(ferry_future *future, const ferry_outgoin
         client->bytes_sent -= cost_bytes;
     } else if (frame.flags & FERRY_FLAG_NO_REPLY) {
         client->has_sent_no_reply = true;
+        client->no_reply_end_bytes = FERRY_MAX(client->no_reply_end_bytes, future->end_bytes);
         ferry_future_end(future, NULL, ferry_none_create());
     } else {
         ferry_future_start_timer(future);
@@ -89,17 +100,53 @@ void ferry_outgoing_free(ferry_outgoing *outgoing) {
     }
 }
 
+// The size of the backlog's first call, or 0 if none can be sent.
+static size_t next_bytes(const ferry_client *client) {
+    return client->backlog.first && ferry_client_has_credit(client)
+               ? ferry_future_at(client->backlog.first)->queued->extent.size_bytes
+               : 0;
+}
+
+static void send_next(ferry_client *client) {
+    ferry_future *future = ferry_future_retain(ferry_future_at(client->backlog.first));
+    ferry_outgoing *outgoing = ferry_future_dequeue(future);
+    ferry_future_start_timer(future); // The connect timeout must not end it during its copy.
+    ferry_error cause;
+    if (send_now(future, outgoing, &cause) != FERRY_OK) {
+        ferry_future_end(future, &cause, NULL);
+    }
+    ferry_outgoing_free(outgoing);
+    ferry_future_release(future);
+}
+
+// It holds the lock once, so `ferry_connection_send` lets go of that to copy.
+static void run_sender(void *context) {
+    ferry_client *client = context;
+    ferry_lock();
+    for (size_t turn_bytes = 0; turn_bytes < SENDER_TURN_BYTES && next_bytes(client) > 0;) {
+        turn_bytes += next_bytes(client);
+        send_next(client);
+    }
+    client->has_sender = false;
+    ferry_condition_broadcast(&client->changed);
+    ferry_client_tend(client);
+    ferry_client_release(client);
+    ferry_unlock();
+}
+
+// Not on the shared pool, whose work may itself be waiting for a call.
+static bool start_sender(ferry_client *client) {
+    static ferry_pool senders = {.thread_name = "ferry-sender"};
+    client->has_sender = ferry_pool_submit(&senders, run_sender, client, NULL) == FERRY_OK;
+    client->references += client->has_sender;
+    return client->has_sender;
+}
+
 FERRY_HOT void ferry_client_send_backlog(ferry_client *client) {
-    while (client->backlog.first && ferry_client_has_credit(client)) {
-        ferry_future *future =
-            ferry_future_retain(FERRY_OWNER(client->backlog.first, ferry_future, node));
-        ferry_outgoing *outgoing = ferry_future_dequeue(future);
-        ferry_error cause;
-        if (send_now(future, outgoing, &cause) != FERRY_OK) {
-            ferry_future_end(future, &cause, NULL);
+    while (next_bytes(client) > 0 && !client->has_sender) {
+        if (next_bytes(client) <= FERRY_MAX_INLINE_BYTES || !start_sender(client)) {
+            send_next(client);
         }
-        ferry_outgoing_free(outgoing);
-        ferry_future_release(future);
     }
 }
 
@@ -140,7 +187,7 @@ static ferry_status start(ferry_future *future, const ferry_outgoing *outgoing, 
                           ferry_error *error) {
     ferry_client *client = future->client;
     int64_t connect_deadline_ns = 0;
-    while (client->backlog.first || !ferry_client_has_credit(client)) {
+    while (client->backlog.first || client->has_sender || !ferry_client_has_credit(client)) {
         bool has_room =
             client->backlog.count < MAX_BACKLOG_CALLS && client->backlog_bytes < MAX_BACKLOG_BYTES;
         if (has_room &&
@@ -220,6 +267,7 @@ ferry_status ferry_client_submit(ferry_client *client, const ferry_request *requ
     ferry_status status = submit_and_lock(
         client, request, request->no_wait ? WAIT_FOR_NOTHING : WAIT_FOR_CREDIT, out_future, error);
     if (status == FERRY_OK) {
+        (*out_future)->is_submitted = !client->is_internal;
         ferry_unlock();
     }
     return status;

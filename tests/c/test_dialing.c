@@ -170,6 +170,23 @@ static void test_call_outlives_a_handshake_that_is_dropped_at_its_last_step(void
     close(listening_fd);
 }
 
+static void test_call_that_was_not_written_to_its_end_never_ran(void **state) {
+    ferry_client *client;
+    int listening_fd = listen_for(&client);
+    ferry_future *whole = submit_echo(client);
+    int fd = accept_up_to_the_choice(listening_fd);
+    put(fd, &(uint8_t){FERRY_READY}, 1);
+    assert_true(get(fd, &(ferry_frame){0}, sizeof(ferry_frame)));
+    // More than the kernel takes for a peer that does not read.
+    ferry_future *cut = submit_request(
+        client, (ferry_request){.method = "echo", .args = FERRY_TUPLE(random_block(1, 48 * MIB))});
+    close(fd);
+    assert_lost(whole, true);
+    assert_lost(cut, false);
+    ferry_client_destroy(client);
+    close(listening_fd);
+}
+
 static int dial_rig(void) {
     ferry_endpoint endpoint = endpoint_of(rig.address);
     int fd = socket(AF_INET, SOCK_STREAM, 0);
@@ -213,6 +230,7 @@ int main(int argc, char **argv) {
         resolver_test(test_slow_lookups_hold_up_neither_the_pool_nor_other_names),
         resolver_test(test_clients_of_one_name_share_a_lookup_and_may_leave_it),
         cmocka_unit_test(test_call_outlives_a_handshake_that_is_dropped_at_its_last_step),
+        cmocka_unit_test(test_call_that_was_not_written_to_its_end_never_ran),
         started_test(test_crowd_of_silent_peers_ends_no_proved_handshake_and_shuts_nobody_out),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

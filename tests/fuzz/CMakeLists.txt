@@ -31,7 +31,7 @@ function(ferry_add_fuzzer name runs)
 endfunction()
 
 set(world clock_gettime ferry_thread_start)
-set(caller ${world} ferry_dialer_start ferry_dialer_cancel)
+set(caller ${world} ferry_dialer_start ferry_dialer_cancel ferry_pool_submit)
 
 ferry_add_fuzzer(codec 50000)
 ferry_add_fuzzer(file 10000)

@@ -1,5 +1,6 @@
 #include "caller.h"
 
+#include "base/workers.h"
 #include "frames.h"
 #include "net/dialer.h"
 
@@ -29,6 +30,13 @@ ferry_dialer *__wrap_ferry_dialer_start(const ferry_address *address, const ferr
 __typeof__(ferry_dialer_cancel) __wrap_ferry_dialer_cancel;
 void __wrap_ferry_dialer_cancel(ferry_dialer *dialer) {
     caller.on_dialed = NULL;
+}
+
+// With no sender's thread, the client sends a large queued call itself.
+__typeof__(ferry_pool_submit) __wrap_ferry_pool_submit;
+ferry_status __wrap_ferry_pool_submit(ferry_pool *pool, void (*work)(void *context), void *context,
+                                      ferry_error *error) {
+    return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED, "no thread starts here");
 }
 
 // NOLINTEND(bugprone-reserved-identifier)

@@ -255,7 +255,7 @@ def test_close_cancels_unfinished_calls_and_refuses_later_ones(rig):
         blocking = pool.submit(client.f, 2)
         gate.wait_for_entry()
         queued = client.f.submit(3)
-        client.close()
+        client.close(grace=0)
         client.close()
         assert isinstance(blocking.exception(PATIENCE), ferry.Cancelled)
     assert isinstance(queued.exception(0), ferry.Cancelled)

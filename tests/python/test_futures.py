@@ -92,7 +92,7 @@ def test_callback_runs_however_the_call_ends(busy, ending):
     if ending == "cancel":
         future.cancel()
     elif ending == "close":
-        client.close()
+        client.close(grace=0)
     with pytest.raises(ferry.DeadlineExceeded if ending == "deadline" else ferry.Cancelled):
         called.get(timeout=PATIENCE).result()
 

@@ -35,6 +35,7 @@ class Stage(enum.Enum):
     HANDLERS = enum.auto()
     ENGINES = enum.auto()
     IREE = enum.auto()
+    CLIENTS = enum.auto()
     COURIER = enum.auto()
 
 

@@ -3,6 +3,7 @@
 It starts when a process first calls or serves, and again in a forked child that does.
 """
 
+import collections
 import itertools
 import os
 import select
@@ -13,13 +14,17 @@ from tensorferry import _native
 from tensorferry._base.closing import Stage, at_exit
 from tensorferry._base.log import logger
 
+_FLUSH_TIMEOUT = 1.0  # A callback may be stuck, or wait for the thread that flushes.
+
 
 class _Courier:
     def __init__(self) -> None:
         self.mailbox = _native.Mailbox()
         self._tickets = itertools.count()
         self._actions: dict[int, Callable[[], object]] = {}
-        threading.Thread(target=self._run, name="tensorferry-courier", daemon=True).start()
+        self._flushes: collections.deque[threading.Event] = collections.deque()
+        self._thread = threading.Thread(target=self._run, name="tensorferry-courier", daemon=True)
+        self._thread.start()
         self.mailbox.receive_log()
 
     def when_done(self, future: _native.Future, action: Callable[[], object]) -> None:
@@ -37,12 +42,23 @@ class _Courier:
             except BaseException:
                 logger.exception("a callback raised")
 
+    def flush(self) -> None:
+        if threading.current_thread() is not self._thread:
+            flushed = threading.Event()
+            self._flushes.append(flushed)
+            os.eventfd_write(self.mailbox.fileno(), 1)
+            flushed.wait(_FLUSH_TIMEOUT)
+
     def _run(self) -> None:
         poller = select.poll()
         poller.register(self.mailbox, select.POLLIN)
         while self.mailbox.fileno() >= 0:
-            poller.poll()
+            if not self._flushes:
+                poller.poll()
+            flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
             self.deliver()
+            for flushed in flushes:
+                flushed.set()
 
 
 _courier: _Courier | None = None
@@ -59,6 +75,12 @@ def start() -> _Courier:
         return _courier
 
 
+def flush() -> None:
+    """Waits a moment for the lines that were logged, and the callbacks that are due, by now."""
+    if _courier is not None:
+        _courier.flush()
+
+
 def _forget_in_child() -> None:
     global _courier, _lock
     if _courier is not None:
@@ -70,6 +92,7 @@ def _forget_in_child() -> None:
 @at_exit(Stage.COURIER)
 def _deliver_at_exit() -> None:
     if _courier is not None:
+        _courier.flush()  # The thread may have taken notices that it has yet to deliver.
         _courier.deliver()
 
 

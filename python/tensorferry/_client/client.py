@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from tensorferry import _native
+from tensorferry._base import courier
+from tensorferry._base.closing import GRACE, Stage, at_exit
 from tensorferry._base.errors import Error, printable
 from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, pack_dialing
 from tensorferry._base.tls import Tls
@@ -117,10 +119,15 @@ class Client:
         """
         self._channel.connect(timeout)
 
-    def close(self) -> None:
-        """Fails unfinished calls with `Cancelled`, and later ones with `FailedPrecondition`."""
+    def close(self, grace: float = GRACE) -> None:
+        """Gives submitted calls `grace` seconds to end, and logs how many have not.
+
+        Then it fails unfinished calls with `Cancelled`, and later ones with `FailedPrecondition`.
+        Leaving `with` does the same, with no grace after an exception.
+        """
         self._channel.origin.hang_up()
-        self._channel.close()
+        if self._channel.close(grace) > 0:
+            courier.flush()
 
     def methods(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
         """Maps each of the server's names to its "signature", "returns", "batch_size", "collate"
@@ -143,14 +150,19 @@ class Client:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(GRACE if kind is None else 0.0)
 
     def __reduce__(self) -> tuple[Callable[..., Self], tuple[str]]:
         return functools.partial(type(self), **self._options), (self._address,)
 
     def __repr__(self) -> str:
         return f"<tensorferry.Client of {self._address}>"
+
+
+@at_exit(Stage.CLIENTS)
+def _finish_calls() -> None:
+    _native.Channel.finish_all(GRACE)
 
 
 class _LiveDoc:

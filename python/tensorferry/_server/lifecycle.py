@@ -33,6 +33,7 @@ class Lifecycle:
         self.handlers: list[Handler] = []
         self.services: list[object] = []
         self.has_started = False
+        self._has_stopped = False
         # Reentrant, because a signal handler may stop the server while it starts.
         self.lock = threading.RLock()
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -42,6 +43,9 @@ class Lifecycle:
     def leave_exit_to_owner(self) -> None:
         """For a server that a later stage of the exit needs, and then stops."""
         del _stopped_first[self]
+
+    def is_running(self) -> bool:
+        return self.has_started and not self._has_stopped and self._owner_pid == os.getpid()
 
     def start(self) -> None:
         with self.lock:
@@ -70,6 +74,7 @@ class Lifecycle:
             ).start()
             return
         patience = Patience(grace)
+        self._has_stopped = True
         try:
             self.listener.stop(grace)
         finally:
@@ -94,6 +99,8 @@ def _stop_servers() -> None:
     """Newest first, since a server's handlers may call one that was there before it."""
     lifecycles = list(_stopped_first)
     try:
+        if any(each.is_running() for each in lifecycles):
+            _native.Channel.flush_all(GRACE)  # Some calls may be for this very process.
         if any(isinstance(service, Executor) for each in lifecycles for service in each.services):
             flush_remote_sessions()  # Some may be with this very process.
     finally:

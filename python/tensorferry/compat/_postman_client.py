@@ -86,7 +86,7 @@ class Streams:
             for future in self._unfinished.copy():
                 future.exception(patience.left())
         finally:
-            self._client.close()
+            self._client.close(grace=0)
 
     def __getattr__(self, name: str) -> Callable[..., Future]:
         return _method(self.call, name)
