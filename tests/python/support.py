@@ -150,7 +150,9 @@ class Rig(contextlib.ExitStack):
     def client(self, address, **options):
         """A client that has not connected yet."""
         options = {"timeout": PATIENCE, **self.client_options, **options}
-        return self.enter_context(ferry.Client(address, **options))
+        client = ferry.Client(address, **options)
+        self.callback(client.close, grace=0)
+        return client
 
     def connect(self, address, **options):
         client = self.client(address, **options)
