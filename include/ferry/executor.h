@@ -63,8 +63,9 @@ typedef void (*ferry_trace_fn)(void *context, const ferry_trace_event *event);
 // What an executor computes with, what it may keep, and how it reaches other servers.
 typedef struct ferry_executor_options {
     ferry_engine *engine; // Retained until the executor closes. Default: ONNX Runtime on the CPU.
-    // What values, variables, queued items and waiting operations may take together. An operation
-    // that would pass it is FERRY_RESOURCE_EXHAUSTED. The reads of a variable take no room
+    // What values, variables, queued items and waiting operations may take together. A session
+    // that sends faster than its operations end has to wait. An operation that would still pass
+    // the limit is FERRY_RESOURCE_EXHAUSTED. The reads of a variable take no room
     // until it is updated, and then as much as one. Default: half of RAM.
     uint64_t max_bytes;
     // Room for the results of computations that touch no variable, queue or server, so that equal
@@ -105,6 +106,10 @@ FERRY_API ferry_status ferry_executor_set_client_options(ferry_executor *executo
                                                          const char *address,
                                                          const ferry_client_options *options,
                                                          ferry_error *error);
+
+// Ends the connection that was made with those options, once its calls have ended. A later "call"
+// step dials again. Any connection of such steps also ends after 10 s without a call.
+FERRY_API void ferry_executor_hang_up(ferry_executor *executor, const char *address);
 
 // A new map of counts, or NULL when memory runs out. Now: "sessions", "values", "bytes", "pending"
 // (operations and gets), "graphs" and "cache_bytes". Since the start: "compiles", "runs" and

@@ -4,6 +4,9 @@
 // trip, and fails here only if it could not be sent. It starts when its inputs are ready. Any other
 // failure is its result, reaches every dependent, and comes out of `ferry_session_get`.
 //
+// While unfinished operations hold too much of the executor's memory, sending another waits for
+// them, and an interrupt ends that. Questions, cancels and the operations on queues never wait so.
+//
 // Wherever an operation takes a value, that may hold refs as handles, and may be changed once the
 // function returns. A variable's ref stands for what a read would give, except in a computation. A
 // ref that was disposed of, or is another session's, is FERRY_NOT_FOUND. After
@@ -26,19 +29,27 @@ FERRY_API ferry_status ferry_session_open(ferry_executor *executor, ferry_sessio
                                           ferry_error *error);
 
 // A session with the executor that the server at `address` has mounted as `name`, where NULL means
-// "executor". Waits for it until `deadline_ns` or the connect timeout. Later operations wait only
+// "executor". Waits for it until `deadline_ns` or the connect timeout. Later operations also wait
 // for send credit, and an interrupt ends that.
 FERRY_API ferry_status ferry_session_connect(const char *address, const char *name,
                                              const ferry_client_options *options,
                                              int64_t deadline_ns, ferry_session **out_session,
                                              ferry_error *error);
 
-// The last release closes the session without waiting for updates. Both accept NULL.
+// The last release never waits. An open session goes on in the background until its updates of
+// named variables and its calls of methods have ended, and logs a failed update. Both accept NULL.
 FERRY_API ferry_session *ferry_session_retain(ferry_session *session);
 FERRY_API void ferry_session_release(ferry_session *session);
 
+// Waits until every such session of the process has ended. Call it before the process exits.
+FERRY_API ferry_status ferry_sessions_await_released(int64_t deadline_ns, ferry_error *error);
+
+// Bounds each wait for room on the executor, after which the operation is FERRY_DEADLINE_EXCEEDED
+// and was not sent. Not while another thread uses the session. Default: FERRY_FOREVER.
+FERRY_API void ferry_session_set_send_timeout(ferry_session *session, int64_t timeout_ns);
+
 // Waits until the updates of variables that were sent so far have been applied, computations'
-// included. Fails with the first error of an update that no read has reported.
+// included. Fails with the first error of an update that no get has reported.
 FERRY_API ferry_status ferry_session_flush(ferry_session *session, int64_t deadline_ns,
                                            ferry_error *error);
 
@@ -48,8 +59,9 @@ FERRY_API ferry_status ferry_session_flush(ferry_session *session, int64_t deadl
 FERRY_API ferry_status ferry_session_end_waits(ferry_session *session, int64_t deadline_ns,
                                                ferry_error *error);
 
-// Ends waits on queues and flushes. Then, however that went, it frees the session's values and
-// stops its graphs at their next op. May be repeated. A lost session closes with FERRY_OK.
+// Ends waits on queues, flushes, and gives calls of methods up to 5 s. Then, however that went, it
+// frees the session's values, stops its graphs at their next op, and logs the calls that it has
+// cancelled. May be repeated. A lost session fails only if it has unconfirmed updates.
 FERRY_API ferry_status ferry_session_close(ferry_session *session, int64_t deadline_ns,
                                            ferry_error *error);
 
@@ -58,6 +70,10 @@ FERRY_API const char *ferry_session_transport(ferry_session *session);
 
 // Whether the session has ended without being closed, as far as is known. Never waits.
 FERRY_API bool ferry_session_is_lost(ferry_session *session);
+
+// Whether it has sent updates that no flush or get has shown to be applied, and no operation has
+// failed with its loss. Never waits.
+FERRY_API bool ferry_session_has_unconfirmed_updates(ferry_session *session);
 
 // Values.
 
@@ -105,8 +121,9 @@ FERRY_API ferry_status ferry_session_get(ferry_session *session, ferry_handle re
                                          ferry_value **out_details, ferry_error *error);
 
 // Frees a value, a variable or a queue once the work that was chained on it is done. Work on a
-// value that nobody can use any more stops, unless it has effects. Never waits, and ignores unknown
-// refs.
+// value that nobody can use any more stops, unless it has effects. Reading and dequeuing are
+// none. A call that dequeues also stops if a get of it has failed and it has had no effect yet.
+// Never waits, and ignores unknown refs.
 FERRY_API void ferry_session_dispose(ferry_session *session, ferry_handle ref);
 
 // Stops the work on a value, which becomes FERRY_CANCELLED. A dequeue that no other operation has
@@ -196,6 +213,10 @@ FERRY_API ferry_status ferry_session_delete_variable(ferry_session *session, con
 // sent. An operation that has to wait does so on the executor, until its `deadline_ns`. A closed
 // queue is FERRY_OUT_OF_RANGE. A call of a computation that dequeues takes no turn on that queue,
 // since it may wait for a later enqueue, so later operations on the queue can overtake it.
+//
+// An item goes back to its place if the computation that took it fails or is stopped. It does too
+// if the ref is disposed of before a get or another operation has had the value, unless the
+// computation has had effects.
 
 // A queue of this session with room for `capacity` items.
 FERRY_API ferry_status ferry_session_fifo(ferry_session *session, size_t capacity,
@@ -212,8 +233,8 @@ FERRY_API ferry_status ferry_session_enqueue_many(ferry_session *session, ferry_
                                                   const ferry_value *items, int64_t deadline_ns,
                                                   ferry_handle *out_ref, ferry_error *error);
 
-// The result is the item. A dequeue that expires, is cancelled, or is disposed of while it waits
-// takes none. So give the deadline here, and cancel the ref if its get is interrupted.
+// The result is the item. A dequeue that expires, is cancelled, or is disposed of unread takes
+// none.
 FERRY_API ferry_status ferry_session_dequeue(ferry_session *session, ferry_handle fifo,
                                              int64_t deadline_ns, ferry_handle *out_ref,
                                              ferry_error *error);

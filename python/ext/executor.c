@@ -156,6 +156,15 @@ static PyObject *executor_set_dialing(executor_object *self, PyObject *args) {
     return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *executor_hang_up(executor_object *self, PyObject *address) {
+    const char *text = NULL;
+    if (!parse_text(address, "address", &text)) {
+        return NULL;
+    }
+    ferry_executor_hang_up(self->executor, text);
+    Py_RETURN_NONE;
+}
+
 static PyObject *executor_stats(executor_object *self, PyObject *unused) {
     return decode_and_release(ferry_executor_stats(self->executor));
 }
@@ -163,6 +172,7 @@ static PyObject *executor_stats(executor_object *self, PyObject *unused) {
 static PyMethodDef executor_methods[] = {
     {"close", AS_METHOD(executor_close), METH_O, "Closes, and says whether all graphs stopped."},
     {"drain", AS_METHOD(executor_drain), METH_NOARGS, "Takes the events, and counts lost ones."},
+    {"hang_up", AS_METHOD(executor_hang_up), METH_O, "Ends its connection to an address."},
     {"mount", AS_METHOD(executor_mount), METH_VARARGS, "Binds its methods on a server."},
     {"set_dialing", AS_METHOD(executor_set_dialing), METH_VARARGS, "How to dial one address."},
     {"stats", AS_METHOD(executor_stats), METH_NOARGS, "The executor's counts."},

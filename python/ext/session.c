@@ -13,6 +13,7 @@ static PyObject *session_wrap(ferry_session *session, size_t max_message_bytes, 
         ferry_session_release(session);
         return NULL;
     }
+    ferry_session_set_send_timeout(session, timeout_ns);
     self->session = session;
     self->max_message_bytes = max_message_bytes;
     self->timeout_ns = timeout_ns;
@@ -345,6 +346,21 @@ static PyObject *session_is_lost(session_object *self, PyObject *unused) {
     return PyBool_FromLong(ferry_session_is_lost(self->session));
 }
 
+static PyObject *session_has_unconfirmed_updates(session_object *self, PyObject *unused) {
+    return PyBool_FromLong(ferry_session_has_unconfirmed_updates(self->session));
+}
+
+static PyObject *session_await_dropped(PyObject *unused, PyObject *timeout) {
+    int64_t deadline_ns = 0;
+    if (!parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_sessions_await_released(deadline_ns, &error));
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyMethodDef session_methods[] = {
     {"open", session_open, METH_VARARGS | METH_STATIC, "A session in the executor's process."},
     {"connect", session_connect, METH_VARARGS | METH_STATIC, "A session with a server's executor."},
@@ -366,6 +382,10 @@ static PyMethodDef session_methods[] = {
     {"transport", AS_METHOD(session_transport), METH_NOARGS, "The connection's kind."},
     {"enable_transfers", AS_METHOD(session_enable_transfers), METH_NOARGS,
      "Has other such sessions' Refs come from executor to executor."},
+    {"has_unconfirmed_updates", AS_METHOD(session_has_unconfirmed_updates), METH_NOARGS,
+     "Whether a loss would be an error of its close."},
+    {"await_dropped", session_await_dropped, METH_O | METH_STATIC,
+     "Waits for the sessions that finish their work in the background."},
     {"is_lost", AS_METHOD(session_is_lost), METH_NOARGS, "Whether it ended without a close."},
     {0},
 };

@@ -1,5 +1,6 @@
 // From an order to a job that knows which values and turns it waits for.
 #include "base/loop.h"
+#include "executor/backlog.h"
 #include "executor/names.h"
 #include "executor/operations.h"
 #include "executor/program.h"
@@ -21,10 +22,12 @@ static void count_leaves(const ferry_value *value, size_t *handle_count, size_t 
     }
 }
 
-static ferry_status add_use(ferry_job *job, ferry_resource *resource, bool dequeues,
-                            ferry_error *error) {
+// `use` has the resource, and what the job does to it.
+static ferry_status add_use(ferry_job *job, ferry_use use, ferry_error *error) {
+    ferry_resource *resource = use.resource;
     if (resource->mark_serial == job->serial) {
-        job->uses[resource->mark_index].dequeues |= dequeues;
+        job->uses[resource->mark_index].dequeues |= use.dequeues;
+        job->uses[resource->mark_index].updates |= use.updates;
         return FERRY_OK;
     }
     size_t count = job->use_count;
@@ -35,8 +38,10 @@ static ferry_status add_use(ferry_job *job, ferry_resource *resource, bool deque
         }
         job->uses = grown;
     }
-    job->uses[job->use_count++] =
-        (ferry_use){.job = job, .resource = ferry_resource_retain(resource), .dequeues = dequeues};
+    job->uses[job->use_count++] = (ferry_use){.job = job,
+                                              .resource = ferry_resource_retain(resource),
+                                              .dequeues = use.dequeues,
+                                              .updates = use.updates};
     resource->mark_serial = job->serial;
     resource->mark_index = count;
     return FERRY_OK;
@@ -63,9 +68,7 @@ static ferry_status read_now(ferry_job *job, const ferry_value *handle, ferry_re
 static ferry_status depend_on(ferry_job *job, ferry_input *input, ferry_cell *cell,
                               ferry_error *error) {
     *input = (ferry_input){.job = job, .cell = cell};
-    if (job->operation->outlet != FERRY_OUTLET_ANSWER) {
-        cell->is_used = true;
-    }
+    cell->get_count += job->operation->outlet == FERRY_OUTLET_ANSWER;
     if (cell->job) {
         ferry_list_append(&cell->dependents, &input->in_cell);
         job->blocker_count++;
@@ -75,14 +78,18 @@ static ferry_status depend_on(ferry_job *job, ferry_input *input, ferry_cell *ce
     }
     ferry_status status = FERRY_OK;
     for (size_t index = 0; status == FERRY_OK && index < cell->use_count; index++) {
-        status = add_use(job, cell->uses[index].resource, cell->uses[index].dequeues, error);
+        status = add_use(job, cell->uses[index], error);
     }
     return status;
 }
 
-static bool is_dequeue_step(const ferry_value *parent) {
-    const char *kind = ferry_string_get(ferry_value_item(parent, 0), NULL);
-    return kind && strcmp(kind, "dequeue") == 0;
+// `parent` holds the resource's handle: it is a step, or the pair of a variable and an optimizer.
+static ferry_use use_in_step(ferry_resource *resource, const ferry_value *parent) {
+    const char *kind = ferry_string_get(ferry_value_item(parent, 0), NULL) ?: "";
+    return (ferry_use){.resource = resource,
+                       .dequeues = strcmp(kind, "dequeue") == 0,
+                       .updates =
+                           resource->kind == FERRY_RESOURCE_VARIABLE && strcmp(kind, "read") != 0};
 }
 
 static ferry_status add_input(ferry_job *job, const ferry_value *handle, const ferry_value *parent,
@@ -99,7 +106,7 @@ static ferry_status add_input(ferry_job *job, const ferry_value *handle, const f
         return depend_on(job, input, cell, error);
     }
     if (is_in_computation) {
-        return add_use(job, cell->resource, is_dequeue_step(parent), error);
+        return add_use(job, use_in_step(cell->resource, parent), error);
     }
     if (cell->resource->kind != FERRY_RESOURCE_VARIABLE) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a queue is no value; dequeue from it");
@@ -144,8 +151,10 @@ static ferry_status use_busy_variables(ferry_job *job, ferry_error *error) {
     ferry_variables_drop_idle(job->workspace);
     FERRY_LIST_EACH (node, &job->workspace->active_variables) {
         ferry_resource *resource = FERRY_OWNER(node, ferry_resource, in_active);
+        bool is_awaited = resource->line.first &&
+                          (resource->is_elder || job->operation->turns == FERRY_TURNS_VARIABLES);
         ferry_status status =
-            resource->line.first ? add_use(job, resource, false, error) : FERRY_OK;
+            is_awaited ? add_use(job, (ferry_use){.resource = resource}, error) : FERRY_OK;
         if (status != FERRY_OK) {
             return status;
         }
@@ -158,14 +167,15 @@ static ferry_status gather(ferry_job *job, ferry_error *error) {
     bool names_target = operation->target && operation->outlet != FERRY_OUTLET_RESOURCE;
     ferry_status status = names_target ? find_target(job, error) : FERRY_OK;
     if (status == FERRY_OK && operation->turns == FERRY_TURNS_TARGET) {
-        status = add_use(job, job->resource, false, error);
+        status = add_use(
+            job, (ferry_use){.resource = job->resource, .updates = operation->is_update}, error);
     }
     for (size_t index = names_target; status == FERRY_OK && index < job->operands->size; index++) {
         status = add_inputs(job, job->operands->items[index], NULL, false, error);
     }
-    return status == FERRY_OK && operation->turns == FERRY_TURNS_VARIABLES
-               ? use_busy_variables(job, error)
-               : status;
+    bool awaits_variables =
+        operation->turns == FERRY_TURNS_VARIABLES || operation->turns == FERRY_TURNS_NAMED;
+    return status == FERRY_OK && awaits_variables ? use_busy_variables(job, error) : status;
 }
 
 static void join_lines(ferry_job *job) {
@@ -176,7 +186,9 @@ static void join_lines(ferry_job *job) {
         ferry_resource *owner = use->resource->elder ?: use->resource;
         ferry_list *line = &owner->line;
         bool has_joined = line->last && FERRY_OWNER(line->last, ferry_use, in_line)->job == job;
-        if (!has_joined && (turns == FERRY_TURNS_TARGET || !use->dequeues)) {
+        if (has_joined) {
+            FERRY_OWNER(line->last, ferry_use, in_line)->updates |= use->updates;
+        } else if (turns == FERRY_TURNS_TARGET || !use->dequeues) {
             job->blocker_count += line->first != NULL;
             ferry_list_append(line, &use->in_line);
             if (owner->kind == FERRY_RESOURCE_VARIABLE) {
@@ -220,11 +232,7 @@ static ferry_status charge(ferry_job *job, ferry_error *error) {
     size_t size_bytes = 0;
     ferry_status status = ferry_value_weigh(job->operands, &size_bytes, error);
     size_bytes += sizeof *job + job->use_count * sizeof(ferry_use);
-    if (status == FERRY_OK) {
-        status = ferry_executor_charge(job->executor, size_bytes, error);
-    }
-    job->size_bytes = status == FERRY_OK ? size_bytes : 0;
-    return status;
+    return status == FERRY_OK ? ferry_job_charge(job, size_bytes, error) : status;
 }
 
 static ferry_status admit(ferry_job *job, ferry_error *error) {
@@ -328,7 +336,8 @@ static bool names(const ferry_value *value, ferry_handle handle) {
 
 static ferry_status take(ferry_workspace *workspace, const ferry_order *order, ferry_error *error) {
     const ferry_operation *operation = order->operation;
-    if (order->operands->size != operation->operand_count) {
+    if (order->operands->size < operation->operand_count ||
+        order->operands->size > operation->operand_count + operation->option_count) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a %s has %zu operands, not %zu",
                           operation->name, operation->operand_count, order->operands->size);
     }

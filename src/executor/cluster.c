@@ -10,6 +10,7 @@
 typedef struct question {
     ferry_session *session;
     bool is_open; // It was sent, and has been neither awaited nor abandoned.
+    bool was_sent;
     ferry_local_waiter waiter;
     ferry_future *future;
     ferry_condition *answered;
@@ -22,6 +23,7 @@ static ferry_status ask(question *self, ferry_operation_kind kind, ferry_value *
     ferry_status status = ferry_session_submit(self->session, kind, operands, deadline_ns, NULL,
                                                &self->waiter, &self->future, error);
     self->is_open = status == FERRY_OK;
+    self->was_sent = self->is_open;
     return status;
 }
 
@@ -215,6 +217,10 @@ ferry_status ferry_cluster_get(const ferry_remote *remotes, size_t count, int64_
     }
     if (status == FERRY_OK) {
         status = merge(questions, remotes, count, out_values, error);
+    }
+    for (size_t index = 0; status != FERRY_OK && index < count; index++) {
+        ferry_session_give_up(remotes[index].session, remotes[index].ref,
+                              question_for(questions, remotes[index].session)->was_sent);
     }
     destroy_questions(questions, session_count);
     return status;

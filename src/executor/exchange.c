@@ -1,5 +1,6 @@
 #include "executor/exchange.h"
 
+#include "executor/backlog.h"
 #include "executor/operations.h"
 #include "executor/outbound.h"
 
@@ -141,6 +142,9 @@ void ferry_expect(ferry_job *job) {
 }
 
 void ferry_deliver(ferry_workspace *workspace, const ferry_value *operands) {
+    size_t sent_bytes;
+    ferry_value_weigh(operands, &sent_bytes, NULL);
+    ferry_backlog_unreserve(workspace, sent_bytes);
     ferry_slot *slot =
         ferry_table_find(&workspace->expectations, (uint64_t)ferry_int_get(operands->items[0]));
     ferry_job *job = slot ? FERRY_OWNER(slot, ferry_job, expectation) : NULL;

@@ -1,4 +1,7 @@
 // FIFO queues. An item goes straight to the oldest waiting dequeue, so none waits while one is in.
+//
+// A dequeued item stays with its job, and then with the job's cell, until the result has reached
+// somebody: a get, another operation, or an effect of the computation. Otherwise it comes back.
 #include "executor/resource.h"
 #include "value/collate.h"
 #include "value/path.h"
@@ -7,6 +10,8 @@ typedef struct item {
     ferry_node node;
     ferry_value *value;
     size_t size_bytes;
+    uint64_t number;
+    ferry_resource *origin; // Retained while the item is out of it.
 } item;
 
 void ferry_fifo_init(ferry_job *job) {
@@ -21,44 +26,93 @@ void ferry_fifo_init(ferry_job *job) {
     ferry_job_return(job, ferry_none_create());
 }
 
-static ferry_status add(ferry_resource *resource, const ferry_value *value, bool is_back,
-                        ferry_error *error) {
+static item *item_at(const ferry_node *node) {
+    return FERRY_OWNER(node, item, node);
+}
+
+static void free_item(item *self) {
+    ferry_value_release(self->value);
+    free(self);
+}
+
+static void hand_over(item *self, ferry_job *dequeuer) {
+    self->origin = ferry_resource_retain(dequeuer->resource);
+    ferry_list_append(&dequeuer->taken, &self->node);
+    ferry_job_return(dequeuer, ferry_value_retain(self->value));
+}
+
+static ferry_status add(ferry_resource *resource, const ferry_value *value, ferry_error *error) {
     ferry_fifo *fifo = &resource->fifo;
-    if (fifo->dequeuers.first) {
-        ferry_job_return(ferry_job_at(fifo->dequeuers.first), ferry_value_retain(value));
-        return FERRY_OK;
-    }
     item *added = malloc(sizeof *added);
     if (!added) {
         return ferry_fail_memory(error, "a queue's item");
     }
-    ferry_executor *executor = resource->workspace->executor;
+    *added = (item){.value = ferry_value_retain(value), .number = fifo->item_count++};
     ferry_status status = ferry_value_weigh(value, &added->size_bytes, error);
-    if (status == FERRY_OK && is_back) {
-        executor->used_bytes += added->size_bytes;
-    } else if (status == FERRY_OK) {
-        status = ferry_executor_charge(executor, added->size_bytes, error);
+    if (status == FERRY_OK && !fifo->dequeuers.first) {
+        status = ferry_executor_charge(resource->workspace->executor, added->size_bytes, error);
     }
     if (status != FERRY_OK) {
-        free(added);
-        return status;
+        free_item(added);
+    } else if (fifo->dequeuers.first) {
+        hand_over(added, ferry_job_at(fifo->dequeuers.first));
+    } else {
+        ferry_list_append(&fifo->items, &added->node);
     }
-    added->value = ferry_value_retain(value);
-    ferry_list_insert(&fifo->items, is_back ? NULL : fifo->items.last, &added->node);
-    return FERRY_OK;
+    return status;
 }
 
-ferry_status ferry_fifo_give_back(ferry_resource *resource, const ferry_value *value,
-                                  ferry_error *error) {
-    return add(resource, value, true, error);
-}
-
-static ferry_value *take(ferry_resource *resource) {
-    item *first = FERRY_OWNER(ferry_list_pop(&resource->fifo.items), item, node);
-    ferry_value *value = first->value;
+static item *take(ferry_resource *resource) {
+    item *first = item_at(ferry_list_pop(&resource->fifo.items));
     resource->workspace->executor->used_bytes -= first->size_bytes;
-    free(first);
-    return value;
+    return first;
+}
+
+static void put_back(ferry_resource *resource, item *self) {
+    ferry_node *previous = NULL;
+    for (ferry_node *node = resource->fifo.items.first;
+         node && item_at(node)->number < self->number; node = node->next) {
+        previous = node;
+    }
+    ferry_list_insert(&resource->fifo.items, previous, &self->node);
+    resource->workspace->executor->used_bytes += self->size_bytes;
+}
+
+void ferry_items_give_back(ferry_list *taken) {
+    while (taken->first) {
+        item *self = item_at(ferry_list_pop(taken));
+        ferry_resource *origin = self->origin;
+        if (origin->fifo.dequeuers.first) {
+            hand_over(self, ferry_job_at(origin->fifo.dequeuers.first));
+        } else {
+            put_back(origin, self);
+        }
+        ferry_resource_release(origin);
+    }
+}
+
+void ferry_items_drop(ferry_list *taken) {
+    while (taken->first) {
+        item *self = item_at(ferry_list_pop(taken));
+        ferry_resource_release(self->origin);
+        free_item(self);
+    }
+}
+
+size_t ferry_items_move(ferry_list *from, ferry_list *to) {
+    size_t size_bytes = 0;
+    while (from->first) {
+        size_bytes += item_at(from->first)->size_bytes;
+        ferry_list_append(to, ferry_list_pop(from));
+    }
+    return size_bytes;
+}
+
+bool ferry_fifo_holds(const ferry_job *job) {
+    const ferry_resource *resource = job->resource;
+    return resource && resource->kind == FERRY_RESOURCE_FIFO &&
+           (job->node.list == &resource->fifo.dequeuers ||
+            job->node.list == &resource->fifo.enqueuers);
 }
 
 static void raise_closed(ferry_job *job) {
@@ -88,7 +142,7 @@ static void enqueue_rest(ferry_job *job) {
         job->copied_bytes -= share_bytes;
         job->executor->used_bytes -= share_bytes;
         ferry_error cause;
-        if (add(job->resource, job->input->items[job->enqueued_count], false, &cause) != FERRY_OK) {
+        if (add(job->resource, job->input->items[job->enqueued_count], &cause) != FERRY_OK) {
             ferry_job_raise(job, &cause);
             return;
         }
@@ -193,7 +247,7 @@ void ferry_fifo_dequeue(ferry_job *job) {
     }
     ferry_fifo *fifo = &job->resource->fifo;
     if (fifo->items.first) {
-        ferry_job_return(job, take(job->resource));
+        hand_over(take(job->resource), job);
         ferry_jobs_resume(&fifo->enqueuers);
     } else if (fifo->is_closed || job->workspace->is_closing) {
         raise_closed(job);
@@ -215,6 +269,6 @@ void ferry_fifo_close(ferry_job *job) {
 
 void ferry_fifo_clear(ferry_resource *resource) {
     while (resource->fifo.items.first) {
-        ferry_value_release(take(resource));
+        free_item(take(resource));
     }
 }

@@ -1,5 +1,5 @@
 // What a flush needs: the variables that it may have to wait for, and the updates that have failed.
-#include "executor/resource.h"
+#include "executor/operations.h"
 
 void ferry_variable_set_active(ferry_resource *resource) {
     if (!resource->in_active.list) {
@@ -21,7 +21,56 @@ void ferry_variables_drop_idle(ferry_workspace *workspace) {
     }
 }
 
+static const ferry_use *use_at(const ferry_node *node) {
+    return FERRY_OWNER(node, ferry_use, in_line);
+}
+
+bool ferry_variables_are_settled(ferry_workspace *workspace) {
+    ferry_variables_drop_idle(workspace);
+    FERRY_LIST_EACH (node, &workspace->active_variables) {
+        if (active_at(node)->update_failure) {
+            return false;
+        }
+        FERRY_LIST_EACH (in_line, &active_at(node)->line) {
+            if (use_at(in_line)->updates) {
+                return false;
+            }
+        }
+    }
+    return !workspace->update_failure && !workspace->unreported.first;
+}
+
+size_t ferry_variables_count_named_updates(const ferry_workspace *workspace) {
+    size_t count = 0;
+    FERRY_LIST_EACH (node, &workspace->active_variables) {
+        FERRY_LIST_EACH (in_line, &active_at(node)->line) {
+            count += active_at(node)->is_elder && use_at(in_line)->updates;
+        }
+    }
+    return count;
+}
+
+// A call that was cancelled, or found its queue closed, had nothing more to do.
+static void note_failed_call(ferry_job *job) {
+    ferry_status code = job->failure->error.code;
+    if (code == FERRY_CANCELLED || code == FERRY_OUT_OF_RANGE) {
+        return;
+    }
+    for (size_t index = 0; index < job->use_count; index++) {
+        if (job->uses[index].updates) {
+            ferry_failure_set_unreported(job->failure, job->workspace);
+        }
+    }
+}
+
 void ferry_variable_note_failure(ferry_job *job) {
+    if (job->operation == &ferry_operations[FERRY_OPERATION_CALL]) {
+        note_failed_call(job);
+    }
+    if (!job->operation->is_update) {
+        return;
+    }
+    ferry_failure_set_reported(job->failure); // From here on that is up to the variable.
     ferry_resource *resource = job->resource;
     if (!resource && !job->workspace->update_failure) {
         job->workspace->update_failure = ferry_failure_retain(job->failure);
@@ -37,6 +86,7 @@ void ferry_variable_report(ferry_job *job, ferry_resource *resource) {
     if (!job->failure && resource->update_failure && resource->update_serial < job->serial) {
         job->failure = resource->update_failure;
         resource->update_failure = NULL;
+        ferry_failure_set_unreported(job->failure, job->workspace);
     }
 }
 
@@ -52,6 +102,11 @@ void ferry_variables_report(ferry_job *job) {
     }
     if (first) {
         ferry_variable_report(job, first);
+    }
+    const ferry_node *held = job->workspace->unreported.first;
+    if (held && !job->failure) {
+        job->failure = ferry_failure_retain(FERRY_OWNER(held, ferry_failure, in_unreported));
+        ferry_failures_set_reported(job->workspace);
     }
 }
 

@@ -18,6 +18,12 @@ static void finish(ferry_job *job) {
         ferry_fail_memory(&cause, "a computation's result");
         ferry_job_fail(job, &cause);
     }
+    // A call without effects leaves its items to its cell. A fold goes on with other clients.
+    if (job->failure) {
+        ferry_items_give_back(&job->taken);
+    } else if (job->program->has_effects || !job->operation->has_effects) {
+        ferry_items_drop(&job->taken);
+    }
     if (self->claim) {
         size_t size_bytes = 0;
         bool is_kept = !job->failure &&
@@ -61,6 +67,7 @@ static void start_step(ferry_job *job) {
         job->output = ferry_registers_gather(&self->registers, program->result);
         finish(job);
     } else if (set_up(job, &program->steps[self->step_index], &cause) == FERRY_OK) {
+        job->has_had_effect |= program->steps[self->step_index].kind->has_effects;
         program->steps[self->step_index].kind->run(job);
     } else {
         ferry_job_fail(job, &cause);
@@ -72,10 +79,8 @@ static void end_step(ferry_job *job) {
     ferry_activation *self = job->activation;
     const ferry_step *step = &job->program->steps[self->step_index++];
     ferry_error cause;
-    if (job->failure && job->output && step->kind->run == ferry_fifo_dequeue) {
-        ferry_fifo_give_back(job->resource, job->output, NULL);
-    } else if (!job->failure &&
-               ferry_registers_store(&self->registers, step, job->output, &cause) != FERRY_OK) {
+    if (!job->failure &&
+        ferry_registers_store(&self->registers, step, job->output, &cause) != FERRY_OK) {
         ferry_job_fail(job, &cause);
     }
     ferry_resource_release(job->resource);
@@ -125,10 +130,11 @@ void ferry_interpret(ferry_job *job) {
     job->activation = self;
     job->on_return = end_step;
     bool is_pure = job->program->is_pure;
-    job->has_effects = !is_pure;
+    job->has_effects = job->program->has_effects;
     const ferry_value *args = job->operands->items[1];
     ferry_error cause;
-    if (is_pure && !job->cell && job->operation->has_effects) { // A fold watches its own cell.
+    // A fold watches its own cell.
+    if (!job->has_effects && !job->cell && job->operation->has_effects) {
         ferry_fail(&cause, FERRY_CANCELLED, "nobody can use the result any more");
         ferry_job_fail(job, &cause);
     } else if (ferry_registers_init(&self->registers, job->program, args, job->operands->items[2],

@@ -1,4 +1,5 @@
 // A job from its start to its end.
+#include "executor/backlog.h"
 #include "executor/operations.h"
 #include "executor/program.h"
 
@@ -52,12 +53,25 @@ static void unblock(ferry_job *job) {
     }
 }
 
+// Somebody gave up waiting for the call before it had changed anything, and so does not count on
+// its effects. It must not take items any more.
+static bool is_abandoned_dequeue(const ferry_job *job) {
+    if (!job->is_given_up || job->has_had_effect) {
+        return false;
+    }
+    bool dequeues = false;
+    for (size_t index = 0; index < job->use_count; index++) {
+        dequeues |= job->uses[index].dequeues;
+    }
+    return dequeues;
+}
+
 void ferry_job_stop_if_unwanted(ferry_job *job) {
     static ferry_failure unwanted = {
         .references = 1,
         .error = {.code = FERRY_CANCELLED, .message = "nobody can use the result any more"},
     };
-    if (!job->cell && !job->has_effects) {
+    if (!job->cell && (!job->has_effects || is_abandoned_dequeue(job))) {
         ferry_job_abort_with(job, &unwanted);
     }
 }
@@ -66,7 +80,7 @@ void ferry_job_review_effects(ferry_job *job) {
     // Only a call can have a computation as its first operand and effects.
     if (job->has_effects && !job->failure && job->operands->items[0]->kind == FERRY_KIND_HANDLE) {
         const ferry_cell *function = job->inputs[0].cell;
-        if (function && function->program && function->program->is_pure) {
+        if (function && function->program && !function->program->has_effects) {
             job->has_effects = false;
             ferry_job_stop_if_unwanted(job);
         }
@@ -88,6 +102,9 @@ static void release_inputs(ferry_job *job) {
     while (job->input_count > 0) {
         ferry_input *input = &job->inputs[--job->input_count];
         if (input->cell) {
+            if (input->cell->job) {
+                input->cell->job->is_given_up |= job->is_given_up;
+            }
             ferry_node_unlink(&input->in_cell);
             ferry_cell_release(input->cell);
         }
@@ -98,20 +115,23 @@ static void release_inputs(ferry_job *job) {
 static void keep_output(ferry_job *job, ferry_cell *cell) {
     ferry_error cause;
     size_t size_bytes = 0;
-    bool is_dequeued = job->operation == &ferry_operations[FERRY_OPERATION_DEQUEUE];
     ferry_status status = ferry_value_weigh(job->output, &size_bytes, &cause);
-    if (status == FERRY_OK && is_dequeued) {
-        job->executor->used_bytes += size_bytes; // It had room in its queue.
-        cell->origin = cell->is_used ? NULL : ferry_resource_retain(job->resource);
-    } else if (cell->loan) {
-        size_bytes = 0;
-    } else if (status == FERRY_OK) {
-        status = ferry_executor_charge(job->executor, size_bytes, &cause);
+    // The items had room in their queues, and the output usually shares their tensors.
+    size_t taken_bytes = ferry_items_move(&job->taken, &cell->taken);
+    size_bytes = cell->loan ? 0 : FERRY_MAX(size_bytes, taken_bytes);
+    if (status == FERRY_OK) {
+        status = ferry_executor_charge(job->executor, size_bytes - taken_bytes, &cause);
     }
     if (status != FERRY_OK) {
+        ferry_items_give_back(&cell->taken);
         ferry_job_fail(job, &cause);
         return;
     }
+    job->executor->used_bytes += taken_bytes;
+    if (cell->backlog_of) {
+        ferry_backlog_add(cell->backlog_of, size_bytes);
+    }
+    cell->is_item = job->operation == &ferry_operations[FERRY_OPERATION_DEQUEUE];
     cell->size_bytes += size_bytes;
     cell->value = job->output;
     job->output = NULL;
@@ -151,6 +171,9 @@ void ferry_local_waiter_answer(ferry_local_waiter *waiter, ferry_value *value,
 
 static void answer(ferry_job *job) {
     ferry_failure *failure = job->failure;
+    if (job->call || job->waiter) {
+        ferry_failure_set_reported(failure);
+    }
     if (job->call && failure) {
         ferry_call_fail(job->call, &failure->error, failure->details);
     } else if (job->call) {
@@ -170,17 +193,20 @@ static void publish(ferry_job *job) {
     }
     job->is_published = true;
     ferry_timer_stop(&job->expiry);
-    job->executor->used_bytes -= job->size_bytes;
+    ferry_job_discharge(job);
     if (job->cell && !job->failure) {
         keep_output(job, job->cell);
     }
-    ferry_workspace_trace(job->workspace, job->operation->name, ferry_string_get(job->detail, NULL),
-                          job->id, job->failure ? job->failure->error.code : FERRY_OK,
-                          job->arrived_ns);
-    if (job->failure && job->operation->is_update) {
-        ferry_variable_note_failure(job);
-    } else if (job->failure && job->operation->outlet == FERRY_OUTLET_RESOURCE) {
+    ferry_items_give_back(&job->taken);
+    if (!job->operation->is_untraced) {
+        ferry_workspace_trace(job->workspace, job->operation->name,
+                              ferry_string_get(job->detail, NULL), job->id,
+                              job->failure ? job->failure->error.code : FERRY_OK, job->arrived_ns);
+    }
+    if (job->failure && job->operation->outlet == FERRY_OUTLET_RESOURCE) {
         job->resource->failure = ferry_failure_retain(job->failure);
+    } else if (job->failure) {
+        ferry_variable_note_failure(job);
     }
     leave_lines(job);
     if (job->cell) {
@@ -214,9 +240,6 @@ void ferry_job_abort(ferry_job *job, const ferry_error *cause) {
 
 void ferry_job_end(ferry_job *job) {
     publish(job);
-    if (job->output && job->operation == &ferry_operations[FERRY_OPERATION_DEQUEUE]) {
-        ferry_fifo_give_back(job->resource, job->output, NULL);
-    }
     release_inputs(job);
     for (size_t index = 0; index < job->use_count; index++) {
         ferry_resource_release(job->uses[index].resource);
@@ -268,10 +291,26 @@ static ferry_status resolve(ferry_job *job, ferry_error *error) {
                     : ferry_fail_memory(error, "an operation's operands");
 }
 
+// A get counts itself on arrival, and a describe gives nobody the elements.
+static void use_up_items(ferry_job *job) {
+    if (job->operation->outlet == FERRY_OUTLET_ANSWER ||
+        job->operation == &ferry_operations[FERRY_OPERATION_DESCRIBE]) {
+        return;
+    }
+    for (size_t index = 0; index < job->input_count; index++) {
+        if (job->inputs[index].cell) {
+            ferry_items_drop(&job->inputs[index].cell->taken);
+        }
+    }
+}
+
 static void start(ferry_job *job) {
     ferry_error cause;
     if (!job->failure && resolve(job, &cause) != FERRY_OK) {
         ferry_job_fail(job, &cause);
+    }
+    if (!job->failure) {
+        use_up_items(job);
     }
     release_inputs(job);
     if (job->failure) {

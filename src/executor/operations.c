@@ -1,6 +1,8 @@
 // What each operation does once its inputs are ready.
 #include "executor/operations.h"
 
+#include "executor/backlog.h"
+#include "executor/ending.h"
 #include "executor/exchange.h"
 #include "executor/fold.h"
 #include "executor/names.h"
@@ -198,8 +200,17 @@ static ferry_status reply(ferry_job *job, ferry_error *error) {
     return FERRY_OK;
 }
 
+// With a second operand, the answer also says whether the updates so far are settled.
 static void start_get(ferry_job *job) {
     job->output = ferry_value_retain(job->operands->items[0]);
+    if (job->operands->size > 1) {
+        job->output = FERRY_TUPLE(job->output,
+                                  ferry_bool_create(ferry_variables_are_settled(job->workspace)));
+    }
+    if (!job->output) {
+        ferry_job_return(job, NULL);
+        return;
+    }
     size_t size_bytes = 0;
     if (job->call) {
         ferry_value_weigh(job->output, &size_bytes, NULL);
@@ -232,30 +243,6 @@ static void start_flush(ferry_job *job) {
     ferry_job_return(job, ferry_none_create());
 }
 
-// Nothing more will be enqueued or dequeued, so a flush would wait for such waits for ever.
-static void perform_end_waits(ferry_workspace *workspace, const ferry_value *operands) {
-    workspace->is_closing = true;
-    FERRY_LIST_EACH (node, &workspace->resources) {
-        ferry_resource *resource = FERRY_OWNER(node, ferry_resource, node);
-        if (resource->kind == FERRY_RESOURCE_FIFO) {
-            ferry_fifo_wake(resource);
-        }
-    }
-}
-
-static void begin_closing(ferry_job *job) {
-    perform_end_waits(job->workspace, job->operands);
-}
-
-static void start_close(ferry_job *job) {
-    ferry_variables_report(job);
-    ferry_error cause;
-    ferry_fail(&cause, FERRY_FAILED_PRECONDITION, "the session is closed");
-    ferry_node_unlink(&job->in_workspace); // It outlasts the others.
-    ferry_workspace_end(job->workspace, &cause);
-    ferry_job_return(job, ferry_none_create());
-}
-
 // The request's list of disposed refs is all there is to it.
 static void perform_dispose(ferry_workspace *workspace, const ferry_value *operands) {
 }
@@ -264,6 +251,13 @@ static void perform_cancel(ferry_workspace *workspace, const ferry_value *operan
     ferry_handle handle = ferry_handle_get(operands->items[0]);
     if (handle.scope == workspace->scope) {
         ferry_workspace_cancel(workspace, handle.id);
+    }
+}
+
+static void perform_give_up(ferry_workspace *workspace, const ferry_value *operands) {
+    ferry_handle handle = ferry_handle_get(operands->items[0]);
+    if (handle.scope == workspace->scope) {
+        ferry_workspace_give_up(workspace, handle.id, ferry_bool_get(operands->items[1]));
     }
 }
 
@@ -334,12 +328,14 @@ const ferry_operation ferry_operations[FERRY_OPERATION_COUNT] = {
     [FERRY_OPERATION_DISPOSE] = {"dispose", 0, .perform = perform_dispose},
     [FERRY_OPERATION_CANCEL] = {"cancel", 1, .perform = perform_cancel},
     [FERRY_OPERATION_CLEAR] = {"clear", 0, .perform = perform_clear},
-    [FERRY_OPERATION_GET] = {"get", 1, ANSWER, .arrive = note_fetched, .start = start_get},
+    [FERRY_OPERATION_GET] = {"get", 1, ANSWER, .option_count = 1, .arrive = note_fetched,
+                             .start = start_get},
     [FERRY_OPERATION_STATS] = {"stats", 0, ANSWER, .start = start_stats},
     [FERRY_OPERATION_FLUSH] = {"flush", 0, ANSWER, .turns = FERRY_TURNS_VARIABLES,
                                .start = start_flush},
-    [FERRY_OPERATION_CLOSE] = {"close", 0, ANSWER, .turns = FERRY_TURNS_VARIABLES,
-                               .arrive = begin_closing, .start = start_close},
+    [FERRY_OPERATION_CLOSE] = {"close", 0, ANSWER, .option_count = 1,
+                               .turns = FERRY_TURNS_VARIABLES, .arrive = ferry_close_arrive,
+                               .start = ferry_close_start},
     [FERRY_OPERATION_EXPORT] = {"export", 1, REF, .arrive = pin, .start = start_export},
     [FERRY_OPERATION_IMPORT] = {"import", 2, REF, .is_acknowledged = true, .start = ferry_import},
     [FERRY_OPERATION_EXPECT] = {"expect", 0, REF, .start = ferry_expect},
@@ -359,8 +355,12 @@ const ferry_operation ferry_operations[FERRY_OPERATION_COUNT] = {
                                  .start = start_variable_restore},
     [FERRY_OPERATION_APPLY_GRADIENTS] = {"apply_gradients", 2, .has_effects = true,
                                          .perform = perform_apply_gradients},
-    [FERRY_OPERATION_END_WAITS] = {"end_waits", 0, .has_effects = true,
-                                   .perform = perform_end_waits},
+    [FERRY_OPERATION_END_WAITS] = {"end_waits", 0, .has_effects = true, .perform = ferry_end_waits},
+    [FERRY_OPERATION_RESERVE] = {"reserve", 3, ANSWER, .is_untraced = true,
+                                 .start = ferry_backlog_reserve},
+    [FERRY_OPERATION_GIVE_UP] = {"give_up", 2, .perform = perform_give_up},
+    [FERRY_OPERATION_LEAVE] = {"leave", 0, ANSWER, .option_count = 1, .turns = FERRY_TURNS_NAMED,
+                               .arrive = ferry_leave_arrive, .start = ferry_close_start},
 };
 
 const ferry_operation ferry_claim_operation = {"claim", 1, ANSWER, .arrive = note_fetched,

@@ -44,6 +44,9 @@ typedef enum ferry_operation_kind {
     FERRY_OPERATION_RESTORE,
     FERRY_OPERATION_APPLY_GRADIENTS,
     FERRY_OPERATION_END_WAITS,
+    FERRY_OPERATION_RESERVE, // Waits for room in the backlog.
+    FERRY_OPERATION_GIVE_UP, // Takes back a get whose answer did not arrive.
+    FERRY_OPERATION_LEAVE,   // The close of a session that was dropped.
     FERRY_OPERATION_COUNT
 } ferry_operation_kind;
 
@@ -62,6 +65,7 @@ typedef enum ferry_turns {
     FERRY_TURNS_CAPTURED,  // Of the computations among its operands.
     FERRY_TURNS_PASSING,   // The same, but it gives them up as it starts.
     FERRY_TURNS_VARIABLES, // All of the session's.
+    FERRY_TURNS_NAMED,     // Those of them that outlive it.
 } ferry_turns;
 
 struct ferry_operation {
@@ -70,11 +74,13 @@ struct ferry_operation {
     ferry_outlet outlet;
     ferry_resource_kind target; // What the first operand names, or the new resource is.
     ferry_turns turns;
-    bool has_effects;  // It runs even if nobody can use its result.
-    bool is_update;    // Its failure is its variable's to report.
-    bool passes_on;    // Its result may hold its operands' computations.
+    uint8_t option_count; // Further operands that may be left out.
+    bool has_effects;     // It runs even if nobody can use its result.
+    bool is_update;       // Its failure is its variable's to report.
+    bool passes_on;       // Its result may hold its operands' computations.
     bool reads_shared; // It reads its tensors once and keeps none, so a peer may own their memory.
     bool is_acknowledged; // Besides making a ref, it answers with None when it has ended.
+    bool is_untraced;     // The session sends it by itself, at any time.
     // Either it is done on arrival,
     void (*perform)(ferry_workspace *workspace, const ferry_value *operands);
     // or it is a job, which may have a look on arrival and starts when its inputs are ready.
@@ -102,6 +108,9 @@ struct ferry_local_waiter {
     void (*on_answer)(ferry_local_waiter *waiter); // May be NULL, and may free the waiter.
     ferry_client *source; // For an import: the connection to claim its value on.
     ferry_job *job;       // Until it is answered.
+    // The session's note of what it asked, and of how many updates it had sent by then.
+    const ferry_operation *operation;
+    uint64_t update_count;
     ferry_value *value;
     ferry_failure *failure;
 };

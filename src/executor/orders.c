@@ -4,13 +4,16 @@
 
 #define DISPOSE_DELAY_NS (5 * FERRY_MILLISECOND)
 
-// An operation whose deadline has passed still gets its one try, so it needs time to be sent.
-#define MIN_SEND_NS (100 * FERRY_MILLISECOND)
-
 // Closing waits for updates, which may wait for a delivery.
 static bool is_closed_to(const ferry_session *session, const ferry_order *order) {
-    return session->is_closed && order->operation != &ferry_operations[FERRY_OPERATION_CLOSE] &&
-           order->operation != &ferry_operations[FERRY_OPERATION_DELIVER];
+    if (!session->is_closed) {
+        return false;
+    }
+    ptrdiff_t kind = order->operation - ferry_operations;
+    bool is_for_delivery = kind == FERRY_OPERATION_RESERVE
+                               ? ferry_bool_get(order->operands->items[1])
+                               : kind == FERRY_OPERATION_DELIVER;
+    return kind != FERRY_OPERATION_CLOSE && kind != FERRY_OPERATION_LEAVE && !is_for_delivery;
 }
 
 // Under the lock.
@@ -119,12 +122,12 @@ static ferry_status call_remote(ferry_session *session, const ferry_order *order
 
 static ferry_status send_remote(ferry_session *session, const ferry_order *order,
                                 ferry_error *error) {
+    ptrdiff_t kind = order->operation - ferry_operations;
     ferry_request request = {.no_reply = true,
-                             .no_wait =
-                                 order->operation == &ferry_operations[FERRY_OPERATION_CANCEL] ||
-                                 ferry_lock_is_held()};
+                             .no_wait = kind == FERRY_OPERATION_CANCEL ||
+                                        kind == FERRY_OPERATION_GIVE_UP || ferry_lock_is_held()};
     if (order->deadline_ns != FERRY_FOREVER) {
-        int64_t earliest_ns = ferry_deadline_after(MIN_SEND_NS);
+        int64_t earliest_ns = ferry_deadline_after(FERRY_MIN_SEND_NS);
         request.deadline_ns = FERRY_MAX(order->deadline_ns, earliest_ns);
     }
     ferry_future *future = NULL;
@@ -134,19 +137,15 @@ static ferry_status send_remote(ferry_session *session, const ferry_order *order
     return status;
 }
 
+// The operands have been weighed, and so are within a value's limits.
 static ferry_status send_local(ferry_session *session, ferry_order *order, ferry_error *error) {
-    size_t size_bytes;
-    ferry_status status = ferry_value_weigh(order->operands, &size_bytes, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
     ferry_value *copy = ferry_value_copy(order->operands);
     if (!copy) {
         return ferry_fail_memory(error, "an operation's operands");
     }
     order->operands = copy;
     ferry_lock();
-    status = check_open(session, order, error);
+    ferry_status status = check_open(session, order, error);
     if (status == FERRY_OK) {
         ferry_workspace_submit(session->workspace, order);
         status = order->waiter ? FERRY_OK : check_open(session, order, error);
@@ -175,8 +174,17 @@ ferry_status ferry_session_send(ferry_session *session, ferry_operation_kind kin
                          .deadline_ns = deadline_ns ?: FERRY_FOREVER,
                          .operands = operands};
     name_result(session, &order, out_ref);
-    ferry_status status =
-        session->client ? send_remote(session, &order, error) : send_local(session, &order, error);
+    size_t size_bytes;
+    bool has_asked = false;
+    ferry_status status = ferry_value_weigh(operands, &size_bytes, error);
+    if (status == FERRY_OK) {
+        status = ferry_ledger_await_room(session, &order, size_bytes, &has_asked, error);
+    }
+    if (status == FERRY_OK) {
+        status = session->client ? send_remote(session, &order, error)
+                                 : send_local(session, &order, error);
+    }
+    ferry_ledger_note_sent(session, order.operation, has_asked, status);
     ferry_value_release(operands);
     return status;
 }
@@ -185,6 +193,7 @@ ferry_status ferry_session_submit(ferry_session *session, ferry_operation_kind k
                                   ferry_value *operands, int64_t deadline_ns, ferry_handle *out_ref,
                                   ferry_local_waiter *waiter, ferry_future **out_future,
                                   ferry_error *error) {
+    operands = ferry_ledger_note_question(session, &ferry_operations[kind], operands, waiter);
     if (!operands) {
         return ferry_fail_memory(error, "an operation's operands");
     }
@@ -194,9 +203,14 @@ ferry_status ferry_session_submit(ferry_session *session, ferry_operation_kind k
                          .waiter = waiter};
     name_result(session, &order, out_ref);
     ferry_request request = {.deadline_ns = deadline_ns};
-    ferry_status status = session->client
-                              ? call_remote(session, &order, request, out_future, NULL, NULL, error)
-                              : send_local(session, &order, error);
+    size_t size_bytes;
+    ferry_status status = ferry_value_weigh(operands, &size_bytes, error);
+    if (status == FERRY_OK) {
+        status = session->client
+                     ? call_remote(session, &order, request, out_future, NULL, NULL, error)
+                     : send_local(session, &order, error);
+    }
+    ferry_ledger_note_sent(session, order.operation, false, status);
     ferry_value_release(operands);
     return status;
 }
@@ -276,7 +290,7 @@ ferry_status ferry_session_await(ferry_session *session, ferry_local_waiter *wai
         future ? await_remote(session, future, out_value, out_details, error)
                : await_local(waiter, deadline_ns ?: FERRY_FOREVER, out_value, out_details, error);
     ferry_session_abandon(waiter, future);
-    return status;
+    return ferry_ledger_note_answer(session, waiter, status, out_value, error);
 }
 
 ferry_status ferry_session_ask(ferry_session *session, ferry_operation_kind kind,
@@ -285,13 +299,17 @@ ferry_status ferry_session_ask(ferry_session *session, ferry_operation_kind kind
     if (out_details) {
         *out_details = NULL;
     }
-    if (!session->client || !operands) {
-        ferry_local_waiter waiter = {0};
+    ferry_local_waiter waiter = {0};
+    if (!session->client) {
         ferry_status status =
             ferry_session_submit(session, kind, operands, deadline_ns, NULL, &waiter, NULL, error);
         return status == FERRY_OK ? ferry_session_await(session, &waiter, NULL, deadline_ns,
                                                         out_value, out_details, error)
                                   : status;
+    }
+    operands = ferry_ledger_note_question(session, &ferry_operations[kind], operands, &waiter);
+    if (!operands) {
+        return ferry_fail_memory(error, "an operation's operands");
     }
     ferry_order order = {
         .operation = &ferry_operations[kind], .deadline_ns = FERRY_FOREVER, .operands = operands};
@@ -299,5 +317,5 @@ ferry_status ferry_session_ask(ferry_session *session, ferry_operation_kind kind
     ferry_status status = call_remote(session, &order, (ferry_request){.deadline_ns = deadline_ns},
                                       NULL, out_value, out_details, error);
     ferry_value_release(operands);
-    return status;
+    return ferry_ledger_note_answer(session, &waiter, status, out_value, error);
 }

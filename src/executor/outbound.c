@@ -9,9 +9,14 @@ enum {
     MAX_DIALLED_CLIENTS = 64
 };
 
+// A route hangs up after this long without a call, and dials again for the next.
+#define IDLE_TIMEOUT_NS (10 * FERRY_SECOND)
+
 typedef struct ferry_route {
     ferry_node node;
-    size_t references; // Its list's, and one for each job that submits a call.
+    size_t references; // Its list's, and one for each job that has a call on it.
+    ferry_timer idle_timer;
+    bool is_unwanted; // It hangs up as soon as it is idle.
     bool dials_once;
     bool is_dialling;     // A worker makes the client, and nobody else may look at that.
     ferry_client *client; // NULL until a job has made it.
@@ -25,8 +30,25 @@ struct ferry_outbound {
     ferry_list dialled;    // The others, least recently used first.
 };
 
+static void hang_up(ferry_timer *timer) {
+    ferry_route *route = FERRY_OWNER(timer, ferry_route, idle_timer);
+    if (route->references > 1) {
+        return;
+    }
+    route->is_unwanted = false;
+    if (route->client && route->client->connection) {
+        ferry_error cause;
+        ferry_fail(&cause, FERRY_CANCELLED, "the executor has no more calls to make");
+        ferry_connection_close(route->client->connection, &cause);
+    }
+}
+
 static void release_route(ferry_route *route) {
-    if (route && --route->references == 0) {
+    if (route && --route->references == 1 && route->node.list && !route->dials_once) {
+        ferry_timer_start(&route->idle_timer,
+                          ferry_deadline_after(route->is_unwanted ? 0 : IDLE_TIMEOUT_NS), hang_up);
+    } else if (route && route->references == 0) {
+        ferry_timer_stop(&route->idle_timer);
         ferry_lock(); // So that it does not wait.
         ferry_client_destroy(route->client);
         ferry_unlock();
@@ -107,6 +129,20 @@ ferry_status ferry_executor_set_client_options(ferry_executor *executor, const c
     return FERRY_OK;
 }
 
+void ferry_executor_hang_up(ferry_executor *executor, const char *address) {
+    ferry_lock();
+    ferry_route *route = ferry_executor_is_inherited(executor)
+                             ? NULL
+                             : find_route(&executor->outbound->configured, address, false);
+    if (route) {
+        route->is_unwanted = true;
+        ferry_lock(); // So that it does not wait.
+        hang_up(&route->idle_timer);
+        ferry_unlock();
+    }
+    ferry_unlock();
+}
+
 static const char *text_of(const ferry_job *job, const char *key) {
     return ferry_string_get(ferry_map_find(job->operand, key), NULL);
 }
@@ -130,6 +166,7 @@ static void end_remote(ferry_job *job) {
     }
     ferry_value_release(details);
     ferry_future_release(future);
+    release_route(job->outbound.route);
     ferry_job_return_received(job);
 }
 
@@ -146,7 +183,6 @@ static ferry_status submit(ferry_job *job, ferry_error *error) {
 }
 
 static void await_reply(ferry_job *job) {
-    release_route(job->outbound.route);
     job->next = end_remote;
     if (job->failure) {
         end_remote(job);

@@ -20,14 +20,18 @@ static const ferry_step_kind kinds[] = {
     {"model", FERRY_KIND_STRING, .is_graph = true, .is_pure = true, .run = ferry_graph_step},
     {"constant", FERRY_KIND_NONE, .is_pure = true, .run = return_operand},
     {"read", FERRY_KIND_HANDLE, FERRY_RESOURCE_VARIABLE, .run = ferry_variable_read},
-    {"assign", FERRY_KIND_HANDLE, FERRY_RESOURCE_VARIABLE, .run = ferry_variable_assign},
-    {"assign_add", FERRY_KIND_HANDLE, FERRY_RESOURCE_VARIABLE, .run = ferry_variable_assign_add},
-    {"apply_gradient", FERRY_KIND_TUPLE, FERRY_RESOURCE_VARIABLE,
+    {"assign", FERRY_KIND_HANDLE, FERRY_RESOURCE_VARIABLE, .has_effects = true,
+     .run = ferry_variable_assign},
+    {"assign_add", FERRY_KIND_HANDLE, FERRY_RESOURCE_VARIABLE, .has_effects = true,
+     .run = ferry_variable_assign_add},
+    {"apply_gradient", FERRY_KIND_TUPLE, FERRY_RESOURCE_VARIABLE, .has_effects = true,
      .run = ferry_variable_apply_gradient},
-    {"enqueue", FERRY_KIND_HANDLE, FERRY_RESOURCE_FIFO, .run = ferry_fifo_enqueue},
-    {"enqueue_many", FERRY_KIND_HANDLE, FERRY_RESOURCE_FIFO, .run = ferry_fifo_enqueue_many},
+    {"enqueue", FERRY_KIND_HANDLE, FERRY_RESOURCE_FIFO, .has_effects = true,
+     .run = ferry_fifo_enqueue},
+    {"enqueue_many", FERRY_KIND_HANDLE, FERRY_RESOURCE_FIFO, .has_effects = true,
+     .run = ferry_fifo_enqueue_many},
     {"dequeue", FERRY_KIND_HANDLE, FERRY_RESOURCE_FIFO, .run = ferry_fifo_dequeue},
-    {"call", FERRY_KIND_MAP, .run = ferry_outbound_call_remote},
+    {"call", FERRY_KIND_MAP, .has_effects = true, .run = ferry_outbound_call_remote},
 };
 
 #define refuse(error, ...) ferry_fail(error, FERRY_INVALID_ARGUMENT, __VA_ARGS__)
@@ -161,6 +165,8 @@ static ferry_status parse_step(ferry_program *program, const ferry_value *value,
     program->register_count +=
         step->kind->is_graph ? ferry_value_count(step->outputs) : count_registers(step->outputs);
     program->is_pure &= step->kind->is_pure;
+    program->has_effects |= step->kind->has_effects;
+    program->calls_methods |= step->kind->run == ferry_outbound_call_remote;
     return status;
 }
 

@@ -19,6 +19,7 @@ typedef struct ferry_step_kind {
     ferry_resource_kind target; // What the operand names.
     bool is_graph;
     bool is_pure;
+    bool has_effects; // That last whether or not anybody gets the result.
     ferry_continuation *run;
 } ferry_step_kind;
 
@@ -40,6 +41,8 @@ struct ferry_program {
     const ferry_value *returns;
     const ferry_value *result;
     bool is_pure;
+    bool has_effects;
+    bool calls_methods;
     uint8_t digest[FERRY_DIGEST_BYTES]; // If that was asked for.
     size_t register_count;
     size_t step_count;

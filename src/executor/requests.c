@@ -52,8 +52,20 @@ ferry_status ferry_session_describe(ferry_session *session, ferry_handle ref, fe
 ferry_status ferry_session_get(ferry_session *session, ferry_handle ref, int64_t deadline_ns,
                                ferry_value **out_value, ferry_value **out_details,
                                ferry_error *error) {
-    return ferry_session_ask(session, FERRY_OPERATION_GET, alone(ref), deadline_ns, out_value,
-                             out_details, error);
+    ferry_error cause;
+    ferry_status status = ferry_session_ask(session, FERRY_OPERATION_GET, alone(ref), deadline_ns,
+                                            out_value, out_details, &cause);
+    if (status != FERRY_OK) {
+        ferry_session_give_up(session, ref, !session->client || cause.may_have_run);
+        ferry_fail_with(error, &cause);
+    }
+    return status;
+}
+
+void ferry_session_give_up(ferry_session *session, ferry_handle ref, bool was_sent) {
+    ferry_session_send(session, FERRY_OPERATION_GIVE_UP,
+                       FERRY_TUPLE(ferry_handle_create(ref), ferry_bool_create(was_sent)),
+                       FERRY_FOREVER, NULL, NULL);
 }
 
 void ferry_session_cancel(ferry_session *session, ferry_handle ref) {

@@ -29,7 +29,8 @@ typedef struct ferry_variable {
 typedef struct ferry_fifo {
     size_t capacity;
     ferry_list items;
-    bool is_closing; // Its close has arrived, but may not have had its turn.
+    uint64_t item_count; // In all. It numbers them, so that those that come back keep their order.
+    bool is_closing;     // Its close has arrived, but may not have had its turn.
     bool is_closed;
     ferry_list enqueuers;
     ferry_list dequeuers;
@@ -104,7 +105,13 @@ void ferry_variable_set_active(ferry_resource *resource);
 // Takes out those that have neither any more.
 void ferry_variables_drop_idle(ferry_workspace *workspace);
 
-// Keeps the failure of an update for the next read or flush.
+// Whether every update so far has been applied, or its failure reported.
+bool ferry_variables_are_settled(ferry_workspace *workspace);
+
+// How many updates of named variables have yet to end.
+size_t ferry_variables_count_named_updates(const ferry_workspace *workspace);
+
+// If the failed job was to update a variable, keeps its failure for the next read or flush.
 void ferry_variable_note_failure(ferry_job *job);
 
 // Fail `job` with the first such failure among the updates that were sent before it: those of one
@@ -115,9 +122,16 @@ void ferry_variables_report(ferry_job *job);
 void ferry_variable_clear(ferry_resource *resource);
 void ferry_fifo_clear(ferry_resource *resource);
 
-// Puts a dequeued item back in front, even if the queue has filled up meanwhile.
-ferry_status ferry_fifo_give_back(ferry_resource *resource, const ferry_value *value,
-                                  ferry_error *error);
+// These empty a list of dequeued items, such as a job's `taken`. The first puts each back in its
+// place, even if its queue has filled up meanwhile.
+void ferry_items_give_back(ferry_list *taken);
+void ferry_items_drop(ferry_list *taken);
+
+// Returns what the items weigh.
+size_t ferry_items_move(ferry_list *from, ferry_list *to);
+
+// Whether the job waits for an item or for room in a queue.
+bool ferry_fifo_holds(const ferry_job *job);
 
 // Has the jobs that wait on the queue look again, after it or its session began to close.
 void ferry_fifo_wake(ferry_resource *resource);

@@ -22,6 +22,13 @@ typedef struct worker {
     ferry_cancel *cancel;
 } worker;
 
+static void run_ready(ferry_executor *executor) {
+    while (executor->ready.first) {
+        ferry_job *job = ferry_job_at(ferry_list_pop(&executor->ready));
+        job->next(job);
+    }
+}
+
 void ferry_executor_drain(ferry_executor *executor) {
     if (executor->is_draining || ferry_executor_is_inherited(executor)) {
         return;
@@ -30,9 +37,12 @@ void ferry_executor_drain(ferry_executor *executor) {
     executor->is_draining = true;
     executor->drained_bytes = 0;
     executor->holds++;
-    while (executor->ready.first) {
-        ferry_job *job = ferry_job_at(ferry_list_pop(&executor->ready));
-        job->next(job);
+    run_ready(executor);
+    // A watcher that ends may change what the others see.
+    for (size_t count = 0; executor->watchers.first && executor->watchers.count != count;) {
+        count = executor->watchers.count;
+        ferry_jobs_resume(&executor->watchers);
+        run_ready(executor);
     }
     ferry_node_unlink(&executor->drain_task.node);
     executor->is_draining = false;

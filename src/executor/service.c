@@ -39,6 +39,14 @@ static void release_endpoint(void *context) {
 static void on_gone(void *workspace) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "the session's client has gone");
+    size_t count =
+        ((ferry_workspace *)workspace)->end ? 0 : ferry_variables_count_named_updates(workspace);
+    if (count > 0) {
+        ferry_log(FERRY_LOG_WARNING,
+                  "a session's connection has ended, which cancels %zu of its updates of named "
+                  "variables",
+                  count);
+    }
     ferry_workspace_end(workspace, &cause);
     ferry_workspace_release(workspace);
 }

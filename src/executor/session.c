@@ -1,4 +1,4 @@
-// A session's life: opening, loss and closing.
+// A session's life: opening, loss and freeing.
 #include "executor/session.h"
 
 #include "net/advertise.h"
@@ -6,12 +6,17 @@
 
 #include <stdio.h>
 
+// What may be sent before the executor has said how much room it has.
+#define FIRST_ALLOWANCE_BYTES (256 * FERRY_KIB)
+
 static ferry_status create(ferry_session **out_session, ferry_error *error) {
     *out_session = calloc(1, sizeof **out_session);
     if (!*out_session) {
         return ferry_fail_memory(error, "a session");
     }
     (*out_session)->references = 1;
+    (*out_session)->send_timeout_ns = FERRY_FOREVER;
+    atomic_init(&(*out_session)->allowance_bytes, FIRST_ALLOWANCE_BYTES);
     (*out_session)->generation = ferry_fork_generation();
     return ferry_random_fill(&(*out_session)->scope, sizeof(uint64_t), error);
 }
@@ -112,7 +117,7 @@ bool ferry_session_has_workspace(const ferry_session *session) {
     return session->workspace && !ferry_executor_is_inherited(session->executor);
 }
 
-static void end_workspace(ferry_session *session) {
+void ferry_session_end_workspace(ferry_session *session) {
     if (ferry_session_has_workspace(session)) {
         ferry_error cause;
         ferry_session_fail_closed(&cause);
@@ -135,13 +140,25 @@ void ferry_session_release(ferry_session *session) {
         return;
     }
     ferry_lock();
+    // Nobody is left to use its queues, and the imports that hold it may be waiting for them.
+    if (session->export_count > 0 && session->references == session->export_count + 1 &&
+        !session->has_ended_waits) {
+        session->has_ended_waits = true;
+        ferry_lock(); // So that it does not wait.
+        ferry_session_end_waits(session, FERRY_FOREVER, NULL);
+        ferry_unlock();
+    }
+    if (session->references == 1 && ferry_session_leave(session)) {
+        ferry_unlock();
+        return;
+    }
     if (--session->references > 0) {
         ferry_unlock();
         return;
     }
     ferry_timer_stop(&session->dispose_timer);
     ferry_session_cancel_imports(session);
-    end_workspace(session);
+    ferry_session_end_workspace(session);
     if (ferry_session_has_workspace(session)) {
         ferry_workspace_release(session->workspace);
     }
@@ -168,8 +185,12 @@ ferry_status ferry_session_check_loss(const ferry_session *session, ferry_error 
     if (session->client && session->client->loss.code) {
         return ferry_fail(error, FERRY_UNAVAILABLE,
                           "the executor at %s has stopped or restarted, or its connection broke, "
-                          "so this session's refs and variables are gone (%s)",
-                          session->client->address_text, session->client->loss.message);
+                          "so this session's refs and variables are gone%s (%s)",
+                          session->client->address_text,
+                          ferry_ledger_owes_updates(session)
+                              ? ", and its latest updates may not have been applied"
+                              : "",
+                          session->client->loss.message);
     }
     return session->workspace && session->workspace->end
                ? ferry_fail_with(error, &session->workspace->end->error)
@@ -184,33 +205,4 @@ bool ferry_session_is_lost(ferry_session *session) {
     bool is_lost = !session->is_closed && ferry_session_check_loss(session, NULL) != FERRY_OK;
     ferry_unlock();
     return is_lost;
-}
-
-// Whether a failure to close only says that there was nothing left to close.
-static bool is_lost(ferry_session *session, ferry_status status) {
-    if (session->workspace) {
-        return !ferry_session_has_workspace(session) || session->workspace->end;
-    }
-    return status == FERRY_UNAVAILABLE;
-}
-
-ferry_status ferry_session_close(ferry_session *session, int64_t deadline_ns, ferry_error *error) {
-    ferry_lock();
-    bool has_work = !session->is_closed && !is_lost(session, FERRY_OK);
-    session->is_closed = true;
-    ferry_unlock();
-    if (!has_work) {
-        return FERRY_OK;
-    }
-    ferry_status status =
-        ferry_session_ask(session, FERRY_OPERATION_CLOSE, ferry_tuple_create(0, NULL), deadline_ns,
-                          NULL, NULL, error);
-    ferry_lock();
-    end_workspace(session);
-    if (session->client) {
-        status = is_lost(session, status) ? FERRY_OK : status;
-        ferry_client_close(session->client); // Under the lock it does not wait.
-    }
-    ferry_unlock();
-    return status;
 }

@@ -18,7 +18,8 @@ typedef struct ferry_resource ferry_resource;
 typedef struct ferry_failure {
     size_t references;
     ferry_error error;
-    ferry_value *details; // May be NULL.
+    ferry_value *details;     // May be NULL.
+    ferry_node in_unreported; // Of a workspace, with a reference, while nobody has been told.
 } ferry_failure;
 
 // Never NULL: without memory, a failure that says so.
@@ -36,6 +37,8 @@ struct ferry_executor {
     void *trace_context;
     uint64_t max_bytes;
     uint64_t used_bytes;
+    uint64_t backlog_bytes; // The sums of its workspaces'.
+    uint64_t reserved_bytes;
     ferry_list workspaces;
     ferry_list mounts;
     ferry_list variables; // Those with names.
@@ -45,7 +48,8 @@ struct ferry_executor {
     ferry_cache results;
     struct ferry_outbound *outbound;
 
-    ferry_list ready; // Jobs that can go on under the lock.
+    ferry_list ready;    // Jobs that can go on under the lock.
+    ferry_list watchers; // Jobs that wait for a state of the others, and look after each drain.
     ferry_task drain_task;
     bool is_draining;
     size_t drained_bytes; // What this drain's work has touched.
@@ -108,7 +112,11 @@ typedef struct ferry_workspace {
     ferry_wait_list *early_claims; // Those that overtook their export.
     uint64_t received_count;
     size_t refusals_in_a_row;
+    uint64_t backlog_bytes;  // The part of `used_bytes` that its jobs will free. See backlog.h.
+    uint64_t reserved_bytes; // For operations that were granted room and have yet to arrive.
     bool is_closing;
+    bool has_lost_updates; // It ended with updates unfinished, or with a failure of one unreported.
+    ferry_list unreported; // Failures of updates that a ref holds, whose get would report them.
     ferry_failure *update_failure; // The first that no variable is left to report.
     ferry_failure *end;            // Why it takes no more operations, or NULL.
 } ferry_workspace;
@@ -120,10 +128,21 @@ void ferry_workspace_release(ferry_workspace *workspace);
 // Stops every job and frees every value. The first cause stays.
 void ferry_workspace_end(ferry_workspace *workspace, const ferry_error *cause);
 
+// An update's failure that has gone into a ref is the next flush's too, until an answer carries it.
+void ferry_failure_set_unreported(ferry_failure *failure, ferry_workspace *workspace);
+void ferry_failure_set_reported(ferry_failure *failure); // Accepts NULL.
+void ferry_failures_set_reported(ferry_workspace *workspace);
+
 // These two ignore an id that is not there.
 void ferry_workspace_dispose(ferry_workspace *workspace, uint64_t id);
 void ferry_workspace_cancel(ferry_workspace *workspace, uint64_t id);
 void ferry_workspace_clear(ferry_workspace *workspace);
+
+// Notes that a get of `id` ended without the value. `was_sent` if that get has arrived here.
+void ferry_workspace_give_up(ferry_workspace *workspace, uint64_t id, bool was_sent);
+
+// Disposes of all refs but the pinned ones.
+void ferry_workspace_dispose_all(ferry_workspace *workspace);
 
 void ferry_workspace_trace(const ferry_workspace *workspace, const char *operation,
                            const char *detail, uint64_t id, ferry_status status, int64_t since_ns);
@@ -134,6 +153,7 @@ typedef struct ferry_use {
     ferry_job *job;
     ferry_resource *resource;
     bool dequeues; // Then it takes no turn, or it would hold up the enqueue that it waits for.
+    bool updates;  // The variable.
 } ferry_use;
 
 // What a ref names: a value, the promise of one, a failure, or a resource.
@@ -151,8 +171,10 @@ typedef struct ferry_cell {
     ferry_program *program;       // If the value is a computation.
     ferry_failure *failure;
     ferry_resource *resource;
-    ferry_resource *origin; // The queue that the value may still go back to.
-    bool is_used;           // By an operation other than a get.
+    ferry_list taken; // The dequeued items behind the value, until an operation uses it.
+    size_t get_count; // Without those that were given up. At 0 the items go back in the end.
+    bool is_item;     // The result of a plain dequeue, which a cancel undoes after a get too.
+    ferry_workspace *backlog_of; // Once it is disposed of, and only jobs hold it.
     size_t use_count;
     ferry_use *uses;
 } ferry_cell;

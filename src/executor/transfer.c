@@ -3,6 +3,9 @@
 #include "executor/session.h"
 #include "net/frame.h"
 
+// A transfer waits while so much is ready to leave this process for one session.
+#define MAX_DELIVERY_BYTES (4 * FERRY_MIB)
+
 // It keeps the producer's session, and the export in it, until the consumer is done with them.
 typedef struct import {
     ferry_node node; // In the consumer's session, if that is in another process.
@@ -17,7 +20,10 @@ static void end_import(import *self) {
     ferry_future_release(self->future);
     ferry_failure_release(self->waiter.failure);
     ferry_session_dispose(self->from, self->ticket);
+    ferry_lock();
+    self->from->export_count--;
     ferry_session_release(self->from);
+    ferry_unlock();
     free(self);
 }
 
@@ -41,8 +47,11 @@ static ferry_status start_import(ferry_session *from, ferry_handle ref, ferry_se
     if (!self) {
         return ferry_fail_memory(error, "a transfer");
     }
+    ferry_lock();
     *self = (import){.waiter = {.on_answer = on_imported_here, .source = from->client},
                      .from = ferry_session_retain(from)};
+    from->export_count++;
+    ferry_unlock();
     ferry_future *future = NULL;
     ferry_status status =
         ferry_session_send(from, FERRY_OPERATION_EXPORT, FERRY_TUPLE(ferry_handle_create(ref)),
@@ -74,6 +83,7 @@ typedef struct delivery {
     const ferry_workspace *source; // Only until the waiter is answered.
     ferry_session *to;
     uint64_t id;
+    size_t size_bytes;
 } delivery;
 
 // With a `cause`, `value` is its details.
@@ -111,6 +121,8 @@ static void run_courier(void *context) {
     ferry_lock();
     while (session->deliveries.first) {
         delivery *next = FERRY_OWNER(ferry_list_pop(&session->deliveries), delivery, node);
+        session->delivery_bytes -= next->size_bytes;
+        ferry_condition_broadcast(&session->has_delivered);
         ferry_unlock();
         ferry_error cause;
         end_delivery(next, deliver_answer(next, &cause) == FERRY_OK ? NULL : &cause);
@@ -138,11 +150,10 @@ static void on_ready(ferry_local_waiter *waiter) {
     delivery *self = FERRY_OWNER(waiter, delivery, waiter);
     ferry_session *to = self->to;
     reword_end(self);
-    size_t size_bytes = 0;
     if (waiter->value) {
-        ferry_value_weigh(waiter->value, &size_bytes, NULL);
+        ferry_value_weigh(waiter->value, &self->size_bytes, NULL);
     }
-    if (size_bytes <= FERRY_MAX_INLINE_BYTES && deliver_answer(self, NULL) == FERRY_OK) {
+    if (self->size_bytes <= FERRY_MAX_INLINE_BYTES && deliver_answer(self, NULL) == FERRY_OK) {
         end_delivery(self, NULL);
         return;
     }
@@ -153,17 +164,36 @@ static void on_ready(ferry_local_waiter *waiter) {
     }
     to->references += !to->has_courier;
     to->has_courier = true;
+    to->delivery_bytes += self->size_bytes;
     ferry_list_append(&to->deliveries, &self->node);
+}
+
+// The courier waits for the executor, and the sender for the courier.
+static ferry_status await_courier(ferry_session *to, ferry_error *error) {
+    int64_t deadline_ns = ferry_deadline_after(to->send_timeout_ns);
+    ferry_status status = FERRY_OK;
+    ferry_lock();
+    while (status == FERRY_OK && to->delivery_bytes > MAX_DELIVERY_BYTES &&
+           ferry_session_check_loss(to, NULL) == FERRY_OK) {
+        status = ferry_wait(&to->has_delivered, NULL, deadline_ns);
+    }
+    ferry_unlock();
+    return status == FERRY_OK ? status
+                              : ferry_fail_wait(error, status, "earlier values to be sent");
 }
 
 static ferry_status start_delivery(ferry_session *from, ferry_handle ref, ferry_session *to,
                                    ferry_handle *out_ref, ferry_error *error) {
+    ferry_status status = await_courier(to, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
     delivery *self = malloc(sizeof *self);
     if (!self) {
         return ferry_fail_memory(error, "a transfer");
     }
-    ferry_status status = ferry_session_send(
-        to, FERRY_OPERATION_EXPECT, ferry_tuple_create(0, NULL), FERRY_FOREVER, out_ref, error);
+    status = ferry_session_send(to, FERRY_OPERATION_EXPECT, ferry_tuple_create(0, NULL),
+                                FERRY_FOREVER, out_ref, error);
     if (status != FERRY_OK) {
         free(self);
         return status;

@@ -1,4 +1,5 @@
 // Variables. A read shares the tensor, and an update writes in place only while nothing else does.
+#include "executor/backlog.h"
 #include "executor/contents.h"
 #include "executor/loan.h"
 #include "executor/operations.h"
@@ -87,8 +88,8 @@ static ferry_status take_snapshot(ferry_job *job, ferry_variable *variable, ferr
     }
     // The job's share of the budget was for these tensors.
     ferry_executor *executor = job->executor;
-    executor->used_bytes -= job->size_bytes + variable->size_bytes;
-    job->size_bytes = 0;
+    ferry_job_discharge(job);
+    executor->used_bytes -= variable->size_bytes;
     ferry_status status = ferry_executor_charge(executor, size_bytes, error);
     if (status == FERRY_OK && (status = part_from_reads(variable, error)) != FERRY_OK) {
         executor->used_bytes -= size_bytes;

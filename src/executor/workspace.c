@@ -1,37 +1,9 @@
 // A session's values on the executor.
+#include "executor/backlog.h"
 #include "executor/exchange.h"
 #include "executor/loan.h"
 #include "executor/program.h"
 #include "executor/resource.h"
-
-static ferry_failure no_memory = {
-    .references = 1,
-    .error = {.code = FERRY_RESOURCE_EXHAUSTED, .message = "no memory for an error"},
-};
-
-ferry_failure *ferry_failure_create(const ferry_error *error, const ferry_value *details) {
-    ferry_failure *failure = malloc(sizeof *failure);
-    if (!failure) {
-        return ferry_failure_retain(&no_memory);
-    }
-    *failure =
-        (ferry_failure){.references = 1, .error = *error, .details = ferry_value_copy(details)};
-    return failure;
-}
-
-ferry_failure *ferry_failure_retain(ferry_failure *failure) {
-    if (failure) {
-        failure->references++;
-    }
-    return failure;
-}
-
-void ferry_failure_release(ferry_failure *failure) {
-    if (failure && --failure->references == 0) {
-        ferry_value_release(failure->details);
-        free(failure);
-    }
-}
 
 ferry_cell *ferry_cell_create(ferry_workspace *workspace, uint64_t id) {
     ferry_cell *cell = malloc(sizeof *cell);
@@ -75,6 +47,10 @@ void ferry_cell_release(ferry_cell *cell) {
         ferry_job_stop_if_unwanted(cell->job);
     }
     cell->executor->used_bytes -= cell->size_bytes;
+    if (cell->backlog_of) {
+        ferry_backlog_remove(cell->backlog_of, cell->size_bytes);
+    }
+    (cell->get_count > 0 ? ferry_items_drop : ferry_items_give_back)(&cell->taken);
     for (size_t index = 0; index < cell->use_count; index++) {
         ferry_resource_release(cell->uses[index].resource);
     }
@@ -82,7 +58,6 @@ void ferry_cell_release(ferry_cell *cell) {
     free(cell->keys);
     ferry_loan_release(cell->loan);
     ferry_resource_release(cell->resource);
-    ferry_resource_release(cell->origin);
     ferry_program_release(cell->program);
     ferry_failure_release(cell->failure);
     ferry_value_release(cell->value);
@@ -127,6 +102,10 @@ void ferry_workspace_release(ferry_workspace *workspace) {
 static void dispose(ferry_workspace *workspace, ferry_cell *cell) {
     ferry_node_unlink(&cell->node);
     ferry_table_remove(&workspace->cells_by_id, &cell->slot);
+    if (cell->references > 1) {
+        cell->backlog_of = workspace;
+        ferry_backlog_add(workspace, cell->size_bytes);
+    }
     ferry_cell_release(cell);
 }
 
@@ -141,6 +120,9 @@ void ferry_workspace_end(ferry_workspace *workspace, const ferry_error *cause) {
         return;
     }
     workspace->end = ferry_failure_create(cause, NULL);
+    workspace->has_lost_updates = !ferry_variables_are_settled(workspace);
+    ferry_failures_set_reported(workspace);
+    ferry_backlog_unreserve(workspace, workspace->reserved_bytes);
     ferry_node_unlink(&workspace->node);
     ferry_claims_refuse(workspace);
     FERRY_LIST_EACH (node, &workspace->jobs) {
@@ -168,10 +150,24 @@ void ferry_workspace_cancel(ferry_workspace *workspace, uint64_t id) {
     ferry_fail(&cause, FERRY_CANCELLED, "the operation was cancelled");
     if (cell->job) {
         ferry_job_abort(cell->job, &cause);
-    } else if (cell->origin && cell->references == 1 && !cell->is_used && !cell->failure &&
-               ferry_fifo_give_back(cell->origin, cell->value, NULL) == FERRY_OK) {
+    } else if (cell->taken.first && cell->references == 1 && (cell->is_item || !cell->get_count)) {
+        ferry_items_give_back(&cell->taken);
         cell->failure = ferry_failure_create(&cause, NULL);
     }
+}
+
+void ferry_workspace_give_up(ferry_workspace *workspace, uint64_t id, bool was_sent) {
+    ferry_cell *cell = find(workspace, id);
+    if (cell && cell->job) {
+        cell->job->is_given_up = true;
+    }
+    if (cell && was_sent && cell->get_count > 0) {
+        cell->get_count--;
+    }
+}
+
+void ferry_workspace_dispose_all(ferry_workspace *workspace) {
+    dispose_all(workspace, &workspace->cells);
 }
 
 void ferry_workspace_clear(ferry_workspace *workspace) {

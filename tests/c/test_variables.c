@@ -343,6 +343,65 @@ static void test_no_item_is_lost_to_a_dequeue_that_was_given_up(void **state) {
     assert_waits(dequeue(fifo));
 }
 
+static void test_sender_waits_for_room_and_every_update_is_applied(void **state) {
+    enum {
+        LENGTH_OF_UPDATE = 65536
+    };
+    lab_create((ferry_executor_options){.max_bytes = 4 << 20});
+    lab_start();
+    ferry_handle variable = variable_create(filled_create(LENGTH_OF_UPDATE, 0));
+    assign_add(variable, REF(increment(INT(BLOCKS))));
+    ferry_value *ones = filled_create(LENGTH_OF_UPDATE, 1);
+    ferry_session_set_send_timeout(lab.session, 0);
+    int32_t count = 0;
+    while (ferry_session_assign_add(lab.session, variable, ones, &last_error) == FERRY_OK) {
+        assert_true(++count < 12);
+    }
+    assert_int_equal(last_error.code, FERRY_DEADLINE_EXCEEDED);
+    ferry_session_set_send_timeout(lab.session, FERRY_FOREVER);
+    counter_raise(&lab.gate);
+    for (; count < 100; count++) {
+        assign_add(variable, ferry_value_retain(ones));
+    }
+    ferry_value_release(ones);
+    assert_gets(read_later(variable), filled_create(LENGTH_OF_UPDATE, BLOCKS + 101));
+}
+
+static void test_released_session_finishes_its_updates(void **state) {
+    ferry_handle variable;
+    ferry_value *zero = SCALAR(0);
+    assert_ok(ferry_session_declare(lab.session, "count", zero, FERRY_IF_EXISTS_ERROR, &variable,
+                                    &last_error));
+    ferry_value_release(zero);
+    assign_add(variable, REF(increment(INT(BLOCKS))));
+    assign_add(variable, INT(100));
+    assert_true(ferry_session_has_unconfirmed_updates(lab.session));
+    ferry_session_release(lab.session);
+    lab.session = lab_open();
+    assert_status(ferry_sessions_await_released(in_a_moment(), &last_error),
+                  FERRY_DEADLINE_EXCEEDED);
+    counter_raise(&lab.gate);
+    assert_ok(ferry_sessions_await_released(patiently(), &last_error));
+    assert_ok(ferry_session_attach(lab.session, "count", &variable, &last_error));
+    assert_gets(read_later(variable), SCALAR(BLOCKS + 101));
+}
+
+static void test_items_that_were_disposed_of_unread_go_back_in_order(void **state) {
+    ferry_handle fifo = fifo_create(3);
+    ferry_handle taken[3];
+    for (int32_t index = 0; index < 3; index++) {
+        enqueue(fifo, SCALAR(index));
+        taken[index] = dequeue(fifo);
+    }
+    assert_gets(taken[2], SCALAR(2));
+    for (size_t index = 0; index < 3; index++) {
+        ferry_session_dispose(lab.session, taken[index]);
+    }
+    assert_gets(dequeue(fifo), SCALAR(0));
+    assert_gets(dequeue(fifo), SCALAR(1));
+    assert_waits(dequeue(fifo));
+}
+
 int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
@@ -363,6 +422,9 @@ int main(int argc, char **argv) {
         session_test(test_full_queue_holds_an_enqueue_until_there_is_room),
         session_test(test_closed_queue_drains_and_wakes_its_waiters),
         session_test(test_no_item_is_lost_to_a_dequeue_that_was_given_up),
+        session_test(test_items_that_were_disposed_of_unread_go_back_in_order),
+        lab_test(test_sender_waits_for_room_and_every_update_is_applied),
+        session_test(test_released_session_finishes_its_updates),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -266,6 +266,9 @@ static void seed_transfers(void) {
     REQUEST(DELIVER, 0, INT(3), TEXT("details"), FERRY_TUPLE(INT(5), ferry_bytes_create("no", 2)));
     REQUEST(IMPORT, 4, FERRY_MAP(TEXT("address"), TEXT("nowhere"), TEXT("method"), TEXT("claim")),
             FERRY_TUPLE(INT(1), INT(2)));
+    REQUEST(RESERVE, 0, INT(1 << 20), ferry_bool_create(true), ferry_bool_create(true));
+    REQUEST(GIVE_UP, 0, REF(4), ferry_bool_create(true));
+    REQUEST(LEAVE, 0, INT(0));
     PUT(&seed, RUN_WORKERS);
     seed_save(&seed);
 }

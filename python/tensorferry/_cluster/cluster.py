@@ -100,6 +100,7 @@ class Cluster:
         _check_options(self._options)
         self._lock = threading.Lock()
         self._sessions: dict[Task, Session] = {}
+        self._lost: list[Session] = []  # Replaced, with updates that may not have been applied.
         self._tasks: dict[DeviceName, Task | None] = {}
         self._executor: Executor | None = None
         self._server: Server | None = None
@@ -229,23 +230,27 @@ class Cluster:
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits for the updates so far on every task, and raises an error that no use has."""
-        _flush(list(self._sessions.values()), Patience(timeout, self._options["timeout"]))
+        patience = Patience(timeout, self._options["timeout"])
+        with self._lock:
+            sessions = [*self._take_lost(), *self._sessions.values()]
+        _flush(sessions, patience)
 
     def close(self, timeout: float | None = None) -> None:
         """Waits for updates, then closes its sessions and stops serving. Named variables stay.
 
-        It may be repeated, and the cluster may be entered again.
+        A task that is gone raises `Unavailable` if updates may have gone with it and no use has
+        said so. It may be repeated, and the cluster may be entered again.
         """
         patience = Patience(timeout, self._options["timeout"])
         with self._lock:
-            sessions, self._sessions = list(self._sessions.values()), {}
+            sessions, self._sessions = [*self._take_lost(), *self._sessions.values()], {}
             server, self._server = self._server, None
         try:
             for session in sessions:  # An update that waits for an item would hold up the flush.
                 with contextlib.suppress(Error):
                     session._core.end_waits(patience.left())
             # An update may still be fetching from any other task, so none closes yet.
-            _flush(sessions, patience, ignores_lost=True)
+            _flush(sessions, patience, is_closing=True)
         except KeyboardInterrupt:
             patience = Patience(0.0)
             raise
@@ -319,7 +324,13 @@ class Cluster:
         with self._lock:
             if self._sessions.get(task) in (None, known):
                 self._sessions[task] = session
+                self._lost = self._take_lost(known)
             return self._sessions[task]
+
+    def _take_lost(self, *more: Session | None) -> list[Session]:
+        """Under the lock. Those of the lost sessions and of `more` that have a loss to report."""
+        lost, self._lost = [*self._lost, *more], []
+        return [each for each in lost if each and each._core.has_unconfirmed_updates()]
 
     def _open(self, task: Task, patience: Patience) -> Session:
         if task == self._own:
@@ -376,15 +387,16 @@ def _check_options(options: dict[str, Any]) -> None:
     pack_dialing(**options)
 
 
-def _flush(sessions: list[Session], patience: Patience, ignores_lost: bool = False) -> None:
+def _flush(sessions: list[Session], patience: Patience, is_closing: bool = False) -> None:
     """Goes on past a failure while there is time, and raises the first."""
     errors = []
     for session in sessions:
+        may_be_lost = is_closing and not session._core.has_unconfirmed_updates()
         try:
             if not session._is_closed:
                 session.flush(patience.left())
         except Error as error:
-            if not (ignores_lost and session._core.is_lost()):
+            if not (may_be_lost and session._core.is_lost()):
                 errors.append(error)
             if isinstance(error, DeadlineExceeded) and patience.is_over():
                 break

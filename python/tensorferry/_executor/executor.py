@@ -7,6 +7,8 @@ from typing import Self
 
 from tensorferry import _native
 from tensorferry._base.closing import GRACE, Stage, at_exit
+from tensorferry._base.errors import DeadlineExceeded
+from tensorferry._base.log import logger
 from tensorferry._base.options import pack_dialing
 from tensorferry._base.patience import Patience
 from tensorferry._base.tls import Tls
@@ -88,6 +90,9 @@ class Executor:
         if self._herald is not None:
             self._herald.deliver()
 
+    def _hang_up(self, address: str, /) -> None:
+        self._core.hang_up(address)
+
     def _mount(self, listener: _native.Listener, name: str, /) -> None:
         self._core.mount(listener, name)
 
@@ -111,6 +116,10 @@ def _close(core: _native.Executor, herald: Herald | None, timeout: float | None)
 
 @at_exit(Stage.EXECUTORS)
 def _close_all() -> None:
+    try:
+        _native.Session.await_dropped(GRACE)
+    except DeadlineExceeded:
+        logger.warning("at exit, a dropped session's updates or calls had not ended in %g s", GRACE)
     for executor in list(_executors):
         executor.close(0.0)
     patience = Patience(GRACE)

@@ -48,7 +48,10 @@ class Remote(_native.Handle, LazyValue):
 
     def numpy(self, timeout: float | None = None) -> Any:
         """Waits for the value, and returns it with NumPy arrays. A number becomes an array too."""
-        value = self._session._fetch(self, timeout, as_numpy=True)
+        try:
+            value = self._session._fetch(self, timeout, as_numpy=True)
+        finally:
+            del self  # See `Ref.get`.
         return np.asarray(value) if isinstance(value, NUMBERS) else value
 
     @property
@@ -123,7 +126,10 @@ class Ref(Remote):
 
         If `timeout` seconds pass first, raises `DeadlineExceeded` and leaves the work running.
         """
-        return self._session._fetch(self, timeout)
+        try:
+            return self._session._fetch(self, timeout)
+        finally:
+            del self  # A traceback would keep the Ref, and so its call would go on to take an item.
 
     def describe(self, timeout: float | None = None) -> Any:
         """Waits like `get`, and returns the value with a `Spec` in place of each tensor."""

@@ -56,7 +56,8 @@ class Session:
     once it is lost, or in a forked child, everything is `Unavailable`.
 
     `with` makes it the default session of this thread or task, and closes it when the last such
-    block ends. Once it and its Refs are dropped, it closes without waiting for updates.
+    block ends. Once it and its Refs are dropped, it finishes its updates of named variables and its
+    calls of methods in the background. A sender that outruns the executor waits for room.
 
     Args:
         address: A server's address, an `Executor` of this process, or None for a new one.
@@ -188,7 +189,9 @@ class Session:
     def close(self, timeout: float | None = None) -> None:
         """Waits as `flush` does. Then, however that ends, frees its values and stops its graphs.
 
-        Any later use is `FailedPrecondition`. It may be repeated.
+        Calls of methods get up to 5 s first, and those that it then cancels are logged. A lost
+        session raises `Unavailable` if updates may have gone with it and no use has said so. Any
+        later use is `FailedPrecondition`. It may be repeated.
         """
         timeout = self._choose_timeout(timeout)
         try:
@@ -290,6 +293,7 @@ class Session:
             self._sent = weakref.WeakKeyDictionary()  # One of those may be what did not fit.
             raise
         finally:
+            del handle  # See `Ref.get`.
             self._deliver_events()
 
     def _converter(self, library: int) -> Converter | None:
@@ -308,8 +312,9 @@ class Session:
         """What to send for it. An executor of this process learns to dial as its clients would."""
         if self._executor is None:
             return computation._as_value()
-        for address, options in computation._clients.items():
-            self._executor._core.set_dialing(address, pack_dialing(**options))
+        for address, origin in computation._clients.items():
+            self._executor._core.set_dialing(address, pack_dialing(**origin.options))
+            origin.executors.add(self._executor)
         return computation._as_local_value() if compiles_now else computation._as_value()
 
     def _send_once(self, computation: Computation) -> _native.Handle:
@@ -348,11 +353,15 @@ def flush_remote_sessions() -> None:
     for session in list(_sessions):
         if session.address is None or session._is_closed:
             continue
+        owes_updates = session._core.has_unconfirmed_updates()
         try:
             session.flush(patience.left())
         except Error as error:
-            if not isinstance(error, DeadlineExceeded) and not session._core.is_lost():
+            is_harmless = session._core.is_lost() and not owes_updates
+            if not isinstance(error, DeadlineExceeded) and not is_harmless:
                 log_failed_update(session, error)
+    with contextlib.suppress(DeadlineExceeded):
+        _native.Session.await_dropped(patience.left())
 
 
 close_at_exit(Stage.SESSIONS, _sessions)

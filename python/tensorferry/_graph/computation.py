@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Never, Self, overload
+from typing import TYPE_CHECKING, Any, Never, Self, overload
 
 from tensorferry import _native
 from tensorferry._base.errors import Error, InvalidArgument
@@ -14,6 +14,9 @@ from tensorferry._graph.steps import cut_into_steps
 from tensorferry._value.files import read_file
 from tensorferry._value.nests import leaves, map_leaves
 from tensorferry._value.spec import Spec, check_specs, format_specs, restore_specs
+
+if TYPE_CHECKING:
+    from tensorferry._client.origin import Origin
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -35,7 +38,7 @@ class Computation:
     _owners: tuple[object, ...] = ()
     _homes: dict[int, Any]  # As a trace has them.
     _parts: list[Any] | None = None  # For when those are elsewhere. See `spread.py`.
-    _clients: dict[str, dict[str, Any]]  # How to dial each address that it calls.
+    _clients: dict[str, "Origin"]  # How to dial each address that it calls.
     _file: tuple[Path, object] | None = None  # That it was loaded from, and its state.
 
     def __init__(self, *args: Never, **kwargs: Never) -> None:

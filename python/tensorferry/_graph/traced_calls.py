@@ -49,7 +49,7 @@ def record_call(
             f"a computation calls {name!r} plainly, with no submit, aio or timeout: it waits for "
             "the result within its own deadline"
         )
-    address, options = channel.origin[:2]
+    address = channel.origin.address
     methods = channel.call(_native.METHOD_METHODS, (), (), None)
     if name not in methods:
         raise NotFound(f"{address} has no method {name!r}; it has {sorted(methods)}")
@@ -57,7 +57,7 @@ def record_call(
     args = _place_keywords(name, values, keywords, method["parameters"] or ())
     if method["signature"] is not None:
         args = trace.conform(args, tuple(method["signature"]), f"{name}: args")
-    trace.clients[address] = options
+    trace.clients[address] = channel.origin
     result = trace.step("call", {"address": address, "method": name}, args, method["returns"])
     if recorder:
         recorder.note_call(name, values, result)

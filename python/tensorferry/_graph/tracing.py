@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from tensorferry._graph.traced import Traced, describe_leaf
 from tensorferry._value.nests import leaves, map_leaves
 from tensorferry._value.spec import Spec, format_specs
 from tensorferry._value.tensors import NUMBERS
+
+if TYPE_CHECKING:
+    from tensorferry._client.origin import Origin
 
 
 class Step(NamedTuple):
@@ -37,7 +40,7 @@ class Trace:
         self.session: Any = None
         self.owners: dict[int, object] = {}  # By identity.
         self.homes: dict[int, Any] = {}  # The sessions of steps' variables and queues, likewise.
-        self.clients: dict[str, dict[str, Any]] = {}  # Each address's options.
+        self.clients: dict[str, Origin] = {}  # By address.
         self._opaque_count = 0
 
     @contextmanager
