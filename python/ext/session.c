@@ -238,9 +238,9 @@ static PyObject *session_fifo(session_object *self, PyObject *args) {
 }
 
 static PyObject *session_bind(session_object *self, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"listener", "name",      "computation", "batch_size",
-                            "collate",  "max_wait",  "num_threads", "max_pending",
-                            "doc",      "signature", "returns",     NULL};
+    static char *names[] = {"listener", "name",        "computation", "batch_size", "collate",
+                            "max_wait", "num_threads", "max_pending", "doc",        "signature",
+                            "returns",  "retry_alone", "check_rows",  NULL};
     listener_object *listener = NULL;
     PyObject *name = NULL;
     PyObject *computation = NULL;
@@ -251,12 +251,14 @@ static PyObject *session_bind(session_object *self, PyObject *args, PyObject *kw
     PyObject *max_pending = NULL;
     PyObject *signature = NULL;
     PyObject *returns = NULL;
+    PyObject *retry_alone = Py_None;
+    int check_rows = 1;
     const char *name_text = NULL;
     ferry_method_options options = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!OOOiOOOsOO", names, &listener_type, &listener,
-                                     &name, &computation, &batch_size, &collate, &max_wait,
-                                     &num_threads, &max_pending, &options.doc, &signature,
-                                     &returns) ||
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!OOOiOOOsOO|Op", names, &listener_type,
+                                     &listener, &name, &computation, &batch_size, &collate,
+                                     &max_wait, &num_threads, &max_pending, &options.doc,
+                                     &signature, &returns, &retry_alone, &check_rows) ||
         !parse_text(name, "a method's name", &name_text) ||
         (batch_size != Py_None && !parse_count(batch_size, "batch_size", &options.batch_size)) ||
         !parse_duration(max_wait, "max_wait", &options.max_wait_ns) ||
@@ -265,6 +267,10 @@ static PyObject *session_bind(session_object *self, PyObject *args, PyObject *kw
         return NULL;
     }
     options.collate = (ferry_collate)collate;
+    if (retry_alone != Py_None) {
+        options.retry_alone = retry_alone == Py_True ? FERRY_TOGGLE_ON : FERRY_TOGGLE_OFF;
+    }
+    options.check_rows = check_rows ? FERRY_TOGGLE_ON : FERRY_TOGGLE_OFF;
     operation op;
     operation_begin(&op, self, Py_None);
     const ferry_value *value = operation_encode(&op, computation, "computation");
