@@ -98,7 +98,7 @@ ferry_status ferry_session_connect(const char *address, const char *name,
     ferry_session *session;
     ferry_status status = create(&session, error);
     if (status == FERRY_OK) {
-        status = ferry_client_create(address, &once, &session->client, error);
+        status = ferry_client_create_internal(address, &once, &session->client, error);
     }
     if (status == FERRY_OK) {
         status = greet(session, address, name ?: "executor", deadline_ns, error);
