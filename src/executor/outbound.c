@@ -113,8 +113,9 @@ ferry_status ferry_executor_set_client_options(ferry_executor *executor, const c
                                                const ferry_client_options *options,
                                                ferry_error *error) {
     ferry_route *route = create_route(address, false);
-    ferry_status status = route ? ferry_client_create(address, options, &route->client, error)
-                                : ferry_fail_memory(error, "a client");
+    ferry_status status =
+        route ? ferry_client_create_internal(address, options, &route->client, error)
+              : ferry_fail_memory(error, "a client");
     if (status != FERRY_OK) {
         free(route);
         return status;
@@ -205,8 +206,8 @@ static void send_call(ferry_job *job) {
 // Making a client reads its TLS files.
 static ferry_status dial(ferry_job *job, ferry_error *error) {
     ferry_route *route = job->outbound.route;
-    return ferry_client_create(route->address, job->executor->outbound->options, &route->client,
-                               error);
+    return ferry_client_create_internal(route->address, job->executor->outbound->options,
+                                        &route->client, error);
 }
 
 static void end_dial(ferry_job *job) {
