@@ -409,8 +409,8 @@ class Session:
         doc: str,
         signature: object,
         returns: object,
-        retry_alone: bool | None = None,
-        check_rows: bool = True,
+        retry_alone: bool | None,
+        check_rows: bool,
     ) -> None: ...
     def clear(self) -> None: ...
     def end_waits(self, timeout: float | None, /) -> None: ...

@@ -177,6 +177,8 @@ class Server:
                 doc=doc_of(fn),
                 signature=check_signature(signature),
                 returns=check_specs(returns, "returns"),
+                retry_alone=None if retry_alone is None else bool(retry_alone),
+                check_rows=check_rows,
             )
             self._lifecycle.services += (fn, session)
             _warn_if_timeout_is_taken(name, fn.parameters)
