@@ -52,6 +52,8 @@ add_library(ferry::static ALIAS ferry)
 # None of this changes a result or needs OpenMP's library.
 set_source_files_properties(src/executor/optimizer.c PROPERTIES
   COMPILE_OPTIONS "-fopenmp-simd;-fno-math-errno;-Wno-pass-failed")
+# ONNX Runtime's exception for a failed allocation passes through this file.
+set_source_files_properties(src/engine/ort_memory.c PROPERTIES COMPILE_OPTIONS -fexceptions)
 set(headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_include_directories(ferry PUBLIC ${headers} PRIVATE src)

@@ -3,6 +3,7 @@
 #   make demo           16 actors train a CartPole policy through one batched server
 #   make setup          the editable Python package, and the C library with its tests and examples
 #   make test           the C and Python tests
+#   make test-oldest    the tests of graphs, on the oldest ONNX Runtime that we support
 #   make interop        stock TensorFlow and Triton clients, over gRPC
 #   make bench          speed and memory, beside other libraries
 #   make dist           an sdist, and a wheel with its libraries inside, in dist/
@@ -36,14 +37,16 @@ PACKAGE_FILES := pyproject.toml CMakeLists.txt $(shell find src tools python -na
                  $(filter include/% src/% tools/% python/%,$(C_FILES))
 # An editable install keeps a list of its modules. This stamp's name changes with that list.
 MODULE_LIST := .venv/has-modules-$(firstword $(shell find python -name '*.py' | sort | cksum))
+OLDEST_ORT := $(shell sed -n 's/^onnx = \["onnxruntime>=\(.*\)"\]/\1/p' pyproject.toml)
+OLDEST_ORT_FOLDER := .venv/peers/onnxruntime-$(OLDEST_ORT)
 
 CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-level=WARNING \
              -DCMAKE_COMPILE_WARNING_AS_ERROR=$(WERROR) -S . -B
 TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
 SANITIZED := $(TESTED) -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O1 -g1"
 
-.PHONY: demo setup test interop bench dist check-install lint sanitize fuzz soak test-arm64 \
-        check-ort format clean tools peers sanitized-builds fuzz-build test-packages
+.PHONY: demo setup test test-oldest interop bench dist check-install lint sanitize fuzz soak \
+        test-arm64 check-ort format clean tools peers sanitized-builds fuzz-build test-packages
 .NOTPARALLEL:
 
 demo: .venv/has-extra-demo
@@ -56,6 +59,11 @@ setup: test-packages .venv/has-extra-test
 test: setup
 	$(CTEST) build/c
 	.venv/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder tests/python
+
+test-oldest: .venv/has-extra-test $(OLDEST_ORT_FOLDER)/has-library
+	FERRY_ONNXRUNTIME="$$(ls "$(CURDIR)"/$(OLDEST_ORT_FOLDER)/onnxruntime/capi/libonnxruntime.so*)" \
+	    .venv/bin/python -m pytest -k "not iree" \
+	    $(patsubst %,tests/python/test_%.py,ops gradients tape engines onnxruntime)
 
 interop: setup peers
 	.venv/bin/python -m pytest tests/interop
@@ -163,6 +171,10 @@ test-packages:
 .venv/peers/has-%: tests/interop/requirements/%.txt | .venv/has-tools
 	$(PYTHON) -m venv --without-pip .venv/peers/$*
 	.venv/bin/python -m pip --python .venv/peers/$*/bin/python install $(QUIETLY) --no-compile -r $<
+	@touch $@
+
+$(OLDEST_ORT_FOLDER)/has-library: | .venv/has-tools
+	$(PIP) --no-deps --no-compile --upgrade --target $(@D) onnxruntime==$(OLDEST_ORT)
 	@touch $@
 
 $(MODULE_LIST): | .venv/has-tools

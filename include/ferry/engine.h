@@ -80,16 +80,16 @@ typedef struct ferry_onnxruntime_options {
     // Default: one for each core.
     size_t num_threads;
     // The host memory that runs, and outputs that are still held, may take together. A run that
-    // needs more is FERRY_RESOURCE_EXHAUSTED. Engines with equal limits may share theirs. Default:
+    // needs more is FERRY_RESOURCE_EXHAUSTED. Engines with equal limits share theirs. Default:
     // half of RAM.
     uint64_t max_bytes;
     uint64_t reserved[8];
 } ferry_onnxruntime_options;
 
-// The library is loaded by the first compile. Without it, or without the provider, that is
-// FERRY_FAILED_PRECONDITION and says what to install. An op or dtype that it lacks is
-// FERRY_UNIMPLEMENTED, and an integer division by zero or one that overflows fails its run with
-// FERRY_INVALID_ARGUMENT. ONNX Runtime does not survive a fork: once it is loaded, a child's
+// The library is loaded by the first compile. Without it, with a release before 1.32, or without
+// the provider, that is FERRY_FAILED_PRECONDITION and says what to install. An op or dtype that it
+// lacks is FERRY_UNIMPLEMENTED, and an integer division by zero or one that overflows fails its run
+// with FERRY_INVALID_ARGUMENT. ONNX Runtime does not survive a fork: once it is loaded, a child's
 // compiles are FERRY_FAILED_PRECONDITION.
 FERRY_API ferry_status ferry_onnxruntime_create(const ferry_onnxruntime_options *options,
                                                 ferry_engine **out_engine, ferry_error *error);

@@ -102,12 +102,23 @@ static void destroy(ferry_buffer *buffer) {
     }
 }
 
-static pooled *take_idle(ferry_list *idle) {
+// The largest go first.
+static void shrink_pool(uint64_t max_idle_bytes) {
+    for (size_t index = SIZE_CLASSES; pool.idle_bytes > max_idle_bytes && index-- > 0;) {
+        while (pool.idle_bytes > max_idle_bytes && pool.idle[index].last) {
+            free_idle(FERRY_OWNER(pool.idle[index].last, pooled, node));
+        }
+    }
+}
+
+static pooled *take_idle(ferry_list *idle, uint64_t max_idle_bytes) {
     pooled *entry = NULL;
     ferry_lock();
     if (idle->first) {
         entry = FERRY_OWNER(ferry_list_pop(idle), pooled, node);
         pool.idle_bytes -= entry->capacity_bytes;
+    } else {
+        shrink_pool(max_idle_bytes);
     }
     ferry_unlock();
     return entry;
@@ -131,20 +142,21 @@ static pooled *allocate(size_t size_bytes) {
     }
     ferry_lock();
     bool had_idle = pool.idle_bytes > 0;
-    for (size_t index = 0; index < SIZE_CLASSES; index++) {
-        while (pool.idle[index].first) {
-            free_idle(FERRY_OWNER(pool.idle[index].first, pooled, node));
-        }
-    }
+    shrink_pool(0);
     ferry_unlock();
     return had_idle ? malloc(total_bytes) : NULL;
 }
 
 ferry_buffer *ferry_buffer_create(size_t size_bytes) {
+    return ferry_buffer_create_within(size_bytes, MAX_IDLE_BYTES);
+}
+
+ferry_buffer *ferry_buffer_create_within(size_t size_bytes, uint64_t max_idle_bytes) {
     if (size_bytes > MAX_BUFFER_BYTES) {
         return NULL;
     }
-    pooled *entry = size_bytes < MIN_POOLED_BYTES ? NULL : take_idle(size_class(&size_bytes));
+    pooled *entry =
+        size_bytes < MIN_POOLED_BYTES ? NULL : take_idle(size_class(&size_bytes), max_idle_bytes);
     if (!entry) {
         entry = allocate(size_bytes);
         if (!entry) {

@@ -19,6 +19,10 @@ typedef struct ferry_buffer {
 // fresh pages is about eight times slower. Fresh pages are committed only as they are written.
 ferry_buffer *ferry_buffer_create(size_t size_bytes);
 
+// The same, but before it takes fresh pages it frees idle buffers until at most `max_idle_bytes`
+// are left, so that they do not take a user with a limit past it.
+ferry_buffer *ferry_buffer_create_within(size_t size_bytes, uint64_t max_idle_bytes);
+
 static inline ferry_buffer *ferry_buffer_retain(ferry_buffer *buffer) {
     atomic_fetch_add_explicit(&buffer->references, 1, memory_order_relaxed);
     return buffer;

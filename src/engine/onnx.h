@@ -57,6 +57,8 @@ enum {
     ONNX_TENSOR_RAW_DATA = 9,
     ONNX_TENSOR_EXTERNAL_DATA = 13,
     ONNX_TENSOR_LOCATION = 14,
+    ONNX_ENTRY_KEY = 1,
+    ONNX_ENTRY_VALUE = 2,
     ONNX_SPARSE_VALUES = 1,
     ONNX_SPARSE_INDICES = 2,
     ONNX_SPARSE_DIMS = 3,
@@ -111,12 +113,25 @@ static inline bool ferry_onnx_is_standard(ferry_proto_span domain) {
 ferry_status ferry_onnx_check(ferry_proto_span model, bool *out_has_external_data,
                               ferry_error *error);
 
+// Writes a checked model again, with what `write` makes of each entry, a key and a value, that
+// describes a tensor's external data.
+typedef void ferry_onnx_entry_writer(void *context, ferry_proto_span entry,
+                                     ferry_proto_writer *out);
+void ferry_onnx_rewrite_external_data(ferry_proto_span model, ferry_onnx_entry_writer *write,
+                                      void *context, ferry_proto_writer *out_model);
+
+// Writes a checked model that was read from `path` again, with the real path of each external file,
+// relative to the root. Leaves `*out_model` empty if all are in the model's folder, and fails if
+// one is where a model may not read. The caller frees its data.
+ferry_status ferry_onnx_follow_links(ferry_proto_span model, const char *path,
+                                     ferry_proto_writer *out_model, ferry_error *error);
+
 // The maps of `ferry_model_inputs` and `ferry_model_outputs`, for a checked model.
 ferry_status ferry_onnx_describe(ferry_proto_span model, ferry_value **out_inputs,
                                  ferry_value **out_outputs, ferry_error *error);
 
 // Fails if a checked model would grow by more than about `max_bytes` as it is loaded, which no
-// arena bounds and no cancel stops.
+// allocator bounds and no cancel stops.
 ferry_status ferry_onnx_check_growth(ferry_proto_span model, uint64_t max_bytes,
                                      ferry_error *error);
 

@@ -1,4 +1,4 @@
-// Whether bytes are a sound ONNX model, and whether it names other files.
+// Whether bytes are a sound ONNX model, and where it names other files.
 #include "engine/onnx.h"
 
 // Google's readers stop at the same depth.
@@ -123,6 +123,34 @@ ferry_status ferry_onnx_check(ferry_proto_span model, bool *out_has_external_dat
     const char *damage = find_damage(model, MODEL, 0, out_has_external_data);
     return damage ? ferry_fail(error, FERRY_INVALID_ARGUMENT, "not a valid ONNX model: %s", damage)
                   : FERRY_OK;
+}
+
+static void rewrite_entries(ferry_proto_span message, message_kind kind,
+                            ferry_onnx_entry_writer *write, void *context,
+                            ferry_proto_writer *out) {
+    ferry_proto_reader reader = {.rest = message};
+    ferry_proto_field field;
+    while (ferry_proto_next(&reader, &field)) {
+        const struct edge *edge = find_edge(kind, &field);
+        bool is_entry = kind == TENSOR && field.number == ONNX_TENSOR_EXTERNAL_DATA &&
+                        field.type == FERRY_PROTO_BYTES;
+        if (!edge && !is_entry) {
+            ferry_proto_append(out, field.whole.data, field.whole.size_bytes);
+            continue;
+        }
+        size_t mark = ferry_proto_begin(out, field.number);
+        if (edge) {
+            rewrite_entries(field.bytes, edge->child, write, context, out);
+        } else {
+            write(context, field.bytes, out);
+        }
+        ferry_proto_end(out, mark);
+    }
+}
+
+void ferry_onnx_rewrite_external_data(ferry_proto_span model, ferry_onnx_entry_writer *write,
+                                      void *context, ferry_proto_writer *out_model) {
+    rewrite_entries(model, MODEL, write, context, out_model);
 }
 
 bool ferry_onnx_next(ferry_proto_reader *reader, uint32_t number, ferry_proto_span *out_bytes) {

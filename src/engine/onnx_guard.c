@@ -109,12 +109,16 @@ static name emit_overflows(rewriter *self, name dividend, name divisor, ferry_dt
 
 // Returns the name to divide by instead.
 static name emit_guard(rewriter *self, name dividend, name divisor, ferry_dtype dtype) {
-    name is_bad = emit_is_zero(self, divisor);
+    // Where floats cannot be told from integers, zeros are left to ONNX Runtime's own check.
+    bool may_be_float = dtype == FERRY_DTYPE_COUNT && self->opset < FIRST_OPSET_WITH_CAST_LIKE;
+    name is_bad =
+        may_be_float ? emit_overflows(self, dividend, divisor, dtype) : emit_is_zero(self, divisor);
     // Narrower types are divided as int, where the quotient fits.
-    if (dtype == FERRY_DTYPE_INT32 || dtype == FERRY_DTYPE_INT64 || dtype == FERRY_DTYPE_COUNT) {
+    if (!may_be_float &&
+        (dtype == FERRY_DTYPE_INT32 || dtype == FERRY_DTYPE_INT64 || dtype == FERRY_DTYPE_COUNT)) {
         is_bad = emit(self, "Or", is_bad, emit_overflows(self, dividend, divisor, dtype));
     }
-    if (dtype == FERRY_DTYPE_COUNT && self->opset >= FIRST_OPSET_WITH_CAST_LIKE) {
+    if (dtype == FERRY_DTYPE_COUNT && !may_be_float) {
         name half = emit_constant(self, FERRY_DTYPE_FLOAT32, 1, &(float){0.5F});
         is_bad =
             emit(self, "And", is_bad, emit_is_zero(self, emit(self, "CastLike", half, divisor)));

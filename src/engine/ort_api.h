@@ -8,15 +8,19 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// That of release 1.21, the first to find external data for a model that is given as bytes.
+// The table that we ask for, which has all that is declared here.
 #define FERRY_ORT_API_VERSION 21
+
+// The oldest release, 1.32, as in pyproject.toml. Before it, Max, Min, Clip, Sign and their
+// reductions misorder large int64s, and an empty MatMul gives memory that nothing has written.
+#define FERRY_ORT_OLDEST_MINOR 32
 
 // Name and number.
 #define FERRY_ORT_CONSTANTS(X)                                                                     \
     X(ORT_NOT_IMPLEMENTED, 9)                                                                      \
     X(ORT_EP_FAIL, 11)                                                                             \
     X(ORT_LOGGING_LEVEL_FATAL, 4)                                                                  \
-    X(OrtArenaAllocator, 1)                                                                        \
+    X(OrtDeviceAllocator, 0)                                                                       \
     X(OrtMemTypeDefault, 0)
 
 // Slot, result, name and parameters. An enumeration is `int` or `unsigned`, as the compiler has it.
@@ -57,14 +61,10 @@
     X(125, OrtStatus *, GetAvailableProviders, char ***, int *)                                    \
     X(126, OrtStatus *, ReleaseAvailableProviders, char **, int)                                   \
     X(130, OrtStatus *, AddSessionConfigEntry, OrtSessionOptions *, const char *, const char *)    \
-    X(144, OrtStatus *, CreateAndRegisterAllocator, OrtEnv *, const OrtMemoryInfo *,               \
-      const OrtArenaCfg *)                                                                         \
     X(147, OrtStatus *, SetGlobalIntraOpNumThreads, OrtThreadingOptions *, int)                    \
     X(148, OrtStatus *, SetGlobalInterOpNumThreads, OrtThreadingOptions *, int)                    \
     X(149, OrtStatus *, SetGlobalSpinControl, OrtThreadingOptions *, int)                          \
-    X(157, void, ReleaseArenaCfg, OrtArenaCfg *)                                                   \
-    X(164, OrtStatus *, CreateArenaCfgV2, const char *const *, const size_t *, size_t,             \
-      OrtArenaCfg **)                                                                              \
+    X(176, OrtStatus *, RegisterAllocator, OrtEnv *, OrtAllocator *)                               \
     X(177, OrtStatus *, UnregisterAllocator, OrtEnv *, const OrtMemoryInfo *)                      \
     X(204, OrtStatus *, SessionOptionsAppendExecutionProvider_CUDA_V2, OrtSessionOptions *,        \
       const OrtCUDAProviderOptionsV2 *)                                                            \
@@ -73,7 +73,7 @@
       const char *const *, const char *const *, size_t)                                            \
     X(208, void, ReleaseCUDAProviderOptions, OrtCUDAProviderOptionsV2 *)
 
-typedef struct OrtArenaCfg OrtArenaCfg;
+typedef struct OrtAllocator OrtAllocator;
 typedef struct OrtCUDAProviderOptionsV2 OrtCUDAProviderOptionsV2;
 typedef struct OrtEnv OrtEnv;
 typedef struct OrtMemoryInfo OrtMemoryInfo;
@@ -97,6 +97,15 @@ typedef struct ferry_ort_api {
     FERRY_ORT_FUNCTIONS(FERRY_ORT_MEMBER)
 #undef FERRY_ORT_MEMBER
 } ferry_ort_api;
+
+// An OrtAllocator, as far as FERRY_ORT_API_VERSION has it.
+typedef struct ferry_ort_allocator {
+    uint32_t version;
+    void *(*Alloc)(OrtAllocator *self, size_t size_bytes);
+    void (*Free)(OrtAllocator *self, void *data);
+    const OrtMemoryInfo *(*Info)(const OrtAllocator *self);
+    void *(*Reserve)(OrtAllocator *self, size_t size_bytes);
+} ferry_ort_allocator;
 
 // What the library's `OrtGetApiBase` returns.
 typedef struct ferry_ort_api_base {

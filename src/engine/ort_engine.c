@@ -65,14 +65,14 @@ static ferry_status check(const settings *engine, OrtStatus *failure, ferry_erro
     ferry_status status = FERRY_INVALID_ARGUMENT;
     char text[2 * sizeof error->message];
     drop_source_places(message, text, sizeof text);
-    if (strstr(message, FERRY_ONNX_GUARD_SHAPE)) {
+    if (strstr(message, FERRY_ONNX_GUARD_SHAPE) || strstr(message, "Integer division by zero") ||
+        strstr(message, "Integer modulo by zero")) {
         ferry_fail(error, status, "integer division by zero, or of the lowest integer by -1");
     } else if (strstr(message, "BFCArena") || strstr(message, "bad_alloc")) {
-        const char *detail = strstr(text, "Available memory");
         status = ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                             "the graph needs more memory than is free within max_bytes (%" PRIu64
                             "): %s",
-                            engine->max_bytes, detail ? detail : text);
+                            engine->max_bytes, text);
     } else if (code == FERRY_ORT_NOT_IMPLEMENTED) {
         status = ferry_fail(error, FERRY_UNIMPLEMENTED,
                             "ONNX Runtime lacks this op for this dtype: %s", text);
@@ -122,7 +122,7 @@ static OrtStatus *configure(OrtSessionOptions *options, bool is_trusted) {
         {"session.use_env_allocators", "1"},
         // It would otherwise take bytes that look like its other format for that, unchecked.
         {"session.load_model_format", "ONNX"},
-        // Constant folding ignores the arena's limit. The fusion turns y * (1 / x) into y / x,
+        // Constant folding ignores the allocator's limit. The fusion turns y * (1 / x) into y / x,
         // whose dividend no guard has seen. The elimination takes a float64 such as 1e-52 for zero.
         {"optimization.disable_specified_optimizers",
          is_trusted ? "DivMulFusion;NoopElimination"
@@ -139,22 +139,36 @@ static OrtStatus *configure(OrtSessionOptions *options, bool is_trusted) {
     return failure;
 }
 
+// For bytes, ONNX Runtime follows no link out of the folder that it is told to find external data
+// in. So such links are followed here, and the folder is then the root.
+static ferry_status place_external_data(const settings *engine, const char *path,
+                                        ferry_proto_writer *model, OrtSessionOptions *options,
+                                        ferry_error *error) {
+    ferry_proto_writer followed;
+    ferry_status status = ferry_onnx_follow_links(
+        (ferry_proto_span){model->data, model->size_bytes}, path, &followed, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    const char *folder = dirname(strdupa(path));
+    if (followed.size_bytes > 0) {
+        free(model->data);
+        *model = followed;
+        folder = "/";
+    }
+    const char *key = "session.model_external_initializers_file_folder_path";
+    return check(engine, api->AddSessionConfigEntry(options, key, folder), error);
+}
+
 static OrtStatus *open_session(const ferry_model_source *source, const ferry_proto_writer *guarded,
                                OrtSessionOptions *options, OrtSession **out_session) {
-    if (guarded->size_bytes == 0) {
-        return source->path ? api->CreateSession(ferry_ort.env, source->path, options, out_session)
-                            : api->CreateSessionFromArray(ferry_ort.env, source->data,
-                                                          source->size_bytes, options, out_session);
+    if (guarded->size_bytes > 0) {
+        return api->CreateSessionFromArray(ferry_ort.env, guarded->data, guarded->size_bytes,
+                                           options, out_session);
     }
-    OrtStatus *failure = NULL;
-    if (source->path) {
-        failure = api->AddSessionConfigEntry(options,
-                                             "session.model_external_initializers_file_folder_path",
-                                             dirname(strdupa(source->path)));
-    }
-    return failure ? failure
-                   : api->CreateSessionFromArray(ferry_ort.env, guarded->data, guarded->size_bytes,
-                                                 options, out_session);
+    return source->path ? api->CreateSession(ferry_ort.env, source->path, options, out_session)
+                        : api->CreateSessionFromArray(ferry_ort.env, source->data,
+                                                      source->size_bytes, options, out_session);
 }
 
 static ferry_status create_session(const settings *engine, const ferry_model_source *source,
@@ -174,12 +188,15 @@ static ferry_status create_session(const settings *engine, const ferry_model_sou
     if (status == FERRY_OK) {
         status = ferry_onnx_guard(model, &guarded, error);
     }
+    if (status == FERRY_OK && source->path && guarded.size_bytes > 0) {
+        status = place_external_data(engine, source->path, &guarded, options, error);
+    }
     if (status == FERRY_OK) {
-        status = check(engine, ferry_ort_hold_arena(engine->max_bytes), error);
+        status = ferry_ort_hold_allocator(engine->max_bytes, error);
     }
     if (status == FERRY_OK) {
         status = check(engine, open_session(source, &guarded, options, out_session), error);
-        ferry_ort_release_arena();
+        ferry_ort_release_allocator();
     }
     free(guarded.data);
     api->ReleaseSessionOptions(options);

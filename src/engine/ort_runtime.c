@@ -20,9 +20,7 @@ static struct {
     atomic_uint owner; // One more than the fork generation that opened the library, or zero.
     atomic_size_t users;
     atomic_bool is_exiting;
-    pthread_rwlock_t arena_lock;
-    uint64_t arena_bytes; // Zero while none is registered.
-} state = {.mutex = PTHREAD_MUTEX_INITIALIZER, .arena_lock = PTHREAD_RWLOCK_INITIALIZER};
+} state = {.mutex = PTHREAD_MUTEX_INITIALIZER};
 
 static bool is_inherited(void) {
     unsigned owner = atomic_load_explicit(&state.owner, memory_order_relaxed);
@@ -53,17 +51,32 @@ static void wait_for_users(void) {
     }
 }
 
+static bool is_too_old(const char *version) {
+    char *rest = NULL;
+    long major = strtol(version, &rest, 10);
+    return major < 1 ||
+           (major == 1 && strtol(rest + (*rest == '.'), NULL, 10) < FERRY_ORT_OLDEST_MINOR);
+}
+
 static ferry_status read_api(void *library, const char *path, ferry_error *error) {
     const ferry_ort_api_base *(*get_base)(void) = dlsym(library, "OrtGetApiBase");
     if (!get_base) {
         return ferry_fail(error, FERRY_FAILED_PRECONDITION,
                           "%s is not ONNX Runtime: " HOW_TO_INSTALL, path);
     }
-    void *const *slots = (void *const *)get_base()->GetApi(FERRY_ORT_API_VERSION);
+    const char *version = get_base()->GetVersionString();
+    void *const *slots =
+        is_too_old(version) ? NULL : (void *const *)get_base()->GetApi(FERRY_ORT_API_VERSION);
     if (!slots) {
         return ferry_fail(error, FERRY_FAILED_PRECONDITION,
-                          "ONNX Runtime %s is too old: install 1.%d or later",
-                          get_base()->GetVersionString(), FERRY_ORT_API_VERSION);
+                          "ONNX Runtime %s is too old, and gives wrong results for some ops: "
+                          "`pip install 'onnxruntime>=1.%d'` (found at %s)",
+                          version, FERRY_ORT_OLDEST_MINOR, path);
+    }
+    ferry_ort.throw_bad_alloc = dlsym(library, "_ZSt17__throw_bad_allocv");
+    if (!ferry_ort.throw_bad_alloc) {
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION,
+                          "%s must be linked to a shared C++ library: " HOW_TO_INSTALL, path);
     }
 #define READ_SLOT(slot, result, name, ...) ferry_ort.api.name = slots[slot];
     FERRY_ORT_FUNCTIONS(READ_SLOT)
@@ -88,7 +101,7 @@ static OrtStatus *create_env(size_t num_threads) {
     api->ReleaseThreadingOptions(threads);
     failure = failure ? failure : api->DisableTelemetryEvents(ferry_ort.env);
     return failure ? failure
-                   : api->CreateCpuMemoryInfo(FERRY_OrtArenaAllocator, FERRY_OrtMemTypeDefault,
+                   : api->CreateCpuMemoryInfo(FERRY_OrtDeviceAllocator, FERRY_OrtMemTypeDefault,
                                               &ferry_ort.host_memory);
 }
 
@@ -146,40 +159,4 @@ ferry_status ferry_ort_load(const char *library_path, size_t num_threads, ferry_
     atomic_store(&state.owner, state.is_loaded ? ferry_fork_generation() + 1 : 0);
     pthread_mutex_unlock(&state.mutex);
     return status;
-}
-
-// Sessions keep the arena that they were created with.
-static OrtStatus *replace_arena(uint64_t max_bytes) {
-    const ferry_ort_api *api = &ferry_ort.api;
-    OrtStatus *failure = state.arena_bytes > 0
-                             ? api->UnregisterAllocator(ferry_ort.env, ferry_ort.host_memory)
-                             : NULL;
-    OrtArenaCfg *arena = NULL;
-    const char *key = "max_mem";
-    failure = failure ? failure : api->CreateArenaCfgV2(&key, &(size_t){max_bytes}, 1, &arena);
-    failure = failure
-                  ? failure
-                  : api->CreateAndRegisterAllocator(ferry_ort.env, ferry_ort.host_memory, arena);
-    api->ReleaseArenaCfg(arena);
-    state.arena_bytes = failure ? 0 : max_bytes;
-    return failure;
-}
-
-OrtStatus *ferry_ort_hold_arena(uint64_t max_bytes) {
-    pthread_rwlock_rdlock(&state.arena_lock);
-    while (state.arena_bytes != max_bytes) {
-        pthread_rwlock_unlock(&state.arena_lock);
-        pthread_rwlock_wrlock(&state.arena_lock);
-        OrtStatus *failure = state.arena_bytes != max_bytes ? replace_arena(max_bytes) : NULL;
-        pthread_rwlock_unlock(&state.arena_lock);
-        if (failure) {
-            return failure;
-        }
-        pthread_rwlock_rdlock(&state.arena_lock);
-    }
-    return NULL;
-}
-
-void ferry_ort_release_arena(void) {
-    pthread_rwlock_unlock(&state.arena_lock);
 }

@@ -1,4 +1,4 @@
-// The process's one ONNX Runtime: its library, environment and arena. None of this needs the lock.
+// The process's one ONNX Runtime: its library, environment and memory. None of this needs the lock.
 #ifndef FERRY_ENGINE_ORT_RUNTIME_H
 #define FERRY_ENGINE_ORT_RUNTIME_H
 
@@ -10,6 +10,7 @@ typedef struct ferry_ort_runtime {
     ferry_ort_api api;
     OrtEnv *env;
     OrtMemoryInfo *host_memory;
+    void (*throw_bad_alloc)(void); // From its C++ library.
     bool has_cuda;
 } ferry_ort_runtime;
 
@@ -23,9 +24,9 @@ ferry_status ferry_ort_load(const char *library_path, size_t num_threads, ferry_
 bool ferry_ort_enter(void);
 void ferry_ort_leave(void);
 
-// Sessions that are created between the two use an arena of `max_bytes`. The second follows only a
-// first that returned NULL.
-OrtStatus *ferry_ort_hold_arena(uint64_t max_bytes);
-void ferry_ort_release_arena(void);
+// Sessions that are created between the two share `max_bytes` for their runs with all others of
+// that limit. The second follows only a first that returned FERRY_OK.
+ferry_status ferry_ort_hold_allocator(uint64_t max_bytes, ferry_error *error);
+void ferry_ort_release_allocator(void);
 
 #endif

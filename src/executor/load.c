@@ -3,6 +3,8 @@
 #include "value/node.h"
 
 #include <limits.h>
+#include <stdio.h>
+#include <unistd.h>
 
 // Registers `first` and up, in the place of a model's inputs or outputs.
 static ferry_value *number(const ferry_value *ports, size_t first, ferry_kind kind) {
@@ -66,11 +68,15 @@ ferry_status ferry_computation_load(const char *path, ferry_value **out_computat
     if (status != FERRY_OK) {
         return status;
     }
-    // Absolute, since the working directory may change before the first call.
-    char absolute[PATH_MAX];
-    if (path[0] != '/' && !realpath(path, absolute)) {
+    // Absolute, since the working directory may change before the first call. Links stay as they
+    // are, since external data lies beside a link and not beside its target.
+    char absolute[2 * PATH_MAX];
+    if (path[0] != '/' && !getcwd(absolute, PATH_MAX)) {
         status = ferry_fail_errno(error, path);
     } else {
+        if (path[0] != '/') {
+            snprintf(absolute + strlen(absolute), PATH_MAX + 1, "/%s", path);
+        }
         *out_computation = build(path[0] == '/' ? path : absolute, inputs, outputs);
         status = *out_computation ? FERRY_OK : ferry_fail_memory(error, "a computation");
     }

@@ -43,6 +43,30 @@ def linear(weights):
     return model
 
 
+def cache_model(cache, op, shared=()):
+    """`op(arange(500), x)`, with its weights in a file, as Hugging Face's cache lays them out.
+
+    The files that `shared` names are in the store that all its repositories have in common.
+    """
+    model = parse(f"g (int32[500] x) => (int32[500] y) {{ y = {op}(w, x) }}")
+    model.graph.initializer.append(numpy_helper.from_array(np.arange(500, dtype=np.int32), "w"))
+    repository = cache / "models--owner--name"
+    folder = repository / "snapshots" / ("0" * 40) / "onnx"
+    folder.mkdir(parents=True)
+    (repository / "blobs").mkdir()
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights")
+    for digit, name in enumerate(("model.onnx", "weights")):
+        digest = str(digit) * 64
+        blob = (folder / name).rename(repository / "blobs" / digest)
+        (folder / name).symlink_to(f"../../../blobs/{digest}")
+        if name in shared:
+            (cache / "blobs" / digest[:2]).mkdir(parents=True)
+            (cache / "blobs" / ".huggingface-shared-blobs").write_text("1\n")
+            blob.rename(cache / "blobs" / digest[:2] / digest)
+            blob.symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+    return folder / "model.onnx"
+
+
 def external_tensor(location):
     """Four bytes of the file at `location`."""
     tensor = TensorProto(name="w", data_type=TensorProto.UINT8, dims=[4])

@@ -126,6 +126,28 @@ def test_file_may_keep_its_weights_beside_it(engine, op, tmp_path):
     assert_same(outputs, (weights + 2 if op == "Add" else weights // 2,))
 
 
+@pytest.mark.parametrize("op", ["Add", "Div"])
+@pytest.mark.parametrize("shared", [(), ("weights",), ("model.onnx", "weights")])
+def test_file_may_be_in_hugging_faces_cache(engine, op, shared, tmp_path, monkeypatch):
+    monkeypatch.chdir(graphs.cache_model(tmp_path, op, shared).parent)
+    model = engine.compile("model.onnx")
+    if shared == ("weights",):  # Each first run on IREE takes seconds.
+        weights = np.arange(500, dtype=np.int32)
+        outputs = run(model, np.full(500, 2, np.int32))
+        assert_same(outputs, (weights + 2 if op == "Add" else weights // 2,))
+
+
+@pytest.mark.parametrize("op", ["Add", "Div"])
+def test_link_may_not_lead_a_model_to_any_other_file(engine, op, tmp_path):
+    path = graphs.cache_model(tmp_path, op)
+    link = path.with_name("weights")
+    private = link.resolve().rename(tmp_path / "private")
+    link.unlink()
+    link.symlink_to(private)
+    with pytest.raises(ferry.InvalidArgument, match="escapes"):
+        engine.compile(str(path))
+
+
 @pytest.mark.parametrize("op", ["Div", "Mod"])
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_integer_division_that_would_trap_fails_its_run_alone(engine, op, dtype):

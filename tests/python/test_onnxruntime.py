@@ -2,7 +2,10 @@
 
 import importlib.metadata
 import os
+import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import graphs
 import numpy as np
@@ -93,9 +96,58 @@ def test_integers_that_are_declared_as_floats_do_not_escape_the_guard():
         compile_graph(graphs.build(text))
 
 
-def test_floats_of_unknown_type_may_be_divided_by_zero():
-    text = f"g (float[2] x, float[2] y) => (float[2] z) {{ z = local.f(x, y) }} {FUNCTION}"
-    assert_same(run(compile_graph(graphs.build(text)), ONES, 0 * ONES), (np.inf * ONES,))
+UNTYPED = {
+    18: f"g (T[1] x, T[1] y) => (T[1] z) {{ z = local.f(x, y) }} {FUNCTION}",
+    13: "g (T[1] x, T[1] y) => (T[1] z) { z = Div(a, b) a = Identity(x) b = Identity(y) }",
+}
+
+
+@pytest.mark.parametrize("opset", UNTYPED)
+def test_only_floats_of_unknown_type_may_be_divided_by_zero(opset):
+    floats, ints = (
+        compile_graph(graphs.build(UNTYPED[opset].replace("T[", f"{element}["), opset=opset))
+        for element in ("float", "int32")
+    )
+    assert_same(run(floats, ONES[:1], 0 * ONES[:1]), (np.inf * ONES[:1],))
+    for x, y in [(1, 0), (-(2**31), -1)]:
+        with pytest.raises(ferry.InvalidArgument, match="integer division by zero"):
+            run(ints, np.array([x], "i4"), np.array([y], "i4"))
+
+
+@pytest.mark.parametrize("op", ["Max", "Min"])
+def test_model_orders_large_ints(op):
+    x, y = np.array([3_000_000_000, 1, 5, 7]), np.array([7, 3_000_000_000, 2**31, 1])
+    expected = np.maximum(x, y) if op == "Max" else np.minimum(x, y)
+    assert_same(run(compile_graph(graphs.binary(op, "int64")), x, y), (expected,))
+
+
+def test_earlier_runs_do_not_shrink_max_bytes():
+    model = compile_graph(graphs.ZEROS, max_bytes=64 << 20)
+    held = []
+    for mebibytes in 18, 38, 5, 63, 18:
+        length = mebibytes << 18
+        assert run(model, np.array([length]))[0].shape == (length,)
+        held.append(run(model, np.array([2000])))  # It must not keep a larger block for itself.
+
+
+def test_held_outputs_count_against_max_bytes_whichever_engines_came_between():
+    held = run(compile_graph(graphs.ZEROS, max_bytes=31 << 20), np.array([5 << 20]))
+    compile_graph(graphs.ADD)
+    model = compile_graph(graphs.ZEROS, max_bytes=31 << 20)
+    with pytest.raises(ferry.ResourceExhausted, match="max_bytes"):
+        run(model, np.array([5 << 20]))
+    del held
+    assert run(model, np.array([5 << 20]))[0].shape == (5 << 20,)
+
+
+@once
+@isolated
+def test_idle_memory_does_not_take_the_process_past_max_bytes(rig):
+    model = compile_graph(graphs.ZEROS, max_bytes=64 << 20)
+    before = psutil.Process().memory_info().rss
+    for mebibytes in range(20, 64, 6):
+        run(model, np.array([mebibytes << 18]))
+        assert psutil.Process().memory_info().rss - before < 80 << 20
 
 
 def test_run_that_passes_max_bytes_fails_and_frees_what_it_took():
@@ -261,6 +313,34 @@ def test_library_that_is_something_else_is_refused_and_the_right_one_still_loads
     with pytest.raises(ferry.FailedPrecondition, match=r"libm\.so\.6 is not ONNX Runtime"):
         compile_graph(graphs.ADD, library="libm.so.6")
     assert_same(run(compile_graph(graphs.ADD), ONES, ONES), (2 * ONES,))
+
+
+OLD_LIBRARY = """
+    static const char *version(void) { return VERSION; }
+    static const void *base[] = {0, version};
+    const void *OrtGetApiBase(void) { return base; }
+"""
+
+
+def test_release_before_the_one_that_the_extra_asks_for_is_refused(tmp_path):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (requirement,) = project["optional-dependencies"]["onnx"]
+    version = f"1.{int(requirement.rpartition('.')[2]) - 1}.9"
+    library = str(tmp_path / "old.so")
+    command = ["cc", "-shared", "-fPIC", f'-DVERSION="{version}"', "-xc", "-", "-o", library]
+    subprocess.run(command, input=OLD_LIBRARY, text=True, check=True)
+    source = f"""if True:
+        import tensorferry as ferry
+        engine = ferry.engines.OnnxRuntime(library={library!r})
+        try:
+            ferry.engines._onnxruntime.native_engine(engine).compile({graphs.ADD!r})
+        except ferry.FailedPrecondition as error:
+            print(error)
+    """
+    with Child.python(source) as child:
+        message = child.finish()
+    assert f"{version} is too old" in message
+    assert f"pip install '{requirement}'" in message
 
 
 @pytest.mark.parametrize(("given", "expected"), [(None, "1"), ("yes", "yes")])

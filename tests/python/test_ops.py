@@ -374,6 +374,34 @@ def test_reduction_agrees_at_the_edges_of_each_dtype(name):
     check(name, np.array([[1, np.nan, 5, np.nan] * 9, [1, 7, 7, 1] * 9]), axis=-1)
 
 
+@pytest.mark.parametrize("dtype", INTS)
+def test_large_ints_are_exact_in_tensors_long_enough_for_vector_instructions(dtype):
+    limits = np.iinfo(dtype)
+    numbers = [1, 5, 7, -7, 2**24 + 1, 3_000_000_000, -3_000_000_000, 2**53 + 1, 2**53]
+    numbers += [limits.min, limits.min + 2**31, limits.max, limits.max - 2**31]
+    numbers = np.array([each for each in numbers if limits.min <= each <= limits.max], dtype)
+    x, y = np.broadcast_arrays(numbers, numbers[:, None])
+    pairs = np.stack([x, y] * 4).reshape(8, -1)
+    for name in "max", "min", "argmax", "argmin", "sum":
+        check(name, pairs, axis=0, ways=WAYS[:1])
+        check(name, pairs.T.copy(), axis=1, ways=WAYS[:1])
+    for name in "abs", "relu", "sign":
+        check(name, pairs, ways=WAYS[:1])
+    for name in "maximum", "minimum", "less", "remainder", "floor_divide", "matmul":
+        check(name, x.copy(), y.copy(), ways=WAYS[:1])
+    check("clip", pairs, 2, 6, ways=WAYS[:1])
+
+
+def test_max_of_ints_beyond_32_bits():
+    assert ops.max(np.array([3_000_000_000, 1, 5, 7])).get() == 3_000_000_000
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_product_over_no_elements_is_zero(dtype):
+    ops.full(3, 7, dtype).get()  # What it leaves in memory must not show.
+    check("matmul", np.ones((3, 0), dtype), np.ones(0, dtype))
+
+
 @pytest.mark.parametrize("name", ["sum", "mean"])
 def test_long_sum_of_floats_is_as_accurate_as_numpys(name):
     for length in (3, 1_000_000):
