@@ -1,12 +1,19 @@
 """Where a new variable goes, and how one is found by its name."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from tensorferry import _native
-from tensorferry._base.errors import AlreadyExists, DeadlineExceeded, InvalidArgument, Unavailable
+from tensorferry._base.errors import (
+    AlreadyExists,
+    DeadlineExceeded,
+    InvalidArgument,
+    NotFound,
+    Unavailable,
+)
 from tensorferry._base.log import logger
 from tensorferry._base.patience import Patience
 from tensorferry._cluster.cluster import Cluster, current_cluster
@@ -83,8 +90,27 @@ def declare(kind: type[_Kind], initial: object, name: str, if_exists: str, home:
             "give each model's names a prefix, or use Variable.attach for a second handle"
         )
     variable = _attach_or_make(kind, initial, name, if_exists, home, found, waits)
+    if found.spec is None and len(tasks) > 1:
+        variable._describe().get(home.patience.left())
+        _refuse_second(
+            name,
+            found.session,
+            _find_in_cluster(cluster, tasks[1:], name, False, home.patience),
+            home,
+        )
     named.add((task.job, name))
     return variable
+
+
+def _refuse_second(name: str, session: Session, other: Found, home: Home) -> None:
+    """Of two who make one name on two tasks at once, at least one finds the other's afterwards."""
+    if other.spec is not None:
+        with contextlib.suppress(NotFound):
+            session._core.delete_variable(name, home.patience.left())
+        raise AlreadyExists(
+            f"somebody made the variable {name!r} on {other.session._device} while this process "
+            f"made it on {session._device}; let one chief make it, or place it on one task"
+        )
 
 
 def _attach_or_make(
