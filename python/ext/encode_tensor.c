@@ -3,6 +3,10 @@
 #include "dlpack.h"
 #include "encode.h"
 
+#include <errno.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 // Up to here, a copy costs less than keeping the owner alive.
 #define MAX_COPIED_BYTES 512
 
@@ -133,6 +137,13 @@ static bool is_empty(const dlpack_tensor *tensor) {
     return false;
 }
 
+// An exporter may have added an offset to a null pointer. With MS_ASYNC, msync only looks.
+static bool is_mapped(const dlpack_tensor *tensor) {
+    char *first = (char *)tensor->data + tensor->offset_bytes;
+    char *page = first - (uintptr_t)first % (uintptr_t)getpagesize();
+    return msync(page, 1, MS_ASYNC) == 0 || errno != ENOMEM;
+}
+
 ferry_value *encode_dlpack(encoder *state, PyObject *capsule, tensor_library library) {
     const dlpack_tensor *tensor = open_capsule(capsule);
     if (!tensor) {
@@ -152,8 +163,10 @@ ferry_value *encode_dlpack(encoder *state, PyObject *capsule, tensor_library lib
     if (tensor->rank < 0 || tensor->rank > FERRY_MAX_RANK) {
         return refuse_rank(state, tensor->rank);
     }
-    if (!tensor->data && !is_empty(tensor)) {
-        return refuse_type(state, "cannot send a tensor that has no memory");
+    // The Python layer has looked at a torch tensor's storage.
+    if (!is_empty(tensor) && (!tensor->data || (library != LIBRARY_TORCH && !is_mapped(tensor)))) {
+        return refuse_type(state, "cannot send a tensor that has no memory of its own; call its "
+                                  "library's function that gives a NumPy array first");
     }
     PyObject *array = view_capsule(capsule, tensor, dtype);
     if (!array) {

@@ -3,11 +3,13 @@
 Nothing here imports a framework. An object can only be a framework's if that is loaded already.
 """
 
+import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorferry import _native
 from tensorferry._value.spec import Spec
@@ -20,8 +22,18 @@ NUMBERS = (bool, int, float)  # Python's own, which stand for scalars.
 
 _DLPACK_CPU = (1, 0)
 
+# By the name of a subclass of torch's.
+_TORCH_ADVICE = {
+    "DTensor": "call full_tensor() on every rank, or to_local() for this rank's part",
+    "ShardedTensor": "call gather() on every rank, or local_tensor() for this rank's part",
+    "AsyncCollectiveTensor": "call wait() first",
+    "FakeTensor": "send a real tensor, from outside FakeTensorMode or the tracer",
+    "MaskedTensor": "call to_tensor(value), or send get_data() and get_mask()",
+    "UninitializedTensorMixin": "call its lazy module once first",
+}
+
 # Those that were seen and can be sent.
-_torch_dtypes: set[object] = set()
+_real_torch_dtypes: set[object] = set()
 
 
 def adapt(value: Any) -> tuple[object, int]:
@@ -29,16 +41,16 @@ def adapt(value: Any) -> tuple[object, int]:
 
     The extension puts the path in front of a TypeError's message.
     """
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return _export_torch(value), _TORCH
+    torch = sys.modules.get("torch")
+    if isinstance(value, getattr(torch, "Tensor", ())):
+        return _export_torch(value, torch), _TORCH
     if isinstance(value, np.ndarray):
-        if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
-            raise TypeError("cannot send a masked array; send its data and its mask")
+        _refuse_masks([value])
         return value, _NUMPY
     if isinstance(value, Mapping):
         return dict(value.items()), _NUMPY
     if isinstance(value, getattr(sys.modules.get("jax"), "Array", ())):
-        return np.asarray(value), _JAX
+        return _export_jax(value), _JAX
     if isinstance(value, Spec):
         lengths = (-1 if length is None else length for length in value.shape)
         return (_native.DTYPES.index(value.dtype.name), *lengths), _NUMPY
@@ -52,34 +64,118 @@ def adapt(value: Any) -> tuple[object, int]:
     )
 
 
-def _export_torch(tensor: Any) -> object:
-    torch = sys.modules["torch"]
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        layout = "nested" if tensor.is_nested else tensor.layout
-        raise TypeError(f"cannot send a {layout} tensor; make it dense first")
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if not tensor.is_cpu:
-        if tensor.is_meta:
-            raise TypeError("cannot send a meta tensor, which has no data")
-        tensor = tensor.cpu()
-    # DLPack would export these lazy views with the wrong sign.
-    if tensor.is_neg() or tensor.is_conj():
-        tensor = tensor.resolve_neg().resolve_conj()
-    if tensor.dtype not in _torch_dtypes and not _learn_torch_dtype(tensor.dtype):
-        kind = "quantized tensor" if tensor.is_quantized else "tensor"
-        raise TypeError(f"cannot send a {kind} of dtype {tensor.dtype}")
+def join_list(items: Sequence[object]) -> NDArray[Any]:
+    """One array of nested lists and tuples. `np.asarray` alone would drop masks."""
+    _refuse_masks(items)
+    return np.asarray(items)
+
+
+def _refuse_masks(items: Sequence[Any]) -> None:
+    masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
+    if masked is None or set(map(type, items)).issubset(NUMBERS):
+        return
+    for item in items:
+        if isinstance(item, masked):
+            raise TypeError(
+                "cannot send a masked array; send its data and its mask, or call filled()"
+            )
+        if isinstance(item, list | tuple):
+            _refuse_masks(item)
+
+
+def _export_torch(tensor: Any, torch: Any) -> object:
+    """What is wrong with a tensor is worked out only once it has failed, since that is slow."""
     try:
-        return torch.utils.dlpack.to_dlpack(tensor)
-    except (BufferError, RuntimeError) as error:
-        raise TypeError(f"cannot send this {type(tensor).__name__}: {error}") from None
+        plain = tensor
+        if not tensor.is_cpu and not _is_freed_on_gpu(tensor, torch):
+            plain = tensor.detach().cpu()
+        if (type(plain) is torch.Tensor or not _has_own_ops(plain, torch)) and _has_memory(plain):
+            is_complex = plain.dtype not in _real_torch_dtypes and _learn_torch_dtype(plain)
+            # DLPack would export these lazy views with the wrong sign.
+            if is_complex or plain.is_neg():
+                plain = plain.detach().resolve_neg().resolve_conj()
+            return torch.to_dlpack(plain)
+        if plain._is_zerotensor():
+            return _export_torch(torch.zeros(plain.shape, dtype=plain.dtype, device="cpu"), torch)
+        reason = "its storage has been freed or shrunk; send a clone() from while it was whole"
+    except (BufferError, RuntimeError, ValueError) as error:
+        if not tensor.is_cpu and not _explain(tensor, torch):
+            raise  # A device's own failure, which is no fault of the type.
+        reason = str(error)
+    name = type(tensor).__name__
+    raise TypeError(_explain(tensor, torch) or f"cannot send this {name}: {reason}")
 
 
-def _learn_torch_dtype(dtype: object) -> bool:
-    is_known = str(dtype).removeprefix("torch.") in _native.DTYPES
-    if is_known:
-        _torch_dtypes.add(dtype)
-    return is_known
+def _is_freed_on_gpu(tensor: Any, torch: Any) -> bool:
+    """Other devices' tensors may have no storage, and yet can be copied."""
+    is_plain = tensor.layout is torch.strided and not tensor.is_nested
+    return (
+        tensor.is_cuda and is_plain and not _has_own_ops(tensor, torch) and not _has_memory(tensor)
+    )
+
+
+def _has_own_ops(tensor: Any, torch: Any) -> bool:
+    """Then its memory, if it has any, need not be its value."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _has_memory(tensor: Any) -> bool:
+    """DLPack gives the storage's address plus an offset, whatever the storage holds."""
+    size: int = tensor.nbytes
+    if size == 0:
+        return True
+    if not tensor.is_contiguous():
+        strides = tensor.stride()
+        size = (1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)) * tensor.itemsize
+    start: int = (offset := tensor.storage_offset()) and offset * tensor.itemsize
+    room: int = tensor.untyped_storage().nbytes()
+    address: int = tensor.data_ptr()
+    return start + size <= room and address > start
+
+
+def _explain(tensor: Any, torch: Any) -> str | None:
+    """What to do about a tensor of a kind that has no plain memory."""
+    name = type(tensor).__name__
+    for kind in type(tensor).__mro__:
+        if advice := _TORCH_ADVICE.get(kind.__name__):
+            return f"cannot send this {name}, which has no plain memory of its own; {advice}"
+    if tensor.is_nested:
+        return "cannot send a nested tensor; call unbind() or to_padded_tensor() first"
+    if tensor.layout is not torch.strided:
+        return f"cannot send a {tensor.layout} tensor; call to_dense() first"
+    if tensor.is_meta:
+        return "cannot send a meta tensor, which has no data; load it, or call to_empty() first"
+    if _has_own_ops(tensor, torch):
+        return (
+            f"cannot send this {name}, which defines its own ops; call its method that gives a "
+            "plain torch.Tensor first"
+        )
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return (
+            "cannot send a tensor from inside a torch.func transform, such as vmap or grad; "
+            "return it, and send the transform's result"
+        )
+    return None
+
+
+def _learn_torch_dtype(tensor: Any) -> bool:
+    """Refuses one that cannot be sent, and says whether it is complex."""
+    dtype = tensor.dtype
+    if str(dtype).removeprefix("torch.") not in _native.DTYPES:
+        kind = "quantized tensor" if tensor.is_quantized else "tensor"
+        raise TypeError(f"cannot send a {kind} of dtype {dtype}")
+    if not dtype.is_complex:
+        _real_torch_dtypes.add(dtype)
+    return bool(dtype.is_complex)
+
+
+def _export_jax(array: Any) -> object:
+    try:
+        return np.asarray(array)
+    except RuntimeError:
+        if not array.is_deleted():
+            raise
+    raise TypeError("cannot send a deleted JAX array; call copy() before it is donated")
 
 
 def _export_dlpack(tensor: Any) -> object:
