@@ -160,6 +160,33 @@ def test_integer_division_that_would_trap_fails_its_run_alone(engine, op, dtype)
     assert_same(run(model, x, y), (x // y if op == "Div" else x % y,))
 
 
+INDEXING = {
+    "Gather": "y = Gather(x, i)",
+    "GatherElements": "y = GatherElements(x, i)",
+    "GatherND": "j = Unsqueeze(i, one) y = GatherND(x, j)",
+    "ScatterElements": "all = ScatterElements(x, i, pair) y = Slice(all, one, three)",
+    "ScatterND": "j = Unsqueeze(i, one) all = ScatterND(x, j, pair) y = Slice(all, one, three)",
+    "branch": """y = If(c) <then_branch = a () => (float[2] p) { p = Gather(x, i) },
+        else_branch = b () => (float[2] q) { q = Neg(pair) }>""",
+    "loop": """y = Loop(once, c, pair) <body = b (int64 n, bool go, float[2] p)
+        => (bool more, float[2] q) { more = Identity(go) q = Gather(x, i) }>""",
+}
+
+
+@pytest.mark.parametrize("place", INDEXING)
+def test_index_out_of_bounds_fails_its_run_alone(engine, place):
+    model = engine.compile(
+        graphs.build(f"""g (float[3] x, int64[2] i, bool c) => (float[2] y)
+        <int64 once = {{1}}, int64[1] one = {{1}}, int64[1] three = {{3}}, float[2] pair = {{6, 7}}>
+        {{ {INDEXING[place]} }}""")
+    )
+    x = np.array([5, 6, 7], "f4")
+    for index in 3, -4, 2**40:
+        with pytest.raises(ferry.InvalidArgument, match=r"out of|invalid ind|Out of"):
+            run(model, x, np.array([1, index]), np.array(True))
+    assert_same(run(model, x, np.array([1, -1]), np.array(True)), (x[1:],))
+
+
 def test_float_division_by_zero_is_infinite(engine):
     outputs = run(
         engine.compile(graphs.binary("Div", "float")), np.ones(1, "f4"), np.zeros(1, "f4")

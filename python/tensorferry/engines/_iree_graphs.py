@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx.inliner
-from onnx import helper, numpy_helper
+from onnx import external_data_helper, helper
 
 from tensorferry._base.errors import InvalidArgument
 from tensorferry.engines._engine import Graph
+from tensorferry.engines._iree_guards import guard
 
 # IREE's importer knows many ops only from here on.
 _MIN_OPSET = 17
@@ -34,7 +34,7 @@ def prepare(graph: Graph) -> bytes:
     with _refusing():
         model = onnx.load_from_string(graph.data)
         if graph.path is not None:
-            onnx.load_external_data_for_model(model, str(Path(graph.path).parent))
+            _load_external_data(model, Path(graph.path))
         model.graph.name = "main"
         # The checker wants ranks, so a graph without them is checked by `specialize`.
         if None not in (*graph.inputs.values(), *graph.outputs.values()):
@@ -50,12 +50,43 @@ def prepare(graph: Graph) -> bytes:
         return data
 
 
+def _load_external_data(model: Any, path: Path) -> None:
+    """onnx follows no symbolic link. This follows those that src/engine/onnx_external.c does."""
+    folder = path.parent.resolve()
+    allowed = [folder, path.resolve().parent]
+    allowed += [
+        above / "blobs"
+        for above in folder.parents
+        if "snapshots" in folder.parent.relative_to(above).parts
+    ]
+    for tensor in external_data_helper._get_all_tensors(model):
+        if not external_data_helper.uses_external_data(tensor):
+            continue
+        entry = next(each for each in reversed(tensor.external_data) if each.key == "location")
+        file = (folder / entry.value).resolve()
+        if Path(entry.value).is_absolute() or not any(map(file.is_relative_to, allowed)):
+            raise ValueError(f"the external data {entry.value!r} escapes the model's folder")
+        entry.value = file.name
+        external_data_helper.load_external_data_for_tensor(tensor, str(file.parent))
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
+
+
 def specialize(model: Any, shapes: Sequence[Shape]) -> Any:
     """The model for inputs of these shapes, with a type on every value.
 
-    IREE never broadcasts an axis whose length it does not know. The model gains a last output: the
-    number of integer divisions that would have trapped.
+    IREE never broadcasts an axis whose length it does not know. The model gains a last output,
+    which `explain_failure` reads unless it is zero.
     """
+    return _specialize(model, shapes)[0]
+
+
+def explain_failure(model: Any, shapes: Sequence[Shape], failure: int) -> str:
+    """What went wrong in a run of the model that `specialize` makes of the same arguments."""
+    return _specialize(model, shapes)[1][failure - 1]
+
+
+def _specialize(model: Any, shapes: Sequence[Shape]) -> tuple[Any, list[str]]:
     given = {value.name: shape for value, shape in zip(model.graph.input, shapes, strict=True)}
     for value in (*model.graph.input, *model.graph.output):
         if value.name in given:
@@ -64,43 +95,9 @@ def specialize(model: Any, shapes: Sequence[Shape]) -> Any:
     del model.graph.value_info[:]
     with _refusing():
         model = _infer(model)
-        _guard_divisions(model.graph)
-        return _infer(model)
+        messages = guard(model.graph)
+        return _infer(model), messages
 
 
 def _infer(model: Any) -> Any:
     return onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
-
-
-def _guard_divisions(graph: Any) -> None:
-    values = (*graph.input, *graph.value_info, *graph.output)
-    elements = {value.name: value.type.tensor_type.elem_type for value in values}
-    elements |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    nodes: list[Any] = []
-
-    def emit(op: str, *inputs: str, **attributes: Any) -> str:
-        output = f"ferry.guard.{len(nodes)}"
-        nodes.append(helper.make_node(op, inputs, [output], **attributes))
-        return output
-
-    def constant(number: int, dtype: Any) -> str:
-        return emit("Constant", value=numpy_helper.from_array(np.array(number, dtype)))
-
-    count = constant(0, np.int64)
-    for node in graph.node:
-        is_division = node.op_type in ("Div", "Mod") and not node.domain
-        element = elements.get(node.input[1]) if is_division else None
-        if element and (dtype := helper.tensor_dtype_to_np_dtype(element)).kind in "iu":
-            dividend, divisor = node.input
-            is_bad = emit("Equal", divisor, constant(0, dtype))
-            if dtype.kind == "i" and dtype.itemsize >= 4:
-                is_lowest = emit("Equal", dividend, constant(np.iinfo(dtype).min, dtype))
-                overflows = emit("And", is_lowest, emit("Equal", divisor, constant(-1, dtype)))
-                is_bad = emit("Or", is_bad, overflows)
-            bad = emit("ReduceSum", emit("Cast", is_bad, to=onnx.TensorProto.INT64), keepdims=0)
-            count = emit("Add", count, bad)
-            node.input[1] = emit("Where", is_bad, constant(1, dtype), divisor)
-        nodes.append(node)
-    del graph.node[:]
-    graph.node.extend(nodes)
-    graph.output.append(helper.make_tensor_value_info(count, onnx.TensorProto.INT64, ()))

@@ -21,7 +21,7 @@ import tensorferry as ferry
 from tensorferry import _native
 from tensorferry._base.errors import make_error
 from tensorferry.engines._engine import Arrays
-from tensorferry.engines._iree_graphs import Shape, specialize
+from tensorferry.engines._iree_graphs import Shape, explain_failure, specialize
 
 # The runtime's driver and the compiler's flags.
 _TARGETS = {
@@ -40,8 +40,12 @@ _MAX_MODULES = 64
 _MAX_THREADS = 64  # IREE's own default.
 
 
+def _read_model(program: Path) -> Any:
+    return onnx.load(program / "model.onnx", load_external_data=False)
+
+
 def _compile(program: Path, shapes: tuple[Shape, ...], flags: list[str]) -> bytes:
-    model = specialize(onnx.load(program / "model.onnx", load_external_data=False), shapes)
+    model = specialize(_read_model(program), shapes)
     try:
         info = onnx_importer.ModelInfo(model)
         module = info.create_module(context=iree.compiler.ir.Context()).operation
@@ -90,10 +94,12 @@ class _Runner:
         return iree.runtime.load_vm_module(module, self._config)["main"]
 
     def _invoke(self, program: str, inputs: Arrays) -> list[Any]:
-        function = self._load(Path(program), tuple(array.shape for array in inputs))
-        *outputs, bad_divisions = (np.array(output.to_host()) for output in function(*inputs))
-        if bad_divisions:
-            raise ferry.InvalidArgument("integer division by zero, or of the lowest integer by -1")
+        shapes = tuple(array.shape for array in inputs)
+        function = self._load(Path(program), shapes)
+        *outputs, failure = (np.array(output.to_host()) for output in function(*inputs))
+        if failure:
+            model = _read_model(Path(program))
+            raise ferry.InvalidArgument(explain_failure(model, shapes, int(failure)))
         return outputs
 
     def run(self, program: str, inputs: Arrays) -> dict[str, Any]:
