@@ -58,11 +58,12 @@ static ferry_model *mirror_model(mirror *self) {
     return compile_binary(engine, "Add");
 }
 
-static ferry_model *onnxruntime_model(const char *op) {
+static ferry_model *onnxruntime_model(const char *op, uint64_t max_bytes) {
     if (strlen(WHEEL_LIBRARY) == 0) {
         skip();
     }
-    ferry_onnxruntime_options options = {.library_path = WHEEL_LIBRARY, .num_threads = 1};
+    ferry_onnxruntime_options options = {
+        .library_path = WHEEL_LIBRARY, .num_threads = 1, .max_bytes = max_bytes};
     ferry_engine *engine = NULL;
     assert_ok(ferry_onnxruntime_create(&options, &engine, &last_error));
     return compile_binary(engine, op);
@@ -151,7 +152,7 @@ static void test_only_integer_divisions_are_rewritten(void **state) {
 }
 
 static void test_division_that_would_trap_fails_its_run_alone(void **state) {
-    ferry_model *model = onnxruntime_model("Div");
+    ferry_model *model = onnxruntime_model("Div", 0);
     ferry_cancel *cancel = ferry_cancel_create();
     ferry_value *outputs = NULL;
     assert_status(run(model, VECTOR(1), VECTOR(0), cancel, &outputs), FERRY_INVALID_ARGUMENT);
@@ -181,13 +182,32 @@ static void test_model_lists_its_inputs_and_outputs_in_order(void **state) {
 
 static void test_large_output_outlives_its_model(void **state) {
     static int32_t elements[100000] = {[99999] = 4};
-    ferry_model *model = onnxruntime_model("Add");
+    ferry_model *model = onnxruntime_model("Add", 0);
     ferry_value *outputs = NULL;
     assert_ok(run(model, ferry_tensor_borrow(FERRY_DTYPE_INT32, SHAPE(100000), elements), VECTOR(1),
                   NULL, &outputs));
     ferry_model_release(model);
     assert_int_equal(((int32_t *)ferry_tensor_data(ferry_value_item(outputs, 0)))[99999], 5);
     ferry_value_release(outputs);
+}
+
+static ferry_status add_to_zeros(ferry_model *model, int64_t count, ferry_value **out_outputs) {
+    static int32_t zeros[250000];
+    return run(model, ferry_tensor_borrow(FERRY_DTYPE_INT32, SHAPE(count), zeros), VECTOR(1), NULL,
+               out_outputs);
+}
+
+static void test_only_memory_in_use_counts_against_max_bytes(void **state) {
+    ferry_model *model = onnxruntime_model("Add", FERRY_MIB);
+    ferry_value *outputs = NULL;
+    ferry_value *larger = NULL;
+    assert_ok(add_to_zeros(model, 100000, &outputs));
+    assert_status(add_to_zeros(model, 250000, &larger), FERRY_RESOURCE_EXHAUSTED);
+    assert_mentions("max_bytes");
+    ferry_value_release(outputs);
+    assert_ok(add_to_zeros(model, 250000, &larger));
+    ferry_value_release(larger);
+    ferry_model_release(model);
 }
 
 int main(void) {
@@ -200,6 +220,7 @@ int main(void) {
         cmocka_unit_test(test_division_that_would_trap_fails_its_run_alone),
         cmocka_unit_test(test_model_lists_its_inputs_and_outputs_in_order),
         cmocka_unit_test(test_large_output_outlives_its_model),
+        cmocka_unit_test(test_only_memory_in_use_counts_against_max_bytes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import subprocess
 import sys
+import sysconfig
 import tomllib
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from onnx import helper, numpy_helper
-from support import Child, assert_same, isolated
+from support import PATIENCE, Child, assert_same, isolated
 
 import tensorferry as ferry
 from tensorferry import _native
@@ -251,6 +252,16 @@ def test_file_that_is_no_model_is_named(tmp_path):
     for name in ("pipe", "text", ""):
         with pytest.raises(ferry.InvalidArgument, match=f"{tmp_path / name}: "):
             compile_graph(str(tmp_path / name))
+
+
+def test_ferryd_serves_a_cached_model_by_a_relative_path(tmp_path, monkeypatch):
+    path = graphs.cache_model(tmp_path, "Div").relative_to(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with Child(Path(sysconfig.get_path("scripts"), "ferryd"), path) as server:
+        with ferry.Client(server.read_line(), timeout=PATIENCE) as client:
+            assert_same(client.model(np.full(500, 2, "i4")), np.arange(500, dtype="i4") // 2)
+        server.process.terminate()
+        server.finish()
 
 
 @pytest.mark.parametrize("provider", ["CPU", " cpu\n", "CPUExecutionProvider"])
