@@ -98,7 +98,17 @@ class Recorder:
         self._add_opaque(f"the call of {name!r}", (function, arguments, captured), result)
 
     def note_plain_call(self, name: str, arguments: object) -> None:
-        self._add(Entry(ESCAPE, _lazy_leaves(arguments), {"what": f"the call of {name!r}"}, None))
+        self._add_escape(f"the call of {name!r}", arguments)
+
+    def note_array(self, value: LazyValue) -> None:
+        """`value` was fetched for a function that takes arrays, whose caller may not know that."""
+        self._add_escape(f"np.asarray({value!r}), as in np.dot and most of NumPy", value)
+
+    def note_float(self, value: LazyValue) -> None:
+        self._add_escape(f"float({value!r}), as in the functions of math", value)
+
+    def _add_escape(self, what: str, inputs: object) -> None:
+        self._add(Entry(ESCAPE, _lazy_leaves(inputs), {"what": what}, None))
 
     def _add_opaque(self, what: str, inputs: object, outputs: object) -> None:
         operands = _lazy_leaves(inputs)

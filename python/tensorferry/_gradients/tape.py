@@ -67,7 +67,8 @@ class GradientTape:
                 zeros.
 
         Raises:
-            InvalidArgument: `target` depends on a source through a call, which has no derivative.
+            InvalidArgument: `target` depends on a source through a call, which has no derivative,
+                or was computed after NumPy or `float` had fetched a value that depends on one.
         """
         if unconnected_gradients not in ("none", "zero"):
             raise InvalidArgument(
@@ -201,7 +202,7 @@ def _find_path(
         if places and entry.op != ESCAPE:
             varying.add(id(entry.result))
             reached.append((entry, places))
-        elif places and unmade:  # What comes later may have been computed from the call's result.
+        elif places and unmade:  # What comes later may have been computed from the plain data.
             _refuse(entry)
     needed = set(map(id, targets))
     path = []
