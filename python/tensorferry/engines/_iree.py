@@ -81,6 +81,7 @@ class _Worker:
                 return reply["outputs"]
             code, message = reply["error"]
             return make_error(code, message, False, None)
+        future.cancel()
         raise Cancelled("the graph's run was cancelled")
 
     def _last_words(self) -> str:
@@ -105,7 +106,7 @@ class _Worker:
         self._process.__exit__(None, None, None)
         self._log.close()
         if self._client:
-            self._client.close()
+            self._client.close(grace=0)
 
 
 def _clean_up(owner_pid: int, folder: str, idle: list[_Worker]) -> None:
