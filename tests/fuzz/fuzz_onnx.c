@@ -1,5 +1,7 @@
 // The input is an ONNX model. Its fields must survive being written again, and once it is guarded
-// it must be as sound as before and look the same from outside.
+// it must be as sound as before and look the same from outside. Following rows through it
+// must end, whatever it holds.
+#include "engine/onnx_rows.h"
 #include "fuzz.h"
 #include "models.h"
 
@@ -50,9 +52,20 @@ static ferry_value *describe(const uint8_t *bytes, size_t size_bytes, ferry_erro
     return FERRY_TUPLE(inputs, outputs, ferry_bool_create(is_external));
 }
 
+static void follow_rows(ferry_proto_span model) {
+    ferry_value *spec = ferry_spec_create(FERRY_DTYPE_FLOAT32, 2, (int64_t[]){FERRY_ANY_LENGTH, 4});
+    ferry_flow inputs[] = {ferry_flow_of_spec(spec, true), ferry_flow_of_spec(spec, true)};
+    ferry_flow output;
+    ferry_onnx_follow_rows(model, inputs, LENGTH(inputs), &output, 1);
+    require(output.kind != FERRY_FLOW_MIXED || output.how);
+    require(output.kind != FERRY_FLOW_ROWS || output.rank > 0);
+    ferry_value_release(spec);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     ferry_proto_span model = {bytes, size_bytes};
     check_fields(model);
+    follow_rows(model);
     ferry_error error;
     ferry_value *before = describe(bytes, size_bytes, &error);
     ferry_proto_writer guarded = {0};
