@@ -1,6 +1,6 @@
 // A computation as a server's method.
 #include "batch/queue.h"
-#include "executor/program.h"
+#include "executor/independence.h"
 #include "executor/session.h"
 #include "rpc/method.h"
 #include "value/path.h"
@@ -8,6 +8,8 @@
 typedef struct served {
     ferry_session *session;
     ferry_program *program;
+    ferry_independence rows;
+    ferry_handler_fn run;
     ferry_handle function; // In the session, unless it runs on the method's threads,
     ferry_model *models[]; // with one of these for each step that is a graph.
 } served;
@@ -17,6 +19,7 @@ static void destroy(void *context) {
     for (size_t index = 0; index < self->program->step_count; index++) {
         ferry_model_release(self->models[index]);
     }
+    ferry_independence_clear(&self->rows);
     ferry_session_dispose(self->session, self->function);
     ferry_session_release(self->session);
     ferry_program_release(self->program);
@@ -107,6 +110,26 @@ static ferry_status run_in_session(void *context, const ferry_value *args,
         ferry_batch_on_deserted(ferry_handled_batch(), NULL, NULL);
         ferry_session_dispose(self->session, call.ref);
     }
+    return status;
+}
+
+static ferry_status run_checked(void *context, const ferry_value *args, const ferry_value *kwargs,
+                                ferry_value **out_result, ferry_error *error) {
+    served *self = context;
+    return ferry_independence_run(&self->rows, ferry_handled_batch(), self->run, self, out_result,
+                                  error);
+}
+
+// Runs a stacked batch of one call, which gets whole what lacks the batch's axis.
+static ferry_status run_stacked_alone(void *context, const ferry_value *args,
+                                      const ferry_value *kwargs, ferry_value **out_result,
+                                      ferry_error *error) {
+    served *self = context;
+    ferry_value *result = NULL;
+    ferry_status status = self->run(self, args, kwargs, &result, error);
+    *out_result =
+        result ? ferry_independence_add_axes(&self->rows, self->program->result, result) : NULL;
+    ferry_value_release(result);
     return status;
 }
 
@@ -202,12 +225,29 @@ static bool has_full_signature(const ferry_program *program) {
     return true;
 }
 
+// The handler for what is known of the rows. If they mix, `options` become those of single calls.
+static ferry_handler_fn choose_handler(const served *self, ferry_method_options *options) {
+    if (self->rows.verdict != FERRY_ROWS_MIXED) {
+        return self->rows.verdict == FERRY_ROWS_UNCHECKED ? self->run : run_checked;
+    }
+    bool is_stacked = options->collate == FERRY_COLLATE_STACK;
+    options->batch_size = is_stacked ? 1 : 0;
+    options->max_wait_ns = 0;
+    return is_stacked ? run_stacked_alone : self->run;
+}
+
 static ferry_status bind_served(ferry_server *server, const char *name, served *self,
-                                bool runs_here, ferry_method_options options, ferry_error *error) {
+                                ferry_method_options options, ferry_error *error) {
     const ferry_program *program = self->program;
     const char **parameters = calloc(program->parameters->size + 1, sizeof(char *));
     ferry_value *signature = ferry_value_map(program->signature, unbatch, &options);
-    ferry_value *returns = ferry_value_map(program->returns, unbatch, &options);
+    ferry_handler_fn handler = choose_handler(self, &options);
+    ferry_value *batch_returns =
+        handler == run_stacked_alone
+            ? ferry_independence_add_axes(&self->rows, program->result, program->returns)
+            : ferry_value_retain(program->returns);
+    ferry_value *returns = batch_returns ? ferry_value_map(batch_returns, unbatch, &options) : NULL;
+    ferry_value_release(batch_returns);
     ferry_status status =
         parameters && signature && returns ? FERRY_OK : ferry_fail_memory(error, "a method");
     if (status == FERRY_OK) {
@@ -221,13 +261,28 @@ static ferry_status bind_served(ferry_server *server, const char *name, served *
             options.result_name
                 ?: ferry_string_get(ferry_map_find(program->value, "result_name"), NULL);
         options.release = destroy;
-        status = ferry_server_bind(server, name, runs_here ? run_here : run_in_session, self,
-                                   &options, error);
+        status = ferry_server_bind(server, name, handler, self, &options, error);
     }
     free(parameters);
     ferry_value_release(signature);
     ferry_value_release(returns);
     return status;
+}
+
+static bool has_effects(const ferry_program *program) {
+    for (size_t index = 0; index < program->step_count; index++) {
+        const ferry_step_kind *kind = program->steps[index].kind;
+        if (!kind->is_pure && kind->run != ferry_variable_read) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool joins_or_splits_calls(const ferry_method_options *options) {
+    return options->collate == FERRY_COLLATE_STACK
+               ? options->batch_size > 1
+               : options->collate == FERRY_COLLATE_CONCAT && options->batch_size > 0;
 }
 
 static ferry_status check_batching(const ferry_program *program,
@@ -248,7 +303,7 @@ ferry_status ferry_server_bind_computation(ferry_server *server, const char *nam
                                            ferry_session *session, const ferry_value *computation,
                                            const ferry_method_options *options,
                                            ferry_error *error) {
-    options = options ? options : &(const ferry_method_options){0};
+    ferry_method_options chosen = options ? *options : (ferry_method_options){0};
     ferry_value *copy = ferry_value_copy(computation);
     ferry_program *program = NULL;
     ferry_status status =
@@ -268,12 +323,21 @@ ferry_status ferry_server_bind_computation(ferry_server *server, const char *nam
     self->session = ferry_session_retain(session);
     self->program = program;
     bool runs_here = !session->client && program->is_pure && !holds_handle(program->value);
-    status = check_batching(program, options, error);
+    self->run = runs_here ? run_here : run_in_session;
+    bool may_run_again = !has_effects(program);
+    if (may_run_again && chosen.retry_alone == FERRY_TOGGLE_DEFAULT) {
+        chosen.retry_alone = FERRY_TOGGLE_ON;
+    }
+    status = check_batching(program, &chosen, error);
     if (status == FERRY_OK) {
         status = prepare(self, runs_here, error);
     }
+    if (status == FERRY_OK && may_run_again && chosen.check_rows != FERRY_TOGGLE_OFF &&
+        joins_or_splits_calls(&chosen)) {
+        status = ferry_independence_read(&self->rows, name, program, &chosen, error);
+    }
     if (status == FERRY_OK) {
-        status = bind_served(server, name, self, runs_here, *options, error);
+        status = bind_served(server, name, self, chosen, error);
     }
     if (status != FERRY_OK) {
         destroy(self);

@@ -273,7 +273,40 @@ static void test_served_computation_is_batched_and_checked_by_its_signature(void
     ferry_future *first = submit("increment", FERRY_TUPLE(INT(1)));
     assert_returns(submit("increment", FERRY_TUPLE(SCALAR(5))), SCALAR(6));
     assert_returns(first, SCALAR(2));
+    assert_int_equal(counter_get(&lab.runs), 3); // The batch, and each call alone.
+}
+
+static const ferry_method_options pairs_of_rows = {
+    .batch_size = 2, .collate = FERRY_COLLATE_CONCAT, .max_wait_ns = FERRY_FOREVER};
+
+static void test_served_graph_that_mixes_rows_runs_each_call_whole(void **state) {
+    ferry_value *spec = ROWS;
+    ferry_value *model = NULL;
+    ferry_graph *graph = NULL;
+    ferry_graph_node nodes[3];
+    assert_ok(ferry_graph_create(&graph, &last_error));
+    assert_ok(ferry_graph_input(graph, spec, &nodes[0], &last_error));
+    assert_ok(ferry_graph_apply(graph, "max", 1, nodes, NULL, &nodes[1], &last_error));
+    assert_ok(ferry_graph_apply(graph, "add", 2, nodes, NULL, &nodes[2], &last_error));
+    assert_ok(ferry_graph_export(graph, 1, &nodes[0], 1, &nodes[2], &model, &last_error));
+    ferry_graph_destroy(graph);
+    ferry_value *step = step_create("graph", model, FERRY_TUPLE(INT(0)), FERRY_TUPLE(ROWS));
+    serve("mix", computation_create(FERRY_TUPLE(spec), FERRY_LIST(step), INT(1)), pairs_of_rows);
+    rig_start();
+    assert_returns(submit("mix", FERRY_TUPLE(VECTOR(1, 2, 3))), VECTOR(2, 3, 4)); // By the mock.
     assert_int_equal(counter_get(&lab.runs), 1);
+}
+
+static void test_split_call_of_an_unreadable_graph_runs_whole_just_once(void **state) {
+    ferry_value *step =
+        step_create("graph", graph_create(ROWS, 0), FERRY_TUPLE(INT(0)), FERRY_TUPLE(ROWS));
+    ferry_value *any_rank = FERRY_TUPLE(ferry_bool_create(true));
+    serve("increment", computation_create(any_rank, FERRY_LIST(step), INT(1)), pairs_of_rows);
+    rig_start();
+    ferry_future *split = submit("increment", FERRY_TUPLE(VECTOR(1, 2, 3)));
+    assert_returns(submit("increment", FERRY_TUPLE(VECTOR(7))), VECTOR(8));
+    assert_returns(split, VECTOR(2, 3, 4));
+    assert_int_equal(counter_get(&lab.runs), 4); // Two batches, and each call alone.
 }
 
 static void test_served_graph_stops_when_all_its_callers_have_gone(void **state) {
@@ -361,6 +394,8 @@ int main(int argc, char **argv) {
         session_test(test_calls_that_wait_for_a_client_each_learn_why_there_is_none),
         serving_test(test_address_files_are_only_for_the_executors_process),
         serving_test(test_served_computation_is_batched_and_checked_by_its_signature),
+        serving_test(test_served_graph_that_mixes_rows_runs_each_call_whole),
+        serving_test(test_split_call_of_an_unreadable_graph_runs_whole_just_once),
         serving_test(test_served_graph_stops_when_all_its_callers_have_gone),
         serving_test(test_concurrent_served_calls_lose_no_update),
         serving_test(test_served_dequeue_whose_caller_left_takes_no_item),
