@@ -87,11 +87,12 @@ def test_mutual_tls_lets_in_only_a_client_with_a_certificate(serve, tmp_path):
     assert "certificate" in run(*call, "--tls", *identity).error()
 
 
-def test_torch_module_runs_in_eval_mode(serve, local, tmp_path):
+@pytest.mark.parametrize(("flags", "expected"), [((), [1, 2]), (("--training",), [0, 0])])
+def test_torch_module_runs_in_eval_mode_unless_it_trains(serve, local, tmp_path, flags, expected):
     (tmp_path / "net.py").write_text("import torch\ndrop = torch.nn.Dropout(1.0)")
-    child = serve("net:drop", "--batch-size", "2", "--device", "cpu", "-a", "unix:s")
+    child = serve("net:drop", "--batch-size", "2", "--device", "cpu", "-a", "unix:s", *flags)
     client = local.client(f"unix:{tmp_path}/s", timeout=2 * PATIENCE)
-    assert_same(client.drop(np.float32([1, 2])), np.float32([1, 2]))
+    assert_same(client.drop(np.float32([1, 2])), np.float32(expected))
     assert child.read_line() == "unix:s"
 
 

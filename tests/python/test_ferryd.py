@@ -71,6 +71,25 @@ def test_calls_are_batched_and_checked_against_the_graph(program):
 
 
 @both
+@pytest.mark.parametrize("is_careful", [True, False])
+def test_rows_are_checked_and_bad_calls_fail_alone_unless_flags_say_no(program, is_careful):
+    sums = """g (float[n, 4] x) => (float[n, 4] y) {
+        axis = Constant <value = int64 {0}> ()
+        y = CumSum(x, axis) }"""
+    Path("sums.onnx").write_bytes(graphs.build(sums))
+    flags = () if is_careful else ("--no-check-rows", "--no-retry-alone")
+    arguments = ("sums.onnx", "divide.onnx", "-b", "2", "--max-wait", "inf", *flags)
+    with serving(*arguments, program=program) as (server, client):
+        second = results([client.sums.submit(row) for row in ROWS[:2]])[1]
+        assert_same(second, ROWS[1] if is_careful else ROWS[0] + ROWS[1])
+        good, bad = client.divide.submit(6, 3), client.divide.submit(6, 0)
+        assert isinstance(bad.exception(PATIENCE), ferry.InvalidArgument)
+        assert (good.exception(PATIENCE) is None) == is_careful
+        if is_careful:
+            eventually(lambda: '"sums" runs one call at a time' in server.errors)
+
+
+@both
 def test_models_take_their_names_from_files_or_from_the_user(program):
     os.mkdir("lr=0.1")
     shutil.copy("linear.onnx", "lr=0.1/Best.ONNX")

@@ -32,6 +32,8 @@ static const char help[] =
     "  --max-wait SECONDS     how long a batch may fill; inf waits until it is full (default: 0)\n"
     "  --threads N            how many batches of a model run at once (default: 1)\n"
     "  --max-pending N        how many calls of a model may wait (default: 65536)\n"
+    "  --no-retry-alone       fail all calls of a batch that fails, not just the bad ones\n"
+    "  --no-check-rows        batch a model even if its rows are not independent\n"
     "\n"
     "executor:\n"
     "  --executor             let clients open sessions and run graphs of their own;\n"
@@ -76,7 +78,9 @@ static const char help[] =
     X(MAX_MESSAGE_BYTES, "max-message-bytes", required_argument)                                   \
     X(MAX_PENDING, "max-pending", required_argument)                                               \
     X(MAX_WAIT, "max-wait", required_argument)                                                     \
+    X(NO_CHECK_ROWS, "no-check-rows", no_argument)                                                 \
     X(NO_GRPC, "no-grpc", no_argument)                                                             \
+    X(NO_RETRY_ALONE, "no-retry-alone", no_argument)                                               \
     X(ONNXRUNTIME, "onnxruntime", required_argument)                                               \
     X(OP_THREADS, "op-threads", required_argument)                                                 \
     X(PROVIDER, "provider", required_argument)                                                     \
@@ -288,6 +292,10 @@ void options_parse(options *self, int argc, char **argv) {
             self->hosts_executor = true;
         } else if (flag == FLAG_NO_GRPC) {
             self->refuses_grpc = true;
+        } else if (flag == FLAG_NO_CHECK_ROWS) {
+            self->method.check_rows = FERRY_TOGGLE_OFF;
+        } else if (flag == FLAG_NO_RETRY_ALONE) {
+            self->method.retry_alone = FERRY_TOGGLE_OFF;
         } else if (flag == FLAG_INSECURE) {
             self->server.insecure = true;
         } else if (flag == FLAG_TOKEN_FILE) {

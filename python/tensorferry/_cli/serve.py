@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import tensorferry as ferry
@@ -121,6 +121,23 @@ def _add_method_flags(group: argparse._ArgumentGroup) -> None:
         help="how many calls of a method may wait (default: %(default)s)",
     )
     group.add_argument(
+        "--retry-alone",
+        action=argparse.BooleanOptionalAction,
+        help="run a failed batch's calls again, so that only the bad ones fail (default: for ONNX "
+        "models only, since a function may have effects)",
+    )
+    group.add_argument(
+        "--no-check-rows",
+        action="store_false",
+        dest="check_rows",
+        help="batch an ONNX model even if its rows are not independent",
+    )
+    group.add_argument(
+        "--training",
+        action="store_true",
+        help="leave a torch Module in training mode, instead of calling its eval()",
+    )
+    group.add_argument(
         "--tensors",
         type=str.lower,
         choices=LIBRARIES,
@@ -224,11 +241,15 @@ def _make_server(options: argparse.Namespace) -> ferry.Server:
 def _bind(
     server: ferry.Server,
     name: str,
-    function: Callable[..., object],
+    function: Any,
     options: argparse.Namespace,
     extras: dict[str, Any],
 ) -> None:
+    is_module = "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module)
     try:
+        if is_module and not options.training:
+            with contextlib.suppress(NotImplementedError):  # An exported program's mode is fixed.
+                function.eval()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             server.bind(
@@ -241,22 +262,18 @@ def _bind(
                 max_pending=options.max_pending,
                 tensors=options.tensors,
                 device=options.device,
+                retry_alone=options.retry_alone,
+                check_rows=options.check_rows,
+                training=options.training,
                 **extras,
             )
-        _prepare_module(function, options.device)
+        if is_module and options.device is not None:
+            function.to(options.device)
     # A build of torch without CUDA says so with an AssertionError.
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise Failure(f"cannot serve {name}: {error}") from None
     for warning in caught:
         _say(f"warning: {warning.message}")
-
-
-def _prepare_module(function: Any, device: str | None) -> None:
-    if "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module):
-        with contextlib.suppress(NotImplementedError):  # An exported program's mode is fixed.
-            function.eval()
-        if device is not None:
-            function.to(device)
 
 
 @contextlib.contextmanager
