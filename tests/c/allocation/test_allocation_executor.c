@@ -151,10 +151,12 @@ static void use_folds(void) {
     ferry_value *steps = SPARED(
         FERRY_LIST(FERRY_TUPLE(TEXT("each"), FERRY_LIST(INT(1), INT(2)), ferry_none_create()),
                    FERRY_TUPLE(TEXT("call"), increment_create(SPEC, 0), FERRY_TUPLE(INT(0))),
-                   FERRY_TUPLE(TEXT("call"), TEXT("echo"), FERRY_TUPLE(INT(1), INT(0)))));
+                   FERRY_TUPLE(TEXT("call"), TEXT("echo"), FERRY_TUPLE(INT(1), INT(0))),
+                   FERRY_TUPLE(TEXT("finite"), ferry_none_create(), FERRY_TUPLE(INT(2), INT(0)))));
     STEP(FERRY_MAP(TEXT("steps"), steps, TEXT("reduction"), TEXT("mean"), TEXT("inputs"),
-                   FERRY_TUPLE(INT(2), INT(0))),
-         ferry_session_fold(session, given, 0, 2, 0, &ref, &last_error));
+                   FERRY_TUPLE(INT(3), INT(0)), TEXT("threads"), INT(2), TEXT("notes"),
+                   FERRY_TUPLE(INT(2))),
+         ferry_session_fold(session, given, 0, 2, patiently(), &ref, &last_error));
     ferry_value *result = NULL;
     STEP(ferry_none_create(),
          ferry_session_get(session, ref, patiently(), &result, NULL, &last_error));
