@@ -16,13 +16,12 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, SupportsIndex
 
-import numpy as np
-
 from tensorferry import _native
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument
 from tensorferry._group.group import Group, torch_world
 from tensorferry._group.launchers import read_launch
 from tensorferry._value.nests import map_leaves
+from tensorferry._value.tensors import join_list
 
 __all__ = ["Accuracy", "Mean", "Meter", "PrecisionAtK", "RecallAtK", "VideoAccuracy"]
 
@@ -209,7 +208,7 @@ def _tensor(value: object) -> object:
     if not isinstance(value, list | tuple):
         return value
     try:
-        return np.asarray(map_leaves(_numbers, value))
+        return join_list(map_leaves(_numbers, value))
     except ValueError as error:
         raise InvalidArgument(f"a list does not make a tensor: {error}") from None
 
