@@ -22,8 +22,7 @@ static ferry_status judge_end(ferry_session *session, bool was_lost, ferry_error
     if (session->client && session->client->loss.code) {
         return ferry_session_check_loss(session, cause); // It says as much.
     }
-    return ferry_fail(cause, loss.code, "updates of variables may not have been applied: %s",
-                      loss.message);
+    return ferry_fail(cause, loss.code, "updates may not have been applied: %s", loss.message);
 }
 
 // It leaves a part of the time for the answer.

@@ -60,7 +60,7 @@ class FifoQueue:
         """Waits for the oldest item and returns it. After a timeout or Ctrl-C no item is lost.
 
         Raises `QueueClosed` once the queue is closed and empty. In a computation, `spec` is the
-        item's nest of `Spec`.
+        item's nest of `Spec`, and the item goes back if the call fails or nobody uses its result.
         """
         if trace := tracing.current():
             if spec is None:

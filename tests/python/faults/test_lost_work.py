@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 from remote import FAIL, HOLD, INT, Site, add_one
-from support import BRIEF, PATIENCE, eventually
+from support import BRIEF, PATIENCE, Child, eventually
 
 import tensorferry as ferry
 from faults.processes import spawn_server
@@ -197,6 +197,38 @@ def test_close_raises_if_the_executor_was_closed_under_its_updates(site):
     executor.close()
     with pytest.raises(ferry.Unavailable, match="updates"):
         session.close()
+
+
+def exit_after_the_server(keeps_session):
+    server = ferry.Server("127.0.0.1:0")
+    server.mount("executor", ferry.Executor())
+    server.bind_queue("never", ferry.BatchQueue(1))
+    server.start()
+    session = ferry.Session(server.address)
+    ferry.Variable(0, "count", session=session).assign(session.call("never", 1))
+    session.stats()
+    if keeps_session:
+        LIVE.append(session)
+    del session
+    server.stop(grace=0)
+
+
+@pytest.mark.parametrize("keeps_session", [False, True])
+def test_exit_logs_updates_that_went_with_their_server(keeps_session):
+    with Child.of(exit_after_the_server, keeps_session) as child:
+        child.finish()
+        assert "updates may not have been applied" in child.errors
+
+
+def test_server_logs_the_updates_that_a_client_leaves_behind(caplog):
+    with Site("shm") as site:
+        _, _, address = held_executor(site)
+        session = ferry.Session(address)
+        queue_updates(session)
+        session.stats(PATIENCE)
+        with pytest.raises(ferry.DeadlineExceeded):
+            session.close(0)
+        eventually(lambda: any("cancels 101 of" in each for each in warnings_in(caplog)))
 
 
 @pytest.mark.parametrize("keeps_ref", [False, True])
