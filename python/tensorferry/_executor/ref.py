@@ -89,6 +89,8 @@ class Remote(_native.Handle, LazyValue):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a value on an executor cannot become an array without a copy")
+        if recorder := this_thread.recorder:
+            recorder.note_array(self)
         return np.asarray(self.numpy(), dtype)
 
     def __bool__(self) -> bool:
@@ -98,6 +100,8 @@ class Remote(_native.Handle, LazyValue):
         return int(self.numpy())
 
     def __float__(self) -> float:
+        if recorder := this_thread.recorder:
+            recorder.note_float(self)
         return float(self.numpy())
 
     def __format__(self, spec: str) -> str:
