@@ -300,7 +300,8 @@ static void seed_names(void) {
 static ferry_value *plan_create(const char *reduction, const char *flag, ferry_value *inputs,
                                 ferry_value *steps) {
     return FERRY_MAP(TEXT("reduction"), TEXT(reduction), TEXT(flag), ferry_bool_create(true),
-                     TEXT("inputs"), inputs, TEXT("steps"), steps);
+                     TEXT("inputs"), inputs, TEXT("steps"), steps, TEXT("threads"), INT(2),
+                     TEXT("notes"), FERRY_TUPLE(INT(0)));
 }
 
 // The second client's value does not fit the computation.
@@ -312,7 +313,7 @@ static void seed_fold(const char *reduction, ferry_value *inputs) {
         STEP("each", FERRY_LIST(INT(1), TEXT("a"), INT(3)), FERRY_LIST(INT(2), INT(1), INT(0))),
         STEP("call", REF(1), FERRY_TUPLE(INT(0))), STEP("all", VECTOR(1, 2), NONE),
         STEP("pack", NONE, FERRY_MAP(TEXT("a"), INT(0), INT(1), FERRY_LIST(INT(1), INT(2)))),
-        STEP("item", TEXT("a"), INT(3)));
+        STEP("item", TEXT("a"), INT(3)), STEP("finite", NONE, FERRY_TUPLE(INT(3), INT(4))));
     REQUEST(PUT, 2, plan_create(reduction, "tolerates", inputs, steps));
     REQUEST(FOLD, 3, REF(2), INT(0), INT(2), INT(FERRY_FOREVER));
     REQUEST(FOLD, 4, REF(2), INT(2), INT(3), INT(FERRY_SECOND));
