@@ -44,7 +44,7 @@ typedef struct ferry_request {
     int64_t deadline_ns;       // Default: none.
     // The server sends no answer, and runs the call even if this client has gone by then. The
     // future completes with None once the call is on its way, and closing gives it a second to
-    // arrive.
+    // arrive. If it fails on the server, the server logs that.
     bool no_reply;
     // `ferry_client_submit` queues the call instead of waiting for credit. If the queue is full it
     // returns FERRY_ABORTED, to be tried again later. Implied under the library's lock.

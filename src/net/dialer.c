@@ -1,8 +1,23 @@
 #include "net/dialer.h"
 
+#include "base/table.h"
 #include "net/resolver.h"
 
 #include <errno.h>
+
+// Handshakes that run side by side end together, and thousands with TLS would all run out of time.
+// So a process has only MAX_HANDSHAKES with one server at once.
+enum {
+    MAX_HANDSHAKES = 128
+};
+
+typedef struct destination {
+    ferry_slot slot;   // Its key is a hash of the address.
+    ferry_list active; // Dialers.
+    ferry_list waiting;
+} destination;
+
+static ferry_table destinations;
 
 struct ferry_dialer {
     ferry_address address;
@@ -10,6 +25,8 @@ struct ferry_dialer {
     ferry_dialed_fn on_dialed;
     void *context;
     ferry_resolution resolution;
+    destination *destination; // Once the address is resolved.
+    ferry_node in_destination;
     ferry_timer timer;
     ferry_error cause;
 
@@ -26,6 +43,29 @@ struct ferry_dialer {
     ferry_welcome welcome;
 };
 
+static void try_next_endpoint(ferry_dialer *dialer);
+
+static void on_turn(ferry_timer *timer) {
+    try_next_endpoint(FERRY_OWNER(timer, ferry_dialer, timer));
+}
+
+// The next starts from a timer, since dials that fail at once would otherwise nest without bound.
+static void end_turn(ferry_dialer *dialer) {
+    destination *to = dialer->destination;
+    ferry_node_unlink(&dialer->in_destination);
+    if (to && to->waiting.first && to->active.count < MAX_HANDSHAKES) {
+        ferry_node *next = ferry_list_pop(&to->waiting);
+        ferry_list_append(&to->active, next);
+        ferry_timer_start(&FERRY_OWNER(next, ferry_dialer, in_destination)->timer, 0, on_turn);
+    } else if (to && !to->active.first) {
+        ferry_table_remove(&destinations, &to->slot);
+        free(to);
+    }
+    if (destinations.count == 0) {
+        ferry_table_clear(&destinations);
+    }
+}
+
 static void hang_up(ferry_dialer *dialer) {
     ferry_timer_stop(&dialer->timer);
     ferry_watch_stop(&dialer->watch);
@@ -41,18 +81,18 @@ void ferry_dialer_cancel(ferry_dialer *dialer) {
     if (dialer) {
         hang_up(dialer);
         ferry_resolution_cancel(&dialer->resolution);
+        end_turn(dialer);
         free(dialer);
     }
 }
 
 static void finish(ferry_dialer *dialer, ferry_link *link) {
     hang_up(dialer);
+    end_turn(dialer);
     ferry_dialer done = *dialer;
     free(dialer);
     done.on_dialed(done.context, link, &done.server, &done.cause);
 }
-
-static void try_next_endpoint(ferry_dialer *dialer);
 
 // Goes on after a step, whose failure is in `cause`.
 static void check(ferry_dialer *dialer, ferry_status status) {
@@ -250,13 +290,39 @@ static void try_next_endpoint(ferry_dialer *dialer) {
           ferry_watch_start(&dialer->watch, dialer->fd, EPOLLOUT, on_connected, &dialer->cause));
 }
 
+// NULL when memory runs out.
+static destination *destination_of(const ferry_address *address) {
+    uint64_t hash = ferry_hash_bytes(address->port, address->name, strlen(address->name));
+    ferry_slot *slot = ferry_table_find(&destinations, hash);
+    if (slot) {
+        return FERRY_OWNER(slot, destination, slot);
+    }
+    destination *made = calloc(1, sizeof *made);
+    if (made) {
+        ferry_table_insert(&destinations, &made->slot, hash);
+    }
+    return made;
+}
+
+static void take_turn(ferry_dialer *dialer) {
+    destination *to = dialer->destination = destination_of(&dialer->address);
+    if (!to) {
+        check(dialer, ferry_fail_memory(&dialer->cause, "a connection"));
+    } else if (to->active.count == MAX_HANDSHAKES) {
+        ferry_list_append(&to->waiting, &dialer->in_destination);
+    } else {
+        ferry_list_append(&to->active, &dialer->in_destination);
+        try_next_endpoint(dialer);
+    }
+}
+
 static void on_resolved(ferry_resolution *resolution, const ferry_address *address,
                         const ferry_endpoints *endpoints, const ferry_error *cause) {
     ferry_dialer *dialer = FERRY_OWNER(resolution, ferry_dialer, resolution);
     dialer->address = *address;
     dialer->endpoints = *endpoints;
     dialer->cause = *cause;
-    try_next_endpoint(dialer);
+    take_turn(dialer);
 }
 
 static void on_start(ferry_timer *timer) {
@@ -266,7 +332,7 @@ static void on_start(ferry_timer *timer) {
         ferry_address_resolve(&dialer->address, false, &dialer->endpoints, NULL) == FERRY_OK;
     if (is_resolved || ferry_resolution_start(&dialer->resolution, &dialer->address, on_resolved,
                                               &dialer->cause) != FERRY_OK) {
-        try_next_endpoint(dialer);
+        take_turn(dialer);
     }
 }
 

@@ -11,6 +11,7 @@ typedef struct remote_call {
     uint64_t size_bytes;
     uint64_t unconfirmed_bytes; // What its delivery keeps alive.
     bool holds_credit;
+    bool needs_no_reply;
 } remote_call;
 
 static remote_call *remote_of(ferry_call *call) {
@@ -142,10 +143,23 @@ static ferry_status send_error(ferry_connection *connection, uint64_t id, const 
     return status;
 }
 
+// At most one line a second, since a client can send any number of these.
+static void log_untold_failure(const ferry_error *cause) {
+    static int64_t quiet_until_ns;
+    if (ferry_now_ns() >= quiet_until_ns) {
+        quiet_until_ns = ferry_deadline_after(FERRY_SECOND);
+        ferry_log(FERRY_LOG_WARNING, "a call that needs no reply failed: %s", cause->message);
+    }
+}
+
 static void fail(ferry_call *call, const ferry_error *cause, const ferry_value *details) {
     remote_call *self = remote_of(call);
     ferry_guest *guest = self->guest;
     ferry_error error;
+    // A service that needs every call notices a missing one, and tells its client.
+    if (self->needs_no_reply && cause && !guest->peer.needs_every_call) {
+        log_untold_failure(cause);
+    }
     // A caller that cannot be told of its error would wait for ever, so then its connection goes.
     if (forget(self) && cause &&
         send_error(guest->connection, self->slot.key, cause, call->has_started, details, &error) &&
@@ -241,10 +255,11 @@ static void receive_call(ferry_guest *guest, const ferry_message *message) {
         .guest = guest,
         .size_bytes = size_bytes,
         .holds_credit = true,
+        .needs_no_reply = frame->flags & FERRY_FLAG_NO_REPLY,
     };
     guest->references++;
     ferry_list_append(&server->calls, &self->in_server);
-    if (!(frame->flags & FERRY_FLAG_NO_REPLY)) {
+    if (!self->needs_no_reply) {
         ferry_list_append(&guest->calls, &self->in_guest);
         ferry_table_insert(&guest->calls_by_id, &self->slot, frame->id);
     }

@@ -63,6 +63,13 @@ static void test_failure_is_logged_only_if_nobody_reads_it(void **state) {
     assert_one_line_says("unread");
 }
 
+static void test_server_logs_the_failure_of_a_call_that_needs_no_reply(void **state) {
+    ferry_request request = {.method = "missing", .no_reply = true};
+    assert_ok(finish(submit_request(rig.client, request), NULL));
+    await_arrival();
+    assert_one_line_says("missing");
+}
+
 static const char *program;
 static const char *link_name;
 
@@ -118,6 +125,7 @@ int main(int argc, char **argv) {
         closing_test(test_stop_lets_submitted_calls_end),
         closing_test(test_calls_that_outlast_the_grace_are_cancelled_and_logged_once),
         closing_test(test_failure_is_logged_only_if_nobody_reads_it),
+        closing_test(test_server_logs_the_failure_of_a_call_that_needs_no_reply),
         closing_test(test_exit_lets_submitted_calls_end),
         closing_test(test_exit_lets_calls_that_need_no_reply_arrive),
     };

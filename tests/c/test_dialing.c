@@ -5,6 +5,7 @@
 #include "net/frame.h"
 #include "net/handshake.h"
 
+#include <fcntl.h>
 #include <netdb.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -120,18 +121,25 @@ static ferry_hello hello_create(void) {
     return hello;
 }
 
-// Listens in place of a server. `*out_client` is a client of it.
-static int listen_for(ferry_client **out_client) {
+static char stand_in_address[32];
+
+static int listen_as_stand_in(void) {
     ferry_endpoint endpoint = endpoint_of("127.0.0.1:0");
     int fd = socket(AF_INET, SOCK_STREAM, 0);
     assert_true(fd >= 0);
+    assert_int_equal(setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)), 0);
     assert_int_equal(bind(fd, &endpoint.any, endpoint.size_bytes), 0);
-    assert_int_equal(listen(fd, 4), 0);
+    assert_int_equal(listen(fd, SOMAXCONN), 0);
     assert_int_equal(getsockname(fd, &endpoint.any, &endpoint.size_bytes), 0);
-    char address[32];
-    snprintf(address, sizeof address, "127.0.0.1:%u", ntohs(endpoint.v4.sin_port));
-    assert_ok(ferry_client_create(address, NULL, out_client, &last_error));
+    snprintf(stand_in_address, sizeof stand_in_address, "127.0.0.1:%u",
+             ntohs(endpoint.v4.sin_port));
     return fd;
+}
+
+static ferry_client *client_of_stand_in(void) {
+    ferry_client *client = NULL;
+    assert_ok(ferry_client_create(stand_in_address, NULL, &client, &last_error));
+    return client;
 }
 
 static int accept_up_to_the_choice(int listening_fd) {
@@ -153,8 +161,8 @@ static void assert_lost(ferry_future *future, bool may_have_run) {
 }
 
 static void test_call_outlives_a_handshake_that_is_dropped_at_its_last_step(void **state) {
-    ferry_client *client;
-    int listening_fd = listen_for(&client);
+    int listening_fd = listen_as_stand_in();
+    ferry_client *client = client_of_stand_in();
     ferry_future *future = submit_echo(client);
     close(accept_up_to_the_choice(listening_fd));
 
@@ -171,8 +179,8 @@ static void test_call_outlives_a_handshake_that_is_dropped_at_its_last_step(void
 }
 
 static void test_call_that_was_not_written_to_its_end_never_ran(void **state) {
-    ferry_client *client;
-    int listening_fd = listen_for(&client);
+    int listening_fd = listen_as_stand_in();
+    ferry_client *client = client_of_stand_in();
     ferry_future *whole = submit_echo(client);
     int fd = accept_up_to_the_choice(listening_fd);
     put(fd, &(uint8_t){FERRY_READY}, 1);
@@ -185,6 +193,36 @@ static void test_call_that_was_not_written_to_its_end_never_ran(void **state) {
     assert_lost(cut, false);
     ferry_client_destroy(client);
     close(listening_fd);
+}
+
+static void test_dials_take_turns_with_each_server_apart(void **state) {
+    int listening_fd = listen_as_stand_in();
+    ferry_client *clients[300];
+    ferry_future *futures[LENGTH(clients)];
+    for (size_t i = 0; i < LENGTH(clients); i++) {
+        clients[i] = client_of_stand_in();
+        futures[i] = submit_echo(clients[i]);
+    }
+    assert_next_call_works(); // Its dial starts after all of theirs.
+    size_t dialing_count = 0;
+    int fds[LENGTH(clients)];
+    assert_int_equal(fcntl(listening_fd, F_SETFL, O_NONBLOCK), 0);
+    while ((fds[dialing_count] = accept(listening_fd, NULL, NULL)) >= 0) {
+        assert_true(++dialing_count < LENGTH(clients));
+    }
+
+    // The real server takes the place of the silent one.
+    close(listening_fd);
+    snprintf(rig.address, sizeof rig.address, "%s", stand_in_address);
+    rig_create_server(NULL);
+    rig_start();
+    while (dialing_count > 0) {
+        close(fds[--dialing_count]);
+    }
+    for (size_t i = 0; i < LENGTH(clients); i++) {
+        assert_returns(futures[i], FERRY_TUPLE(INT(7)));
+        ferry_client_destroy(clients[i]);
+    }
 }
 
 static int dial_rig(void) {
@@ -231,6 +269,7 @@ int main(int argc, char **argv) {
         resolver_test(test_clients_of_one_name_share_a_lookup_and_may_leave_it),
         cmocka_unit_test(test_call_outlives_a_handshake_that_is_dropped_at_its_last_step),
         cmocka_unit_test(test_call_that_was_not_written_to_its_end_never_ran),
+        started_test(test_dials_take_turns_with_each_server_apart),
         started_test(test_crowd_of_silent_peers_ends_no_proved_handshake_and_shuts_nobody_out),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
