@@ -10,7 +10,7 @@ import pytest
 from support import BRIEF, PATIENCE, assert_same
 
 import tensorferry as ferry
-from tensorferry import engines
+from tensorferry import engines, ops
 from tensorferry.engines import CancelToken
 from tensorferry.engines._onnxruntime import native_engine
 
@@ -192,6 +192,27 @@ def test_float_division_by_zero_is_infinite(engine):
         engine.compile(graphs.binary("Div", "float")), np.ones(1, "f4"), np.zeros(1, "f4")
     )
     assert_same(outputs, (np.array([np.inf], "f4"),))
+
+
+def test_ops_see_nans(engine):
+    @ferry.computation(ferry.Spec((3,), "float32"))
+    def inspect(x):
+        return ops.maximum(x, 2), ops.minimum(2, x), ops.isnan(x), ops.isfinite(x), x == x, x != x
+
+    (step,) = inspect._value["steps"]
+    x = np.array([1, np.nan, np.inf], "f4")
+    expected = np.maximum(x, 2), np.minimum(2, x), np.isnan(x), np.isfinite(x), x == x, x != x
+    for got, right in zip(run(engine.compile(step[1]), x), expected, strict=True):
+        np.testing.assert_array_equal(got, right, strict=True)
+
+
+def test_iree_refuses_an_unsigned_division_that_it_would_get_wrong():
+    text = "g (uint64[1] x, uint64[1] y) => (int64[1] z) { q = Div(x, y) z = Cast <to = 7> (q) }"
+    model = native_engine(engines.Iree()).compile(graphs.build(text))
+    seven = np.array([7], "u8")
+    assert_same(run(model, 3 * seven, seven), (np.array([3]),))
+    with pytest.raises(ferry.InvalidArgument, match=r"uint64 of 2\*\*63 or more"):
+        run(model, np.array([2**64 - 1], "u8"), seven)
 
 
 def test_cancelled_run_does_not_start(add):

@@ -1,6 +1,8 @@
-"""Checks of divisors and indices, which IREE's code uses as they come.
+"""Checks of divisors and indices, which IREE's code uses as they come, and repairs for NaN.
 
 ONNX has no assertion. So a bad operand is replaced by a harmless one, and the graph reports that.
+IREE also divides unsigned ints as signed ones, its Max and Min drop a NaN, and it takes `x == x`
+for true.
 """
 
 from collections.abc import Mapping
@@ -12,7 +14,10 @@ from onnx import helper, numpy_helper
 
 _INT64 = onnx.TensorProto.INT64
 _DIVIDING = ("Div", "Mod")
+_EQUALITIES = ("Equal", "GreaterOrEqual", "LessOrEqual")
+_EXTREMES = ("Max", "Min")
 _INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
+_GUARDED = (*_DIVIDING, *_EQUALITIES, *_EXTREMES, *_INDEXING)
 
 
 def guard(graph: Any) -> list[str]:
@@ -39,7 +44,7 @@ def _subgraphs(node: Any) -> list[Any]:
 
 def _may_need_check(graph: Any) -> bool:
     return any(
-        node.op_type in (*_DIVIDING, *_INDEXING) or any(map(_may_need_check, _subgraphs(node)))
+        node.op_type in _GUARDED or any(map(_may_need_check, _subgraphs(node)))
         for node in graph.node
     )
 
@@ -80,6 +85,10 @@ class _Rewriter:
                 self._guard_division(node)
             elif node.op_type in _INDEXING and not node.domain:
                 self._guard_indices(node)
+            elif node.op_type in _EQUALITIES and not node.domain:
+                self._exclude_nans(node)
+            elif node.op_type in _EXTREMES and not node.domain:
+                self._keep_nans(node)
             elif any(map(_may_need_check, _subgraphs(node))):
                 failure = self._guard_subgraphs(node)
             self._nodes.append(node)
@@ -111,11 +120,46 @@ class _Rewriter:
         number = self._constant(len(self._messages))
         self._note(self._emit("Where", has_failed, number, self._constant(0)))
 
+    def _dtype(self, name: str) -> Any:
+        element = self._types[name].elem_type if name in self._types else None
+        return helper.tensor_dtype_to_np_dtype(element) if element else None
+
+    def _has_top_bit(self, name: str, dtype: Any) -> str:
+        signed = np.dtype(f"i{dtype.itemsize}")
+        cast = self._emit("Cast", name, to=helper.np_dtype_to_tensor_dtype(signed))
+        return self._emit("Less", cast, self._constant(0, signed))
+
+    def _is_float(self, name: str) -> bool:
+        dtype = self._dtype(name)
+        return dtype is not None and dtype.kind not in "biuO"
+
+    def _exclude_nans(self, node: Any) -> None:
+        if self._is_float(node.input[0]):
+            is_number = self._emit("Not", self._emit("IsNaN", node.input[0]))
+            node.input[:] = [self._emit(node.op_type, *node.input), is_number]
+            node.op_type = "And"
+
+    def _keep_nans(self, node: Any) -> None:
+        """Puts a NaN in all operands wherever one has it."""
+        if not self._is_float(node.output[0]):
+            return
+        has_nan = self._emit("IsNaN", node.input[0])
+        for name in node.input[1:]:
+            has_nan = self._emit("Or", has_nan, self._emit("IsNaN", name))
+        nan = self._constant(np.nan, self._dtype(node.output[0]))
+        node.input[:] = [self._emit("Where", has_nan, nan, name) for name in node.input]
+
     def _guard_division(self, node: Any) -> None:
         dividend, divisor = node.input
-        element = self._types[divisor].elem_type if divisor in self._types else None
-        if not element or (dtype := helper.tensor_dtype_to_np_dtype(element)).kind not in "iu":
+        dtype = self._dtype(divisor)
+        if dtype is None or dtype.kind not in "iu":
             return
+        if dtype.kind == "u":
+            for operand in dividend, divisor:
+                self._check(
+                    self._has_top_bit(operand, dtype),
+                    f"IREE cannot divide with a {dtype} of 2**{8 * dtype.itemsize - 1} or more",
+                )
         is_bad = self._emit("Equal", divisor, self._constant(0, dtype))
         if dtype.kind == "i" and dtype.itemsize >= 4:
             is_lowest = self._emit("Equal", dividend, self._constant(np.iinfo(dtype).min, dtype))
