@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from tensorferry._value.spec import check_dtype
+from tensorferry._value.tensors import join_list
 
 if TYPE_CHECKING:
     from tensorferry._gradients.recorder import Recorder
@@ -112,7 +113,7 @@ def as_operand(op: str, value: object) -> object:
         return value
     if _holds_lazy_value(value):
         raise TypeError(f"{op}: a list may hold only numbers; join tensors with ops.stack")
-    return np.asarray(value)
+    return join_list(value)
 
 
 def as_tensor(value: object, dtype: np.dtype[Any]) -> object:
@@ -122,7 +123,7 @@ def as_tensor(value: object, dtype: np.dtype[Any]) -> object:
     """
     if not isinstance(value, tuple | list):
         return value
-    array = np.asarray(value)
+    array = join_list(value)
     if array.dtype.kind not in "biuf":
         return array
     rank = {"b": 0, "i": 1, "u": 1}
