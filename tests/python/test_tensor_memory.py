@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from support import Child
 
+import tensorferry as ferry
+
 torch = pytest.importorskip("torch")
 
 # Far enough that a null pointer plus the offset is past the first pages.
@@ -113,6 +115,14 @@ def test_view_that_ends_with_its_storage_is_sent(send):
     assert send(resized(4 * START + 4, lambda x: x[::START])).tolist() == [1, 1]
     assert send(resized(0, lambda x: x[LENGTH:])).tolist() == []
     assert send(Exporter(torch.arange(4)[2:])).tolist() == [2, 3]
+
+
+def test_masked_array_in_a_list_does_not_lose_its_mask():
+    rows = [np.ma.array([1.0, 2.0], mask=[0, 1])]
+    negate = ferry.computation(ferry.Spec((1, 2), "float64"))(lambda x: -x)
+    for use in (ferry.ops.sum, negate, ferry.meters.Mean().update):
+        with pytest.raises(TypeError, match="masked array"):
+            use(rows)
 
 
 def test_deleted_jax_array_is_refused(send):
