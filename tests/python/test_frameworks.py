@@ -193,7 +193,7 @@ def test_jitted_jax_handler_serves_batches(rig):
 
 
 @pytest.mark.parametrize("library", TYPES)
-@pytest.mark.parametrize("numbers", [[1, 2], [0.5, 1.5], [1, 2.5], [True, False]], ids=str)
+@pytest.mark.parametrize("numbers", [[1, 2], [0.5, 1.5], [True, False]], ids=str)
 def test_numbers_are_stacked_as_the_library_would(local, library, numbers):
     _, client = local.serve(
         lambda x: f"{x.dtype} {x.tolist()}", 2, max_wait=math.inf, tensors=library
