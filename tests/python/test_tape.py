@@ -1,5 +1,6 @@
 """What a gradient tape follows, keeps and refuses."""
 
+import math
 import threading
 
 import ml_dtypes
@@ -257,6 +258,67 @@ def test_plain_call_is_refused_if_the_target_may_depend_on_it(local):
     assert values([tape.gradient(before, w)]) == [3.0]
     with pytest.raises(ferry.InvalidArgument, match="through the call of 'f'"):
         tape.gradient(after, w)
+
+
+FETCHING = {
+    "dot": lambda w: np.dot(w, w),
+    "norm": np.linalg.norm,
+    "concatenate": lambda w: np.concatenate([w, w]),
+    "where": lambda w: np.where([True, False], w, 0),
+    "einsum": lambda w: np.einsum("i,i", w, w),
+    "clip": lambda w: np.clip(w, 0, 1),
+    "var": np.var,
+    "array method": lambda w: np.ones(2).dot(w),
+    "list": lambda w: np.sum([w[0], w[1]]),
+    "ufunc of a list": lambda w: np.exp([w]),
+    "scalar type": lambda w: np.float32(w[0]),
+    "math": lambda w: math.exp(w[0]),
+}
+
+
+@pytest.mark.parametrize("name", FETCHING)
+def test_term_that_numpy_or_math_computed_is_refused(name):
+    w, other = ferry.Variable([1.0, 2.0]), ferry.Variable(3.0)
+    with ferry.GradientTape(persistent=True) as tape:
+        loss = w.sum() * other
+        term = np.sum(FETCHING[name](w))
+        total = loss + term
+    for target in total, ops.asarray(term):
+        with pytest.raises(ferry.InvalidArgument, match=r"through (np\.asarray|float)\(<tensor"):
+            tape.gradient(target, w)
+    assert values([tape.gradient(loss, w), tape.gradient(total, other)]) == [[3.0, 3.0], 3.0]
+
+
+def test_numpy_function_on_a_captured_ref_is_refused_in_a_computation():
+    offset = ops.asarray([1.0, 2.0])
+
+    def differentiate():
+        with ferry.GradientTape() as tape:
+            tape.watch(offset)
+            loss = offset.sum() + np.dot(offset, offset)
+        return tape.gradient(loss, offset)
+
+    with pytest.raises(ferry.InvalidArgument, match=r"np\.dot"):
+        ferry.computation(differentiate)
+
+
+def test_every_ufunc_refuses_a_watched_value():
+    w = ferry.Variable([1.0, 2.0])
+    with ferry.GradientTape():
+        for ufunc in {each for each in vars(np).values() if isinstance(each, np.ufunc)}:
+            with pytest.raises(TypeError, match="does not support ufuncs"):
+                ufunc(*[w] * ufunc.nin)
+
+
+def test_value_that_was_fetched_on_purpose_or_has_no_slope_is_a_constant():
+    w = ferry.Variable([1.0, 2.0])
+    with ferry.GradientTape() as tape:
+        with tape.stop_recording():
+            hidden = np.dot(w, w)
+        stopped = np.linalg.norm(ops.stop_gradient(w), 1)
+        count = np.count_nonzero(w > 0) + int(w[0]) + bool(w[0]) + len(f"{w[0]:.0f}")
+        loss = w.sum() * (hidden + stopped + count + w.numpy()[1])
+    assert values([tape.gradient(loss, w)]) == [[15.0, 15.0]]
 
 
 def test_calls_are_refused_in_a_computation_too(local):
