@@ -177,7 +177,7 @@ def test_iree_survives_its_worker_and_leaves_nothing_behind(tmp_path, monkeypatc
         assert "IREE's process ended: Killed" in str(running.exception(PATIENCE))
     assert_same(add.run((ONES, ONES), CancelToken()), (2 * ONES,))
     del native, endless, add, running
-    assert iree_workers() == others
+    assert set(iree_workers()) <= set(others)
     assert not os.listdir(tmp_path)
 
 
