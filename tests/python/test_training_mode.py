@@ -25,6 +25,25 @@ class Policy(nn.Module):
         return self(torch.as_tensor(x))
 
 
+class Functional(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.dropout = dropout
+
+    def forward(self, x):
+        return nn.functional.dropout(x, self.dropout, self.training)
+
+
+def trace(module):
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.trace(module, torch.ones(2, 1), check_trace=False).eval()
+
+
+def export(module):
+    with warnings.catch_warnings(action="ignore"):
+        return torch.export.export(module, (torch.ones(2, 1),)).module()
+
+
 def script(module):
     with warnings.catch_warnings(action="ignore"):  # torch deprecates it.
         return torch.jit.script(module)
@@ -42,6 +61,7 @@ def script(module):
         nn.RReLU(),
         nn.LSTM(1, 1, num_layers=2, dropout=0.1),
         nn.MultiheadAttention(1, 1, dropout=0.1),
+        Functional(0.5),
     ],
     ids=lambda layer: type(layer).__name__,
 )
@@ -62,7 +82,23 @@ def test_module_is_found_behind_what_is_bound(local, wrap):
         local.server().bind("f", wrap(Policy(nn.BatchNorm1d(1))), 8)
 
 
-@pytest.mark.parametrize("layer", [nn.Dropout(0), nn.InstanceNorm1d(1), nn.LayerNorm(2)], ids=repr)
+@pytest.mark.parametrize("record", [trace, export])
+def test_graph_that_was_recorded_in_training_mode_is_refused(local, record):
+    server = local.server()
+    for layer in (nn.BatchNorm1d(1), nn.Dropout()):
+        with pytest.raises(ferry.InvalidArgument, match=r"eval\(\) before tracing or exporting"):
+            server.bind("f", nn.Sequential(record(Policy(layer))), 2)
+    server.bind("same in both modes", record(nn.Sequential(Functional(0.0), nn.GRU(1, 1))), 2)
+    server.bind("scripted", script(Policy(nn.BatchNorm1d(1))).eval(), 2)
+    server.bind("f", record(Policy(nn.BatchNorm1d(1)).eval()), 2, max_wait=math.inf)
+    client = local.start(server)
+    got = results([client.f.submit(torch.tensor([x])) for x in (5.0, 100.0)])
+    assert [row.item() for row in got] == pytest.approx([5, 100], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Dropout(0), Functional(0.0), nn.InstanceNorm1d(1), nn.LayerNorm(2)], ids=repr
+)
 def test_layer_that_is_the_same_in_both_modes_is_served(local, layer):
     _, client = local.serve(Policy(layer), 8)
     x = torch.tensor([[1.0, 3.0]])
