@@ -1,13 +1,15 @@
 """A caller's result is its own: whoever shares its batch, it gets what it would get alone.
 
-Each example draws a handler, the options of `bind` and a mix of calls. A batching feature joins by
-adding to one of those three. The expected result is worked out here, without a server.
+Each example draws a handler or a model, the options of `bind` and a mix of calls. A batching
+feature joins by adding to one of those. The expected result is worked out here, without a server.
 """
 
 import dataclasses
 import math
 
+import graphs
 import numpy as np
+import onnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import PATIENCE, Rig, assert_same, wait_for_pending
@@ -85,16 +87,34 @@ def tensors(shapes, dtypes):
     return draw_tensor()
 
 
+def batching(*collates):
+    return st.fixed_dictionaries(
+        {
+            "batch_size": st.integers(1, 5),
+            "collate": st.sampled_from(collates),
+            "max_wait": st.sampled_from([0, 0.001, math.inf]),
+            "num_threads": st.integers(1, 3),
+        }
+    )
+
+
+def serve_together(rig, served, options, calls):
+    """The futures of calls from two clients, which all waited before any ran."""
+    server, first_client = rig.serve(served, **options)
+    clients = [first_client, rig.connect(server.address)]
+    with server.paused("f"):
+        futures = []
+        for index, call in enumerate(calls):
+            futures.append(clients[index % 2].f.submit(call))
+            wait_for_pending(server, "f", index + 1)
+    server.stop(PATIENCE)  # Runs the batches that never fill.
+    return futures
+
+
 @st.composite
 def scenes(draw):
-    collate = draw(st.sampled_from(["stack", "concat", "list"]))
-    options = {
-        "batch_size": draw(st.integers(1, 5)),
-        "collate": collate,
-        "max_wait": draw(st.sampled_from([0, 0.001, math.inf])),
-        "num_threads": draw(st.integers(1, 3)),
-        "retry_alone": draw(st.booleans()),
-    }
+    options = draw(batching("stack", "concat", "list")) | {"retry_alone": draw(st.booleans())}
+    collate = options["collate"]
     handler = Handler(
         draw(st.sampled_from([*STRUCTURES, *ROWS])), options["retry_alone"] and draw(st.booleans())
     )
@@ -121,14 +141,7 @@ def test_each_caller_gets_what_it_would_get_alone(scene):
     collate = options["collate"]
     with Rig("shm") as rig:
         served = (lambda values: [*map(handler, values)]) if collate == "list" else handler
-        server, first_client = rig.serve(served, **options)
-        clients = [first_client, rig.connect(server.address)]
-        with server.paused("f"):
-            futures = []
-            for index, call in enumerate(calls):
-                futures.append(clients[index % 2].f.submit(call))
-                wait_for_pending(server, "f", index + 1)
-        server.stop(PATIENCE)  # Runs the batches that never fill.
+        futures = serve_together(rig, served, options, calls)
         for call, future in zip(calls, futures, strict=True):
             error = future.exception(PATIENCE)
             if isinstance(error, ferry.InvalidArgument):
@@ -141,3 +154,68 @@ def test_each_caller_gets_what_it_would_get_alone(scene):
                 assert error.message == "a bad row"
             else:
                 assert_same(future.result(), expected)
+
+
+# The steps of a model from int64[rows, 2] to the same: nodes from $x to $y, and what they compute.
+# `Einsum` hides from `bind` what follows it, so that only comparing batches finds those that mix.
+TABLE = np.arange(BAD) ** 2
+STEPS = {
+    "along a row": ("$y = CumSum($x, one)", lambda x: x.cumsum(1)),
+    "hidden": ('$y = Einsum <equation = "ij->ij"> ($x)', lambda x: x),
+    "look-up that may fail": ("$y = Gather(table, $x)", lambda x: TABLE[x]),
+    "along the rows": ("$y = CumSum($x, zero)", lambda x: x.cumsum(0)),
+    "plus the sum of the rows": (
+        "$y_sum = ReduceSum($x, first)\n $y = Add($x, $y_sum)",
+        lambda x: x + x.sum(0),
+    ),
+    "plus the size": ("$y_size = Size($x)\n $y = Add($x, $y_size)", lambda x: x + x.size),
+    "transposed and back": (
+        "$y_t = Transpose($x)\n $y_sum = CumSum($y_t, zero)\n $y = Transpose($y_sum)",
+        lambda x: x.cumsum(1),
+    ),
+}
+
+
+def model_of(steps):
+    nodes = "\n".join(
+        STEPS[step][0].replace("$x", f"v{index}").replace("$y", f"v{index + 1}")
+        for index, step in enumerate(steps)
+    )
+    return graphs.parse(f"""g (int64[n, 2] v0) => (int64[n, 2] v{len(steps)}) {{
+        zero = Constant <value = int64 {{0}}> ()
+        one = Constant <value = int64 {{1}}> ()
+        first = Constant <value = int64[1] {{0}}> ()
+        table = Constant <value = int64[{BAD}] {{{", ".join(map(str, TABLE))}}}> ()
+        {nodes}
+    }}""")
+
+
+@st.composite
+def model_scenes(draw):
+    options = draw(batching("stack", "concat"))
+    is_stacked = options["collate"] == "stack"
+    shapes = st.just((2,)) if is_stacked else st.tuples(st.integers(1, 7), st.just(2))
+    return (
+        draw(st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=3)),
+        options,
+        draw(st.lists(tensors(shapes, st.just("int64")), min_size=2, max_size=10)),
+    )
+
+
+@settings(max_examples=200)
+@given(model_scenes())
+def test_each_caller_of_a_model_gets_what_it_would_get_alone(scene):
+    steps, options, calls = scene
+    with Rig("shm") as rig:
+        path = rig.directory / "model.onnx"
+        onnx.save(model_of(steps), path)
+        futures = serve_together(rig, ferry.Computation.load(path), options, calls)
+        for call, future in zip(calls, futures, strict=True):
+            rows = call.reshape(-1, 2)
+            try:
+                for step in steps:
+                    rows = STEPS[step][1](rows)
+            except IndexError:
+                assert "out of data bounds" in str(future.exception(PATIENCE))
+            else:
+                assert_same(future.result(PATIENCE), rows.reshape(call.shape))
