@@ -195,8 +195,9 @@ def model_scenes(draw):
     options = draw(batching("stack", "concat"))
     is_stacked = options["collate"] == "stack"
     shapes = st.just((2,)) if is_stacked else st.tuples(st.integers(1, 7), st.just(2))
+    steps = draw(st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=2))
     return (
-        draw(st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=3)),
+        ["hidden", *steps] if draw(st.booleans()) else steps,
         options,
         draw(st.lists(tensors(shapes, st.just("int64")), min_size=2, max_size=10)),
     )
