@@ -382,8 +382,14 @@ def test_each_client_trains_its_own_module_with_its_own_optimizer():
         data = fed.at_clients([1.0, 2.0, 3.0])
         for pair in (fed.at_clients([(model, optimizer)] * 3), fed.broadcast((model, optimizer))):
             assert fed.map(step, pair[0], pair[1], data).get() == [-1, -2, -3]
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        for alone in (optimizer, (optimizer, scheduler), {"opt": optimizer, "x": torch.ones(1)}):
+            with pytest.raises(TypeError, match="in one value with its model"):
+                fed.at_clients([alone] * 3)
         with pytest.raises(TypeError, match="in one value with its model"):
-            fed.at_clients([optimizer] * 3)
+            fed.keep(fed.select([0], pair[1]))
+        kept = fed.keep(fed.select([0], pair))
+        assert fed.map(step, kept[0], kept[1], data).get() == [-1]
     assert (model.weight.item(), model.weight.grad) == (0, None)
 
 
@@ -395,6 +401,8 @@ def test_object_that_cannot_be_copied_is_never_shared():
             fed.at_clients([locks[0]] * 2)
         with pytest.raises(TypeError, match=r"client 0: .* copy of a Event"):
             fed.at_clients([threading.Event()])
+        with pytest.raises(TypeError, match=r"client 4: .* copy of a Event"):
+            fed.keep(fed.map(lambda _: threading.Event(), fed.select([4])))
 
 
 def test_plain_result_of_a_strategy_says_who_is_missing():

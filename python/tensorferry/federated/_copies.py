@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorferry._executor.ref import Remote
+from tensorferry._value.nests import leaves
 
 _IMMUTABLE = frozenset((type(None), bool, int, float, complex, str, bytes))
 
@@ -25,6 +26,8 @@ def duplicate(value: Any, refuse: Refusal | None = None) -> Any:
     copied = _copy_nest(value, objects, {})
     if not objects:
         return copied
+    if refuse is not None:
+        _check_has_model(value)
     memo: dict[int, Any] = {}
     for each in objects:
         known = len(memo)
@@ -41,7 +44,6 @@ def duplicate(value: Any, refuse: Refusal | None = None) -> Any:
 
 def copy_for_all(value: Any) -> Any:
     """For a value that every client gets."""
-    _check_has_model(value)
     return duplicate(value, _refuse)
 
 
@@ -54,7 +56,6 @@ def copy_for_one(value: Any, handed: set[int]) -> Any:
             _refuse(item, error)
         own.add(id(item))
 
-    _check_has_model(value)
     copied = duplicate(value, hand_over)
     handed |= own
     return copied
@@ -110,7 +111,18 @@ def _refuse(item: Any, error: Exception) -> None:
 
 
 def _check_has_model(value: Any) -> None:
-    if isinstance(value, _class_of("torch.optim", "Optimizer")):
+    """Refuses an optimizer unless it has parameters beside it, or an object that may hold some."""
+    kinds = (
+        _class_of("torch.optim", "Optimizer"),
+        _class_of("torch.optim.lr_scheduler", "LRScheduler"),
+    )
+    data = (*_IMMUTABLE, np.ndarray, np.generic)
+    objects = [
+        leaf
+        for leaf in leaves(value)
+        if not isinstance(leaf, data) and getattr(leaf, "requires_grad", True)
+    ]
+    if objects and all(isinstance(each, kinds) for each in objects):
         raise TypeError(
             "a copy of an optimizer by itself would train no model; place it in one value with "
             "its model, such as (model, optimizer)"

@@ -10,7 +10,7 @@ from tensorferry._base.patience import Patience
 from tensorferry._graph.computation import Computation
 from tensorferry._value.nests import leaves, map_leaves
 from tensorferry.federated._cohorts import ClientId
-from tensorferry.federated._copies import duplicate
+from tensorferry.federated._copies import copy_for_one, duplicate
 from tensorferry.federated._notes import Note, take_note
 from tensorferry.federated._plans import Step
 
@@ -34,6 +34,7 @@ class Lane(NamedTuple):
     tolerates: bool
     noted: tuple[int, ...]
     note_bytes: int
+    keeps: bool
 
     def narrow(self, first: int, end: int) -> "Lane":
         """The same for some of its clients."""
@@ -147,6 +148,8 @@ class Fold:
     def _reduce(self, value: object, *weight: object) -> None:
         if self._accumulator is not None:
             self._accumulator.add(value, *weight)
+        elif self._lane.keeps:  # What cannot be copied would change with each later call.
+            self._state.append(copy_for_one(value, set()))
         elif self._lane.reduction == "collect":
             self._state.append(duplicate(value))
         else:

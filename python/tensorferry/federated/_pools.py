@@ -94,7 +94,14 @@ class Pool:
         steps = [_unwrap(step, cohort) for step in plan.steps]
         note_bytes = count_note_bytes(len(cohort), len(plan.noted))
         lane = Lane(
-            cohort.ids, steps, plan.reduction, plan.inputs, plan.tolerates, plan.noted, note_bytes
+            cohort.ids,
+            steps,
+            plan.reduction,
+            plan.inputs,
+            plan.tolerates,
+            plan.noted,
+            note_bytes,
+            plan.keeps,
         )
         ranges = cut(len(cohort), self._clients_per_thread, self._max_threads)
         if plan.tolerates and patience.left(math.inf) < math.inf:
