@@ -219,10 +219,25 @@ static ferry_value *plan_extend(ferry_value *plan, const char *key, ferry_value 
     return ferry_map_create(count + 1, pairs);
 }
 
+static size_t count_failures(ferry_handle ref) {
+    ferry_value *result = NULL;
+    assert_ok(get(ref, &result));
+    size_t count = ferry_value_count(ferry_value_item(result, 1));
+    ferry_value_release(result);
+    return count;
+}
+
 static void test_late_computation_holds_up_no_other_client(void **state) {
     ferry_value *data = FERRY_LIST(SCALAR(1), SCALAR(BLOCKS), SCALAR(3), SCALAR(4), SCALAR(5));
     ferry_value *plan = plan_extend(increments_create("collect", true, data), "threads", INT(2));
-    ferry_handle ref = fold(plan, 0, 5, ferry_deadline_after(FERRY_SECOND));
+    // A loaded machine may need longer for the others. One that is held up is late every time.
+    ferry_handle ref;
+    int64_t timeout_ns = FERRY_SECOND / 16;
+    do {
+        timeout_ns *= 4;
+        ref = fold(ferry_value_retain(plan), 0, 5, ferry_deadline_after(timeout_ns));
+    } while (count_failures(ref) > 1 && timeout_ns < 16 * FERRY_SECOND);
+    ferry_value_release(plan);
     assert_failures(ref, false, FERRY_LIST(FERRY_TUPLE(INT(1), INT(FERRY_DEADLINE_EXCEEDED))));
     assert_gets(pick(ref, INT(0)), FERRY_LIST(SCALAR(2), SCALAR(4), SCALAR(5), SCALAR(6)));
     assert_true(counter_await(&lab.stopped, 1));

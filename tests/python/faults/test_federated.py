@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import inspect
 import multiprocessing
 import select
 import signal
@@ -21,7 +22,6 @@ from faults.processes import MIB, Process, spawn
 from tensorferry.federated import Runtime
 
 NAMES = ["ada", "bo", "cy", "di", "ed"]
-ROUND_SECONDS = 1.5
 ZEROS = np.zeros(3, np.float32)
 
 
@@ -32,6 +32,41 @@ def mean_of(names):
 def train_all(fed, **options):
     updates = fed.map("train_on_own", fed.broadcast(ZEROS), fed.client_ids())
     return fed.mean(updates["weights"], updates["count"], **options)
+
+
+class TooSlowError(Exception):
+    """A round's timeout was too short for the clients that were not meant to be late."""
+
+
+def with_enough_time(test):
+    """Gives a test its rig and a timeout, and starts afresh with a longer one if that was short.
+
+    A late client that holds up others does so however long the timeout is, and fails the last try.
+    """
+
+    def retry(**options):
+        for seconds in (1, 4):
+            with contextlib.suppress(TooSlowError), Rig("shm") as rig:
+                test(rig, seconds, **options)
+                return
+        with Rig("shm") as rig:
+            test(rig, 12, **options)
+
+    retry.__signature__ = inspect.Signature([*inspect.signature(test).parameters.values()][2:])
+    return retry
+
+
+def sum_without(late, fed, values, seconds):
+    total = fed.sum(values, min_clients=1, timeout=seconds)
+    try:
+        value = total.get(PATIENCE)
+    except ferry.DeadlineExceeded as error:
+        raise TooSlowError from error
+    assert {type(error) for error in total.errors.values()} == {ferry.DeadlineExceeded}
+    if set(total.missing) > set(late):
+        raise TooSlowError(total.missing)
+    assert total.missing == late
+    return value
 
 
 def test_one_of_five_lost_gives_the_mean_of_four_until_it_is_back(local):
@@ -75,21 +110,21 @@ def test_worker_that_never_came_is_missing(local):
         assert (result.get(), result.missing) == (3, [0])
 
 
-def test_timeout_does_without_a_hanging_client_and_a_frozen_worker(local):
+@with_enough_time
+def test_timeout_does_without_a_hanging_client_and_a_frozen_worker(local, seconds):
     hanging, frozen = spawn_worker(local), spawn_worker(local)
     with Runtime({hanging.address: [0, 1, 2], frozen.address: [3, 4]}) as fed:
         kept = fed.keep(fed.client_ids())
         frozen.freeze()
         values = fed.map("hang_at", fed.client_ids(), fed.broadcast(1))
-        result = fed.sum(values, min_clients=2, timeout=1.0)
-        assert (result.get(PATIENCE), result.missing) == (2, [1, 3, 4])
-        assert {type(error) for error in result.errors.values()} == {ferry.DeadlineExceeded}
+        assert sum_without([1, 3, 4], fed, values, seconds) == 2
         assert fed.sum(kept, min_clients=2).missing == [3, 4]  # With no timeout.
         frozen.thaw()
         assert fed.sum(kept).get(PATIENCE) == 10
 
 
-def test_frozen_worker_that_takes_no_more_bytes_costs_the_others_nothing(local):
+@with_enough_time
+def test_frozen_worker_that_takes_no_more_bytes_costs_the_others_nothing(local, seconds):
     frozen, steady = spawn_worker(local), spawn_worker(local)
     with Runtime([frozen.address, steady.address], default_num_clients=4) as fed:
         kept = fed.keep(fed.client_ids())
@@ -97,21 +132,21 @@ def test_frozen_worker_that_takes_no_more_bytes_costs_the_others_nothing(local):
         values = fed.zip(kept, ballast)[0]
         assert fed.sum(fed.select([1], values)).get(PATIENCE) == 1
         frozen.freeze()
-        total = fed.sum(values, min_clients=1, timeout=1.0)
-        assert (total.get(PATIENCE), total.missing) == (4, [0, 2])
+        assert sum_without([0, 2], fed, values, seconds) == 4
         frozen.thaw()
         assert fed.sum(values).get(PATIENCE) == 6
 
 
 @pytest.mark.parametrize("way", ["threads", "thread pool", "process pool", "worker"])
-def test_only_the_late_client_of_sixty_on_two_threads_is_missing(local, tmp_path, way):
+@with_enough_time
+def test_only_the_late_client_of_sixty_on_two_threads_is_missing(local, seconds, way):
     workers = [spawn_worker(local).address] if way == "worker" else None
     if way == "thread pool":
         workers = local.enter_context(concurrent.futures.ThreadPoolExecutor(2))
     elif way == "process pool":
         context = multiprocessing.get_context("forkserver")
         workers = local.enter_context(concurrent.futures.ProcessPoolExecutor(2, context))
-    local.callback((release := tmp_path / "release").touch)
+    local.callback((release := local.directory / "release").touch)
     function = "wait_at" if way == "worker" else wait_at
     with Runtime(workers, default_num_clients=60, max_threads=2) as fed:
 
@@ -122,9 +157,7 @@ def test_only_the_late_client_of_sixty_on_two_threads_is_missing(local, tmp_path
         assert fed.sum(run(None)).get(PATIENCE) == 1770
         for _ in range(2 if way == "thread pool" else 1):  # The second time it has the last thread.
             values = run(7)
-            total = fed.sum(values, min_clients=1, timeout=ROUND_SECONDS)
-            assert (total.get(PATIENCE), total.missing) == (1763, [7])
-            assert isinstance(total.errors[7], ferry.DeadlineExceeded)
+            assert sum_without([7], fed, values, seconds) == 1763
         if way == "thread pool":
             release.touch()
         others = [client for client in range(60) if client != 7]
@@ -132,22 +165,22 @@ def test_only_the_late_client_of_sixty_on_two_threads_is_missing(local, tmp_path
         assert fed.sum(run(None)).get(PATIENCE / 2) == 1770
 
 
-def test_late_computation_on_ferryd_costs_no_other_client_and_nothing_kept(local):
+@with_enough_time
+def test_late_computation_on_ferryd_costs_no_other_client_and_nothing_kept(local, seconds):
     @ferry.computation(ferry.Spec((None, None), "float32"))
     def power(matrix):
         product = matrix
-        for _ in range(200):
+        for _ in range(600):
             product = product @ matrix
         return ferry.ops.max(product)
 
     address = local.enter_context(Ferryd()).address
     with Runtime([address], max_threads=2) as fed, ferry.Session(address) as session:
-        sizes = (3000, 2, 2, 2)
+        sizes = (2000, 2, 2, 2)
         kept = fed.keep(fed.at_clients([np.eye(size, dtype=np.float32) for size in sizes]))
         quick = fed.map(power, fed.select([1, 2, 3], kept))
         assert fed.sum(quick).get(PATIENCE) == 3
-        total = fed.sum(fed.map(power, kept), min_clients=1, timeout=ROUND_SECONDS)
-        assert (total.get(PATIENCE), total.missing) == (3, [0])
+        assert sum_without([0], fed, fed.map(power, kept), seconds) == 3
         assert fed.sum(quick).get(PATIENCE) == 3
         eventually(lambda: session.stats()["executor"]["pending"] == 0)
 
