@@ -136,7 +136,7 @@ void ferry_outbox_take(ferry_outbox *outbox, ferry_outbox *other) {
     other->size_bytes = 0;
 }
 
-static size_t gather(const ferry_outbox *outbox, struct iovec *parts) {
+static size_t gather(const ferry_outbox *outbox, struct iovec *parts, size_t *out_bytes) {
     size_t count = 0;
     size_t total_bytes = 0;
     for (const ferry_node *node = outbox->pieces.first;
@@ -153,16 +153,16 @@ static size_t gather(const ferry_outbox *outbox, struct iovec *parts) {
         }
         total_bytes += next->head_bytes + next->data_bytes - next->sent_bytes;
     }
+    *out_bytes = total_bytes;
     return count;
 }
 
 ptrdiff_t ferry_outbox_flush(ferry_outbox *outbox, ferry_link *link, ferry_error *error) {
     struct iovec parts[MAX_PARTS];
-    ptrdiff_t written = link->ops->write(link, parts, gather(outbox, parts), error);
+    size_t offered_bytes;
+    ptrdiff_t written = link->ops->write(link, parts, gather(outbox, parts, &offered_bytes), error);
     if (written < 0) {
-        for (size_t left = gather(outbox, parts); left > 0; left--) {
-            outbox->written_bytes += parts[left - 1].iov_len;
-        }
+        outbox->written_bytes += offered_bytes;
         return written;
     }
     outbox->written_bytes += (size_t)written;

@@ -56,18 +56,25 @@ static void log_unread_failure(const ferry_future *future) {
     }
 }
 
+// For a future that goes with a delivery or a failure in it.
+__attribute__((cold, noinline)) static void abandon(ferry_future *future) {
+    if (future->delivered_on) {
+        settle(future, FERRY_FRAME_CANCEL);
+    }
+    if (future->status != FERRY_OK && future->is_submitted && !future->is_reported &&
+        future->generation == ferry_fork_generation()) {
+        log_unread_failure(future);
+    }
+}
+
 FERRY_HOT void ferry_future_release(ferry_future *future) {
     if (!future) {
         return;
     }
     ferry_lock();
     bool is_last = --future->references == 0;
-    if (is_last && future->delivered_on) {
-        settle(future, FERRY_FRAME_CANCEL);
-    }
-    if (future->status != FERRY_OK && is_last && future->is_submitted && !future->is_reported &&
-        future->generation == ferry_fork_generation()) {
-        log_unread_failure(future);
+    if (is_last && (future->delivered_on || future->status != FERRY_OK)) {
+        abandon(future);
     }
     ferry_unlock();
     if (is_last) {
@@ -270,6 +277,18 @@ bool ferry_future_is_done(ferry_future *future) {
     return is_done;
 }
 
+__attribute__((cold, noinline)) static void report_failure(ferry_future *future,
+                                                           ferry_error *error) {
+    ferry_lock();
+    future->is_reported = true;
+    ferry_unlock();
+    if (error) {
+        ferry_fail(error, future->status, "%s",
+                   future->message ?: ferry_status_name(future->status));
+        error->may_have_run = future->may_have_run;
+    }
+}
+
 FERRY_HOT ferry_status ferry_future_result(ferry_future *future, ferry_value **out_result,
                                            ferry_value **out_details, ferry_error *error) {
     if (out_details) {
@@ -282,16 +301,8 @@ FERRY_HOT ferry_status ferry_future_result(ferry_future *future, ferry_value **o
     if (out) {
         *out = ferry_value_retain(future->result);
     }
-    if (future->status == FERRY_OK) {
-        return FERRY_OK;
-    }
-    ferry_lock();
-    future->is_reported = true;
-    ferry_unlock();
-    if (error) {
-        ferry_fail(error, future->status, "%s",
-                   future->message ?: ferry_status_name(future->status));
-        error->may_have_run = future->may_have_run;
+    if (future->status != FERRY_OK) {
+        report_failure(future, error);
     }
     return future->status;
 }

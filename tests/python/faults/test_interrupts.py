@@ -44,11 +44,13 @@ def call_by_name(client, server):
 
 @waits
 def call_while_another_thread_reads(client, server):
-    reader = threading.Thread(target=client.never.submit().exception, daemon=True)
+    future = client.never.submit()
+    reader = threading.Thread(target=future.exception, daemon=True)
     reader.start()
     wait_for_pending(client, "never", 1)
     yield client.never
     wait_for_pending(client, "never", 1)
+    future.cancel()
 
 
 @waits
@@ -63,10 +65,11 @@ def connect(client, server):
 
 @waits
 def submit_without_a_server_or_room(client, server):
-    with ferry.Client("unix:absent.sock") as lonely:
-        for _ in range(65_536):
-            lonely.echo.submit(1)
-        yield lonely.echo.submit
+    lonely = ferry.Client("unix:absent.sock")
+    for _ in range(65_536):
+        lonely.echo.submit(1)
+    yield lonely.echo.submit
+    lonely.close(grace=0)
 
 
 @on_a_frozen_server
