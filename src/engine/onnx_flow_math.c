@@ -195,6 +195,65 @@ static void gemm(ferry_flow_node *node) {
     }
 }
 
+// The labels of one tensor's axes in an Einsum. Those of "..." count down to 1, so they line up.
+typedef struct term {
+    uint8_t labels[2 * FERRY_FLOW_MAX_RANK];
+    int rank;
+    int letter_count;
+} term;
+
+static term read_term(ferry_flow_node *node, ferry_proto_span equation, size_t index, int dots) {
+    term found = {0};
+    for (size_t place = 0, passed = 0; place < equation.size_bytes; place++) {
+        uint8_t label = equation.data[place];
+        passed += label == ',' || label == '>';
+        if (passed == index && label >= 'A' && found.rank < (int)sizeof found.labels) {
+            found.labels[found.rank++] = label;
+            found.letter_count++;
+        }
+        while (passed == index && label == '.' && dots > 0 &&
+               found.rank < (int)sizeof found.labels) {
+            found.labels[found.rank++] = (uint8_t)dots--;
+        }
+    }
+    node->is_unknown |= found.rank > FERRY_FLOW_MAX_RANK;
+    return found;
+}
+
+static int dots_of(ferry_flow_node *node, ferry_proto_span equation, size_t index) {
+    return node->inputs[index].rank - read_term(node, equation, index, 0).letter_count;
+}
+
+// It works along each axis whose label the output lacks, or that an operand has twice.
+static void einsum(ferry_flow_node *node) {
+    ferry_proto_span equation =
+        ferry_onnx_bytes(ferry_flow_attribute(node, "equation"), ONNX_ATTRIBUTE_STRING);
+    node->is_unknown |= equation.size_bytes == 0 || equation.size_bytes > 256 ||
+                        !memchr(equation.data, '>', equation.size_bytes);
+    int most_dots = 0;
+    for (size_t index = 0; index < node->input_count && !node->is_unknown; index++) {
+        most_dots = FERRY_MAX(most_dots, dots_of(node, equation, index));
+    }
+    term output = read_term(node, equation, node->input_count, most_dots);
+    node->output.rank = 0;
+    for (size_t index = 0; index < node->input_count && !node->is_unknown; index++) {
+        const ferry_flow *input = &node->inputs[index];
+        term own = read_term(node, equation, index, dots_of(node, equation, index));
+        node->is_unknown |= own.rank != input->rank;
+        ferry_length shape[FERRY_FLOW_MAX_RANK];
+        uint32_t kept = 0;
+        for (int axis = 0; axis < output.rank && !node->is_unknown; axis++) {
+            const uint8_t *first = memchr(own.labels, output.labels[axis], (size_t)own.rank);
+            shape[axis] = first ? input->shape[first - own.labels] : length_of(1);
+            if (first && first == memrchr(own.labels, *first, (size_t)own.rank)) {
+                kept |= 1U << (first - own.labels);
+            }
+        }
+        ferry_flow_work_along(node, input, ~kept);
+        ferry_flow_broadcast(node, shape, output.rank);
+    }
+}
+
 // The inputs are the sequences, three of weights, the lengths and the first states.
 static void recur(ferry_flow_node *node) {
     const ferry_flow *weights = ferry_flow_input(node, 2);
@@ -263,6 +322,7 @@ const ferry_flow_rule ferry_flow_math_rules[] = {
     {" MatMul MatMulInteger ", multiply, 3, .detail = 1},
     {" QLinearMatMul ", multiply, 1 | 1 << 3, .detail = 3},
     {" Gemm ", gemm, .data = 7},
+    {" Einsum ", einsum, .data = ALL},
     {" GRU LSTM RNN ", recur, 1 | 7 << 4, .more_outputs = 2},
     {0},
 };

@@ -157,11 +157,11 @@ def test_each_caller_gets_what_it_would_get_alone(scene):
 
 
 # The steps of a model from int64[rows, 2] to the same: nodes from $x to $y, and what they compute.
-# `Einsum` hides from `bind` what follows it, so that only comparing batches finds those that mix.
+# A sequence hides from `bind` what follows it, so that only comparing batches finds those that mix.
 TABLE = np.arange(BAD) ** 2
 STEPS = {
     "along a row": ("$y = CumSum($x, one)", lambda x: x.cumsum(1)),
-    "hidden": ('$y = Einsum <equation = "ij->ij"> ($x)', lambda x: x),
+    "hidden": ("$y_all = SequenceConstruct($x)\n $y = SequenceAt($y_all, zero)", lambda x: x),
     "look-up that may fail": ("$y = Gather(table, $x)", lambda x: TABLE[x]),
     "along the rows": ("$y = CumSum($x, zero)", lambda x: x.cumsum(0)),
     "plus the sum of the rows": (

@@ -27,8 +27,8 @@ CONSTANTS = """
     limit = Constant <value = float {100}> ()
     w = Constant <value = float[4] {1, 1, 1, 1}> ()
 """
-# Einsum has no rule, so only running these shows what they do.
-HIDE = 'h = Einsum <equation = "ij->ij"> (x)\n'
+# Sequences have no rule, so only running these shows what they do.
+HIDE = "held = SequenceConstruct(x)\n h = SequenceAt(held, zero)\n"
 CENTRED = "m = ReduceMean(h, first)\n y = Sub(h, m)"
 
 
@@ -136,6 +136,10 @@ MIXING = {
     "Gather": "r = Gather(x, zero)\n y = Sub(x, r)",
     "MatMul": "t = Transpose(x)\n g = MatMul(x, t)\n y = MatMul(g, x)",
     "Gemm": "g = Gemm <transA = 1> (x, x)\n y = MatMul(x, g)",
+    "Einsum in a sum": 's = Einsum <equation = "ij->j"> (x)\n y = Add(x, s)',
+    "Einsum in a product": 'y = Einsum <equation = "ij,kj,kl->il"> (x, x, x)',
+    "Einsum in pairs": 'p = Einsum <equation = "i...,k...->ik..."> (x, x)\n'
+    "y = ReduceSum <keepdims = 0> (p, second)",
     "Concat": "y = Concat <axis = 0> (x, x)",
     "Div": "s = Size(x)\n n = Cast <to = 1> (s)\n y = Div(x, n)",
     "CumSum": "f = Reshape(x, open)\n c = CumSum(f, zero)\n s = Shape(x)\n y = Reshape(c, s)",
@@ -166,6 +170,8 @@ INDEPENDENT = {
     "flattened and back": "f = Reshape(x, open)\n e = Exp(f)\n s = Shape(x)\n y = Reshape(e, s)",
     "a product of each row": "u = Unsqueeze(x, open)\n v = Unsqueeze(x, second)\n"
     "p = MatMul(u, v)\n y = Flatten(p)",
+    "an Einsum of each row": 'p = Einsum <equation = "...i, ...j, j -> j...i"> (x, x, w)\n'
+    'y = Einsum <equation = "jbi->bi"> (p)',
     "a constant for each row": "s = Shape(x)\n e = Expand(limit, s)\n y = Concat <axis = 1> (x, e)",
     "in a function": "y = local.soft <along = 1> (x)",
     "in a branch": BRANCHES % "Softmax",
@@ -271,7 +277,7 @@ def test_computation_that_only_reads_state_is_checked_and_one_that_writes_is_not
 
 UNREADABLE = {
     "centred": HIDE + CENTRED,
-    "transposed": 'y = Einsum <equation = "ij->ji"> (x)',
+    "transposed": HIDE + "y = Transpose(h)",
     "by place": "s = Shape(x)\n n = Gather(s, zero)\n r = Range(zero, n, one)\n"
     "u = Unsqueeze(r, open)\n p = Cast <to = 1> (u)\n y = Add(x, p)",
     "one row only": "s = Constant <value = int64[2] {1, 4}> ()\n y = Reshape(x, s)",
