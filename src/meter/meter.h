@@ -29,7 +29,7 @@ typedef struct ferry_tally {
 // What one meter has counted on top of a total. sources.c says how copies are recognized.
 typedef struct ferry_meter_source {
     double id;
-    double digest; // Of the later sources that were merged into it, or 0.
+    double digest; // Copies have the same. 0 unless it is of version 1, or others were merged in.
     ferry_tally tally;
 } ferry_meter_source;
 
@@ -94,6 +94,11 @@ ferry_status ferry_meter_draw_id(double *out_id, ferry_error *error);
 static inline bool ferry_meter_is_id(double number) {
     return number >= 0 && number <= (double)FERRY_MAX_EXACT;
 }
+
+// For the counts of a version 1 state, which names no source. Equal ones may or may not be copies,
+// so a sync refuses them unless they come from the same call of this.
+ferry_status ferry_meter_source_of_unknown(const ferry_tally *tally, ferry_meter_source *out_source,
+                                           ferry_error *error);
 
 ferry_tally ferry_meter_sources_sum(const ferry_meter_sources *sources);
 

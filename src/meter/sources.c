@@ -5,13 +5,25 @@
 // one id, on top of one total, the one with fewer rows is an earlier copy of the other.
 #include "base/fork.h"
 #include "base/system.h"
+#include "base/table.h"
 #include "meter/meter.h"
+
+static double id_of(uint64_t bits) {
+    return (double)(bits % FERRY_MAX_EXACT + 1);
+}
 
 ferry_status ferry_meter_draw_id(double *out_id, ferry_error *error) {
     uint64_t random = 0;
     ferry_status status = ferry_random_fill(&random, sizeof random, error);
-    *out_id = status == FERRY_OK ? (double)(random % FERRY_MAX_EXACT + 1) : 0;
+    *out_id = status == FERRY_OK ? id_of(random) : 0;
     return status;
+}
+
+ferry_status ferry_meter_source_of_unknown(const ferry_tally *tally, ferry_meter_source *out_source,
+                                           ferry_error *error) {
+    out_source->id = id_of(ferry_hash_bytes(0, tally, sizeof *tally));
+    out_source->tally = *tally;
+    return ferry_meter_draw_id(&out_source->digest, error);
 }
 
 ferry_tally ferry_meter_sources_sum(const ferry_meter_sources *sources) {
@@ -38,12 +50,7 @@ static void merge_oldest(ferry_meter_sources *sources) {
     ferry_meter_source *first = &sources->items[0];
     const ferry_meter_source *second = &sources->items[1];
     const double merged[] = {first->digest, first->tally.rows, second->id, second->tally.rows};
-    uint64_t digest = 0;
-    for (size_t index = 0; index < FERRY_LENGTH(merged); index++) {
-        digest = (digest + (uint64_t)merged[index]) * UINT64_C(0x9e3779b97f4a7c15);
-        digest ^= digest >> 32;
-    }
-    first->digest = (double)(digest % FERRY_MAX_EXACT + 1);
+    first->digest = id_of(ferry_hash_bytes(0, merged, sizeof merged));
     ferry_tally_add(&first->tally, &second->tally);
     sources->count--;
     memmove(&sources->items[1], &sources->items[2],
@@ -103,8 +110,10 @@ ferry_status ferry_meter_offers_add(ferry_meter_offer *offers, size_t count, fer
             offers[kept++] = offers[index];
         } else if (last->digest != offers[index].digest) {
             return ferry_fail(error, FERRY_FAILED_PRECONDITION,
-                              "ranks %zu and %zu share counts from more than %d loads of a state "
-                              "ago, and cannot tell which; sync before saving a state",
+                              "ranks %zu and %zu cannot tell which counts they share: they loaded "
+                              "equal states of version 1, or share counts from more than %d loads "
+                              "ago; load that state on one rank only, or see \"States\" in "
+                              "docs/meters.md",
                               last->rank, offers[index].rank, FERRY_METER_MAX_LOADED);
         }
     }

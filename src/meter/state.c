@@ -132,10 +132,8 @@ static ferry_status read_sources(const ferry_meter_settings *settings, const fer
                                  const ferry_tally *unsynced, ferry_meter_sources *out_sources,
                                  ferry_error *error) {
     if (ferry_int_get(ferry_map_find(state, "version")) == 1) {
-        // It names no source, and was meant for one rank: its counts are taken to be no copy.
         out_sources->count = unsynced->rows > 0;
-        out_sources->items[0].tally = *unsynced;
-        return ferry_meter_draw_id(&out_sources->items[0].id, error);
+        return ferry_meter_source_of_unknown(unsynced, &out_sources->items[0], error);
     }
     const ferry_value *list = ferry_map_find(state, "sources");
     out_sources->count = ferry_value_count(list);

@@ -113,12 +113,37 @@ def test_unsynced_state_loaded_on_both_ranks_counts_once(world, kind):
     assert states(ranks) == [synced_alone(accuracy(batch(4), batch(5)))] * 2
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_equal_states_of_different_ranks_add_up(world, version):
-    ranks = [accuracy(batch(4)), accuracy(batch(4))]
-    for meter in ranks:
-        meter.load_state_dict(meter.state_dict() | {"version": version})
+def test_equal_states_of_different_ranks_add_up(world):
+    ranks = [reloaded(accuracy(batch(4))), reloaded(accuracy(batch(4)))]
     sync(ranks, world(2))
+    assert states(ranks) == [synced_alone(accuracy(batch(4), batch(4)))] * 2
+
+
+def from_version_1(*batches):
+    meter = accuracy(*batches)
+    state = meter.state_dict() | {"version": 1}
+    del state["sources"]
+    meter.load_state_dict(state)
+    return meter
+
+
+def test_version_1_counts_add_up_if_they_differ_and_count_once_if_loaded_once(world):
+    first = from_version_1(batch(4))
+    ranks = [first, from_version_1(batch(5)), reloaded(first)]
+    sync(ranks, world(3))
+    assert states(ranks) == [synced_alone(accuracy(batch(4), batch(5)))] * 3
+
+
+def test_equal_version_1_counts_are_refused_until_they_have_sources(world):
+    ranks, groups = [from_version_1(batch(4)), reloaded(from_version_1(batch(4)))], world(2)
+    for error in try_sync(ranks, groups):
+        assert isinstance(error, ferry.FailedPrecondition)
+        assert "equal states of version 1" in str(error)
+    for rank, meter in enumerate(ranks):
+        state = meter.state_dict()
+        sources = [{"id": rank + 1, "digest": 0, "counts": state["unsynced"]}]
+        meter.load_state_dict(state | {"version": 2, "sources": sources})
+    sync(ranks, groups)
     assert states(ranks) == [synced_alone(accuracy(batch(4), batch(4)))] * 2
 
 
