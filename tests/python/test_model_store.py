@@ -189,6 +189,16 @@ def test_each_holder_of_a_version_learns_of_a_restart(local):
         assert later_thread.submit(reader.poll, 1).result() is None
 
 
+def test_reader_that_replaces_its_client_learns_of_a_restart(local):
+    server, reader = mounted(local, ferry.ModelStore())
+    reader.publish("before")
+    version, _ = reader.latest()
+    restart(local, server, "after")
+    for expected in (1, "after"), None:
+        with local.client(server.address) as client:
+            assert ferry.ModelStore.connect(client, "model").poll(version) == expected
+
+
 def test_reader_that_could_not_convert_the_new_weights_gets_them_again(local, monkeypatch):
     server, reader = mounted(local, ferry.ModelStore())
     reader.publish(np.zeros(1))

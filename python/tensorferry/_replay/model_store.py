@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from typing import Any
+from typing import Any, Self
 
 from tensorferry import _native
 from tensorferry._client.client import Client
@@ -10,6 +10,9 @@ from tensorferry._replay.service import Service
 
 # For each client and name, the incarnation of the store that weights last came from.
 _incarnations: weakref.WeakKeyDictionary[Client, dict[str, int]] = weakref.WeakKeyDictionary()
+
+# The same for each thread, under the address and the name, since a reader may replace its client.
+_thread = threading.local()
 
 
 class ModelStore(Service, _native.ModelStore):
@@ -23,6 +26,18 @@ class ModelStore(Service, _native.ModelStore):
 
     def __init__(self) -> None:
         self._create()
+
+    @classmethod
+    def connect(cls, client: Client, name: str) -> Self:
+        """Stands for the store that `client`'s server has mounted as `name`. Sends nothing yet.
+
+        It has the same methods, takes the client's `timeout`, `tensors` and `device` as their
+        defaults, and pickles.
+        """
+        store = super().connect(client, name)
+        if held := vars(_thread).get(f"{client._address} {name}"):
+            _incarnations.setdefault(client, {}).setdefault(name, held)
+        return store
 
     def publish(self, weights: object, *, timeout: float | None = None) -> int:
         """Makes a copy of any value the newest version, and returns its number, counted from 1."""
@@ -78,6 +93,7 @@ class ModelStore(Service, _native.ModelStore):
         self._reader().incarnation = incarnation
         if self._client is not None and (latest is not None or not held):
             _incarnations.setdefault(self._client, {})[self._name] = incarnation
+            vars(_thread)[f"{self._client._address} {self._name}"] = incarnation
         return latest
 
     def _reader(self) -> threading.local:
