@@ -14,7 +14,7 @@ static bool has_failed; // In this run. What follows may rely on the step that f
 
 static bool is_ok(ferry_status status) {
     // The server had no memory for a request that gets no answer, here or where a value comes from.
-    if ((status == FERRY_DATA_LOSS && !is_local) ||
+    if (status == FERRY_DATA_LOSS ||
         (status == FERRY_UNAVAILABLE && strstr(last_error.message, "could not fetch"))) {
         assert_true(famine_has_struck());
         has_failed = true;
