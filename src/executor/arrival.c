@@ -68,7 +68,9 @@ static ferry_status read_now(ferry_job *job, const ferry_value *handle, ferry_re
 static ferry_status depend_on(ferry_job *job, ferry_input *input, ferry_cell *cell,
                               ferry_error *error) {
     *input = (ferry_input){.job = job, .cell = cell};
-    cell->get_count += job->operation->outlet == FERRY_OUTLET_ANSWER;
+    if (job->operation->outlet == FERRY_OUTLET_ANSWER) {
+        ferry_cell_note_get(cell);
+    }
     if (cell->job) {
         ferry_list_append(&cell->dependents, &input->in_cell);
         job->blocker_count++;

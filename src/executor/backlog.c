@@ -81,6 +81,10 @@ static uint64_t free_bytes_of(const ferry_executor *executor) {
     return minus(executor->max_bytes, minus(executor->used_bytes, executor->backlog_bytes));
 }
 
+bool ferry_backlog_crowds(const ferry_workspace *workspace) {
+    return workspace->backlog_bytes > free_bytes_of(workspace->executor) / 2;
+}
+
 static uint64_t room_bytes_of(const ferry_workspace *workspace) {
     uint64_t free_bytes = free_bytes_of(workspace->executor);
     return workspace->server ? FERRY_MIN(free_bytes, workspace->server->budget.max_bytes)

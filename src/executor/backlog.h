@@ -33,6 +33,10 @@ void ferry_backlog_unreserve(ferry_workspace *workspace, uint64_t size_bytes);
 ferry_status ferry_job_charge(ferry_job *job, size_t size_bytes, ferry_error *error);
 void ferry_job_discharge(ferry_job *job);
 
+// Whether the session's backlog alone has half of what lasting values leave. Its sender would have
+// waited before that, so it is the results of its operations.
+bool ferry_backlog_crowds(const ferry_workspace *workspace);
+
 // The question. Its operands are the bytes to reserve, whether they are for a `deliver`, and
 // whether earlier reservations are void. The answer is how much more may be sent without asking.
 void ferry_backlog_reserve(ferry_job *job);

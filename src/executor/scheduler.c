@@ -3,9 +3,16 @@
 // A worker that ends one job goes on with what that made runnable, so a chain stays on one thread.
 // There is a worker for each core. More are added, one at a time, while all are stuck in long work,
 // so that slow values do not hold up the others.
+//
+// Results can be made faster than updates use them up. So an update goes before the jobs that
+// arrived after it, and once a session's results crowd the executor, its further ones are deferred.
+// Those run oldest first, and while the crowding lasts only when no worker runs anything else of
+// that session. Such a worker looks at them when it is done. A result that a get waits for is
+// exempt.
 #include "base/loop.h"
 #include "base/workers.h"
-#include "executor/job.h"
+#include "executor/backlog.h"
+#include "executor/operations.h"
 
 // Less than this costs less than handing it to another thread.
 #define MAX_INLINE_BYTES (64 * FERRY_KIB)
@@ -77,10 +84,12 @@ static void work_on(worker *self, ferry_job *job) {
     executor->has_progressed = true;
     job->is_working = true;
     job->cancel = self->cancel;
+    job->workspace->working_count++;
     ferry_unlock();
     ferry_error cause;
     ferry_status status = job->work(job, &cause);
     ferry_lock();
+    job->workspace->working_count--;
     job->is_working = false;
     job->cancel = NULL;
     if (job->failure) {
@@ -113,12 +122,88 @@ static bool await_more(ferry_executor *executor) {
     return has_work;
 }
 
+// Before the first job that arrived later. That is usually at one of the ends.
+static void insert_by_arrival(ferry_list *jobs, ferry_job *job) {
+    ferry_node *previous = jobs->last;
+    if (previous && ferry_job_at(previous)->serial > job->serial) {
+        ferry_node *later = jobs->first;
+        while (ferry_job_at(later)->serial < job->serial) {
+            later = later->next;
+        }
+        previous = later->previous;
+    }
+    ferry_list_insert(jobs, previous, &job->node);
+}
+
+static bool may_defer(const ferry_job *job) {
+    return job->cell && job->cell->get_count == 0;
+}
+
+static void defer(ferry_job *job) {
+    ferry_node_unlink(&job->node);
+    insert_by_arrival(&job->workspace->deferred, job);
+    job->executor->has_deferred = true;
+}
+
+static void defer_results(const ferry_workspace *workspace) {
+    for (ferry_node *next = workspace->executor->runnable.first; next;) {
+        ferry_job *job = ferry_job_at(next);
+        next = next->next;
+        if (job->workspace == workspace && may_defer(job)) {
+            defer(job);
+        }
+    }
+}
+
+static ferry_job *first_of(const ferry_list *jobs) {
+    return jobs->first ? ferry_job_at(jobs->first) : NULL;
+}
+
+// The oldest deferred job that may go on, or NULL.
+static ferry_job *find_deferred(ferry_executor *executor) {
+    ferry_job *oldest = NULL;
+    ferry_node *node = executor->has_deferred ? executor->workspaces.first : NULL;
+    executor->has_deferred = false;
+    for (; node; node = node->next) {
+        const ferry_workspace *workspace = FERRY_OWNER(node, ferry_workspace, node);
+        ferry_job *job = first_of(&workspace->deferred);
+        executor->has_deferred |= job != NULL;
+        if (job && (!oldest || job->serial < oldest->serial) &&
+            (workspace->working_count == 0 || !ferry_backlog_crowds(workspace))) {
+            oldest = job;
+        }
+    }
+    return oldest;
+}
+
+static void watch_for_stall(ferry_executor *executor);
+
+// The older of that and the first runnable job, or NULL.
+static ferry_job *take_next(ferry_executor *executor) {
+    ferry_job *next;
+    while ((next = first_of(&executor->runnable)) && may_defer(next) &&
+           ferry_backlog_crowds(next->workspace)) {
+        defer_results(next->workspace);
+    }
+    ferry_job *deferred = find_deferred(executor);
+    if (executor->has_deferred) {
+        watch_for_stall(executor);
+    }
+    next = deferred && (!next || deferred->serial < next->serial) ? deferred : next;
+    if (next) {
+        ferry_node_unlink(&next->node);
+    }
+    return next;
+}
+
 static void run_worker(void *context) {
     worker *self = context;
     ferry_executor *executor = self->executor;
     ferry_lock();
-    while (executor->runnable.first || await_more(executor)) {
-        work_on(self, ferry_job_at(ferry_list_pop(&executor->runnable)));
+    for (ferry_job *job; (job = take_next(executor)) || await_more(executor);) {
+        if (job) {
+            work_on(self, job);
+        }
     }
     executor->seeking_count--;
     if (executor->is_closed && executor->worker_count == 1) {
@@ -153,15 +238,16 @@ static ferry_status add_worker(ferry_executor *executor, ferry_error *error) {
     return FERRY_OK;
 }
 
-static void watch_for_stall(ferry_executor *executor);
-
 static void on_stall_timer(ferry_timer *timer) {
     ferry_executor *executor = FERRY_OWNER(timer, ferry_executor, stall_timer);
-    if (ferry_executor_is_inherited(executor) ||
-        executor->runnable.count <= executor->seeking_count) {
+    if (ferry_executor_is_inherited(executor)) {
         return;
     }
-    if (!executor->has_progressed &&
+    bool has_work = find_deferred(executor) || executor->runnable.count > executor->seeking_count;
+    if (!has_work && !executor->has_deferred) {
+        return;
+    }
+    if (has_work && !executor->has_progressed &&
         executor->worker_count < ferry_core_count() + MAX_EXTRA_WORKERS) {
         add_worker(executor, NULL);
     }
@@ -190,6 +276,16 @@ static ferry_status staff(ferry_executor *executor, ferry_error *error) {
     return FERRY_OK;
 }
 
+static void make_runnable(ferry_job *job) {
+    if (job->operation->is_update) {
+        insert_by_arrival(&job->executor->runnable, job);
+    } else if (job->workspace->deferred.first && may_defer(job)) {
+        defer(job);
+    } else {
+        ferry_list_append(&job->executor->runnable, &job->node);
+    }
+}
+
 void ferry_job_work(ferry_job *job, size_t cost_bytes, ferry_work *work, ferry_continuation *next) {
     job->work = work;
     job->next = next;
@@ -200,10 +296,20 @@ void ferry_job_work(ferry_job *job, size_t cost_bytes, ferry_work *work, ferry_c
         ferry_job_fail(job, &cause);
     }
     if (is_long && !job->failure) {
-        ferry_list_append(&job->executor->runnable, &job->node);
+        make_runnable(job);
         atomic_store_explicit(&job->executor->has_news, true, memory_order_relaxed);
     } else {
         next(job);
+    }
+}
+
+void ferry_cell_note_get(ferry_cell *cell) {
+    cell->get_count++;
+    ferry_job *job = cell->job;
+    if (job && job->node.list == &job->workspace->deferred) {
+        ferry_node_unlink(&job->node);
+        staff(job->executor, NULL); // It cannot fail, since deferred jobs have a worker.
+        ferry_list_append(&job->executor->runnable, &job->node);
     }
 }
 

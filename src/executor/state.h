@@ -54,6 +54,7 @@ struct ferry_executor {
     bool is_draining;
     size_t drained_bytes; // What this drain's work has touched.
     ferry_list runnable;  // Jobs that need a worker.
+    bool has_deferred;    // A workspace may have deferred jobs.
     size_t worker_count;
     size_t seeking_count; // Workers that are about to look at `runnable`.
     atomic_bool has_news; // For a worker that spins without the lock.
@@ -107,6 +108,8 @@ typedef struct ferry_workspace {
     ferry_list active_variables; // All that a flush has to look at, and some that have gone idle.
     ferry_table elders;          // The first resource for each variable's name, by its hash.
     ferry_list jobs;
+    ferry_list deferred;           // Runnable jobs whose results have no room yet.
+    size_t working_count;          // Jobs that workers run.
     ferry_table expectations;      // Jobs that wait for the client to deliver a value, by id.
     ferry_wait_list *claims;       // Of its exports. Both are NULL until the first claim.
     ferry_wait_list *early_claims; // Those that overtook their export.
@@ -183,6 +186,9 @@ typedef struct ferry_cell {
 ferry_cell *ferry_cell_create(ferry_workspace *workspace, uint64_t id);
 ferry_status ferry_cell_find(ferry_workspace *workspace, ferry_handle handle, ferry_cell **out_cell,
                              ferry_error *error);
+
+// Counts a get that has arrived, for which the cell's job is not deferred.
+void ferry_cell_note_get(ferry_cell *cell);
 
 // The last release stops the cell's job unless that has effects.
 void ferry_cell_release(ferry_cell *cell);

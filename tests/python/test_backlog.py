@@ -161,3 +161,25 @@ def test_sender_of_values_of_this_process_waits_behind_a_slow_one():
             engine.open()
             sender.result(PATIENCE)
             assert (total.numpy() == HOLD + 101).all()
+
+
+def test_gradients_that_the_executor_computes_do_not_outrun_their_updates(site):
+    session = site.session(max_bytes=64 * MIB)
+    half = session.put(np.full(LENGTH, 0.5, np.float32))
+    weights = ferry.Variable(np.zeros(LENGTH, np.float32), session=session)
+    for _ in range(600):
+        weights.apply_gradient(half + half, ferry.Adam(lr=0.01))
+    np.testing.assert_allclose(weights.numpy(), -6, rtol=1e-4)
+
+
+def test_results_do_not_pile_up_behind_a_slow_graph(site):
+    engine = site.engine()
+    executor = ferry.Executor(engine, max_bytes=32 * MIB)
+    session = site.opener(executor)()
+    total, ones = ferry.Variable(0 * ONES, session=session), session.put(ONES)
+    hold_up(total, engine)
+    for _ in range(100):
+        total.assign_add(ones * 1)
+    assert session.call(add_one, 1).get() == 2
+    engine.open()
+    assert (total.numpy() == 100).all()
