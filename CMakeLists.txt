@@ -6,7 +6,7 @@ project(tensorferry VERSION ${version} LANGUAGES C)
 
 option(FERRY_PYTHON "Build the Python extension" ${SKBUILD})
 option(FERRY_MPI "Build ferry::mpi, a library for groups on MPI" OFF)
-option(FERRY_GRPC "Build the gRPC door, if nghttp2 is found" ON)
+option(FERRY_GRPC "Build the gRPC frontend, if nghttp2 is found" ON)
 option(FERRY_TESTS "Build the C tests, which need cmocka and nghttp2" OFF)
 option(FERRY_FUZZ "With FERRY_TESTS and clang, build the library for the fuzz targets" OFF)
 option(FERRY_EXAMPLES "Build the C examples" OFF)
@@ -45,21 +45,23 @@ include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto SSL)
 
-file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+# These two folders need libraries that are optional.
+list(FILTER sources EXCLUDE REGEX "/(http2|mpi)/[^/]+$")
 add_library(ferry STATIC ${sources})
 add_library(ferry::static ALIAS ferry)
 # So that the optimizers' loops use vectors, where they can: Clang warns that a sanitized one cannot.
 # None of this changes a result or needs OpenMP's library.
-set_source_files_properties(src/executor/optimizer.c PROPERTIES
+set_source_files_properties(src/compute/executor/variable/optimizer.c PROPERTIES
   COMPILE_OPTIONS "-fopenmp-simd;-fno-math-errno;-Wno-pass-failed")
 # ONNX Runtime's exception for a failed allocation passes through this file.
-set_source_files_properties(src/engine/ort_memory.c PROPERTIES COMPILE_OPTIONS -fexceptions)
+set_source_files_properties(src/compute/engine/ort/memory.c PROPERTIES COMPILE_OPTIONS -fexceptions)
 set(headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_include_directories(ferry PUBLIC ${headers} PRIVATE src)
 target_link_libraries(ferry PUBLIC Threads::Threads
                       PRIVATE OpenSSL::SSL OpenSSL::Crypto m ${CMAKE_DL_LIBS})
-add_subdirectory(src/grpc/http2)
+add_subdirectory(src/frontend/grpc/http2)
 
 # The same objects serve for both. Threads and fork handlers outlive any `dlclose`, hence nodelete.
 add_library(ferry_shared SHARED $<TARGET_OBJECTS:ferry>)
@@ -71,7 +73,7 @@ target_link_options(ferry_shared PRIVATE LINKER:-z,nodelete)
 
 add_subdirectory(tools/ferryd)
 if(FERRY_MPI)
-  add_subdirectory(src/group/mpi)
+  add_subdirectory(src/service/group/mpi)
 endif()
 if(FERRY_PYTHON)
   add_subdirectory(python/ext)

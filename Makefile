@@ -63,7 +63,7 @@ test: setup
 test-oldest: .venv/has-extra-test $(OLDEST_ORT_FOLDER)/has-library
 	FERRY_ONNXRUNTIME="$$(ls "$(CURDIR)"/$(OLDEST_ORT_FOLDER)/onnxruntime/capi/libonnxruntime.so*)" \
 	    .venv/bin/python -m pytest -k "not iree" \
-	    $(patsubst %,tests/python/test_%.py,ops gradients tape engines onnxruntime)
+	    $(patsubst %,tests/python/compute/test_%.py,ops gradients tape engines onnxruntime)
 
 interop: setup peers
 	.venv/bin/python -m pytest tests/interop

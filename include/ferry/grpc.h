@@ -1,4 +1,4 @@
-// The gRPC door: stock gRPC clients reach a server's methods, on the port that it has already.
+// The gRPC frontend: stock gRPC clients reach a server's methods, on the port that it has already.
 #ifndef FERRY_GRPC_H
 #define FERRY_GRPC_H
 

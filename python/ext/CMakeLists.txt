@@ -1,7 +1,8 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS *.c)
+file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS *.c)
 python_add_library(_native MODULE WITH_SOABI ${binding_sources})
+target_include_directories(_native PRIVATE .)
 target_link_libraries(_native PRIVATE ferry Python::NumPy)
 
 # Hiding libferry keeps this copy apart from any other in the process, and makes calls to it direct.

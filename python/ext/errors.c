@@ -1,6 +1,6 @@
 // Errors of the library as Python exceptions.
 #include "binding.h"
-#include "decode.h"
+#include "value/decode.h"
 
 PyObject *error_to_exception(const ferry_error *error, const ferry_value *details) {
     PyObject *decoded = details ? decode_value(details, Py_None) : Py_NewRef(Py_None);

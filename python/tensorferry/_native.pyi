@@ -314,7 +314,7 @@ class Executor:
         engine: Engine,
         max_bytes: int,
         cache_bytes: int,
-        doorbell: int,
+        frontendbell: int,
         dialing: tuple[object, ...],
         /,
     ) -> Self: ...

@@ -9,7 +9,7 @@
 #include "base/heap.h"
 #include "base/wait.h"
 #include "call/call.h"
-#include "value/rows.h"
+#include "value/collate/rows.h"
 
 // Calls that agree, first in first out.
 typedef struct ferry_entry_group {

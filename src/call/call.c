@@ -62,19 +62,19 @@ void ferry_call_settle(ferry_call *call, bool is_confirmed) {
 static void send_failure(ferry_call *call, const ferry_error *cause, const ferry_value *details) {
     call->stats->errors++;
     ferry_lock();
-    call->door->fail(call, cause, details);
+    call->frontend->fail(call, cause, details);
     ferry_call_settle(call, false);
     ferry_unlock();
 }
 
 static ferry_status send_result(ferry_call *call, const ferry_value *result, ferry_error *error) {
     if (!call->returns) {
-        return call->door->reply(call, result, error);
+        return call->frontend->reply(call, result, error);
     }
     ferry_value *converted;
     ferry_status status = ferry_value_conform(result, call->returns, "result", &converted, error);
     if (status == FERRY_OK) {
-        status = call->door->reply(call, converted ? converted : result, error);
+        status = call->frontend->reply(call, converted ? converted : result, error);
     }
     ferry_value_release(converted);
     return status;
@@ -148,7 +148,7 @@ void ferry_call_release(ferry_call *call) {
     if (--call->references == 0) {
         ferry_value_release(call->args);
         ferry_value_release(call->kwargs);
-        call->door->destroy(call);
+        call->frontend->destroy(call);
     }
     ferry_unlock();
 }

@@ -1,4 +1,4 @@
-// A call's life, whichever door it came through.
+// A call's life, whichever frontend it came through.
 #ifndef FERRY_CALL_CALL_H
 #define FERRY_CALL_CALL_H
 
@@ -20,7 +20,7 @@ typedef struct ferry_method_stats {
 } ferry_method_stats;
 
 // How a call's answer gets back. A call sees exactly one successful `reply` or one `fail`.
-typedef struct ferry_door {
+typedef struct ferry_frontend {
     // May let go of the lock. On failure nothing was sent.
     ferry_status (*reply)(ferry_call *call, const ferry_value *result, ferry_error *error);
     // A NULL `cause` means that nobody listens any more. Keeps the lock.
@@ -28,11 +28,11 @@ typedef struct ferry_door {
     // The call is parked, and should stop counting against its sender. May be repeated.
     void (*release_credit)(ferry_call *call);
     void (*destroy)(ferry_call *call);
-} ferry_door;
+} ferry_frontend;
 
-// A door embeds this, and keeps `peer` and `stats` alive until `destroy`.
+// A frontend embeds this, and keeps `peer` and `stats` alive until `destroy`.
 struct ferry_call {
-    const ferry_door *door;
+    const ferry_frontend *frontend;
     size_t references;
     ferry_peer *peer;
     ferry_method_stats *stats;
@@ -51,11 +51,11 @@ struct ferry_call {
     bool is_idle;
     bool has_started;
     bool is_complete;
-    bool awaits_confirmation; // Its door has sent the reply, and will settle the call.
+    bool awaits_confirmation; // Its frontend has sent the reply, and will settle the call.
 };
 
-// Starts the life of a call whose door, peer, stats, arguments and times are set. The caller gets
-// the first reference.
+// Starts the life of a call whose frontend, peer, stats, arguments and times are set. The caller
+// gets the first reference.
 void ferry_call_open(ferry_call *call);
 
 // Notes that a handler has the call, from when its failures may have run. May be repeated.

@@ -4,7 +4,7 @@
 
 #include "base/lock.h"
 
-// A door embeds this. Zeroed memory is a new peer.
+// A frontend embeds this. Zeroed memory is a new peer.
 struct ferry_peer {
     ferry_list slots;
     bool is_gone;

@@ -32,7 +32,7 @@ static void park(ferry_wait_list *list, ferry_call *call, bool is_idle) {
         call->stats->pending += !call->is_pending;
         call->is_pending = true;
         ferry_call_set_idle(call, is_idle);
-        call->door->release_credit(call);
+        call->frontend->release_credit(call);
     }
     ferry_unlock();
 }

@@ -3,7 +3,7 @@
 #define FERRY_NET_CONNECTION_H
 
 #include "base/wait.h"
-#include "net/handshake.h"
+#include "net/handshake/handshake.h"
 #include "net/outbox.h"
 #include "net/reader.h"
 

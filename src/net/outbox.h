@@ -3,7 +3,7 @@
 #define FERRY_NET_OUTBOX_H
 
 #include "net/frame.h"
-#include "net/link.h"
+#include "net/link/link.h"
 #include "value/codec.h"
 
 // Zeroed memory is an empty outbox.

@@ -4,7 +4,7 @@
 
 #include "ferry/value.h"
 #include "net/frame.h"
-#include "net/region.h"
+#include "net/link/region.h"
 
 typedef struct ferry_message {
     ferry_frame frame;

@@ -9,20 +9,22 @@ execute_process(
           -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -out ${cert_file} -keyout ${key_file}
   ERROR_QUIET COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(ferry_test_support STATIC support.c random.c rig.c computations.c executor_rig.c)
+add_library(ferry_test_support STATIC support/support.c support/random.c support/rig.c support/computations.c support/executor_rig.c)
+target_include_directories(ferry_test_support PUBLIC support)
 target_include_directories(ferry_test_support SYSTEM PUBLIC ${CMOCKA_INCLUDE_DIR})
 target_compile_definitions(ferry_test_support PRIVATE
   TEST_CERT_FILE="${cert_file}" TEST_KEY_FILE="${key_file}")
 target_link_libraries(ferry_test_support PUBLIC ferry::static ${CMOCKA_LIBRARY})
 
-# Builds test_<name>.c, and runs it once or else once for each of LINKS. An INTERNAL test sees the
+# Builds test_<name>.c of any folder, and runs it once or else once for each of LINKS. An INTERNAL test sees the
 # private headers.
 function(ferry_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg INTERNAL "" LINKS)
-  add_executable(test_${name} test_${name}.c)
+  file(GLOB source */test_${name}.c)
+  add_executable(test_${name} ${source})
   target_link_libraries(test_${name} PRIVATE ferry_test_support)
   if(arg_INTERNAL)
-    target_sources(test_${name} PRIVATE wire.c)
+    target_sources(test_${name} PRIVATE support/wire.c)
     target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   endif()
   if(NOT arg_LINKS)
@@ -73,22 +75,22 @@ target_link_options(test_backlog PRIVATE LINKER:--wrap=ferry_value_encode)
 ferry_add_test(dialing INTERNAL LINKS tcp4)
 target_link_options(test_dialing PRIVATE LINKER:--wrap=getaddrinfo)
 ferry_add_test(dialects INTERNAL)
-target_sources(test_dialects PRIVATE dialects.c)
+target_sources(test_dialects PRIVATE support/dialects.c)
 
 # With copies of its own of the sources whose steps it counts.
 ferry_add_test(growth INTERNAL LINKS shm)
-set(counted base/heap.c batch/queue.c batch/schedule.c executor/arrival.c executor/checkpoint.c
-            executor/executor.c executor/flush.c executor/job.c executor/operations.c value/keys.c
+set(counted base/heap.c batch/queue.c batch/schedule.c compute/executor/arrival.c compute/executor/variable/checkpoint.c
+            compute/executor/executor.c compute/executor/flush.c compute/executor/job.c compute/executor/operations.c value/keys.c
             value/nest.c)
 list(TRANSFORM counted PREPEND ${PROJECT_SOURCE_DIR}/src/)
 target_sources(test_growth PRIVATE ${counted})
 set_source_files_properties(${counted} PROPERTIES COMPILE_OPTIONS -fsanitize-coverage=trace-pc)
 
 ferry_add_test(group LINKS shm tcp4)
-target_sources(test_group PRIVATE group_suite.c)
+target_sources(test_group PRIVATE support/group_suite.c)
 
 # Its dialect stands in for the library's routes, so it has to be linked as objects.
-add_library(ferry_grpc_support OBJECT grpc_client.c plain_dialect.c wire.c)
+add_library(ferry_grpc_support OBJECT support/grpc_client.c support/plain_dialect.c support/wire.c)
 target_include_directories(ferry_grpc_support PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(ferry_grpc_support SYSTEM PUBLIC ${NGHTTP2_INCLUDE_DIR})
 target_link_libraries(ferry_grpc_support PUBLIC ferry_test_support ${NGHTTP2_LIBRARY} OpenSSL::SSL)
@@ -98,7 +100,7 @@ target_link_libraries(test_grpc PRIVATE ferry_grpc_support)
 target_link_libraries(test_grpc_bad_peers PRIVATE ferry_grpc_support)
 
 if(FERRY_MPI)
-  add_executable(test_group_mpi test_group_mpi.c group_suite.c)
+  add_executable(test_group_mpi service/test_group_mpi.c support/group_suite.c)
   target_link_libraries(test_group_mpi PRIVATE ferry::mpi ferry_test_support)
   add_test(NAME group_mpi
     COMMAND ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -n 3
@@ -111,7 +113,7 @@ file(GLOB wheel_library CONFIGURE_DEPENDS
 if(CMAKE_CROSSCOMPILING)
   set(wheel_library "")
 endif()
-set_source_files_properties(test_engine.c test_graph.c PROPERTIES
+set_source_files_properties(compute/test_engine.c compute/test_graph.c PROPERTIES
   COMPILE_DEFINITIONS WHEEL_LIBRARY="${wheel_library}")
 # ASan looks for C++'s `throw` as the program starts, long before ONNX Runtime is opened.
 if(FERRY_SANITIZE AND TARGET test_engine)

@@ -1,14 +1,13 @@
 add_executable(test_findings test_findings.c)
-target_include_directories(test_findings PRIVATE ../c)
 target_link_libraries(test_findings PRIVATE ferry_test_support)
 add_test(NAME findings COMMAND test_findings)
 set_tests_properties(findings PROPERTIES TIMEOUT 180)
 
 # The rest is built only on request. Without FERRY_FUZZ it just tells clang-tidy how it compiles.
+file(GLOB support CONFIGURE_DEPENDS support/*.c)
 add_library(ferry_fuzz_support STATIC EXCLUDE_FROM_ALL
-  fuzz.c frames.c world.c mock.c service.c caller.c opening.c exchange.c ../c/wire.c
-  ../c/dialects.c)
-target_include_directories(ferry_fuzz_support PUBLIC ../c ${PROJECT_SOURCE_DIR}/src)
+  ${support} ../c/support/wire.c ../c/support/dialects.c)
+target_include_directories(ferry_fuzz_support PUBLIC support ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ferry_fuzz_support PUBLIC ferry_test_support OpenSSL::Crypto)
 add_custom_target(fuzzers)
 
@@ -47,10 +46,10 @@ ferry_add_fuzzer(client 8000 ${caller})
 ferry_add_fuzzer(executor 4000 ${world} ferry_work_submit ferry_work_submit_long
                  ferry_client_create)
 ferry_add_fuzzer(ring 2000 ${caller})
-ferry_add_fuzzer(greeter 5000 ${world})
+ferry_add_fuzzer(acceptor 5000 ${world})
 ferry_add_fuzzer(dialer 5000 ${world})
 ferry_add_fuzzer(tls 500)
 ferry_add_fuzzer(grpc 5000 ${world} ferry_work_submit)
-target_sources(fuzz_grpc PRIVATE ../c/plain_dialect.c)
+target_sources(fuzz_grpc PRIVATE ../c/support/plain_dialect.c)
 target_include_directories(fuzz_grpc SYSTEM PRIVATE ${NGHTTP2_INCLUDE_DIR})
 target_link_libraries(fuzz_grpc PRIVATE ${NGHTTP2_LIBRARY})

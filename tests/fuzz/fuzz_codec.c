@@ -4,8 +4,8 @@
 #include "fuzz.h"
 
 #include "value/codec.h"
+#include "value/collate/rows.h"
 #include "value/keys.h"
-#include "value/rows.h"
 #include "value/spec.h"
 
 // Decodes from a buffer, where large leaves become views.

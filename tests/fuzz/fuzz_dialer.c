@@ -2,8 +2,8 @@
 // not proved itself, and maps no memory that the server could take away.
 #include "opening.h"
 
-#include "net/dialer.h"
-#include "net/memfd.h"
+#include "net/handshake/dialer.h"
+#include "net/link/memfd.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -4,8 +4,8 @@
 #include "computations.h"
 #include "world.h"
 
-#include "executor/operations.h"
-#include "rpc/server.h"
+#include "compute/executor/operations.h"
+#include "rpc/server/server.h"
 #include "value/codec.h"
 
 #define SCOPE 7
@@ -82,7 +82,7 @@ static void destroy_call(ferry_call *call) {
 
 // Takes over `args`.
 static void send_request(const char *operation, ferry_value *args) {
-    static const ferry_door door = {on_reply, on_failure, on_parked, destroy_call};
+    static const ferry_frontend frontend = {on_reply, on_failure, on_parked, destroy_call};
     char name[64];
     snprintf(name, sizeof name, "executor.%s", operation);
     ferry_lock();
@@ -91,7 +91,7 @@ static void send_request(const char *operation, ferry_value *args) {
     require_ok(ferry_methods_find(&server->methods, name, strlen(name), &method, NULL));
     ferry_call *call = malloc(sizeof *call);
     require(call && args);
-    *call = (ferry_call){.door = &door,
+    *call = (ferry_call){.frontend = &frontend,
                          .peer = &peer,
                          .stats = &method->stats,
                          .args = args,

@@ -3,7 +3,7 @@
 #include "service.h"
 #include "world.h"
 
-#include "grpc/http2/connection.h"
+#include "frontend/grpc/http2/connection.h"
 
 #include <nghttp2/nghttp2.h>
 

@@ -1,7 +1,7 @@
 // The input is an ONNX model. Its fields must survive being written again, and once it is guarded
 // it must be as sound as before and look the same from outside. Following rows through it
 // must end, whatever it holds.
-#include "engine/onnx_rows.h"
+#include "compute/engine/onnx/rows.h"
 #include "fuzz.h"
 #include "models.h"
 

@@ -4,7 +4,7 @@
 #include "frames.h"
 #include "world.h"
 
-#include "net/region.h"
+#include "net/link/region.h"
 
 #include <unistd.h>
 

@@ -3,7 +3,7 @@
 #include "fuzz.h"
 #include "rig.h"
 
-#include "net/tls.h"
+#include "net/link/tls.h"
 
 #define MAX_SENT_BYTES (1024 * KIB)
 
@@ -96,7 +96,7 @@ static void open_sides(void) {
     }
     is_sound = true;
     require_ok(ferry_tls_link_connect(contexts[0], "localhost", &sides[0].link, NULL));
-    // As the greeter does, the server reads the start of the stream before it knows of TLS.
+    // As the acceptor does, the server reads the start of the stream before it knows of TLS.
     require_ok(ferry_tls_link_shake(sides[0].link, &sides[0].may_write, NULL));
     sides[1].read_bytes = 64;
     require_ok(ferry_tls_link_accept(contexts[1], sides[1].incoming.bytes, sides[1].read_bytes,

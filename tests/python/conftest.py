@@ -5,7 +5,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
-pytest.register_assert_rewrite("remote", "support")
+pytest.register_assert_rewrite(
+    "remote", "support", "faults.processes", "faults.wire", "faults.workloads"
+)
 
 from remote import Site  # noqa: E402
 from support import LINKS, Rig  # noqa: E402 (must follow the registration)

@@ -34,8 +34,8 @@ class Herald:
     """Delivers one executor's events: on a thread of its own, and whenever it is asked to."""
 
     def __init__(self, trace: Callable[[TraceEvent], object]) -> None:
-        self.doorbell = os.eventfd(0, os.EFD_CLOEXEC)
-        weakref.finalize(self, os.close, self.doorbell).atexit = False
+        self.frontendbell = os.eventfd(0, os.EFD_CLOEXEC)
+        weakref.finalize(self, os.close, self.frontendbell).atexit = False
         self._trace = trace
         self._events: collections.deque[tuple[str, str, int, int, float]] = collections.deque()
         self._is_stopped = False
@@ -50,7 +50,7 @@ class Herald:
     def stop(self) -> None:
         """Ends the thread, once the executor is closed. Never waits."""
         self._is_stopped = True
-        os.eventfd_write(self.doorbell, 1)
+        os.eventfd_write(self.frontendbell, 1)
 
     def deliver(self) -> None:
         """Returns once `trace` has been told of all that has ended so far."""
@@ -71,6 +71,6 @@ class Herald:
     def _run(self) -> None:
         is_last = False
         while not is_last:
-            os.eventfd_read(self.doorbell)
+            os.eventfd_read(self.frontendbell)
             is_last = self._is_stopped
             self.deliver()

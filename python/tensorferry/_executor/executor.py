@@ -64,7 +64,7 @@ class Executor:
             native_engine(engine, max_bytes),
             max_bytes or 0,
             int(cache_bytes),
-            -1 if self._herald is None else self._herald.doorbell,
+            -1 if self._herald is None else self._herald.frontendbell,
             pack_dialing(token=token, tls=tls),
         )
         weakref.finalize(self, _close, self._core, self._herald, 0.0).atexit = False

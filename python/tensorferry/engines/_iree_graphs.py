@@ -51,7 +51,7 @@ def prepare(graph: Graph) -> bytes:
 
 
 def _load_external_data(model: Any, path: Path) -> None:
-    """onnx follows no symbolic link. This follows those that src/engine/onnx_external.c does."""
+    """onnx follows no symbolic link. This follows those that engine/onnx/external.c does."""
     folder = path.parent.resolve()
     allowed = [folder, path.resolve().parent]
     allowed += [

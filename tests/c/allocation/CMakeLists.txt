@@ -4,7 +4,7 @@ set(wrapped malloc calloc realloc strdup strndup free mmap munmap pthread_create
 list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
 
 add_library(ferry_famine OBJECT famine.c sweep.c)
-target_include_directories(ferry_famine PUBLIC .. PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(ferry_famine PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ferry_famine PUBLIC ferry_test_support)
 target_link_options(ferry_famine PUBLIC -fno-lto ${wrapped})
 
@@ -26,7 +26,7 @@ ferry_add_sweep(allocation_group shm)
 ferry_add_sweep(allocation_meter shm)
 ferry_add_sweep(allocation_reports shm)
 ferry_add_sweep(allocation_dialects shm)
-target_sources(test_allocation_dialects PRIVATE ../dialects.c)
+target_sources(test_allocation_dialects PRIVATE ../support/dialects.c)
 target_include_directories(test_allocation_dialects PRIVATE ${PROJECT_SOURCE_DIR}/src)
 ferry_add_sweep(allocation_grpc tcp4)
 target_link_libraries(test_allocation_grpc PRIVATE ferry_grpc_support)

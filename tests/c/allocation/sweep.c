@@ -1,6 +1,6 @@
 #include "sweep.h"
 
-#include "net/tls.h"
+#include "net/link/tls.h"
 
 #include <inttypes.h>
 #include <unistd.h>

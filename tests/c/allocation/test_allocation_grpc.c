@@ -1,4 +1,4 @@
-// Every allocation fails once, in turn, behind the gRPC door. nghttp2's count too.
+// Every allocation fails once, in turn, behind the gRPC frontend. nghttp2's count too.
 #include "grpc_client.h"
 #include "sweep.h"
 

@@ -1,8 +1,6 @@
 import pytest
 from support import LINKS
 
-pytest.register_assert_rewrite("faults.processes", "faults.wire", "faults.workloads")
-
 
 @pytest.fixture(scope="session", params=[name for name in LINKS if name != "tcp6"])
 def link(request):

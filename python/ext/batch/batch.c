@@ -1,0 +1,212 @@
+#include "batch/batch.h"
+#include "value/decode.h"
+#include "value/encode.h"
+
+// Copying less than this is quicker than getting the GIL back from another thread.
+#define MAX_BYTES_UNDER_GIL ((size_t)256 * 1024)
+
+typedef struct batch_object {
+    PyObject_HEAD
+    ferry_batch *batch; // NULL once answered.
+    PyObject *inputs;
+    size_t size;
+} batch_object;
+
+// Sends what `hooks.describe_failure` returned: a code, a message and details.
+static bool send_description(ferry_batch *batch, PyObject *description) {
+    int code = 0;
+    const char *message = NULL;
+    PyObject *details = NULL;
+    if (!PyArg_ParseTuple(description, "isO", &code, &message, &details)) {
+        return false;
+    }
+    encoder state = {0};
+    ferry_value *encoded = encode_result(&state, details);
+    if (encoded) {
+        ferry_error cause;
+        ferry_fail(&cause, (ferry_status)code, "%s", message);
+        cause.may_have_run = true;
+        ferry_batch_fail(batch, &cause, encoded, NULL);
+        ferry_value_release(encoded);
+    }
+    encoder_clear(&state);
+    return encoded != NULL;
+}
+
+static void send_failure(ferry_batch *batch, PyObject *exception) {
+    PyObject *description =
+        PyObject_CallFunctionObjArgs(hooks.describe_failure, exception, Py_False, NULL);
+    if (!description || !send_description(batch, description)) {
+        PyErr_Clear();
+        ferry_error cause;
+        ferry_fail(&cause, FERRY_UNKNOWN, "the handler raised %s", Py_TYPE(exception)->tp_name);
+        cause.may_have_run = true;
+        ferry_batch_fail(batch, &cause, NULL, NULL);
+    }
+    Py_XDECREF(description);
+}
+
+void batch_send_exception(ferry_batch *batch) {
+    PyObject *exception = take_exception();
+    send_failure(batch, exception);
+    restore_exception(exception);
+}
+
+bool batch_send_result(ferry_batch *batch, PyObject *result) {
+    encoder state = {0};
+    ferry_value *value = encode_result(&state, result);
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    if (!value) {
+        batch_send_exception(batch);
+    } else if (state.size_bytes <= MAX_BYTES_UNDER_GIL) {
+        status = ferry_batch_reply(batch, value, &error);
+    } else {
+        WITHOUT_GIL(status = ferry_batch_reply(batch, value, &error));
+    }
+    ferry_value_release(value);
+    encoder_clear(&state);
+    return check_status(status, &error);
+}
+
+PyObject *batch_wrap(ferry_batch *batch, PyObject *converter) {
+    PyObject *inputs = decode_value(ferry_batch_args(batch), converter);
+    batch_object *self = inputs ? (batch_object *)batch_type.tp_alloc(&batch_type, 0) : NULL;
+    if (!self) {
+        batch_send_exception(batch);
+        ferry_batch_destroy(batch);
+        Py_XDECREF(inputs);
+        return NULL;
+    }
+    self->batch = batch;
+    self->inputs = inputs;
+    self->size = ferry_batch_size(batch);
+    return (PyObject *)self;
+}
+
+// Whoever takes the batch answers it, so two threads cannot both.
+static ferry_batch *take_batch(batch_object *self) {
+    ferry_batch *batch = self->batch;
+    self->batch = NULL;
+    return batch;
+}
+
+static PyObject *raise_answered(void) {
+    return raise_status(FERRY_FAILED_PRECONDITION, "this batch was answered already");
+}
+
+static PyObject *batch_reply(batch_object *self, PyObject *const *args, Py_ssize_t count,
+                             PyObject *keywords) {
+    static const parameter_list parameters = {"reply", 1, {"value"}};
+    PyObject *value = NULL;
+    if (!parse_parameters(&parameters, args, count, keywords, &value)) {
+        return NULL;
+    }
+    if (!value) {
+        return PyErr_Format(PyExc_TypeError, "reply() needs a value");
+    }
+    ferry_batch *batch = take_batch(self);
+    if (!batch) {
+        return raise_answered();
+    }
+    bool is_sent = batch_send_result(batch, value);
+    ferry_batch_destroy(batch);
+    return is_sent ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *batch_fail(batch_object *self, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"error", NULL};
+    PyObject *error = NULL;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O:fail", names, &error)) {
+        return NULL;
+    }
+    PyObject *description =
+        PyObject_CallFunctionObjArgs(hooks.describe_failure, error, Py_True, NULL);
+    if (!description) {
+        return NULL;
+    }
+    ferry_batch *batch = take_batch(self);
+    bool is_sent = batch && send_description(batch, description);
+    ferry_batch_destroy(batch);
+    Py_DECREF(description);
+    if (!batch) {
+        return raise_answered();
+    }
+    return is_sent ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *batch_enter(PyObject *self, PyObject *unused) {
+    return Py_NewRef(self);
+}
+
+static PyObject *batch_exit(batch_object *self, PyObject *const *args, Py_ssize_t count) {
+    ferry_batch *batch = take_batch(self);
+    if (batch && count > 1 && PyExceptionInstance_Check(args[1])) {
+        send_failure(batch, args[1]);
+    }
+    ferry_batch_destroy(batch);
+    Py_RETURN_NONE;
+}
+
+static PyObject *batch_get_inputs(PyObject *self, void *unused) {
+    return Py_NewRef(((batch_object *)self)->inputs);
+}
+
+static PyObject *batch_get_size(PyObject *self, void *unused) {
+    return PyLong_FromSize_t(((batch_object *)self)->size);
+}
+
+static PyObject *batch_repr(PyObject *object) {
+    batch_object *self = (batch_object *)object;
+    return PyUnicode_FromFormat("<tensorferry.Batch of %zu, %s>", self->size,
+                                self->batch ? "unanswered" : "answered");
+}
+
+// There is no tp_clear: a cycle through `inputs` has a list or a dict in it to break.
+static int batch_traverse(PyObject *self, visitproc visit, void *arg) {
+    Py_VISIT(((batch_object *)self)->inputs);
+    return 0;
+}
+
+static void batch_dealloc(PyObject *object) {
+    batch_object *self = (batch_object *)object;
+    PyObject_GC_UnTrack(object);
+    ferry_batch_destroy(self->batch);
+    Py_XDECREF(self->inputs);
+    Py_TYPE(object)->tp_free(object);
+}
+
+static PyMethodDef batch_methods[] = {
+    {"reply", AS_METHOD(batch_reply), METH_FASTCALL | METH_KEYWORDS,
+     "reply($self, /, value)\n--\n\n"
+     "Gives each caller its part of `value`, which may be changed once this returns.\n\n"
+     "A value that cannot be sent, or has the wrong rows, fails the callers and raises here."},
+    {"fail", AS_METHOD(batch_fail), METH_VARARGS | METH_KEYWORDS,
+     "fail($self, /, error)\n--\n\n"
+     "Fails every caller with an exception or a message.\n\n"
+     "A tensorferry.Error keeps its class. Anything else arrives as a RemoteError."},
+    {"__enter__", batch_enter, METH_NOARGS, NULL},
+    {"__exit__", AS_METHOD(batch_exit), METH_FASTCALL, NULL},
+    {0},
+};
+
+static PyGetSetDef batch_properties[] = {
+    {"inputs", batch_get_inputs, NULL, "The collated positional arguments, as a tuple.", NULL},
+    {"size", batch_get_size, NULL, "The number of calls, or of rows under \"concat\".", NULL},
+    {0},
+};
+
+PyTypeObject batch_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "tensorferry.Batch",
+    .tp_doc = "Calls from a BatchQueue, to be answered once by `reply` or `fail`.\n\n"
+              "An exception in `with batch:` fails the callers and propagates. Leaving the block\n"
+              "or dropping the batch without an answer fails them with Cancelled.",
+    .tp_basicsize = sizeof(batch_object),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_dealloc = batch_dealloc,
+    .tp_traverse = batch_traverse,
+    .tp_repr = batch_repr,
+    .tp_methods = batch_methods,
+    .tp_getset = batch_properties,
+};

@@ -1,0 +1,123 @@
+#include "batch/queue.h"
+#include "batch/batch.h"
+
+// The queue exists from here on, so no method has to care whether `__init__` ran.
+static PyObject *queue_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    queue_object *self = (queue_object *)type->tp_alloc(type, 0);
+    if (!self) {
+        return NULL;
+    }
+    self->converter = Py_NewRef(Py_None);
+    ferry_error error;
+    if (!check_status(ferry_queue_create(1, &self->queue, &error), &error)) {
+        Py_CLEAR(self);
+    }
+    return (PyObject *)self;
+}
+
+static bool resize(queue_object *self, PyObject *number) {
+    size_t batch_size = 0;
+    ferry_error error;
+    return parse_count(number, "batch_size", &batch_size) &&
+           check_status(ferry_queue_set_batch_size(self->queue, batch_size, &error), &error);
+}
+
+static int queue_init(PyObject *object, PyObject *args, PyObject *kwargs) {
+    queue_object *self = (queue_object *)object;
+    PyObject *batch_size = NULL;
+    PyObject *converter = NULL;
+    if (!PyArg_ParseTuple(args, "OO", &batch_size, &converter) || !resize(self, batch_size)) {
+        return -1;
+    }
+    Py_SETREF(self->converter, Py_NewRef(converter));
+    return 0;
+}
+
+static void queue_dealloc(PyObject *object) {
+    queue_object *self = (queue_object *)object;
+    ferry_queue_release(self->queue);
+    Py_XDECREF(self->converter);
+    Py_TYPE(object)->tp_free(object);
+}
+
+// With `is_iterating`, a closed queue gives NULL and no exception.
+static PyObject *get_batch(queue_object *self, int64_t max_wait_ns, int64_t deadline_ns,
+                           bool is_iterating) {
+    ferry_batch *batch = NULL;
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_queue_get(self->queue, max_wait_ns, deadline_ns, &batch, &error));
+    if ((is_iterating && status == FERRY_OUT_OF_RANGE) || !check_status(status, &error)) {
+        ferry_batch_destroy(batch);
+        return NULL;
+    }
+    return batch_wrap(batch, self->converter);
+}
+
+static PyObject *queue_get(queue_object *self, PyObject *const *args, Py_ssize_t count,
+                           PyObject *keywords) {
+    static const parameter_list parameters = {"get", 0, {"max_wait", "timeout"}};
+    PyObject *given[2] = {NULL, NULL};
+    int64_t max_wait_ns = 0;
+    int64_t deadline_ns = 0;
+    if (!parse_parameters(&parameters, args, count, keywords, given) ||
+        (given[0] && !parse_duration(given[0], "max_wait", &max_wait_ns)) ||
+        !parse_deadline(given[1], FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    return get_batch(self, max_wait_ns, deadline_ns, false);
+}
+
+static PyObject *queue_next(PyObject *self) {
+    return get_batch((queue_object *)self, 0, FERRY_FOREVER, true);
+}
+
+static PyObject *queue_set_batch_size(queue_object *self, PyObject *number) {
+    return resize(self, number) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *queue_close(queue_object *self, PyObject *unused) {
+    ferry_queue_close(self->queue);
+    Py_RETURN_NONE;
+}
+
+static PyObject *queue_get_batch_size(PyObject *self, void *unused) {
+    return PyLong_FromSize_t(ferry_queue_batch_size(((queue_object *)self)->queue));
+}
+
+static PyMethodDef queue_methods[] = {
+    {"get", AS_METHOD(queue_get), METH_FASTCALL | METH_KEYWORDS,
+     "get($self, /, *, max_wait=0.0, timeout=None)\n--\n\n"
+     "Waits for a Batch.\n\n"
+     "One that is not full is handed out `max_wait` seconds after its first call came; math.inf\n"
+     "waits for a full one. Raises DeadlineExceeded after `timeout` seconds, and QueueClosed\n"
+     "once the queue is closed."},
+    {"set_batch_size", AS_METHOD(queue_set_batch_size), METH_O,
+     "set_batch_size($self, batch_size, /)\n--\n\n"
+     "Changes the batch size at once, for all rows that were not handed out yet."},
+    {"close", AS_METHOD(queue_close), METH_NOARGS,
+     "close($self, /)\n--\n\n"
+     "Wakes every `get`, and fails waiting and later calls, with QueueClosed.\n\n"
+     "Batches that were handed out can still be answered."},
+    {0},
+};
+
+static PyGetSetDef queue_properties[] = {
+    {"batch_size", queue_get_batch_size, NULL, "The most calls, or rows, in a batch.", NULL},
+    {0},
+};
+
+PyTypeObject queue_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "tensorferry._native.Queue",
+    .tp_doc = "Owns a reference to one of the library's batch queues.",
+    .tp_basicsize = sizeof(queue_object),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = queue_new,
+    .tp_init = queue_init,
+    .tp_dealloc = queue_dealloc,
+    .tp_iter = PyObject_SelfIter,
+    .tp_iternext = queue_next,
+    .tp_methods = queue_methods,
+    .tp_getset = queue_properties,
+};

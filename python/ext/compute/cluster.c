@@ -1,0 +1,236 @@
+#include "compute/cluster.h"
+#include "compute/handle.h"
+#include "compute/session.h"
+#include "value/decode.h"
+
+// A tuple of the items, so that another thread cannot drop one while the GIL is let go.
+static PyObject *freeze(PyObject *sequence, PyTypeObject *type, const char *wanted) {
+    PyObject *items = PySequence_Tuple(sequence);
+    for (Py_ssize_t index = 0; items && index < PyTuple_GET_SIZE(items); index++) {
+        PyObject *item = PyTuple_GET_ITEM(items, index);
+        if (!PyObject_TypeCheck(item, type)) {
+            PyErr_Format(PyExc_TypeError, "expected %s, not %s", wanted, Py_TYPE(item)->tp_name);
+            Py_CLEAR(items);
+        }
+    }
+    return items;
+}
+
+static void *allocate(size_t count, size_t size_bytes) {
+    return PyMem_Calloc(count + 1, size_bytes) ?: PyErr_NoMemory();
+}
+
+// Start it zeroed, and end with `remotes_clear` however parsing went.
+typedef struct remotes {
+    PyObject *handles;
+    size_t count;
+    ferry_remote *items;
+} remotes;
+
+static handle_object *handle_at(const remotes *self, size_t index) {
+    return (handle_object *)PyTuple_GET_ITEM(self->handles, (Py_ssize_t)index);
+}
+
+static bool remotes_parse(remotes *self, PyObject *sequence) {
+    self->handles = freeze(sequence, &handle_type, "a Variable");
+    self->count = self->handles ? (size_t)PyTuple_GET_SIZE(self->handles) : 0;
+    self->items = self->handles ? allocate(self->count, sizeof *self->items) : NULL;
+    for (size_t index = 0; self->items && index < self->count; index++) {
+        const handle_object *each = handle_at(self, index);
+        self->items[index] = (ferry_remote){each->session->session, each->handle};
+    }
+    return self->items;
+}
+
+static void remotes_clear(remotes *self) {
+    Py_XDECREF(self->handles);
+    PyMem_Free(self->items);
+}
+
+static bool is_plain_sequence(PyObject *object) {
+    return PyList_CheckExact(object) || PyTuple_CheckExact(object);
+}
+
+PyObject *is_list_of(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyType_Check(args[1])) {
+        return PyErr_Format(PyExc_TypeError, "is_list_of takes an object and a class");
+    }
+    bool is_so = is_plain_sequence(args[0]);
+    for (Py_ssize_t index = 0; is_so && index < Py_SIZE(args[0]); index++) {
+        is_so = PyObject_TypeCheck(PySequence_Fast_ITEMS(args[0])[index], (PyTypeObject *)args[1]);
+    }
+    return PyBool_FromLong(is_so);
+}
+
+PyObject *is_list_without(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyTuple_Check(args[1])) {
+        return PyErr_Format(PyExc_TypeError, "is_list_without takes an object and a tuple");
+    }
+    bool is_so = is_plain_sequence(args[0]);
+    for (Py_ssize_t index = 0; is_so && index < Py_SIZE(args[0]); index++) {
+        PyObject *type = (PyObject *)Py_TYPE(PySequence_Fast_ITEMS(args[0])[index]);
+        for (Py_ssize_t kind = 0; kind < PyTuple_GET_SIZE(args[1]); kind++) {
+            is_so &= type != PyTuple_GET_ITEM(args[1], kind);
+        }
+    }
+    return PyBool_FromLong(is_so);
+}
+
+PyObject *find_variable(PyObject *module, PyObject *args) {
+    PyObject *sequence = NULL;
+    PyObject *name = NULL;
+    int waits = 0;
+    PyObject *timeout = NULL;
+    const char *name_text = NULL;
+    int64_t deadline_ns = 0;
+    if (!PyArg_ParseTuple(args, "OOpO", &sequence, &name, &waits, &timeout) ||
+        !parse_text(name, "name", &name_text) ||
+        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    PyObject *objects = freeze(sequence, &session_type, "a session");
+    size_t count = objects ? (size_t)PyTuple_GET_SIZE(objects) : 0;
+    ferry_session **sessions = objects ? (ferry_session **)allocate(count, sizeof(void *)) : NULL;
+    size_t found = 0;
+    ferry_value *spec = NULL;
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    if (sessions) {
+        for (size_t index = 0; index < count; index++) {
+            sessions[index] = ((session_object *)PyTuple_GET_ITEM(objects, index))->session;
+        }
+        WITHOUT_GIL(status = ferry_cluster_find_variable(sessions, count, name_text, waits,
+                                                         deadline_ns, &found, &spec, &error));
+    }
+    PyMem_Free((void *)sessions);
+    Py_XDECREF(objects);
+    if (status == FERRY_NOT_FOUND && !PyErr_Occurred()) {
+        Py_RETURN_NONE;
+    }
+    PyObject *decoded = decode_outcome(status, &error, spec, Py_None);
+    return decoded ? Py_BuildValue("nN", (Py_ssize_t)found, decoded) : NULL;
+}
+
+PyObject *fetch_all(PyObject *module, PyObject *args) {
+    PyObject *sequence = NULL;
+    PyObject *timeout = NULL;
+    PyObject *converter = NULL;
+    int64_t deadline_ns = 0;
+    remotes wanted = {0};
+    ferry_value *values = NULL;
+    ferry_value *details = NULL;
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    if (PyArg_ParseTuple(args, "OOO", &sequence, &timeout, &converter) &&
+        parse_deadline(timeout, FERRY_FOREVER, &deadline_ns) && remotes_parse(&wanted, sequence)) {
+        WITHOUT_GIL(status = ferry_cluster_get(wanted.items, wanted.count, deadline_ns, &values,
+                                               &details, &error));
+    }
+    remotes_clear(&wanted);
+    if (status != FERRY_OK && !PyErr_Occurred()) {
+        raise_error(&error, details);
+    }
+    ferry_value_release(details);
+    return decode_outcome(status, &error, values, converter);
+}
+
+// Each gradient is encoded for its variable's session, to which a Ref may have to be brought.
+static ferry_value *encode_gradients(encoder *state, const remotes *variables, PyObject *sequence) {
+    PyObject *gradients = PySequence_Tuple(sequence);
+    size_t count = gradients ? (size_t)PyTuple_GET_SIZE(gradients) : 0;
+    if (gradients && count != variables->count) {
+        raise_status(FERRY_INVALID_ARGUMENT, "there are %zu gradients for %zu variables", count,
+                     variables->count);
+    }
+    ferry_value **items = PyErr_Occurred() ? NULL : (ferry_value **)allocate(count, sizeof(void *));
+    for (size_t index = 0; items && index < count && !PyErr_Occurred(); index++) {
+        state->session = handle_at(variables, index)->session;
+        items[index] = encode_value(state, PyTuple_GET_ITEM(gradients, index), "gradient");
+    }
+    ferry_value *list = items ? ferry_list_create(count, items) : NULL;
+    PyMem_Free((void *)items);
+    Py_XDECREF(gradients);
+    return PyErr_Occurred() ? list : check_created(list);
+}
+
+PyObject *apply_gradients(PyObject *module, PyObject *args) {
+    PyObject *variable_sequence = NULL;
+    PyObject *gradient_sequence = NULL;
+    PyObject *settings = NULL;
+    remotes variables = {0};
+    encoder state = {0};
+    ferry_value *gradients = NULL;
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    if (PyArg_ParseTuple(args, "OOO", &variable_sequence, &gradient_sequence, &settings) &&
+        remotes_parse(&variables, variable_sequence)) {
+        gradients = encode_gradients(&state, &variables, gradient_sequence);
+    }
+    ferry_value *optimizer = gradients ? encode_value(&state, settings, "optimizer") : NULL;
+    if (optimizer) {
+        WITHOUT_GIL(status = ferry_cluster_apply_gradients(variables.items, variables.count,
+                                                           gradients, optimizer, &error));
+    }
+    ferry_value_release(optimizer);
+    ferry_value_release(gradients);
+    encoder_clear(&state);
+    remotes_clear(&variables);
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+typedef ferry_status checkpoint_fn(const char *, const char *const *, const ferry_remote *, size_t,
+                                   int64_t, ferry_error *);
+
+static PyObject *run_on_checkpoint(PyObject *args, checkpoint_fn *run) {
+    const char *path = NULL;
+    PyObject *by_name = NULL;
+    PyObject *timeout = NULL;
+    int64_t deadline_ns = 0;
+    if (!PyArg_ParseTuple(args, "yO!O", &path, &PyDict_Type, &by_name, &timeout) ||
+        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    PyObject *keys = PyDict_Keys(by_name);
+    PyObject *handles = keys ? PyDict_Values(by_name) : NULL;
+    remotes variables = {0};
+    const char **names = handles && remotes_parse(&variables, handles)
+                             ? (const char **)allocate(variables.count, sizeof *names)
+                             : NULL;
+    for (size_t index = 0; names && index < variables.count && !PyErr_Occurred(); index++) {
+        parse_text(PyList_GetItem(keys, (Py_ssize_t)index), "a variable's name", &names[index]);
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    if (!PyErr_Occurred()) {
+        WITHOUT_GIL(status =
+                        run(path, names, variables.items, variables.count, deadline_ns, &error));
+    }
+    PyMem_Free((void *)names);
+    remotes_clear(&variables);
+    Py_XDECREF(handles);
+    Py_XDECREF(keys);
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+PyObject *save_variables(PyObject *module, PyObject *args) {
+    return run_on_checkpoint(args, ferry_checkpoint_save);
+}
+
+PyObject *restore_variables(PyObject *module, PyObject *args) {
+    return run_on_checkpoint(args, ferry_checkpoint_restore);
+}
+
+PyObject *load_checkpoint(PyObject *module, PyObject *args) {
+    const char *path = NULL;
+    PyObject *timeout = NULL;
+    int64_t deadline_ns = 0;
+    if (!PyArg_ParseTuple(args, "yO", &path, &timeout) ||
+        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    ferry_value *snapshots = NULL;
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_checkpoint_load(path, deadline_ns, &snapshots, &error));
+    return decode_outcome(status, &error, snapshots, Py_None);
+}

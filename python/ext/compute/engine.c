@@ -1,0 +1,227 @@
+#include "compute/engine.h"
+#include "value/decode.h"
+#include "value/encode.h"
+
+typedef struct engine_object {
+    PyObject_HEAD
+    ferry_engine *engine;
+} engine_object;
+
+typedef struct model_object {
+    PyObject_HEAD
+    ferry_model *model;
+} model_object;
+
+// Each pointer is NULL where a model is given the other way.
+typedef struct model_source {
+    PyObject *path; // Encoded, and ours to release.
+    const char *path_text;
+    const char *data;
+    size_t size_bytes;
+} model_source;
+
+static bool parse_source(PyObject *object, model_source *out_source) {
+    *out_source = (model_source){0};
+    if (PyBytes_Check(object)) {
+        out_source->data = PyBytes_AS_STRING(object);
+        out_source->size_bytes = (size_t)PyBytes_GET_SIZE(object);
+    } else if (PyUnicode_FSConverter(object, (void *)&out_source->path)) {
+        out_source->path_text = PyBytes_AS_STRING(out_source->path);
+    }
+    return out_source->data || out_source->path;
+}
+
+PyObject *describe_model(PyObject *module, PyObject *source) {
+    model_source given;
+    if (!parse_source(source, &given)) {
+        return NULL;
+    }
+    ferry_value *inputs = NULL;
+    ferry_value *outputs = NULL;
+    bool has_external_data = false;
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_model_describe(given.path_text, given.data, given.size_bytes,
+                                              &inputs, &outputs, &has_external_data, &error));
+    Py_XDECREF(given.path);
+    if (status != FERRY_OK) {
+        return raise_error(&error, NULL);
+    }
+    return decode_and_release(FERRY_TUPLE(inputs, outputs, ferry_bool_create(has_external_data)));
+}
+
+static PyObject *cancel_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    cancel_object *self = (cancel_object *)type->tp_alloc(type, 0);
+    if (!self) {
+        return NULL;
+    }
+    self->cancel = ferry_cancel_create();
+    if (!self->cancel) {
+        Py_DECREF(self);
+        return PyErr_NoMemory();
+    }
+    return (PyObject *)self;
+}
+
+static void cancel_dealloc(PyObject *self) {
+    ferry_cancel_destroy(((cancel_object *)self)->cancel);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *cancel_request(cancel_object *self, PyObject *unused) {
+    ferry_cancel_request(self->cancel);
+    Py_RETURN_NONE;
+}
+
+static PyObject *cancel_get_requested(PyObject *self, void *unused) {
+    return PyBool_FromLong(ferry_cancel_is_requested(((cancel_object *)self)->cancel));
+}
+
+static PyMethodDef cancel_methods[] = {
+    {"request", AS_METHOD(cancel_request), METH_NOARGS,
+     "request($self, /)\n--\n\nAsks the run to stop. Safe from any thread."},
+    {0},
+};
+
+static PyGetSetDef cancel_properties[] = {
+    {"requested", cancel_get_requested, NULL, "Whether the run was asked to stop.", NULL},
+    {0},
+};
+
+PyTypeObject cancel_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "tensorferry._native.Cancel",
+    .tp_doc = "Owns one of the library's cancel tokens.",
+    .tp_basicsize = sizeof(cancel_object),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = cancel_new,
+    .tp_dealloc = cancel_dealloc,
+    .tp_methods = cancel_methods,
+    .tp_getset = cancel_properties,
+};
+
+// Takes over `engine`.
+static PyObject *wrap_engine(ferry_engine *engine) {
+    engine_object *self = (engine_object *)engine_type.tp_alloc(&engine_type, 0);
+    if (!self) {
+        ferry_engine_release(engine);
+        return NULL;
+    }
+    self->engine = engine;
+    return (PyObject *)self;
+}
+
+static PyObject *engine_onnxruntime(PyObject *unused, PyObject *args) {
+    ferry_onnxruntime_options options = {0};
+    Py_ssize_t num_threads = 0;
+    Py_ssize_t max_bytes = 0;
+    if (!PyArg_ParseTuple(args, "ysnn", &options.library_path, &options.provider, &num_threads,
+                          &max_bytes)) {
+        return NULL;
+    }
+    options.num_threads = (size_t)num_threads;
+    options.max_bytes = (uint64_t)max_bytes;
+    ferry_engine *engine = NULL;
+    ferry_error error;
+    ferry_status status = ferry_onnxruntime_create(&options, &engine, &error);
+    return status == FERRY_OK ? wrap_engine(engine) : raise_error(&error, NULL);
+}
+
+static PyObject *engine_adapt(PyObject *unused, PyObject *adapter) {
+    ferry_engine *engine = NULL;
+    return python_engine_create(adapter, &engine) ? wrap_engine(engine) : NULL;
+}
+
+static PyObject *engine_compile(engine_object *self, PyObject *source) {
+    model_source given;
+    if (!parse_source(source, &given)) {
+        return NULL;
+    }
+    model_object *compiled = (model_object *)model_type.tp_alloc(&model_type, 0);
+    if (compiled) {
+        ferry_error error;
+        ferry_status status = FERRY_OK;
+        WITHOUT_GIL(
+            status = given.path
+                         ? ferry_model_load(self->engine, given.path_text, &compiled->model, &error)
+                         : ferry_model_compile(self->engine, given.data, given.size_bytes,
+                                               &compiled->model, &error));
+        if (!check_status(status, &error)) {
+            Py_CLEAR(compiled);
+        }
+    }
+    Py_XDECREF(given.path);
+    return (PyObject *)compiled;
+}
+
+static void engine_dealloc(PyObject *self) {
+    ferry_engine_release(((engine_object *)self)->engine);
+    Py_TYPE(self)->tp_free(self);
+}
+
+ferry_engine *engine_of(PyObject *object) {
+    if (!Py_IS_TYPE(object, &engine_type)) {
+        PyErr_Format(PyExc_TypeError, "expected an engine, not %s", Py_TYPE(object)->tp_name);
+        return NULL;
+    }
+    return ((engine_object *)object)->engine;
+}
+
+static PyMethodDef engine_methods[] = {
+    {"onnxruntime", engine_onnxruntime, METH_VARARGS | METH_STATIC, "Makes the built-in engine."},
+    {"adapt", engine_adapt, METH_O | METH_STATIC, "Makes an engine that calls Python."},
+    {"compile", AS_METHOD(engine_compile), METH_O, "Compiles bytes, or the file at a path."},
+    {0},
+};
+
+PyTypeObject engine_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "tensorferry._native.Engine",
+    .tp_doc = "Owns a reference to one of the library's engines.",
+    .tp_basicsize = sizeof(engine_object),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_dealloc = engine_dealloc,
+    .tp_methods = engine_methods,
+};
+
+static PyObject *model_run(model_object *self, PyObject *args) {
+    PyObject *inputs = NULL;
+    cancel_object *token = NULL;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &inputs, &cancel_type, &token)) {
+        return NULL;
+    }
+    encoder state = {0};
+    ferry_value *encoded = encode_value(&state, inputs, "inputs");
+    PyObject *result = NULL;
+    if (encoded) {
+        ferry_value *outputs = NULL;
+        ferry_error error;
+        ferry_status status = FERRY_OK;
+        WITHOUT_GIL(status =
+                        ferry_model_run(self->model, encoded, token->cancel, &outputs, &error));
+        result = decode_outcome(status, &error, outputs, Py_None);
+        ferry_value_release(encoded);
+    }
+    encoder_clear(&state);
+    return result;
+}
+
+static void model_dealloc(PyObject *self) {
+    ferry_model_release(((model_object *)self)->model);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef model_methods[] = {
+    {"run", AS_METHOD(model_run), METH_VARARGS, "Runs on a tuple of tensors, with a token."},
+    {0},
+};
+
+PyTypeObject model_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "tensorferry._native.Model",
+    .tp_doc = "Owns a reference to one of the library's compiled models.",
+    .tp_basicsize = sizeof(model_object),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_dealloc = model_dealloc,
+    .tp_methods = model_methods,
+};

@@ -1,0 +1,245 @@
+#include "rpc/channel.h"
+#include "compute/graph.h"
+#include "mailbox.h"
+#include "rpc/future.h"
+#include "value/decode.h"
+#include "value/encode.h"
+
+#include <structmember.h>
+
+// A borrowed reference.
+static PyObject *get_converter(channel_object *self, tensor_library library) {
+    if (!self->converters[library]) {
+        PyObject *converter = PyObject_CallFunction(self->choose_converter, "i", (int)library);
+        if (!converter) {
+            return NULL;
+        }
+        if (self->converters[library]) {
+            Py_DECREF(converter);
+        } else {
+            self->converters[library] = converter;
+        }
+    }
+    return self->converters[library];
+}
+
+HOT static PyObject *call_and_wait(channel_object *self, const ferry_request *request,
+                                   PyObject *converter) {
+    ferry_value *value = NULL;
+    ferry_value *details = NULL;
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_client_call(self->client, request, &value, &details, &error));
+    PyObject *result = NULL;
+    if (!PyErr_Occurred()) {
+        result = status == FERRY_OK ? decode_value(value, converter) : raise_error(&error, details);
+    }
+    ferry_value_release(value);
+    ferry_value_release(details);
+    return result;
+}
+
+static PyObject *submit(channel_object *self, const ferry_request *request, PyObject *converter) {
+    ferry_future *future = NULL;
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_client_submit(self->client, request, &future, &error));
+    if (!check_status(status, &error)) {
+        ferry_future_release(future);
+        return NULL;
+    }
+    return future_wrap(future, converter);
+}
+
+// NotImplemented unless this thread is tracing.
+__attribute__((cold)) static PyObject *record(PyObject *channel, const invocation *call,
+                                              send_mode mode) {
+    Py_ssize_t count = call->count + (call->keywords ? PyTuple_GET_SIZE(call->keywords) : 0);
+    PyObject *values = PyTuple_New(count);
+    for (Py_ssize_t index = 0; values && index < count; index++) {
+        PyTuple_SET_ITEM(values, index, Py_NewRef(call->args[index]));
+    }
+    return PyObject_CallFunction(hooks.record_call, "OsNNOO", channel, call->method, values,
+                                 call->keywords ? Py_NewRef(call->keywords) : PyTuple_New(0),
+                                 call->timeout ? call->timeout : Py_None,
+                                 mode == SEND_CALL ? Py_True : Py_False);
+}
+
+HOT PyObject *channel_send(PyObject *channel, const invocation *call, send_mode mode) {
+    if (open_trace_count > 0) {
+        PyObject *traced = record(channel, call, mode);
+        if (traced != Py_NotImplemented) {
+            return traced;
+        }
+        Py_DECREF(traced);
+    }
+    channel_object *self = (channel_object *)channel;
+    ferry_request request = {.method = call->method, .no_wait = mode == SEND_SUBMIT_NO_WAIT};
+    if (!ensure_courier() ||
+        !parse_deadline(call->timeout, self->timeout_ns, &request.deadline_ns)) {
+        return NULL;
+    }
+    bool has_kwargs = call->keywords && PyTuple_GET_SIZE(call->keywords) > (call->skipped >= 0);
+    encoder state = {.max_bytes = self->max_message_bytes,
+                     .deadline_ns = request.deadline_ns,
+                     .must_not_wait = request.no_wait};
+    ferry_value *args = encode_args(&state, call->args, call->count);
+    ferry_value *kwargs = NULL;
+    if (args && has_kwargs) {
+        kwargs = encode_kwargs(&state, call->keywords, call->args + call->count, call->skipped);
+    }
+    bool is_encoded = args && (kwargs || !has_kwargs);
+    PyObject *converter = is_encoded ? get_converter(self, state.library) : NULL;
+    PyObject *result = NULL;
+    if (converter) {
+        request.args = args;
+        request.kwargs = kwargs;
+        result = mode == SEND_CALL ? call_and_wait(self, &request, converter)
+                                   : submit(self, &request, converter);
+    }
+    ferry_value_release(args);
+    ferry_value_release(kwargs);
+    encoder_clear(&state);
+    return result;
+}
+
+// The arguments are a name, a tuple of all values, the keywords of the last ones, and a timeout.
+static PyObject *send_unpacked(PyObject *self, PyObject *args, send_mode mode) {
+    invocation call = {.skipped = -1};
+    PyObject *name = NULL;
+    PyObject *values = NULL;
+    if (!PyArg_ParseTuple(args, "OO!O!O", &name, &PyTuple_Type, &values, &PyTuple_Type,
+                          &call.keywords, &call.timeout) ||
+        !parse_text(name, "a method's name", &call.method)) {
+        return NULL;
+    }
+    call.args = PySequence_Fast_ITEMS(values);
+    call.count = PyTuple_GET_SIZE(values) - PyTuple_GET_SIZE(call.keywords);
+    if (call.count < 0) {
+        return PyErr_Format(PyExc_ValueError, "more keywords than values");
+    }
+    return channel_send(self, &call, mode);
+}
+
+static PyObject *channel_call(PyObject *self, PyObject *args) {
+    return send_unpacked(self, args, SEND_CALL);
+}
+
+static PyObject *channel_submit_no_wait(PyObject *self, PyObject *args) {
+    return send_unpacked(self, args, SEND_SUBMIT_NO_WAIT);
+}
+
+static PyObject *channel_connect(channel_object *self, PyObject *timeout) {
+    int64_t deadline_ns = 0;
+    if (!ensure_courier() || !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_client_connect(self->client, deadline_ns, &error));
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *channel_close(channel_object *self, PyObject *grace) {
+    int64_t grace_ns = 0;
+    if (!parse_duration(grace, "grace", &grace_ns)) {
+        return NULL;
+    }
+    size_t count = 0;
+    WITHOUT_GIL(count = ferry_client_stop(self->client, grace_ns));
+    return PyErr_Occurred() ? NULL : PyLong_FromSize_t(count);
+}
+
+static PyObject *wait_for_all(void (*wait)(int64_t deadline_ns), PyObject *timeout) {
+    int64_t deadline_ns = 0;
+    if (!parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    WITHOUT_GIL(wait(deadline_ns));
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *channel_flush_all(PyObject *unused, PyObject *timeout) {
+    return wait_for_all(ferry_clients_flush, timeout);
+}
+
+static PyObject *channel_finish_all(PyObject *unused, PyObject *timeout) {
+    return wait_for_all(ferry_clients_finish, timeout);
+}
+
+static PyObject *channel_transport(channel_object *self, PyObject *unused) {
+    return Py_BuildValue("z", ferry_client_transport(self->client));
+}
+
+static PyObject *channel_timeout(channel_object *self, PyObject *unused) {
+    return PyFloat_FromDouble(self->timeout_ns == FERRY_FOREVER
+                                  ? Py_HUGE_VAL
+                                  : (double)self->timeout_ns / (double)FERRY_SECOND);
+}
+
+static bool channel_open(channel_object *self, PyObject *args) {
+    PyObject *address = NULL;
+    PyObject *choose_converter = NULL;
+    PyObject *timeout = NULL;
+    PyObject *dialing = NULL;
+    const char *address_text = NULL;
+    ferry_tls_options tls;
+    ferry_client_options options;
+    if (!PyArg_ParseTuple(args, "OOOO", &address, &choose_converter, &timeout, &dialing) ||
+        !parse_text(address, "address", &address_text) ||
+        !parse_timeout(timeout, &self->timeout_ns) || !parse_dialing(dialing, &tls, &options)) {
+        return false;
+    }
+    self->max_message_bytes = options.max_message_bytes;
+    self->choose_converter = Py_NewRef(choose_converter);
+    ferry_error error;
+    return check_status(ferry_client_create(address_text, &options, &self->client, &error), &error);
+}
+
+static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *self = type->tp_alloc(type, 0);
+    if (self && !channel_open((channel_object *)self, args)) {
+        Py_CLEAR(self);
+    }
+    return self;
+}
+
+static void channel_dealloc(PyObject *object) {
+    channel_object *self = (channel_object *)object;
+    ferry_client_destroy(self->client);
+    Py_XDECREF(self->choose_converter);
+    Py_XDECREF(self->origin);
+    for (int library = 0; library < LIBRARY_COUNT; library++) {
+        Py_XDECREF(self->converters[library]);
+    }
+    Py_TYPE(object)->tp_free(object);
+}
+
+static PyMethodDef channel_methods[] = {
+    {"call", channel_call, METH_VARARGS, "Makes a call and waits for it."},
+    {"submit_no_wait", channel_submit_no_wait, METH_VARARGS, "Starts a call without blocking."},
+    {"connect", AS_METHOD(channel_connect), METH_O, "Waits for a connection."},
+    {"close", AS_METHOD(channel_close), METH_O, "Counts the calls that outlast the grace."},
+    {"flush_all", channel_flush_all, METH_O | METH_STATIC, "Gets submitted calls to the servers."},
+    {"finish_all", channel_finish_all, METH_O | METH_STATIC, "The exit's grace for all clients."},
+    {"transport", AS_METHOD(channel_transport), METH_NOARGS, "The latest connection's kind."},
+    {"timeout", AS_METHOD(channel_timeout), METH_NOARGS, "The seconds that a call has by default."},
+    {0},
+};
+
+static PyMemberDef channel_members[] = {
+    {"origin", T_OBJECT_EX, offsetof(channel_object, origin), 0, "The address and the options."},
+    {0},
+};
+
+PyTypeObject channel_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "tensorferry._native.Channel",
+    .tp_doc = "Owns the library's client.",
+    .tp_basicsize = sizeof(channel_object),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = channel_new,
+    .tp_dealloc = channel_dealloc,
+    .tp_methods = channel_methods,
+    .tp_members = channel_members,
+};

@@ -1,0 +1,254 @@
+#include "rpc/listener.h"
+#include "batch/queue.h"
+#include "mailbox.h"
+#include "value/decode.h"
+#include "value/encode.h"
+
+// None asks for it where the build has it.
+static bool install_grpc(ferry_server *server, PyObject *choice) {
+    if (choice != Py_None && !PyBool_Check(choice)) {
+        PyErr_Format(PyExc_TypeError, "grpc must be True, False or None, not %s",
+                     Py_TYPE(choice)->tp_name);
+        return false;
+    }
+    ferry_error error;
+    ferry_status status = Py_IsFalse(choice) ? FERRY_OK : ferry_grpc_install(server, &error);
+    return (status == FERRY_UNIMPLEMENTED && choice == Py_None) || check_status(status, &error);
+}
+
+static bool listener_open(listener_object *self, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"address",
+                            "token",
+                            "insecure",
+                            "max_message_bytes",
+                            "max_buffered_bytes",
+                            "peer_timeout",
+                            "advertise",
+                            "tls",
+                            "grpc",
+                            NULL};
+    PyObject *address = NULL;
+    PyObject *token = NULL;
+    int insecure = 0;
+    PyObject *max_message_bytes = NULL;
+    PyObject *max_buffered_bytes = NULL;
+    PyObject *peer_timeout = NULL;
+    PyObject *advertise = NULL;
+    PyObject *tls = NULL;
+    PyObject *grpc = NULL;
+    ferry_tls_options tls_options;
+    const char *address_text = NULL;
+    size_t message_bytes = 0;
+    size_t buffered_bytes = 0;
+    ferry_server_options options = {0};
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOpOOOOOO", names, &address, &token, &insecure,
+                                     &max_message_bytes, &max_buffered_bytes, &peer_timeout,
+                                     &advertise, &tls, &grpc) ||
+        !parse_tls(tls, &tls_options, &options.tls) ||
+        !parse_optional_text(advertise, "advertise", &options.advertise) ||
+        !parse_text(address, "address", &address_text) ||
+        !parse_optional_text(token, "token", &options.token) ||
+        !parse_count(max_message_bytes, "max_message_bytes", &message_bytes) ||
+        !parse_count(max_buffered_bytes, "max_buffered_bytes", &buffered_bytes) ||
+        !parse_peer_timeout(peer_timeout, &options.peer_timeout_ns)) {
+        return false;
+    }
+    options.insecure = insecure;
+    options.max_message_bytes = message_bytes;
+    options.max_buffered_bytes = buffered_bytes;
+    ferry_error error;
+    return check_status(ferry_server_create(address_text, &options, &self->server, &error),
+                        &error) &&
+           install_grpc(self->server, grpc);
+}
+
+static PyObject *listener_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *self = type->tp_alloc(type, 0);
+    if (self && !listener_open((listener_object *)self, args, kwargs)) {
+        Py_CLEAR(self);
+    }
+    return self;
+}
+
+static void listener_dealloc(PyObject *self) {
+    PyObject *exception = take_exception();
+    WITHOUT_GIL(ferry_server_destroy(((listener_object *)self)->server));
+    if (PyErr_Occurred()) {
+        PyErr_WriteUnraisable(NULL);
+    }
+    restore_exception(exception);
+    Py_TYPE(self)->tp_free(self);
+}
+
+// An array that ends in NULL, for PyMem_Free. Its strings belong to the tuple `names`.
+static const char **parse_parameter_names(PyObject *names) {
+    Py_ssize_t count = PyTuple_GET_SIZE(names);
+    const char **texts = (const char **)PyMem_Calloc((size_t)count + 1, sizeof *texts);
+    if (!texts) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    for (Py_ssize_t index = 0; index < count; index++) {
+        if (!parse_text(PyTuple_GET_ITEM(names, index), "a parameter's name", &texts[index])) {
+            PyMem_Free((void *)texts);
+            return NULL;
+        }
+    }
+    return texts;
+}
+
+// None gives NULL.
+static bool parse_specs(PyObject *specs, ferry_value **out_specs) {
+    encoder state = {0};
+    *out_specs = specs == Py_None ? NULL : encode_value(&state, specs, "specs");
+    encoder_clear(&state);
+    return *out_specs || specs == Py_None;
+}
+
+static PyObject *listener_bind_queue(listener_object *self, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"name",       "queue",          "collate", "max_pending",
+                            "parameters", "keeps_keywords", "doc",     "signature",
+                            "returns",    "retry_alone",    NULL};
+    PyObject *name = NULL;
+    queue_object *queue = NULL;
+    int collate = 0;
+    PyObject *max_pending = NULL;
+    PyObject *parameters = NULL;
+    int keeps_keywords = 0;
+    int retry_alone = 0;
+    PyObject *signature = NULL;
+    PyObject *returns = NULL;
+    const char *name_text = NULL;
+    ferry_method_options options = {0};
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!iOO!psOOp", names, &name, &queue_type,
+                                     &queue, &collate, &max_pending, &PyTuple_Type, &parameters,
+                                     &keeps_keywords, &options.doc, &signature, &returns,
+                                     &retry_alone) ||
+        !parse_text(name, "a method's name", &name_text) ||
+        !parse_count(max_pending, "max_pending", &options.max_pending)) {
+        return NULL;
+    }
+    const char **parameter_names = parse_parameter_names(parameters);
+    ferry_value *signature_specs = NULL;
+    ferry_value *result_specs = NULL;
+    bool is_bound = parameter_names && parse_specs(signature, &signature_specs) &&
+                    parse_specs(returns, &result_specs);
+    if (is_bound) {
+        options.collate = (ferry_collate)collate;
+        options.parameters = parameter_names;
+        options.keeps_keywords = keeps_keywords;
+        options.retry_alone = retry_alone ? FERRY_TOGGLE_ON : FERRY_TOGGLE_OFF;
+        options.signature = signature_specs;
+        options.returns = result_specs;
+        ferry_error error;
+        is_bound = check_status(
+            ferry_server_bind_queue(self->server, name_text, queue->queue, &options, &error),
+            &error);
+    }
+    PyMem_Free((void *)parameter_names);
+    ferry_value_release(signature_specs);
+    ferry_value_release(result_specs);
+    return is_bound ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *listener_start(listener_object *self, PyObject *unused) {
+    if (!ensure_courier()) {
+        return NULL;
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_server_start(self->server, &error));
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *listener_stop(listener_object *self, PyObject *grace) {
+    int64_t grace_ns = 0;
+    if (!parse_duration(grace, "grace", &grace_ns)) {
+        return NULL;
+    }
+    WITHOUT_GIL(ferry_server_stop(self->server, grace_ns));
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *listener_wait(listener_object *self, PyObject *timeout) {
+    int64_t deadline_ns = 0;
+    if (!parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_server_wait(self->server, deadline_ns, &error));
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+// Success sets the first item of a list, since Ctrl-C can come between this and its result's use.
+static PyObject *listener_pause(listener_object *self, PyObject *args) {
+    PyObject *has_paused = NULL;
+    const char *name = NULL;
+    PyObject *timeout = NULL;
+    int64_t deadline_ns = 0;
+    if (!PyArg_ParseTuple(args, "sOO!:paused", &name, &timeout, &PyList_Type, &has_paused) ||
+        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+        return NULL;
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_server_pause(self->server, name, deadline_ns, &error));
+    if (status == FERRY_OK) {
+        PyList_SetItem(has_paused, 0, Py_NewRef(Py_True));
+    }
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *listener_resume(listener_object *self, PyObject *name) {
+    const char *text = NULL;
+    if (!parse_text(name, "a method's name", &text)) {
+        return NULL;
+    }
+    ferry_server_resume(self->server, text);
+    Py_RETURN_NONE;
+}
+
+static PyObject *listener_address(listener_object *self, PyObject *unused) {
+    return PyUnicode_FromString(ferry_server_address(self->server));
+}
+
+static PyObject *listener_port(listener_object *self, PyObject *unused) {
+    return PyLong_FromLong(ferry_server_port(self->server));
+}
+
+static PyObject *listener_is_exposed(listener_object *self, PyObject *unused) {
+    return PyBool_FromLong(ferry_server_is_exposed(self->server));
+}
+
+static PyObject *listener_stats(listener_object *self, PyObject *with_buckets) {
+    return decode_and_release(Py_IsTrue(with_buckets) ? ferry_server_histograms(self->server)
+                                                      : ferry_server_stats(self->server));
+}
+
+static PyMethodDef listener_methods[] = {
+    {"bind_queue", AS_METHOD(listener_bind_queue), METH_VARARGS | METH_KEYWORDS,
+     "Sends a name's calls to a queue."},
+    {"start", AS_METHOD(listener_start), METH_NOARGS, "Starts to listen."},
+    {"stop", AS_METHOD(listener_stop), METH_O, "Stops, giving accepted calls some seconds."},
+    {"wait", AS_METHOD(listener_wait), METH_O, "Waits until the server has stopped."},
+    {"pause", AS_METHOD(listener_pause), METH_VARARGS,
+     "Holds a name's batches, and waits for those that run."},
+    {"resume", AS_METHOD(listener_resume), METH_O, "Ends a pause."},
+    {"address", AS_METHOD(listener_address), METH_NOARGS, "What clients dial."},
+    {"port", AS_METHOD(listener_port), METH_NOARGS, "The port in use."},
+    {"is_exposed", AS_METHOD(listener_is_exposed), METH_NOARGS, "Whether anybody may call."},
+    {"stats", AS_METHOD(listener_stats), METH_O, "The statistics, with or without buckets."},
+    {0},
+};
+
+PyTypeObject listener_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "tensorferry._native.Listener",
+    .tp_doc = "Owns the library's server.",
+    .tp_basicsize = sizeof(listener_object),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = listener_new,
+    .tp_dealloc = listener_dealloc,
+    .tp_methods = listener_methods,
+};

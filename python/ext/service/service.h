@@ -1,0 +1,77 @@
+// An object of the library that a Python class opens after it is made: a replay buffer, a model
+// store, a group or a meter. The first two may stand for a remote one.
+#ifndef SERVICE_H
+#define SERVICE_H
+
+#include "value/decode.h"
+#include "value/encode.h"
+
+extern PyTypeObject model_store_type;
+extern PyTypeObject replay_type;
+
+typedef struct service_object {
+    PyObject_HEAD
+    void *handle;      // The library's object. NULL until it is opened, and then never replaced.
+    PyObject *channel; // Keeps a remote one's client alive. NULL for a local one.
+} service_object;
+
+// Raises if the object was opened already.
+bool service_check_new(const service_object *self);
+
+// Raises unless the object is open, and gives the deadline for `timeout`, which may be NULL.
+bool service_begin(const service_object *self, PyObject *timeout, int64_t *out_deadline_ns);
+
+// An encoder for a call's arguments.
+encoder service_encoder(const service_object *self);
+
+// Reads the arguments of `_connect`, and keeps the channel.
+bool service_parse_connect(service_object *self, PyObject *args, ferry_client **out_client,
+                           const char **out_name);
+
+// Reads the arguments of `_mount`.
+bool service_parse_mount(const service_object *self, PyObject *args, ferry_server **out_server,
+                         const char **out_name);
+
+// Defines `kind_connect`, `kind_mount` and `kind_dealloc` for the library's `ferry_kind`.
+#define DEFINE_MOUNTABLE(kind)                                                                     \
+    static PyObject *kind##_connect(service_object *self, PyObject *args) {                        \
+        ferry_client *client = NULL;                                                               \
+        const char *name = NULL;                                                                   \
+        if (!service_parse_connect(self, args, &client, &name)) {                                  \
+            return NULL;                                                                           \
+        }                                                                                          \
+        ferry_##kind *handle = NULL;                                                               \
+        ferry_error error;                                                                         \
+        ferry_status status = ferry_##kind##_connect(client, name, &handle, &error);               \
+        self->handle = handle;                                                                     \
+        return decode_outcome(status, &error, NULL, Py_None);                                      \
+    }                                                                                              \
+    static PyObject *kind##_mount(service_object *self, PyObject *args) {                          \
+        ferry_server *server = NULL;                                                               \
+        const char *name = NULL;                                                                   \
+        if (!service_parse_mount(self, args, &server, &name)) {                                    \
+            return NULL;                                                                           \
+        }                                                                                          \
+        ferry_error error;                                                                         \
+        ferry_status status = ferry_##kind##_mount(self->handle, server, name, &error);            \
+        return decode_outcome(status, &error, NULL, Py_None);                                      \
+    }                                                                                              \
+    static void kind##_dealloc(PyObject *self) {                                                   \
+        ferry_##kind##_destroy(((service_object *)self)->handle);                                  \
+        Py_XDECREF(((service_object *)self)->channel);                                             \
+        Py_TYPE(self)->tp_free(self);                                                              \
+    }
+
+// Sets `status` from `call`, an expression in which `until_ns` is the deadline. A brief operation
+// on a local object keeps the GIL, unless it would have to wait for its turn.
+#define RUN_SERVICE(self, is_brief, deadline_ns, status, call)                                     \
+    do {                                                                                           \
+        int64_t until_ns = 0;                                                                      \
+        (status) = (is_brief) && !(self)->channel ? (call) : FERRY_DEADLINE_EXCEEDED;              \
+        if ((status) == FERRY_DEADLINE_EXCEEDED) {                                                 \
+            until_ns = (deadline_ns);                                                              \
+            WITHOUT_GIL((status) = (call));                                                        \
+        }                                                                                          \
+    } while (0)
+
+#endif

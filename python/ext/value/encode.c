@@ -1,0 +1,368 @@
+// Scalars and containers as values, and the path to whatever cannot be sent.
+#include "value/encode.h"
+#include "compute/handle.h"
+#include "value/arrays.h"
+
+// The library enforces FERRY_MAX_LEAVES on each message. This only ends the walk over a nest whose
+// shared parts would unfold to more than memory holds.
+#define MAX_OBJECTS ((size_t)8 * FERRY_MAX_LEAVES)
+
+enum {
+    INLINE_ITEMS = 16,
+    MAX_PATH_SHOWN = 60
+};
+
+// The items of a container that is being built.
+typedef struct item_list {
+    ferry_value **items;
+    size_t count;
+    ferry_value *inline_items[INLINE_ITEMS];
+} item_list;
+
+static ferry_value *encode(encoder *state, PyObject *object, int levels_left);
+
+HOT void encoder_clear(encoder *state) {
+    Py_CLEAR(state->owners);
+}
+
+ferry_value *refuse_type(encoder *state, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    state->refusal = PyUnicode_FromFormatV(format, arguments);
+    va_end(arguments);
+    return NULL;
+}
+
+ferry_value *refuse_limit(encoder *state, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    state->refusal = PyUnicode_FromFormatV(format, arguments);
+    va_end(arguments);
+    state->is_over_limit = true;
+    return NULL;
+}
+
+// Puts `key`, or without one `index`, in front of a refusal's path.
+static void extend_path(encoder *state, PyObject *key, Py_ssize_t index) {
+    if (!state->refusal) {
+        return;
+    }
+    PyObject *path = NULL;
+    if (!key) {
+        path = PyUnicode_FromFormat("[%zd]%V", index, state->path, "");
+    } else if (PyUnicode_Check(key)) {
+        path = PyUnicode_FromFormat("[\"%U\"]%V", key, state->path, "");
+    } else {
+        path = PyUnicode_FromFormat("[%lld]%V", PyLong_AsLongLong(key), state->path, "");
+    }
+    Py_XSETREF(state->path, path);
+    if (!path) {
+        Py_CLEAR(state->refusal);
+    }
+}
+
+static ferry_value *raise_refusal(encoder *state, const char *root) {
+    if (state->refusal && state->is_over_limit) {
+        bool is_cut = state->path && PyUnicode_GET_LENGTH(state->path) > MAX_PATH_SHOWN;
+        raise_status(FERRY_INVALID_ARGUMENT, "%s%.60V%s: %U", root, state->path, "",
+                     is_cut ? "..." : "", state->refusal);
+    } else if (state->refusal) {
+        PyErr_Format(PyExc_TypeError, "%s%V: %U", root, state->path, "", state->refusal);
+    }
+    Py_CLEAR(state->refusal);
+    Py_CLEAR(state->path);
+    return NULL;
+}
+
+static bool items_init(encoder *state, item_list *list, size_t capacity) {
+    state->object_count += capacity;
+    if (state->object_count > MAX_OBJECTS) {
+        refuse_limit(state, "a value may have at most %d leaves; send large data as tensors",
+                     FERRY_MAX_LEAVES);
+        return false;
+    }
+    list->count = 0;
+    list->items =
+        capacity <= INLINE_ITEMS ? list->inline_items : PyMem_New(ferry_value *, capacity);
+    if (!list->items) {
+        PyErr_NoMemory();
+    }
+    return list->items != NULL;
+}
+
+static bool items_append(item_list *list, ferry_value *item) {
+    if (item) {
+        list->items[list->count++] = item;
+    }
+    return item != NULL;
+}
+
+static void items_free(item_list *list) {
+    if (list->items != list->inline_items) {
+        PyMem_Free((void *)list->items);
+    }
+}
+
+static ferry_value *items_abandon(item_list *list) {
+    for (size_t index = 0; index < list->count; index++) {
+        ferry_value_release(list->items[index]);
+    }
+    items_free(list);
+    return NULL;
+}
+
+static ferry_value *items_finish(item_list *list, ferry_kind kind) {
+    ferry_value *value = kind == FERRY_KIND_MAP    ? ferry_map_create(list->count / 2, list->items)
+                         : kind == FERRY_KIND_LIST ? ferry_list_create(list->count, list->items)
+                                                   : ferry_tuple_create(list->count, list->items);
+    items_free(list);
+    return check_created(value);
+}
+
+static ferry_value *encode_int(encoder *state, PyObject *object) {
+    int overflow = 0;
+    long long number = PyLong_AsLongLongAndOverflow(object, &overflow);
+    if (overflow) {
+        return refuse_type(state, "cannot send an int that does not fit in 64 bits");
+    }
+    return check_created(ferry_int_create(number));
+}
+
+static ferry_value *encode_string(encoder *state, PyObject *object) {
+    if (PyUnicode_IS_COMPACT_ASCII(object)) {
+        size_t size_bytes = (size_t)PyUnicode_GET_LENGTH(object);
+        state->size_bytes += size_bytes;
+        return check_created(ferry_string_create_sized(PyUnicode_DATA(object), size_bytes));
+    }
+    PyObject *utf8 = PyUnicode_AsEncodedString(object, "utf-8", "surrogatepass");
+    if (!utf8) {
+        return NULL;
+    }
+    size_t size_bytes = (size_t)PyBytes_GET_SIZE(utf8);
+    state->size_bytes += size_bytes;
+    ferry_value *value = ferry_string_create_sized(PyBytes_AS_STRING(utf8), size_bytes);
+    Py_DECREF(utf8);
+    return check_created(value);
+}
+
+static ferry_value *encode_bytes(encoder *state, PyObject *object) {
+    size_t size_bytes = (size_t)PyBytes_GET_SIZE(object);
+    state->size_bytes += size_bytes;
+    return check_created(ferry_bytes_create(PyBytes_AS_STRING(object), size_bytes));
+}
+
+static ferry_value *encode_key(encoder *state, PyObject *key) {
+    if (PyUnicode_Check(key)) {
+        return encode_string(state, key);
+    }
+    if (PyLong_Check(key) && !PyBool_Check(key)) {
+        return encode_int(state, key);
+    }
+    return refuse_type(state, "keys must be str or int, not %s", Py_TYPE(key)->tp_name);
+}
+
+static ferry_value *refuse_depth(encoder *state) {
+    return refuse_limit(state, "nested deeper than the limit of %d levels, or contains itself",
+                        FERRY_MAX_DEPTH);
+}
+
+static ferry_value *abandon_changed(item_list *list, PyObject *container) {
+    PyErr_Format(PyExc_RuntimeError, "a %s changed while it was being sent",
+                 Py_TYPE(container)->tp_name);
+    return items_abandon(list);
+}
+
+// Encoding an item can run Python code and other threads, so the two functions below hold each item
+// and look at their container afresh after it.
+
+static ferry_value *encode_sequence(encoder *state, PyObject *sequence, int levels_left) {
+    if (levels_left == 0) {
+        return refuse_depth(state);
+    }
+    Py_ssize_t count = PySequence_Fast_GET_SIZE(sequence);
+    item_list list;
+    if (!items_init(state, &list, (size_t)count)) {
+        return NULL;
+    }
+    for (Py_ssize_t index = 0; index < count; index++) {
+        PyObject *item = Py_NewRef(PySequence_Fast_GET_ITEM(sequence, index));
+        bool is_added = items_append(&list, encode(state, item, levels_left - 1));
+        Py_DECREF(item);
+        if (!is_added) {
+            extend_path(state, NULL, index);
+            return items_abandon(&list);
+        }
+        if (PySequence_Fast_GET_SIZE(sequence) != count) {
+            return abandon_changed(&list, sequence);
+        }
+    }
+    return items_finish(&list, PyList_Check(sequence) ? FERRY_KIND_LIST : FERRY_KIND_TUPLE);
+}
+
+static bool append_pair(encoder *state, item_list *list, PyObject *key, PyObject *item,
+                        int levels_left) {
+    if (!items_append(list, encode_key(state, key))) {
+        return false;
+    }
+    if (!items_append(list, encode(state, item, levels_left))) {
+        extend_path(state, key, 0);
+        return false;
+    }
+    return true;
+}
+
+static ferry_value *encode_dict(encoder *state, PyObject *dict, int levels_left) {
+    if (levels_left == 0) {
+        return refuse_depth(state);
+    }
+    Py_ssize_t count = PyDict_GET_SIZE(dict);
+    item_list list;
+    if (!items_init(state, &list, 2 * (size_t)count)) {
+        return NULL;
+    }
+    Py_ssize_t position = 0;
+    for (Py_ssize_t index = 0; index < count; index++) {
+        PyObject *key = NULL;
+        PyObject *item = NULL;
+        if (!PyDict_Next(dict, &position, &key, &item)) {
+            return abandon_changed(&list, dict);
+        }
+        Py_INCREF(key);
+        Py_INCREF(item);
+        bool is_added = append_pair(state, &list, key, item, levels_left - 1);
+        Py_DECREF(key);
+        Py_DECREF(item);
+        if (!is_added) {
+            return items_abandon(&list);
+        }
+        if (PyDict_GET_SIZE(dict) != count) {
+            return abandon_changed(&list, dict);
+        }
+    }
+    return items_finish(&list, FERRY_KIND_MAP);
+}
+
+static ferry_value *encode_numpy_scalar(encoder *state, PyObject *scalar) {
+    PyObject *array = PyArray_FromScalar(scalar, NULL);
+    if (!array) {
+        return NULL;
+    }
+    ferry_value *value = encode_array(state, array, LIBRARY_NUMPY);
+    Py_DECREF(array);
+    return value;
+}
+
+// `numbers` is a tuple of the dtype's number and then the lengths.
+static ferry_value *encode_spec(PyObject *numbers) {
+    int64_t form[1 + FERRY_MAX_RANK] = {0};
+    Py_ssize_t count = Py_MIN(PyTuple_GET_SIZE(numbers), 1 + FERRY_MAX_RANK);
+    for (Py_ssize_t index = 0; index < count; index++) {
+        form[index] = PyLong_AsLongLong(PyTuple_GET_ITEM(numbers, index));
+    }
+    return check_created(ferry_spec_create((ferry_dtype)form[0], (size_t)count - 1, form + 1));
+}
+
+// Has the Python layer turn `object` into a dict, an array, a spec's numbers or a DLPack capsule.
+static ferry_value *encode_adapted(encoder *state, PyObject *object, int levels_left) {
+    PyObject *pair = PyObject_CallOneArg(hooks.adapt, object);
+    if (!pair) {
+        if (PyErr_ExceptionMatches(PyExc_TypeError)) {
+            PyObject *exception = take_exception();
+            refuse_type(state, "%S", exception);
+            Py_DECREF(exception);
+        }
+        return NULL;
+    }
+    PyObject *adapted = PyTuple_GET_ITEM(pair, 0);
+    tensor_library library = (tensor_library)PyLong_AsLong(PyTuple_GET_ITEM(pair, 1));
+    ferry_value *value = PyDict_Check(adapted)    ? encode_dict(state, adapted, levels_left)
+                         : PyArray_Check(adapted) ? encode_array(state, adapted, library)
+                         : PyTuple_Check(adapted) ? encode_spec(adapted)
+                                                  : encode_dlpack(state, adapted, library);
+    Py_DECREF(pair);
+    return value;
+}
+
+HOT static ferry_value *encode(encoder *state, PyObject *object, int levels_left) {
+    if (PyArray_CheckExact(object)) {
+        return encode_array(state, object, LIBRARY_NUMPY);
+    }
+    if (PyFloat_CheckExact(object)) {
+        return check_created(ferry_float_create(PyFloat_AS_DOUBLE(object)));
+    }
+    if (PyDict_CheckExact(object)) {
+        return encode_dict(state, object, levels_left);
+    }
+    if (object == Py_None) {
+        return check_created(ferry_none_create());
+    }
+    if (PyBool_Check(object)) {
+        return check_created(ferry_bool_create(object == Py_True));
+    }
+    if (PyLong_Check(object)) {
+        return encode_int(state, object);
+    }
+    if (PyUnicode_Check(object)) {
+        return encode_string(state, object);
+    }
+    if (PyTuple_Check(object) || PyList_Check(object)) {
+        return encode_sequence(state, object, levels_left);
+    }
+    if (PyBytes_Check(object)) {
+        return encode_bytes(state, object);
+    }
+    if (PyObject_TypeCheck(object, &handle_type)) {
+        return encode_handle(state, (handle_object *)object);
+    }
+    // Before other floats, because numpy.float64 is one.
+    if (PyArray_IsScalar(object, Generic)) {
+        return encode_numpy_scalar(state, object);
+    }
+    if (PyFloat_Check(object)) {
+        return check_created(ferry_float_create(PyFloat_AS_DOUBLE(object)));
+    }
+    return encode_adapted(state, object, levels_left);
+}
+
+HOT ferry_value *encode_args(encoder *state, PyObject *const *args, Py_ssize_t count) {
+    item_list list;
+    if (!items_init(state, &list, (size_t)count)) {
+        return raise_refusal(state, "args");
+    }
+    for (Py_ssize_t index = 0; index < count; index++) {
+        if (!items_append(&list, encode(state, args[index], FERRY_MAX_DEPTH))) {
+            extend_path(state, NULL, index);
+            items_abandon(&list);
+            return raise_refusal(state, "args");
+        }
+    }
+    return items_finish(&list, FERRY_KIND_TUPLE);
+}
+
+ferry_value *encode_kwargs(encoder *state, PyObject *names, PyObject *const *values,
+                           Py_ssize_t skipped) {
+    Py_ssize_t count = PyTuple_GET_SIZE(names);
+    item_list list;
+    if (!items_init(state, &list, 2 * (size_t)count)) {
+        return raise_refusal(state, "kwargs");
+    }
+    for (Py_ssize_t index = 0; index < count; index++) {
+        PyObject *name = PyTuple_GET_ITEM(names, index);
+        if (index != skipped && !append_pair(state, &list, name, values[index], FERRY_MAX_DEPTH)) {
+            items_abandon(&list);
+            return raise_refusal(state, "kwargs");
+        }
+    }
+    return items_finish(&list, FERRY_KIND_MAP);
+}
+
+ferry_value *encode_value(encoder *state, PyObject *object, const char *root) {
+    ferry_value *value = encode(state, object, FERRY_MAX_DEPTH);
+    return value ? value : raise_refusal(state, root);
+}
+
+ferry_value *encode_result(encoder *state, PyObject *result) {
+    // One more level for the list that holds a batch's results. The library checks each of those.
+    ferry_value *value = encode(state, result, FERRY_MAX_DEPTH + 1);
+    return value ? value : raise_refusal(state, "result");
+}

@@ -1,0 +1,178 @@
+// NumPy arrays and DLPack capsules as tensors.
+#include "value/arrays.h"
+#include "value/dlpack.h"
+#include "value/encode.h"
+
+#include <errno.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+// Up to here, a copy costs less than keeping the owner alive.
+#define MAX_COPIED_BYTES 512
+
+static const struct {
+    uint8_t type_code;
+    ferry_dtype dtype;
+} dlpack_dtypes[] = {
+    {DLPACK_FLOAT, FERRY_DTYPE_FLOAT32},      {DLPACK_INT, FERRY_DTYPE_INT64},
+    {DLPACK_FLOAT, FERRY_DTYPE_FLOAT64},      {DLPACK_FLOAT, FERRY_DTYPE_FLOAT16},
+    {DLPACK_BFLOAT, FERRY_DTYPE_BFLOAT16},    {DLPACK_BOOL, FERRY_DTYPE_BOOL},
+    {DLPACK_INT, FERRY_DTYPE_INT8},           {DLPACK_INT, FERRY_DTYPE_INT16},
+    {DLPACK_INT, FERRY_DTYPE_INT32},          {DLPACK_UINT, FERRY_DTYPE_UINT8},
+    {DLPACK_UINT, FERRY_DTYPE_UINT16},        {DLPACK_UINT, FERRY_DTYPE_UINT32},
+    {DLPACK_UINT, FERRY_DTYPE_UINT64},        {DLPACK_COMPLEX, FERRY_DTYPE_COMPLEX64},
+    {DLPACK_COMPLEX, FERRY_DTYPE_COMPLEX128},
+};
+
+static ferry_value *refuse_rank(encoder *state, int rank) {
+    return refuse_limit(state, "a tensor of rank %d is over the limit of %d", rank, FERRY_MAX_RANK);
+}
+
+HOT static ferry_value *encode_contiguous(encoder *state, PyArrayObject *array, ferry_dtype dtype) {
+    size_t rank = (size_t)PyArray_NDIM(array);
+    const int64_t *shape = (const int64_t *)PyArray_DIMS(array);
+    size_t size_bytes = (size_t)PyArray_ITEMSIZE(array);
+    for (size_t axis = 0; axis < rank; axis++) {
+        size_bytes *= (size_t)shape[axis];
+    }
+    state->size_bytes += size_bytes;
+    if (size_bytes <= MAX_COPIED_BYTES) {
+        return check_created(ferry_tensor_create(dtype, rank, shape, PyArray_DATA(array)));
+    }
+    ferry_value *tensor =
+        check_created(ferry_tensor_borrow(dtype, rank, shape, PyArray_DATA(array)));
+    if (tensor && !encoder_keep_alive(state, (PyObject *)array)) {
+        ferry_value_release(tensor);
+        return NULL;
+    }
+    return tensor;
+}
+
+HOT ferry_value *encode_array(encoder *state, PyObject *object, tensor_library library) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    ferry_dtype dtype = dtype_from_numpy(PyArray_DESCR(array));
+    if (dtype == FERRY_DTYPE_COUNT) {
+        return refuse_type(state, "cannot send a tensor of dtype %S", PyArray_DESCR(array));
+    }
+    if (PyArray_NDIM(array) > FERRY_MAX_RANK) {
+        return refuse_rank(state, PyArray_NDIM(array));
+    }
+    if (!state->has_tensor) {
+        state->has_tensor = true;
+        state->library = library;
+    }
+    if (PyArray_IS_C_CONTIGUOUS(array) && PyArray_ISNOTSWAPPED(array)) {
+        return encode_contiguous(state, array, dtype);
+    }
+    // A view can stand for far more than there is memory for.
+    size_t size_bytes = state->size_bytes + (size_t)PyArray_NBYTES(array);
+    if (state->max_bytes > 0 && size_bytes > state->max_bytes) {
+        ferry_error error;
+        ferry_fail(&error, FERRY_RESOURCE_EXHAUSTED,
+                   "a message of %zu bytes or more is over the client's limit of %zu; raise "
+                   "max_message_bytes",
+                   size_bytes, state->max_bytes);
+        raise_error(&error, NULL);
+        return NULL;
+    }
+    PyObject *copy = PyArray_FromArray(array, dtype_to_numpy(dtype), NPY_ARRAY_C_CONTIGUOUS);
+    if (!copy) {
+        return NULL;
+    }
+    ferry_value *tensor = encode_contiguous(state, (PyArrayObject *)copy, dtype);
+    Py_DECREF(copy);
+    return tensor;
+}
+
+// The capsule keeps its name, so that it still frees the tensor when it goes.
+static const dlpack_tensor *open_capsule(PyObject *capsule) {
+    if (PyCapsule_IsValid(capsule, "dltensor")) {
+        return PyCapsule_GetPointer(capsule, "dltensor");
+    }
+    if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
+        const dlpack_versioned *versioned = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+        return versioned->major_version == DLPACK_MAJOR_VERSION ? &versioned->tensor : NULL;
+    }
+    return NULL;
+}
+
+static ferry_dtype dtype_from_dlpack(const dlpack_tensor *tensor) {
+    for (size_t index = 0; index < sizeof dlpack_dtypes / sizeof *dlpack_dtypes; index++) {
+        ferry_dtype dtype = dlpack_dtypes[index].dtype;
+        if (tensor->type_code == dlpack_dtypes[index].type_code && tensor->type_lanes == 1 &&
+            tensor->type_bits == 8 * ferry_dtype_size(dtype)) {
+            return dtype;
+        }
+    }
+    return FERRY_DTYPE_COUNT;
+}
+
+// An array over the capsule's memory, so that NumPy deals with the strides.
+static PyObject *view_capsule(PyObject *capsule, const dlpack_tensor *tensor, ferry_dtype dtype) {
+    npy_intp strides[FERRY_MAX_RANK];
+    bool is_strided = tensor->strides && tensor->data;
+    for (int axis = 0; is_strided && axis < tensor->rank; axis++) {
+        strides[axis] = (npy_intp)((size_t)tensor->strides[axis] * ferry_dtype_size(dtype));
+    }
+    char *data = tensor->data ? (char *)tensor->data + tensor->offset_bytes : NULL;
+    PyArray_Descr *descriptor = dtype_to_numpy(dtype);
+    if (!descriptor) {
+        return NULL;
+    }
+    PyObject *array =
+        PyArray_NewFromDescr(&PyArray_Type, descriptor, tensor->rank, (npy_intp *)tensor->shape,
+                             is_strided ? strides : NULL, data, 0, NULL);
+    if (array && data && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(capsule)) < 0) {
+        Py_CLEAR(array);
+    }
+    return array;
+}
+
+static bool is_empty(const dlpack_tensor *tensor) {
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        if (tensor->shape[axis] == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+// An exporter may have added an offset to a null pointer. With MS_ASYNC, msync only looks.
+static bool is_mapped(const dlpack_tensor *tensor) {
+    char *first = (char *)tensor->data + tensor->offset_bytes;
+    char *page = first - (uintptr_t)first % (uintptr_t)getpagesize();
+    return msync(page, 1, MS_ASYNC) == 0 || errno != ENOMEM;
+}
+
+ferry_value *encode_dlpack(encoder *state, PyObject *capsule, tensor_library library) {
+    const dlpack_tensor *tensor = open_capsule(capsule);
+    if (!tensor) {
+        return refuse_type(state, "__dlpack__ did not return an unused DLPack 1 capsule");
+    }
+    if (tensor->device_type != DLPACK_CPU && tensor->device_type != DLPACK_CUDA_HOST &&
+        tensor->device_type != DLPACK_ROCM_HOST) {
+        return refuse_type(state,
+                           "cannot read a tensor on DLPack device type %d; copy it to the CPU",
+                           (int)tensor->device_type);
+    }
+    ferry_dtype dtype = dtype_from_dlpack(tensor);
+    if (dtype == FERRY_DTYPE_COUNT) {
+        return refuse_type(state, "cannot send a tensor of DLPack dtype %d with %d bits",
+                           (int)tensor->type_code, tensor->type_bits * tensor->type_lanes);
+    }
+    if (tensor->rank < 0 || tensor->rank > FERRY_MAX_RANK) {
+        return refuse_rank(state, tensor->rank);
+    }
+    // The Python layer has looked at a torch tensor's storage.
+    if (!is_empty(tensor) && (!tensor->data || (library != LIBRARY_TORCH && !is_mapped(tensor)))) {
+        return refuse_type(state, "cannot send a tensor that has no memory of its own; call its "
+                                  "library's function that gives a NumPy array first");
+    }
+    PyObject *array = view_capsule(capsule, tensor, dtype);
+    if (!array) {
+        return NULL;
+    }
+    ferry_value *value = encode_array(state, array, library);
+    Py_DECREF(array);
+    return value;
+}

@@ -1,0 +1,142 @@
+// The allocator that ONNX Runtime's runs use.
+//
+// Its own arena counts each region that it has ever grown by against the limit, and cannot join
+// two, so an earlier run could keep a larger one from ever fitting. Here only the bytes in use
+// count, and blocks come from the library's pool, which gives idle memory back.
+#include "base/buffer.h"
+#include "base/lock.h"
+#include "base/loop.h"
+#include "compute/engine/ort/runtime.h"
+
+// Some kernels read a little past the end of a tensor.
+#define PADDING_BYTES 64
+
+// One for each limit, which lives as long as the process, as sessions and outputs may.
+typedef struct allocator {
+    ferry_ort_allocator table;
+    struct allocator *next;
+    uint64_t max_bytes;
+    _Atomic uint64_t used_bytes;
+} allocator;
+
+// It lies before the data of a block, and keeps that aligned.
+typedef struct header {
+    _Alignas(FERRY_BUFFER_ALIGNMENT) ferry_buffer *buffer;
+    size_t counted_bytes;
+} header;
+
+static struct {
+    pthread_rwlock_t lock;
+    allocator *all;
+    allocator *registered;
+} state = {.lock = PTHREAD_RWLOCK_INITIALIZER};
+
+// Kernels do not look for NULL, since ONNX Runtime's own allocators throw.
+static void *create_block(allocator *self, size_t size_bytes, size_t counted_bytes) {
+    if (size_bytes == 0) {
+        return NULL;
+    }
+    uint64_t used_bytes = atomic_load(&self->used_bytes);
+    do {
+        if (counted_bytes > self->max_bytes - used_bytes || size_bytes > SIZE_MAX / 2) {
+            ferry_ort.throw_bad_alloc();
+        }
+    } while (
+        !atomic_compare_exchange_weak(&self->used_bytes, &used_bytes, used_bytes + counted_bytes));
+    ferry_buffer *buffer = ferry_buffer_create_within(sizeof(header) + size_bytes + PADDING_BYTES,
+                                                      self->max_bytes - used_bytes - counted_bytes);
+    if (!buffer) {
+        atomic_fetch_sub(&self->used_bytes, counted_bytes);
+        ferry_ort.throw_bad_alloc();
+        return NULL;
+    }
+    header *block = (header *)buffer->data;
+    *block = (header){buffer, counted_bytes};
+    return block + 1;
+}
+
+static void *allocate(OrtAllocator *table, size_t size_bytes) {
+    return create_block((allocator *)table, size_bytes, size_bytes);
+}
+
+// For what a session keeps, such as packed weights. The limit is that of runs.
+static void *reserve(OrtAllocator *table, size_t size_bytes) {
+    return create_block((allocator *)table, size_bytes, 0);
+}
+
+static void free_block(OrtAllocator *table, void *data) {
+    if (data) {
+        header block = ((header *)data)[-1];
+        ferry_buffer_release(block.buffer);
+        atomic_fetch_sub(&((allocator *)table)->used_bytes, block.counted_bytes);
+    }
+}
+
+static const OrtMemoryInfo *describe(const OrtAllocator *table) {
+    return ferry_ort.host_memory;
+}
+
+// NULL when memory runs out.
+static allocator *find_allocator(uint64_t max_bytes) {
+    for (allocator *each = state.all; each; each = each->next) {
+        if (each->max_bytes == max_bytes) {
+            return each;
+        }
+    }
+    allocator *self = malloc(sizeof *self);
+    if (!self) {
+        return NULL;
+    }
+    *self = (allocator){.table = {FERRY_ORT_API_VERSION, allocate, free_block, describe, reserve},
+                        .next = state.all,
+                        .max_bytes = max_bytes};
+    state.all = self;
+    return self;
+}
+
+static bool is_registered(uint64_t max_bytes) {
+    return state.registered && state.registered->max_bytes == max_bytes;
+}
+
+// Sessions keep the allocator that they were created with.
+static ferry_status register_allocator(uint64_t max_bytes, ferry_error *error) {
+    const ferry_ort_api *api = &ferry_ort.api;
+    allocator *chosen = find_allocator(max_bytes);
+    if (!chosen) {
+        return ferry_fail_memory(error, "an allocator");
+    }
+    OrtStatus *failure =
+        state.registered ? api->UnregisterAllocator(ferry_ort.env, ferry_ort.host_memory) : NULL;
+    failure = failure ? failure : api->RegisterAllocator(ferry_ort.env, (OrtAllocator *)chosen);
+    state.registered = failure ? NULL : chosen;
+    if (!failure) {
+        return FERRY_OK;
+    }
+    ferry_fail(error, FERRY_INTERNAL, "ONNX Runtime: %s", api->GetErrorMessage(failure));
+    api->ReleaseStatus(failure);
+    return FERRY_INTERNAL;
+}
+
+ferry_status ferry_ort_hold_allocator(uint64_t max_bytes, ferry_error *error) {
+    // The pool keeps blocks warm only while the loop runs, whose timer frees them.
+    ferry_lock();
+    ferry_loop_start(NULL);
+    ferry_unlock();
+    pthread_rwlock_rdlock(&state.lock);
+    while (!is_registered(max_bytes)) {
+        pthread_rwlock_unlock(&state.lock);
+        pthread_rwlock_wrlock(&state.lock);
+        ferry_status status =
+            is_registered(max_bytes) ? FERRY_OK : register_allocator(max_bytes, error);
+        pthread_rwlock_unlock(&state.lock);
+        if (status != FERRY_OK) {
+            return status;
+        }
+        pthread_rwlock_rdlock(&state.lock);
+    }
+    return FERRY_OK;
+}
+
+void ferry_ort_release_allocator(void) {
+    pthread_rwlock_unlock(&state.lock);
+}

@@ -1,0 +1,346 @@
+// A computation as a server's method.
+#include "batch/queue.h"
+#include "compute/executor/program/independence.h"
+#include "compute/executor/session/session.h"
+#include "rpc/server/method.h"
+#include "value/path.h"
+
+typedef struct served {
+    ferry_session *session;
+    ferry_program *program;
+    ferry_independence rows;
+    ferry_handler_fn run;
+    ferry_handle function; // In the session, unless it runs on the method's threads,
+    ferry_model *models[]; // with one of these for each step that is a graph.
+} served;
+
+static void destroy(void *context) {
+    served *self = context;
+    for (size_t index = 0; index < self->program->step_count; index++) {
+        ferry_model_release(self->models[index]);
+    }
+    ferry_independence_clear(&self->rows);
+    ferry_session_dispose(self->session, self->function);
+    ferry_session_release(self->session);
+    ferry_program_release(self->program);
+    free(self);
+}
+
+static ferry_status run_steps(const served *self, ferry_registers *registers, ferry_cancel *cancel,
+                              ferry_error *error) {
+    ferry_status status = FERRY_OK;
+    for (size_t index = 0; status == FERRY_OK && index < self->program->step_count; index++) {
+        const ferry_step *step = &self->program->steps[index];
+        ferry_value *output = NULL;
+        if (self->models[index]) {
+            ferry_value *inputs = ferry_registers_gather(registers, step->inputs);
+            status = inputs ? ferry_model_run(self->models[index], inputs, cancel, &output, error)
+                            : ferry_fail_memory(error, "a graph's inputs");
+            ferry_value_release(inputs);
+        }
+        if (status == FERRY_OK) {
+            status = ferry_registers_store(registers, step, output ?: step->operand, error);
+        }
+        ferry_value_release(output);
+    }
+    return status;
+}
+
+static void request_cancel(void *cancel) {
+    ferry_cancel_request(cancel);
+}
+
+static ferry_status run_here(void *context, const ferry_value *args, const ferry_value *kwargs,
+                             ferry_value **out_result, ferry_error *error) {
+    const served *self = context;
+    ferry_cancel *cancel = ferry_cancel_create();
+    if (!cancel) {
+        return ferry_fail_memory(error, "a cancel token");
+    }
+    ferry_registers registers;
+    ferry_status status = ferry_registers_init(&registers, self->program, args, kwargs, error);
+    if (status == FERRY_OK) {
+        ferry_batch_on_deserted(ferry_handled_batch(), request_cancel, cancel);
+        status = run_steps(self, &registers, cancel, error);
+        ferry_batch_on_deserted(ferry_handled_batch(), NULL, NULL);
+    }
+    if (status == FERRY_OK) {
+        *out_result = ferry_registers_gather(&registers, self->program->result);
+    }
+    ferry_registers_clear(&registers);
+    ferry_cancel_destroy(cancel);
+    return status;
+}
+
+static bool holds_handle(const ferry_value *value) {
+    bool does = value->kind == FERRY_KIND_HANDLE;
+    for (size_t index = 0; !does && index < ferry_value_count(value); index++) {
+        does = holds_handle(*ferry_item_place(value, index));
+    }
+    return does;
+}
+
+typedef struct session_call {
+    ferry_session *session;
+    ferry_handle ref;
+} session_call;
+
+static void cancel_call(void *context) {
+    const session_call *call = context;
+    ferry_session_cancel(call->session, call->ref);
+}
+
+static ferry_status run_in_session(void *context, const ferry_value *args,
+                                   const ferry_value *kwargs, ferry_value **out_result,
+                                   ferry_error *error) {
+    const served *self = context;
+    // The method's callers are not the session's owner, and must not reach its values.
+    if (holds_handle(args) || (kwargs && holds_handle(kwargs))) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a served computation takes no handles");
+    }
+    session_call call = {.session = self->session};
+    ferry_value *operands =
+        FERRY_TUPLE(ferry_handle_create(self->function), ferry_value_retain(args),
+                    ferry_value_retain(kwargs) ?: ferry_none_create());
+    ferry_status status = ferry_session_send(self->session, FERRY_OPERATION_SERVE, operands,
+                                             FERRY_FOREVER, &call.ref, error);
+    if (status == FERRY_OK) {
+        ferry_batch_on_deserted(ferry_handled_batch(), cancel_call, &call);
+        status = ferry_session_get(self->session, call.ref, FERRY_FOREVER, out_result, NULL, error);
+        ferry_batch_on_deserted(ferry_handled_batch(), NULL, NULL);
+        ferry_session_dispose(self->session, call.ref);
+    }
+    return status;
+}
+
+static ferry_status run_checked(void *context, const ferry_value *args, const ferry_value *kwargs,
+                                ferry_value **out_result, ferry_error *error) {
+    served *self = context;
+    return ferry_independence_run(&self->rows, ferry_handled_batch(), self->run, self, out_result,
+                                  error);
+}
+
+// Runs a stacked batch of one call, which gets whole what lacks the batch's axis.
+static ferry_status run_stacked_alone(void *context, const ferry_value *args,
+                                      const ferry_value *kwargs, ferry_value **out_result,
+                                      ferry_error *error) {
+    served *self = context;
+    ferry_value *result = NULL;
+    ferry_status status = self->run(self, args, kwargs, &result, error);
+    *out_result =
+        result ? ferry_independence_add_axes(&self->rows, self->program->result, result) : NULL;
+    ferry_value_release(result);
+    return status;
+}
+
+// Shares the executor's cache, but never waits for a compile that is under way there.
+static ferry_status compile_step(ferry_executor *executor, const ferry_step *step,
+                                 ferry_model **out_model, ferry_error *error) {
+    const ferry_value *key = step->key;
+    ferry_lock();
+    bool is_open = !executor->is_closed && !ferry_executor_is_inherited(executor);
+    ferry_engine *engine = is_open ? ferry_engine_retain(executor->engine) : NULL;
+    ferry_cached *cached =
+        is_open ? ferry_cache_find(&executor->graphs, key->data, key->size) : NULL;
+    *out_model = cached ? ferry_model_retain(cached->payload) : NULL;
+    ferry_unlock();
+    if (!engine) {
+        return ferry_fail(error, FERRY_UNAVAILABLE, "the executor was closed");
+    }
+    size_t size_bytes = 0;
+    bool is_new = !*out_model;
+    ferry_status status =
+        is_new ? ferry_compile(engine, step->operand, out_model, &size_bytes, error) : FERRY_OK;
+    ferry_engine_release(engine);
+    ferry_lock();
+    if (is_new && status == FERRY_OK && !executor->is_closed) {
+        executor->compile_count++;
+        cached = ferry_cache_find(&executor->graphs, key->data, key->size)
+                     ? NULL
+                     : ferry_cache_claim(&executor->graphs, key->data, key->size);
+        if (cached) {
+            ferry_cache_fill(&executor->graphs, cached, ferry_model_retain(*out_model), size_bytes);
+        }
+    }
+    ferry_unlock();
+    return status;
+}
+
+static ferry_status prepare(served *self, bool runs_here, ferry_error *error) {
+    const ferry_program *program = self->program;
+    if (!runs_here) {
+        return ferry_session_send(self->session, FERRY_OPERATION_PIN,
+                                  FERRY_TUPLE(ferry_value_retain(program->value)), FERRY_FOREVER,
+                                  &self->function, error);
+    }
+    ferry_status status = FERRY_OK;
+    for (size_t index = 0; status == FERRY_OK && index < program->step_count; index++) {
+        if (program->steps[index].key) {
+            status = compile_step(self->session->executor, &program->steps[index],
+                                  &self->models[index], error);
+        }
+    }
+    return status;
+}
+
+// Fails unless every batch that can form fits the first axes of `specs`.
+static ferry_status check_batch_axis(const ferry_value *specs, size_t batch_size,
+                                     const ferry_path *path, ferry_error *error) {
+    if (specs->kind == FERRY_KIND_SPEC &&
+        (specs->rank == 0 ||
+         (specs->shape[0] != FERRY_ANY_LENGTH && (specs->shape[0] != 1 || batch_size != 1)))) {
+        return ferry_fail_at(error, path,
+                             "is %s, but a computation that is served in batches needs a first "
+                             "axis of any length",
+                             ferry_phrase_of(specs).text);
+    }
+    ferry_status status = FERRY_OK;
+    for (size_t index = 0; status == FERRY_OK && index < ferry_value_count(specs); index++) {
+        ferry_path step = {.parent = path, .container = specs, .index = index};
+        status = check_batch_axis(*ferry_item_place(specs, index), batch_size, &step, error);
+    }
+    return status;
+}
+
+// One call's spec from a batch's.
+static ferry_value *unbatch(const ferry_value *spec, const void *context) {
+    const ferry_method_options *options = context;
+    if (spec->kind != FERRY_KIND_SPEC || options->batch_size == 0 || spec->rank == 0 ||
+        options->collate == FERRY_COLLATE_NONE) {
+        return ferry_value_retain(spec);
+    }
+    int64_t shape[FERRY_MAX_RANK];
+    memcpy(shape, spec->shape, spec->rank * sizeof *shape);
+    shape[0] = FERRY_ANY_LENGTH;
+    size_t dropped = options->collate == FERRY_COLLATE_STACK;
+    return ferry_spec_create(spec->dtype, spec->rank - dropped, shape + dropped);
+}
+
+static bool has_full_signature(const ferry_program *program) {
+    for (size_t index = 0; index < program->signature->size; index++) {
+        if (program->signature->items[index]->kind == FERRY_KIND_BOOL) {
+            return false;
+        }
+    }
+    return true;
+}
+
+// The handler for what is known of the rows. If they mix, `options` become those of single calls.
+static ferry_handler_fn choose_handler(const served *self, ferry_method_options *options) {
+    if (self->rows.verdict != FERRY_ROWS_MIXED) {
+        return self->rows.verdict == FERRY_ROWS_UNCHECKED ? self->run : run_checked;
+    }
+    bool is_stacked = options->collate == FERRY_COLLATE_STACK;
+    options->batch_size = is_stacked ? 1 : 0;
+    options->max_wait_ns = 0;
+    return is_stacked ? run_stacked_alone : self->run;
+}
+
+static ferry_status bind_served(ferry_server *server, const char *name, served *self,
+                                ferry_method_options options, ferry_error *error) {
+    const ferry_program *program = self->program;
+    const char **parameters = calloc(program->parameters->size + 1, sizeof(char *));
+    ferry_value *signature = ferry_value_map(program->signature, unbatch, &options);
+    ferry_handler_fn handler = choose_handler(self, &options);
+    ferry_value *batch_returns =
+        handler == run_stacked_alone
+            ? ferry_independence_add_axes(&self->rows, program->result, program->returns)
+            : ferry_value_retain(program->returns);
+    ferry_value *returns = batch_returns ? ferry_value_map(batch_returns, unbatch, &options) : NULL;
+    ferry_value_release(batch_returns);
+    ferry_status status =
+        parameters && signature && returns ? FERRY_OK : ferry_fail_memory(error, "a method");
+    if (status == FERRY_OK) {
+        for (size_t index = 0; index < program->parameters->size; index++) {
+            parameters[index] = ferry_string_get(program->parameters->items[index], NULL);
+        }
+        options.parameters = options.parameters ?: parameters;
+        options.signature = options.signature ?: has_full_signature(program) ? signature : NULL;
+        options.returns = options.returns ?: returns->kind != FERRY_KIND_NONE ? returns : NULL;
+        options.result_name =
+            options.result_name
+                ?: ferry_string_get(ferry_map_find(program->value, "result_name"), NULL);
+        options.release = destroy;
+        status = ferry_server_bind(server, name, handler, self, &options, error);
+    }
+    free(parameters);
+    ferry_value_release(signature);
+    ferry_value_release(returns);
+    return status;
+}
+
+static bool has_effects(const ferry_program *program) {
+    for (size_t index = 0; index < program->step_count; index++) {
+        const ferry_step_kind *kind = program->steps[index].kind;
+        if (!kind->is_pure && kind->run != ferry_variable_read) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool joins_or_splits_calls(const ferry_method_options *options) {
+    return options->collate == FERRY_COLLATE_STACK
+               ? options->batch_size > 1
+               : options->collate == FERRY_COLLATE_CONCAT && options->batch_size > 0;
+}
+
+static ferry_status check_batching(const ferry_program *program,
+                                   const ferry_method_options *options, ferry_error *error) {
+    if (options->batch_size == 0 || options->collate == FERRY_COLLATE_NONE) {
+        return FERRY_OK;
+    }
+    if (options->collate == FERRY_COLLATE_LIST) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a computation takes tensors, so its calls are stacked or joined, not "
+                          "collated as lists");
+    }
+    return check_batch_axis(program->signature, options->batch_size, &(ferry_path){.root = "args"},
+                            error);
+}
+
+ferry_status ferry_server_bind_computation(ferry_server *server, const char *name,
+                                           ferry_session *session, const ferry_value *computation,
+                                           const ferry_method_options *options,
+                                           ferry_error *error) {
+    ferry_method_options chosen = options ? *options : (ferry_method_options){0};
+    ferry_value *copy = ferry_value_copy(computation);
+    ferry_program *program = NULL;
+    ferry_status status =
+        copy ? ferry_program_create(copy,
+                                    (ferry_program_options){.may_read_files = !session->client},
+                                    &program, error)
+             : ferry_fail_memory(error, "a computation");
+    ferry_value_release(copy);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    served *self = calloc(1, sizeof *self + program->step_count * sizeof(ferry_model *));
+    if (!self) {
+        ferry_program_release(program);
+        return ferry_fail_memory(error, "a served computation");
+    }
+    self->session = ferry_session_retain(session);
+    self->program = program;
+    bool runs_here = !session->client && program->is_pure && !holds_handle(program->value);
+    self->run = runs_here ? run_here : run_in_session;
+    bool may_run_again = !has_effects(program);
+    if (may_run_again && chosen.retry_alone == FERRY_TOGGLE_DEFAULT) {
+        chosen.retry_alone = FERRY_TOGGLE_ON;
+    }
+    status = check_batching(program, &chosen, error);
+    if (status == FERRY_OK) {
+        status = prepare(self, runs_here, error);
+    }
+    if (status == FERRY_OK && may_run_again && chosen.check_rows != FERRY_TOGGLE_OFF &&
+        joins_or_splits_calls(&chosen)) {
+        status = ferry_independence_read(&self->rows, name, program, &chosen, error);
+    }
+    if (status == FERRY_OK) {
+        status = bind_served(server, name, self, chosen, error);
+    }
+    if (status != FERRY_OK) {
+        destroy(self);
+    }
+    return status;
+}

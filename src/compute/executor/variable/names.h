@@ -1,0 +1,20 @@
+// The executor's table of named variables, and the operations on it.
+#ifndef FERRY_COMPUTE_EXECUTOR_VARIABLE_NAMES_H
+#define FERRY_COMPUTE_EXECUTOR_VARIABLE_NAMES_H
+
+#include "compute/executor/job.h"
+
+void ferry_names_declare(ferry_job *job);
+void ferry_names_attach(ferry_job *job);
+void ferry_names_find(ferry_job *job);
+void ferry_names_list(ferry_job *job);
+void ferry_names_delete(ferry_job *job);
+
+// For a declare or attach that is arriving: keeps the operations on its ref in order with those on
+// the session's other refs to that variable.
+void ferry_names_find_elder(ferry_job *job);
+
+// Empties the table of an executor that is closing.
+void ferry_names_clear(ferry_executor *executor);
+
+#endif

@@ -1,0 +1,40 @@
+// What a server's shared-memory links have in common: the bell that wakes its clients, the eventfd
+// that wakes the server, and the list of links that are busy enough to be polled.
+#ifndef FERRY_NET_LINK_HUB_H
+#define FERRY_NET_LINK_HUB_H
+
+#include "base/events.h"
+#include "net/link/layout.h"
+
+typedef struct ferry_hub ferry_hub;
+
+typedef struct ferry_hub_member {
+    ferry_node node; // Linked while the member is polled.
+    // Handles what has come, and returns whether anything had.
+    bool (*poll)(struct ferry_hub_member *member);
+    // Called now and then, so that a member that has gone quiet can leave.
+    void (*sweep)(struct ferry_hub_member *member);
+} ferry_hub_member;
+
+// NULL where the kernel refuses something that shared memory needs.
+ferry_hub *ferry_hub_create(void);
+
+// The hub goes once it is closed and every seat is free. Accepts NULL.
+void ferry_hub_close(ferry_hub *hub);
+
+// What clients are given, until the hub is closed.
+int ferry_hub_bell_fd(const ferry_hub *hub);
+int ferry_hub_event_fd(const ferry_hub *hub);
+
+// False when all are taken.
+bool ferry_hub_take_seat(ferry_hub *hub, uint32_t *out_seat);
+void ferry_hub_free_seat(ferry_hub *hub, uint32_t seat);
+
+// Wakes the client in `seat`, together with all others that are rung before the lock is let go.
+void ferry_hub_ring(ferry_hub *hub, uint32_t seat);
+
+// Both may be repeated, and called from a member's callbacks.
+void ferry_hub_join(ferry_hub *hub, ferry_hub_member *member);
+void ferry_hub_leave(ferry_hub *hub, ferry_hub_member *member);
+
+#endif

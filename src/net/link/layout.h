@@ -1,0 +1,56 @@
+// What a client and a server share in memory. docs/wire.md explains it. The other side can rewrite
+// any of this at any time, so every number read here is checked before it is used.
+#ifndef FERRY_NET_LINK_LAYOUT_H
+#define FERRY_NET_LINK_LAYOUT_H
+
+#include "base/common.h"
+
+#include <stdalign.h>
+#include <stdatomic.h>
+
+#define FERRY_LAYOUT_VERSION 2
+
+#define FERRY_RING_BYTES (64 * FERRY_KIB)
+// Address space for the largest message that is allowed by default. Pages come and go with use.
+#define FERRY_ARENA_BYTES (4 * FERRY_GIB)
+#define FERRY_MAX_BLOCKS 1024
+
+// A connection's region: two lanes, then their rings, then their arenas. The client writes the
+// first of each. Every part starts on a page, whatever the page size.
+#define FERRY_RINGS_OFFSET (64 * FERRY_KIB)
+#define FERRY_ARENAS_OFFSET (FERRY_RINGS_OFFSET + 2 * FERRY_RING_BYTES)
+#define FERRY_REGION_BYTES (FERRY_ARENAS_OFFSET + 2 * FERRY_ARENA_BYTES)
+
+// How a lane's reader wants to be told of news. The writer resets it to NONE as it tells.
+typedef enum ferry_wake {
+    FERRY_WAKE_NONE,
+    FERRY_WAKE_SOCKET,          // A byte on the connection's socket.
+    FERRY_WAKE_SOCKET_FOR_BULK, // The same, but only for blocks, a half-full ring, or room.
+    FERRY_WAKE_FUTEX,           // A client: its bit of the bell.
+    FERRY_WAKE_POLLED,          // A server: its eventfd, if the bell says it sleeps. Never reset.
+} ferry_wake;
+
+// One direction. Fields that change at different times have their own pairs of cache lines.
+typedef struct ferry_lane {
+    alignas(128) atomic_ullong written_bytes;
+    atomic_ullong origin_bytes; // The count at the ring's start. Moves only while all is read.
+    alignas(128) atomic_ullong read_bytes;
+    atomic_ullong received_block_bytes;
+    alignas(128) atomic_uint wake;
+    atomic_uint wants_room;
+    alignas(128) atomic_ullong returned_blocks[FERRY_MAX_BLOCKS / 64]; // A bit a slot.
+} ferry_lane;
+
+enum {
+    FERRY_BELL_WORDS = 512,
+    FERRY_BELL_SEATS = 32 * FERRY_BELL_WORDS
+};
+
+// One for each server, and read-only to clients. A client's seat names a futex word and a bit, so
+// that one system call wakes up to 32 of them.
+typedef struct ferry_bell {
+    alignas(128) atomic_uint is_asleep;
+    alignas(128) atomic_uint words[FERRY_BELL_WORDS];
+} ferry_bell;
+
+#endif

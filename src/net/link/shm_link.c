@@ -1,0 +1,396 @@
+#include "net/link/shm_link.h"
+
+#include "net/link/memfd.h"
+#include "net/link/region.h"
+
+#include <errno.h>
+#include <openssl/crypto.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+#define CACHE_LINE_BYTES ((size_t)64)
+#define INTERRUPT_RETRY_NS FERRY_MILLISECOND
+#define REWIND_STEP_BYTES (4 * FERRY_KIB)
+
+typedef struct shm_link {
+    ferry_link link;
+    ferry_way *in;
+    ferry_way *out;
+    uint64_t read_bytes;
+    uint64_t written_bytes;
+    uint64_t in_origin_bytes;
+    uint64_t out_origin_bytes;
+    uint64_t peer_read_bytes;   // As last seen, to spare the cache line.
+    uint64_t noted_block_bytes; // Blocks that the peer has been told of.
+    bool is_blocked;            // The last write did not fit.
+    bool has_hung_up;
+    int fd;
+    ferry_watch watch;
+    uint32_t seat;
+
+    // The server's side.
+    ferry_hub *hub;
+    ferry_hub_member member;
+    bool was_busy;
+
+    // The client's side.
+    ferry_bell *bell;
+    int event_fd;
+    bool is_asleep;
+    ferry_timer interrupt_timer;
+} shm_link;
+
+static shm_link *self_of(ferry_link *link) {
+    return FERRY_OWNER(link, shm_link, link);
+}
+
+// Each side stores its news and then loads the other's wish to be woken; a sleeper stores that wish
+// and then looks for news. All four are sequentially consistent, so one of the two sees the other.
+FERRY_HOT static void notify(shm_link *self, bool is_bulk) {
+    atomic_uint *wake = &self->out->lane->wake;
+    unsigned wish = atomic_load(wake);
+    if (wish == FERRY_WAKE_POLLED) {
+        if (self->bell && atomic_load(&self->bell->is_asleep)) {
+            eventfd_write(self->event_fd, 1);
+        }
+    } else if (wish == FERRY_WAKE_NONE || (wish == FERRY_WAKE_SOCKET_FOR_BULK && !is_bulk) ||
+               !atomic_compare_exchange_strong(wake, &wish, FERRY_WAKE_NONE)) {
+        // A wish that has just changed is followed by a look of the reader's own.
+    } else if (wish == FERRY_WAKE_FUTEX && self->hub) {
+        ferry_hub_ring(self->hub, self->seat);
+    } else {
+        send(self->fd, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    }
+}
+
+static size_t read_offset(const shm_link *self) {
+    return (self->read_bytes - self->in_origin_bytes) % FERRY_RING_BYTES;
+}
+
+static size_t write_offset(const shm_link *self) {
+    return (self->written_bytes - self->out_origin_bytes) % FERRY_RING_BYTES;
+}
+
+// Asks for the next bytes together with their count, so that the two cache misses overlap.
+static size_t waiting_bytes(const shm_link *self) {
+    for (size_t ahead = 0; ahead <= 2 * CACHE_LINE_BYTES; ahead += CACHE_LINE_BYTES) {
+        __builtin_prefetch(self->in->ring + (read_offset(self) + ahead) % FERRY_RING_BYTES);
+    }
+    return atomic_load(&self->in->lane->written_bytes) - self->read_bytes;
+}
+
+static bool has_work(const shm_link *self) {
+    return waiting_bytes(self) > 0 ||
+           (self->is_blocked && atomic_load(&self->out->lane->read_bytes) != self->peer_read_bytes);
+}
+
+static ptrdiff_t fail_corrupt(ferry_error *error) {
+    ferry_fail(error, FERRY_UNAVAILABLE, "the peer corrupted the shared-memory ring");
+    return -1;
+}
+
+FERRY_HOT static ptrdiff_t read_ring(ferry_link *link, void *bytes, size_t capacity,
+                                     ferry_error *error) {
+    shm_link *self = self_of(link);
+    ferry_lane *lane = self->in->lane;
+    size_t waiting = waiting_bytes(self);
+    if (waiting > FERRY_RING_BYTES) {
+        return fail_corrupt(error);
+    }
+    if (waiting == 0 && self->has_hung_up) {
+        ferry_fail(error, FERRY_UNAVAILABLE, "the peer closed the connection");
+        return -1;
+    }
+    if (waiting == 0) {
+        return 0;
+    }
+    size_t size = FERRY_MIN(waiting, capacity);
+    self->in_origin_bytes = atomic_load_explicit(&lane->origin_bytes, memory_order_relaxed);
+    size_t start = read_offset(self);
+    size_t before_wrap = FERRY_MIN(size, FERRY_RING_BYTES - start);
+    memcpy(bytes, self->in->ring + start, before_wrap);
+    if (before_wrap < size) {
+        memcpy((uint8_t *)bytes + before_wrap, self->in->ring, size - before_wrap);
+    }
+    self->read_bytes += size;
+    atomic_store(&lane->read_bytes, self->read_bytes);
+    if (atomic_load(&lane->wants_room) && atomic_exchange(&lane->wants_room, false)) {
+        notify(self, true);
+    }
+    return (ptrdiff_t)size;
+}
+
+static size_t unread_bytes(const shm_link *self) {
+    return self->written_bytes - self->peer_read_bytes;
+}
+
+static void copy_in(shm_link *self, const uint8_t *bytes, size_t size) {
+    size_t start = write_offset(self);
+    size_t before_wrap = FERRY_MIN(size, FERRY_RING_BYTES - start);
+    memcpy(self->out->ring + start, bytes, before_wrap);
+    if (before_wrap < size) {
+        memcpy(self->out->ring, bytes + before_wrap, size - before_wrap);
+    }
+    self->written_bytes += size;
+}
+
+// A reader that keeps up gets all its messages in the ring's first page. Going round instead would
+// touch every page, and the rings of a thousand clients fit no cache.
+static void rewind_if_read(shm_link *self) {
+    if (unread_bytes(self) == 0) {
+        self->out_origin_bytes = self->written_bytes;
+        atomic_store_explicit(&self->out->lane->origin_bytes, self->written_bytes,
+                              memory_order_relaxed);
+    }
+}
+
+FERRY_HOT static ptrdiff_t write_ring(ferry_link *link, const struct iovec *parts, size_t count,
+                                      ferry_error *error) {
+    shm_link *self = self_of(link);
+    ferry_lane *lane = self->out->lane;
+    size_t wanted = 0;
+    for (size_t index = 0; index < count; index++) {
+        wanted += parts[index].iov_len;
+    }
+    if (write_offset(self) % REWIND_STEP_BYTES + wanted >= REWIND_STEP_BYTES ||
+        unread_bytes(self) + wanted > FERRY_RING_BYTES / 2) {
+        self->peer_read_bytes = atomic_load(&lane->read_bytes);
+        rewind_if_read(self);
+    }
+    if (unread_bytes(self) + wanted > FERRY_RING_BYTES) {
+        atomic_store(&lane->wants_room, true);
+        self->peer_read_bytes = atomic_load(&lane->read_bytes);
+    }
+    if (unread_bytes(self) > FERRY_RING_BYTES) {
+        return fail_corrupt(error);
+    }
+    size_t size = FERRY_MIN(wanted, FERRY_RING_BYTES - unread_bytes(self));
+    self->is_blocked = size < wanted;
+    for (size_t left = size; left > 0; parts++) {
+        copy_in(self, parts->iov_base, FERRY_MIN(left, parts->iov_len));
+        left -= FERRY_MIN(left, parts->iov_len);
+    }
+    if (size > 0) {
+        atomic_store(&lane->written_bytes, self->written_bytes);
+        bool has_new_blocks = self->noted_block_bytes != self->out->block_bytes;
+        self->noted_block_bytes = self->out->block_bytes;
+        notify(self, has_new_blocks || unread_bytes(self) > FERRY_RING_BYTES / 2);
+    }
+    return (ptrdiff_t)size;
+}
+
+static void start_polling(shm_link *self) {
+    self->was_busy = true;
+    ferry_hub_join(self->hub, &self->member);
+    atomic_store(&self->in->lane->wake, FERRY_WAKE_POLLED);
+}
+
+static bool poll_member(ferry_hub_member *member) {
+    shm_link *self = FERRY_OWNER(member, shm_link, member);
+    if (!has_work(self)) {
+        return false;
+    }
+    self->was_busy = true;
+    self->link.on_ready(self->link.context);
+    return true;
+}
+
+// A quiet client stops costing the server a look on every poll, and rings through its socket.
+static void sweep_member(ferry_hub_member *member) {
+    shm_link *self = FERRY_OWNER(member, shm_link, member);
+    if (self->was_busy) {
+        self->was_busy = false;
+        return;
+    }
+    atomic_store(&self->in->lane->wake, FERRY_WAKE_SOCKET);
+    if (has_work(self)) {
+        start_polling(self);
+    } else {
+        ferry_hub_leave(self->hub, member);
+    }
+}
+
+static void on_socket_event(ferry_watch *watch, uint32_t events) {
+    shm_link *self = FERRY_OWNER(watch, shm_link, watch);
+    if (watch->events != EPOLLIN) {
+        return; // An early hang-up, which shows again after the first `watch`.
+    }
+    uint8_t rings[64];
+    ssize_t received = recv(self->fd, rings, sizeof rings, MSG_DONTWAIT);
+    self->has_hung_up |= received == 0 || (received < 0 && errno != EAGAIN && errno != EINTR);
+    if (self->hub) {
+        start_polling(self);
+    }
+    self->link.on_ready(self->link.context);
+}
+
+FERRY_HOT static bool watch_ring(ferry_link *link, ferry_interest interest, bool wants_room) {
+    shm_link *self = self_of(link);
+    if (self->watch.events != EPOLLIN) {
+        ferry_watch_change(&self->watch, EPOLLIN);
+        if (self->hub) {
+            start_polling(self);
+        }
+    }
+    if (self->is_asleep) {
+        return false; // The sleeper has made its own wish.
+    }
+    if (self->hub) {
+        // The loop may be about to sleep, and a client rings only for what it writes from now on.
+        return has_work(self);
+    }
+    unsigned wish = interest == FERRY_INTEREST_ALL                  ? FERRY_WAKE_SOCKET
+                    : interest == FERRY_INTEREST_BULK || wants_room ? FERRY_WAKE_SOCKET_FOR_BULK
+                                                                    : FERRY_WAKE_NONE;
+    if (atomic_load_explicit(&self->in->lane->wake, memory_order_relaxed) != wish) {
+        atomic_store(&self->in->lane->wake, wish);
+    }
+    return wish != FERRY_WAKE_NONE && has_work(self);
+}
+
+// A client cannot write the bell, so a wake that comes just before the sleep is lost. It is
+// repeated until the sleeper is back.
+static void wake_sleeper(ferry_timer *timer) {
+    shm_link *self = FERRY_OWNER(timer, shm_link, interrupt_timer);
+    ferry_futex_wake_shared(&self->bell->words[self->seat / 32], 1U << self->seat % 32);
+    ferry_timer_start(timer, ferry_deadline_after(INTERRUPT_RETRY_NS), wake_sleeper);
+}
+
+FERRY_HOT static void sleep_on_bell(ferry_link *link, int64_t deadline_ns) {
+    shm_link *self = self_of(link);
+    atomic_uint *word = &self->bell->words[self->seat / 32];
+    unsigned rings = atomic_load(word);
+    atomic_store(&self->in->lane->wake, FERRY_WAKE_FUTEX);
+    if (!has_work(self)) {
+        self->is_asleep = true;
+        // The loop's timer costs no system call, whereas a timeout would set the hardware's each
+        // time.
+        ferry_timer_start(&self->interrupt_timer, deadline_ns, wake_sleeper);
+        ferry_unlock();
+        ferry_futex_wait_shared(word, rings, 1U << self->seat % 32);
+        ferry_lock();
+        self->is_asleep = false;
+        ferry_timer_stop(&self->interrupt_timer);
+    }
+    if (atomic_load_explicit(&self->in->lane->wake, memory_order_relaxed) != FERRY_WAKE_NONE) {
+        atomic_store_explicit(&self->in->lane->wake, FERRY_WAKE_NONE, memory_order_relaxed);
+    }
+}
+
+FERRY_HOT static void interrupt_sleep(ferry_link *link) {
+    shm_link *self = self_of(link);
+    if (self->is_asleep) {
+        wake_sleeper(&self->interrupt_timer);
+    }
+}
+
+static void finish_ring(ferry_link *link) {
+    shutdown(self_of(link)->fd, SHUT_WR);
+}
+
+static void close_ring(ferry_link *link) {
+    shm_link *self = self_of(link);
+    ferry_watch_stop(&self->watch);
+    if (link->region && link->region->generation == ferry_fork_generation()) {
+        shutdown(self->fd, SHUT_RDWR);
+    } else {
+        self->is_asleep = false;
+        ferry_timer_stop(&self->interrupt_timer);
+    }
+    ferry_close(&self->fd);
+    ferry_close(&self->event_fd);
+    if (self->hub) {
+        ferry_hub_leave(self->hub, &self->member);
+        ferry_hub_free_seat(self->hub, self->seat);
+    }
+}
+
+static void destroy_ring(ferry_link *link) {
+    shm_link *self = self_of(link);
+    ferry_region_close(link->region);
+    if (self->bell) {
+        munmap(self->bell, sizeof *self->bell);
+    }
+    free(self);
+}
+
+static const ferry_link_ops ops = {read_ring,       write_ring, watch_ring,  sleep_on_bell,
+                                   interrupt_sleep, NULL,       finish_ring, close_ring,
+                                   destroy_ring,    NULL};
+
+static shm_link *create(int fd) {
+    shm_link *self = malloc(sizeof *self);
+    if (!self) {
+        ferry_close(&fd);
+        return NULL;
+    }
+    *self = (shm_link){.link = {.ops = &ops, .transport = "shm", .is_local = true},
+                       .fd = fd,
+                       .event_fd = -1,
+                       .member = {.poll = poll_member, .sweep = sweep_member}};
+    return self;
+}
+
+// Finishes a link whose memory is mapped, or discards one that `is_usable` says is not.
+static ferry_link *complete(shm_link *self, bool is_usable) {
+    if (!is_usable ||
+        ferry_watch_start(&self->watch, self->fd, EPOLLET, on_socket_event, NULL) != FERRY_OK) {
+        ferry_link_discard(&self->link);
+        return NULL;
+    }
+    self->in = &self->link.region->in;
+    self->out = &self->link.region->out;
+    return &self->link;
+}
+
+// The one message on a link's socket. Three descriptors come with it.
+typedef struct offer {
+    uint8_t secret[FERRY_SECRET_BYTES];
+    uint32_t seat;
+} offer;
+
+enum {
+    REGION_FD,
+    BELL_FD,
+    EVENT_FD
+};
+
+ferry_link *ferry_shm_link_offer(int fd, ferry_hub *hub, const uint8_t *secret) {
+    shm_link *self = create(fd);
+    if (!self) {
+        return NULL;
+    }
+    if (!ferry_hub_take_seat(hub, &self->seat)) {
+        return complete(self, false);
+    }
+    self->hub = hub;
+    int fds[FERRY_PASSED_FDS] = {[BELL_FD] = ferry_hub_bell_fd(hub),
+                                 [EVENT_FD] = ferry_hub_event_fd(hub)};
+    self->link.region = ferry_region_create(&fds[REGION_FD]);
+    offer sent = {.seat = self->seat};
+    memcpy(sent.secret, secret, sizeof sent.secret);
+    bool is_sent = self->link.region && ferry_fds_send(fd, &sent, sizeof sent, fds);
+    ferry_close(&fds[REGION_FD]);
+    return complete(self, is_sent);
+}
+
+ferry_link *ferry_shm_link_accept(int fd, const uint8_t *secret) {
+    shm_link *self = create(fd);
+    if (!self) {
+        return NULL;
+    }
+    offer got;
+    int fds[FERRY_PASSED_FDS];
+    bool is_whole = ferry_fds_receive(fd, &got, sizeof got, fds);
+    self->event_fd = fds[EVENT_FD];
+    if (is_whole && got.seat < FERRY_BELL_SEATS &&
+        CRYPTO_memcmp(got.secret, secret, sizeof got.secret) == 0) {
+        self->seat = got.seat;
+        self->link.region = ferry_region_map(fds[REGION_FD]);
+        self->bell = ferry_memfd_map(fds[BELL_FD], sizeof *self->bell, true);
+    }
+    ferry_close(&fds[REGION_FD]);
+    ferry_close(&fds[BELL_FD]);
+    return complete(self, self->link.region && self->bell);
+}

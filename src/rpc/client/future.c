@@ -1,0 +1,329 @@
+#include "rpc/client/client.h"
+
+ferry_future *ferry_future_create(ferry_client *client, int64_t deadline_ns) {
+    ferry_future *future = malloc(sizeof *future);
+    if (future) {
+        *future = (ferry_future){.references = 2, .client = client, .deadline_ns = deadline_ns};
+        client->references++;
+    }
+    return future;
+}
+
+ferry_future *ferry_future_retain(ferry_future *future) {
+    ferry_lock();
+    future->references++;
+    ferry_unlock();
+    return future;
+}
+
+// Answers a delivery with a confirm or a cancel frame.
+static void settle(ferry_future *future, ferry_frame_type type) {
+    ferry_connection *connection = future->delivered_on;
+    future->delivered_on = NULL;
+    if (!connection->is_closed) {
+        // So that closing lets the frame arrive.
+        ((ferry_client *)connection->context)->has_sent_no_reply = true;
+    }
+    ferry_connection_send_frame(connection, (ferry_frame){.type = type, .id = future->slot.key});
+    ferry_connection_release(connection);
+}
+
+ferry_status ferry_future_confirm(ferry_future *future, ferry_error *error) {
+    ferry_lock();
+    ferry_connection *connection = future->delivered_on;
+    bool is_lost = connection && (connection->is_closed || connection->is_finishing);
+    if (connection && !is_lost) {
+        settle(future, FERRY_FRAME_CONFIRM);
+    }
+    ferry_unlock();
+    return is_lost ? ferry_fail(error, FERRY_UNAVAILABLE,
+                                "the connection closed before the reply was confirmed, so the "
+                                "server keeps what was in it")
+                   : FERRY_OK;
+}
+
+// A lost connection fails many calls alike, so a message is not repeated within a second.
+static void log_unread_failure(const ferry_future *future) {
+    static uint64_t last_hash;
+    static int64_t quiet_until_ns;
+    const char *message = future->message ?: ferry_status_name(future->status);
+    uint64_t hash = ferry_hash_bytes(0, message, strlen(message));
+    if (hash != last_hash || ferry_now_ns() >= quiet_until_ns) {
+        last_hash = hash;
+        quiet_until_ns = ferry_deadline_after(FERRY_SECOND);
+        ferry_log(FERRY_LOG_WARNING, "a submitted call failed, and nobody read its future: %s",
+                  message);
+    }
+}
+
+// For a future that goes with a delivery or a failure in it.
+__attribute__((cold, noinline)) static void abandon(ferry_future *future) {
+    if (future->delivered_on) {
+        settle(future, FERRY_FRAME_CANCEL);
+    }
+    if (future->status != FERRY_OK && future->is_submitted && !future->is_reported &&
+        future->generation == ferry_fork_generation()) {
+        log_unread_failure(future);
+    }
+}
+
+FERRY_HOT void ferry_future_release(ferry_future *future) {
+    if (!future) {
+        return;
+    }
+    ferry_lock();
+    bool is_last = --future->references == 0;
+    if (is_last && (future->delivered_on || future->status != FERRY_OK)) {
+        abandon(future);
+    }
+    ferry_unlock();
+    if (is_last) {
+        ferry_value_release(future->result);
+        free(future->message);
+        free(future);
+    }
+}
+
+static bool is_sent(const ferry_future *future) {
+    return future->client && future->node.list == &future->client->sent;
+}
+
+// A callback can see sent futures whose connection has just closed.
+static bool is_on_the_wire(const ferry_future *future) {
+    return is_sent(future) && future->client->connection;
+}
+
+ferry_outgoing *ferry_future_dequeue(ferry_future *future) {
+    ferry_outgoing *outgoing = future->queued;
+    future->queued = NULL;
+    ferry_node_unlink(&future->node);
+    future->client->backlog_bytes -= outgoing->extent.size_bytes;
+    ferry_condition_broadcast(&future->client->changed);
+    return outgoing;
+}
+
+FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
+                                ferry_value *result) {
+    ferry_client *client = future->client;
+    if (is_sent(future)) {
+        ferry_node_unlink(&future->node);
+        ferry_table_remove(&client->sent_by_id, &future->slot);
+    } else if (future->queued) {
+        ferry_outgoing_free(ferry_future_dequeue(future));
+    }
+    ferry_timer_stop(&future->timer);
+    client->eager_count -= future->is_eager;
+    future->client = NULL;
+    future->result = result;
+    if (cause) {
+        future->status = cause->code;
+        future->generation = ferry_fork_generation();
+        future->may_have_run = cause->may_have_run;
+        future->message = strdup(cause->message);
+    }
+    ferry_condition_broadcast(&future->ended);
+    ferry_lock();
+    if (future->on_done) {
+        future->on_done(future->context, future);
+    }
+    ferry_future_release(future);
+    ferry_client_tend(client);
+    ferry_client_release(client);
+    ferry_unlock();
+}
+
+// Returns false if that closed the connection, and so ended the future.
+static bool receive_delivery(ferry_future *future, const ferry_message *reply) {
+    ferry_future_retain(future);
+    future->delivered_on = ferry_connection_retain(future->client->connection);
+    if (reply->error || !future->confirms_later) {
+        settle(future, reply->error ? FERRY_FRAME_CANCEL : FERRY_FRAME_CONFIRM);
+    }
+    bool is_running = future->client;
+    ferry_future_release(future);
+    return is_running;
+}
+
+void ferry_future_receive(ferry_future *future, const ferry_message *reply) {
+    if (reply->frame.flags & FERRY_FLAG_DELIVERY && !receive_delivery(future, reply)) {
+        ferry_value_release(reply->value);
+        return;
+    }
+    if (!reply->error && !(reply->frame.flags & FERRY_FLAG_ERROR)) {
+        ferry_future_end(future, NULL, reply->value);
+        return;
+    }
+    ferry_error cause;
+    const ferry_value *details = NULL;
+    if (reply->error) {
+        cause = *reply->error;
+        cause.may_have_run = true;
+    } else {
+        int64_t code = ferry_int_get(ferry_value_item(reply->value, 0));
+        size_t size_bytes;
+        const char *text = ferry_bytes_get(ferry_value_item(reply->value, 2), &size_bytes);
+        ferry_fail(&cause, code > 0 && code <= FERRY_UNAUTHENTICATED ? code : FERRY_UNKNOWN, "%.*s",
+                   (int)FERRY_MIN(size_bytes, sizeof cause.message), text ? text : "");
+        cause.may_have_run = ferry_bool_get(ferry_value_item(reply->value, 1));
+        details = ferry_value_item(reply->value, 3);
+    }
+    bool has_details = ferry_value_kind(details) != FERRY_KIND_NONE;
+    ferry_future_end(future, &cause, has_details ? ferry_value_retain(details) : NULL);
+    ferry_value_release(reply->value);
+}
+
+// Replies that nobody waits for are read lazily, so look before saying that there is none.
+static bool has_ended(ferry_future *future) {
+    if (is_on_the_wire(future)) {
+        ferry_connection_poll(future->client->connection);
+    }
+    return !future->client;
+}
+
+static void give_up(ferry_future *future, ferry_error *cause) {
+    cause->may_have_run = is_sent(future);
+    if (is_on_the_wire(future)) {
+        ferry_frame cancel = {.type = FERRY_FRAME_CANCEL, .id = future->slot.key};
+        ferry_connection_send_frame(future->client->connection, cancel);
+    }
+    if (future->client) {
+        ferry_future_end(future, cause, NULL);
+    }
+}
+
+static void on_timer(ferry_timer *timer) {
+    ferry_future *future = ferry_future_retain(FERRY_OWNER(timer, ferry_future, timer));
+    ferry_client *client = future->client;
+    ferry_error cause;
+    if (has_ended(future)) {
+        // Just in time.
+    } else if (is_sent(future)) {
+        ferry_fail(&cause, FERRY_DEADLINE_EXCEEDED, "the deadline passed before %s answered",
+                   client->address_text);
+        give_up(future, &cause);
+    } else if (ferry_now_ns() >= future->deadline_ns) {
+        ferry_client_fail_unsent(client, FERRY_DEADLINE_EXCEEDED, &cause);
+        give_up(future, &cause);
+    } else if (!client->connection) {
+        ferry_client_fail_unsent(client, FERRY_UNAVAILABLE, &cause);
+        give_up(future, &cause);
+    } else {
+        ferry_future_start_timer(future);
+    }
+    ferry_future_release(future);
+}
+
+FERRY_HOT void ferry_future_start_timer(ferry_future *future) {
+    int64_t due_ns = future->deadline_ns;
+    if (future->queued) {
+        due_ns = FERRY_MIN(due_ns, ferry_deadline_after(future->client->connect_timeout_ns));
+    }
+    ferry_timer_start(&future->timer, due_ns, on_timer);
+}
+
+bool ferry_future_cancel(ferry_future *future) {
+    ferry_lock();
+    future->is_reported = true;
+    bool is_running = !has_ended(future);
+    if (is_running) {
+        ferry_error cause;
+        ferry_fail(&cause, FERRY_CANCELLED, "the call was cancelled");
+        give_up(future, &cause);
+    }
+    ferry_unlock();
+    return is_running;
+}
+
+static void make_eager(ferry_future *future) {
+    future->client->eager_count += !future->is_eager;
+    future->is_eager = true;
+    ferry_client_tend(future->client);
+}
+
+FERRY_HOT ferry_status ferry_future_await(ferry_future *future, int64_t deadline_ns,
+                                          ferry_error *error) {
+    ferry_status status = FERRY_OK;
+    while (future->client && status == FERRY_OK) {
+        if (is_on_the_wire(future)) {
+            ferry_connection *connection = ferry_connection_retain(future->client->connection);
+            status = ferry_wait(&future->ended, &connection->source, deadline_ns);
+            ferry_connection_release(connection);
+        } else {
+            make_eager(future);
+            status = ferry_wait(&future->ended, NULL, deadline_ns);
+        }
+    }
+    if (status == FERRY_OK || (status != FERRY_CANCELLED && has_ended(future))) {
+        return FERRY_OK;
+    }
+    ferry_fail_wait(error, status, "a call that goes on");
+    if (error) {
+        error->may_have_run = true;
+    }
+    return status;
+}
+
+ferry_status ferry_future_wait(ferry_future *future, int64_t deadline_ns, ferry_error *error) {
+    ferry_lock();
+    ferry_status status = ferry_future_await(future, deadline_ns, error);
+    ferry_unlock();
+    return status;
+}
+
+bool ferry_future_is_done(ferry_future *future) {
+    ferry_lock();
+    bool is_done = has_ended(future);
+    ferry_unlock();
+    return is_done;
+}
+
+__attribute__((cold, noinline)) static void report_failure(ferry_future *future,
+                                                           ferry_error *error) {
+    ferry_lock();
+    future->is_reported = true;
+    ferry_unlock();
+    if (error) {
+        ferry_fail(error, future->status, "%s",
+                   future->message ?: ferry_status_name(future->status));
+        error->may_have_run = future->may_have_run;
+    }
+}
+
+FERRY_HOT ferry_status ferry_future_result(ferry_future *future, ferry_value **out_result,
+                                           ferry_value **out_details, ferry_error *error) {
+    if (out_details) {
+        *out_details = NULL;
+    }
+    if (!ferry_future_is_done(future)) {
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION, "the call has not ended");
+    }
+    ferry_value **out = future->status == FERRY_OK ? out_result : out_details;
+    if (out) {
+        *out = ferry_value_retain(future->result);
+    }
+    if (future->status != FERRY_OK) {
+        report_failure(future, error);
+    }
+    return future->status;
+}
+
+ferry_status ferry_future_on_done(ferry_future *future,
+                                  void (*callback)(void *context, ferry_future *future),
+                                  void *context, ferry_error *error) {
+    ferry_lock();
+    bool is_taken = future->on_done != NULL;
+    if (!is_taken) {
+        future->on_done = callback;
+        future->context = context;
+        if (future->client) {
+            make_eager(future);
+        } else {
+            ferry_lock();
+            callback(context, future);
+            ferry_unlock();
+        }
+    }
+    ferry_unlock();
+    return is_taken ? ferry_fail(error, FERRY_ALREADY_EXISTS, "the future has a callback already")
+                    : FERRY_OK;
+}

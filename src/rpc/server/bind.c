@@ -1,0 +1,91 @@
+// Giving a server its methods, and pausing one.
+#include "rpc/server/server.h"
+
+static const ferry_method_options default_method_options;
+
+// Adds a method that is served by `queue` or `run_inline`, and by `handler` if there is one.
+static ferry_status bind_method(ferry_server *server, const char *name, ferry_queue *queue,
+                                ferry_inline_fn run_inline, ferry_handler_fn handler, void *context,
+                                const ferry_method_options *options, ferry_error *error) {
+    if (!name || ferry_is_reserved(name)) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a method needs a name that does not begin with \"" FERRY_RESERVED_PREFIX
+                          "\"");
+    }
+    ferry_lock();
+    ferry_method *method = NULL;
+    ferry_status status =
+        server->state == FERRY_SERVER_NEW
+            ? ferry_methods_add(&server->methods, name, options, &method, error)
+            : ferry_fail(error, FERRY_FAILED_PRECONDITION,
+                         "cannot bind \"%s\": methods are bound before the server starts", name);
+    if (status == FERRY_OK) {
+        method->queue = queue ? ferry_queue_retain(queue) : NULL;
+        method->collate =
+            handler && options->batch_size == 0 ? FERRY_COLLATE_NONE : options->collate;
+        method->retries_alone = options->retry_alone == FERRY_TOGGLE_ON;
+        method->run_inline = run_inline;
+        method->handler = handler;
+        method->context = context;
+        method->release = options->release;
+        method->max_wait_ns = options->max_wait_ns;
+        method->thread_count = handler ? FERRY_MAX(options->num_threads, 1) : 0;
+    }
+    ferry_unlock();
+    return status;
+}
+
+ferry_status ferry_server_bind(ferry_server *server, const char *name, ferry_handler_fn handler,
+                               void *context, const ferry_method_options *options,
+                               ferry_error *error) {
+    options = options ? options : &default_method_options;
+    ferry_queue *queue = NULL;
+    ferry_status status = ferry_queue_create(FERRY_MAX(options->batch_size, 1), &queue, error);
+    if (status == FERRY_OK) {
+        ferry_queue_start_alone(queue);
+        status = bind_method(server, name, queue, NULL, handler, context, options, error);
+    }
+    ferry_queue_release(queue);
+    return status;
+}
+
+ferry_status ferry_server_bind_queue(ferry_server *server, const char *name, ferry_queue *queue,
+                                     const ferry_method_options *options, ferry_error *error) {
+    return bind_method(server, name, queue, NULL, NULL, NULL,
+                       options ? options : &default_method_options, error);
+}
+
+ferry_status ferry_server_bind_inline(ferry_server *server, const char *name,
+                                      ferry_inline_fn method, void *context,
+                                      const ferry_method_options *options, ferry_error *error) {
+    return bind_method(server, name, NULL, method, NULL, context,
+                       options ? options : &default_method_options, error);
+}
+
+static ferry_status find_queue(ferry_server *server, const char *name, ferry_queue **out_queue,
+                               ferry_error *error) {
+    ferry_lock();
+    ferry_method *method;
+    ferry_status status = ferry_methods_find(&server->methods, name, strlen(name), &method, error);
+    *out_queue = status == FERRY_OK ? method->queue : NULL;
+    ferry_unlock();
+    if (status == FERRY_OK && !*out_queue) {
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION,
+                          "\"%s\" runs inline, so it has no batches to pause", name);
+    }
+    return status;
+}
+
+ferry_status ferry_server_pause(ferry_server *server, const char *name, int64_t deadline_ns,
+                                ferry_error *error) {
+    ferry_queue *queue;
+    ferry_status status = find_queue(server, name, &queue, error);
+    return status == FERRY_OK ? ferry_queue_pause(queue, deadline_ns, error) : status;
+}
+
+void ferry_server_resume(ferry_server *server, const char *name) {
+    ferry_queue *queue;
+    if (find_queue(server, name, &queue, NULL) == FERRY_OK) {
+        ferry_queue_resume(queue);
+    }
+}

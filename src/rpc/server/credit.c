@@ -1,0 +1,157 @@
+#include "rpc/server/credit.h"
+
+// Equal to the default `max_pending`, so that fast senders wait before they would be refused.
+#define BUDGET_CALLS 65536
+
+// Credit that is granted and unused is not counted, so only this much is granted ahead.
+#define CALLS_AHEAD 1024
+#define BYTES_AHEAD (16 * FERRY_MIB)
+
+#define REVIEW_PERIOD_NS (5 * FERRY_MILLISECOND)
+
+// What one client may hold. The floor keeps a full server from stopping those who hold nothing.
+static uint64_t share(uint64_t budget, uint64_t used, uint64_t floor) {
+    uint64_t free_amount = budget - FERRY_MIN(used, budget);
+    return FERRY_MAX(free_amount / 2, floor);
+}
+
+ferry_amount ferry_budget_share(const ferry_budget *budget) {
+    return (ferry_amount){share(BUDGET_CALLS, budget->used.calls, FERRY_FIRST_CREDIT_CALLS),
+                          share(budget->max_bytes, budget->used.bytes, FERRY_FIRST_CREDIT_BYTES)};
+}
+
+// It ends well below where it began, since each change moves all of the peer's waiting calls.
+bool ferry_budget_is_congested(ferry_amount allowed, const ferry_peer *peer,
+                               uint64_t unread_bytes) {
+    return unread_bytes > (peer->is_congested ? allowed.bytes / 2 : allowed.bytes);
+}
+
+static uint64_t room(uint64_t allowed, uint64_t held, uint64_t ahead) {
+    return FERRY_MIN(allowed - FERRY_MIN(held, allowed), ahead);
+}
+
+// A credit frame is worth sending once it would double what the client has left.
+static bool is_worth_granting(uint64_t received, uint64_t limit, uint64_t offer) {
+    return offer > 2 * (limit - FERRY_MIN(received, limit));
+}
+
+static void review_all(ferry_timer *timer) {
+    ferry_budget *budget = FERRY_OWNER(timer, ferry_budget, review_timer);
+    for (size_t left = budget->watched.count; left > 0 && budget->watched.first; left--) {
+        ferry_account_review(
+            FERRY_OWNER(ferry_list_pop(&budget->watched), ferry_account, in_watched));
+    }
+}
+
+static void set_watched(ferry_account *account, bool is_watched) {
+    ferry_budget *budget = account->budget;
+    if (is_watched && !account->in_watched.list) {
+        ferry_list_append(&budget->watched, &account->in_watched);
+    } else if (!is_watched) {
+        ferry_node_unlink(&account->in_watched);
+    }
+    if (!budget->watched.first) {
+        ferry_timer_stop(&budget->review_timer);
+    } else if (!ferry_timer_is_running(&budget->review_timer)) {
+        ferry_timer_start(&budget->review_timer, ferry_deadline_after(REVIEW_PERIOD_NS),
+                          review_all);
+    }
+}
+
+static void set_unread(ferry_account *account, uint64_t unread_bytes) {
+    account->budget->used.bytes += unread_bytes - account->unread_bytes;
+    account->unread_bytes = unread_bytes;
+}
+
+void ferry_account_review(ferry_account *account) {
+    if (!account->connection) {
+        return;
+    }
+    ferry_budget *budget = account->budget;
+    // A few small replies are about to be written, and not worth a timer.
+    size_t unread_bytes = ferry_connection_unread_bytes(account->connection);
+    set_unread(account, unread_bytes > FERRY_RING_BYTES ? unread_bytes : 0);
+    ferry_amount allowed = ferry_budget_share(budget);
+    bool is_congested = ferry_budget_is_congested(allowed, account->peer, account->unread_bytes);
+    ferry_amount offer = {
+        is_congested ? 0 : room(allowed.calls, account->held.calls, CALLS_AHEAD),
+        room(allowed.bytes, account->held.bytes + account->unread_bytes, BYTES_AHEAD)};
+    ferry_amount *received = &account->received;
+    ferry_amount *limit = &account->limit;
+    bool is_granting = is_worth_granting(received->calls, limit->calls, offer.calls) ||
+                       is_worth_granting(received->bytes, limit->bytes, offer.bytes);
+    if (is_granting) {
+        limit->calls = FERRY_MAX(limit->calls, received->calls + offer.calls);
+        limit->bytes = FERRY_MAX(limit->bytes, offer.bytes > 0 ? received->bytes + offer.bytes : 0);
+    }
+    set_watched(account, account->unread_bytes > 0 || received->calls >= limit->calls ||
+                             received->bytes >= limit->bytes);
+    ferry_peer_set_congested(account->peer, is_congested);
+    // Last, because a send that fails closes the account.
+    if (is_granting && account->connection) {
+        ferry_connection_send_frame(account->connection, (ferry_frame){.type = FERRY_FRAME_CREDIT,
+                                                                       .call_limit = limit->calls,
+                                                                       .byte_limit = limit->bytes});
+    }
+}
+
+void ferry_account_open(ferry_account *account, ferry_budget *budget, ferry_connection *connection,
+                        ferry_peer *peer) {
+    *account = (ferry_account){.budget = budget,
+                               .connection = connection,
+                               .peer = peer,
+                               .limit = {FERRY_FIRST_CREDIT_CALLS, FERRY_FIRST_CREDIT_BYTES}};
+    ferry_account_review(account);
+}
+
+void ferry_account_close(ferry_account *account) {
+    account->connection = NULL;
+    set_unread(account, 0);
+    set_watched(account, false);
+}
+
+bool ferry_account_charge(ferry_account *account, uint64_t size_bytes) {
+    // A client's threads may send in another order than they took credit in, so the one call that
+    // is allowed to overshoot need not come last.
+    uint64_t overshoot =
+        account->received.bytes - FERRY_MIN(account->received.bytes, account->limit.bytes);
+    uint64_t max_cost_bytes =
+        ferry_call_cost(account->connection->reader.max_message_bytes, FERRY_MAX_NODE_BITS);
+    if (account->received.calls >= account->limit.calls || overshoot > max_cost_bytes) {
+        return false;
+    }
+    account->received.calls++;
+    account->received.bytes += size_bytes;
+    account->held.calls++;
+    account->held.bytes += size_bytes;
+    account->budget->used.calls++;
+    account->budget->used.bytes += size_bytes;
+    return true;
+}
+
+void ferry_account_refund(ferry_account *account, uint64_t size_bytes) {
+    account->held.calls--;
+    account->held.bytes -= size_bytes;
+    account->budget->used.calls--;
+    account->budget->used.bytes -= size_bytes;
+}
+
+ferry_status ferry_budget_check_reply(const ferry_budget *budget, uint64_t unread_bytes,
+                                      ferry_error *error) {
+    if (unread_bytes > FERRY_MAX(budget->max_bytes, FERRY_FIRST_CREDIT_BYTES)) {
+        return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
+                          "the reply was dropped: this client's unread replies fill the server's "
+                          "budget of %" PRIu64 " bytes; raise max_buffered_bytes",
+                          budget->max_bytes);
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_account_check_reply(const ferry_account *account, ferry_error *error) {
+    // The count from the last review is cheap, and may be too high.
+    if (account->unread_bytes <= account->budget->max_bytes) {
+        return FERRY_OK;
+    }
+    return ferry_budget_check_reply(account->budget,
+                                    ferry_connection_unread_bytes(account->connection), error);
+}

@@ -1,0 +1,171 @@
+// From an open call to its method's code.
+#include "batch/queue.h"
+#include "rpc/server/method.h"
+#include "value/spec.h"
+
+// The index of the keyword that names parameter `position`, or SIZE_MAX.
+static size_t find_keyword(const ferry_method *method, const ferry_value *kwargs, size_t position) {
+    const ferry_value *name = ferry_value_item(method->parameters, position);
+    for (size_t index = 0; name && name->size > 0 && index < kwargs->size; index++) {
+        if (ferry_value_equal(ferry_map_key(kwargs, index), name)) {
+            return index;
+        }
+    }
+    return SIZE_MAX;
+}
+
+// Moves keyword `index` to the end of the positional arguments.
+static bool move_keyword(ferry_call *call, size_t index) {
+    ferry_value *args = ferry_container_create(FERRY_KIND_TUPLE, call->args->size + 1);
+    if (!args) {
+        return false;
+    }
+    for (size_t position = 0; position < call->args->size; position++) {
+        args->items[position] = ferry_value_retain(call->args->items[position]);
+    }
+    // Nobody else has seen the keywords yet, so they can be changed in place.
+    ferry_value **pair = &call->kwargs->items[2 * index];
+    ferry_value_release(pair[0]);
+    args->items[call->args->size] = pair[1];
+    memmove(pair, pair + 2, 2 * (--call->kwargs->size - index) * sizeof(ferry_value *));
+    ferry_value_release(call->args);
+    call->args = args;
+    return true;
+}
+
+// So that f(x, y) and f(x, y=y) are checked and batched as the same call.
+static ferry_status bind_keywords(const ferry_method *method, ferry_call *call,
+                                  ferry_error *error) {
+    for (size_t position = 0; position < method->parameters->size; position++) {
+        size_t index = find_keyword(method, call->kwargs, position);
+        if (index != SIZE_MAX && position < call->args->size) {
+            return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                              "\"%s\" got its argument \"%s\" both by position and by keyword",
+                              method->name,
+                              ferry_string_get(ferry_map_key(call->kwargs, index), NULL));
+        }
+        if (index != SIZE_MAX && position > call->args->size && !method->keeps_keywords) {
+            return ferry_fail(
+                error, FERRY_INVALID_ARGUMENT, "\"%s\" is missing args[%zu], its argument \"%s\"",
+                method->name, call->args->size,
+                ferry_string_get(ferry_value_item(method->parameters, call->args->size), NULL));
+        }
+        if (index != SIZE_MAX && position == call->args->size && !move_keyword(call, index)) {
+            return ferry_fail_memory(error, "a call's arguments");
+        }
+    }
+    if (call->kwargs->size == 0) {
+        ferry_value_release(call->kwargs);
+        call->kwargs = NULL;
+    } else if (!method->keeps_keywords) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "\"%s\" cannot take the keyword \"%.64s\"; pass arguments by position",
+                          method->name, ferry_string_get(ferry_map_key(call->kwargs, 0), NULL));
+    }
+    return FERRY_OK;
+}
+
+static ferry_status check_signature(const ferry_method *method, ferry_call *call,
+                                    ferry_error *error) {
+    size_t count = method->signature->size;
+    if (call->args->size != count) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "\"%s\" takes %zu argument%s, not %zu",
+                          method->name, count, count == 1 ? "" : "s", call->args->size);
+    }
+    ferry_value *converted;
+    ferry_status status =
+        ferry_value_conform(call->args, method->signature, "args", &converted, error);
+    if (converted) {
+        // Calls are joined by their rows, which a scalar tensor would lack.
+        bool keeps_numbers = method->queue && method->collate == FERRY_COLLATE_CONCAT;
+        ferry_value_release(keeps_numbers ? converted : call->args);
+        call->args = keeps_numbers ? call->args : converted;
+    }
+    return status;
+}
+
+static ferry_status admit(const ferry_method *method, ferry_call *call, ferry_error *error) {
+    if (method->stats.pending > method->max_pending) {
+        return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
+                          "\"%s\" has its limit of %zu calls waiting; raise max_pending",
+                          method->name, method->max_pending);
+    }
+    call->returns = method->returns;
+    ferry_status status = call->kwargs ? bind_keywords(method, call, error) : FERRY_OK;
+    return status == FERRY_OK && method->signature ? check_signature(method, call, error) : status;
+}
+
+void ferry_method_dispatch(ferry_method *method, ferry_call *call) {
+    ferry_error cause;
+    if (admit(method, call, &cause) != FERRY_OK) {
+        ferry_call_fail(call, &cause, NULL);
+    } else if (method->queue) {
+        ferry_queue_put(method->queue, call, method->collate, method->retries_alone);
+    } else {
+        ferry_call_start(call, call->arrived_ns);
+        method->run_inline(method->context, call);
+    }
+}
+
+static _Thread_local ferry_batch *handled_batch;
+
+ferry_batch *ferry_handled_batch(void) {
+    return handled_batch;
+}
+
+static void run_handler(const ferry_method *method, ferry_batch *batch) {
+    handled_batch = batch;
+    ferry_value *result = NULL;
+    ferry_error cause;
+    cause.message[0] = '\0';
+    cause.code = method->handler(method->context, ferry_batch_args(batch),
+                                 ferry_batch_kwargs(batch), &result, &cause);
+    if (cause.code == FERRY_OK) {
+        ferry_batch_reply(batch, result, NULL);
+        ferry_value_release(result);
+        return;
+    }
+    if (cause.message[0] == '\0') {
+        ferry_fail(&cause, cause.code, "\"%s\" failed with %s", method->name,
+                   ferry_status_name(cause.code));
+    }
+    ferry_batch_fail(batch, &cause, NULL, NULL);
+}
+
+static void *run_thread(void *context) {
+    const ferry_method *method = context;
+    ferry_status status;
+    do {
+        ferry_batch *batch;
+        status = ferry_queue_get(method->queue, method->max_wait_ns, FERRY_FOREVER, &batch, NULL);
+        if (status == FERRY_OK) {
+            run_handler(method, batch);
+            ferry_batch_destroy(batch);
+        }
+    } while (status != FERRY_OUT_OF_RANGE);
+    return NULL;
+}
+
+ferry_status ferry_method_start_threads(ferry_method *method, ferry_error *error) {
+    if (method->thread_count > 0 && !method->threads) {
+        method->threads = calloc(method->thread_count, sizeof *method->threads);
+        if (!method->threads) {
+            return ferry_fail_memory(error, "a method's threads");
+        }
+    }
+    for (; method->started_thread_count < method->thread_count; method->started_thread_count++) {
+        ferry_status status =
+            ferry_thread_start("ferry-handler", run_thread, method,
+                               &method->threads[method->started_thread_count], error);
+        if (status != FERRY_OK) {
+            return status;
+        }
+    }
+    return FERRY_OK;
+}
+
+void ferry_method_join_threads(ferry_method *method) {
+    while (method->started_thread_count > 0) {
+        pthread_join(method->threads[--method->started_thread_count], NULL);
+    }
+}

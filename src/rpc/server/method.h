@@ -1,0 +1,81 @@
+// A server's methods, and the dispatch of calls to them. It knows calls, not connections.
+#ifndef FERRY_RPC_SERVER_METHOD_H
+#define FERRY_RPC_SERVER_METHOD_H
+
+#include "base/table.h"
+#include "call/call.h"
+#include "ferry/server.h"
+
+#define FERRY_RESERVED_PREFIX "ferry."
+
+typedef struct ferry_method {
+    ferry_node node;
+    ferry_slot slot;
+    char *name;
+    size_t name_bytes;
+    ferry_value *doc;
+    ferry_value *parameters;  // A tuple of names.
+    ferry_value *result_name; // A string, which may be empty.
+    ferry_value *signature;   // These two may be NULL.
+    ferry_value *returns;
+    bool keeps_keywords;
+    size_t max_pending;
+
+    // Either an inline function,
+    ferry_inline_fn run_inline;
+    void *context;
+    void (*release)(void *context);
+    // or a queue,
+    ferry_queue *queue;
+    ferry_collate collate;
+    bool retries_alone;
+    // which may be the method's own, with a handler and its threads.
+    ferry_handler_fn handler;
+    int64_t max_wait_ns;
+    size_t thread_count;
+    size_t started_thread_count;
+    pthread_t *threads;
+
+    ferry_method_stats stats;
+    atomic_bool has_warned_of_returns; // That TensorFlow's client would need them.
+} ferry_method;
+
+// Zeroed memory is an empty table.
+typedef struct ferry_methods {
+    ferry_list list;
+    ferry_table by_name;
+    ferry_method_stats strays; // Of calls that reach no method.
+} ferry_methods;
+
+// Adds a method that the caller then gives its inline function or its queue.
+ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
+                               const ferry_method_options *options, ferry_method **out_method,
+                               ferry_error *error);
+
+// FERRY_NOT_FOUND lists the nearest names.
+ferry_status ferry_methods_find(ferry_methods *methods, const char *name, size_t name_bytes,
+                                ferry_method **out_method, ferry_error *error);
+
+void ferry_methods_clear(ferry_methods *methods);
+
+// Runs, queues or fails an open call.
+void ferry_method_dispatch(ferry_method *method, ferry_call *call);
+
+// The batch of the `ferry_handler_fn` that calls this.
+ferry_batch *ferry_handled_batch(void);
+
+// Starts the threads of a method that has a handler and lacks some. They end when its queue closes.
+ferry_status ferry_method_start_threads(ferry_method *method, ferry_error *error);
+
+// Without the lock.
+void ferry_method_join_threads(ferry_method *method);
+
+static inline ferry_method *ferry_method_at(const ferry_node *node) {
+    return FERRY_OWNER(node, ferry_method, node);
+}
+
+static inline bool ferry_is_reserved(const char *name) {
+    return strncmp(name, FERRY_RESERVED_PREFIX, strlen(FERRY_RESERVED_PREFIX)) == 0;
+}
+
+#endif

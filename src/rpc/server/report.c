@@ -1,0 +1,157 @@
+// What a server tells about itself, as values.
+#include "base/loop.h"
+#include "ferry/client.h"
+#include "rpc/server/server.h"
+
+#define KEY ferry_string_create
+
+static ferry_value *count(uint64_t number) {
+    return ferry_int_create((int64_t)number);
+}
+
+static ferry_value *quantile(const ferry_histogram *histogram, double fraction, double unit) {
+    return ferry_float_create((double)ferry_histogram_quantile(histogram, fraction) / unit);
+}
+
+// The floor and the count of each bucket that is not empty.
+static ferry_value *list_buckets(const ferry_histogram *histogram, double unit) {
+    ferry_value *pairs[FERRY_HISTOGRAM_BUCKETS];
+    size_t filled = 0;
+    for (size_t bucket = 0; bucket < FERRY_HISTOGRAM_BUCKETS; bucket++) {
+        if (histogram->buckets[bucket] > 0) {
+            double floor = (double)ferry_histogram_floor(bucket) / unit;
+            pairs[filled++] =
+                FERRY_TUPLE(ferry_float_create(floor), count(histogram->buckets[bucket]));
+        }
+    }
+    return ferry_list_create(filled, pairs);
+}
+
+static ferry_value *summarize(const ferry_histogram *histogram, double unit, bool with_buckets) {
+    double mean = histogram->sum / (double)FERRY_MAX(histogram->count, 1);
+    // clang-format off
+    ferry_value *pairs[] = {KEY("count"), count(histogram->count),
+                            KEY("mean"), ferry_float_create(mean / unit),
+                            KEY("p50"), quantile(histogram, 0.5, unit),
+                            KEY("p90"), quantile(histogram, 0.9, unit),
+                            KEY("p99"), quantile(histogram, 0.99, unit),
+                            KEY("max"), ferry_float_create((double)histogram->greatest / unit),
+                            with_buckets ? KEY("buckets") : NULL,
+                            with_buckets ? list_buckets(histogram, unit) : NULL};
+    // clang-format on
+    return ferry_map_create(FERRY_LENGTH(pairs) / 2 - !with_buckets, pairs);
+}
+
+static ferry_value *summarize_method(const ferry_method *method, bool with_buckets) {
+    const ferry_method_stats *stats = &method->stats;
+    // clang-format off
+    return FERRY_MAP(KEY("calls"), count(stats->calls),
+                     KEY("errors"), count(stats->errors),
+                     KEY("batches"), count(stats->batches),
+                     KEY("rows"), count(stats->rows),
+                     KEY("pending"), count(stats->pending),
+                     KEY("batch_size"), summarize(&stats->batch_size, 1, with_buckets),
+                     KEY("queue_time"),
+                     summarize(&stats->queue_time_ns, FERRY_SECOND, with_buckets),
+                     KEY("handler_time"),
+                     summarize(&stats->handler_time_ns, FERRY_SECOND, with_buckets));
+    // clang-format on
+}
+
+static ferry_value *stats_of(const ferry_method *method) {
+    return summarize_method(method, false);
+}
+
+static ferry_value *histograms_of(const ferry_method *method) {
+    return summarize_method(method, true);
+}
+
+static ferry_value *description_of(const ferry_method *method) {
+    static const char *const collate_names[] = {"stack", "concat", "list"};
+    bool is_batched = method->queue && method->collate != FERRY_COLLATE_NONE;
+    ferry_value *none = ferry_none_create();
+    // clang-format off
+    return FERRY_MAP(
+        KEY("parameters"), ferry_value_retain(method->parameters),
+        KEY("signature"), ferry_value_retain(method->signature ?: none),
+        KEY("returns"), ferry_value_retain(method->returns ?: none),
+        KEY("batch_size"), is_batched ? count(ferry_queue_batch_size(method->queue)) : none,
+        KEY("collate"), is_batched ? ferry_string_create(collate_names[method->collate]) : none,
+        KEY("doc"), ferry_value_retain(method->doc));
+    // clang-format on
+}
+
+// A map from each name that is not reserved.
+static ferry_value *by_name(const ferry_methods *methods,
+                            ferry_value *(*describe)(const ferry_method *)) {
+    ferry_value **pairs = calloc(2 * methods->list.count + 1, sizeof(ferry_value *));
+    if (!pairs) {
+        return NULL;
+    }
+    size_t entries = 0;
+    FERRY_LIST_EACH (node, &methods->list) {
+        const ferry_method *method = ferry_method_at(node);
+        if (!ferry_is_reserved(method->name)) {
+            pairs[entries++] = KEY(method->name);
+            pairs[entries++] = describe(method);
+        }
+    }
+    ferry_value *map = ferry_map_create(entries / 2, pairs);
+    free(pairs);
+    return map;
+}
+
+static ferry_value *report(ferry_server *server, ferry_value *(*describe)(const ferry_method *)) {
+    ferry_lock();
+    if (server->state == FERRY_SERVER_RUNNING) {
+        ferry_loop_catch_up();
+    }
+    size_t connections = server->guests.count + server->annex.guests.count;
+    ferry_value *stats = FERRY_MAP(KEY("connections"), count(connections), KEY("methods"),
+                                   by_name(&server->methods, describe));
+    ferry_unlock();
+    return stats;
+}
+
+ferry_value *ferry_server_stats(ferry_server *server) {
+    return report(server, stats_of);
+}
+
+ferry_value *ferry_server_histograms(ferry_server *server) {
+    return report(server, histograms_of);
+}
+
+static void reply_with(ferry_call *call, ferry_value *result) {
+    ferry_call_reply(call, result);
+    ferry_value_release(result);
+}
+
+static void serve_stats(void *server, ferry_call *call) {
+    reply_with(call, ferry_server_stats(server));
+}
+
+static void serve_histograms(void *server, ferry_call *call) {
+    reply_with(call, ferry_server_histograms(server));
+}
+
+static void serve_methods(void *server, ferry_call *call) {
+    reply_with(call, by_name(&((ferry_server *)server)->methods, description_of));
+}
+
+static ferry_status add(ferry_server *server, const char *name, ferry_inline_fn run,
+                        ferry_error *error) {
+    ferry_method *method;
+    ferry_status status =
+        ferry_methods_add(&server->methods, name, &(ferry_method_options){0}, &method, error);
+    if (status == FERRY_OK) {
+        method->run_inline = run;
+        method->context = server;
+    }
+    return status;
+}
+
+ferry_status ferry_server_add_reports(ferry_server *server, ferry_error *error) {
+    return add(server, FERRY_METHOD_STATS, serve_stats, error)
+        ?: add(server, FERRY_METHOD_HISTOGRAMS, serve_histograms, error)
+        ?: add(server, FERRY_METHOD_METHODS, serve_methods, error);
+}

@@ -1,0 +1,368 @@
+// A server's life: create, start, stop.
+#include "rpc/server/server.h"
+
+#include "base/loop.h"
+#include "batch/queue.h"
+#include "frontend/local/local.h"
+
+#define DEFAULT_MAX_BUFFERED_BYTES (2 * FERRY_GIB)
+
+// How long clients get to read the goodbye and close. A socket that is closed first may be reset,
+// and lose the replies that it still holds.
+#define LINGER_NS (200 * FERRY_MILLISECOND)
+
+// Frontends signal only when their last call goes, so a stop looks this often whether the rest are
+// idle.
+#define IDLE_CHECK_NS (10 * FERRY_MILLISECOND)
+
+void ferry_server_release(ferry_server *server) {
+    if (--server->references == 0) {
+        ferry_methods_clear(&server->methods);
+        ferry_party_clear(&server->party);
+        free(server);
+    }
+}
+
+static ferry_status init(ferry_server *server, const char *address,
+                         const ferry_server_options *options, ferry_error *error) {
+    server->references = 1;
+    server->is_insecure = options->insecure;
+    server->needs_certificates = options->tls && options->tls->ca_file;
+    server->budget.max_bytes = options->max_buffered_bytes ?: DEFAULT_MAX_BUFFERED_BYTES;
+    ferry_status status = ferry_address_parse(address, &server->address, error);
+    if (status == FERRY_OK && server->address.scheme == FERRY_SCHEME_FILE) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a server cannot listen on a file; give it host:port or unix:/path, and "
+                          "the file as advertise=");
+    }
+    if (status == FERRY_OK) {
+        ferry_address_print(&server->address, server->given_address);
+        status = ferry_party_init(&server->party, options->token, options->max_message_bytes,
+                                  options->peer_timeout_ns, error);
+    }
+    if (status == FERRY_OK && options->tls) {
+        status = ferry_tls_create(options->tls, true, &server->party.tls, error);
+    }
+    if (status == FERRY_OK) {
+        status = ferry_random_fill(&server->party.terms.incarnation, sizeof(uint64_t), error);
+    }
+    if (status == FERRY_OK) {
+        status = ferry_advertisement_init(&server->advertisement, options->advertise, error);
+    }
+    return status == FERRY_OK ? ferry_server_add_reports(server, error) : status;
+}
+
+ferry_status ferry_server_create(const char *address, const ferry_server_options *options,
+                                 ferry_server **out_server, ferry_error *error) {
+    ferry_server *server = calloc(1, sizeof *server);
+    if (!server) {
+        return ferry_fail_memory(error, "a server");
+    }
+    ferry_status status =
+        init(server, address, options ? options : &(ferry_server_options){0}, error);
+    if (status != FERRY_OK) {
+        ferry_server_destroy(server);
+        return status;
+    }
+    *out_server = server;
+    return FERRY_OK;
+}
+
+static void stop_listening(ferry_server *server) {
+    ferry_listener_destroy(server->listener);
+    ferry_acceptor_destroy(server->acceptor);
+    server->listener = NULL;
+    server->acceptor = NULL;
+}
+
+static ferry_connection *connection_at(const ferry_node *guest_node) {
+    return FERRY_OWNER(guest_node, ferry_guest, node)->connection;
+}
+
+static void cancel_calls(ferry_server *server, const ferry_error *cause) {
+    ferry_guests_cancel_calls(server, cause);
+    ferry_local_calls_cancel(server, cause);
+    if (server->annex.ops) {
+        server->annex.ops->cancel_calls(server, cause);
+    }
+}
+
+static void close_down(ferry_server *server) {
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_UNAVAILABLE, "the server has stopped");
+    stop_listening(server);
+    while (server->guests.first) {
+        ferry_connection_close(connection_at(server->guests.first), &cause);
+    }
+    if (server->annex.ops) {
+        server->annex.ops->close(server);
+    }
+    cancel_calls(server, NULL);
+    FERRY_LIST_EACH (node, &server->methods.list) {
+        if (ferry_method_at(node)->handler) {
+            ferry_queue_close(ferry_method_at(node)->queue);
+        }
+    }
+    ferry_node_unlink(&server->fork_hook.node);
+    server->state = FERRY_SERVER_STOPPED;
+    ferry_condition_broadcast(&server->changed);
+}
+
+static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
+    ferry_server *server = FERRY_OWNER(hook, ferry_server, fork_hook);
+    if (stage == FERRY_FORK_CHILD) {
+        server->is_inherited = true;
+        server->state = FERRY_SERVER_STOPPED;
+        close_down(server);
+    }
+}
+
+static void on_accepted(void *server, int fd) {
+    ferry_acceptor_greet(((ferry_server *)server)->acceptor, fd);
+}
+
+static bool is_exposed(const ferry_server *server, const ferry_endpoints *endpoints) {
+    bool is_remote = false;
+    for (size_t index = 0; index < endpoints->count; index++) {
+        is_remote |= !ferry_endpoint_is_loopback(&endpoints->items[index]);
+    }
+    return is_remote && !server->party.token && !server->needs_certificates;
+}
+
+static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints,
+                          ferry_error *error) {
+    if (server->state != FERRY_SERVER_NEW) {
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION, "the server has %s already",
+                          server->state == FERRY_SERVER_RUNNING ? "started" : "stopped");
+    }
+    server->is_exposed = is_exposed(server, endpoints);
+    if (server->is_exposed && !server->is_insecure) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "%s is open to other machines, so it needs a token (token= or "
+                          "FERRY_TOKEN), client certificates (a Tls with ca=), or insecure=True",
+                          server->given_address);
+    }
+    ferry_status status = ferry_loop_start(error);
+    if (status == FERRY_OK) {
+        status = ferry_listener_create(endpoints, server->given_address, on_accepted, server,
+                                       &server->listener, error);
+    }
+    if (status == FERRY_OK) {
+        status = ferry_acceptor_create(&server->party, ferry_guest_open, server, &server->acceptor,
+                                       error);
+    }
+    if (status == FERRY_OK && server->annex.ops) {
+        ferry_acceptor_share_port(server->acceptor, &server->annex.ops->protocol);
+    }
+    for (ferry_node *node = server->methods.list.first; node && status == FERRY_OK;
+         node = node->next) {
+        status = ferry_method_start_threads(ferry_method_at(node), error);
+    }
+    if (status != FERRY_OK) {
+        stop_listening(server);
+        return status;
+    }
+    server->address.port = ferry_listener_port(server->listener);
+    if (ferry_endpoint_is_wildcard(&endpoints->items[0])) {
+        ferry_address_make_dialable(&server->address, endpoints->items[0].any.sa_family);
+    }
+    ferry_address_print(&server->address, server->dialable_address);
+    server->fork_hook.run = on_fork;
+    ferry_fork_add_hook(&server->fork_hook);
+    server->state = FERRY_SERVER_RUNNING;
+    return FERRY_OK;
+}
+
+// Lets go of the lock, since the file may be on a slow disk.
+static ferry_status advertise(ferry_server *server, ferry_error *error) {
+    ferry_advertisement advertisement = server->advertisement;
+    ferry_address address = server->address;
+    bool was_suspended = ferry_lock_suspend();
+    ferry_error cause;
+    ferry_status status = ferry_advertisement_post(&advertisement, address, "", &cause);
+    ferry_lock_resume(was_suspended);
+    server->advertisement = advertisement;
+    return status == FERRY_OK ? status
+                              : ferry_fail(error, status, "for advertise=, %s", cause.message);
+}
+
+static void withdraw_advertisement(ferry_server *server) {
+    ferry_advertisement advertisement = server->advertisement;
+    server->advertisement = (ferry_advertisement){0};
+    if (advertisement.file.scheme == FERRY_SCHEME_FILE && !server->is_inherited) {
+        bool was_suspended = ferry_lock_suspend();
+        ferry_advertisement_withdraw(&advertisement);
+        ferry_lock_resume(was_suspended);
+    }
+}
+
+static void undo_start(ferry_server *server, const ferry_address *given) {
+    stop_listening(server);
+    ferry_node_unlink(&server->fork_hook.node);
+    server->address = *given;
+    server->dialable_address[0] = '\0';
+    server->state = FERRY_SERVER_NEW;
+}
+
+ferry_status ferry_server_start(ferry_server *server, ferry_error *error) {
+    ferry_lock();
+    ferry_address address = server->address;
+    ferry_unlock();
+    ferry_endpoints endpoints;
+    ferry_status status = ferry_address_resolve(&address, true, &endpoints, error);
+    ferry_lock();
+    if (status == FERRY_OK) {
+        status = start(server, &endpoints, error);
+    }
+    if (status == FERRY_OK) {
+        status = advertise(server, error);
+        if (server->state != FERRY_SERVER_RUNNING) {
+            withdraw_advertisement(server);
+        } else if (status != FERRY_OK) {
+            undo_start(server, &address);
+        }
+    }
+    ferry_unlock();
+    return status;
+}
+
+static bool has_busy_calls(const ferry_server *server) {
+    size_t count = server->calls.count + server->local_calls.count + server->annex.calls.count;
+    FERRY_LIST_EACH (node, &server->methods.list) {
+        count -= ferry_method_at(node)->stats.idle;
+    }
+    return count > 0;
+}
+
+// Returns false after an interrupt.
+static bool wait_for_calls(ferry_server *server, int64_t deadline_ns) {
+    while (has_busy_calls(server) && ferry_now_ns() < deadline_ns) {
+        int64_t check_ns = ferry_deadline_after(IDLE_CHECK_NS);
+        if (ferry_wait(&server->changed, NULL, FERRY_MIN(deadline_ns, check_ns)) ==
+            FERRY_CANCELLED) {
+            return false;
+        }
+    }
+    return true;
+}
+
+// Returns false after an interrupt.
+static bool wait_until_empty(ferry_server *server, const ferry_list *list, int64_t deadline_ns) {
+    ferry_status status = FERRY_OK;
+    while (list->first && status == FERRY_OK) {
+        status = ferry_wait(&server->changed, NULL, deadline_ns);
+    }
+    return status == FERRY_OK || status == FERRY_DEADLINE_EXCEEDED;
+}
+
+// Returns whether any client has yet to be sent all its replies.
+static bool say_goodbye(ferry_server *server) {
+    uint8_t flags = server->calls.first ? 0 : FERRY_FLAG_ALL_ANSWERED;
+    bool has_backlog = false;
+    ferry_lock_run_deferred();
+    FERRY_LIST_EACH (node, &server->guests) {
+        ferry_connection *connection = connection_at(node);
+        has_backlog |= connection->outbox.size_bytes > 0 || ferry_link_has_unsent(connection->link);
+        ferry_connection_finish(connection, "the server has stopped", flags);
+    }
+    return (server->annex.ops && server->annex.ops->say_goodbye(server)) || has_backlog;
+}
+
+static void end_grace(ferry_server *server) {
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_UNAVAILABLE, "the server stopped before the call finished");
+    cancel_calls(server, &cause);
+}
+
+static void drain(ferry_server *server, int64_t deadline_ns) {
+    // Calls that have reached this host count as accepted.
+    ferry_loop_catch_up();
+    server->state = FERRY_SERVER_STOPPING;
+    stop_listening(server);
+    if (server->annex.ops) {
+        server->annex.ops->announce_stop(server);
+    }
+    FERRY_LIST_EACH (node, &server->methods.list) {
+        if (ferry_method_at(node)->queue) {
+            ferry_queue_hurry(ferry_method_at(node)->queue);
+        }
+    }
+    bool goes_on = wait_for_calls(server, deadline_ns);
+    end_grace(server);
+    bool has_backlog = say_goodbye(server);
+    int64_t linger_end_ns = ferry_deadline_after(LINGER_NS);
+    int64_t end_ns = has_backlog && goes_on ? FERRY_MAX(deadline_ns, linger_end_ns) : linger_end_ns;
+    if (wait_until_empty(server, &server->guests, end_ns)) {
+        wait_until_empty(server, &server->annex.guests, end_ns);
+    }
+}
+
+static ferry_status wait_until_stopped(ferry_server *server, int64_t deadline_ns) {
+    ferry_status status = FERRY_OK;
+    while (server->state != FERRY_SERVER_STOPPED && status == FERRY_OK) {
+        status = ferry_wait(&server->changed, NULL, deadline_ns);
+    }
+    return status;
+}
+
+void ferry_server_stop(ferry_server *server, int64_t grace_ns) {
+    int64_t deadline_ns = ferry_deadline_after(grace_ns);
+    ferry_lock();
+    server->references++;
+    if (server->state == FERRY_SERVER_RUNNING && !ferry_lock_is_nested()) {
+        drain(server, deadline_ns);
+    } else if (server->state == FERRY_SERVER_STOPPING) {
+        wait_until_stopped(server, deadline_ns);
+        end_grace(server);
+        wait_until_stopped(server, ferry_deadline_after(LINGER_NS));
+    }
+    close_down(server);
+    withdraw_advertisement(server);
+    ferry_server_release(server);
+    ferry_unlock();
+}
+
+ferry_status ferry_server_wait(ferry_server *server, int64_t deadline_ns, ferry_error *error) {
+    ferry_lock();
+    server->references++;
+    ferry_status status = wait_until_stopped(server, deadline_ns);
+    ferry_server_release(server);
+    ferry_unlock();
+    return status == FERRY_OK ? status : ferry_fail_wait(error, status, "the server to stop");
+}
+
+void ferry_server_destroy(ferry_server *server) {
+    if (!server) {
+        return;
+    }
+    ferry_server_stop(server, 0);
+    for (ferry_node *node = server->methods.list.first; node && !server->is_inherited;
+         node = node->next) {
+        ferry_method_join_threads(ferry_method_at(node));
+    }
+    ferry_lock();
+    ferry_server_release(server);
+    ferry_unlock();
+}
+
+const char *ferry_server_address(ferry_server *server) {
+    ferry_lock();
+    const char *text =
+        server->dialable_address[0] ? server->dialable_address : server->given_address;
+    ferry_unlock();
+    return text;
+}
+
+uint16_t ferry_server_port(ferry_server *server) {
+    ferry_lock();
+    uint16_t port = server->address.port;
+    ferry_unlock();
+    return port;
+}
+
+bool ferry_server_is_exposed(ferry_server *server) {
+    ferry_lock();
+    bool is_open = server->state == FERRY_SERVER_RUNNING && server->is_exposed;
+    ferry_unlock();
+    return is_open;
+}

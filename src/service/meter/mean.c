@@ -1,0 +1,105 @@
+// Counts values into a weighted mean.
+#include "service/meter/meter.h"
+#include "service/meter/reals.h"
+#include "value/path.h"
+
+#include <math.h>
+
+enum {
+    CHUNK = 256
+};
+
+static size_t count_of(const ferry_value *value) {
+    return ferry_is_plain_number(value) ? 1 : value->size / ferry_dtype_size(value->dtype);
+}
+
+// One number stands for any count of itself, and NULL for 1.
+static void read_chunk(const ferry_value *value, size_t first, size_t count, double *out_reals) {
+    if (value && count_of(value) != 1) {
+        ferry_reals_read(value, first, count, out_reals);
+        return;
+    }
+    double real = !value                             ? 1
+                  : value->kind == FERRY_KIND_TENSOR ? ferry_real_at(value, 0)
+                                                     : ferry_real_of(value);
+    for (size_t index = 0; index < count; index++) {
+        out_reals[index] = real;
+    }
+}
+
+static ferry_status check_weight(const ferry_value *value, const ferry_value *weight,
+                                 ferry_error *error) {
+    if (!weight || ferry_is_plain_number(weight)) {
+        return FERRY_OK;
+    }
+    ferry_status status = ferry_reals_check(weight, "weight", error);
+    if (status != FERRY_OK || count_of(weight) == 1) {
+        return status;
+    }
+    if (ferry_tensor_rank(value) != weight->rank ||
+        memcmp(value->shape, weight->shape, weight->rank * sizeof *weight->shape) != 0) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "weight must be one number or have the shape of value, but is %s for %s",
+                          ferry_phrase_of(weight).text, ferry_phrase_of(value).text);
+    }
+    return FERRY_OK;
+}
+
+static ferry_status count_span(const ferry_value *value, const ferry_value *weight, size_t first,
+                               size_t end, ferry_tally *tally, ferry_error *error) {
+    for (; first < end; first += CHUNK) {
+        size_t count = FERRY_MIN(end - first, CHUNK);
+        double values[CHUNK];
+        double weights[CHUNK];
+        read_chunk(value, first, count, values);
+        read_chunk(weight, first, count, weights);
+        for (size_t index = 0; index < count; index++) {
+            if (!isfinite(values[index])) {
+                return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                                  "value must be finite, but element %zu is %s", first + index,
+                                  isnan(values[index]) ? "NaN" : "infinite");
+            }
+            if (!isfinite(weights[index]) || weights[index] < 0) {
+                return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                                  "weight must be finite and not negative, not %g", weights[index]);
+            }
+            tally->sums[0] += values[index] * weights[index];
+            tally->weight += weights[index];
+        }
+        tally->rows += (double)count;
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_meter_update_mean(ferry_meter *meter, const ferry_value *value,
+                                     const ferry_value *weight,
+                                     const ferry_meter_update_options *options,
+                                     ferry_error *error) {
+    if (meter->settings.kind != FERRY_METER_MEAN) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s is no mean",
+                          ferry_meter_describe(&meter->settings).text);
+    }
+    if (!value) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a mean needs a value, not NULL");
+    }
+    ferry_status status =
+        ferry_is_plain_number(value) ? FERRY_OK : ferry_reals_check(value, "value", error);
+    if (status == FERRY_OK) {
+        status = check_weight(value, weight, error);
+    }
+    if (status != FERRY_OK) {
+        return status;
+    }
+    const ferry_value *mask = options ? options->mask : NULL;
+    size_t rows = mask && ferry_tensor_rank(value) > 0 ? (size_t)value->shape[0] : 1;
+    size_t row_length = rows > 0 ? count_of(value) / rows : 0;
+    ferry_tally tally = {0};
+    status = ferry_mask_check(mask, rows, error);
+    for (size_t row = 0; status == FERRY_OK && row < rows; row++) {
+        if (ferry_mask_keeps(mask, row)) {
+            status =
+                count_span(value, weight, row * row_length, (row + 1) * row_length, &tally, error);
+        }
+    }
+    return status == FERRY_OK ? ferry_meter_add(meter, &tally, error) : status;
+}

@@ -1,0 +1,101 @@
+#include "service/replay/snapshot.h"
+
+// Small, because adds wait while one is copied.
+#define PIECE_BYTES (64 * FERRY_KIB)
+
+// Copies what `slots` holds for `count` serials.
+static void copy_out(const ferry_ring *ring, const void *slots, size_t slot_bytes, int64_t serial,
+                     size_t count, uint8_t *out) {
+    ferry_slot_spans spans = ferry_ring_spans(ring, serial, count);
+    for (const ferry_slots *span = spans.at; span < spans.at + 2; span++) {
+        out = mempcpy(out, (const uint8_t *)slots + span->first * slot_bytes,
+                      span->count * slot_bytes);
+    }
+}
+
+ferry_snapshot *ferry_snapshot_create(ferry_ring *ring) {
+    ferry_snapshot *snapshot = malloc(sizeof *snapshot);
+    if (!snapshot) {
+        return NULL;
+    }
+    ferry_layout *layout = ring->layout;
+    size_t field_count = layout ? layout->field_count : 0;
+    *snapshot = (ferry_snapshot){
+        .ring = ring,
+        .state = ring->state,
+        .model = layout ? ferry_layout_create_template(layout) : ferry_none_create(),
+        .floats_from =
+            ferry_tensor_create(FERRY_DTYPE_INT64, 1, &(int64_t){(int64_t)field_count}, NULL),
+        .entries = ferry_buffer_create(ring->state.count * sizeof *ring->entries),
+        .next_serial = ferry_ring_oldest(&ring->state),
+    };
+    if (!snapshot->model || !snapshot->floats_from || !snapshot->entries) {
+        ferry_snapshot_destroy(snapshot);
+        return NULL;
+    }
+    for (size_t index = 0; index < field_count; index++) {
+        ((int64_t *)snapshot->floats_from->data)[index] = layout->fields[index].floats_from;
+    }
+    copy_out(ring, ring->entries, sizeof *ring->entries, snapshot->next_serial, ring->state.count,
+             snapshot->entries->data);
+    pthread_mutex_lock(&ring->mutex);
+    ferry_list_append(&ring->snapshots, &snapshot->node);
+    pthread_mutex_unlock(&ring->mutex);
+    return snapshot;
+}
+
+void ferry_snapshot_destroy(ferry_snapshot *snapshot) {
+    if (!snapshot) {
+        return;
+    }
+    pthread_mutex_lock(&snapshot->ring->mutex);
+    ferry_node_unlink(&snapshot->node);
+    pthread_mutex_unlock(&snapshot->ring->mutex);
+    while (snapshot->pieces.first) {
+        free(FERRY_OWNER(ferry_list_pop(&snapshot->pieces), ferry_piece, node));
+    }
+    ferry_value_release(snapshot->model);
+    ferry_value_release(snapshot->floats_from);
+    ferry_buffer_release(snapshot->entries);
+    free(snapshot);
+}
+
+// Without memory the snapshot fails, and the add that needed it goes on.
+static void set_aside(ferry_snapshot *snapshot, int64_t end_serial) {
+    const ferry_ring *ring = snapshot->ring;
+    int64_t added = snapshot->state.added;
+    while (!snapshot->lacks_memory && snapshot->next_serial < FERRY_MIN(end_serial, added)) {
+        size_t record_bytes = ring->layout->record_bytes;
+        size_t count = FERRY_MIN(FERRY_MAX(PIECE_BYTES / record_bytes, 1),
+                                 (size_t)(added - snapshot->next_serial));
+        ferry_piece *piece = malloc(sizeof *piece + count * record_bytes);
+        snapshot->lacks_memory = !piece;
+        if (piece) {
+            piece->size_bytes = count * record_bytes;
+            copy_out(ring, ring->records, record_bytes, snapshot->next_serial, count,
+                     piece->records);
+            snapshot->next_serial += (int64_t)count;
+            ferry_list_append(&snapshot->pieces, &piece->node);
+        }
+    }
+}
+
+void ferry_snapshots_set_aside(ferry_ring *ring, int64_t end_serial) {
+    FERRY_LIST_EACH (node, &ring->snapshots) {
+        set_aside(FERRY_OWNER(node, ferry_snapshot, node), end_serial);
+    }
+}
+
+ferry_status ferry_snapshot_read(ferry_snapshot *snapshot, ferry_piece **out_piece,
+                                 ferry_error *error) {
+    pthread_mutex_lock(&snapshot->ring->mutex);
+    if (!snapshot->pieces.first) {
+        set_aside(snapshot, snapshot->next_serial + 1);
+    }
+    bool lacks_memory = snapshot->lacks_memory;
+    ferry_node *first = lacks_memory ? NULL : ferry_list_pop(&snapshot->pieces);
+    pthread_mutex_unlock(&snapshot->ring->mutex);
+    *out_piece = first ? FERRY_OWNER(first, ferry_piece, node) : NULL;
+    return lacks_memory ? ferry_fail_memory(error, "the items that a save has yet to write")
+                        : FERRY_OK;
+}

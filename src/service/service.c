@@ -1,0 +1,184 @@
+// A service's life, and its names on a server or a client.
+#include "service/turn.h"
+
+#include "value/path.h"
+
+#include <stdio.h>
+
+// What making or visiting one node of a nest costs.
+#define NODE_COST_BYTES ((size_t)256)
+
+static void init(ferry_service *service, const ferry_service_type *type) {
+    service->type = type;
+    atomic_init(&service->references, 1);
+    for (size_t index = 0; index < type->operation_count; index++) {
+        service->bindings[index] = (ferry_binding){service, &type->operations[index], NULL};
+    }
+}
+
+ferry_status ferry_service_init(ferry_service *service, const ferry_service_type *type,
+                                ferry_error *error) {
+    init(service, type);
+    service->fork_hook.run = ferry_service_on_fork;
+    ferry_lock();
+    ferry_fork_add_hook(&service->fork_hook);
+    ferry_unlock();
+    return ferry_wait_list_create(&service->waiting, error)
+               ?: ferry_wait_list_create(&service->woken, error);
+}
+
+// On FERRY_OK the caller frees `*out_name`.
+static ferry_status name_method(const char *name, const ferry_binding *binding, char **out_name,
+                                ferry_error *error) {
+    if (!name || !*name) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a mounted %s needs a name",
+                          binding->service->type->noun);
+    }
+    size_t size_bytes = strlen(name) + strlen(binding->operation->name) + sizeof ".";
+    *out_name = malloc(size_bytes);
+    if (!*out_name) {
+        return ferry_fail_memory(error, "a method's name");
+    }
+    snprintf(*out_name, size_bytes, "%s.%s", name, binding->operation->name);
+    return FERRY_OK;
+}
+
+ferry_status ferry_service_connect(ferry_service *service, const ferry_service_type *type,
+                                   ferry_client *client, const char *name, ferry_error *error) {
+    init(service, type);
+    service->client = client;
+    ferry_status status = FERRY_OK;
+    for (size_t index = 0; status == FERRY_OK && index < type->operation_count; index++) {
+        ferry_binding *binding = &service->bindings[index];
+        status = name_method(name, binding, &binding->remote_name, error);
+    }
+    return status;
+}
+
+void ferry_service_release(ferry_service *service) {
+    if (atomic_fetch_sub_explicit(&service->references, 1, memory_order_acq_rel) != 1) {
+        return;
+    }
+    ferry_lock();
+    ferry_service_close(service);
+    ferry_unlock();
+    for (size_t index = 0; index < service->type->operation_count; index++) {
+        free(service->bindings[index].remote_name);
+    }
+    service->type->destroy(service);
+}
+
+ferry_status ferry_service_check_local(const ferry_service *service, const char *verb,
+                                       ferry_error *error) {
+    return service->client ? ferry_fail(error, FERRY_FAILED_PRECONDITION,
+                                        "cannot %s a connected %s; do that where it lives", verb,
+                                        service->type->noun)
+                           : FERRY_OK;
+}
+
+ferry_status ferry_service_mount(ferry_service *service, ferry_server *server, const char *name,
+                                 ferry_error *error) {
+    ferry_status status = ferry_service_check_local(service, "mount", error);
+    for (size_t index = 0; status == FERRY_OK && index < service->type->operation_count; index++) {
+        ferry_binding *binding = &service->bindings[index];
+        ferry_method_options options = {.parameters = binding->operation->parameters,
+                                        .doc = binding->operation->doc};
+        char *method = NULL;
+        status = name_method(name, binding, &method, error)
+                     ?: ferry_server_bind_inline(server, method, ferry_service_serve, binding,
+                                                 &options, error);
+        free(method);
+    }
+    return status;
+}
+
+// Releasing the future gives back a reply that came too late for the cancel.
+static ferry_status call_for_delivery(ferry_client *client, ferry_request request,
+                                      ferry_value **out_result, ferry_delivery **out_delivery,
+                                      ferry_error *error) {
+    ferry_delivery *delivery = ferry_delivery_create(NULL);
+    request.confirms_later = true;
+    ferry_status status = delivery ? ferry_client_submit(client, &request, &delivery->future, error)
+                                   : ferry_fail_memory(error, "a delivery");
+    if (status == FERRY_OK &&
+        (status = ferry_future_wait(delivery->future, FERRY_FOREVER, error)) != FERRY_OK) {
+        ferry_future_cancel(delivery->future);
+    }
+    status = status ?: ferry_future_result(delivery->future, out_result, NULL, error);
+    if (status == FERRY_OK) {
+        *out_delivery = delivery;
+    } else {
+        ferry_delivery_destroy(delivery);
+    }
+    return status;
+}
+
+static ferry_status call_remote(const ferry_binding *binding, const ferry_service_job *job,
+                                int64_t deadline_ns, ferry_value **out_result,
+                                ferry_delivery **out_delivery, ferry_error *error) {
+    ferry_value *items[FERRY_MAX_JOB_ARGS];
+    size_t count = 0;
+    for (; binding->operation->parameters[count]; count++) {
+        items[count] = ferry_value_retain(job->args[count]);
+    }
+    ferry_value *args = ferry_tuple_create(count, items);
+    ferry_request request = {
+        .method = binding->remote_name, .args = args, .deadline_ns = FERRY_MAX(deadline_ns, 1)};
+    ferry_client *client = binding->service->client;
+    ferry_status status = !args ? ferry_fail_memory(error, "a call's arguments")
+                          : out_delivery
+                              ? call_for_delivery(client, request, out_result, out_delivery, error)
+                              : ferry_client_call(client, &request, out_result, NULL, error);
+    ferry_value_release(args);
+    return status;
+}
+
+ferry_status ferry_service_take(ferry_service *service, size_t index, const ferry_value *first,
+                                const ferry_value *second, int64_t deadline_ns,
+                                ferry_value **out_result, ferry_delivery **out_delivery,
+                                ferry_error *error) {
+    const ferry_binding *binding = &service->bindings[index];
+    size_t required_count = binding->operation->required_count;
+    if ((required_count > 0 && !first) || (required_count > 1 && !second)) {
+        return ferry_fail_memory(error, "an argument");
+    }
+    ferry_service_job job = {.args = {first ?: ferry_none_create(), second ?: ferry_none_create()}};
+    if (service->client) {
+        return call_remote(binding, &job, deadline_ns, out_result, out_delivery, error);
+    }
+    ferry_status status = ferry_service_run(service, binding->operation, &job, deadline_ns, error);
+    if (status == FERRY_OK && out_result) {
+        *out_result = job.result;
+    } else {
+        ferry_value_release(job.result);
+    }
+    if (out_delivery) {
+        *out_delivery = job.delivery;
+    }
+    return status;
+}
+
+ferry_status ferry_service_call(ferry_service *service, size_t index, const ferry_value *first,
+                                const ferry_value *second, int64_t deadline_ns,
+                                ferry_value **out_result, ferry_error *error) {
+    return ferry_service_take(service, index, first, second, deadline_ns, out_result, NULL, error);
+}
+
+ferry_status ferry_service_fail_reply(const ferry_service *service, size_t index,
+                                      ferry_value *result, ferry_error *error) {
+    ferry_status status = ferry_fail(
+        error, FERRY_FAILED_PRECONDITION, "\"%s\" is no %s's method: it returned %s",
+        service->bindings[index].remote_name, service->type->noun, ferry_phrase_of(result).text);
+    ferry_value_release(result);
+    return status;
+}
+
+size_t ferry_cost_of(const ferry_value *value) {
+    size_t cost_bytes = NODE_COST_BYTES + (ferry_has_data(value) ? value->size : 0);
+    for (size_t index = 0; ferry_is_container(value) && index < value->size &&
+                           cost_bytes <= FERRY_MAX_SMALL_COST_BYTES;
+         index++) {
+        cost_bytes += ferry_cost_of(*ferry_item_place(value, index));
+    }
+    return cost_bytes;
+}

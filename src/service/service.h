@@ -1,0 +1,145 @@
+// Runs an object's operations one at a time, in order, for callers here and on other machines.
+//
+// A small operation runs under the library's lock, on the thread that brought it. A large one takes
+// the object's turn and lets go of the lock, on the caller's thread or else on a worker. What comes
+// meanwhile queues behind it. So an operation has its object to itself and needs no locking, a
+// connection's calls keep their order, and a long copy holds up no other object.
+//
+// An operation that takes something out makes a delivery of it. If the taker does not confirm that,
+// the object puts it back ahead of every operation that waits.
+#ifndef FERRY_SERVICE_SERVICE_H
+#define FERRY_SERVICE_SERVICE_H
+
+#include "base/fork.h"
+#include "base/wait.h"
+#include "ferry/client.h"
+#include "ferry/delivery.h"
+#include "ferry/server.h"
+
+enum {
+    FERRY_MAX_JOB_ARGS = 2,
+    FERRY_MAX_OPERATIONS = 8,
+};
+
+// One run of an operation.
+typedef struct ferry_service_job {
+    const ferry_value *args[FERRY_MAX_JOB_ARGS]; // Never NULL in an operation: None if not given.
+    void *context;                               // For an operation that is not served.
+    bool is_remote;
+    bool was_woken; // There was news since it began to wait.
+    // Set by `plan`:
+    size_t cost_bytes;   // A copy that would take as long as the run and its reply.
+    const char *awaited; // What it has to wait for, or NULL.
+    // Set by `run`:
+    bool has_news;            // Waiting jobs should look again.
+    ferry_value *result;      // On FERRY_OK, where NULL means that memory ran out.
+    ferry_delivery *delivery; // Only with a result.
+} ferry_service_job;
+
+typedef struct ferry_service ferry_service;
+
+// Both functions may run with or without the library's lock.
+typedef struct ferry_service_operation {
+    const char *name;
+    const char *doc;
+    const char *parameters[FERRY_MAX_JOB_ARGS + 1];
+    size_t required_count;
+    // Quick, and changes nothing. `run` follows with nothing in between. May be NULL.
+    ferry_status (*plan)(ferry_service *service, ferry_service_job *job, ferry_error *error);
+    ferry_status (*run)(ferry_service *service, ferry_service_job *job, ferry_error *error);
+} ferry_service_operation;
+
+typedef struct ferry_service_type {
+    const char *noun; // Such as "replay buffer".
+    const ferry_service_operation *operations;
+    size_t operation_count;
+    size_t waiting_operation; // The only one that may wait for news.
+    // Undoes a take, with the turn. It cannot fail. NULL if no operation makes deliveries.
+    void (*put_back)(ferry_service *service, const ferry_value *contents);
+    void (*destroy)(ferry_service *service); // Frees the object that embeds it, without the lock.
+} ferry_service_type;
+
+typedef struct ferry_binding {
+    ferry_service *service;
+    const ferry_service_operation *operation;
+    char *remote_name;
+} ferry_binding;
+
+// An object embeds this, zeroed.
+struct ferry_service {
+    const ferry_service_type *type;
+    ferry_client *client; // If the object only stands for a remote one.
+    ferry_binding bindings[FERRY_MAX_OPERATIONS];
+    atomic_size_t references; // The owner's, and one for each worker.
+
+    // The library's lock guards the rest.
+    bool is_busy;       // A large operation has the turn.
+    ferry_list tickets; // Who waits for the turn, oldest first.
+    uint64_t news_count;
+    ferry_condition has_news;
+    ferry_wait_list *waiting; // Calls that wait for news.
+    ferry_wait_list *woken;   // Those that have had some, and hold tickets.
+    ferry_list deliveries;    // That are neither confirmed nor back, oldest first.
+    ferry_list returns;       // Those of them that wait for the turn to go back.
+    ferry_fork_hook fork_hook;
+};
+
+// It has a future where the object stands for a remote one, and otherwise the rest.
+struct ferry_delivery {
+    ferry_future *future;
+    ferry_service *service;
+    ferry_node node; // Unlinked in a forked child, since the taker is the parent's.
+    ferry_node in_returns;
+    ferry_value *contents; // What `put_back` gets.
+    size_t cost_bytes;
+};
+
+// The first gives NULL without memory, and the second accepts that.
+ferry_delivery *ferry_delivery_create(ferry_service *service);
+void ferry_delivery_destroy(ferry_delivery *delivery);
+
+// For an operation: a list of the contents of all deliveries, oldest first. NULL without memory.
+ferry_value *ferry_service_list_delivered(ferry_service *service);
+
+// `ferry_service_release` follows either, on failure too.
+ferry_status ferry_service_init(ferry_service *service, const ferry_service_type *type,
+                                ferry_error *error);
+ferry_status ferry_service_connect(ferry_service *service, const ferry_service_type *type,
+                                   ferry_client *client, const char *name, ferry_error *error);
+void ferry_service_release(ferry_service *service);
+
+// Fails if the object stands for a remote one. `verb` is what was tried.
+ferry_status ferry_service_check_local(const ferry_service *service, const char *verb,
+                                       ferry_error *error);
+
+ferry_status ferry_service_mount(ferry_service *service, ferry_server *server, const char *name,
+                                 ferry_error *error);
+
+// Runs a job on a local object. Its `result` is the caller's.
+ferry_status ferry_service_run(ferry_service *service, const ferry_service_operation *operation,
+                               ferry_service_job *job, int64_t deadline_ns, ferry_error *error);
+
+// Runs the type's operation number `index` here, or calls it there. The arguments and `out_result`
+// may be NULL.
+ferry_status ferry_service_call(ferry_service *service, size_t index, const ferry_value *first,
+                                const ferry_value *second, int64_t deadline_ns,
+                                ferry_value **out_result, ferry_error *error);
+
+// The same for an operation that makes deliveries. On FERRY_OK the caller owns `*out_delivery`,
+// which may be NULL.
+ferry_status ferry_service_take(ferry_service *service, size_t index, const ferry_value *first,
+                                const ferry_value *second, int64_t deadline_ns,
+                                ferry_value **out_result, ferry_delivery **out_delivery,
+                                ferry_error *error);
+
+// For a remote result of the wrong form. Releases `result`.
+ferry_status ferry_service_fail_reply(const ferry_service *service, size_t index,
+                                      ferry_value *result, ferry_error *error);
+
+// About what copying `value` costs. It stops counting once that is large.
+size_t ferry_cost_of(const ferry_value *value);
+
+// A job above this cost is large. It is about 20 microseconds, a few times that of a hand-over.
+#define FERRY_MAX_SMALL_COST_BYTES (256 * FERRY_KIB)
+
+#endif
