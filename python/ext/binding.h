@@ -22,7 +22,7 @@
     X(make_spec)                                                                                   \
     X(record_call)                                                                                 \
     X(ref_type)                                                                                    \
-    X(start_courier)
+    X(start_callback_thread)
 
 typedef struct binding_hooks {
 #define HOOK_FIELD(name) PyObject *name;

@@ -24,11 +24,11 @@ void subscription_release(subscription *waiting);
 extern bool mailbox_has_log;
 
 // Makes sure that somebody reads the log, which a forked child has to arrange anew.
-static inline bool ensure_courier(void) {
+static inline bool ensure_callback_thread(void) {
     if (mailbox_has_log) {
         return true;
     }
-    PyObject *result = PyObject_CallNoArgs(hooks.start_courier);
+    PyObject *result = PyObject_CallNoArgs(hooks.start_callback_thread);
     Py_XDECREF(result);
     return result != NULL;
 }

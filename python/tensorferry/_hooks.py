@@ -1,7 +1,7 @@
 """Gives the extension the Python functions that it calls off its fast paths."""
 
 from tensorferry import _native
-from tensorferry._base import courier
+from tensorferry._base import callbacks
 from tensorferry._base.errors import describe_failure, make_error
 from tensorferry._client.client import describe_method
 from tensorferry._client.future import Future, call_async
@@ -22,5 +22,5 @@ def install() -> None:
         make_spec=Spec,
         record_call=record_call,
         ref_type=Ref,
-        start_courier=courier.start,
+        start_callback_thread=callbacks.start,
     )

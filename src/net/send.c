@@ -70,14 +70,14 @@ static bool send_in_block(ferry_connection *connection, ferry_frame *frame, cons
 static void return_to_lender(ferry_connection *connection, ferry_lender *lender) {
     ferry_link *link = connection->link;
     bool may_wait = link->ops->wait_for_room && !ferry_lock_is_nested();
-    int64_t patience_ns = may_wait ? (int64_t)lender->size_bytes / COPY_BYTES_PER_NS : 0;
+    int64_t wait_left_ns = may_wait ? (int64_t)lender->size_bytes / COPY_BYTES_PER_NS : 0;
     connection->direct_senders++;
     while (lender->size_bytes > 0) {
         bool has_written = ferry_connection_flush(connection);
-        if (!has_written && patience_ns > 0) {
+        if (!has_written && wait_left_ns > 0) {
             int64_t start_ns = ferry_now_ns();
-            link->ops->wait_for_room(link, start_ns + patience_ns);
-            patience_ns -= ferry_now_ns() - start_ns;
+            link->ops->wait_for_room(link, start_ns + wait_left_ns);
+            wait_left_ns -= ferry_now_ns() - start_ns;
         } else if (has_written || ferry_lender_copy_last_chunk(lender)) {
             ferry_lock_yield();
         } else {

@@ -83,7 +83,7 @@ static bool executor_open(executor_object *self, PyObject *args) {
     ferry_executor_options options = {.client_options = &client_options, .trace_context = self};
     if (!PyArg_ParseTuple(args, "OKKiO", &engine, &max_bytes, &cache_bytes, &self->frontendbell,
                           &dialing) ||
-        !parse_dialing(dialing, &tls, &client_options) || !ensure_courier()) {
+        !parse_dialing(dialing, &tls, &client_options) || !ensure_callback_thread()) {
         return false;
     }
     options.engine = engine_of(engine);

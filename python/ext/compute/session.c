@@ -28,7 +28,7 @@ static PyObject *session_open(PyObject *unused, PyObject *args) {
     PyObject *timeout = NULL;
     int64_t timeout_ns = 0;
     if (!PyArg_ParseTuple(args, "O!O", &executor_type, &executor, &timeout) ||
-        !parse_timeout(timeout, &timeout_ns) || !ensure_courier()) {
+        !parse_timeout(timeout, &timeout_ns) || !ensure_callback_thread()) {
         return NULL;
     }
     ferry_session *session = NULL;
@@ -51,7 +51,7 @@ static PyObject *session_connect(PyObject *unused, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OOOO", &address, &name, &dialing, &timeout) ||
         !parse_text(address, "address", &address_text) || !parse_text(name, "name", &name_text) ||
         !parse_dialing(dialing, &tls, &options) || !parse_timeout(timeout, &timeout_ns) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns) || !ensure_courier()) {
+        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns) || !ensure_callback_thread()) {
         return NULL;
     }
     ferry_session *session = NULL;

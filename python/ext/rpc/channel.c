@@ -75,7 +75,7 @@ HOT PyObject *channel_send(PyObject *channel, const invocation *call, send_mode 
     }
     channel_object *self = (channel_object *)channel;
     ferry_request request = {.method = call->method, .no_wait = mode == SEND_SUBMIT_NO_WAIT};
-    if (!ensure_courier() ||
+    if (!ensure_callback_thread() ||
         !parse_deadline(call->timeout, self->timeout_ns, &request.deadline_ns)) {
         return NULL;
     }
@@ -131,7 +131,7 @@ static PyObject *channel_submit_no_wait(PyObject *self, PyObject *args) {
 
 static PyObject *channel_connect(channel_object *self, PyObject *timeout) {
     int64_t deadline_ns = 0;
-    if (!ensure_courier() || !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+    if (!ensure_callback_thread() || !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
         return NULL;
     }
     ferry_error error;

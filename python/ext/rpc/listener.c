@@ -152,7 +152,7 @@ static PyObject *listener_bind_queue(listener_object *self, PyObject *args, PyOb
 }
 
 static PyObject *listener_start(listener_object *self, PyObject *unused) {
-    if (!ensure_courier()) {
+    if (!ensure_callback_thread()) {
         return NULL;
     }
     ferry_error error;

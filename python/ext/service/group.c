@@ -18,7 +18,7 @@ static PyObject *group_create(service_object *self, PyObject *args) {
         !parse_optional_text(texts[1], "token", &options.token) ||
         !parse_optional_text(texts[2], "listen", &options.listen) ||
         !parse_tls(tls, &tls_storage, &options.tls) || !service_check_new(self) ||
-        (world_size > 1 && !ensure_courier())) {
+        (world_size > 1 && !ensure_callback_thread())) {
         return NULL;
     }
     options.insecure = is_insecure;

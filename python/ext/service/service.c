@@ -20,7 +20,7 @@ bool service_begin(const service_object *self, PyObject *timeout, int64_t *out_d
     if (!self->channel) {
         return parse_deadline(timeout, FERRY_FOREVER, out_deadline_ns);
     }
-    return ensure_courier() &&
+    return ensure_callback_thread() &&
            parse_deadline(timeout, ((channel_object *)self->channel)->timeout_ns, out_deadline_ns);
 }
 

@@ -13,9 +13,9 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import Error
 from tensorferry._base.log import logger
-from tensorferry._base.patience import Patience
 
 GRACE = 5.0  # The seconds that work under way gets to end, where the caller has not said.
 
@@ -36,7 +36,7 @@ class Stage(enum.Enum):
     ENGINES = enum.auto()
     IREE = enum.auto()
     CLIENTS = enum.auto()
-    COURIER = enum.auto()
+    CALLBACKS = enum.auto()
 
 
 class _Updater(Protocol):
@@ -63,10 +63,10 @@ def close_at_exit(stage: Stage, updaters: Iterable[_Updater]) -> None:
 
     @at_exit(stage)
     def close_all() -> None:
-        patience = Patience(GRACE)
+        deadline = Deadline(GRACE)
         for updater in list(updaters):
             try:
-                updater.close(patience.left())
+                updater.close(deadline.left())
             except Error as error:
                 log_failed_update(updater, error)
 

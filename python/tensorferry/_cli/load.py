@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorferry as ferry
-from tensorferry._base.patience import Patience
+from tensorferry._base.deadline import Deadline
 from tensorferry._cli.quantiles import summarize
 from tensorferry._cli.text import Failure
 
@@ -58,9 +58,9 @@ class Load:
 
     def wait(self, timeout: float) -> bool:
         """Whether the run has ended by itself."""
-        patience = Patience(timeout)
+        deadline = Deadline(timeout)
         for thread in self._tallies:
-            thread.join(patience.left())
+            thread.join(deadline.left())
         return bool(self.fatal_error) or not any(thread.is_alive() for thread in self._tallies)
 
     def stop(self, cancel: Callable[[], None]) -> None:

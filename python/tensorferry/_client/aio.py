@@ -9,7 +9,7 @@ import weakref
 from typing import Any
 
 from tensorferry import _native
-from tensorferry._base.patience import Patience
+from tensorferry._base.deadline import Deadline
 from tensorferry._value.nests import map_leaves
 
 
@@ -62,13 +62,13 @@ async def wait(future: _native.Future) -> None:
 
 async def fetch(nest: object, timeout: float) -> Any:
     """The same nest with the value of each Ref and Variable."""
-    patience = Patience(timeout)
+    deadline = Deadline(timeout)
     outcome: concurrent.futures.Future[object] = concurrent.futures.Future()
 
     def fetch_leaf(leaf: Any) -> object:
         if not isinstance(leaf, _native.Handle):
             return leaf
-        return leaf._session._fetch(leaf, patience.left())
+        return leaf._session._fetch(leaf, deadline.left())
 
     def run() -> None:
         if outcome.set_running_or_notify_cancel():

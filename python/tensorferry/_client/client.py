@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from tensorferry import _native
-from tensorferry._base import courier
+from tensorferry._base import callbacks
 from tensorferry._base.closing import GRACE, Stage, at_exit
 from tensorferry._base.errors import Error, printable
 from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, pack_dialing
@@ -127,7 +127,7 @@ class Client:
         """
         self._channel.origin.hang_up()
         if self._channel.close(grace) > 0:
-            courier.flush()
+            callbacks.flush()
 
     def methods(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
         """Maps each of the server's names to its "signature", "returns", "batch_size", "collate"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from tensorferry import _native
-from tensorferry._base import courier
+from tensorferry._base import callbacks
 from tensorferry._base.errors import Code, DeadlineExceeded, Error
 from tensorferry._base.log import logger
 
@@ -36,7 +36,7 @@ class Future(_native.Future):
             # It would run on another thread, and the event loop would sleep through it.
             raise TypeError("asyncio needs a task here: pass asyncio.ensure_future(future)")
         if not self.done():
-            courier.start().when_done(self, functools.partial(fn, self))
+            callbacks.start().when_done(self, functools.partial(fn, self))
             return
         try:
             fn(self)

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from tensorferry._base.blocks import Blocks
 from tensorferry._base.closing import GRACE, Stage, close_after_block, close_at_exit
+from tensorferry._base.deadline import UNLIMITED, Deadline
 from tensorferry._base.errors import (
     DeadlineExceeded,
     Error,
@@ -21,7 +22,6 @@ from tensorferry._base.errors import (
     Unavailable,
 )
 from tensorferry._base.options import CONNECT_TIMEOUT, pack_dialing
-from tensorferry._base.patience import UNLIMITED, Patience
 from tensorferry._base.tls import Tls
 from tensorferry._cluster.device_names import DeviceName, parse_device_name
 from tensorferry._cluster.jobs import (
@@ -230,10 +230,10 @@ class Cluster:
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits for the updates so far on every task, and raises an error that no use has."""
-        patience = Patience(timeout, self._options["timeout"])
+        deadline = Deadline(timeout, self._options["timeout"])
         with self._lock:
             sessions = [*self._take_lost(), *self._sessions.values()]
-        _flush(sessions, patience)
+        _flush(sessions, deadline)
 
     def close(self, timeout: float | None = None) -> None:
         """Waits for updates, then closes its sessions and stops serving. Named variables stay.
@@ -241,21 +241,21 @@ class Cluster:
         A task that is gone raises `Unavailable` if updates may have gone with it and no use has
         said so. It may be repeated, and the cluster may be entered again.
         """
-        patience = Patience(timeout, self._options["timeout"])
+        deadline = Deadline(timeout, self._options["timeout"])
         with self._lock:
             sessions, self._sessions = [*self._take_lost(), *self._sessions.values()], {}
             server, self._server = self._server, None
         try:
             for session in sessions:  # An update that waits for an item would hold up the flush.
                 with contextlib.suppress(Error):
-                    session._core.end_waits(patience.left())
+                    session._core.end_waits(deadline.left())
             # An update may still be fetching from any other task, so none closes yet.
-            _flush(sessions, patience, is_closing=True)
+            _flush(sessions, deadline, is_closing=True)
         except KeyboardInterrupt:
-            patience = Patience(0.0)
+            deadline = Deadline(0.0)
             raise
         finally:
-            grace = Patience(min(GRACE, patience.left(GRACE)))  # For all tasks together.
+            grace = Deadline(min(GRACE, deadline.left(GRACE)))  # For all tasks together.
             for session in sessions:
                 with contextlib.suppress(Error):
                     session.close(grace.left())
@@ -316,11 +316,11 @@ class Cluster:
             return [task]
         return [task, *(other for other in self._tasks_of(task.job) if other != task)]
 
-    def _session_with(self, task: Task, patience: Patience = UNLIMITED) -> Session:
+    def _session_with(self, task: Task, deadline: Deadline = UNLIMITED) -> Session:
         known = self._sessions.get(task)
         if known is not None and not known._is_closed and not known._core.is_lost():
             return known
-        session = self._open(task, patience)  # Unlocked, so that a dead task holds up no other.
+        session = self._open(task, deadline)  # Unlocked, so that a dead task holds up no other.
         with self._lock:
             if self._sessions.get(task) in (None, known):
                 self._sessions[task] = session
@@ -332,22 +332,22 @@ class Cluster:
         lost, self._lost = [*self._lost, *more], []
         return [each for each in lost if each and each._core.has_unconfirmed_updates()]
 
-    def _open(self, task: Task, patience: Patience) -> Session:
+    def _open(self, task: Task, deadline: Deadline) -> Session:
         if task == self._own:
             options = self._pick("timeout", "tensors", "device")
             session = Session(self._own_executor(), **options)
         else:
-            session = self._dial(task, patience)
+            session = self._dial(task, deadline)
         session._join(self, task)
         return session
 
-    def _dial(self, task: Task, patience: Patience) -> Session:
+    def _dial(self, task: Task, deadline: Deadline) -> Session:
         limit = self._options.get("connect_timeout", CONNECT_TIMEOUT)
-        options = {"connect_timeout": min(limit, max(patience.left(limit), _MIN_DIAL))}
+        options = {"connect_timeout": min(limit, max(deadline.left(limit), _MIN_DIAL))}
         try:
             return Session(self._jobs[task.job][task.number], **self._options | options)
         except Error as error:
-            is_late = isinstance(error, Unavailable) and patience.is_over()
+            is_late = isinstance(error, Unavailable) and deadline.is_over()
             raise (DeadlineExceeded if is_late else type(error))(f"{task}: {error}") from None
 
     def _own_executor(self) -> Executor:
@@ -382,23 +382,23 @@ def _check_options(options: dict[str, Any]) -> None:
     for key in options.keys() - inspect.signature(Session).parameters.keys() | {"address"}:
         if key in options:
             raise TypeError(f"a Cluster has no option {key!r}")
-    Patience(options["timeout"])
+    Deadline(options["timeout"])
     choose_converter(options.get("tensors"), options.get("device"), "numpy")
     pack_dialing(**options)
 
 
-def _flush(sessions: list[Session], patience: Patience, is_closing: bool = False) -> None:
+def _flush(sessions: list[Session], deadline: Deadline, is_closing: bool = False) -> None:
     """Goes on past a failure while there is time, and raises the first."""
     errors = []
     for session in sessions:
         may_be_lost = is_closing and not session._core.has_unconfirmed_updates()
         try:
             if not session._is_closed:
-                session.flush(patience.left())
+                session.flush(deadline.left())
         except Error as error:
             if not (may_be_lost and session._core.is_lost()):
                 errors.append(error)
-            if isinstance(error, DeadlineExceeded) and patience.is_over():
+            if isinstance(error, DeadlineExceeded) and deadline.is_over():
                 break
     for other in errors[1:]:
         errors[0].add_note(f"Also: {other}")

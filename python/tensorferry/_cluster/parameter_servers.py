@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorferry import _native
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import FailedPrecondition, NotFound
 from tensorferry._base.log import logger
 from tensorferry._base.options import check_timeout
-from tensorferry._base.patience import Patience
 from tensorferry._cluster.cluster import Cluster, current_cluster
 from tensorferry._cluster.device_names import DeviceName
 from tensorferry._cluster.devices import current_scope
@@ -61,7 +61,7 @@ class ParameterServers:
             return None, 0
         return next(self._turns) if name.task is None else task, name.number or 0
 
-    def find_saved(self, name: str, patience: Patience) -> dict[str, Any] | None:
+    def find_saved(self, name: str, deadline: Deadline) -> dict[str, Any] | None:
         """The value and optimizer state to start from, or None without a checkpoint."""
         if self._path is None:
             return None
@@ -72,7 +72,7 @@ class ParameterServers:
                 self._path = None
                 return None
             with file_at(self._path) as path:
-                self._saved = _native.load_checkpoint(path, patience.left())
+                self._saved = _native.load_checkpoint(path, deadline.left())
         if name not in self._saved:
             raise NotFound(
                 f"the checkpoint {self._path!r} has no variable {name!r}; make a new one in a "

@@ -7,10 +7,10 @@ from typing import Self
 
 from tensorferry import _native
 from tensorferry._base.closing import GRACE, Stage, at_exit
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import DeadlineExceeded
 from tensorferry._base.log import logger
 from tensorferry._base.options import pack_dialing
-from tensorferry._base.patience import Patience
 from tensorferry._base.tls import Tls
 from tensorferry._executor.events import Herald, TraceEvent
 from tensorferry.engines import Engine
@@ -122,9 +122,9 @@ def _close_all() -> None:
         logger.warning("at exit, a dropped session's updates or calls had not ended in %g s", GRACE)
     for executor in list(_executors):
         executor.close(0.0)
-    patience = Patience(GRACE)
+    deadline = Deadline(GRACE)
     for core in _stopping.copy():
-        core.close(patience.left())
+        core.close(deadline.left())
 
 
 os.register_at_fork(after_in_child=_stopping.clear)

@@ -15,6 +15,7 @@ from tensorferry._base.closing import (
     close_at_exit,
     log_failed_update,
 )
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import DeadlineExceeded, Error, InvalidArgument, ResourceExhausted
 from tensorferry._base.options import (
     CONNECT_TIMEOUT,
@@ -23,7 +24,6 @@ from tensorferry._base.options import (
     check_timeout,
     pack_dialing,
 )
-from tensorferry._base.patience import Patience
 from tensorferry._base.tls import Tls
 from tensorferry._executor.executor import Executor
 from tensorferry._executor.ref import Ref
@@ -349,19 +349,19 @@ Place: TypeAlias = Session | LogicalDevice
 
 def flush_remote_sessions() -> None:
     """For the exit, within one `GRACE`. What takes longer is left to the session's close."""
-    patience = Patience(GRACE)
+    deadline = Deadline(GRACE)
     for session in list(_sessions):
         if session.address is None or session._is_closed:
             continue
         owes_updates = session._core.has_unconfirmed_updates()
         try:
-            session.flush(patience.left())
+            session.flush(deadline.left())
         except Error as error:
             is_harmless = session._core.is_lost() and not owes_updates
             if not isinstance(error, DeadlineExceeded) and not is_harmless:
                 log_failed_update(session, error)
     with contextlib.suppress(DeadlineExceeded):
-        _native.Session.await_dropped(patience.left())
+        _native.Session.await_dropped(deadline.left())
 
 
 close_at_exit(Stage.SESSIONS, _sessions)

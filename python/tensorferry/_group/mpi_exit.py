@@ -15,7 +15,7 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry._base.closing import GRACE
-from tensorferry._base.patience import Patience
+from tensorferry._base.deadline import Deadline
 from tensorferry._group.waiting import keep_for_good, poll
 
 
@@ -54,8 +54,8 @@ def tell_other_ranks() -> None:
         pending[:] = [notice for notice in pending if not notice.advance()]
         return not pending
 
-    patience = Patience(GRACE)
-    poll(lambda: have_all_exited() or patience.is_over(), float("inf"), "MPI")
+    deadline = Deadline(GRACE)
+    poll(lambda: have_all_exited() or deadline.is_over(), float("inf"), "MPI")
 
 
 class _Notice:

@@ -6,8 +6,8 @@ import weakref
 
 from tensorferry import _native
 from tensorferry._base.closing import GRACE, Stage, at_exit
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import FailedPrecondition
-from tensorferry._base.patience import Patience
 from tensorferry._executor.executor import Executor
 from tensorferry._executor.session import flush_remote_sessions
 from tensorferry._server.handlers import Handler
@@ -73,7 +73,7 @@ class Lifecycle:
                 target=self.stop, args=(grace,), name="tensorferry-stop", daemon=True
             ).start()
             return
-        patience = Patience(grace)
+        deadline = Deadline(grace)
         self._has_stopped = True
         try:
             self.listener.stop(grace)
@@ -84,14 +84,14 @@ class Lifecycle:
                 handler.queue.close()
         # Only the first stop waits, so a stuck handler does not hold up each repeat as well.
         if handlers:
-            _join(list(self._threads), max(patience.left(grace), _MIN_JOIN))
+            _join(list(self._threads), max(deadline.left(grace), _MIN_JOIN))
 
 
 def _join(threads: list[threading.Thread], timeout: float) -> None:
-    patience = Patience(timeout)
+    deadline = Deadline(timeout)
     for thread in threads:
         if thread.is_alive():
-            thread.join(min(patience.left(timeout), threading.TIMEOUT_MAX))
+            thread.join(min(deadline.left(timeout), threading.TIMEOUT_MAX))
 
 
 @at_exit(Stage.SERVERS)

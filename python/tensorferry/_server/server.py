@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from tensorferry import _native
-from tensorferry._base import courier
+from tensorferry._base import callbacks
 from tensorferry._base.closing import GRACE
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument
 from tensorferry._base.log import logger
@@ -166,7 +166,7 @@ class Server:
             warnings.warn("collate and max_wait do nothing without batch_size", stacklevel=2)
         if isinstance(fn, Computation):
             session = choose_session(session, fn._session)
-            courier.start()  # What the graph shows about its rows is logged at once.
+            callbacks.start()  # What the graph shows about its rows is logged at once.
             session._core.bind(
                 self._listener,
                 name,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tensorferry import _native
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import (
     AlreadyExists,
     DeadlineExceeded,
@@ -15,7 +16,6 @@ from tensorferry._base.errors import (
     Unavailable,
 )
 from tensorferry._base.log import logger
-from tensorferry._base.patience import Patience
 from tensorferry._cluster.cluster import Cluster, current_cluster
 from tensorferry._cluster.devices import current_scope
 from tensorferry._cluster.jobs import Task
@@ -39,7 +39,7 @@ class Home(NamedTuple):
     session: Session
     cpu: int
     servers: ParameterServers | None
-    patience: Patience
+    deadline: Deadline
 
 
 class Found(NamedTuple):
@@ -52,12 +52,12 @@ def choose_home(initial: object, session: Session | None, timeout: float | None)
     task, cpu = (None, 0) if servers is None else servers.place()
     if servers is None or task is None:
         home = dispatch.session_of((initial,)) if session is None else choose_session(session)
-        return Home(home._whole, home._cpu, None, Patience(timeout, home._timeout))
+        return Home(home._whole, home._cpu, None, Deadline(timeout, home._timeout))
     cluster = servers.cluster
-    patience = Patience(
+    deadline = Deadline(
         servers.timeout if timeout is None else timeout, cluster._options["timeout"]
     )
-    return Home(cluster._session_with(task, patience), cpu, servers, patience)
+    return Home(cluster._session_with(task, deadline), cpu, servers, deadline)
 
 
 def create(kind: type[_Kind], initial: object, home: Home) -> _Kind:
@@ -76,12 +76,12 @@ def declare(kind: type[_Kind], initial: object, name: str, if_exists: str, home:
     waits = home.servers is not None and not home.servers.is_chief
     cluster, task = home.session._cluster, home.session._task
     if cluster is None or task is None:
-        found = _find([home.session], name, waits, home.patience)
+        found = _find([home.session], name, waits, home.deadline)
         return _attach_or_make(kind, initial, name, if_exists, home, found, waits)
     tasks = cluster._tasks_beside(task)
     if home.servers is not None:
         tasks = list(dict.fromkeys((task, *home.servers.tasks)))
-    found = _find_in_cluster(cluster, tasks, name, waits, home.patience)
+    found = _find_in_cluster(cluster, tasks, name, waits, home.deadline)
     block = current_servers()
     named = block.named if block is not None and block.cluster is cluster else set()
     if (task.job, name) in named and found.spec is not None:  # Or else it was deleted.
@@ -91,11 +91,11 @@ def declare(kind: type[_Kind], initial: object, name: str, if_exists: str, home:
         )
     variable = _attach_or_make(kind, initial, name, if_exists, home, found, waits)
     if found.spec is None and len(tasks) > 1:
-        variable._describe().get(home.patience.left())
+        variable._describe().get(home.deadline.left())
         _refuse_second(
             name,
             found.session,
-            _find_in_cluster(cluster, tasks[1:], name, False, home.patience),
+            _find_in_cluster(cluster, tasks[1:], name, False, home.deadline),
             home,
         )
     named.add((task.job, name))
@@ -106,7 +106,7 @@ def _refuse_second(name: str, session: Session, other: Found, home: Home) -> Non
     """Of two who make one name on two tasks at once, at least one finds the other's afterwards."""
     if other.spec is not None:
         with contextlib.suppress(NotFound):
-            session._core.delete_variable(name, home.patience.left())
+            session._core.delete_variable(name, home.deadline.left())
         raise AlreadyExists(
             f"somebody made the variable {name!r} on {other.session._device} while this process "
             f"made it on {session._device}; let one chief make it, or place it on one task"
@@ -130,7 +130,7 @@ def _attach_or_make(
         if waits or if_exists == "attach":
             return session._core.attach(session, kind, name, initial)
     policy = IF_EXISTS.index(if_exists)
-    if home.servers is not None and (saved := home.servers.find_saved(name, home.patience)):
+    if home.servers is not None and (saved := home.servers.find_saved(name, home.deadline)):
         spec = Spec(saved["value"].shape, saved["value"].dtype)
         _check_spec(spec, initial, f"the variable {name!r} in the checkpoint", home)
         return session._core.declare(session, kind, name, saved, policy, initial)
@@ -139,7 +139,7 @@ def _attach_or_make(
 
 def attach(
     kind: type[_Kind], name: str, job: str | None, session: Session | None, timeout: float | None
-) -> tuple[_Kind, Patience]:
+) -> tuple[_Kind, Deadline]:
     """Waits for a variable of that name. Also returns what is left of the timeout."""
     if job is not None and session is not None:
         raise InvalidArgument("give job or session, not both")
@@ -148,14 +148,14 @@ def attach(
         raise InvalidArgument(f"there is no job {job!r} outside a cluster")
     if session is not None or cluster is None:
         home = dispatch.session_of(()) if session is None else choose_session(session)
-        patience = Patience(timeout, home._timeout)
-        found = _find([home], name, True, patience)
+        deadline = Deadline(timeout, home._timeout)
+        found = _find([home], name, True, deadline)
     else:
         timeout = servers.timeout if timeout is None and servers is not None else timeout
-        patience = Patience(timeout, cluster._options["timeout"])
+        deadline = Deadline(timeout, cluster._options["timeout"])
         tasks = _tasks_to_search(cluster, job, servers)
-        found = _find_in_cluster(cluster, tasks, name, True, patience)
-    return found.session._core.attach(found.session, kind, name), patience
+        found = _find_in_cluster(cluster, tasks, name, True, deadline)
+    return found.session._core.attach(found.session, kind, name), deadline
 
 
 def _tasks_to_search(
@@ -173,35 +173,35 @@ def _tasks_to_search(
 
 
 def _find_in_cluster(
-    cluster: Cluster, tasks: list[Task], name: str, waits: bool, patience: Patience
+    cluster: Cluster, tasks: list[Task], name: str, waits: bool, deadline: Deadline
 ) -> Found:
     """Asks again if a task turns out to have restarted, since no old handle is involved."""
     while True:
-        sessions = [cluster._session_with(task, patience) for task in tasks]
+        sessions = [cluster._session_with(task, deadline) for task in tasks]
         try:
-            return _find(sessions, name, waits, patience)
+            return _find(sessions, name, waits, deadline)
         except Unavailable:
-            if patience.is_over() or not any(each._core.is_lost() for each in sessions):
+            if deadline.is_over() or not any(each._core.is_lost() for each in sessions):
                 raise
 
 
-def _find(sessions: Sequence[Session], name: str, waits: bool, patience: Patience) -> Found:
+def _find(sessions: Sequence[Session], name: str, waits: bool, deadline: Deadline) -> Found:
     cores = [session._core for session in sessions]
     found = None
-    is_long = waits and patience.left(2 * _QUIET_WAIT) > _QUIET_WAIT
+    is_long = waits and deadline.left(2 * _QUIET_WAIT) > _QUIET_WAIT
     if is_long:
         try:
             found = _native.find_variable(cores, name, True, _QUIET_WAIT)
         except DeadlineExceeded:
             places = ", ".join(str(each._task or each._device) for each in sessions)
             logger.warning("waiting for somebody to make the variable %r on %s", name, places)
-    found = found or _native.find_variable(cores, name, waits, patience.left())
+    found = found or _native.find_variable(cores, name, waits, deadline.left())
     return Found(sessions[0], None) if found is None else Found(sessions[found[0]], found[1])
 
 
 def _check_spec(spec: Spec, initial: Any, what: str, home: Home) -> None:
     if isinstance(initial, Remote):
-        given = initial._tensor_spec(home.patience.left())
+        given = initial._tensor_spec(home.deadline.left())
     else:
         array = initial if isinstance(initial, np.ndarray) else _native.copy_value(initial)
         given = Spec(array.shape, array.dtype)

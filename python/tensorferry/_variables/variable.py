@@ -58,7 +58,7 @@ class Variable(Remote):
         initial = _check_initial(initial, dtype, home.session)
         if name is not None:
             self = homes.declare(cls, initial, name, if_exists, home)
-            return self._confirm(name, home.patience.left())
+            return self._confirm(name, home.deadline.left())
         self = homes.create(cls, initial, home)
         self._name = None
         self._spec = Spec(initial.shape, initial.dtype) if isinstance(initial, np.ndarray) else None
@@ -85,8 +85,8 @@ class Variable(Remote):
         if tracing.current():
             raise TypeError("attach to a Variable outside the computation that uses it")
         _check_name(name)
-        self, patience = homes.attach(cls, name, job, session, timeout)
-        return self._confirm(name, patience.left())
+        self, deadline = homes.attach(cls, name, job, session, timeout)
+        return self._confirm(name, deadline.left())
 
     @property
     def name(self) -> str | None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorferry as ferry
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import printable
-from tensorferry._base.patience import Patience
 from tensorferry.compat import nest
 
 # The builtin exceptions that cannot be made from a message alone, and what goes before it.
@@ -82,9 +82,9 @@ class Streams:
         """Waits for the calls in flight, and disconnects. After `timeout` it cancels them."""
         self._is_closed = True
         try:
-            patience = Patience(timeout)
+            deadline = Deadline(timeout)
             for future in self._unfinished.copy():
-                future.exception(patience.left())
+                future.exception(deadline.left())
         finally:
             self._client.close(grace=0)
 

@@ -13,9 +13,9 @@ import numpy.typing as npt
 
 from tensorferry import _native
 from tensorferry._base.closing import Stage, at_exit
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import Error
 from tensorferry._base.log import log_failure
-from tensorferry._base.patience import Patience
 from tensorferry._value.spec import Spec
 
 Specs = Mapping[str, Spec | None]
@@ -52,8 +52,8 @@ class CancelToken(_native.Cancel):
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for a request, for at most `timeout` seconds, and returns whether one came."""
-        patience = Patience(timeout)
-        while not self.requested and (left := patience.left(_POLL)) > 0:
+        deadline = Deadline(timeout)
+        while not self.requested and (left := deadline.left(_POLL)) > 0:
             time.sleep(min(left, _POLL))
         return self.requested
 
@@ -131,8 +131,8 @@ class Adapter:
 
 
 def _wait_for_engines() -> None:
-    patience = Patience(_EXIT_WAIT)
-    while _native.end_engines() > 0 and not patience.is_over():
+    deadline = Deadline(_EXIT_WAIT)
+    while _native.end_engines() > 0 and not deadline.is_over():
         for cancel in _running.copy().values():
             cancel.request()
         time.sleep(_POLL)

@@ -9,14 +9,14 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import Cancelled
-from tensorferry._base.patience import Patience
 from tensorferry.federated._cohorts import ClientId
 from tensorferry.federated._lanes import UNFINISHED, UNSTARTED, Ending, Fold, Lane
 from tensorferry.federated._plans import Part, Report, blame
 
 # Runs a client somewhere else, and waits for it.
-Relay = Callable[[Lane, Patience], Ending | Exception]
+Relay = Callable[[Lane, Deadline], Ending | Exception]
 
 
 class _Seat:
@@ -34,13 +34,13 @@ class Crew:
         self,
         lane: Lane,
         shares: Sequence[Iterator[int]],
-        patience: Patience,
+        deadline: Deadline,
         relay: Relay | None,
         on_stuck: Callable[["Crew"], None],
     ) -> None:
         self.clients = lane.clients
         self._lane = lane
-        self._patience = patience
+        self._deadline = deadline
         self._relay = relay
         self._on_stuck = on_stuck
         self._seats = [_Seat(rows) for rows in shares]
@@ -56,12 +56,12 @@ class Crew:
         self.futures = [threads.submit(self._work, seat) for seat in self._seats]
 
     def wait(self, timeout: float) -> bool:
-        seconds = min(timeout, self._patience.left(math.inf), threading.TIMEOUT_MAX)
+        seconds = min(timeout, self._deadline.left(math.inf), threading.TIMEOUT_MAX)
         return self._has_ended.wait(seconds) or self.notice_deadline()
 
     def notice_deadline(self) -> bool:
         """Stops if that has passed, and says whether it has ended."""
-        if self._patience.is_over():
+        if self._deadline.is_over():
             self._stop()
             if any(seat.row is not None for seat in self._seats):
                 self._on_stuck(self)
@@ -75,7 +75,7 @@ class Crew:
         return self._report
 
     def give_up(self, is_late: bool) -> None:
-        if self._left and not self._patience.is_over():
+        if self._left and not self._deadline.is_over():
             self._error = self._error or Cancelled("the reduction was stopped")
         self._stop()
 
@@ -120,7 +120,7 @@ class Crew:
         if row is None:
             return False
         relay = self._relay
-        outcome = fold.run(row) if relay is None else relay(fold.narrow(row), self._patience)
+        outcome = fold.run(row) if relay is None else relay(fold.narrow(row), self._deadline)
         with seat.lock:
             if self._is_late():
                 return False
@@ -137,7 +137,7 @@ class Crew:
         return True
 
     def _is_late(self) -> bool:
-        return self._is_over or self._patience.is_over()
+        return self._is_over or self._deadline.is_over()
 
 
 def make_report(clients: Sequence[ClientId], endings: Sequence[Ending]) -> Report:

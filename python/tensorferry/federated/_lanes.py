@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorferry import _native
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import Code, InvalidArgument, NotFound, describe_failure
-from tensorferry._base.patience import Patience
 from tensorferry._graph.computation import Computation
 from tensorferry._value.nests import leaves, map_leaves
 from tensorferry.federated._cohorts import ClientId
@@ -192,9 +192,9 @@ class Fold:
 
 def run_lane(lane: Lane, timeout: float | None) -> Ending:
     """A pool's task. Raises what a client raises, unless the lane tolerates that."""
-    fold, patience = Fold(lane), Patience(timeout)
+    fold, deadline = Fold(lane), Deadline(timeout)
     for row in range(len(lane.clients)):
-        if patience.is_over():
+        if deadline.is_over():
             fold.fail(row, UNSTARTED)
         else:
             fold.add(row, fold.run(row))

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, SupportsIndex
 
+from tensorferry._base.deadline import UNLIMITED, Deadline
 from tensorferry._base.errors import DeadlineExceeded, Error
 from tensorferry._base.options import check_timeout
-from tensorferry._base.patience import UNLIMITED, Patience
 from tensorferry._value.nests import map_leaves
 from tensorferry.federated._cohorts import ClientId, Cohort, count_clients
 from tensorferry.federated._copies import duplicate
@@ -36,11 +36,11 @@ class AtServer(_Placed):
     """One value in this process, which may not be ready yet. A `Runtime` makes them."""
 
     _runtime: "Runtime"
-    _state: Callable[[Patience], Outcome] | Outcome | Exception
+    _state: Callable[[Deadline], Outcome] | Outcome | Exception
     _lock: threading.Lock
 
     @classmethod
-    def _make(cls, runtime: "Runtime", wait: Callable[[Patience], Outcome]) -> Self:
+    def _make(cls, runtime: "Runtime", wait: Callable[[Deadline], Outcome]) -> Self:
         self = object.__new__(cls)
         self._runtime, self._state, self._lock = runtime, wait, threading.Lock()
         return self
@@ -52,7 +52,7 @@ class AtServer(_Placed):
         """
         timeout = check_timeout(timeout)
         try:
-            return duplicate(self._wait(Patience(timeout)).value)
+            return duplicate(self._wait(Deadline(timeout)).value)
         except NotYet:
             raise DeadlineExceeded(f"the clients have not all reported in {timeout:g} s") from None
 
@@ -70,7 +70,7 @@ class AtServer(_Placed):
         """An item of a mapping, list or tuple. It does not wait."""
         checked = _check_key(key)
 
-        def wait(until: Patience) -> Outcome:
+        def wait(until: Deadline) -> Outcome:
             value, errors = self._wait(until)
             return Outcome(find_item(value, checked), errors)
 
@@ -82,7 +82,7 @@ class AtServer(_Placed):
     def __repr__(self) -> str:
         return "<tensorferry.federated.AtServer>"
 
-    def _wait(self, until: Patience) -> Outcome:
+    def _wait(self, until: Deadline) -> Outcome:
         if not self._lock.acquire(timeout=min(until.left(-1), threading.TIMEOUT_MAX)):
             raise NotYet
         try:
@@ -150,7 +150,7 @@ class AtClients(_Placed):
         return f"<tensorferry.federated.AtClients: at {where}>"
 
 
-def wait_for_all(nest: object, until: Patience) -> Outcome:
+def wait_for_all(nest: object, until: Deadline) -> Outcome:
     errors: dict[ClientId, Error] = {}
 
     def wait(leaf: object) -> object:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorferry import _native
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import DeadlineExceeded, InvalidArgument, Unavailable
-from tensorferry._base.patience import Patience
 from tensorferry.federated._cohorts import ClientId, Cohort
 from tensorferry.federated._copies import copy_for_all, copy_for_one
 from tensorferry.federated._crews import Crew, make_report
@@ -43,7 +43,7 @@ class Pool:
         self._threads = self._make_threads()
         self._crews: dict[_Future, Crew] = {}  # For each of the own threads' tasks.
         self._submitted: dict[_Future, None] = {}
-        self._relayed: dict[_Future, tuple[ClientId, Patience]] = {}
+        self._relayed: dict[_Future, tuple[ClientId, Deadline]] = {}
 
     def _make_threads(self) -> concurrent.futures.Executor:
         return concurrent.futures.ThreadPoolExecutor(self._max_threads, "tensorferry-federated")
@@ -87,7 +87,7 @@ class Pool:
     def call(self, function: Any, args: Sequence[object], timeout: float | None) -> Any:
         return call_here(function, args, timeout)
 
-    def start(self, plan: Plan, cohort: Cohort, patience: Patience) -> list[Task]:
+    def start(self, plan: Plan, cohort: Cohort, deadline: Deadline) -> list[Task]:
         self._notice_fork()
         if not cohort:
             return []
@@ -104,7 +104,7 @@ class Pool:
             plan.keeps,
         )
         ranges = cut(len(cohort), self._clients_per_thread, self._max_threads)
-        if plan.tolerates and patience.left(math.inf) < math.inf:
+        if plan.tolerates and deadline.left(math.inf) < math.inf:
             # One that is late again must not take the last free worker before the others have run.
             late = {client for client, own in self._relayed.copy().values() if own.is_over()}
             rows = sorted(range(len(cohort)), key=lambda row: cohort.ids[row] in late)
@@ -113,11 +113,11 @@ class Pool:
             shares = [iter(range(first, end)) for first, end in ranges]
         else:
             lanes = [lane.narrow(first, end) for first, end in ranges]
-            return [_LaneTask(each.clients, self._submit(each, patience.left())) for each in lanes]
+            return [_LaneTask(each.clients, self._submit(each, deadline.left())) for each in lanes]
         for earlier in set(self._crews.copy().values()):
             earlier.notice_deadline()
         relay = None if self._executor is None else self._relay
-        crew = Crew(lane, shares, patience, relay, self._leave_threads)
+        crew = Crew(lane, shares, deadline, relay, self._leave_threads)
         crew.start(self._threads)
         for future in crew.futures:
             _hold_until_done(self._crews, future, crew)
@@ -133,10 +133,10 @@ class Pool:
         _hold_until_done(self._submitted, future, None)
         return future
 
-    def _relay(self, lane: Lane, patience: Patience) -> Ending | Exception:
+    def _relay(self, lane: Lane, deadline: Deadline) -> Ending | Exception:
         future = self._submit(lane, None)
-        _hold_until_done(self._relayed, future, (lane.clients[0], patience))
-        if not _has_ended(future, patience.left(math.inf)):
+        _hold_until_done(self._relayed, future, (lane.clients[0], deadline))
+        if not _has_ended(future, deadline.left(math.inf)):
             future.cancel()
             return DeadlineExceeded("there was no answer in time")
         try:

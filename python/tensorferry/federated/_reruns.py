@@ -7,8 +7,8 @@ reads their notes in place of the call, and is refused if it needs more than tho
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import DeadlineExceeded, Error, FailedPrecondition
-from tensorferry._base.patience import Patience
 from tensorferry._executor.ref import Ref
 from tensorferry._graph.computation import Computation
 from tensorferry._value.nests import leaves, map_leaves
@@ -27,7 +27,7 @@ class Script(NamedTuple):
     errors: dict[ClientId, Error]  # Of the clients that the earlier rounds did without.
 
 
-def write_steps(outputs: Sequence[Node], cohort: Cohort, patience: Patience) -> Script:
+def write_steps(outputs: Sequence[Node], cohort: Cohort, deadline: Deadline) -> Script:
     """Waits for the earlier rounds whose notes it needs."""
     nodes = put_in_order(outputs, lambda node: bool(_runs_at(node, cohort)))
     registers = {node: register for register, node in enumerate(nodes)}
@@ -38,7 +38,7 @@ def write_steps(outputs: Sequence[Node], cohort: Cohort, patience: Patience) -> 
             readers = [each for each in nodes if each not in recalled and _reads(each, node)]
             keys = {each.operand if each.kind == "item" else None for each in readers}
             keys |= {None} if node in outputs else set()
-            source = _recall(node, keys, cohort, patience, script.errors)
+            source = _recall(node, keys, cohort, deadline, script.errors)
             script.steps.append(Step("each", source, None))
             continue
         inputs = map_leaves(registers.__getitem__, node.inputs)
@@ -67,7 +67,7 @@ def _recall(
     node: Node,
     keys: set[str | int | None],
     cohort: Cohort,
-    patience: Patience,
+    deadline: Deadline,
     errors: dict[ClientId, Error],
 ) -> Source:
     """What the call gave at each client. Adds those that gave nothing to `errors`."""
@@ -75,7 +75,7 @@ def _recall(
     library = None
     for earlier, index in _runs_at(node, cohort):
         try:
-            parts, missing = earlier.gather(patience)
+            parts, missing = earlier.gather(deadline)
         except NotYet:
             raise DeadlineExceeded("an earlier reduction of this value has not ended") from None
         except Exception as error:
@@ -87,7 +87,7 @@ def _recall(
             library, notes = part.library, part.notes
             if isinstance(notes, Ref):
                 try:
-                    notes = notes._get(patience.left(), None)
+                    notes = notes._get(deadline.left(), None)
                 except Error as error:
                     errors.update({each: error for each in part.clients if each in cohort.rows})
                     continue

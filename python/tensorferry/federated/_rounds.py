@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import Cancelled, DeadlineExceeded, Error, Unavailable
-from tensorferry._base.patience import Patience
 from tensorferry.federated._cohorts import ClientId, Cohort, count_clients, name_clients
 from tensorferry.federated._plans import Lost, Part, Task
 
@@ -37,13 +37,13 @@ class Round:
         cohort: Cohort,
         errors: dict[ClientId, Error],
         min_clients: int | None,
-        patience: Patience,
+        deadline: Deadline,
         finish: Callable[[list[Part], Cohort], Any],
     ) -> None:
         self.cohort = cohort
         self._errors = dict(errors)
         self._min_clients = min_clients
-        self._patience = patience.extended(_GRACE)
+        self._deadline = deadline.extended(_GRACE)
         self._finish: Callable[[list[Part], Cohort], Any] | None = finish
         self._tasks: deque[Task] = deque()
         # By task, so that one counts once even if Ctrl-C has it taken twice.
@@ -60,7 +60,7 @@ class Round:
                 self._failure = Cancelled(f"the reduction could not start: {error!r}")
                 raise
 
-    def wait(self, until: Patience) -> Outcome:
+    def wait(self, until: Deadline) -> Outcome:
         """After `NotYet` or Ctrl-C it may be called again, but not once it has returned."""
         parts, errors = self.gather(until)
         reported = self.cohort
@@ -73,7 +73,7 @@ class Round:
         self._parts, self._finish = {0: [part._replace(state=None) for part in parts]}, None
         return outcome
 
-    def gather(self, until: Patience) -> tuple[list[Part], dict[ClientId, Error]]:
+    def gather(self, until: Deadline) -> tuple[list[Part], dict[ClientId, Error]]:
         """Waits for the tasks. Any thread may, any number of times."""
         if not self._lock.acquire(timeout=min(until.left(-1), threading.TIMEOUT_MAX)):
             raise NotYet
@@ -96,8 +96,8 @@ class Round:
         finally:
             self._lock.release()
 
-    def _take(self, task: Task, until: Patience) -> None:
-        cutoff = max(self._patience.left(math.inf), _LAST_LOOK)
+    def _take(self, task: Task, until: Deadline) -> None:
+        cutoff = max(self._deadline.left(math.inf), _LAST_LOOK)
         left = until.left(math.inf)
         if task.wait(min(cutoff, left)):
             try:

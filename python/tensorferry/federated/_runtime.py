@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from tensorferry import _native
 from tensorferry._base.closing import GRACE, grace_after
+from tensorferry._base.deadline import UNLIMITED, Deadline
 from tensorferry._base.errors import Error, FailedPrecondition, InvalidArgument, NotFound
 from tensorferry._base.options import (
     CONNECT_TIMEOUT,
@@ -16,7 +17,6 @@ from tensorferry._base.options import (
     PEER_TIMEOUT,
     check_timeout,
 )
-from tensorferry._base.patience import UNLIMITED, Patience
 from tensorferry._base.tls import Tls
 from tensorferry._value.nests import leaves, map_leaves
 from tensorferry.federated import _results
@@ -343,21 +343,21 @@ class Runtime:
                     f"min_clients is {min_clients}, but the value is at "
                     f"{count_clients(len(cohort))}"
                 )
-        patience = Patience(timeout, self._timeout)
-        script = write_steps([value._node for value in inputs], cohort, patience)
+        deadline = Deadline(timeout, self._timeout)
+        script = write_steps([value._node for value in inputs], cohort, deadline)
         noted = tuple(script.calls.values())
         plan = Plan(
             script.steps, reduction, script.inputs, min_clients is not None, noted, **options
         )
-        running = Round(cohort, script.errors, min_clients, patience, finish)
+        running = Round(cohort, script.errors, min_clients, deadline, finish)
         for index, node in enumerate(script.calls):
             node.runs.append((running, index))
         if script.errors:
             cohort = Cohort([client for client in cohort.ids if client not in script.errors])
-        running.start(lambda: self._backend.start(plan, cohort, patience))
+        running.start(lambda: self._backend.start(plan, cohort, deadline))
         earlier = errors_of(inputs)
 
-        def wait(until: Patience) -> Outcome:
+        def wait(until: Deadline) -> Outcome:
             self._check_open()
             try:
                 value, errors = running.wait(until)

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from tensorferry import _native
+from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import (
     DeadlineExceeded,
     Error,
     InvalidArgument,
     Unavailable,
 )
-from tensorferry._base.patience import Patience
 from tensorferry._executor.session import Session
 from tensorferry._graph.computation import Computation
 from tensorferry.federated._cohorts import ClientId, Cohort, check_ids
@@ -95,8 +95,8 @@ class Workers:
             session = self._session(worker, self._connect_timeout)
         return session.call(function, *args).get(timeout)
 
-    def start(self, plan: Plan, cohort: Cohort, patience: Patience) -> list[Task]:
-        dialing = Patience(min(self._connect_timeout, patience.left(math.inf)))
+    def start(self, plan: Plan, cohort: Cohort, deadline: Deadline) -> list[Task]:
+        dialing = Deadline(min(self._connect_timeout, deadline.left(math.inf)))
         shares = self._split(cohort)
         needed = [worker for worker, share in enumerate(shares) if share]
         absent = {worker for worker in needed if not self._is_up(worker)}
@@ -112,18 +112,18 @@ class Workers:
                     raise Unavailable(_SILENCE)
                 try:
                     session = self._session(worker, seconds)
-                    return self._start_on(worker, session, plan, shares[worker], patience)
+                    return self._start_on(worker, session, plan, shares[worker], deadline)
                 finally:
                     lock.release()
             except GONE as error:
                 return FailedTask(shares[worker].ids, lose(self._addresses[worker], error))
 
         # A worker that has stopped reading must not use up the others' time.
-        has_deadline = patience.left(math.inf) < math.inf
+        has_deadline = deadline.left(math.inf) < math.inf
         sends = start_side_by_side(start_on, needed if has_deadline else sorted(optional))
         here = sorted(set(needed) - sends.keys(), key=absent.__contains__)
         tasks = {worker: start_on(worker) for worker in here}
-        left = patience.extended(_MOMENT).left(math.inf)
+        left = deadline.extended(_MOMENT).left(math.inf)
         concurrent.futures.wait(sends.values(), min(left, threading.TIMEOUT_MAX))
         for worker, send in sends.items():
             if send.done():
@@ -206,7 +206,7 @@ class Workers:
         return step.kind, ref, rows
 
     def _start_on(
-        self, worker: int, session: Session, plan: Plan, share: Cohort, patience: Patience
+        self, worker: int, session: Session, plan: Plan, share: Cohort, deadline: Deadline
     ) -> Task:
         core = session._core
         can_merge = plan.merge is None or isinstance(plan.merge, Computation | str)
@@ -222,7 +222,7 @@ class Workers:
         if plan.noted:
             orders["notes"] = plan.noted
         sent = core.put(session, orders)
-        fold = _native.fold(core, session, sent, 0, len(share), patience.left())
+        fold = _native.fold(core, session, sent, 0, len(share), deadline.left())
         state = fold._select(0)
         if plan.reduction == "last":
             state, *others = [state._select(index) for index in range(threads)]

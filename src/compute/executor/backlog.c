@@ -41,13 +41,13 @@ static uint64_t minus(uint64_t amount, uint64_t part) {
 }
 
 // Whether one of its operations goes on without anything more from its session. A value that it
-// expects comes by itself, except for the courier that would have to bring it.
-static bool can_move(const ferry_workspace *workspace, bool is_for_courier) {
+// expects comes by itself, except for the delivery worker that would have to bring it.
+static bool can_move(const ferry_workspace *workspace, bool is_for_delivery) {
     FERRY_LIST_EACH (node, &workspace->jobs) {
         const ferry_job *job = FERRY_OWNER(node, ferry_job, in_workspace);
-        bool awaits_courier =
-            is_for_courier && job->operation == &ferry_operations[FERRY_OPERATION_EXPECT];
-        if (job->size_bytes > 0 && job->blocker_count == 0 && !awaits_courier &&
+        bool awaits_delivery =
+            is_for_delivery && job->operation == &ferry_operations[FERRY_OPERATION_EXPECT];
+        if (job->size_bytes > 0 && job->blocker_count == 0 && !awaits_delivery &&
             !ferry_fifo_holds(job)) {
             return true;
         }
@@ -114,7 +114,8 @@ static verdict judge(const ferry_job *job) {
         return WAIT;
     }
     // The sender may be the one to release the backlog later, so it gets as much as can be spared.
-    // The courier must get through to the value that is awaited, and the sender waits in its place.
+    // The delivery worker must get through to the value that is awaited, and the sender waits in
+    // its place.
     return is_delivery || size_bytes <= minus(free_bytes - free_bytes / 4, all_bytes) ? GRANT
                                                                                       : STALL;
 }

@@ -92,7 +92,7 @@ ferry_status ferry_grpc_reserve(ferry_grpc_exchange *exchange, uint64_t size_byt
                           size_bytes, exchange->max_message_bytes);
     }
     exchange->reserved_bytes += size_bytes;
-    if (exchange->patience_bytes > 0 && exchange->reserved_bytes > exchange->patience_bytes) {
+    if (exchange->max_inline_bytes > 0 && exchange->reserved_bytes > exchange->max_inline_bytes) {
         return ferry_fail(error, FERRY_ABORTED, "the request is too large to decode here");
     }
     return FERRY_OK;

@@ -53,7 +53,7 @@ typedef struct ferry_grpc_exchange {
 
     // For `ferry_grpc_reserve`.
     uint64_t reserved_bytes;
-    uint64_t patience_bytes; // What may be made on this thread. 0 for no limit.
+    uint64_t max_inline_bytes; // What may be made on this thread. 0 for no limit.
 } ferry_grpc_exchange;
 
 // `decode` calls this before it makes a tensor, view or not, and returns a failure as it is. The

@@ -8,7 +8,7 @@
 #define TRIM_STEP_NS (10 * FERRY_MILLISECOND)
 
 // Messages that come up to this far apart, such as a learner's weights, find warm pages.
-#define MAX_PATIENCE_NS (10 * FERRY_SECOND)
+#define MAX_TRIM_DELAY_NS (10 * FERRY_SECOND)
 
 static bool is_lent(const ferry_region *region, uint64_t slot) {
     return region->out.slots_in_use[slot / 64] & ferry_slot_bit(slot);
@@ -76,7 +76,7 @@ static void trim(ferry_timer *timer) {
     }
     region->recent_end = 0;
     if (region->warm_end > 0) {
-        ferry_timer_start(timer, ferry_buffer_next_trim_ns() + region->patience_ns, trim);
+        ferry_timer_start(timer, ferry_buffer_next_trim_ns() + region->trim_delay_ns, trim);
     }
 }
 
@@ -85,10 +85,10 @@ static void schedule_trim(ferry_region *region) {
     int64_t now_ns = ferry_now_ns();
     if (region->was_trimmed) {
         int64_t pause_ns = (now_ns - region->lent_ns) / FERRY_SECOND * FERRY_SECOND;
-        region->patience_ns = pause_ns <= MAX_PATIENCE_NS ? pause_ns : 0;
+        region->trim_delay_ns = pause_ns <= MAX_TRIM_DELAY_NS ? pause_ns : 0;
     }
     if (region->was_trimmed || !ferry_timer_is_running(&region->trim_timer)) {
-        ferry_timer_start(&region->trim_timer, ferry_buffer_next_trim_ns() + region->patience_ns,
+        ferry_timer_start(&region->trim_timer, ferry_buffer_next_trim_ns() + region->trim_delay_ns,
                           trim);
     }
     region->was_trimmed = false;

@@ -42,9 +42,9 @@ typedef struct ferry_region {
     size_t recent_end; // How far loans have reached since the last trim.
     bool has_warm_gaps;
     ferry_timer trim_timer;
-    int64_t lent_ns;     // When the latest block was lent.
-    int64_t patience_ns; // What is added to the period of trims.
-    bool was_trimmed;    // Since then.
+    int64_t lent_ns;       // When the latest block was lent.
+    int64_t trim_delay_ns; // What is added to the period of trims.
+    bool was_trimmed;      // Since then.
 
     ferry_list views; // By offset.
     ferry_fork_hook fork_hook;

@@ -17,7 +17,7 @@
 #define VERDICT_NS FERRY_SECOND
 
 // How long a refusal may be put down to an earlier run, whose successor is still to come.
-#define PATIENCE_NS (60 * FERRY_SECOND)
+#define REFUSAL_GRACE_NS (60 * FERRY_SECOND)
 
 typedef struct place {
     char address[FERRY_MAX_ADDRESS_BYTES];
@@ -179,7 +179,7 @@ static ferry_status join(member *self, int64_t deadline_ns, ferry_error *error) 
     ferry_status status = try_to_join(self, error);
     while (status == FERRY_OK && !self->watch) {
         int64_t until_ns = self->refused_since_ns
-                               ? FERRY_MIN(deadline_ns, self->refused_since_ns + PATIENCE_NS)
+                               ? FERRY_MIN(deadline_ns, self->refused_since_ns + REFUSAL_GRACE_NS)
                                : deadline_ns;
         status = wait_slice(self, self->joining, until_ns);
         if (self->joining && ferry_future_is_done(self->joining) && status == FERRY_OK) {

@@ -14,7 +14,7 @@ from support import PATIENCE, assert_same, method_stats, results
 
 import tensorferry as ferry
 from tensorferry import ops
-from tensorferry._base import courier
+from tensorferry._base import callbacks
 
 ROWS = ferry.Spec((None, 4), "float32")
 CONSTANTS = """
@@ -57,7 +57,7 @@ def lines(caplog, local):
     def at(level=logging.WARNING):
         # The thread that passes lines on also runs callbacks, in one order.
         passed = threading.Event()
-        courier.start().when_done(client.f.submit(0), passed.set)
+        callbacks.start().when_done(client.f.submit(0), passed.set)
         assert passed.wait(PATIENCE)
         return [text for _, rank, text in caplog.record_tuples if rank == level and '"f"' in text]
 

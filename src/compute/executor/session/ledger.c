@@ -39,7 +39,8 @@ ferry_status ferry_ledger_await_room(ferry_session *session, const ferry_order *
     ferry_status status =
         ferry_session_ask(session, FERRY_OPERATION_RESERVE, operands,
                           deadline_for_room(session, order), &allowance, NULL, error);
-    // After a delivery the next operation asks too, since the courier may get more than its share.
+    // After a delivery the next operation asks too, since the delivery worker may get more than its
+    // share.
     atomic_store(&session->allowance_bytes,
                  IS(order->operation, DELIVER) ? 0 : FERRY_MAX(ferry_int_get(allowance), 0));
     ferry_value_release(allowance);

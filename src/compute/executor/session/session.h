@@ -17,10 +17,10 @@ struct ferry_session {
     bool is_closed;
     bool has_ended_waits;
     ferry_list imports;    // That have yet to end.
-    ferry_list deliveries; // Values of this process that wait for the courier.
+    ferry_list deliveries; // Values of this process that wait for the delivery worker.
     size_t delivery_bytes;
     ferry_condition has_delivered;
-    bool has_courier;
+    bool has_delivery_worker;
 
     int64_t send_timeout_ns;
     atomic_int_fast64_t allowance_bytes; // What may be sent without asking for room.

@@ -115,8 +115,8 @@ static void end_delivery(delivery *self, const ferry_error *cause) {
     free(self);
 }
 
-// A session has at most one courier, which may wait for send credit.
-static void run_courier(void *context) {
+// A session has at most one delivery worker, which may wait for send credit.
+static void run_deliveries(void *context) {
     ferry_session *session = context;
     ferry_lock();
     while (session->deliveries.first) {
@@ -128,7 +128,7 @@ static void run_courier(void *context) {
         end_delivery(next, deliver_answer(next, &cause) == FERRY_OK ? NULL : &cause);
         ferry_lock();
     }
-    session->has_courier = false;
+    session->has_delivery_worker = false;
     ferry_unlock();
     ferry_session_release(session);
 }
@@ -158,18 +158,19 @@ static void on_ready(ferry_local_waiter *waiter) {
         return;
     }
     ferry_error cause;
-    if (!to->has_courier && ferry_work_submit_long(run_courier, to, &cause) != FERRY_OK) {
+    if (!to->has_delivery_worker &&
+        ferry_work_submit_long(run_deliveries, to, &cause) != FERRY_OK) {
         end_delivery(self, &cause);
         return;
     }
-    to->references += !to->has_courier;
-    to->has_courier = true;
+    to->references += !to->has_delivery_worker;
+    to->has_delivery_worker = true;
     to->delivery_bytes += self->size_bytes;
     ferry_list_append(&to->deliveries, &self->node);
 }
 
-// The courier waits for the executor, and the sender for the courier.
-static ferry_status await_courier(ferry_session *to, ferry_error *error) {
+// The delivery worker waits for the executor, and the sender for the delivery worker.
+static ferry_status await_delivery_room(ferry_session *to, ferry_error *error) {
     int64_t deadline_ns = ferry_deadline_after(to->send_timeout_ns);
     ferry_status status = FERRY_OK;
     ferry_lock();
@@ -184,7 +185,7 @@ static ferry_status await_courier(ferry_session *to, ferry_error *error) {
 
 static ferry_status start_delivery(ferry_session *from, ferry_handle ref, ferry_session *to,
                                    ferry_handle *out_ref, ferry_error *error) {
-    ferry_status status = await_courier(to, error);
+    ferry_status status = await_delivery_room(to, error);
     if (status != FERRY_OK) {
         return status;
     }

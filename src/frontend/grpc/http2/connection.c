@@ -39,9 +39,9 @@ typedef struct connection {
     ferry_task service;
     ferry_timer service_timer;
     ferry_timer gather_timer;
-    ferry_timer patience;     // With a stranger, with a silent guest, or after the last word.
-    int64_t gathers_until_ns; // 0 when the next write should not wait.
-    size_t earlier_calls;     // Under way before the input that the next write follows, or 0.
+    ferry_timer timeout_timer; // With a stranger, with a silent guest, or after the last word.
+    int64_t gathers_until_ns;  // 0 when the next write should not wait.
+    size_t earlier_calls;      // Under way before the input that the next write follows, or 0.
     size_t untrusted_bytes;
     int silent_beats;
     ferry_grpc_output output;
@@ -79,7 +79,7 @@ static void close_connection(connection *self) {
     ferry_node_unlink(&self->service.node);
     ferry_timer_stop(&self->service_timer);
     ferry_timer_stop(&self->gather_timer);
-    ferry_timer_stop(&self->patience);
+    ferry_timer_stop(&self->timeout_timer);
     if (server->state == FERRY_SERVER_STOPPING && !server->annex.guests.first) {
         ferry_condition_broadcast(&server->changed);
     }
@@ -88,12 +88,12 @@ static void close_connection(connection *self) {
 }
 
 static void on_linger_over(ferry_timer *timer) {
-    close_connection(FERRY_OWNER(timer, connection, patience));
+    close_connection(FERRY_OWNER(timer, connection, timeout_timer));
 }
 
 // While the server stops, whose grace bounds this, the linger counts from when all has been sent.
 static void await_close(ferry_timer *timer) {
-    connection *self = FERRY_OWNER(timer, connection, patience);
+    connection *self = FERRY_OWNER(timer, connection, timeout_timer);
     bool is_behind =
         self->server->state == FERRY_SERVER_STOPPING && ferry_link_has_unsent(self->link);
     ferry_timer_start(timer, ferry_deadline_after(LINGER_NS),
@@ -103,13 +103,13 @@ static void await_close(ferry_timer *timer) {
 static void linger(connection *self) {
     self->link->ops->finish(self->link);
     self->untrusted_bytes = 0;
-    await_close(&self->patience);
+    await_close(&self->timeout_timer);
     close_session(self);
 }
 
 // The token comes with a call, so this is also the fate of an honest channel that has made none.
 static void on_stranger_timeout(ferry_timer *timer) {
-    ferry_grpc_session_dismiss(FERRY_OWNER(timer, connection, patience)->session,
+    ferry_grpc_session_dismiss(FERRY_OWNER(timer, connection, timeout_timer)->session,
                                "the client did not show the token or its settings in time");
 }
 
@@ -117,7 +117,7 @@ static void beat(ferry_timer *timer);
 
 static void await_beat(connection *self) {
     int64_t beat_ns = self->server->party.terms.peer_timeout_ns / BEATS_PER_TIMEOUT;
-    ferry_timer_start(&self->patience,
+    ferry_timer_start(&self->timeout_timer,
                       ferry_deadline_after(FERRY_MAX(beat_ns, 10 * FERRY_MILLISECOND)), beat);
 }
 
@@ -136,7 +136,7 @@ static void feed(connection *self, const uint8_t *bytes, size_t size_bytes) {
     if (ferry_grpc_session_is_trusted(self->session)) {
         ferry_node_unlink(&self->node);
         ferry_list_append(&self->server->annex.guests, &self->node);
-        ferry_timer_stop(&self->patience);
+        ferry_timer_stop(&self->timeout_timer);
         if (!self->link->is_local) {
             await_beat(self);
         }
@@ -176,7 +176,7 @@ static void read_some(connection *self) {
 // Silence is counted in beats, so time in which this process did not run is not held against the
 // client.
 static void beat(ferry_timer *timer) {
-    connection *self = FERRY_OWNER(timer, connection, patience);
+    connection *self = FERRY_OWNER(timer, connection, timeout_timer);
     self->references++;
     self->silent_beats++;
     await_beat(self);
@@ -304,7 +304,8 @@ static void open_connection(void *context, ferry_link *link, const uint8_t *earl
     link->on_ready = on_ready;
     link->context = self;
     ferry_list_append(&server->annex.strangers, &self->node);
-    ferry_timer_start(&self->patience, ferry_deadline_after(server->annex.ops->stranger_timeout_ns),
+    ferry_timer_start(&self->timeout_timer,
+                      ferry_deadline_after(server->annex.ops->stranger_timeout_ns),
                       on_stranger_timeout);
     ferry_lock_defer(&self->service);
     feed(self, early, early_bytes);

@@ -152,7 +152,7 @@ void ferry_grpc_request_start(ferry_grpc_stream *stream, ferry_proto_span messag
                      .is_serving = server->state == FERRY_SERVER_RUNNING,
                      .message = message,
                      .buffer = buffer,
-                     .patience_bytes = MAX_INLINE_TENSOR_BYTES}};
+                     .max_inline_bytes = MAX_INLINE_TENSOR_BYTES}};
     stream->references++;
     ferry_list_append(&stream->requests, &self->in_stream);
     decoded outcome = {0};

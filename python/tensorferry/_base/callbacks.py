@@ -17,13 +17,13 @@ from tensorferry._base.log import logger
 _FLUSH_TIMEOUT = 1.0  # A callback may be stuck, or wait for the thread that flushes.
 
 
-class _Courier:
+class _CallbackThread:
     def __init__(self) -> None:
         self.mailbox = _native.Mailbox()
         self._tickets = itertools.count()
         self._actions: dict[int, Callable[[], object]] = {}
         self._flushes: collections.deque[threading.Event] = collections.deque()
-        self._thread = threading.Thread(target=self._run, name="tensorferry-courier", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="tensorferry-callbacks", daemon=True)
         self._thread.start()
         self.mailbox.receive_log()
 
@@ -61,39 +61,39 @@ class _Courier:
                 flushed.set()
 
 
-_courier: _Courier | None = None
+_instance: _CallbackThread | None = None
 # Reentrant, because a signal handler or a finalizer may make a call while the thread starts.
 _lock = threading.RLock()
 
 
-def start() -> _Courier:
-    """Returns this process's courier, which it starts if there is none."""
-    global _courier
+def start() -> _CallbackThread:
+    """Returns this process's thread, which it starts if there is none."""
+    global _instance
     with _lock:
-        if _courier is None:
-            _courier = _Courier()
-        return _courier
+        if _instance is None:
+            _instance = _CallbackThread()
+        return _instance
 
 
 def flush() -> None:
     """Waits a moment for the lines that were logged, and the callbacks that are due, by now."""
-    if _courier is not None:
-        _courier.flush()
+    if _instance is not None:
+        _instance.flush()
 
 
 def _forget_in_child() -> None:
-    global _courier, _lock
-    if _courier is not None:
-        _courier.mailbox.close()
-    _courier = None
+    global _instance, _lock
+    if _instance is not None:
+        _instance.mailbox.close()
+    _instance = None
     _lock = threading.RLock()
 
 
-@at_exit(Stage.COURIER)
+@at_exit(Stage.CALLBACKS)
 def _deliver_at_exit() -> None:
-    if _courier is not None:
-        _courier.flush()  # The thread may have taken notices that it has yet to deliver.
-        _courier.deliver()
+    if _instance is not None:
+        _instance.flush()  # The thread may have taken notices that it has yet to deliver.
+        _instance.deliver()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
