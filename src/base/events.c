@@ -1,7 +1,5 @@
 #include "base/events.h"
 
-#include "base/lock.h"
-
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
@@ -109,7 +107,7 @@ void ferry_timer_stop(ferry_timer *timer) {
     }
 }
 
-static void run_timers(int64_t now_ns) {
+FERRY_PINNED static void run_timers(int64_t now_ns) {
     while (events.timers && events.timers->key <= now_ns) {
         ferry_timer *timer = FERRY_OWNER(events.timers, ferry_timer, node);
         ferry_timer_stop(timer);
@@ -117,7 +115,7 @@ static void run_timers(int64_t now_ns) {
     }
 }
 
-static void on_alarm(ferry_watch *watch, uint32_t mask) {
+FERRY_PINNED static void on_alarm(ferry_watch *watch, uint32_t mask) {
     run_timers(ferry_now_ns());
     events.alarm_ns = FERRY_FOREVER;
     advance_alarm();
@@ -177,7 +175,7 @@ void ferry_events_close(void) {
 }
 
 // Returns whether any event was traffic rather than the loop's own.
-static bool dispatch(const struct epoll_event *ready, int count) {
+FERRY_PINNED static bool dispatch(const struct epoll_event *ready, int count) {
     bool had_traffic = false;
     for (int index = 0; index < count; index++) {
         ferry_watch *watch = events.watches[(uint32_t)ready[index].data.u64];
@@ -189,7 +187,7 @@ static bool dispatch(const struct epoll_event *ready, int count) {
     return had_traffic;
 }
 
-static bool run_pollers(int64_t now_ns, bool is_glance) {
+FERRY_PINNED static bool run_pollers(int64_t now_ns, bool is_glance) {
     bool had_traffic = false;
     FERRY_LIST_EACH (node, &events.pollers) {
         ferry_poller *poller = FERRY_OWNER(node, ferry_poller, node);
@@ -204,7 +202,7 @@ static bool run_pollers(int64_t now_ns, bool is_glance) {
 static bool look(int64_t now_ns, bool is_glance) {
     bool had_traffic = events.had_traffic_in_sleep;
     events.had_traffic_in_sleep = false;
-    ferry_lock();
+    ferry_lock_pin();
     if (now_ns < events.sockets_busy_until_ns ||
         now_ns - events.last_epoll_ns > QUIET_EPOLL_PERIOD_NS) {
         struct epoll_event ready[MAX_EVENTS];
@@ -213,7 +211,7 @@ static bool look(int64_t now_ns, bool is_glance) {
     }
     had_traffic |= run_pollers(now_ns, is_glance);
     run_timers(now_ns);
-    ferry_unlock();
+    ferry_lock_unpin();
     return had_traffic;
 }
 
@@ -238,9 +236,9 @@ static void on_sleep_over(ferry_timer *timer) {
 
 void ferry_events_sleep(int64_t deadline_ns) {
     set_asleep(true);
-    ferry_lock();
+    ferry_lock_pin();
     events.had_traffic_in_sleep = run_pollers(0, false);
-    ferry_unlock();
+    ferry_lock_unpin();
     if (events.had_traffic_in_sleep) {
         set_asleep(false);
         return;
@@ -258,7 +256,7 @@ void ferry_events_sleep(int64_t deadline_ns) {
     events.last_epoll_ns = ferry_now_ns();
     set_asleep(false);
     ferry_timer_stop(&events.sleep_timer);
-    ferry_lock();
+    ferry_lock_pin();
     events.had_traffic_in_sleep = dispatch(ready, count);
-    ferry_unlock();
+    ferry_lock_unpin();
 }

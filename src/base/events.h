@@ -1,16 +1,16 @@
-// What the loop reacts to: descriptors, timers and shared memory. Every callback runs under the
-// nested lock. loop.h decides which thread runs them.
+// What the loop reacts to: descriptors, timers and shared memory. Every callback runs with the
+// lock pinned. loop.h decides which thread runs them.
 #ifndef FERRY_BASE_EVENTS_H
 #define FERRY_BASE_EVENTS_H
 
 #include "base/heap.h"
-#include "base/list.h"
+#include "base/lock.h"
 
 #include <sys/epoll.h>
 
 // A descriptor in the loop's epoll set. Zeroed memory is a stopped watch.
 typedef struct ferry_watch {
-    void (*on_ready)(struct ferry_watch *watch, uint32_t events);
+    void (*on_ready)(struct ferry_watch *watch, uint32_t events) FERRY_PINNED;
     int fd;
     uint32_t events;
     uint32_t serial; // 0 while stopped.
@@ -25,7 +25,7 @@ void ferry_watch_stop(ferry_watch *watch);
 // Zeroed memory is a stopped timer. Timers fire only while the loop runs.
 typedef struct ferry_timer {
     ferry_heap_node node;
-    void (*on_due)(struct ferry_timer *timer);
+    void (*on_due)(struct ferry_timer *timer) FERRY_PINNED;
 } ferry_timer;
 
 // Moves a timer that is running. FERRY_FOREVER stops it.
@@ -40,7 +40,7 @@ static inline bool ferry_timer_is_running(const ferry_timer *timer) {
 typedef struct ferry_poller {
     ferry_node node; // Unlinking it removes the poller. Not from `poll`.
     // Handles what has come, and returns whether anything had.
-    bool (*poll)(struct ferry_poller *poller);
+    bool (*poll)(struct ferry_poller *poller) FERRY_PINNED;
     // Tells the writers whether they have to raise an event. A `poll` follows each `true`.
     void (*set_asleep)(struct ferry_poller *poller, bool is_asleep);
     int64_t rest_ns; // How long glances pass it by after a poll. For one that is costly to poll.
@@ -65,7 +65,7 @@ bool ferry_events_glance(int64_t now_ns);
 
 // Sleeps without the lock, and handles what woke it. The next poll reports that traffic, so that
 // the thread spins for more. One thread at a time.
-void ferry_events_sleep(int64_t deadline_ns);
+FERRY_LETS_GO void ferry_events_sleep(int64_t deadline_ns);
 void ferry_events_interrupt(void);
 
 #endif

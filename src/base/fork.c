@@ -1,40 +1,36 @@
 #include "base/fork.h"
 
-#include "base/lock.h"
-
 static ferry_list hooks;
 static unsigned generation;
 
-static void run_hooks(ferry_fork_stage stage) {
+FERRY_PINNED static void run_hooks(ferry_fork_stage stage) {
     ferry_list unvisited = {0};
     while (hooks.first) {
         ferry_list_append(&unvisited, ferry_list_pop(&hooks));
     }
-    ferry_lock();
     while (unvisited.first) {
         ferry_fork_hook *hook = FERRY_OWNER(ferry_list_pop(&unvisited), ferry_fork_hook, node);
         ferry_list_append(&hooks, &hook->node);
         hook->run(hook, stage);
     }
-    ferry_unlock();
 }
 
-static void before_fork(void) {
-    ferry_lock();
+FERRY_ANALYZED(acquire_capability(ferry_the_pin)) static void before_fork(void) {
+    ferry_lock_pin();
     run_hooks(FERRY_FORK_BEFORE);
 }
 
-static void in_parent(void) {
+FERRY_ANALYZED(release_capability(ferry_the_pin)) static void in_parent(void) {
     run_hooks(FERRY_FORK_PARENT);
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
-static void in_child(void) {
+FERRY_ANALYZED(release_capability(ferry_the_pin)) static void in_child(void) {
     generation++;
     ferry_lock_reset_in_child();
     run_hooks(FERRY_FORK_CHILD_MEMORY);
     run_hooks(FERRY_FORK_CHILD);
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
 static atomic_bool is_installed;

@@ -2,7 +2,7 @@
 #ifndef FERRY_BASE_FORK_H
 #define FERRY_BASE_FORK_H
 
-#include "base/list.h"
+#include "base/lock.h"
 
 typedef enum ferry_fork_stage {
     FERRY_FORK_BEFORE,
@@ -13,7 +13,7 @@ typedef enum ferry_fork_stage {
 
 typedef struct ferry_fork_hook {
     ferry_node node; // Unlinking it removes the hook, which any hook may do.
-    void (*run)(struct ferry_fork_hook *hook, ferry_fork_stage stage);
+    void (*run)(struct ferry_fork_hook *hook, ferry_fork_stage stage) FERRY_PINNED;
 } ferry_fork_hook;
 
 // Called without the lock, by whoever takes it.

@@ -2,6 +2,11 @@
 
 #include "base/fork.h"
 
+// The analysis checks the lock's users, and cannot follow its implementation.
+#ifdef __clang_analyzer__
+#pragma clang diagnostic ignored "-Wthread-safety-analysis"
+#endif
+
 enum {
     FREE,
     HELD,
@@ -19,7 +24,7 @@ static atomic_uint state;
 static atomic_uint contenders;
 // Not a thread-local depth, since a shared library calls a function for each use of one.
 static _Atomic(void *) owner;
-static unsigned depth;
+static unsigned depth; // Above 1, the lock is pinned.
 
 static ferry_list deferred;
 static atomic_uint *late_wakes[MAX_LATE_WAKES];
@@ -81,6 +86,16 @@ FERRY_HOT void ferry_unlock(void) {
     }
 }
 
+FERRY_HOT void ferry_lock_pin(void) {
+    ferry_lock();
+    depth++;
+}
+
+FERRY_HOT void ferry_lock_unpin(void) {
+    depth--;
+    ferry_unlock();
+}
+
 FERRY_HOT void ferry_lock_defer(ferry_task *task) {
     if (!task->node.list) {
         ferry_list_append(&deferred, &task->node);
@@ -101,7 +116,7 @@ bool ferry_lock_is_held(void) {
     return atomic_load_explicit(&owner, memory_order_relaxed) == __builtin_thread_pointer();
 }
 
-bool ferry_lock_is_nested(void) {
+bool ferry_lock_is_pinned(void) {
     return ferry_lock_is_held() && depth > 1;
 }
 

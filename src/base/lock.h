@@ -1,13 +1,43 @@
 // The library's one lock. Internal functions expect it held, unless they only touch values.
 //
-// Callbacks run with it held at least twice. So a thread that holds it once knows that no caller up
-// its stack relies on it, and may let go to wait or to copy.
+// A function may let go of the lock for a while, to wait or to copy, and any state may change
+// meanwhile. A caller that cannot allow this pins the lock. Under a pin, copies keep the lock and
+// waits fail with FERRY_FAILED_PRECONDITION. Every callback runs under a pin. A program that calls
+// the library while it holds `ferry_lock` relies on the lock too, so taking it again is also a pin.
+//
+// `make lint` checks the annotations below, and that locks and pins are balanced on every path. It
+// sees one function at a time, so the pin is still counted at run time.
 #ifndef FERRY_BASE_LOCK_H
 #define FERRY_BASE_LOCK_H
 
 #include "base/list.h"
 #include "base/system.h"
 #include "ferry/service.h"
+
+#ifdef __clang_analyzer__
+#define FERRY_ANALYZED(...) __attribute__((__VA_ARGS__))
+// These exist only for the analysis.
+extern struct FERRY_ANALYZED(capability("lock"), reentrant_capability) ferry_capability {
+    char unused;
+} ferry_the_lock, ferry_the_pin;
+// NOLINTBEGIN(readability-redundant-declaration): the public header has no annotations.
+void ferry_lock(void) FERRY_ANALYZED(acquire_capability(ferry_the_lock));
+void ferry_unlock(void) FERRY_ANALYZED(release_capability(ferry_the_lock));
+// NOLINTEND(readability-redundant-declaration)
+#else
+#define FERRY_ANALYZED(...)
+#endif
+
+// For a function or a callback's field: the caller has pinned the lock.
+#define FERRY_PINNED FERRY_ANALYZED(requires_capability(ferry_the_pin))
+// For a function that is of no use under a pin, such as a wait.
+#define FERRY_UNPINNED FERRY_ANALYZED(locks_excluded(ferry_the_pin))
+// For a function that unlocks its caller's lock, and locks it again before it returns.
+#define FERRY_LETS_GO FERRY_UNPINNED FERRY_ANALYZED(requires_capability(ferry_the_lock))
+
+// Takes the lock, which the thread may hold already, and keeps callees from letting go of it.
+void ferry_lock_pin(void) FERRY_ANALYZED(acquire_capability(ferry_the_pin));
+void ferry_lock_unpin(void) FERRY_ANALYZED(release_capability(ferry_the_pin));
 
 // Work that is put off until the lock is next let go, so that many requests become one run.
 typedef struct ferry_task {
@@ -21,14 +51,15 @@ void ferry_lock_run_deferred(void);
 
 // By the calling thread.
 bool ferry_lock_is_held(void);
-bool ferry_lock_is_nested(void);
+bool ferry_lock_is_pinned(void);
+#define ferry_lock_is_nested ferry_lock_is_pinned
 
-// Lets go unless the lock is nested, and returns whether it did. Pass that to resume.
-bool ferry_lock_suspend(void);
+// Lets go unless the lock is pinned, and returns whether it did. Pass that to resume.
+bool ferry_lock_suspend(void) FERRY_UNPINNED;
 void ferry_lock_resume(bool was_suspended);
 
-// Gives the threads that wait for the lock a turn, unless it is nested.
-void ferry_lock_yield(void);
+// Gives the threads that wait for the lock a turn, unless it is pinned.
+void ferry_lock_yield(void) FERRY_UNPINNED;
 
 // Wakes a sleeper on `word` once the lock is let go, so that it does not wake only to queue for it.
 void ferry_lock_wake_later(atomic_uint *word);

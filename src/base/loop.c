@@ -49,7 +49,7 @@ static bool poll_events(ferry_source *source, int64_t now_ns) {
     return ferry_events_poll(now_ns);
 }
 
-static void sleep_on_events(ferry_source *source, int64_t deadline_ns) {
+FERRY_LETS_GO static void sleep_on_events(ferry_source *source, int64_t deadline_ns) {
     ferry_events_sleep(deadline_ns);
 }
 
@@ -70,7 +70,7 @@ static void on_follower_signalled(ferry_source *source, const ferry_waiter *foll
 }
 
 // Sleeps without the lock until a whole tick has passed with no visit.
-static void tick_while_visited(void) {
+FERRY_LETS_GO static void tick_while_visited(void) {
     static atomic_uint never_woken;
     ferry_unlock();
     unsigned visits;
@@ -81,7 +81,7 @@ static void tick_while_visited(void) {
     ferry_lock();
 }
 
-static void park(void) {
+FERRY_LETS_GO static void park(void) {
     atomic_store_explicit(&loop.is_parked, true, memory_order_relaxed);
     ferry_unlock();
     ferry_futex_wait(&loop.is_parked, true, FERRY_FOREVER);
@@ -138,7 +138,7 @@ ferry_source *ferry_loop_source(void) {
 }
 
 void ferry_loop_catch_up(void) {
-    if (!ferry_lock_is_nested()) {
+    if (!ferry_lock_is_pinned()) {
         ferry_events_expect_sockets();
         ferry_events_poll(ferry_now_ns());
     }
@@ -149,7 +149,7 @@ int64_t ferry_loop_arrive(bool has_work) {
     self.absence_ns = now_ns - self.left_ns;
     ferry_wait_set_absence(self.absence_ns);
     count_visit();
-    if (!ferry_lock_is_nested()) {
+    if (!ferry_lock_is_pinned()) {
         offer_relief(self.absence_ns);
         (has_work ? ferry_events_glance : ferry_events_poll)(now_ns);
     }

@@ -14,7 +14,7 @@
 ferry_status ferry_loop_start(ferry_error *error);
 bool ferry_loop_is_running(void);
 
-// Handles everything that has come, unless the lock is nested.
+// Handles everything that has come, unless the lock is pinned.
 void ferry_loop_catch_up(void);
 
 // A thread that wants to wait on the running loop arrives, waits any number of times, and leaves.

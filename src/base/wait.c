@@ -101,7 +101,7 @@ void ferry_source_promote(ferry_source *source) {
 }
 
 // Returns the time.
-static int64_t follow(ferry_waiter *waiter, int64_t deadline_ns) {
+FERRY_LETS_GO static int64_t follow(ferry_waiter *waiter, int64_t deadline_ns) {
     atomic_store_explicit(&waiter->is_roused, false, memory_order_relaxed);
     if (waiter->source) {
         ferry_list_prepend(&waiter->source->followers, &waiter->in_source);
@@ -113,7 +113,7 @@ static int64_t follow(ferry_waiter *waiter, int64_t deadline_ns) {
     return ferry_now_ns();
 }
 
-static void wait_until(ferry_waiter *waiter, int64_t deadline_ns) {
+FERRY_LETS_GO static void wait_until(ferry_waiter *waiter, int64_t deadline_ns) {
     ferry_source *source = waiter->source;
     for (int64_t now_ns = waiter->since_ns; !waiter->is_signalled && now_ns < deadline_ns;) {
         if (source && !source->leader) {
@@ -150,7 +150,7 @@ static int64_t next_check_ns(int64_t now_ns) {
     return self.next_check_ns;
 }
 
-static bool is_interrupted(void) {
+FERRY_LETS_GO static bool is_interrupted(void) {
     bool (*check)(void) = interrupt_check;
     ferry_unlock();
     bool result = check && check();
@@ -159,8 +159,8 @@ static bool is_interrupted(void) {
     return result;
 }
 
-ferry_status ferry_wait_check_interrupt(void) {
-    if (ferry_lock_is_nested()) {
+FERRY_LETS_GO ferry_status ferry_wait_check_interrupt(void) {
+    if (ferry_lock_is_pinned()) {
         return FERRY_FAILED_PRECONDITION;
     }
     int64_t now_ns = ferry_now_ns();
@@ -169,9 +169,9 @@ ferry_status ferry_wait_check_interrupt(void) {
                                                                                 : FERRY_OK;
 }
 
-FERRY_HOT ferry_status ferry_wait(ferry_condition *condition, ferry_source *source,
-                                  int64_t deadline_ns) {
-    if (ferry_lock_is_nested()) {
+FERRY_HOT FERRY_LETS_GO ferry_status ferry_wait(ferry_condition *condition, ferry_source *source,
+                                                int64_t deadline_ns) {
+    if (ferry_lock_is_pinned()) {
         return FERRY_FAILED_PRECONDITION;
     }
     ferry_waiter waiter = {.condition = condition,

@@ -49,15 +49,16 @@ struct ferry_source {
     ferry_spinner spinner;
 };
 
-// Waits until `condition` is signalled, with the lock held once, and leaves `ferry_recent_ns` up to
+// Lets go of the lock until `condition` is signalled, and leaves `ferry_recent_ns` up to
 // date. With a NULL `source` the thread only sleeps. Returns FERRY_OK, which may be spurious,
 // FERRY_DEADLINE_EXCEEDED, FERRY_CANCELLED after an interrupt, or FERRY_FAILED_PRECONDITION under
-// the nested lock.
-ferry_status ferry_wait(ferry_condition *condition, ferry_source *source, int64_t deadline_ns);
+// a pin.
+FERRY_UNPINNED ferry_status ferry_wait(ferry_condition *condition, ferry_source *source,
+                                       int64_t deadline_ns);
 
 // For long work between waits, however slow its steps: lets an interrupt in, if it is time to look.
 // Fails as `ferry_wait` does, but has no deadline.
-ferry_status ferry_wait_check_interrupt(void);
+FERRY_UNPINNED ferry_status ferry_wait_check_interrupt(void);
 
 // Describes a failure of `ferry_wait`. `what` completes "waiting for".
 ferry_status ferry_fail_wait(ferry_error *error, ferry_status status, const char *what);

@@ -331,7 +331,7 @@ static void fail_parts(const ferry_batch *batch, const ferry_error *cause,
 
 static void finish(ferry_batch *batch) {
     // The replies leave before the bookkeeping.
-    if (!ferry_lock_is_nested()) {
+    if (!ferry_lock_is_pinned()) {
         ferry_lock_run_deferred();
     }
     uint64_t elapsed_ns = (uint64_t)(ferry_now_ns() - batch->started_ns);

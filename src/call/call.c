@@ -50,21 +50,21 @@ static bool claim(ferry_call *call) {
 }
 
 void ferry_call_settle(ferry_call *call, bool is_confirmed) {
-    void (*hook)(void *context, bool is_confirmed) = call->on_settled;
+    void (*hook)(void *context, bool is_confirmed) FERRY_PINNED = call->on_settled;
     if (hook) {
         call->on_settled = NULL;
-        ferry_lock();
+        ferry_lock_pin();
         hook(call->settled_context, is_confirmed);
-        ferry_unlock();
+        ferry_lock_unpin();
     }
 }
 
 static void send_failure(ferry_call *call, const ferry_error *cause, const ferry_value *details) {
     call->stats->errors++;
-    ferry_lock();
+    ferry_lock_pin();
     call->frontend->fail(call, cause, details);
     ferry_call_settle(call, false);
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
 static ferry_status send_result(ferry_call *call, const ferry_value *result, ferry_error *error) {
@@ -117,13 +117,13 @@ bool ferry_call_fail(ferry_call *call, const ferry_error *cause, const ferry_val
 
 void ferry_call_cancel(ferry_call *call, const ferry_error *cause) {
     if (claim(call)) {
-        ferry_lock();
+        ferry_lock_pin();
         send_failure(call, cause, NULL);
         if (call->on_cancel) {
             call->on_cancel(call->cancel_context, call);
         }
         ferry_call_release(call);
-        ferry_unlock();
+        ferry_lock_unpin();
     }
 }
 

@@ -47,10 +47,8 @@ void ferry_wait_list_park_idle(ferry_wait_list *list, ferry_call *call) {
 
 void ferry_wait_list_visit(ferry_wait_list *list, bool (*visit)(void *context, ferry_call *call),
                            void *context) {
-    // Calls that stay are set aside, so that any call may leave meanwhile. Twice, so that a reply
-    // keeps the lock.
-    ferry_lock();
-    ferry_lock();
+    // Calls that stay are set aside, so that any call may leave meanwhile.
+    ferry_lock_pin();
     ferry_list visited = {0};
     bool goes_on = true;
     for (size_t left = list->calls.count; goes_on && left > 0 && list->calls.first; left--) {
@@ -65,8 +63,7 @@ void ferry_wait_list_visit(ferry_wait_list *list, bool (*visit)(void *context, f
         ferry_node_unlink(node);
         ferry_list_prepend(&list->calls, node);
     }
-    ferry_unlock();
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
 size_t ferry_wait_list_count(const ferry_wait_list *list) {

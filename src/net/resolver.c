@@ -36,9 +36,9 @@ static void look_up(void *context) {
     while (self->resolutions.first) {
         ferry_resolution *next =
             FERRY_OWNER(ferry_list_pop(&self->resolutions), ferry_resolution, node);
-        ferry_lock();
+        ferry_lock_pin();
         next->on_resolved(next, &address, &endpoints, &cause);
-        ferry_unlock();
+        ferry_lock_unpin();
     }
     free(self);
     ferry_unlock();

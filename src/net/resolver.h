@@ -3,7 +3,7 @@
 #ifndef FERRY_NET_RESOLVER_H
 #define FERRY_NET_RESOLVER_H
 
-#include "base/list.h"
+#include "base/lock.h"
 #include "net/address.h"
 
 typedef struct ferry_resolution ferry_resolution;
@@ -15,10 +15,10 @@ typedef void (*ferry_resolved_fn)(ferry_resolution *resolution, const ferry_addr
 // One wait for a lookup. Zeroed memory is one that has not started.
 struct ferry_resolution {
     ferry_node node;
-    ferry_resolved_fn on_resolved;
+    ferry_resolved_fn on_resolved FERRY_PINNED;
 };
 
-// On FERRY_OK `on_resolved` runs later, under the nested lock, but never in a forked child.
+// On FERRY_OK `on_resolved` runs later, with the lock pinned, but never in a forked child.
 ferry_status ferry_resolution_start(ferry_resolution *resolution, const ferry_address *address,
                                     ferry_resolved_fn on_resolved, ferry_error *error);
 

@@ -362,7 +362,7 @@ static ferry_status take(ferry_workspace *workspace, const ferry_order *order, f
 }
 
 void ferry_workspace_submit(ferry_workspace *workspace, const ferry_order *order) {
-    ferry_lock();
+    ferry_lock_pin();
     ferry_executor *executor = workspace->executor;
     ferry_error cause;
     bool is_taken = !workspace->end && take(workspace, order, &cause) == FERRY_OK;
@@ -377,5 +377,5 @@ void ferry_workspace_submit(ferry_workspace *workspace, const ferry_order *order
         ferry_local_waiter_answer(order->waiter, NULL, ferry_failure_retain(workspace->end));
     }
     ferry_executor_drain(executor);
-    ferry_unlock();
+    ferry_lock_unpin();
 }

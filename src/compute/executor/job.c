@@ -163,9 +163,9 @@ void ferry_local_waiter_answer(ferry_local_waiter *waiter, ferry_value *value,
     waiter->job = NULL;
     ferry_condition_signal(&waiter->answered);
     if (waiter->on_answer) {
-        ferry_lock();
+        ferry_lock_pin();
         waiter->on_answer(waiter);
-        ferry_unlock();
+        ferry_lock_unpin();
     }
 }
 
@@ -223,10 +223,10 @@ void ferry_job_abort_with(ferry_job *job, ferry_failure *failure) {
     job->failure = ferry_failure_retain(failure);
     if (job->is_working) {
         // Only jobs that have not started depend on others, so this recurses one level deep.
-        ferry_lock();
+        ferry_lock_pin();
         ferry_cancel_request(job->cancel);
         publish(job);
-        ferry_unlock();
+        ferry_lock_unpin();
     } else {
         ferry_job_resume(job);
     }

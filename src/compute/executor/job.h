@@ -1,6 +1,6 @@
 // An operation in progress.
 //
-// A job never blocks a thread to wait. It moves by continuations, which run under the nested lock
+// A job never blocks a thread to wait. It moves by continuations, which run with the lock pinned
 // from the executor's list of ready jobs, so a long chain needs no stack. Each one that a job names
 // runs exactly once, after a failure too, so that it can put back what the job held.
 //

@@ -105,7 +105,8 @@ static inline bool ferry_operation_is_counted(const ferry_operation *operation) 
 // Somebody in this process who waits for an answer. It owns the value or the failure.
 struct ferry_local_waiter {
     ferry_condition answered;
-    void (*on_answer)(ferry_local_waiter *waiter); // May be NULL, and may free the waiter.
+    // May be NULL, and may free the waiter.
+    void (*on_answer)(ferry_local_waiter *waiter) FERRY_PINNED;
     ferry_client *source; // For an import: the connection to claim its value on.
     ferry_job *job;       // Until it is answered.
     // The session's note of what it asked, and of how many updates it had sent by then.

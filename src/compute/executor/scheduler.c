@@ -29,7 +29,7 @@ typedef struct worker {
     ferry_cancel *cancel;
 } worker;
 
-static void run_ready(ferry_executor *executor) {
+FERRY_PINNED static void run_ready(ferry_executor *executor) {
     while (executor->ready.first) {
         ferry_job *job = ferry_job_at(ferry_list_pop(&executor->ready));
         job->next(job);
@@ -40,7 +40,7 @@ void ferry_executor_drain(ferry_executor *executor) {
     if (executor->is_draining || ferry_executor_is_inherited(executor)) {
         return;
     }
-    ferry_lock();
+    ferry_lock_pin();
     executor->is_draining = true;
     executor->drained_bytes = 0;
     executor->holds++;
@@ -54,7 +54,7 @@ void ferry_executor_drain(ferry_executor *executor) {
     ferry_node_unlink(&executor->drain_task.node);
     executor->is_draining = false;
     ferry_executor_drop_hold(executor);
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
 void ferry_executor_drain_later(ferry_task *drain_task) {
@@ -78,7 +78,7 @@ void ferry_job_park(ferry_job *job, ferry_list *list, ferry_continuation *next) 
     ferry_list_append(list, &job->node);
 }
 
-static void work_on(worker *self, ferry_job *job) {
+FERRY_LETS_GO static void work_on(worker *self, ferry_job *job) {
     ferry_executor *executor = self->executor;
     executor->seeking_count--;
     executor->has_progressed = true;
@@ -104,7 +104,7 @@ static void work_on(worker *self, ferry_job *job) {
 
 // The next op of a pipeline is often microseconds away, and waking a thread for it costs more than
 // the op. So the last worker spins for a moment.
-static bool await_more(ferry_executor *executor) {
+FERRY_LETS_GO static bool await_more(ferry_executor *executor) {
     if (executor->seeking_count > 1 || executor->is_closed ||
         !ferry_spinner_begin(&executor->spinner)) {
         return false;

@@ -257,7 +257,7 @@ static void wake_sleeper(ferry_timer *timer) {
     ferry_timer_start(timer, ferry_deadline_after(INTERRUPT_RETRY_NS), wake_sleeper);
 }
 
-FERRY_HOT static void sleep_on_bell(ferry_link *link, int64_t deadline_ns) {
+FERRY_HOT FERRY_LETS_GO static void sleep_on_bell(ferry_link *link, int64_t deadline_ns) {
     shm_link *self = self_of(link);
     atomic_uint *word = &self->bell->words[self->seat / 32];
     unsigned rings = atomic_load(word);

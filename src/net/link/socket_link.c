@@ -57,7 +57,7 @@ static bool watch_socket(ferry_link *link, ferry_interest interest, bool wants_r
     return false;
 }
 
-static void poll_unlocked(struct pollfd *fds, nfds_t count, int64_t deadline_ns) {
+FERRY_LETS_GO static void poll_unlocked(struct pollfd *fds, nfds_t count, int64_t deadline_ns) {
     ferry_unlock();
     int64_t left_ns = deadline_ns == FERRY_FOREVER ? 0 : deadline_ns - ferry_now_ns();
     struct timespec timeout = ferry_timespec(FERRY_MAX(left_ns, 0));
@@ -65,7 +65,7 @@ static void poll_unlocked(struct pollfd *fds, nfds_t count, int64_t deadline_ns)
     ferry_lock();
 }
 
-static void sleep_on_socket(ferry_link *link, int64_t deadline_ns) {
+FERRY_LETS_GO static void sleep_on_socket(ferry_link *link, int64_t deadline_ns) {
     socket_link *self = self_of(link);
     struct pollfd fds[] = {{.fd = self->fd, .events = POLLIN},
                            {.fd = self->interrupt_fd, .events = POLLIN}};
@@ -87,7 +87,7 @@ static void interrupt_sleep(ferry_link *link) {
     }
 }
 
-static void wait_for_room(ferry_link *link, int64_t deadline_ns) {
+FERRY_LETS_GO static void wait_for_room(ferry_link *link, int64_t deadline_ns) {
     poll_unlocked(&(struct pollfd){.fd = self_of(link)->fd, .events = POLLOUT}, 1, deadline_ns);
 }
 

@@ -84,7 +84,7 @@ static void clear_seats(host *self, ferry_call **out_calls) {
 }
 
 static void fail_open(host *self, const ferry_error *cause) {
-    ferry_lock(); // Twice, so that no answer lets go of it.
+    ferry_lock_pin();
     for (size_t rank = 1; rank < self->group.world_size; rank++) {
         if (self->seats[rank].call) {
             refuse(self->seats[rank].call, cause);
@@ -95,7 +95,7 @@ static void fail_open(host *self, const ferry_error *cause) {
     }
     clear_seats(self, NULL);
     ferry_condition_broadcast(&self->changed);
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
 // Such as "rank 2" or "ranks 0, 2 and 5 more".

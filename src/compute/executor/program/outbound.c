@@ -49,9 +49,9 @@ static void release_route(ferry_route *route) {
                           ferry_deadline_after(route->is_unwanted ? 0 : IDLE_TIMEOUT_NS), hang_up);
     } else if (route && route->references == 0) {
         ferry_timer_stop(&route->idle_timer);
-        ferry_lock(); // So that it does not wait.
+        ferry_lock_pin(); // So that it does not wait.
         ferry_client_destroy(route->client);
-        ferry_unlock();
+        ferry_lock_unpin();
         free(route);
     }
 }
@@ -131,17 +131,15 @@ ferry_status ferry_executor_set_client_options(ferry_executor *executor, const c
 }
 
 void ferry_executor_hang_up(ferry_executor *executor, const char *address) {
-    ferry_lock();
+    ferry_lock_pin();
     ferry_route *route = ferry_executor_is_inherited(executor)
                              ? NULL
                              : find_route(&executor->outbound->configured, address, false);
     if (route) {
         route->is_unwanted = true;
-        ferry_lock(); // So that it does not wait.
         hang_up(&route->idle_timer);
-        ferry_unlock();
     }
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
 static const char *text_of(const ferry_job *job, const char *key) {

@@ -129,7 +129,7 @@ bool ferry_session_leave(ferry_session *session) {
     ++*departure_count();
     ferry_session_retain(session); // The answer may come at once.
     ferry_future *future = NULL;
-    ferry_lock(); // So that it does not wait.
+    ferry_lock_pin(); // So that it does not wait.
     cause.code = ferry_session_submit(session, FERRY_OPERATION_LEAVE,
                                       FERRY_TUPLE(ferry_int_create(FERRY_FOREVER)), FERRY_FOREVER,
                                       NULL, &self->waiter, &future, &cause);
@@ -139,7 +139,7 @@ bool ferry_session_leave(ferry_session *session) {
         ferry_future_on_done(future, on_left, self, NULL);
         ferry_future_release(future);
     }
-    ferry_unlock();
+    ferry_lock_unpin();
     ferry_session_release(session);
     return true;
 }

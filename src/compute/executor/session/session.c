@@ -144,9 +144,9 @@ void ferry_session_release(ferry_session *session) {
     if (session->export_count > 0 && session->references == session->export_count + 1 &&
         !session->has_ended_waits) {
         session->has_ended_waits = true;
-        ferry_lock(); // So that it does not wait.
+        ferry_lock_pin(); // So that it does not wait.
         ferry_session_end_waits(session, FERRY_FOREVER, NULL);
-        ferry_unlock();
+        ferry_lock_unpin();
     }
     if (session->references == 1 && ferry_session_leave(session)) {
         ferry_unlock();

@@ -83,12 +83,9 @@ static void decode_on_worker(void *context) {
     decoded outcome;
     ferry_error cause;
     ferry_status status = decode(context, &outcome, &cause);
-    // Twice, since methods run.
-    ferry_lock();
-    ferry_lock();
+    ferry_lock_pin(); // Methods run.
     end_decoding(context, &outcome, status == FERRY_OK ? NULL : &cause);
-    ferry_unlock();
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
 // One at a time, since nobody knows beforehand how much a message expands.
