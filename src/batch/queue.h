@@ -17,6 +17,12 @@ void ferry_queue_hurry(ferry_queue *queue);
 // does. NULL takes the hook back, which has to happen before the batch is answered.
 void ferry_batch_on_deserted(ferry_batch *batch, void (*hook)(void *context), void *context);
 
+// Makes the batch's replies deliveries. Runs `hook` once, under the lock, when all its calls are
+// settled, with whether any caller confirmed. Its calls must have no other `ferry_call_on_settled`.
+ferry_status ferry_batch_on_settled(ferry_batch *batch,
+                                    void (*hook)(void *context, bool is_confirmed), void *context,
+                                    ferry_error *error);
+
 // A call as it was made, and which of its rows a batch has. Its values live as long as the batch.
 typedef struct ferry_batch_call {
     const ferry_value *args;

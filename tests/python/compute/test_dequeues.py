@@ -1,9 +1,12 @@
 """An item leaves its queue for good only when it has reached somebody."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 from remote import FAIL, HOLD, INT
-from support import BRIEF, eventually
+from support import BRIEF, PATIENCE, eventually
 
 import tensorferry as ferry
 
@@ -115,3 +118,45 @@ def test_dropped_call_with_an_update_still_waits_for_its_item(session):
     ferry.computation(lambda: total.assign_add(queue.dequeue(spec=INT)))()
     queue.enqueue(np.int32(7))
     assert total.numpy() == 7
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_items_of_a_bound_computation_go_back_unless_its_reply_arrives(session, local, batch_size):
+    """With a batch size, each call is split in two, and takes two items."""
+    queue = fill(1, 2, 3, 4, 5)
+    rows = ferry.Spec((None, 1000), "int32")
+    take = ferry.computation(rows)(
+        lambda x: ferry.ops.concatenate([x] * 8, 1) + queue.dequeue(spec=INT)
+    )
+    server = local.server()
+    server.bind(
+        "take", take, **({"batch_size": batch_size, "collate": "concat"} if batch_size else {})
+    )
+    client = local.start(server)
+    zeros = np.zeros((4, 1000), np.int32)
+    with pytest.raises(ferry.ResourceExhausted):
+        local.client(server.address, max_message_bytes=4 * zeros.nbytes).take(zeros)
+    assert client.take(zeros)[:, 0].tolist() == ([1, 1, 2, 2] if batch_size else [1] * 4)
+    server.stop()
+    assert drain(queue) == ([3, 4, 5] if batch_size else [2, 3, 4, 5])
+
+
+def take_and_freeze(address):
+    client = ferry.Client(address)
+    client.connect()
+    client.take.submit()
+    client.stats()
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def test_item_of_a_bound_computation_goes_back_if_its_caller_dies_with_the_reply(session, local):
+    queue = ferry.FifoQueue(8)
+    server = local.server()
+    server.bind("take", ferry.computation(lambda: queue.dequeue(spec=INT)))
+    server.start()
+    child = local.spawn(take_and_freeze, server.address)
+    os.waitid(os.P_PID, child.process.pid, os.WSTOPPED)
+    queue.enqueue(np.int32(7))
+    eventually(lambda: server.stats()["methods"]["take"]["handler_time"]["count"] == 1)
+    child.kill()
+    assert queue.dequeue(timeout=PATIENCE) == 7

@@ -10,6 +10,7 @@ typedef struct served {
     ferry_program *program;
     ferry_independence rows;
     ferry_handler_fn run;
+    bool holds_items;      // Its result keeps what it dequeued, which can still go back.
     ferry_handle function; // In the session, unless it runs on the method's threads,
     ferry_model *models[]; // with one of these for each step that is a graph.
 } served;
@@ -90,6 +91,36 @@ static void cancel_call(void *context) {
     ferry_session_cancel(call->session, call->ref);
 }
 
+// A result that is disposed of with no get left gives its items back.
+static void end_call(const session_call *call, bool takes_back_get) {
+    if (takes_back_get) {
+        ferry_session_give_up(call->session, call->ref, true);
+    }
+    ferry_session_dispose(call->session, call->ref);
+}
+
+static void on_settled(void *context, bool is_confirmed) {
+    session_call *call = context;
+    end_call(call, !is_confirmed);
+    ferry_session_release(call->session);
+    free(call);
+}
+
+// Ends `call` once it is known whether its result has reached a caller.
+static ferry_status end_call_when_settled(const session_call *call, ferry_error *error) {
+    session_call *kept = malloc(sizeof *kept);
+    if (!kept) {
+        end_call(call, true);
+        return ferry_fail_memory(error, "keeping dequeued items");
+    }
+    *kept = (session_call){ferry_session_retain(call->session), call->ref};
+    ferry_status status = ferry_batch_on_settled(ferry_handled_batch(), on_settled, kept, error);
+    if (status != FERRY_OK) {
+        on_settled(kept, false);
+    }
+    return status;
+}
+
 static ferry_status run_in_session(void *context, const ferry_value *args,
                                    const ferry_value *kwargs, ferry_value **out_result,
                                    ferry_error *error) {
@@ -104,11 +135,20 @@ static ferry_status run_in_session(void *context, const ferry_value *args,
                     ferry_value_retain(kwargs) ?: ferry_none_create());
     ferry_status status = ferry_session_send(self->session, FERRY_OPERATION_SERVE, operands,
                                              FERRY_FOREVER, &call.ref, error);
-    if (status == FERRY_OK) {
-        ferry_batch_on_deserted(ferry_handled_batch(), cancel_call, &call);
-        status = ferry_session_get(self->session, call.ref, FERRY_FOREVER, out_result, NULL, error);
-        ferry_batch_on_deserted(ferry_handled_batch(), NULL, NULL);
-        ferry_session_dispose(self->session, call.ref);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    ferry_batch_on_deserted(ferry_handled_batch(), cancel_call, &call);
+    status = ferry_session_get(self->session, call.ref, FERRY_FOREVER, out_result, NULL, error);
+    ferry_batch_on_deserted(ferry_handled_batch(), NULL, NULL);
+    if (status != FERRY_OK || !self->holds_items) {
+        end_call(&call, false);
+        return status;
+    }
+    status = end_call_when_settled(&call, error);
+    if (status != FERRY_OK) {
+        ferry_value_release(*out_result);
+        *out_result = NULL;
     }
     return status;
 }
@@ -325,6 +365,7 @@ ferry_status ferry_server_bind_computation(ferry_server *server, const char *nam
     bool runs_here = !session->client && program->is_pure && !holds_handle(program->value);
     self->run = runs_here ? run_here : run_in_session;
     bool may_run_again = !has_effects(program);
+    self->holds_items = !may_run_again && !program->has_effects;
     if (may_run_again && chosen.retry_alone == FERRY_TOGGLE_DEFAULT) {
         chosen.retry_alone = FERRY_TOGGLE_ON;
     }
