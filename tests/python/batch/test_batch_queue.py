@@ -133,7 +133,7 @@ def test_caller_that_leaves_a_running_batch_does_not_disturb_the_others(rig):
     leaver.f.submit(np.zeros(10_000))
     future = client.f.submit(np.ones(10_000))
     with queue.get(max_wait=math.inf, timeout=PATIENCE) as batch:
-        leaver.close()
+        leaver.close(grace=0)
         client.echo(0)
         batch.reply(batch.inputs[0])
     assert_same(future.result(PATIENCE), np.ones(10_000))

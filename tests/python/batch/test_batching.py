@@ -107,7 +107,7 @@ def test_a_caller_that_left_does_not_count(rig, how):
     if how == "cancels":
         future.cancel()
     elif how == "disconnects":
-        leaver.close()
+        leaver.close(grace=0)
     eventually(future.done)
     wait_for_pending(server, "f", 0)
     assert results([client.f.submit(1), client.f.submit(2)]) == [1, 2]

@@ -233,7 +233,11 @@ def test_graph_is_told_to_stop_when_its_callers_are_gone(site, ending):
     assert client.f(1) == 2  # So that the deadline is not spent on compiling.
     future = client.f.submit(HOLD, timeout=0.3 if ending == "deadline" else None)
     engine.wait_for_entry()
-    endings = {"cancel": future.cancel, "close": client.close, "stop": lambda: server.stop(0)}
+    endings = {
+        "cancel": future.cancel,
+        "close": lambda: client.close(grace=0),
+        "stop": lambda: server.stop(0),
+    }
     endings.get(ending, future.exception)()
     assert isinstance(future.exception(PATIENCE), ferry.Error)
     assert engine.cancelled.wait(PATIENCE)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import signal
 import sys
 import threading
@@ -47,8 +48,9 @@ def test_interpreter_exits_quietly_with_live_objects(rig):
         exit_with_live_objects, rig.new_address(), rig.server_options, rig.client_options
     )
     child.finish()
-    # The threads that still call may notice that the server has stopped.
-    assert all("waiting for a server" in line for line in child.errors.splitlines())
+    # The threads that still call may notice that the server has stopped, and lose calls to that.
+    expected = "waiting for a server|submitted call"
+    assert [line for line in child.errors.splitlines() if not re.search(expected, line)] == []
     assert not list(rig.directory.glob("*.sock"))
 
 
@@ -182,13 +184,13 @@ def exit_while_the_server_stands_still(address, options):
     time.sleep(BRIEF)
 
 
-def test_interpreter_exits_quietly_with_calls_half_sent_to_a_server_that_stands_still(rig):
+def test_exit_logs_a_call_half_sent_to_a_server_that_stands_still(rig):
     server = spawn_server(rig)
     child = rig.spawn(exit_while_the_server_stands_still, server.address, rig.client_options)
     assert child.read_line() == "connected"
     server.freeze()
     child.finish(timeout=PATIENCE / 2)
-    assert child.errors == ""
+    assert re.fullmatch(r"the exit cancelled 1 submitted call to .*\n", child.errors)
     server.thaw()
     client = rig.connect(server.address)
     eventually(lambda: client.stats()["connections"] == 1)

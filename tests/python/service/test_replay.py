@@ -564,6 +564,7 @@ def test_waiting_samples_take_no_thread_and_leave_with_their_client(rig):
         leaver["replay.sample"].submit(2)
         wait_for_pending(server, "replay.sample", 201)
         assert psutil.Process().num_threads() <= threads + 4  # Some may look up addresses.
+        leaver.close(grace=0)
     assert futures.pop().cancel()
     wait_for_pending(server, "replay.sample", 199)
     local.add(7)
