@@ -1,6 +1,7 @@
 """What programs may rely on: C names, layouts and enumerators, Python names and parameters, flags.
 
-Run this file to add what is new to the record. It never takes anything out.
+The record holds what the public headers and the docs show. Run this file to write it again. A line
+that goes from it breaks programs, and needs an upgrade step in the changelog.
 """
 
 import enum
@@ -20,6 +21,7 @@ import tensorferry
 RECORD = HERE / "data" / "public-names.txt"
 INCLUDE = ROOT / "include"
 PROGRAMS = Path(sys.executable).parent
+FOR_CONTRIBUTORS = {"architecture", "benchmarks", "testing", "wire"}
 PROTOCOLS = {"add", "await", "call", "enter", "getitem", "iter", "len", "matmul", "mul", "sub"}
 
 
@@ -129,6 +131,26 @@ def current():
     return names | {" ".join(command): flags_of(*command) for command in commands}
 
 
+def documented_words():
+    """The words in the code of the users' docs."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.stem not in FOR_CONTRIBUTORS)
+    code = "\n".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    return {*re.findall(r"\w+", code), *re.findall(r"--?[a-zA-Z][\w-]*", code)}
+
+
+def shown(names):
+    """The names, keywords and flags that the headers or the docs show."""
+    words = documented_words()
+    kept = {}
+    for name, ways in names.items():
+        if name.startswith(("ferry_", "FERRY_")):
+            kept[name] = ways
+        elif all(part in words or part[:2] == "__" for part in re.split(r"[. ]", name)[-2:]):
+            kept[name] = {way for way in ways if way[0] in "*0123456789" or way in words}
+    return kept
+
+
 def parse(text):
     lines = (line.partition(":") for line in text.splitlines())
     return {name: set(rest.split()) for name, _, rest in lines}
@@ -147,7 +169,6 @@ def lacking(have, want):
 
 
 if __name__ == "__main__":
-    old, new = recorded(), current()
-    merged = {name: old.get(name, set()) | new.get(name, set()) for name in sorted(old | new)}
-    lines = (f"{name}: {' '.join(sorted(ways))}" if ways else name for name, ways in merged.items())
+    record = sorted(shown(current()).items())
+    lines = (f"{name}: {' '.join(sorted(ways))}" if ways else name for name, ways in record)
     RECORD.write_text("\n".join(lines) + "\n")

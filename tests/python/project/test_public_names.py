@@ -19,9 +19,16 @@ def test_nothing_public_is_removed(current):
     assert public_names.lacking(current, public_names.recorded()) == []
 
 
-def test_everything_public_is_recorded(current):
-    new = public_names.lacking(public_names.recorded(), current)
-    assert new == [], "if these are to stay for good, run tests/python/public_names.py"
+def test_record_holds_what_the_docs_and_headers_show_and_no_more(current):
+    assert public_names.recorded() == public_names.shown(current), (
+        "run tests/python/public_names.py"
+    )
+
+
+def test_name_or_keyword_that_no_page_shows_is_no_promise():
+    names = {"tensorferry.Server.bind": {"0=name", "max_wait", "unheard_of"}}
+    names["tensorferry.Server.unheard_of"] = set()
+    assert public_names.shown(names) == {"tensorferry.Server.bind": {"0=name", "max_wait"}}
 
 
 @pytest.mark.parametrize(
