@@ -2,6 +2,7 @@
 #
 #   make demo           16 actors train a CartPole policy through one batched server
 #   make setup          the editable Python package, and the C library with its tests and examples
+#   make check          the build, the linters on what has changed, and the quick tests
 #   make test           the C and Python tests
 #   make test-oldest    the tests of graphs, on the oldest ONNX Runtime that we support
 #   make interop        stock TensorFlow and Triton clients, over gRPC
@@ -23,6 +24,8 @@ JOBS ?= $(shell nproc)
 # More than the cores of a small machine, since many tests wait.
 WORKERS ?= 4
 CLANG ?= clang
+# `make check` gives clang-tidy the C files that differ from this commit.
+SINCE ?= HEAD
 # The licences of the libraries that `make dist` puts in the wheel, where Debian and Ubuntu keep them.
 OPENSSL_LICENCE ?= /usr/share/doc/libssl-dev/copyright /usr/share/common-licenses/Apache-2.0
 NGHTTP2_LICENCE ?= /usr/share/doc/libnghttp2-dev/copyright
@@ -32,7 +35,12 @@ SYSTEM_PACKAGES := PYTHON="$(PYTHON)" CLANG="$(CLANG)" scripts/system-packages
 QUIETLY := --quiet --disable-pip-version-check
 PIP := .venv/bin/python -m pip install $(QUIETLY)
 CTEST := .venv/bin/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
+PYTEST := .venv/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+SLOW_TESTS := faults project/test_docs.py project/test_examples.py cli/test_ferryd.py \
+              cluster/test_launching.py service/test_groups.py service/test_embedded_group.py \
+              service/test_meters_sync.py rpc/test_memory.py
 C_FILES := $(shell find include src tools python/ext tests examples bench -name '*.[ch]')
+LINTED = $(C_FILES)
 PACKAGE_FILES := pyproject.toml CMakeLists.txt $(shell find src tools python -name CMakeLists.txt) \
                  $(filter include/% src/% tools/% python/%,$(C_FILES))
 # An editable install keeps a list of its modules. This stamp's name changes with that list.
@@ -45,7 +53,7 @@ CONFIGURE := .venv/bin/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" --log-
 TESTED := -DCMAKE_BUILD_TYPE=RelWithDebInfo -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON
 SANITIZED := $(TESTED) -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O1 -g1"
 
-.PHONY: demo setup test test-oldest interop bench dist check-install lint sanitize fuzz soak \
+.PHONY: demo setup check test test-oldest interop bench dist check-install lint sanitize fuzz soak \
         test-arm64 check-ort format clean tools peers sanitized-builds fuzz-build test-packages
 .NOTPARALLEL:
 
@@ -58,7 +66,14 @@ setup: test-packages .venv/has-extra-test
 
 test: setup
 	$(CTEST) build/c
-	.venv/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder tests/python
+	$(PYTEST) tests/python
+
+# The quick tests use shared memory alone, and leave out the files that mostly start other programs.
+check: LINTED = $(filter $(shell git diff --name-only $(SINCE); git ls-files --others --exclude-standard),$(C_FILES))
+check: setup lint
+	$(CTEST) build/c --exclude-regex "allocation|unix|tcp|tls|mpi"
+	$(PYTEST) --quiet tests/python -k "not (unix or tcp or tls or iree)" \
+	    $(addprefix --ignore=tests/python/,$(SLOW_TESTS))
 
 test-oldest: .venv/has-extra-test $(OLDEST_ORT_FOLDER)/has-library
 	FERRY_ONNXRUNTIME="$$(ls "$(CURDIR)"/$(OLDEST_ORT_FOLDER)/onnxruntime/capi/libonnxruntime.so*)" \
@@ -96,7 +111,7 @@ lint: test-packages .venv/has-linters
 	$(CONFIGURE) build/lint -DFERRY_TESTS=ON -DFERRY_EXAMPLES=ON -DFERRY_BENCH=ON \
 	    -DFERRY_PYTHON=ON -DFERRY_MPI=ON -DCMAKE_BUILD_TYPE=Debug \
 	    -DPython_EXECUTABLE="$(BIN)/python"
-	@echo $(filter %.c,$(C_FILES)) | xargs -n 4 -P $(JOBS) .venv/bin/clang-tidy --quiet -p build/lint
+	@echo $(filter %.c,$(LINTED)) | xargs -r -n 4 -P $(JOBS) .venv/bin/clang-tidy --quiet -p build/lint
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy python/tensorferry
@@ -120,7 +135,7 @@ test-arm64: .venv/has-tools
 	.venv/bin/cmake --build build/arm64
 	FERRY_SKIP_TESTS="*fork*" $(CTEST) build/arm64 --exclude-regex "^fork|allocation|limits.tls"
 
-check-ort:
+check-ort: .venv/has-linters
 	scripts/check-onnxruntime-api $(ORT_HEADER)
 
 # Once the tools are there, this works on code that does not compile.
