@@ -62,4 +62,11 @@ static inline ferry_node *ferry_list_pop(ferry_list *list) {
     return node;
 }
 
+// Moves the first node of a list that has one to the end, and returns it. Doing so `count` times,
+// while the list is not empty, visits every node even if each visit unlinks others.
+static inline ferry_node *ferry_list_rotate(ferry_list *list) {
+    ferry_list_append(list, ferry_list_pop(list));
+    return list->last;
+}
+
 #endif

@@ -19,8 +19,9 @@ typedef struct ferry_method_stats {
     size_t rows_in_forming_batch; // Scratch for a queue, whose batches can mix methods.
 } ferry_method_stats;
 
-// How a call's answer gets back. A call sees exactly one successful `reply` or one `fail`.
-typedef struct ferry_frontend {
+// The part of a frontend's table that takes answers back. A call sees exactly one successful
+// `reply` or one `fail`.
+typedef struct ferry_call_ops {
     // May let go of the lock. On failure nothing was sent.
     ferry_status (*reply)(ferry_call *call, const ferry_value *result, ferry_error *error);
     // A NULL `cause` means that nobody listens any more. Keeps the lock.
@@ -28,11 +29,11 @@ typedef struct ferry_frontend {
     // The call is parked, and should stop counting against its sender. May be repeated.
     void (*release_credit)(ferry_call *call);
     void (*destroy)(ferry_call *call);
-} ferry_frontend;
+} ferry_call_ops;
 
 // A frontend embeds this, and keeps `peer` and `stats` alive until `destroy`.
 struct ferry_call {
-    const ferry_frontend *frontend;
+    const ferry_call_ops *frontend;
     size_t references;
     ferry_peer *peer;
     ferry_method_stats *stats;
@@ -46,6 +47,7 @@ struct ferry_call {
     void *cancel_context;
     void (*on_settled)(void *context, bool is_confirmed); // NULL once it has run.
     void *settled_context;
+    ferry_node in_peer;
     ferry_node in_wait_list;
     bool is_pending;
     bool is_idle;

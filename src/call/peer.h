@@ -6,6 +6,8 @@
 
 // A frontend embeds this. Zeroed memory is a new peer.
 struct ferry_peer {
+    ferry_node in_server;
+    ferry_list calls; // Oldest first, until each is answered and, if it has to be, confirmed.
     ferry_list slots;
     bool is_gone;
     // It does not read its replies fast enough, so its calls should not start and make more.

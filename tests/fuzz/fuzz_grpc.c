@@ -182,7 +182,7 @@ static void connect_peer(ferry_server *server, bool is_local) {
     stream_add_http2(&peer.input, NGHTTP2_SETTINGS, 0, 0, NULL, 0);
     ferry_lock();
     ferry_lock();
-    server->annex.ops->protocol.open(server, &peer.link, (const uint8_t *)NGHTTP2_CLIENT_MAGIC,
+    server->secondary->protocol.open(server, &peer.link, (const uint8_t *)NGHTTP2_CLIENT_MAGIC,
                                      NGHTTP2_CLIENT_MAGIC_LEN);
     ferry_unlock();
     ferry_unlock();
@@ -269,12 +269,18 @@ static void go_on_stopping(ferry_server *server) {
     ferry_lock();
     if (server->state == FERRY_SERVER_RUNNING) {
         server->state = FERRY_SERVER_STOPPING;
-        server->annex.ops->announce_stop(server);
+        if (server->strangers.first) {
+            server->secondary->close(ferry_server_connection_at(server->strangers.first), NULL);
+        } else if (server->connections.first) {
+            server->secondary->announce_stop(ferry_server_connection_at(server->connections.first));
+        }
     } else {
         ferry_error cause;
         ferry_fail(&cause, FERRY_UNAVAILABLE, "the grace is over");
-        server->annex.ops->cancel_calls(server, &cause);
-        server->annex.ops->say_goodbye(server);
+        ferry_server_cancel_calls(server, &cause);
+        if (server->connections.first) {
+            server->secondary->say_goodbye(ferry_server_connection_at(server->connections.first));
+        }
     }
     ferry_unlock();
 }
@@ -283,7 +289,7 @@ static void go_on_stopping(ferry_server *server) {
 static void pass_time(const ferry_server *server, int64_t duration_ns) {
     world_pass(duration_ns);
     if (peer.age_ns > FERRY_HANDSHAKE_TIMEOUT_NS && duration_ns > FERRY_SECOND) {
-        require(server->annex.strangers.count == 0);
+        require(server->strangers.count == 0);
     }
     peer.age_ns += duration_ns;
 }
@@ -319,7 +325,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     uint64_t flags = take_number(&input, 1);
     world_begin();
     ferry_server *server = service_open();
-    server->annex.ops = &ferry_grpc_annex_ops;
+    server->secondary = &ferry_grpc_frontend;
     server->party.token = flags & HAS_TOKEN ? strdup("key") : NULL;
     connect_peer(server, flags & IS_LOCAL);
     for (int steps = 0; steps < MAX_STEPS && input.size_bytes > 0; steps++) {

@@ -7,7 +7,7 @@ ferry_status ferry_grpc_install(ferry_server *server, ferry_error *error) {
     ferry_lock();
     bool is_new = server->state == FERRY_SERVER_NEW;
     if (is_new) {
-        server->annex.ops = &ferry_grpc_annex_ops;
+        server->secondary = &ferry_grpc_frontend;
         if (server->party.tls) {
             ferry_tls_offer_protocol(server->party.tls, "h2");
         }

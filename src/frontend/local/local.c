@@ -7,7 +7,6 @@ typedef struct local_call {
     ferry_call call;
     ferry_server *server;
     ferry_peer peer; // Each call is a client of its own.
-    ferry_node in_server;
     ferry_local_done_fn *on_done;
     void *context;
 } local_call;
@@ -18,10 +17,7 @@ static local_call *local_of(ferry_call *call) {
 
 static void finish(local_call *self, ferry_value *result, const ferry_error *cause,
                    const ferry_value *details) {
-    ferry_node_unlink(&self->in_server);
-    if (self->server->state == FERRY_SERVER_STOPPING && !self->server->local_calls.first) {
-        ferry_condition_broadcast(&self->server->changed);
-    }
+    ferry_server_end_call(self->server, &self->call);
     if (!self->on_done) {
         ferry_value_release(result);
         return;
@@ -59,11 +55,11 @@ static void release_credit(ferry_call *call) {
 static void destroy(ferry_call *call) {
     local_call *self = local_of(call);
     ferry_peer_leave(&self->peer, self->server->is_inherited);
-    ferry_server_release(self->server);
+    ferry_server_remove_peer(self->server, &self->peer);
     free(self);
 }
 
-static const ferry_frontend frontend = {reply, fail, release_credit, destroy};
+static const ferry_frontend frontend = {.calls = {reply, fail, release_credit, destroy}};
 
 ferry_status ferry_local_call_start(ferry_server *server, const ferry_local_request *request,
                                     ferry_call **out_call, ferry_error *error) {
@@ -82,7 +78,7 @@ ferry_status ferry_local_call_start(ferry_server *server, const ferry_local_requ
     if (!self) {
         return ferry_fail_memory(error, "a call");
     }
-    *self = (local_call){.call = {.frontend = &frontend,
+    *self = (local_call){.call = {.frontend = &frontend.calls,
                                   .peer = &self->peer,
                                   .stats = &method->stats,
                                   .args = ferry_value_retain(request->args),
@@ -92,9 +88,8 @@ ferry_status ferry_local_call_start(ferry_server *server, const ferry_local_requ
                          .server = server,
                          .on_done = request->on_done,
                          .context = request->context};
-    server->references++;
-    ferry_list_append(&server->local_calls, &self->in_server);
-    ferry_call_open(&self->call);
+    ferry_server_add_peer(server, &self->peer);
+    ferry_server_open_call(server, &self->call);
     *out_call = &self->call;
     ferry_method_dispatch(method, &self->call);
     return FERRY_OK;
@@ -104,12 +99,4 @@ void ferry_local_call_end(ferry_call *call) {
     local_of(call)->on_done = NULL;
     ferry_call_cancel(call, NULL);
     ferry_call_release(call);
-}
-
-void ferry_local_calls_cancel(ferry_server *server, const ferry_error *cause) {
-    for (size_t left = server->local_calls.count; left > 0 && server->local_calls.first; left--) {
-        ferry_node *node = ferry_list_pop(&server->local_calls);
-        ferry_list_append(&server->local_calls, node);
-        ferry_call_cancel(&FERRY_OWNER(node, local_call, in_server)->call, cause);
-    }
 }

@@ -25,7 +25,4 @@ ferry_status ferry_local_call_start(ferry_server *server, const ferry_local_requ
 // Cancels the call unless it is complete, and gives it up. `on_done` no longer runs.
 void ferry_local_call_end(ferry_call *call);
 
-// Cancels every local call of the server that is not being answered this moment.
-void ferry_local_calls_cancel(ferry_server *server, const ferry_error *cause);
-
 #endif

@@ -106,9 +106,8 @@ static ferry_value *report(ferry_server *server, ferry_value *(*describe)(const 
     if (server->state == FERRY_SERVER_RUNNING) {
         ferry_loop_catch_up();
     }
-    size_t connections = server->guests.count + server->annex.guests.count;
-    ferry_value *stats = FERRY_MAP(KEY("connections"), count(connections), KEY("methods"),
-                                   by_name(&server->methods, describe));
+    ferry_value *stats = FERRY_MAP(KEY("connections"), count(server->connections.count),
+                                   KEY("methods"), by_name(&server->methods, describe));
     ferry_unlock();
     return stats;
 }

@@ -3,16 +3,15 @@
 
 #include "base/loop.h"
 #include "batch/queue.h"
-#include "frontend/local/local.h"
 
 #define DEFAULT_MAX_BUFFERED_BYTES (2 * FERRY_GIB)
+#define MAX_STRANGERS 1024
 
 // How long clients get to read the goodbye and close. A socket that is closed first may be reset,
 // and lose the replies that it still holds.
 #define LINGER_NS (200 * FERRY_MILLISECOND)
 
-// Frontends signal only when their last call goes, so a stop looks this often whether the rest are
-// idle.
+// Only the end of the last call is signalled, so a stop looks this often whether the rest are idle.
 #define IDLE_CHECK_NS (10 * FERRY_MILLISECOND)
 
 void ferry_server_release(ferry_server *server) {
@@ -26,6 +25,8 @@ void ferry_server_release(ferry_server *server) {
 static ferry_status init(ferry_server *server, const char *address,
                          const ferry_server_options *options, ferry_error *error) {
     server->references = 1;
+    server->max_strangers = MAX_STRANGERS;
+    server->stranger_timeout_ns = FERRY_HANDSHAKE_TIMEOUT_NS;
     server->is_insecure = options->insecure;
     server->needs_certificates = options->tls && options->tls->ca_file;
     server->budget.max_bytes = options->max_buffered_bytes ?: DEFAULT_MAX_BUFFERED_BYTES;
@@ -52,12 +53,14 @@ static ferry_status init(ferry_server *server, const char *address,
     return status == FERRY_OK ? ferry_server_add_reports(server, error) : status;
 }
 
-ferry_status ferry_server_create(const char *address, const ferry_server_options *options,
-                                 ferry_server **out_server, ferry_error *error) {
+ferry_status ferry_server_create_with(const ferry_frontend *primary, const char *address,
+                                      const ferry_server_options *options,
+                                      ferry_server **out_server, ferry_error *error) {
     ferry_server *server = calloc(1, sizeof *server);
     if (!server) {
         return ferry_fail_memory(error, "a server");
     }
+    server->primary = primary;
     ferry_status status =
         init(server, address, options ? options : &(ferry_server_options){0}, error);
     if (status != FERRY_OK) {
@@ -75,29 +78,20 @@ static void stop_listening(ferry_server *server) {
     server->acceptor = NULL;
 }
 
-static ferry_connection *connection_at(const ferry_node *guest_node) {
-    return FERRY_OWNER(guest_node, ferry_guest, node)->connection;
-}
-
-static void cancel_calls(ferry_server *server, const ferry_error *cause) {
-    ferry_guests_cancel_calls(server, cause);
-    ferry_local_calls_cancel(server, cause);
-    if (server->annex.ops) {
-        server->annex.ops->cancel_calls(server, cause);
+static void close_connections(ferry_list *connections) {
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_UNAVAILABLE, "the server has stopped");
+    while (connections->first) {
+        ferry_server_connection *connection = ferry_server_connection_at(connections->first);
+        connection->frontend->close(connection, &cause);
     }
 }
 
 static void close_down(ferry_server *server) {
-    ferry_error cause;
-    ferry_fail(&cause, FERRY_UNAVAILABLE, "the server has stopped");
     stop_listening(server);
-    while (server->guests.first) {
-        ferry_connection_close(connection_at(server->guests.first), &cause);
-    }
-    if (server->annex.ops) {
-        server->annex.ops->close(server);
-    }
-    cancel_calls(server, NULL);
+    close_connections(&server->strangers);
+    close_connections(&server->connections);
+    ferry_server_cancel_calls(server, NULL);
     FERRY_LIST_EACH (node, &server->methods.list) {
         if (ferry_method_at(node)->handler) {
             ferry_queue_close(ferry_method_at(node)->queue);
@@ -148,11 +142,11 @@ static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints
                                        &server->listener, error);
     }
     if (status == FERRY_OK) {
-        status = ferry_acceptor_create(&server->party, ferry_guest_open, server, &server->acceptor,
-                                       error);
+        status = ferry_acceptor_create(&server->party, server->primary->open, server,
+                                       &server->acceptor, error);
     }
-    if (status == FERRY_OK && server->annex.ops) {
-        ferry_acceptor_share_port(server->acceptor, &server->annex.ops->protocol);
+    if (status == FERRY_OK && server->secondary) {
+        ferry_acceptor_share_port(server->acceptor, &server->secondary->protocol);
     }
     for (ferry_node *node = server->methods.list.first; node && status == FERRY_OK;
          node = node->next) {
@@ -227,7 +221,7 @@ ferry_status ferry_server_start(ferry_server *server, ferry_error *error) {
 }
 
 static bool has_busy_calls(const ferry_server *server) {
-    size_t count = server->calls.count + server->local_calls.count + server->annex.calls.count;
+    size_t count = server->call_count;
     FERRY_LIST_EACH (node, &server->methods.list) {
         count -= ferry_method_at(node)->stats.idle;
     }
@@ -246,32 +240,28 @@ static bool wait_for_calls(ferry_server *server, int64_t deadline_ns) {
     return true;
 }
 
-// Returns false after an interrupt.
-static bool wait_until_empty(ferry_server *server, const ferry_list *list, int64_t deadline_ns) {
+static void wait_for_connections(ferry_server *server, int64_t deadline_ns) {
     ferry_status status = FERRY_OK;
-    while (list->first && status == FERRY_OK) {
+    while (server->connections.first && status == FERRY_OK) {
         status = ferry_wait(&server->changed, NULL, deadline_ns);
     }
-    return status == FERRY_OK || status == FERRY_DEADLINE_EXCEEDED;
 }
 
 // Returns whether any client has yet to be sent all its replies.
 static bool say_goodbye(ferry_server *server) {
-    uint8_t flags = server->calls.first ? 0 : FERRY_FLAG_ALL_ANSWERED;
     bool has_backlog = false;
     ferry_lock_run_deferred();
-    FERRY_LIST_EACH (node, &server->guests) {
-        ferry_connection *connection = connection_at(node);
-        has_backlog |= connection->outbox.size_bytes > 0 || ferry_link_has_unsent(connection->link);
-        ferry_connection_finish(connection, "the server has stopped", flags);
+    FERRY_LIST_EACH (node, &server->connections) {
+        ferry_server_connection *connection = ferry_server_connection_at(node);
+        has_backlog |= connection->frontend->say_goodbye(connection);
     }
-    return (server->annex.ops && server->annex.ops->say_goodbye(server)) || has_backlog;
+    return has_backlog;
 }
 
 static void end_grace(ferry_server *server) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "the server stopped before the call finished");
-    cancel_calls(server, &cause);
+    ferry_server_cancel_calls(server, &cause);
 }
 
 static void drain(ferry_server *server, int64_t deadline_ns) {
@@ -279,8 +269,12 @@ static void drain(ferry_server *server, int64_t deadline_ns) {
     ferry_loop_catch_up();
     server->state = FERRY_SERVER_STOPPING;
     stop_listening(server);
-    if (server->annex.ops) {
-        server->annex.ops->announce_stop(server);
+    close_connections(&server->strangers);
+    FERRY_LIST_EACH (node, &server->connections) {
+        ferry_server_connection *connection = ferry_server_connection_at(node);
+        if (connection->frontend->announce_stop) {
+            connection->frontend->announce_stop(connection);
+        }
     }
     FERRY_LIST_EACH (node, &server->methods.list) {
         if (ferry_method_at(node)->queue) {
@@ -292,9 +286,7 @@ static void drain(ferry_server *server, int64_t deadline_ns) {
     bool has_backlog = say_goodbye(server);
     int64_t linger_end_ns = ferry_deadline_after(LINGER_NS);
     int64_t end_ns = has_backlog && goes_on ? FERRY_MAX(deadline_ns, linger_end_ns) : linger_end_ns;
-    if (wait_until_empty(server, &server->guests, end_ns)) {
-        wait_until_empty(server, &server->annex.guests, end_ns);
-    }
+    wait_for_connections(server, end_ns);
 }
 
 static ferry_status wait_until_stopped(ferry_server *server, int64_t deadline_ns) {

@@ -1,7 +1,6 @@
 // The gRPC frontend, for clients that send what they should not. Another client goes on meanwhile.
 #include "grpc_client.h"
 
-#include "frontend/grpc/http2/connection.h"
 #include "frontend/grpc/http2/state.h"
 
 #include <poll.h>
@@ -368,12 +367,9 @@ static void test_a_stranger_may_send_only_so_much(void **state) {
 }
 
 static void limit_strangers(size_t count, int64_t timeout_ns) {
-    static ferry_annex_ops ops;
     ferry_lock();
-    ops = ferry_grpc_annex_ops;
-    ops.max_strangers = count;
-    ops.stranger_timeout_ns = timeout_ns;
-    rig.server->annex.ops = &ops;
+    rig.server->max_strangers = count;
+    rig.server->stranger_timeout_ns = timeout_ns;
     ferry_unlock();
 }
 
@@ -417,7 +413,7 @@ static grpc_client *connect_from_afar(void) {
     ferry_lock();
     if (ferry_socket_link_create(fds[0], false, &link, NULL) == FERRY_OK) {
         link->is_local = false;
-        rig.server->annex.ops->protocol.open(rig.server, link, (const uint8_t *)"", 0);
+        rig.server->secondary->protocol.open(rig.server, link, (const uint8_t *)"", 0);
     }
     ferry_unlock();
     ferry_unlock();

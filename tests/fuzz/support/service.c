@@ -68,7 +68,7 @@ ferry_server *service_open(void) {
 
 void service_accept(ferry_link *link, const ferry_terms *client) {
     ferry_lock();
-    ferry_guest_open(server, link, client);
+    server->primary->open(server, link, client);
     ferry_unlock();
 }
 
@@ -133,6 +133,7 @@ void service_close(void) {
     require(!next_batch() && ferry_wait_list_count(parked) == 0);
     require(server->budget.used.calls == 0 && server->budget.used.bytes == 0);
     require(server->references == 1);
+    require(server->call_count == 0 && !server->peers.first);
     FERRY_LIST_EACH (node, &server->methods.list) {
         require(ferry_method_at(node)->stats.pending == 0);
     }

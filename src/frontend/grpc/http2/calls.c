@@ -1,4 +1,5 @@
 // A request's calls, and the frontend through which their results come back.
+#include "frontend/grpc/http2/connection.h"
 #include "frontend/grpc/http2/request.h"
 #include "value/codec.h"
 
@@ -7,7 +8,6 @@ typedef struct grpc_call {
     ferry_grpc_request *request;
     size_t index;
     ferry_node in_request;
-    ferry_node in_server;
     bool holds_credit;
 } grpc_call;
 
@@ -28,12 +28,8 @@ static void release_credit(ferry_call *call) {
 }
 
 static void end_call(grpc_call *self) {
-    ferry_server *server = self->request->stream->session->server;
     ferry_node_unlink(&self->in_request);
-    ferry_node_unlink(&self->in_server);
-    if (server->state == FERRY_SERVER_STOPPING && !server->annex.calls.first) {
-        ferry_condition_broadcast(&server->changed);
-    }
+    ferry_server_end_call(self->request->stream->session->server, &self->call);
 }
 
 static ferry_status encode(const ferry_grpc_request *self, const ferry_value *result, bool is_large,
@@ -118,7 +114,13 @@ static void destroy(ferry_call *call) {
     free(self);
 }
 
-static const ferry_frontend frontend = {reply, fail, release_credit, destroy};
+const ferry_frontend ferry_grpc_frontend = {
+    .calls = {reply, fail, release_credit, destroy},
+    .protocol = {ferry_grpc_recognizes, ferry_grpc_open},
+    .announce_stop = ferry_grpc_announce_stop,
+    .say_goodbye = ferry_grpc_say_goodbye,
+    .close = ferry_grpc_close,
+};
 
 static bool start_call(ferry_grpc_request *owner, size_t index, const ferry_value *args,
                        int64_t now_ns) {
@@ -128,7 +130,7 @@ static bool start_call(ferry_grpc_request *owner, size_t index, const ferry_valu
     if (!self) {
         return false;
     }
-    *self = (grpc_call){.call = {.frontend = &frontend,
+    *self = (grpc_call){.call = {.frontend = &ferry_grpc_frontend.calls,
                                  .peer = &session->peer,
                                  .stats = &method->stats,
                                  .args = ferry_value_retain(args),
@@ -141,8 +143,7 @@ static bool start_call(ferry_grpc_request *owner, size_t index, const ferry_valu
     session->held_calls++;
     session->server->budget.used.calls++;
     ferry_list_append(&owner->calls, &self->in_request);
-    ferry_list_append(&session->server->annex.calls, &self->in_server);
-    ferry_call_open(&self->call);
+    ferry_server_open_call(session->server, &self->call);
     ferry_method_dispatch(method, &self->call);
     ferry_call_release(&self->call);
     return true;
@@ -178,14 +179,5 @@ void ferry_grpc_request_cancel_calls(ferry_grpc_request *self) {
     while (self->calls.first) {
         ferry_call_cancel(&FERRY_OWNER(ferry_list_pop(&self->calls), grpc_call, in_request)->call,
                           NULL);
-    }
-}
-
-void ferry_grpc_calls_cancel(ferry_server *server, const ferry_error *cause) {
-    ferry_list *calls = &server->annex.calls;
-    for (size_t left = calls->count; left > 0 && calls->first; left--) {
-        ferry_node *node = ferry_list_pop(calls);
-        ferry_list_append(calls, node);
-        ferry_call_cancel(&FERRY_OWNER(node, grpc_call, in_server)->call, cause);
     }
 }

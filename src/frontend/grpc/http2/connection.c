@@ -31,7 +31,7 @@ enum {
 };
 
 typedef struct connection {
-    ferry_node node; // Among the annex's strangers or its guests.
+    ferry_server_connection base;
     size_t references;
     ferry_server *server;
     ferry_link *link;            // NULL once closed.
@@ -39,17 +39,13 @@ typedef struct connection {
     ferry_task service;
     ferry_timer service_timer;
     ferry_timer gather_timer;
-    ferry_timer timeout_timer; // With a stranger, with a silent guest, or after the last word.
+    ferry_timer timeout_timer; // With a stranger, with a silent client, or after the last word.
     int64_t gathers_until_ns;  // 0 when the next write should not wait.
     size_t earlier_calls;      // Under way before the input that the next write follows, or 0.
     size_t untrusted_bytes;
     int silent_beats;
     ferry_grpc_output output;
 } connection;
-
-static connection *connection_at(const ferry_node *node) {
-    return FERRY_OWNER(node, connection, node);
-}
 
 static void release(connection *self) {
     if (--self->references == 0) {
@@ -69,20 +65,16 @@ static void close_session(connection *self) {
 }
 
 static void close_connection(connection *self) {
-    ferry_server *server = self->server;
     if (!self->link) {
         return;
     }
     ferry_link_discard(self->link);
     self->link = NULL;
-    ferry_node_unlink(&self->node);
+    ferry_server_remove_connection(self->server, &self->base);
     ferry_node_unlink(&self->service.node);
     ferry_timer_stop(&self->service_timer);
     ferry_timer_stop(&self->gather_timer);
     ferry_timer_stop(&self->timeout_timer);
-    if (server->state == FERRY_SERVER_STOPPING && !server->annex.guests.first) {
-        ferry_condition_broadcast(&server->changed);
-    }
     close_session(self);
     release(self);
 }
@@ -122,7 +114,7 @@ static void await_beat(connection *self) {
 }
 
 static void feed(connection *self, const uint8_t *bytes, size_t size_bytes) {
-    bool is_stranger = self->node.list == &self->server->annex.strangers;
+    bool is_stranger = self->base.node.list == &self->server->strangers;
     self->silent_beats = 0;
     self->untrusted_bytes += is_stranger || !self->session ? size_bytes : 0;
     if (self->session) {
@@ -134,8 +126,8 @@ static void feed(connection *self, const uint8_t *bytes, size_t size_bytes) {
         return;
     }
     if (ferry_grpc_session_is_trusted(self->session)) {
-        ferry_node_unlink(&self->node);
-        ferry_list_append(&self->server->annex.guests, &self->node);
+        ferry_node_unlink(&self->base.node);
+        ferry_list_append(&self->server->connections, &self->base.node);
         ferry_timer_stop(&self->timeout_timer);
         if (!self->link->is_local) {
             await_beat(self);
@@ -277,15 +269,14 @@ static void service(ferry_task *task) {
     release(self);
 }
 
-static bool recognizes(const uint8_t *bytes, size_t size_bytes) {
+bool ferry_grpc_recognizes(const uint8_t *bytes, size_t size_bytes) {
     return memcmp(bytes, PREFACE, FERRY_MIN(size_bytes, strlen(PREFACE))) == 0;
 }
 
-static void open_connection(void *context, ferry_link *link, const uint8_t *early,
-                            size_t early_bytes) {
+void ferry_grpc_open(void *context, ferry_link *link, const uint8_t *early, size_t early_bytes) {
     ferry_server *server = context;
-    if (server->annex.strangers.count == server->annex.ops->max_strangers) {
-        close_connection(connection_at(server->annex.strangers.first));
+    if (server->strangers.count == server->max_strangers) {
+        close_connection(FERRY_OWNER(server->strangers.first, connection, base.node));
     }
     connection *self = malloc(sizeof *self);
     ferry_grpc_session *session = self ? ferry_grpc_session_create(server, &self->service) : NULL;
@@ -296,6 +287,7 @@ static void open_connection(void *context, ferry_link *link, const uint8_t *earl
         return;
     }
     memset(self, 0, offsetof(connection, output.parts));
+    self->base.frontend = &ferry_grpc_frontend;
     self->references = 2;
     self->server = server;
     self->link = link;
@@ -303,9 +295,8 @@ static void open_connection(void *context, ferry_link *link, const uint8_t *earl
     self->service.run = service;
     link->on_ready = on_ready;
     link->context = self;
-    ferry_list_append(&server->annex.strangers, &self->node);
-    ferry_timer_start(&self->timeout_timer,
-                      ferry_deadline_after(server->annex.ops->stranger_timeout_ns),
+    ferry_list_append(&server->strangers, &self->base.node);
+    ferry_timer_start(&self->timeout_timer, ferry_deadline_after(server->stranger_timeout_ns),
                       on_stranger_timeout);
     ferry_lock_defer(&self->service);
     feed(self, early, early_bytes);
@@ -313,46 +304,24 @@ static void open_connection(void *context, ferry_link *link, const uint8_t *earl
     release(self);
 }
 
-static void close_each(ferry_list *connections) {
-    while (connections->first) {
-        close_connection(connection_at(ferry_list_pop(connections)));
+void ferry_grpc_announce_stop(ferry_server_connection *base) {
+    const connection *self = FERRY_OWNER(base, connection, base);
+    if (self->session) {
+        ferry_grpc_session_announce_stop(self->session);
     }
 }
 
-static void announce_stop(ferry_server *server) {
-    close_each(&server->annex.strangers);
-    FERRY_LIST_EACH (node, &server->annex.guests) {
-        if (connection_at(node)->session) {
-            ferry_grpc_session_announce_stop(connection_at(node)->session);
-        }
-    }
-}
-
-static bool say_goodbye(ferry_server *server) {
-    bool has_backlog = false;
-    FERRY_LIST_EACH (node, &server->annex.guests) {
-        connection *self = connection_at(node);
-        has_backlog |= ferry_link_has_unsent(self->link);
-        if (self->session) {
-            has_backlog |=
-                self->output.count > 0 || ferry_grpc_session_has_unread_replies(self->session);
-            ferry_grpc_session_say_goodbye(self->session);
-        }
+bool ferry_grpc_say_goodbye(ferry_server_connection *base) {
+    const connection *self = FERRY_OWNER(base, connection, base);
+    bool has_backlog = ferry_link_has_unsent(self->link);
+    if (self->session) {
+        has_backlog |=
+            self->output.count > 0 || ferry_grpc_session_has_unread_replies(self->session);
+        ferry_grpc_session_say_goodbye(self->session);
     }
     return has_backlog;
 }
 
-static void close_all(ferry_server *server) {
-    close_each(&server->annex.strangers);
-    close_each(&server->annex.guests);
+void ferry_grpc_close(ferry_server_connection *base, const ferry_error *cause) {
+    close_connection(FERRY_OWNER(base, connection, base));
 }
-
-const ferry_annex_ops ferry_grpc_annex_ops = {
-    .protocol = {recognizes, open_connection},
-    .announce_stop = announce_stop,
-    .cancel_calls = ferry_grpc_calls_cancel,
-    .say_goodbye = say_goodbye,
-    .close = close_all,
-    .max_strangers = 1024,
-    .stranger_timeout_ns = FERRY_HANDSHAKE_TIMEOUT_NS,
-};

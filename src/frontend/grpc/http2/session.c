@@ -13,7 +13,7 @@
 void ferry_grpc_session_release(ferry_grpc_session *session) {
     if (--session->references == 0) {
         nghttp2_session_del(session->http2);
-        ferry_server_release(session->server);
+        ferry_server_remove_peer(session->server, &session->peer);
         free(session);
     }
 }
@@ -246,7 +246,7 @@ ferry_grpc_session *ferry_grpc_session_create(ferry_server *server, ferry_task *
     }
     *session = (ferry_grpc_session){.references = 1, .server = server, .service = service};
     ferry_grpc_flood_init(&session->flood);
-    server->references++;
+    ferry_server_add_peer(server, &session->peer);
     if (!open_http2(session)) {
         ferry_grpc_session_release(session);
         return NULL;

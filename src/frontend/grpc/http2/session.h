@@ -56,7 +56,4 @@ void ferry_grpc_session_refuse(ferry_grpc_session *session, const char *reason);
 // The same for a client that may have done nothing wrong, and should connect again with no fuss.
 void ferry_grpc_session_dismiss(ferry_grpc_session *session, const char *reason);
 
-// Cancels every gRPC call of the server that is not being answered this moment.
-void ferry_grpc_calls_cancel(ferry_server *server, const ferry_error *cause);
-
 #endif

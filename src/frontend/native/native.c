@@ -1,15 +1,32 @@
-#include "rpc/server/server.h"
+// A call is awaited while its client waits for the answer, or has yet to confirm a delivery. Only
+// an awaited call is in `calls_by_id`, and only it may use the connection: closing that leaves no
+// call awaited. Calls that need no reply are never awaited, and run on after their client has gone.
+//
+// Any send may close the connection, and sending a result may let go of the lock.
+#include "frontend/native/native.h"
 
+#include "frontend/native/credit.h"
 #include "value/codec.h"
+
+// Lives until its connection has closed and its calls are gone.
+typedef struct remote_client {
+    ferry_server_connection base;
+    size_t references;
+    ferry_server *server;
+    ferry_connection *connection; // NULL once closed.
+    ferry_peer peer;
+    ferry_account account;
+    ferry_table calls_by_id;
+    uint64_t unconfirmed_bytes;
+} remote_client;
 
 typedef struct remote_call {
     ferry_call call;
-    ferry_guest *guest;
-    ferry_node in_server;
-    ferry_node in_guest; // Unlinked if nobody waits for an answer.
-    ferry_slot slot;     // Its key is the call's id.
+    remote_client *client;
+    ferry_slot slot; // Its key is the call's id.
     uint64_t size_bytes;
     uint64_t unconfirmed_bytes; // What its delivery keeps alive.
+    bool is_awaited;
     bool holds_credit;
     bool needs_no_reply;
 } remote_call;
@@ -18,11 +35,11 @@ static remote_call *remote_of(ferry_call *call) {
     return FERRY_OWNER(call, remote_call, call);
 }
 
-static void release_guest(ferry_guest *guest) {
-    if (--guest->references == 0) {
-        ferry_table_clear(&guest->calls_by_id);
-        ferry_server_release(guest->server);
-        free(guest);
+static void release_client(remote_client *client) {
+    if (--client->references == 0) {
+        ferry_table_clear(&client->calls_by_id);
+        ferry_server_remove_peer(client->server, &client->peer);
+        free(client);
     }
 }
 
@@ -30,29 +47,25 @@ static void release_credit(ferry_call *call) {
     remote_call *self = remote_of(call);
     if (self->holds_credit) {
         self->holds_credit = false;
-        ferry_account_refund(&self->guest->account, self->size_bytes);
+        ferry_account_refund(&self->client->account, self->size_bytes);
     }
-    ferry_account_review(&self->guest->account);
+    ferry_account_review(&self->client->account);
 }
 
-// Returns whether somebody waited.
+// Returns whether the call was awaited.
 static bool forget(remote_call *self) {
-    bool is_awaited = self->in_guest.list;
-    if (is_awaited) {
-        ferry_node_unlink(&self->in_guest);
-        ferry_table_remove(&self->guest->calls_by_id, &self->slot);
+    bool was_awaited = self->is_awaited;
+    if (was_awaited) {
+        self->is_awaited = false;
+        ferry_table_remove(&self->client->calls_by_id, &self->slot);
     }
-    return is_awaited;
+    return was_awaited;
 }
 
 static void end_call(remote_call *self) {
-    ferry_server *server = self->guest->server;
     forget(self);
-    ferry_node_unlink(&self->in_server);
+    ferry_server_end_call(self->client->server, &self->call);
     release_credit(&self->call);
-    if (server->state == FERRY_SERVER_STOPPING && !server->calls.first) {
-        ferry_condition_broadcast(&server->changed);
-    }
 }
 
 static ferry_status send_reply(ferry_connection *connection, uint64_t id, uint8_t flags,
@@ -70,19 +83,19 @@ static ferry_status send_reply(ferry_connection *connection, uint64_t id, uint8_
     return ferry_connection_send(connection, frame, NULL, value, &extent, error);
 }
 
-// The call stays with its guest and its server until it is settled, so a stop gives it the grace.
+// The call stays in its peer's list until it is settled, so a stop gives it the grace.
 // That may come while the reply is still being sent.
 static ferry_status deliver(remote_call *self, const ferry_value *result, ferry_error *error) {
-    ferry_guest *guest = self->guest;
+    remote_client *client = self->client;
     ferry_extent extent;
     ferry_status status =
-        ferry_budget_check_reply(&guest->server->budget, guest->unconfirmed_bytes, error)
+        ferry_budget_check_reply(&client->server->budget, client->unconfirmed_bytes, error)
             ?: ferry_value_measure(result, &extent, error)
-            ?: send_reply(guest->connection, self->slot.key, FERRY_FLAG_DELIVERY, result, error);
+            ?: send_reply(client->connection, self->slot.key, FERRY_FLAG_DELIVERY, result, error);
     if (status == FERRY_OK && self->call.on_settled) {
         self->unconfirmed_bytes =
             sizeof *self + extent.size_bytes + extent.node_count * FERRY_NODE_COST_BYTES;
-        guest->unconfirmed_bytes += self->unconfirmed_bytes;
+        client->unconfirmed_bytes += self->unconfirmed_bytes;
         self->call.awaits_confirmation = true;
         self->call.references++;
         release_credit(&self->call);
@@ -102,7 +115,7 @@ static void settle(remote_call *self, bool is_confirmed) {
     ferry_call_settle(call, is_confirmed);
     if (call->awaits_confirmation) {
         call->awaits_confirmation = false;
-        self->guest->unconfirmed_bytes -= self->unconfirmed_bytes;
+        self->client->unconfirmed_bytes -= self->unconfirmed_bytes;
         end_call(self);
         ferry_call_release(call);
     }
@@ -110,15 +123,15 @@ static void settle(remote_call *self, bool is_confirmed) {
 
 static ferry_status reply(ferry_call *call, const ferry_value *result, ferry_error *error) {
     remote_call *self = remote_of(call);
-    ferry_guest *guest = self->guest;
+    remote_client *client = self->client;
     ferry_status status = FERRY_OK;
-    if (self->in_guest.list) {
-        status = ferry_account_check_reply(&guest->account, error);
+    if (self->is_awaited) {
+        status = ferry_account_check_reply(&client->account, error);
         if (status == FERRY_OK && call->on_settled) {
             return deliver(self, result, error);
         }
         if (status == FERRY_OK) {
-            status = send_reply(guest->connection, self->slot.key, 0, result, error);
+            status = send_reply(client->connection, self->slot.key, 0, result, error);
         }
     }
     if (status == FERRY_OK) {
@@ -154,27 +167,25 @@ static void log_untold_failure(const ferry_error *cause) {
 
 static void fail(ferry_call *call, const ferry_error *cause, const ferry_value *details) {
     remote_call *self = remote_of(call);
-    ferry_guest *guest = self->guest;
+    remote_client *client = self->client;
     ferry_error error;
     // A service that needs every call notices a missing one, and tells its client.
-    if (self->needs_no_reply && cause && !guest->peer.needs_every_call) {
+    if (self->needs_no_reply && cause && !client->peer.needs_every_call) {
         log_untold_failure(cause);
     }
     // A caller that cannot be told of its error would wait for ever, so then its connection goes.
     if (forget(self) && cause &&
-        send_error(guest->connection, self->slot.key, cause, call->has_started, details, &error) &&
-        send_error(guest->connection, self->slot.key, cause, call->has_started, NULL, &error)) {
-        ferry_connection_close(guest->connection, &error);
+        send_error(client->connection, self->slot.key, cause, call->has_started, details, &error) &&
+        send_error(client->connection, self->slot.key, cause, call->has_started, NULL, &error)) {
+        ferry_connection_close(client->connection, &error);
     }
     end_call(self);
 }
 
 static void destroy(ferry_call *call) {
-    release_guest(remote_of(call)->guest);
+    release_client(remote_of(call)->client);
     free(remote_of(call));
 }
-
-static const ferry_frontend frontend = {reply, fail, release_credit, destroy};
 
 // A client pays for the nodes that it declares, so it may not send more.
 static ferry_status check_nodes(const ferry_message *message, ferry_error *error) {
@@ -231,64 +242,63 @@ static ferry_status route(ferry_server *server, const ferry_message *message, fe
     return unpack(message, call, error);
 }
 
-static void receive_call(ferry_guest *guest, const ferry_message *message) {
+static void receive_call(remote_client *client, const ferry_message *message) {
     const ferry_frame *frame = &message->frame;
-    ferry_server *server = guest->server;
+    ferry_server *server = client->server;
     ferry_error cause;
     remote_call *self = malloc(sizeof *self);
     uint64_t size_bytes = ferry_call_cost(
         FERRY_MIN(frame->value_bytes, server->party.terms.max_message_bytes), frame->node_bits);
-    if (!self || !ferry_account_charge(&guest->account, size_bytes)) {
+    if (!self || !ferry_account_charge(&client->account, size_bytes)) {
         ferry_fail(&cause, FERRY_RESOURCE_EXHAUSTED, "%s",
                    self ? "a call came without credit" : "no memory for a call");
         free(self);
-        ferry_connection_refuse(guest->connection, &cause);
+        ferry_connection_refuse(client->connection, &cause);
         return;
     }
     int64_t now_ns = ferry_now_ns();
     *self = (remote_call){
-        .call = {.frontend = &frontend,
-                 .peer = &guest->peer,
+        .call = {.frontend = &ferry_native_frontend.calls,
+                 .peer = &client->peer,
                  .stats = &server->methods.strays,
                  .arrived_ns = now_ns,
                  .deadline_ns = ferry_time_add(now_ns, FERRY_MAX(frame->timeout_ns, 0))},
-        .guest = guest,
+        .client = client,
         .size_bytes = size_bytes,
         .holds_credit = true,
         .needs_no_reply = frame->flags & FERRY_FLAG_NO_REPLY,
     };
-    guest->references++;
-    ferry_list_append(&server->calls, &self->in_server);
+    client->references++;
     if (!self->needs_no_reply) {
-        ferry_list_append(&guest->calls, &self->in_guest);
-        ferry_table_insert(&guest->calls_by_id, &self->slot, frame->id);
+        self->is_awaited = true;
+        ferry_table_insert(&client->calls_by_id, &self->slot, frame->id);
     }
     ferry_method *method = NULL;
     ferry_status status = route(server, message, &self->call, &method, &cause);
-    ferry_call_open(&self->call);
+    ferry_server_open_call(server, &self->call);
     if (status == FERRY_OK) {
         ferry_method_dispatch(method, &self->call);
     } else {
         ferry_call_fail(&self->call, &cause, NULL);
     }
-    if (message->error && guest->peer.needs_every_call) {
-        ferry_connection_refuse(guest->connection, message->error);
+    if (message->error && client->peer.needs_every_call) {
+        ferry_connection_refuse(client->connection, message->error);
     }
-    ferry_account_review(&guest->account);
+    ferry_account_review(&client->account);
     ferry_call_release(&self->call);
 }
 
 static void on_message(void *context, const ferry_message *message) {
-    ferry_guest *guest = context;
+    remote_client *client = context;
     ferry_error cause;
     ferry_slot *slot;
     switch (message->frame.type) {
     case FERRY_FRAME_CALL:
-        receive_call(guest, message);
+        receive_call(client, message);
         break;
     case FERRY_FRAME_CANCEL:
     case FERRY_FRAME_CONFIRM:
-        slot = ferry_table_find(&guest->calls_by_id, message->frame.id);
+        slot = ferry_table_find(&client->calls_by_id, message->frame.id);
         if (slot) {
             settle(FERRY_OWNER(slot, remote_call, slot),
                    message->frame.type == FERRY_FRAME_CONFIRM);
@@ -296,59 +306,73 @@ static void on_message(void *context, const ferry_message *message) {
         break;
     case FERRY_FRAME_GOODBYE:
         ferry_fail(&cause, FERRY_CANCELLED, "the client said goodbye");
-        ferry_connection_close(guest->connection, &cause);
+        ferry_connection_close(client->connection, &cause);
         break;
     default:
         ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "malformed frame: a server takes no type %u",
                    message->frame.type);
-        ferry_connection_refuse(guest->connection, &cause);
+        ferry_connection_refuse(client->connection, &cause);
     }
     ferry_value_release(message->value);
 }
 
 static void on_close(void *context, const ferry_error *cause) {
-    ferry_guest *guest = context;
-    ferry_server *server = guest->server;
-    ferry_node_unlink(&guest->node);
-    ferry_account_close(&guest->account);
-    while (guest->calls.last) {
-        remote_call *last = FERRY_OWNER(guest->calls.last, remote_call, in_guest);
-        forget(last);
-        settle(last, false);
+    remote_client *client = context;
+    ferry_server *server = client->server;
+    ferry_server_remove_connection(server, &client->base);
+    ferry_account_close(&client->account);
+    // Newest first, so that no call starts because the one before it has gone.
+    while (client->calls_by_id.count > 0) {
+        ferry_call *last = FERRY_OWNER(client->peer.calls.last, ferry_call, in_peer);
+        ferry_node_unlink(&last->in_peer);
+        ferry_list_prepend(&client->peer.calls, &last->in_peer);
+        if (forget(remote_of(last))) {
+            settle(remote_of(last), false);
+        }
     }
-    ferry_connection_release(guest->connection);
-    guest->connection = NULL;
-    ferry_peer_leave(&guest->peer, server->is_inherited);
-    if (server->state == FERRY_SERVER_STOPPING && !server->guests.first) {
-        ferry_condition_broadcast(&server->changed);
-    }
-    release_guest(guest);
+    ferry_connection_release(client->connection);
+    client->connection = NULL;
+    ferry_peer_leave(&client->peer, server->is_inherited);
+    release_client(client);
 }
 
-void ferry_guest_open(void *context, ferry_link *link, const ferry_terms *client) {
+static void open_connection(void *context, ferry_link *link, const ferry_terms *terms) {
     static const ferry_connection_handlers handlers = {on_message, on_close};
     ferry_server *server = context;
-    ferry_guest *guest = malloc(sizeof *guest);
-    if (!guest) {
+    remote_client *client = malloc(sizeof *client);
+    if (!client) {
         ferry_link_discard(link);
         return;
     }
-    *guest = (ferry_guest){.references = 1, .server = server};
-    guest->connection =
-        ferry_connection_create(link, &server->party.terms, client, &handlers, guest);
-    if (!guest->connection) {
-        free(guest);
+    *client =
+        (remote_client){.base.frontend = &ferry_native_frontend, .references = 1, .server = server};
+    client->connection =
+        ferry_connection_create(link, &server->party.terms, terms, &handlers, client);
+    if (!client->connection) {
+        free(client);
         return;
     }
-    server->references++;
-    ferry_list_append(&server->guests, &guest->node);
-    ferry_account_open(&guest->account, &server->budget, guest->connection, &guest->peer);
+    ferry_server_add_peer(server, &client->peer);
+    ferry_list_append(&server->connections, &client->base.node);
+    ferry_account_open(&client->account, &server->budget, client->connection, &client->peer);
 }
 
-void ferry_guests_cancel_calls(ferry_server *server, const ferry_error *cause) {
-    for (size_t left = server->calls.count; left > 0 && server->calls.first; left--) {
-        ferry_node *node = ferry_list_pop(&server->calls);
-        ferry_list_append(&server->calls, node);
-        ferry_call_cancel(&FERRY_OWNER(node, remote_call, in_server)->call, cause);
-    }
+static bool say_goodbye(ferry_server_connection *base) {
+    const remote_client *client = FERRY_OWNER(base, remote_client, base);
+    ferry_connection *connection = client->connection;
+    bool has_backlog = connection->outbox.size_bytes > 0 || ferry_link_has_unsent(connection->link);
+    ferry_connection_finish(connection, "the server has stopped",
+                            client->peer.calls.first ? 0 : FERRY_FLAG_ALL_ANSWERED);
+    return has_backlog;
 }
+
+static void close_connection(ferry_server_connection *base, const ferry_error *cause) {
+    ferry_connection_close(FERRY_OWNER(base, remote_client, base)->connection, cause);
+}
+
+const ferry_frontend ferry_native_frontend = {
+    .calls = {reply, fail, release_credit, destroy},
+    .open = open_connection,
+    .say_goodbye = say_goodbye,
+    .close = close_connection,
+};
