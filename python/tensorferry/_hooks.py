@@ -1,17 +1,20 @@
-"""Gives the extension the Python functions that it calls off its fast paths."""
+"""Gives the extension, and the dispatch of ops, the functions of later parts that they call."""
 
 from tensorferry import _native
 from tensorferry._base import callbacks
 from tensorferry._base.errors import describe_failure, make_error
 from tensorferry._client.client import describe_method
 from tensorferry._client.future import Future, call_async
+from tensorferry._executor.defaults import choose_session
 from tensorferry._executor.ref import Ref
+from tensorferry._graph import dispatch
 from tensorferry._graph.traced_calls import record_call
 from tensorferry._value.spec import Spec
 from tensorferry._value.tensors import adapt
 
 
 def install() -> None:
+    dispatch.choose_session = choose_session
     _native.set_hooks(
         adapt=adapt,
         call_async=call_async,

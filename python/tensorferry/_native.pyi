@@ -4,6 +4,7 @@ from typing import Any, Self, TypeVar, final, overload
 from tensorferry._base.errors import Error
 from tensorferry._client import future as _future
 from tensorferry._client.origin import Origin
+from tensorferry._executor import session as _sessions
 from tensorferry._executor.ref import Ref
 from tensorferry._executor.session import Place
 from tensorferry._value.converters import Converter
@@ -326,6 +327,8 @@ class Executor:
     def stats(self) -> dict[str, int]: ...
 
 class Handle:
+    @property
+    def session(self) -> _sessions.Session: ...
     @property
     def _session(self) -> Place: ...
     @property

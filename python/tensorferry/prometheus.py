@@ -13,7 +13,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensorferry import Client, DeadlineExceeded, Error, Server, _native
+from tensorferry import _native
+from tensorferry._base.errors import DeadlineExceeded, Error
+from tensorferry._client.client import Client
+from tensorferry._server.server import Server
 
 try:
     from prometheus_client import core as _core

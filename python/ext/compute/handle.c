@@ -302,6 +302,10 @@ static PyObject *handle_get_session(PyObject *self, void *unused) {
     return Py_NewRef(((handle_object *)self)->facade);
 }
 
+static PyObject *handle_get_whole_session(PyObject *self, void *unused) {
+    return PyObject_GetAttrString(((handle_object *)self)->facade, "_whole");
+}
+
 static PyObject *handle_get_id(PyObject *self, void *unused) {
     return PyLong_FromUnsignedLongLong(((handle_object *)self)->handle.id);
 }
@@ -328,7 +332,8 @@ static PyMethodDef handle_methods[] = {
 };
 
 static PyGetSetDef handle_properties[] = {
-    {"_session", handle_get_session, NULL, "The Session.", NULL},
+    {"session", handle_get_whole_session, NULL, "The session that it belongs to.", NULL},
+    {"_session", handle_get_session, NULL, "The Session, or a logical device of it.", NULL},
     {"_id", handle_get_id, NULL, "Its number in the session.", NULL},
     {"_library", handle_get_library, NULL, "Where its first tensor came from.", NULL},
     {0},

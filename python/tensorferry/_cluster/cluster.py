@@ -60,6 +60,19 @@ class _Block:
     default: Session | None
 
 
+class TaskSession(Session):
+    """The session with a task of a cluster."""
+
+    _is_task = True
+
+    def _join(self, cluster: "Cluster", task: Task) -> None:
+        self._core.enable_transfers()
+        self._cluster = cluster
+        self._task = task
+        self._is_remote_task = self._executor is None
+        self._device = f"{task}/device:CPU:0"
+
+
 class Cluster:
     """Jobs of numbered tasks, each an executor, for `ferry.device` to place work on.
 
@@ -335,17 +348,17 @@ class Cluster:
     def _open(self, task: Task, deadline: Deadline) -> Session:
         if task == self._own:
             options = self._pick("timeout", "tensors", "device")
-            session = Session(self._own_executor(), **options)
+            session = TaskSession(self._own_executor(), **options)
         else:
             session = self._dial(task, deadline)
         session._join(self, task)
         return session
 
-    def _dial(self, task: Task, deadline: Deadline) -> Session:
+    def _dial(self, task: Task, deadline: Deadline) -> TaskSession:
         limit = self._options.get("connect_timeout", CONNECT_TIMEOUT)
         options = {"connect_timeout": min(limit, max(deadline.left(limit), _MIN_DIAL))}
         try:
-            return Session(self._jobs[task.job][task.number], **self._options | options)
+            return TaskSession(self._jobs[task.job][task.number], **self._options | options)
         except Error as error:
             is_late = isinstance(error, Unavailable) and deadline.is_over()
             raise (DeadlineExceeded if is_late else type(error))(f"{task}: {error}") from None

@@ -2,21 +2,17 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tensorferry import _native
-from tensorferry._graph import tracing
-from tensorferry._graph.dispatch import placer, this_thread
+from tensorferry._graph.dispatch import Tracer, placer, this_thread
 from tensorferry._graph.lazy import LazyValue
 from tensorferry._value.nests import map_leaves
 from tensorferry._value.spec import Spec
 from tensorferry._value.tensors import NUMBERS
-
-if TYPE_CHECKING:
-    from tensorferry._executor.session import Session
 
 _get_placer = placer.get
 
@@ -74,11 +70,6 @@ class Remote(_native.Handle, LazyValue):
         """Where it lives, such as "/job:localhost/replica:0/task:0/device:CPU:0"."""
         return self._session._device
 
-    @property
-    def session(self) -> "Session":
-        """The session that it belongs to."""
-        return self._session._whole
-
     def dispose(self) -> None:
         """Frees it now, as dropping it would. Work that is chained on it still finishes.
 
@@ -90,7 +81,7 @@ class Remote(_native.Handle, LazyValue):
         if copy is False:
             raise ValueError("a value on an executor cannot become an array without a copy")
         if recorder := this_thread.recorder:
-            recorder.note_array(self)
+            recorder.note_escape(f"np.asarray({self!r}), as in np.dot and most of NumPy", self)
         return np.asarray(self.numpy(), dtype)
 
     def __bool__(self) -> bool:
@@ -101,7 +92,7 @@ class Remote(_native.Handle, LazyValue):
 
     def __float__(self) -> float:
         if recorder := this_thread.recorder:
-            recorder.note_float(self)
+            recorder.note_escape(f"float({self!r}), as in the functions of math", self)
         return float(self.numpy())
 
     def __format__(self, spec: str) -> str:
@@ -173,7 +164,7 @@ class Ref(Remote):
             recorder.note_item(self, key, item)
         return item
 
-    def _capture(self, trace: tracing.Trace) -> Any:
+    def _capture(self, trace: Tracer) -> Any:
         specs = map_leaves(_spec_of, self.describe())
         traced = trace.step("constant", self, None, specs, owner=self)
         if recorder := this_thread.recorder:

@@ -4,9 +4,10 @@ import contextlib
 import os
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from tensorferry import _native
+from tensorferry._base import callbacks
 from tensorferry._base.blocks import Blocks
 from tensorferry._base.closing import (
     GRACE,
@@ -27,15 +28,12 @@ from tensorferry._base.options import (
 from tensorferry._base.tls import Tls
 from tensorferry._executor.executor import Executor
 from tensorferry._executor.ref import Ref
-from tensorferry._executor.spread import call_in_parts
 from tensorferry._graph.computation import Computation
 from tensorferry._graph.dispatch import this_thread
+from tensorferry._graph.spread import cut_into_parts
+from tensorferry._server.lifecycle import flush_before_exit
 from tensorferry._value.converters import Converter, converter_for_library
 from tensorferry._value.spec import Spec
-
-if TYPE_CHECKING:
-    from tensorferry._cluster.cluster import Cluster
-    from tensorferry._cluster.jobs import Task
 
 _LOCAL_DEVICE = "/job:localhost/replica:0/task:0/device:CPU:0"
 _REMOTE_DEVICE = "/job:worker/replica:0/task:0/device:CPU:0"
@@ -74,9 +72,7 @@ class Session:
         device: Where fetched tensors go, such as "cuda". It implies torch in place of NumPy.
     """
 
-    # `_join` sets these for the session with a cluster's task.
-    _cluster: "Cluster | None" = None
-    _task: "Task | None" = None
+    _is_task = False  # Whether it is with a task of a cluster.
     _is_remote_task = False
 
     _cpu = 0  # The number of its logical device.
@@ -126,9 +122,7 @@ class Session:
         # Plain handles, since Refs would tie the session into a cycle.
         self._sent: weakref.WeakKeyDictionary[Computation, _native.Handle]
         self._sent = weakref.WeakKeyDictionary()
-        self._blocks: list[
-            None
-        ] = []  # An entry for each `with` that has yet to end, on any thread.
+        self._blocks: list[None] = []  # One for each open `with`, on any thread.
         self._is_closed = False
         _sessions.add(self)
 
@@ -244,12 +238,11 @@ class Session:
     def _on_cpu(self, number: int) -> "Place":
         return LogicalDevice(self, number) if number else self
 
-    def _join(self, cluster: "Cluster", task: "Task") -> None:
-        self._core.enable_transfers()
-        self._cluster = cluster
-        self._task = task
-        self._is_remote_task = self._executor is None
-        self._device = f"{task}/device:CPU:0"
+    def _bind(
+        self, listener: _native.Listener, name: str, fn: Computation, options: dict[str, Any]
+    ) -> None:
+        callbacks.start()  # What the graph shows about its rows is logged at once.
+        self._core.bind(listener, name, self._admit(fn, compiles_now=True), **options)
 
     def _call(
         self,
@@ -262,7 +255,7 @@ class Session:
         if isinstance(fn, Computation):
             args = fn._prepare(args, kwargs)
             if fn._homes and self._must_spread(fn):
-                result = call_in_parts(place, fn, args, timeout)
+                result = _call_in_parts(place, fn, args, timeout)
             else:
                 result = self._core.call(place, self._send_once(fn), args, {}, timeout)
         elif isinstance(fn, Ref | str):
@@ -278,7 +271,7 @@ class Session:
 
     def _must_spread(self, computation: Computation) -> bool:
         return any(
-            home._core is not self._core and (home._cluster or self._cluster)
+            home._core is not self._core and (home._is_task or self._is_task)
             for home in computation._homes.values()
         )
 
@@ -347,7 +340,21 @@ class LogicalDevice:
 Place: TypeAlias = Session | LogicalDevice
 
 
-def flush_remote_sessions() -> None:
+def _call_in_parts(
+    place: Place, whole: Computation, args: tuple[object, ...], timeout: float | None
+) -> Ref:
+    if whole._parts is None:
+        whole._parts = cut_into_parts(whole)
+    results: list[Ref] = []
+    for number, part in enumerate(whole._parts):
+        home = part.home or place
+        given = tuple(results[source]._select(number) for source in part.sources)
+        function = home._send_once(part.computation)
+        results.append(home._core.call(home, function, given if number else args, {}, timeout))
+    return results[-1]
+
+
+def _flush_remote_sessions() -> None:
     """For the exit, within one `GRACE`. What takes longer is left to the session's close."""
     deadline = Deadline(GRACE)
     for session in list(_sessions):
@@ -364,5 +371,6 @@ def flush_remote_sessions() -> None:
         _native.Session.await_dropped(deadline.left())
 
 
+flush_before_exit[Executor] = _flush_remote_sessions
 close_at_exit(Stage.SESSIONS, _sessions)
 os.register_at_fork(after_in_child=_sessions.clear)

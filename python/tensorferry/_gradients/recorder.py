@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tensorferry import _native
-from tensorferry._graph import dispatch
+from tensorferry._graph import dispatch, tracing
 from tensorferry._graph.lazy import LazyValue
 from tensorferry._value.nests import leaves
 from tensorferry._variables.variable import Variable
@@ -97,17 +97,8 @@ class Recorder:
         captured = getattr(function, "_owners", ())
         self._add_opaque(f"the call of {name!r}", (function, arguments, captured), result)
 
-    def note_plain_call(self, name: str, arguments: object) -> None:
-        self._add_escape(f"the call of {name!r}", arguments)
-
-    def note_array(self, value: LazyValue) -> None:
-        """`value` was fetched for a function that takes arrays, whose caller may not know that."""
-        self._add_escape(f"np.asarray({value!r}), as in np.dot and most of NumPy", value)
-
-    def note_float(self, value: LazyValue) -> None:
-        self._add_escape(f"float({value!r}), as in the functions of math", value)
-
-    def _add_escape(self, what: str, inputs: object) -> None:
+    def note_escape(self, what: str, inputs: object) -> None:
+        """`what` made plain data of `inputs`, which its caller may not be aware of."""
         self._add(Entry(ESCAPE, _lazy_leaves(inputs), {"what": what}, None))
 
     def _add_opaque(self, what: str, inputs: object, outputs: object) -> None:
@@ -131,7 +122,7 @@ def _is_plain_tensor(operand: object) -> bool:
 
 def _read(operand: object) -> object:
     """What an op and its gradient share, where each use would otherwise read or copy anew."""
-    trace = dispatch.this_thread.trace
+    trace = tracing.current()
     if trace and (isinstance(operand, LazyValue) or _is_plain_tensor(operand)):
         return trace.lift(operand)
     return operand.read() if isinstance(operand, Variable) else operand

@@ -147,7 +147,7 @@ class GradientTape:
 
     def _other_records(self) -> tuple[Record, ...]:
         recorder = dispatch.this_thread.recorder
-        records = recorder.records if recorder else ()
+        records = recorder.records if isinstance(recorder, Recorder) else ()
         return tuple(record for record in records if record is not self._record)
 
 

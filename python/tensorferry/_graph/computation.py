@@ -5,18 +5,16 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Never, Self, overload
+from typing import Any, Never, Self, overload
 
 from tensorferry import _native
 from tensorferry._base.errors import Error, InvalidArgument
+from tensorferry._client.origin import Origin
 from tensorferry._graph import dispatch, tracing
 from tensorferry._graph.steps import cut_into_steps
 from tensorferry._value.files import read_file
 from tensorferry._value.nests import leaves, map_leaves
 from tensorferry._value.spec import Spec, check_specs, format_specs, restore_specs
-
-if TYPE_CHECKING:
-    from tensorferry._client.origin import Origin
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -38,7 +36,7 @@ class Computation:
     _owners: tuple[object, ...] = ()
     _homes: dict[int, Any]  # As a trace has them.
     _parts: list[Any] | None = None  # For when those are elsewhere. See `spread.py`.
-    _clients: dict[str, "Origin"]  # How to dial each address that it calls.
+    _clients: dict[str, Origin]  # How to dial each address that it calls.
     _file: tuple[Path, object] | None = None  # That it was loaded from, and its state.
 
     def __init__(self, *args: Never, **kwargs: Never) -> None:
@@ -102,7 +100,7 @@ class Computation:
         return restore_specs(self._value["returns"])
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        args = self._bind(args, kwargs)
+        args = self._place_keywords(args, kwargs)
         if trace := tracing.current():
             result = self._record(trace, args)
             if recorder := dispatch.this_thread.recorder:
@@ -137,6 +135,14 @@ class Computation:
         tasks = (getattr(leaf, "_session", None) for leaf in leaves(args))
         return next((task for task in tasks if getattr(task, "_is_remote_task", False)), captured)
 
+    def _bind_to(
+        self, listener: _native.Listener, name: str, session: object, /, **options: Any
+    ) -> object:
+        """For `Server.bind`. Returns the session that runs it."""
+        chosen = dispatch.choose_session(session, self._session)
+        chosen._bind(listener, name, self, options)
+        return chosen
+
     def _as_value(self) -> dict[str, Any]:
         return self._value
 
@@ -150,8 +156,9 @@ class Computation:
         ((_, _, inputs, outputs),) = self._value["steps"]
         return {**self._value, "steps": [("model", str(self._file[0]), inputs, outputs)]}
 
-    def _bind(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[object, ...]:
-        """Puts keywords in their places."""
+    def _place_keywords(
+        self, args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> tuple[object, ...]:
         count = len(self._value["signature"])
         if not kwargs and len(args) == count:
             return args
@@ -169,7 +176,7 @@ class Computation:
         self, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> tuple[object, ...]:
         """The arguments as they are sent."""
-        return tuple(map(_fit_lists, self._bind(args, kwargs), self._value["signature"]))
+        return tuple(map(_fit_lists, self._place_keywords(args, kwargs), self._value["signature"]))
 
     def _record(self, trace: tracing.Trace, args: tuple[object, ...]) -> Any:
         """Repeats the steps in `trace`."""

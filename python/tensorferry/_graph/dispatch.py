@@ -1,33 +1,56 @@
-"""Where an op goes: into this thread's trace, or else to a session."""
+"""Where an op goes: to this thread's gradient tapes, into its trace, or else to a session.
+
+All three are built on this module, which knows them only by what it declares here.
+"""
 
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from tensorferry._value.spec import check_dtype
 from tensorferry._value.tensors import join_list
 
-if TYPE_CHECKING:
-    from tensorferry._gradients.recorder import Recorder
-    from tensorferry._graph.tracing import Trace
-
 Axes: TypeAlias = int | Sequence[int] | None
 
 
+class Tracer(Protocol):
+    """What ops and lazy values need of a `tracing.Trace`."""
+
+    name: str
+
+    def apply(self, op: str, operands: tuple[object, ...], attributes: dict[str, Any]) -> Any: ...
+    def step(
+        self, kind: str, operand: object, inputs: object, outputs: object, *, owner: Any = None
+    ) -> Any: ...
+
+
+class Observer(Protocol):
+    """What a gradient tape's `Recorder` is told."""
+
+    def apply(self, op: str, operands: tuple[object, ...], attributes: dict[str, Any]) -> Any: ...
+    def note_copy(self, value: object, copy: object) -> None: ...
+    def note_item(self, ref: object, key: str | int, item: object) -> None: ...
+    def note_call(self, function: object, arguments: object, result: object) -> None: ...
+    def note_escape(self, what: str, inputs: object) -> None: ...
+
+
 class _ThreadState(threading.local):
-    trace: "Trace | None" = None
-    recorder: "Recorder | None" = None  # While a gradient tape records.
+    trace: Tracer | None = None
+    recorder: Observer | None = None  # While a gradient tape records.
 
 
 this_thread = _ThreadState()
 
 # Gives the session of the device scope that this thread or asyncio task is in.
 placer: ContextVar[Callable[[], Any] | None] = ContextVar("tensorferry.placer", default=None)
+
+# The session that was given, or else a fallback, or else the default one. `_hooks` sets it.
+choose_session: Callable[[object, Any], Any] = NotImplemented
 
 
 def apply(op: str, *operands: object, **attributes: Any) -> Any:
@@ -64,11 +87,7 @@ def session_of(values: Iterable[Any]) -> Any:
             if session._is_remote_task:
                 return session
             first = first or session
-    if first is not None:
-        return first
-    from tensorferry._executor.defaults import default_session
-
-    return default_session()
+    return first or choose_session(None, None)
 
 
 @contextmanager
@@ -97,7 +116,7 @@ def _placed_in(session: object) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def recording_with(recorder: "Recorder | None") -> Iterator[None]:
+def recording_with(recorder: Observer | None) -> Iterator[None]:
     """Replaces this thread's recorder for a block. With None, no tape sees what is done in it."""
     outer = this_thread.recorder
     try:

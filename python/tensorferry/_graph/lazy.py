@@ -1,14 +1,11 @@
 """What traced values, Refs and Variables share: each stands for a value that is not here."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tensorferry._graph import dispatch
-
-if TYPE_CHECKING:
-    from tensorferry._graph.tracing import Trace
 
 
 def _is_operand(value: object) -> bool:
@@ -56,7 +53,7 @@ class LazyValue:
     # Has NumPy's arrays and scalars leave `array + self` to `__radd__`.
     __array_ufunc__ = None
 
-    def _capture(self, trace: "Trace") -> Any:
+    def _capture(self, trace: dispatch.Tracer) -> Any:
         """The traced value, or nest of them, that this stands for in `trace`."""
         raise NotImplementedError
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Never, NoReturn
+from typing import Any, Never, NoReturn
 
 import numpy as np
 
@@ -10,9 +10,6 @@ from tensorferry._base.errors import FailedPrecondition, InvalidArgument
 from tensorferry._graph import dispatch
 from tensorferry._graph.lazy import LazyValue
 from tensorferry._value.spec import Spec
-
-if TYPE_CHECKING:
-    from tensorferry._graph.tracing import Trace
 
 
 def describe_leaf(leaf: object) -> str:
@@ -29,7 +26,7 @@ class Traced(LazyValue):
     """
 
     __slots__ = ("_leaf", "_node", "_trace")
-    _trace: "Trace"
+    _trace: dispatch.Tracer
     _node: int
     # A Spec. Text ("" or b"") and a tensor of unknown rank (True) can only be passed on.
     _leaf: object
@@ -99,7 +96,7 @@ class Traced(LazyValue):
     def __repr__(self) -> str:
         return f"<traced {describe_leaf(self._leaf)}>"
 
-    def _capture(self, trace: "Trace") -> "Traced":
+    def _capture(self, trace: dispatch.Tracer) -> "Traced":
         if trace is not self._trace:
             self._refuse_escape()
         return self

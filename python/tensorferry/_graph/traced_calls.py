@@ -41,7 +41,7 @@ def record_call(
     trace = tracing.current()
     recorder = dispatch.this_thread.recorder
     if trace is None and recorder:
-        recorder.note_plain_call(name, values)
+        recorder.note_escape(f"the call of {name!r}", values)
     if trace is None or name in _QUERIES:
         return NotImplemented
     if not waits or timeout is not None:

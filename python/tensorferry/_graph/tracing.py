@@ -2,21 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from tensorferry import _native
 from tensorferry._base.errors import InvalidArgument
+from tensorferry._client.origin import Origin
 from tensorferry._graph import dispatch
 from tensorferry._graph.lazy import LazyValue
 from tensorferry._graph.traced import Traced, describe_leaf
 from tensorferry._value.nests import leaves, map_leaves
 from tensorferry._value.spec import Spec, format_specs
 from tensorferry._value.tensors import NUMBERS
-
-if TYPE_CHECKING:
-    from tensorferry._client.origin import Origin
 
 
 class Step(NamedTuple):
@@ -88,7 +86,7 @@ class Trace:
     def adopt(self, owner: Any) -> None:
         session = owner._session
         first = self.session or session
-        if session._core is not first._core and not (session._cluster or first._cluster):
+        if session._core is not first._core and not (session._is_task or first._is_task):
             raise InvalidArgument(
                 f"{self.name} uses values of two sessions, but can run in one, unless they are the "
                 "tasks of a cluster"
@@ -160,7 +158,7 @@ class Trace:
 
 def current() -> Trace | None:
     """The trace of the function that this thread is in, if any."""
-    return dispatch.this_thread.trace
+    return cast("Trace | None", dispatch.this_thread.trace)
 
 
 def resource_of(operand: object) -> object:

@@ -3,13 +3,12 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 
 from tensorferry import _native
 from tensorferry._base.closing import GRACE, Stage, at_exit
 from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import FailedPrecondition
-from tensorferry._executor.executor import Executor
-from tensorferry._executor.session import flush_remote_sessions
 from tensorferry._server.handlers import Handler
 
 # How long a stop waits for handlers' threads once the grace is over.
@@ -23,6 +22,10 @@ _stopped_first: weakref.WeakKeyDictionary["Lifecycle", None] = weakref.WeakKeyDi
 
 # A handler's thread can outlive its server.
 _lifecycles: weakref.WeakKeyDictionary[threading.Thread, "Lifecycle"] = weakref.WeakKeyDictionary()
+
+# By kind of service, what the exit calls before it stops a server that has one. It sends off this
+# process's work for such services, since some of that may be for this very process.
+flush_before_exit: dict[type, Callable[[], None]] = {}
 
 
 class Lifecycle:
@@ -101,8 +104,9 @@ def _stop_servers() -> None:
     try:
         if any(each.is_running() for each in lifecycles):
             _native.Channel.flush_all(GRACE)  # Some calls may be for this very process.
-        if any(isinstance(service, Executor) for each in lifecycles for service in each.services):
-            flush_remote_sessions()  # Some may be with this very process.
+        for kind, flush in flush_before_exit.items():
+            if any(isinstance(service, kind) for each in lifecycles for service in each.services):
+                flush()
     finally:
         for lifecycle in reversed(lifecycles):
             lifecycle.stop()

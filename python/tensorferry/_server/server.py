@@ -6,10 +6,9 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 from tensorferry import _native
-from tensorferry._base import callbacks
 from tensorferry._base.closing import GRACE
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument
 from tensorferry._base.log import logger
@@ -23,9 +22,6 @@ from tensorferry._base.options import (
 from tensorferry._base.sigterm import Terminated, raising_on_sigterm
 from tensorferry._base.tls import Tls, unpack_tls
 from tensorferry._client.client import Client
-from tensorferry._executor.defaults import choose_session
-from tensorferry._executor.session import Session
-from tensorferry._graph.computation import Computation
 from tensorferry._server.handlers import (
     Handler,
     Parameters,
@@ -51,6 +47,17 @@ _COLLATES = {
 
 class _Service(Protocol):
     def _mount(self, listener: _native.Listener, name: str, /) -> None: ...
+
+
+class _Compiled(Protocol):
+    """A function that runs in C, as a `Computation` does."""
+
+    parameters: tuple[str, ...]
+
+    def _bind_to(
+        self, listener: _native.Listener, name: str, session: object, /, **options: Any
+    ) -> object:
+        """Returns what runs it, which the server keeps alive."""
 
 
 class Server:
@@ -124,7 +131,7 @@ class Server:
         returns: object = None,
         tensors: str | None = None,
         device: object = None,
-        session: Session | None = None,
+        session: object = None,
         retry_alone: bool | None = None,
         check_rows: bool = True,
         training: bool = False,
@@ -150,8 +157,8 @@ class Server:
             tensors: "numpy", "torch" or "jax", for the arguments. By default a torch Module gets
                 torch's tensors and anything else NumPy's. A Module runs without autograd.
             device: Where the arguments go, such as "cuda". It implies torch in place of NumPy.
-            session: Whose executor and engine run a `Computation`. By default that of what it
-                captured, or else the default session.
+            session: The `Session` whose executor and engine run a `Computation`. By default that
+                of what it captured, or else the default session.
             retry_alone: Whether the calls of a batch that fails run again in smaller batches, so
                 that only the bad ones fail. By default only those of a pure `Computation` do, since
                 other handlers may have effects.
@@ -164,13 +171,12 @@ class Server:
         collation = _check_collate(collate)
         if batch_size is None and (collation != _native.COLLATE_STACK or max_wait):
             warnings.warn("collate and max_wait do nothing without batch_size", stacklevel=2)
-        if isinstance(fn, Computation):
-            session = choose_session(session, fn._session)
-            callbacks.start()  # What the graph shows about its rows is logged at once.
-            session._core.bind(
+        if hasattr(type(fn), "_bind_to"):
+            compiled = cast(_Compiled, fn)
+            runner = compiled._bind_to(
                 self._listener,
                 name,
-                session._admit(fn, compiles_now=True),
+                session,
                 batch_size=batch_size,
                 collate=collation,
                 max_wait=max_wait,
@@ -182,8 +188,8 @@ class Server:
                 retry_alone=None if retry_alone is None else bool(retry_alone),
                 check_rows=check_rows,
             )
-            self._lifecycle.services += (fn, session)
-            _warn_if_timeout_is_taken(name, fn.parameters)
+            self._lifecycle.services += (fn, runner)
+            _warn_if_timeout_is_taken(name, compiled.parameters)
             _warn_if_shadowed(name)
             return
         if session is not None:

@@ -16,7 +16,7 @@ from tensorferry._base.errors import (
     Unavailable,
 )
 from tensorferry._base.log import logger
-from tensorferry._cluster.cluster import Cluster, current_cluster
+from tensorferry._cluster.cluster import Cluster, TaskSession, current_cluster
 from tensorferry._cluster.devices import current_scope
 from tensorferry._cluster.jobs import Task
 from tensorferry._cluster.parameter_servers import ParameterServers, current_servers
@@ -74,10 +74,10 @@ def create(kind: type[_Kind], initial: object, home: Home) -> _Kind:
 def declare(kind: type[_Kind], initial: object, name: str, if_exists: str, home: Home) -> _Kind:
     """A variable of that name, on whichever task of the job has it, or else at `home`."""
     waits = home.servers is not None and not home.servers.is_chief
-    cluster, task = home.session._cluster, home.session._task
-    if cluster is None or task is None:
+    if not isinstance(home.session, TaskSession):
         found = _find([home.session], name, waits, home.deadline)
         return _attach_or_make(kind, initial, name, if_exists, home, found, waits)
+    cluster, task = home.session._cluster, home.session._task
     tasks = cluster._tasks_beside(task)
     if home.servers is not None:
         tasks = list(dict.fromkeys((task, *home.servers.tasks)))
@@ -193,7 +193,7 @@ def _find(sessions: Sequence[Session], name: str, waits: bool, deadline: Deadlin
         try:
             found = _native.find_variable(cores, name, True, _QUIET_WAIT)
         except DeadlineExceeded:
-            places = ", ".join(str(each._task or each._device) for each in sessions)
+            places = ", ".join(str(getattr(each, "_task", each._device)) for each in sessions)
             logger.warning("waiting for somebody to make the variable %r on %s", name, places)
     found = found or _native.find_variable(cores, name, waits, deadline.left())
     return Found(sessions[0], None) if found is None else Found(sessions[found[0]], found[1])

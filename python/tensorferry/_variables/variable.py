@@ -9,7 +9,7 @@ from tensorferry._base.options import check_choice
 from tensorferry._executor.ref import Remote
 from tensorferry._executor.session import Session
 from tensorferry._graph import tracing
-from tensorferry._graph.dispatch import as_tensor, this_thread
+from tensorferry._graph.dispatch import Tracer, as_tensor, this_thread
 from tensorferry._value.spec import Spec
 from tensorferry._variables import homes
 from tensorferry._variables.optimizers import Adam, Sgd
@@ -175,7 +175,7 @@ class Variable(Remote):
     def _as_tensor(self, value: object) -> object:
         return as_tensor(value, self.dtype) if isinstance(value, tuple | list) else value
 
-    def _capture(self, trace: tracing.Trace) -> Any:
+    def _capture(self, trace: Tracer) -> Any:
         traced = trace.step("read", self._alias(), None, self._tensor_spec(), owner=self)
         if recorder := this_thread.recorder:
             recorder.note_copy(self, traced)

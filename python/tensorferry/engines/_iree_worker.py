@@ -17,9 +17,9 @@ import numpy as np
 import onnx
 from iree.compiler.extras import onnx_importer
 
-import tensorferry as ferry
 from tensorferry import _native
-from tensorferry._base.errors import make_error
+from tensorferry._base.errors import Code, Error, InvalidArgument, make_error
+from tensorferry._server.server import Server
 from tensorferry.engines._engine import Arrays
 from tensorferry.engines._iree_graphs import Shape, explain_failure, specialize
 
@@ -58,7 +58,7 @@ def _compile(program: Path, shapes: tuple[Shape, ...], flags: list[str]) -> byte
     except (iree.compiler.CompilerToolError, onnx_importer.OnnxImportError) as error:
         found = re.search(r"error: (.*)", str(error))
         message = f"IREE cannot compile this graph: {found[1] if found else error}"
-        raise make_error(ferry.Code.UNIMPLEMENTED, message, False, None) from None
+        raise make_error(Code.UNIMPLEMENTED, message, False, None) from None
     return compiled
 
 
@@ -99,19 +99,19 @@ class _Runner:
         *outputs, failure = (np.array(output.to_host()) for output in function(*inputs))
         if failure:
             model = _read_model(Path(program))
-            raise ferry.InvalidArgument(explain_failure(model, shapes, int(failure)))
+            raise InvalidArgument(explain_failure(model, shapes, int(failure)))
         return outputs
 
     def run(self, program: str, inputs: Arrays) -> dict[str, Any]:
         """An exception would arrive without its code."""
         try:
             return {"outputs": self._invoke(program, inputs)}
-        except ferry.Error as error:
+        except Error as error:
             return {"error": (int(error.code), str(error))}
         except Exception as error:
             # IREE's statuses have gRPC's names too.
-            codes = (code for code in ferry.Code if f"{code.name};" in str(error))
-            return {"error": (int(next(codes, ferry.Code.INTERNAL)), f"IREE: {_reason(error)}")}
+            codes = (code for code in Code if f"{code.name};" in str(error))
+            return {"error": (int(next(codes, Code.INTERNAL)), f"IREE: {_reason(error)}")}
 
 
 def _reason(error: Exception) -> str:
@@ -121,7 +121,7 @@ def _reason(error: Exception) -> str:
 
 def _main(target: str) -> None:
     token = secrets.token_hex()
-    server = ferry.Server("127.0.0.1:0", token=token, max_message_bytes=2**46)
+    server = Server("127.0.0.1:0", token=token, max_message_bytes=2**46)
     server.bind("run", _Runner(target).run)
     server.start()
     print(server.address, token, flush=True)

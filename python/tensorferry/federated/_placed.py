@@ -3,7 +3,7 @@
 import operator
 import threading
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, SupportsIndex
+from typing import Any, Never, NoReturn, Protocol, Self, SupportsIndex
 
 from tensorferry._base.deadline import UNLIMITED, Deadline
 from tensorferry._base.errors import DeadlineExceeded, Error
@@ -15,8 +15,12 @@ from tensorferry.federated._lanes import find_item
 from tensorferry.federated._plans import Node
 from tensorferry.federated._rounds import NotYet, Outcome
 
-if TYPE_CHECKING:
-    from tensorferry.federated._runtime import Runtime
+
+class _Runtime(Protocol):
+    """What a value at the clients needs of the `Runtime` that made it."""
+
+    def collect(self, values: "AtClients", *, timeout: float | None = None) -> "AtServer": ...
+    def _settle(self, cohort: Cohort | None) -> Cohort: ...
 
 
 class _Placed:
@@ -35,14 +39,13 @@ class _Placed:
 class AtServer(_Placed):
     """One value in this process, which may not be ready yet. A `Runtime` makes them."""
 
-    _runtime: "Runtime"
     _state: Callable[[Deadline], Outcome] | Outcome | Exception
     _lock: threading.Lock
 
     @classmethod
-    def _make(cls, runtime: "Runtime", wait: Callable[[Deadline], Outcome]) -> Self:
+    def _make(cls, wait: Callable[[Deadline], Outcome]) -> Self:
         self = object.__new__(cls)
-        self._runtime, self._state, self._lock = runtime, wait, threading.Lock()
+        self._state, self._lock = wait, threading.Lock()
         return self
 
     def get(self, timeout: float | None = None) -> Any:
@@ -74,7 +77,7 @@ class AtServer(_Placed):
             value, errors = self._wait(until)
             return Outcome(find_item(value, checked), errors)
 
-        return AtServer._make(self._runtime, wait)
+        return AtServer._make(wait)
 
     def __iter__(self) -> NoReturn:
         raise TypeError("cannot iterate over a value at the server; get() it first")
@@ -102,7 +105,7 @@ class AtServer(_Placed):
 class AtClients(_Placed):
     """A value at each client. A mapped one is computed by the first reduction that needs it."""
 
-    _runtime: "Runtime"
+    _runtime: _Runtime
     _node: Node
     _cohort: Cohort | None  # None if it fits any clients, as a broadcast does.
     _errors: dict[ClientId, Error]
@@ -110,7 +113,7 @@ class AtClients(_Placed):
     @classmethod
     def _make(
         cls,
-        runtime: "Runtime",
+        runtime: _Runtime,
         node: Node,
         cohort: Cohort | None,
         errors: dict[ClientId, Error] | None = None,
@@ -148,6 +151,11 @@ class AtClients(_Placed):
     def __repr__(self) -> str:
         where = "any clients" if self._cohort is None else count_clients(len(self._cohort))
         return f"<tensorferry.federated.AtClients: at {where}>"
+
+
+def make_ready(value: object, errors: dict[ClientId, Error]) -> AtServer:
+    outcome = Outcome(duplicate(value), errors)
+    return AtServer._make(lambda until: outcome)
 
 
 def wait_for_all(nest: object, until: Deadline) -> Outcome:

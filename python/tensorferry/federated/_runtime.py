@@ -3,14 +3,13 @@
 import concurrent.futures
 import functools
 import operator
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tensorferry import _native
 from tensorferry._base.closing import GRACE, grace_after
 from tensorferry._base.deadline import UNLIMITED, Deadline
-from tensorferry._base.errors import Error, FailedPrecondition, InvalidArgument, NotFound
+from tensorferry._base.errors import Error, InvalidArgument, NotFound
 from tensorferry._base.options import (
     CONNECT_TIMEOUT,
     MAX_MESSAGE_BYTES,
@@ -29,18 +28,18 @@ from tensorferry.federated._cohorts import (
     name_clients,
 )
 from tensorferry.federated._copies import copy_for_all, duplicate
-from tensorferry.federated._placed import AtClients, AtServer, errors_of, wait_for_all
+from tensorferry.federated._placed import AtClients, AtServer, errors_of, make_ready, wait_for_all
 from tensorferry.federated._plans import Node, Part, Plan
 from tensorferry.federated._pools import Pool
 from tensorferry.federated._reruns import write_steps
 from tensorferry.federated._rounds import Outcome, Round
-from tensorferry.federated._strategy import check_strategy, replaceable
+from tensorferry.federated._strategy import Operators, replaceable
 from tensorferry.federated._workers import Workers, check_addresses, find_owners
 
 _Function = Callable[..., Any] | str
 
 
-class Runtime:
+class Runtime(Operators):
     """Runs federated rounds, with this process as their server.
 
     `map` only describes work. A reduction starts it, and adds each client's result to a running
@@ -96,9 +95,7 @@ class Runtime:
         if max_threads is not None:
             max_threads = _native.check_count(max_threads, "max_threads")
         self._timeout = check_timeout(timeout)
-        self._strategy = check_strategy(strategy or {})
-        self._replacing = threading.local()
-        self._is_closed = False
+        super().__init__(strategy or {})
         self._population: Cohort | None = None  # If the workers have the data.
         self._default = Cohort(range(default_num_clients))
         self._backend: Pool | Workers
@@ -157,7 +154,7 @@ class Runtime:
     def at_server(self, value: Any) -> AtServer:
         """Places a copy of a value at the server."""
         value, errors = self._resolve(value, "at_server")
-        return self._ready(value, errors)
+        return make_ready(value, errors)
 
     @replaceable
     def broadcast(self, value: Any) -> AtClients:
@@ -194,7 +191,7 @@ class Runtime:
         placed = list(leaves(nest))
         if self._are_at_clients(placed, "zip"):
             return self._derive("pack", None, nest)
-        return AtServer._make(self, functools.partial(wait_for_all, map_leaves(lambda x: x, nest)))
+        return AtServer._make(functools.partial(wait_for_all, map_leaves(lambda x: x, nest)))
 
     @replaceable
     def map(self, fn: _Function, /, *args: Any) -> Any:
@@ -210,7 +207,7 @@ class Runtime:
             return self._derive("call", fn, tuple(packed))
         self._check_function(fn, is_for_clients=False)
         values, errors = wait_for_all(args, UNLIMITED)
-        return self._ready(self._backend.call(fn, duplicate(values), self._timeout), errors)
+        return make_ready(self._backend.call(fn, duplicate(values), self._timeout), errors)
 
     @replaceable
     def sum(
@@ -366,14 +363,10 @@ class Runtime:
                 raise
             return Outcome(value, earlier | errors)
 
-        result = AtServer._make(self, wait)
+        result = AtServer._make(wait)
         if (started := getattr(self._replacing, "started", None)) is not None:
             started.append(result)
         return result
-
-    def _ready(self, value: object, errors: dict[ClientId, Error]) -> AtServer:
-        outcome = Outcome(duplicate(value), errors)
-        return AtServer._make(self, lambda until: outcome)
 
     def _derive(self, kind: str, operand: object, inputs: object) -> AtClients:
         values = list(leaves(inputs))
@@ -394,10 +387,6 @@ class Runtime:
         if any(isinstance(leaf, AtClients) for leaf in placed):
             raise InvalidArgument(f"{what} got a value that is at the clients; reduce it first")
         return wait_for_all(value, UNLIMITED) if placed else Outcome(value, {})
-
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise FailedPrecondition("the runtime is closed")
 
     def _check_known(self, cohort: Cohort) -> Cohort:
         if self._population is not None and (absent := self._population.lacks(cohort)):

@@ -2,20 +2,32 @@
 
 import difflib
 import functools
+import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
-from tensorferry._base.errors import InvalidArgument
-from tensorferry.federated._placed import AtServer
+from tensorferry._base.errors import FailedPrecondition, InvalidArgument
+from tensorferry.federated._placed import AtServer, make_ready
 from tensorferry.federated._rounds import Outcome
-
-if TYPE_CHECKING:
-    from tensorferry.federated._runtime import Runtime
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 _OPERATORS: list[str] = []
 _REDUCTIONS = ("aggregate", "collect", "mean", "sum")
+
+
+class Operators:
+    """The state that each operator of a `Runtime` looks at before it runs."""
+
+    def __init__(self, strategy: Mapping[str, Any]) -> None:
+        self._strategy = _check_strategy(strategy)
+        # Which operators this thread is replacing, and the reductions that it "started" there.
+        self._replacing = threading.local()
+        self._is_closed = False
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise FailedPrecondition("the runtime is closed")
 
 
 def replaceable(method: _Method) -> _Method:
@@ -24,7 +36,7 @@ def replaceable(method: _Method) -> _Method:
     _OPERATORS.append(name)
 
     @functools.wraps(method)
-    def dispatch(self: "Runtime", /, *args: Any, **kwargs: Any) -> Any:
+    def dispatch(self: Operators, /, *args: Any, **kwargs: Any) -> Any:
         self._check_open()
         if name not in self._strategy or getattr(self._replacing, name, False):
             return method(self, *args, **kwargs)
@@ -44,12 +56,12 @@ def replaceable(method: _Method) -> _Method:
         # A plain value lacks whoever is missing from the reductions that it was made of.
         outcomes = [each._state for each in started if isinstance(each._state, Outcome)]
         errors = {client: error for each in outcomes for client, error in each.errors.items()}
-        return self._ready(result, errors)
+        return make_ready(result, errors)
 
     return cast(_Method, dispatch)
 
 
-def check_strategy(strategy: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+def _check_strategy(strategy: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
     for name, replacement in strategy.items():
         if name not in _OPERATORS:
             near = difflib.get_close_matches(str(name).lower(), _OPERATORS) or sorted(_OPERATORS)

@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import graphlib
 import re
 
 import pytest
@@ -73,39 +74,49 @@ def test_core_never_includes_python():
     assert [path for path in paths if "Python.h" in INCLUDE.findall(path.read_text())] == []
 
 
-def imported_parts(node):
-    """The parts of the package that `node` imports when it runs."""
-    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-        return
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-        for package, *rest in ((prefix + alias.name).split(".") for alias in node.names):
-            if package == "tensorferry" and rest[:1] != ["_native"]:
-                # The top level has the public names of all the parts down to "federated".
-                yield rest[0] if rest and rest[0] in PARTS else "federated"
-    for child in ast.iter_child_nodes(node):
-        yield from imported_parts(child)
+def find_imports():
+    """Maps each module of the package to those that it imports, for whatever purpose.
+
+    The extension's stub is left out. It names the classes that `_hooks` gives the extension.
+    """
+    paths = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    paths = {module.removesuffix(".__init__"): path for module, path in paths.items()}
+    imports = {module: set() for module in paths}
+    for module, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imports[module] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{module} has a relative import"
+                names = {f"{node.module}.{alias.name}" for alias in node.names}
+                names.discard("tensorferry._native")
+                imports[module] |= {name if name in paths else node.module for name in names}
+    return {module: used & paths.keys() for module, used in imports.items()}
+
+
+def row_of(module):
+    return PARTS.index(module.partition(".")[2].partition(".")[0] or "__init__")
 
 
 def test_table_lists_every_part_of_the_package():
     parts = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
-    assert {part.removesuffix(".py") for part in parts} == {
-        *PARTS,
-        "__init__",
-        "__main__",
-        "_hooks",
-    }
+    assert {part.removesuffix(".py") for part in parts} == set(PARTS)
 
 
 def test_part_of_the_package_imports_only_what_is_above_it():
-    upward = [
-        (str(path.relative_to(PACKAGE)), used)
-        for index, part in enumerate(PARTS)
-        for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/*.py")]
-        for used in imported_parts(ast.parse(path.read_text()))
-        if used not in PARTS[: index + 1]
-    ]
-    assert upward == [
-        ("_graph/dispatch.py", "_executor"),  # For the default session.
-        ("engines/_iree_worker.py", "federated"),  # A program of its own, which nothing imports.
-    ]
+    pairs = [(module, each) for module, used in find_imports().items() for each in used]
+    assert ("tensorferry._server.server", "tensorferry._client.client") in pairs
+    assert [pair for pair in pairs if row_of(pair[1]) > row_of(pair[0])] == []
+
+
+def test_calls_and_services_stand_above_compute():
+    calls = ("_client", "_server", "_replay", "_group", "meters")
+    compute = ("_graph", "ops", "engines", "_executor")
+    assert max(map(PARTS.index, calls)) < min(map(PARTS.index, compute))
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graphlib.TopologicalSorter(find_imports()).prepare()  # Its CycleError lists the circle.

@@ -1,19 +1,15 @@
-"""Runs a computation whose variables and queues live on several tasks, as a call on each.
+"""Cuts a computation whose variables and queues live on several tasks into a call on each.
 
 Steps that need no such thing run where the computation was placed. The parts are all sent at once,
 and their values pass from task to task like any other Refs.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from tensorferry._executor.ref import Ref
 from tensorferry._graph.computation import Computation
 from tensorferry._graph.tracing import resource_of
 from tensorferry._value.nests import leaves, map_leaves
-
-if TYPE_CHECKING:
-    from tensorferry._executor.session import Place, Session
 
 _WITHOUT_EFFECTS = ("graph", "model", "constant", "read")
 
@@ -22,34 +18,20 @@ class Part(NamedTuple):
     """It gets one tuple from each of its `sources`, and returns a tuple for each later part."""
 
     computation: Computation
-    home: "Session | None"  # None is where the whole was placed.
+    home: Any  # A session, or None for where the whole was placed.
     sources: tuple[int, ...]
 
 
 class _Draft:
     """A part, in the registers of the whole."""
 
-    def __init__(self, home: "Session | None") -> None:
+    def __init__(self, home: object) -> None:
         self.home = home
         self.steps: list[tuple[tuple[Any, ...], range]] = []  # With the registers that each fills.
         self.needs: dict[int, dict[int, None]] = {}  # By part. With no register, it only waits.
 
 
-def call_in_parts(
-    place: "Place", whole: Computation, args: tuple[object, ...], timeout: float | None
-) -> Ref:
-    if whole._parts is None:
-        whole._parts = _cut(whole)
-    results: list[Ref] = []
-    for number, part in enumerate(whole._parts):
-        home = part.home or place
-        given = tuple(results[source]._select(number) for source in part.sources)
-        function = home._send_once(part.computation)
-        results.append(home._core.call(home, function, given if number else args, {}, timeout))
-    return results[-1]
-
-
-def _cut(whole: Computation) -> list[Part]:
+def cut_into_parts(whole: Computation) -> list[Part]:
     """The first part checks the arguments, and the last gives the result."""
     specs = list(leaves(whole._value["signature"]))
     argument_count = len(specs)
