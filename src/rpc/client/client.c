@@ -165,6 +165,10 @@ static void hang_up(ferry_client *client, const ferry_error *cause) {
     ferry_dialer_cancel(client->dialer);
     client->dialer = NULL;
     fail_all(&client->backlog, *cause, false);
+    ferry_client_disconnect(client, cause);
+}
+
+void ferry_client_disconnect(ferry_client *client, const ferry_error *cause) {
     if (client->connection) {
         ferry_connection_close(client->connection, cause);
     }

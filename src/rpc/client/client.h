@@ -101,6 +101,9 @@ ferry_client_options *ferry_client_options_copy(const ferry_client_options *opti
 ferry_status ferry_client_create_internal(const char *address, const ferry_client_options *options,
                                           ferry_client **out_client, ferry_error *error);
 
+// Closes the connection, if there is one. A later call dials again.
+void ferry_client_disconnect(ferry_client *client, const ferry_error *cause);
+
 // Arranges, before the lock is let go, for whatever the client's state now asks for: dialling,
 // sending the backlog, listening for replies, or closing.
 void ferry_client_tend(ferry_client *client);
