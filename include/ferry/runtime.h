@@ -14,6 +14,16 @@ FERRY_BEGIN_DECLS
 #define FERRY_SECOND INT64_C(1000000000)
 #define FERRY_FOREVER INT64_MAX
 
+// What a zero field of these names means in options, and the usual `grace_ns` of a stop.
+#define FERRY_DEFAULT_CONNECT_TIMEOUT_NS (60 * FERRY_SECOND)
+#define FERRY_DEFAULT_PEER_TIMEOUT_NS (30 * FERRY_SECOND)
+#define FERRY_DEFAULT_MAX_MESSAGE_BYTES (UINT64_C(4) << 30)
+#define FERRY_DEFAULT_MAX_BUFFERED_BYTES (UINT64_C(2) << 30)
+#define FERRY_DEFAULT_MAX_PENDING 65536
+#define FERRY_DEFAULT_REPLAY_ALPHA 0.6
+#define FERRY_DEFAULT_REPLAY_BETA 0.4
+#define FERRY_DEFAULT_GRACE_NS (5 * FERRY_SECOND)
+
 // The FERRY_VERSION that the library was built with.
 FERRY_API const char *ferry_version(void);
 
@@ -43,6 +53,12 @@ typedef void (*ferry_log_fn)(void *context, ferry_log_level level, const char *l
 
 // Replaces the log's destination. NULL restores the default, which prints warnings to stderr.
 FERRY_API void ferry_log_set_callback(ferry_log_fn callback, void *context);
+
+// Messages name an option by Python's keyword, such as "max_pending" or "insecure=True". A program
+// with flags gives rows of a keyword and its own name for it, ending in a row of NULL. They apply
+// to the messages that this process writes, also for its peers, and must last until it exits. NULL
+// restores the keywords.
+FERRY_API void ferry_option_set_names(const char *const (*rows)[2]);
 
 // While the process's main thread waits in this library, it calls `check` every 100 ms with no
 // lock held. If that returns true, the wait ends with FERRY_CANCELLED. This is how a program gets

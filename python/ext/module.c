@@ -86,6 +86,24 @@ static PyObject *features(PyObject *module, PyObject *unused) {
     return decode_and_release(ferry_features());
 }
 
+// The library may read the rows until the process exits, so neither they nor `pairs` are freed.
+static PyObject *set_option_names(PyObject *module, PyObject *pairs) {
+    const char *(*rows)[2] = PyMem_RawCalloc((size_t)PyTuple_GET_SIZE(pairs) + 1, sizeof *rows);
+    if (!rows) {
+        return PyErr_NoMemory();
+    }
+    for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(pairs); index++) {
+        if (!PyArg_Parse(PyTuple_GET_ITEM(pairs, index), "(ss)", &rows[index][0],
+                         &rows[index][1])) {
+            PyMem_RawFree((void *)rows);
+            return NULL;
+        }
+    }
+    Py_INCREF(pairs);
+    ferry_option_set_names((const char *const(*)[2])rows);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
     {"apply_gradients", apply_gradients, METH_VARARGS, "An optimizer's step on each variable."},
     {"check_count", check_count, METH_VARARGS, "Returns an int of at least 1, or raises."},
@@ -112,6 +130,7 @@ static PyMethodDef functions[] = {
     {"serve", serve, METH_VARARGS, "Answers a queue's batches with a handler until it closes."},
     {"snapshot", snapshot, METH_VARARGS, "A converted copy of a value, and its own library."},
     {"set_hooks", AS_METHOD(set_hooks), METH_VARARGS | METH_KEYWORDS, "Must be called first."},
+    {"set_option_names", set_option_names, METH_VARARGS, "Takes pairs of a keyword and a flag."},
     {0},
 };
 
@@ -123,15 +142,44 @@ static PyModuleDef definition = {
     .m_methods = functions,
 };
 
-static bool add_dtype_names(PyObject *module) {
+// The enum `ferry.Code`.
+static PyObject *make_codes(void) {
+    PyObject *enums = PyImport_ImportModule("enum");
+#define CODE_FORMAT(name, number) "(si)"
+#define CODE_PAIR(name, number) , #name, number
+    PyObject *codes =
+        enums ? PyObject_CallMethod(enums, "IntEnum", "s[" FERRY_STATUSES(CODE_FORMAT) "]",
+                                    "Code" FERRY_STATUSES(CODE_PAIR))
+              : NULL;
+    Py_XDECREF(enums);
+    return codes;
+}
+
+// Takes over `value`, which may be NULL.
+static bool add(PyObject *module, const char *name, PyObject *value) {
+    bool is_added = PyModule_AddObjectRef(module, name, value) == 0;
+    Py_XDECREF(value);
+    return is_added;
+}
+
+static bool add_constants(PyObject *module) {
 #define DTYPE_FORMAT(id, name, size) "s"
 #define DTYPE_NAME(id, name, size) , name
-    PyObject *names = Py_BuildValue(FERRY_DTYPES(DTYPE_FORMAT) FERRY_DTYPES(DTYPE_NAME));
-#undef DTYPE_FORMAT
-#undef DTYPE_NAME
-    bool is_added = PyModule_AddObjectRef(module, "DTYPES", names) == 0;
-    Py_XDECREF(names);
-    return is_added;
+#define TEXT(name) add(module, #name, PyUnicode_FromString(FERRY_##name))
+#define INT(name) add(module, #name, PyLong_FromSize_t(FERRY_##name))
+#define FLOAT(name) add(module, #name, PyFloat_FromDouble(FERRY_##name))
+#define SECONDS(name)                                                                              \
+    add(module, #name, PyFloat_FromDouble((double)FERRY_##name##_NS / FERRY_SECOND))
+    return add(module, "Code", make_codes()) &&
+           add(module, "DTYPES",
+               Py_BuildValue(FERRY_DTYPES(DTYPE_FORMAT) FERRY_DTYPES(DTYPE_NAME))) &&
+           TEXT(VERSION) && TEXT(METHOD_HISTOGRAMS) && TEXT(METHOD_METHODS) && TEXT(METHOD_STATS) &&
+           INT(COLLATE_CONCAT) && INT(COLLATE_LIST) && INT(COLLATE_NONE) && INT(COLLATE_STACK) &&
+           INT(GROUP_ENVELOPE_BYTES) && INT(MAX_RANK) && INT(DEFAULT_MAX_BUFFERED_BYTES) &&
+           INT(DEFAULT_MAX_MESSAGE_BYTES) && INT(DEFAULT_MAX_PENDING) &&
+           FLOAT(DEFAULT_REPLAY_ALPHA) && FLOAT(DEFAULT_REPLAY_BETA) &&
+           SECONDS(DEFAULT_CONNECT_TIMEOUT) && SECONDS(DEFAULT_GRACE) &&
+           SECONDS(DEFAULT_PEER_TIMEOUT);
 }
 
 static bool add_contents(PyObject *module) {
@@ -145,18 +193,7 @@ static bool add_contents(PyObject *module) {
             return false;
         }
     }
-    return add_dtype_names(module) &&
-           PyModule_AddStringConstant(module, "VERSION", ferry_version()) == 0 &&
-           PyModule_AddIntConstant(module, "GROUP_ENVELOPE_BYTES", FERRY_GROUP_ENVELOPE_BYTES) ==
-               0 &&
-           PyModule_AddIntConstant(module, "MAX_RANK", FERRY_MAX_RANK) == 0 &&
-           PyModule_AddStringConstant(module, "METHOD_HISTOGRAMS", FERRY_METHOD_HISTOGRAMS) == 0 &&
-           PyModule_AddStringConstant(module, "METHOD_STATS", FERRY_METHOD_STATS) == 0 &&
-           PyModule_AddStringConstant(module, "METHOD_METHODS", FERRY_METHOD_METHODS) == 0 &&
-           PyModule_AddIntConstant(module, "COLLATE_STACK", FERRY_COLLATE_STACK) == 0 &&
-           PyModule_AddIntConstant(module, "COLLATE_CONCAT", FERRY_COLLATE_CONCAT) == 0 &&
-           PyModule_AddIntConstant(module, "COLLATE_LIST", FERRY_COLLATE_LIST) == 0 &&
-           PyModule_AddIntConstant(module, "COLLATE_NONE", FERRY_COLLATE_NONE) == 0;
+    return add_constants(module);
 }
 
 PyMODINIT_FUNC PyInit__native(void) {

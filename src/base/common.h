@@ -50,6 +50,9 @@ void ferry_format_line(char *line, size_t capacity, const char *format, va_list 
 #define ferry_fail_memory(error, what)                                                             \
     ferry_fail(error, FERRY_RESOURCE_EXHAUSTED, "no memory for %s", what)
 
+// How a message names an option: `keyword`, or what `ferry_option_set_names` gave for it.
+__attribute__((cold)) const char *ferry_option(const char *keyword);
+
 // Copies `cause` into `error`, which may be NULL, and returns its code.
 ferry_status ferry_fail_with(ferry_error *error, const ferry_error *cause);
 

@@ -1,7 +1,10 @@
 #include "base/common.h"
 
 #include <errno.h>
+#include <stdatomic.h>
 #include <stdio.h>
+
+static const char *const (*_Atomic option_names)[2];
 
 const char *ferry_version(void) {
     return FERRY_VERSION;
@@ -16,6 +19,19 @@ const char *ferry_status_name(ferry_status code) {
 #undef NAME_CASE
     }
     return "UNKNOWN";
+}
+
+void ferry_option_set_names(const char *const (*rows)[2]) {
+    option_names = rows;
+}
+
+const char *ferry_option(const char *keyword) {
+    for (const char *const(*row)[2] = option_names; row && (*row)[0]; row++) {
+        if (strcmp((*row)[0], keyword) == 0) {
+            return (*row)[1];
+        }
+    }
+    return keyword;
 }
 
 void ferry_format_line(char *line, size_t capacity, const char *format, va_list arguments) {

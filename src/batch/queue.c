@@ -6,8 +6,8 @@
 
 static ferry_status check_batch_size(size_t batch_size, ferry_error *error) {
     if (batch_size == 0 || batch_size > INT32_MAX) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "batch_size must be from 1 to %d, not %zu",
-                          INT32_MAX, batch_size);
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s must be from 1 to %d, not %zu",
+                          ferry_option("batch_size"), INT32_MAX, batch_size);
     }
     return FERRY_OK;
 }

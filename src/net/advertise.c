@@ -14,9 +14,9 @@ ferry_status ferry_advertisement_init(ferry_advertisement *advertisement, const 
     if (place && (ferry_address_parse(place, &advertisement->file, NULL) != FERRY_OK ||
                   advertisement->file.scheme != FERRY_SCHEME_FILE)) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "advertise must be file:///path, with a path of up to %d bytes, not "
+                          "%s must be file:///path, with a path of up to %d bytes, not "
                           "\"%.300s\"",
-                          FERRY_MAX_HOST_BYTES - 1, place);
+                          ferry_option("advertise"), FERRY_MAX_HOST_BYTES - 1, place);
     }
     return FERRY_OK;
 }

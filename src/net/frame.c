@@ -12,8 +12,11 @@ ferry_status ferry_check_name(const char *name, size_t *out_name_bytes, ferry_er
 
 ferry_status ferry_fail_oversized(ferry_error *error, uint64_t size_bytes, uint64_t limit_bytes,
                                   const char *whose) {
+    // A program that serves has a flag for its own limit, and none for a client's.
+    const char *keyword = "max_message_bytes";
     return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                       "a message of %" PRIu64 " bytes is over the %s's limit of %" PRIu64
-                      "; raise max_message_bytes there",
-                      size_bytes, whose, limit_bytes);
+                      "; raise %s there",
+                      size_bytes, whose, limit_bytes,
+                      strcmp(whose, "server") == 0 ? ferry_option(keyword) : keyword);
 }

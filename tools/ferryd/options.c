@@ -10,6 +10,7 @@
 #include <strings.h>
 #include <unistd.h>
 
+// A format, for the defaults.
 static const char help[] =
     "usage: ferryd [options] [[NAME=]MODEL.onnx ...]\n"
     "\n"
@@ -20,9 +21,9 @@ static const char help[] =
     "  -a, --address ADDRESS  host:port or unix:/path (default: a free port on 127.0.0.1)\n"
     "  --advertise FILE       write the address there, for clients of file:///FILE\n"
     "  --no-grpc              refuse gRPC clients\n"
-    "  --grace SECONDS        how long accepted calls get at the end (default: 5)\n"
+    "  --grace SECONDS        how long accepted calls get at the end (default: %g)\n"
     "  --max-message-bytes SIZE\n"
-    "                         the largest call (default: 4GiB)\n"
+    "                         the largest call (default: %gGiB)\n"
     "  -h, --help             show this help\n"
     "  -V, --version          show the version and the build's features\n"
     "\n"
@@ -31,7 +32,7 @@ static const char help[] =
     "  --collate HOW          stack: a call is one row (default); concat: it brings rows\n"
     "  --max-wait SECONDS     how long a batch may fill; inf waits until it is full (default: 0)\n"
     "  --threads N            how many batches of a model run at once (default: 1)\n"
-    "  --max-pending N        how many calls of a model may wait (default: 65536)\n"
+    "  --max-pending N        how many calls of a model may wait (default: %d)\n"
     "  --no-retry-alone       fail all calls of a batch that fails, not just the bad ones\n"
     "  --no-check-rows        batch a model even if its rows are not independent\n"
     "\n"
@@ -105,6 +106,22 @@ static const struct option flags[] = {{"address", required_argument, NULL, 'a'},
                                       {"version", no_argument, NULL, 'V'},
                                       LONG_FLAGS(FLAG_ROW){0}};
 #undef FLAG_ROW
+
+// For the library's messages.
+static const char *const option_names[][2] = {
+    {"a Tls with ca=", "--tls-ca"},
+    {"advertise", "--advertise"},
+    {"advertise=", "--advertise"},
+    {"batch_size", "--batch-size"},
+    {"insecure=True", "--insecure"},
+    {"max_bytes", "--max-bytes"},
+    {"max_message_bytes", "--max-message-bytes"},
+    {"max_pending", "--max-pending"},
+    {"tls=", "--tls-cert"},
+    {"token=", "--token-file"},
+    {"token= or FERRY_TOKEN", "--token-file or FERRY_TOKEN"},
+    {0},
+};
 
 static const char *name_of(int flag) {
     const struct option *row = flags;
@@ -280,11 +297,13 @@ static _Noreturn void refuse_flag(int flag, const char *argument) {
 }
 
 void options_parse(options *self, int argc, char **argv) {
-    *self = (options){.address = "127.0.0.1:0", .grace_ns = 5 * FERRY_SECOND};
+    *self = (options){.address = "127.0.0.1:0", .grace_ns = FERRY_DEFAULT_GRACE_NS};
+    ferry_option_set_names(option_names);
     const char *token_file = NULL;
     for (int flag = 0; (flag = getopt_long(argc, argv, ":a:b:hV", flags, NULL)) != -1;) {
         if (flag == 'h') {
-            fputs(help, stdout);
+            printf(help, (double)FERRY_DEFAULT_GRACE_NS / FERRY_SECOND,
+                   (double)FERRY_DEFAULT_MAX_MESSAGE_BYTES / (1 << 30), FERRY_DEFAULT_MAX_PENDING);
             finish_printing();
         } else if (flag == 'V') {
             print_version();

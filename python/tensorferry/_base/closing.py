@@ -13,11 +13,12 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
+from tensorferry import _native
 from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import Error
 from tensorferry._base.log import logger
 
-GRACE = 5.0  # The seconds that work under way gets to end, where the caller has not said.
+GRACE: float = _native.DEFAULT_GRACE  # The seconds that work under way gets to end.
 
 _LAST_FINALIZER = -1000  # A priority below those of `multiprocessing`'s own finalizers.
 

@@ -1,9 +1,10 @@
 """The errors, and how an exception travels from a handler to its callers."""
 
-import enum
 import re
 import traceback
 from typing import Any
+
+from tensorferry._native import Code as Code
 
 # Of each text that describes an exception. An error must fit where a huge message would not.
 _MAX_TEXT_LENGTH = 64 * 1024
@@ -11,26 +12,7 @@ _MAX_TEXT_LENGTH = 64 * 1024
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-class Code(enum.IntEnum):
-    """What kind of failure an `Error` is. The numbers are gRPC's."""
-
-    OK = 0
-    CANCELLED = 1
-    UNKNOWN = 2
-    INVALID_ARGUMENT = 3
-    DEADLINE_EXCEEDED = 4
-    NOT_FOUND = 5
-    ALREADY_EXISTS = 6
-    PERMISSION_DENIED = 7
-    RESOURCE_EXHAUSTED = 8
-    FAILED_PRECONDITION = 9
-    ABORTED = 10
-    OUT_OF_RANGE = 11
-    UNIMPLEMENTED = 12
-    INTERNAL = 13
-    UNAVAILABLE = 14
-    DATA_LOSS = 15
-    UNAUTHENTICATED = 16
+Code.__doc__ = "What kind of failure an `Error` is. The numbers are gRPC's."
 
 
 class Error(RuntimeError):

@@ -6,11 +6,11 @@ from tensorferry import _native
 from tensorferry._base.errors import InvalidArgument
 from tensorferry._base.tls import Tls, unpack_tls
 
-CONNECT_TIMEOUT = 60.0
-MAX_MESSAGE_BYTES = 4 << 30
-MAX_BUFFERED_BYTES = 2 << 30
-MAX_PENDING = 65_536
-PEER_TIMEOUT = 30.0
+CONNECT_TIMEOUT: float = _native.DEFAULT_CONNECT_TIMEOUT
+MAX_MESSAGE_BYTES: int = _native.DEFAULT_MAX_MESSAGE_BYTES
+MAX_BUFFERED_BYTES: int = _native.DEFAULT_MAX_BUFFERED_BYTES
+MAX_PENDING: int = _native.DEFAULT_MAX_PENDING
+PEER_TIMEOUT: float = _native.DEFAULT_PEER_TIMEOUT
 
 
 def check_choice(given: object, name: str, choices: Collection[str]) -> str:

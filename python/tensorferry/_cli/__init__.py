@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import tensorferry as ferry
-from tensorferry._cli import bench, call, listing, serve, top
+from tensorferry import _native
+from tensorferry._cli import bench, call, flags, listing, serve, top
 from tensorferry._cli.text import Failure, UsageError, describe_error, one_line
 
 _COMMANDS = {"serve": serve, "list": listing, "call": call, "top": top, "bench": bench}
@@ -74,10 +75,14 @@ def _dispatch(argv: Sequence[str]) -> None:
         return
     # Through the main parser, a flag could not stand between two positional arguments.
     command = commands[argv[0]]
+    names = flags.SERVER_NAMES if argv[0] == "serve" else flags.CLIENT_NAMES
+    _native.set_option_names(*names.items())
     try:
         _COMMANDS[argv[0]].run(command.parse_intermixed_args(argv[1:]))
     except UsageError as error:
         command.error(str(error))
+    finally:
+        _native.set_option_names()
 
 
 def _make_parsers() -> tuple[_Parser, dict[str, _Parser]]:

@@ -18,6 +18,29 @@ _CONNECT_TIMEOUT = 3.0
 
 _DISCARD = logging.NullHandler()
 
+# What the library's messages call its options. A server's leave out those of a client, because the
+# functions that it serves may have clients of their own.
+CLIENT_NAMES = {
+    "connect_timeout": "the --connect-timeout",
+    "server_name": "--tls-server-name",
+    "server_name=": "--tls-server-name",
+    "tls=": "--tls",
+    "token=": "--token-file",
+}
+SERVER_NAMES = {
+    "`returns`": "--returns",
+    "a Tls with ca=": "--tls-ca",
+    "advertise": "--advertise",
+    "advertise=": "--advertise",
+    "batch_size": "--batch-size",
+    'collate="list"': "--collate list",
+    "insecure=True": "--insecure",
+    "max_message_bytes": "--max-message-bytes",
+    "max_pending": "--max-pending",
+    "returns=": "--returns",
+    "token= or FERRY_TOKEN": "--token-file or FERRY_TOKEN",
+}
+
 
 def count(text: str) -> int:
     with contextlib.suppress(ValueError):

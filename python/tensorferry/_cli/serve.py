@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=flags.size,
         default=MAX_MESSAGE_BYTES,
         metavar="SIZE",
-        help="the largest call (default: 4GiB)",
+        help=f"the largest call (default: {MAX_MESSAGE_BYTES >> 30}GiB)",
     )
     parser.add_argument(
         "--metrics-port", type=int, metavar="PORT", help="serve Prometheus metrics over HTTP"

@@ -29,8 +29,8 @@ class Replay(Service, _native.Replay):
         self,
         capacity: int,
         *,
-        alpha: float = 0.6,
-        beta: float = 0.4,
+        alpha: float = _native.DEFAULT_REPLAY_ALPHA,
+        beta: float = _native.DEFAULT_REPLAY_BETA,
         min_size: int = 1,
         seed: int | None = None,
     ) -> None:

@@ -355,8 +355,8 @@ static ferry_status take(ferry_workspace *workspace, const ferry_order *order, f
     }
     if (workspace->refusals_in_a_row >= MAX_REFUSALS_IN_A_ROW) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
-                          "%d operations in a row found no room; raise max_bytes",
-                          MAX_REFUSALS_IN_A_ROW);
+                          "%d operations in a row found no room; raise %s", MAX_REFUSALS_IN_A_ROW,
+                          ferry_option("max_bytes"));
     }
     return create_job(workspace, order) ? FERRY_OK : ferry_fail_memory(error, "an operation");
 }

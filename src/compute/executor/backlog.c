@@ -139,8 +139,8 @@ static void on_stall_over(ferry_timer *timer) {
     ferry_fail(&cause, FERRY_RESOURCE_EXHAUSTED,
                "the operation was not sent: %" PRIu64 " of the executor's %" PRIu64
                " bytes are held by operations that wait on a queue or for a value that has yet to "
-               "be sent; release those first, or raise max_bytes",
-               job->executor->backlog_bytes, job->executor->max_bytes);
+               "be sent; release those first, or raise %s",
+               job->executor->backlog_bytes, job->executor->max_bytes, ferry_option("max_bytes"));
     ferry_job_abort(job, &cause);
 }
 

@@ -139,8 +139,9 @@ ferry_status ferry_executor_charge(ferry_executor *executor, size_t size_bytes,
     if (size_bytes > executor->max_bytes - FERRY_MIN(executor->used_bytes, executor->max_bytes)) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                           "the executor holds %" PRIu64 " of its %" PRIu64
-                          " bytes and has no room for %zu more; drop some refs or raise max_bytes",
-                          executor->used_bytes, executor->max_bytes, size_bytes);
+                          " bytes and has no room for %zu more; drop some refs or raise %s",
+                          executor->used_bytes, executor->max_bytes, size_bytes,
+                          ferry_option("max_bytes"));
     }
     executor->used_bytes += size_bytes;
     return FERRY_OK;

@@ -88,8 +88,9 @@ ferry_status ferry_grpc_reserve(ferry_grpc_exchange *exchange, uint64_t size_byt
     if (size_bytes > exchange->max_message_bytes - exchange->reserved_bytes) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                           "with a tensor of %" PRIu64 " bytes the request is over the server's "
-                          "limit of %" PRIu64 "; raise max_message_bytes",
-                          size_bytes, exchange->max_message_bytes);
+                          "limit of %" PRIu64 "; raise %s",
+                          size_bytes, exchange->max_message_bytes,
+                          ferry_option("max_message_bytes"));
     }
     exchange->reserved_bytes += size_bytes;
     if (exchange->max_inline_bytes > 0 && exchange->reserved_bytes > exchange->max_inline_bytes) {

@@ -235,8 +235,9 @@ static ferry_value *take_calls(request *self) {
     if ((size_t)self->rows > method->max_pending) {
         (void)ferry_grpc_stop(&self->decoder, FERRY_RESOURCE_EXHAUSTED,
                               "the request's %" PRId64 " rows are a call each, and \"%s\" has a "
-                              "limit of %zu calls waiting; raise max_pending",
-                              self->rows, method->name, method->max_pending);
+                              "limit of %zu calls waiting; raise %s",
+                              self->rows, method->name, method->max_pending,
+                              ferry_option("max_pending"));
         return NULL;
     }
     ferry_value *calls =

@@ -256,8 +256,8 @@ static void warn_of_unlisted_result(ferry_method *method) {
         ferry_log(FERRY_LOG_WARNING,
                   "\"%s\" has a result but no `returns`, so TensorFlow's client fails with "
                   "\"Incorrect number of output types\" unless it passes output_specs; bind the "
-                  "method with `returns`",
-                  method->name);
+                  "method with %s",
+                  method->name, ferry_option("`returns`"));
     }
 }
 

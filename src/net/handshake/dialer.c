@@ -184,14 +184,16 @@ static ferry_status answer_hello(ferry_dialer *dialer, ferry_error *error) {
         return status;
     }
     if (hello->features & FERRY_FEATURE_TLS && !dialer->party->tls) {
-        return ferry_fail(error, FERRY_UNAUTHENTICATED, "the server needs TLS; pass tls=");
+        return ferry_fail(error, FERRY_UNAUTHENTICATED, "the server needs TLS; pass %s",
+                          ferry_option("tls="));
     }
     if (!(hello->features & FERRY_FEATURE_TOKEN) != !dialer->party->token) {
         return ferry_fail(error, FERRY_UNAUTHENTICATED,
                           dialer->party->token
-                              ? "this client has a token (from token= or FERRY_TOKEN), but the "
+                              ? "this client has a token (from %s or FERRY_TOKEN), but the "
                                 "server has none to prove itself with"
-                              : "the server needs a token; pass token= or set FERRY_TOKEN");
+                              : "the server needs a token; pass %s or set FERRY_TOKEN",
+                          ferry_option("token="));
     }
     uint8_t proof[FERRY_PROOF_BYTES];
     status = ferry_proof_make(dialer->party, false, &dialer->transcript, proof, error);

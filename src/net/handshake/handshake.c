@@ -4,9 +4,6 @@
 #include <openssl/hmac.h>
 #include <stdio.h>
 
-#define DEFAULT_MAX_MESSAGE_BYTES (4 * FERRY_GIB)
-#define DEFAULT_PEER_TIMEOUT_NS (30 * FERRY_SECOND)
-
 // No text protocol starts like this, so other protocols can share the port.
 static const uint8_t magic[8] = {0x89, 'F', 'E', 'R', 'R', 'Y', '\r', '\n'};
 
@@ -17,11 +14,12 @@ ferry_status ferry_party_init(ferry_party *party, const char *token, uint64_t ma
     if (peer_timeout_ns < 0) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "peer_timeout must not be negative");
     }
-    *party = (ferry_party){.terms = {
-                               .max_message_bytes = max_message_bytes ?: DEFAULT_MAX_MESSAGE_BYTES,
-                               .peer_timeout_ns = peer_timeout_ns ?: DEFAULT_PEER_TIMEOUT_NS,
-                               .offers_shared_memory = true,
-                           }};
+    *party =
+        (ferry_party){.terms = {
+                          .max_message_bytes = max_message_bytes ?: FERRY_DEFAULT_MAX_MESSAGE_BYTES,
+                          .peer_timeout_ns = peer_timeout_ns ?: FERRY_DEFAULT_PEER_TIMEOUT_NS,
+                          .offers_shared_memory = true,
+                      }};
     token = token ? token : getenv("FERRY_TOKEN");
     size_t size = token ? ferry_trim(&token) : 0;
     if (size > 0) {

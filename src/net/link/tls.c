@@ -107,12 +107,13 @@ static ferry_status init(ferry_tls *tls, const ferry_tls_options *options, bool 
     const char *name = options->server_name;
     size_t name_bytes = name ? ferry_trim(&name) : 0;
     if (name_bytes > TLSEXT_MAXLEN_host_name) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "server_name is longer than %d bytes",
-                          TLSEXT_MAXLEN_host_name);
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s is longer than %d bytes",
+                          ferry_option("server_name"), TLSEXT_MAXLEN_host_name);
     }
     // OpenSSL would take it for any name below that domain.
     if (name_bytes > 0 && name[0] == '.') {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "server_name must not begin with a dot");
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s must not begin with a dot",
+                          ferry_option("server_name"));
     }
     tls->server_name = name_bytes > 0 ? strndup(name, name_bytes) : NULL;
     if (name_bytes > 0 && !tls->server_name) {

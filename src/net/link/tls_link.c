@@ -166,13 +166,13 @@ static void explain_stop(tls_link *self, int result) {
     } else if (kind == SSL_ERROR_ZERO_RETURN) {
         ferry_fail(failure, FERRY_UNAVAILABLE, "the peer closed the connection");
     } else if (verdict != X509_V_OK) {
-        const char *hint = "";
-        if (verdict == X509_V_ERR_HOSTNAME_MISMATCH || verdict == X509_V_ERR_IP_ADDRESS_MISMATCH) {
-            hint = "; dial a name in its subjectAltName, or give one as server_name=";
-        }
-        ferry_fail(failure, FERRY_UNAUTHENTICATED, "the %s's TLS certificate is not trusted: %s%s",
-                   SSL_is_server(self->ssl) ? "client" : "server",
-                   X509_verify_cert_error_string(verdict), hint);
+        bool is_misnamed =
+            verdict == X509_V_ERR_HOSTNAME_MISMATCH || verdict == X509_V_ERR_IP_ADDRESS_MISMATCH;
+        ferry_fail(
+            failure, FERRY_UNAUTHENTICATED, "the %s's TLS certificate is not trusted: %s%s%s",
+            SSL_is_server(self->ssl) ? "client" : "server", X509_verify_cert_error_string(verdict),
+            is_misnamed ? "; dial a name in its subjectAltName, or give one as " : "",
+            is_misnamed ? ferry_option("server_name=") : "");
     } else if (reason == SSL_R_WRONG_VERSION_NUMBER && !SSL_is_init_finished(self->ssl)) {
         ferry_fail(failure, FERRY_UNAUTHENTICATED, "the peer does not speak TLS");
     } else if (reason == SSL_R_PEER_DID_NOT_RETURN_A_CERTIFICATE) {

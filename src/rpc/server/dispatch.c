@@ -87,8 +87,8 @@ static ferry_status check_signature(const ferry_method *method, ferry_call *call
 static ferry_status admit(const ferry_method *method, ferry_call *call, ferry_error *error) {
     if (method->stats.pending > method->max_pending) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
-                          "\"%s\" has its limit of %zu calls waiting; raise max_pending",
-                          method->name, method->max_pending);
+                          "\"%s\" has its limit of %zu calls waiting; raise %s", method->name,
+                          method->max_pending, ferry_option("max_pending"));
     }
     call->returns = method->returns;
     ferry_status status = call->kwargs ? bind_keywords(method, call, error) : FERRY_OK;

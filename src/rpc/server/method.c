@@ -8,7 +8,6 @@
 #include <stdio.h>
 
 enum {
-    DEFAULT_MAX_PENDING = 65536,
     MAX_SUGGESTIONS = 5,
     COMPARED_BYTES = 64
 };
@@ -99,7 +98,7 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
     method->signature = ferry_value_retain(options->signature);
     method->returns = ferry_value_retain(options->returns);
     method->keeps_keywords = options->keeps_keywords && !options->signature;
-    method->max_pending = options->max_pending ?: DEFAULT_MAX_PENDING;
+    method->max_pending = options->max_pending ?: FERRY_DEFAULT_MAX_PENDING;
     if (!method->name || !method->doc || !method->parameters || !method->result_name) {
         destroy(method);
         return ferry_fail_memory(error, "a method");

@@ -4,7 +4,6 @@
 #include "base/loop.h"
 #include "batch/queue.h"
 
-#define DEFAULT_MAX_BUFFERED_BYTES (2 * FERRY_GIB)
 #define MAX_STRANGERS 1024
 
 // How long clients get to read the goodbye and close. A socket that is closed first may be reset,
@@ -29,12 +28,13 @@ static ferry_status init(ferry_server *server, const char *address,
     server->stranger_timeout_ns = FERRY_HANDSHAKE_TIMEOUT_NS;
     server->is_insecure = options->insecure;
     server->needs_certificates = options->tls && options->tls->ca_file;
-    server->budget.max_bytes = options->max_buffered_bytes ?: DEFAULT_MAX_BUFFERED_BYTES;
+    server->budget.max_bytes = options->max_buffered_bytes ?: FERRY_DEFAULT_MAX_BUFFERED_BYTES;
     ferry_status status = ferry_address_parse(address, &server->address, error);
     if (status == FERRY_OK && server->address.scheme == FERRY_SCHEME_FILE) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "a server cannot listen on a file; give it host:port or unix:/path, and "
-                          "the file as advertise=");
+                          "the file as %s",
+                          ferry_option("advertise="));
     }
     if (status == FERRY_OK) {
         ferry_address_print(&server->address, server->given_address);
@@ -132,9 +132,10 @@ static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints
     server->is_exposed = is_exposed(server, endpoints);
     if (server->is_exposed && !server->is_insecure) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "%s is open to other machines, so it needs a token (token= or "
-                          "FERRY_TOKEN), client certificates (a Tls with ca=), or insecure=True",
-                          server->given_address);
+                          "%s is open to other machines, so it needs a token (%s), client "
+                          "certificates (%s), or %s",
+                          server->given_address, ferry_option("token= or FERRY_TOKEN"),
+                          ferry_option("a Tls with ca="), ferry_option("insecure=True"));
     }
     ferry_status status = ferry_loop_start(error);
     if (status == FERRY_OK) {
@@ -176,8 +177,9 @@ static ferry_status advertise(ferry_server *server, ferry_error *error) {
     ferry_status status = ferry_advertisement_post(&advertisement, address, "", &cause);
     ferry_lock_resume(was_suspended);
     server->advertisement = advertisement;
-    return status == FERRY_OK ? status
-                              : ferry_fail(error, status, "for advertise=, %s", cause.message);
+    return status == FERRY_OK
+               ? status
+               : ferry_fail(error, status, "for %s, %s", ferry_option("advertise="), cause.message);
 }
 
 static void withdraw_advertisement(ferry_server *server) {

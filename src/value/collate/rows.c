@@ -80,19 +80,21 @@ static ferry_status check_tensor(walk *self, const ferry_value *tensor, const fe
         return FERRY_OK;
     }
     const char *advice = "";
+    const char *option = "";
     for (const ferry_path *step = path; step->parent; step = step->parent) {
         if (is_sequence(step->container) && step->container->size == rows) {
             remember(self->check->history, per_row_key(step->parent), rows);
             advice = "; a list or a tuple is not cut into rows, so return rows stacked in one "
-                     "tensor, or bind with collate=\"list\"";
+                     "tensor, or bind with ";
+            option = ferry_option("collate=\"list\"");
         }
     }
     if (tensor->rank == 0) {
-        return ferry_fail_at(self->error, path, "has no first axis, but the batch has %zu rows%s",
-                             rows, advice);
+        return ferry_fail_at(self->error, path, "has no first axis, but the batch has %zu rows%s%s",
+                             rows, advice, option);
     }
-    return ferry_fail_at(self->error, path, "has %" PRId64 " rows, but the batch has %zu%s",
-                         tensor->shape[0], rows, advice);
+    return ferry_fail_at(self->error, path, "has %" PRId64 " rows, but the batch has %zu%s%s",
+                         tensor->shape[0], rows, advice, option);
 }
 
 // For a list or a tuple that has no specs, and whose entries have passed.
@@ -122,10 +124,11 @@ static ferry_status check_length(walk *self, const ferry_value *sequence, bool h
     }
     return ferry_fail_at(self->error, path,
                          "is %s as long as the batch (%zu), so it may be meant as rows; return "
-                         "rows as one tensor, and %s, or bind with returns= or collate=\"list\"",
+                         "rows as one tensor, and %s, or bind with %s or %s",
                          ferry_kind_phrase(sequence->kind), check->rows,
                          has_tensors ? "several tensors as a tuple"
-                                     : "what every caller gets as a dict");
+                                     : "what every caller gets as a dict",
+                         ferry_option("returns="), ferry_option("collate=\"list\""));
 }
 
 // `may_be_rows` is false inside a list, which could itself be what holds the rows.
@@ -163,7 +166,8 @@ static ferry_status check_value(walk *self, const ferry_value *value, const ferr
     if (value->kind == FERRY_KIND_LIST && !has_tensors) {
         return ferry_fail_at(self->error, path,
                              "is a list that holds no tensor, so it cannot be cut into rows; "
-                             "return a tensor, or bind with collate=\"list\"");
+                             "return a tensor, or bind with %s",
+                             ferry_option("collate=\"list\""));
     }
     return has_specs ? FERRY_OK : check_length(self, value, has_tensors, path);
 }
@@ -176,9 +180,9 @@ ferry_status ferry_result_check(const ferry_value *result, ferry_rows_check *che
                            check->collate == FERRY_COLLATE_STACK, &root);
     }
     if (!is_sequence(result)) {
-        return ferry_fail_at(error, &root,
-                             "is %s, but collate=\"list\" needs a list of %zu entries",
-                             ferry_kind_phrase(result->kind), check->rows);
+        return ferry_fail_at(error, &root, "is %s, but %s needs a list of %zu entries",
+                             ferry_kind_phrase(result->kind), ferry_option("collate=\"list\""),
+                             check->rows);
     }
     if (result->size != check->rows) {
         return ferry_fail_at(error, &root, "is a list of %zu entries, but the batch has %zu rows",

@@ -170,6 +170,6 @@ ferry_status ferry_onnx_check_growth(ferry_proto_span model, uint64_t max_bytes,
                ? FERRY_OK
                : ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                             "with its sparse tensors made dense and its functions inlined, the "
-                            "graph needs more memory than max_bytes (%" PRIu64 ")",
-                            max_bytes);
+                            "graph needs more memory than %s (%" PRIu64 ")",
+                            ferry_option("max_bytes"), max_bytes);
 }

@@ -70,9 +70,8 @@ static ferry_status check(const settings *engine, OrtStatus *failure, ferry_erro
         ferry_fail(error, status, "integer division by zero, or of the lowest integer by -1");
     } else if (strstr(message, "BFCArena") || strstr(message, "bad_alloc")) {
         status = ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
-                            "the graph needs more memory than is free within max_bytes (%" PRIu64
-                            "): %s",
-                            engine->max_bytes, text);
+                            "the graph needs more memory than is free within %s (%" PRIu64 "): %s",
+                            ferry_option("max_bytes"), engine->max_bytes, text);
     } else if (code == FERRY_ORT_NOT_IMPLEMENTED) {
         status = ferry_fail(error, FERRY_UNIMPLEMENTED,
                             "ONNX Runtime lacks this op for this dtype: %s", text);

@@ -161,9 +161,9 @@ ferry_status ferry_grpc_request_start_calls(ferry_grpc_request *self, const ferr
     const ferry_method *method = self->exchange.method;
     if (args->size > method->max_pending) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
-                          "a request for %zu calls of \"%s\" is over its limit of %zu; raise "
-                          "max_pending",
-                          args->size, method->name, method->max_pending);
+                          "a request for %zu calls of \"%s\" is over its limit of %zu; raise %s",
+                          args->size, method->name, method->max_pending,
+                          ferry_option("max_pending"));
     }
     self->results = ferry_container_create(FERRY_KIND_LIST, args->size);
     self->missing_results = args->size;
