@@ -13,7 +13,8 @@ typedef struct ferry_outbox {
     uint64_t written_bytes; // In all. What a write that failed may have taken counts too.
 } ferry_outbox;
 
-// The bytes of one sender's memory that chunks still point at.
+// Counts the bytes of a sender's memory that queued chunks still borrow. The sender may return only
+// once each such chunk is written or copied.
 typedef struct ferry_lender {
     size_t size_bytes;
     ferry_node *last; // The last of those chunks, while there are any.

@@ -45,11 +45,11 @@ static ferry_status check(const ferry_reader *reader, const ferry_frame *frame,
     return FERRY_OK;
 }
 
-static ferry_status show(ferry_reader *reader, const ferry_message *message) {
+static ferry_status report(ferry_reader *reader, const ferry_message *message) {
     return reader->on_message(reader->context, message) ? FERRY_OK : FERRY_CANCELLED;
 }
 
-// Takes over `owner`. NULL `bytes` mean that there was no memory for them, or no right to it.
+// Takes over `owner`. NULL `bytes` mean that the value was too large, or memory ran out.
 FERRY_HOT static ferry_status deliver(ferry_reader *reader, const ferry_frame *frame,
                                       const char *name, const uint8_t *bytes, ferry_buffer *owner) {
     ferry_error problem;
@@ -63,7 +63,7 @@ FERRY_HOT static ferry_status deliver(ferry_reader *reader, const ferry_frame *f
         message.error = NULL;
     }
     ferry_buffer_release(owner);
-    return show(reader, &message);
+    return report(reader, &message);
 }
 
 static ferry_status begin_chunks(ferry_reader *reader, const ferry_frame *frame, const char *name) {
@@ -85,7 +85,7 @@ static ferry_status take_frame(ferry_reader *reader, const ferry_frame *frame,
         return FERRY_OK;
     }
     if (frame->type > FERRY_FRAME_CHUNK) {
-        return show(reader, &(ferry_message){.frame = *frame});
+        return report(reader, &(ferry_message){.frame = *frame});
     }
     if (frame->flags & FERRY_FLAG_IN_CHUNKS) {
         return begin_chunks(reader, frame, name);

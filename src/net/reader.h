@@ -16,7 +16,7 @@ typedef struct ferry_message {
 
 // Zeroed memory is a new reader, once the first four fields are set.
 typedef struct ferry_reader {
-    // Returns whether to go on. Chunks are not shown.
+    // Returns whether to go on. It is not called for chunks.
     bool (*on_message)(void *context, const ferry_message *message);
     void *context;
     uint64_t max_message_bytes;

@@ -11,7 +11,7 @@ typedef struct decoder {
     ferry_buffer *owner;
     ferry_census census;
     size_t key_count;
-    size_t promised_items; // By all containers so far. Each costs memory before it has come.
+    size_t promised_items; // The counts of all containers so far. Memory is taken for them at once.
     ferry_status status;
     ferry_error *error;
 } decoder;

@@ -1,5 +1,5 @@
-// Elements are loaded a chunk at a time into one of a few working types, so that the loops number
-// the dtypes plus the ops, and not their product.
+// Elements are loaded a chunk at a time into one of a few working types, so that there is one
+// loop for each dtype and one for each op, instead of one for each pair.
 #include "value/elements.h"
 
 #include "base/common.h"
@@ -113,7 +113,7 @@ static void store(const chunk *from, size_t length, ferry_dtype dtype, void *out
         EACH(total->field[index] += next->field[index])                                            \
     }
 
-// A NaN wins, and then stays, since nothing compares as beyond it.
+// A NaN replaces the result, and then stays, since every comparison with it is false.
 #define KEEP_IF(field, beyond, is_nan)                                                             \
     EACH(total->field[index] =                                                                     \
              next->field[index] beyond total->field[index] || is_nan(next->field[index])           \
@@ -145,7 +145,7 @@ static void select_from(chunk *restrict total, const chunk *restrict next, size_
 static void accumulate(chunk *restrict total, const chunk *restrict next, size_t length,
                        ferry_dtype working, ferry_reduction op) {
     if (working <= FERRY_DTYPE_UINT64) {
-        ACCUMULATE(unsigneds) // Which wrap, and have the same bits.
+        ACCUMULATE(unsigneds) // They wrap, and give the same bits as signed ones.
     } else if (working == FERRY_DTYPE_FLOAT32) {
         ACCUMULATE(floats)
     } else if (working == FERRY_DTYPE_FLOAT64) {

@@ -39,7 +39,7 @@ static inline uint16_t ferry_narrow_float16(float real) {
         return (uint16_t)(sign | (isnan(real) ? 0x7e00 : 0x7c00));
     }
     if (wide.real < 0x1p-14F) {
-        // Floats near a half are as far apart as subnormal halves, so the sum does the rounding.
+        // Floats near 0.5 are as far apart as subnormal halves, so the sum does the rounding.
         wide.real += 0.5F;
         return (uint16_t)(sign | (wide.bits & 0x7ff));
     }

@@ -155,7 +155,7 @@ static void store_reals(const double *total, double divisor, size_t length, ferr
     ferry_elements_convert(&next, working, length, 1, dtype, out);
 }
 
-// What does not survive the way back did not fit.
+// A sum fits if converting it back gives the same number.
 static bool store_integers(const void *total, ferry_dtype wide, size_t length, ferry_dtype dtype,
                            uint8_t *out) {
     chunk back;

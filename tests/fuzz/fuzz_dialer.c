@@ -70,7 +70,7 @@ static void on_dialed(void *context, ferry_link *link, const ferry_terms *server
 static bool take_offer(fuzz_input *input, int fd, const ferry_welcome *welcome) {
     struct {
         uint8_t secret[FERRY_SECRET_BYTES];
-        uint32_t seat;
+        uint32_t wake_bit;
     } offer;
     take_bytes(input, &offer, sizeof offer);
     uint64_t faults = take_number(input, 1) % (2 * HAS_NO_FDS);
@@ -85,7 +85,7 @@ static bool take_offer(fuzz_input *input, int fd, const ferry_welcome *welcome) 
     }
     close(memory_fd);
     world_settle();
-    return !faults && offer.seat < FERRY_BELL_SEATS &&
+    return !faults && offer.wake_bit < FERRY_WAKE_BITS &&
            memcmp(offer.secret, welcome->server_secret, sizeof offer.secret) == 0;
 }
 

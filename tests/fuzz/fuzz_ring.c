@@ -13,7 +13,7 @@ enum {
     SERVICE,
     SETTLE,
     CLOCK,
-    // The rest lie. A byte follows that names the lane.
+    // The rest lie. A byte follows that names the direction.
     SET_FIELD,
     SET_RING_BYTES,
     SET_ARENA_BYTES,
@@ -24,7 +24,7 @@ enum {
 
 #define LANE_FIELDS 7
 
-// The client's, whose `out` is the lane to the server, and the server's. NULL once closed.
+// The client's, whose `out` is the direction to the server, and the server's. NULL once closed.
 static ferry_link *links[2];
 static ferry_link_ops watched_ops;
 static void (*close_link)(ferry_link *link);
@@ -66,20 +66,20 @@ static void check_loans(const ferry_region *region) {
     require(end <= region->warm_end && region->warm_end <= FERRY_ARENA_BYTES);
 }
 
-static void set_field(fuzz_input *input, ferry_lane *lane) {
+static void set_field(fuzz_input *input, ferry_ring_header *header) {
     uint64_t field = take_number(input, 1) % LANE_FIELDS;
     uint64_t number = take_number(input, 8);
-    atomic_ullong *counters[] = {&lane->written_bytes, &lane->origin_bytes, &lane->read_bytes,
-                                 &lane->received_block_bytes, lane->returned_blocks};
+    atomic_ullong *counters[] = {&header->written_bytes, &header->origin_bytes, &header->read_bytes,
+                                 &header->received_block_bytes, header->returned_blocks};
     if (field < LENGTH(counters)) {
         *counters[field] += number;
     } else {
-        *(field == LENGTH(counters) ? &lane->wake : &lane->wants_room) = (unsigned)number;
+        *(field == LENGTH(counters) ? &header->wake : &header->wants_room) = (unsigned)number;
     }
 }
 
 // A message in a block whose place, slot and size are the input's.
-static void take_block(fuzz_input *input, const ferry_way *way, stream *out) {
+static void take_block(fuzz_input *input, const ferry_direction *direction, stream *out) {
     const char *name = method_names[take_number(input, 1) % METHOD_COUNT];
     ferry_frame frame = {.type = FERRY_FRAME_CALL + take_number(input, 1) % 2,
                          .flags = FERRY_FLAG_IN_BLOCK,
@@ -93,7 +93,7 @@ static void take_block(fuzz_input *input, const ferry_way *way, stream *out) {
     stream body = take_blob(input);
     frame.value_bytes = body.size_bytes + take_number(input, 8);
     if (block.offset <= FERRY_ARENA_BYTES - body.size_bytes) {
-        memcpy(way->arena + block.offset, body.bytes, body.size_bytes);
+        memcpy(direction->arena + block.offset, body.bytes, body.size_bytes);
     }
     stream_clear(&body);
     stream_add_frame(out, frame);
@@ -102,24 +102,25 @@ static void take_block(fuzz_input *input, const ferry_way *way, stream *out) {
 }
 
 static void lie(fuzz_input *input, uint64_t actor, ferry_link *writer) {
-    const ferry_way *way = &writer->region->out;
+    const ferry_direction *direction = &writer->region->out;
     stream frames = {0};
     caller_expect_lies();
     if (actor == SET_FIELD) {
-        set_field(input, way->lane);
+        set_field(input, direction->header);
     } else if (actor == SET_RING_BYTES) {
         // Counted back from the end of what was written, where the unread records are.
-        uint64_t end = way->lane->written_bytes - way->lane->origin_bytes;
+        uint64_t end = direction->header->written_bytes - direction->header->origin_bytes;
         size_t offset = (end - take_number(input, 2)) % FERRY_RING_BYTES;
         size_t size_bytes = take_number(input, 1) % 64;
-        take_bytes(input, way->ring + offset, FERRY_MIN(size_bytes, FERRY_RING_BYTES - offset));
+        take_bytes(input, direction->ring + offset,
+                   FERRY_MIN(size_bytes, FERRY_RING_BYTES - offset));
     } else if (actor == SET_ARENA_BYTES) {
-        uint8_t *start = way->arena + take_number(input, 2);
+        uint8_t *start = direction->arena + take_number(input, 2);
         take_bytes(input, start, take_number(input, 1) % 64);
     } else if (actor == SEND_FRAMES) {
         take_frames(input, &frames);
     } else {
-        take_block(input, way, &frames);
+        take_block(input, direction, &frames);
     }
     if (frames.size_bytes > 0) {
         ferry_lock();
@@ -183,8 +184,8 @@ static void put_call(stream *seed, service_method method, uint8_t row_kib) {
     put_submit(seed, method, 0, 2, row_kib);
 }
 
-static void put_block(stream *seed, uint8_t lane, ferry_block block) {
-    PUT(seed, SEND_BLOCK, lane, METHOD_PARK, lane, 1);
+static void put_block(stream *seed, uint8_t direction, ferry_block block) {
+    PUT(seed, SEND_BLOCK, direction, METHOD_PARK, direction, 1);
     stream_add(seed, &block, sizeof block);
     put_value(seed, FERRY_TUPLE(zeros_create(2, 4 * KIB)));
     put_number(seed, 0, 8);
@@ -199,21 +200,23 @@ void fuzz_make_seeds(void) {
     PUT(&seed, SETTLE, CLOCK, 20, CLOCK, 20);
     put_call(&seed, METHOD_ECHO, 0);
     seed_save(&seed);
-    for (uint8_t lane = 0; lane < 2; lane++) {
+    for (uint8_t direction = 0; direction < 2; direction++) {
         for (uint8_t field = 0; field < LANE_FIELDS; field++) {
             put_call(&seed, METHOD_PARK, 10);
             put_call(&seed, METHOD_ECHO, 10);
-            PUT(&seed, SET_FIELD, lane, field);
+            PUT(&seed, SET_FIELD, direction, field);
             put_number(&seed, 1, 8);
             put_call(&seed, METHOD_CONCAT, 10);
             PUT(&seed, SETTLE, SERVICE, SERVICE_ANSWER_BATCHES, CLOCK, 40, CLOCK, 40);
             seed_save(&seed);
         }
         put_call(&seed, METHOD_PARK, 10);
-        put_block(&seed, lane, (ferry_block){FERRY_ARENA_BYTES - 64 * KIB, FERRY_MAX_BLOCKS - 1});
-        put_block(&seed, lane, (ferry_block){64 * KIB, 5});
-        PUT(&seed, SET_RING_BYTES, lane, 8, 0, 1, 6, SETTLE, SET_ARENA_BYTES, lane, 0, 0, 1, 9);
-        PUT(&seed, SERVICE, SERVICE_ANSWER_PARKED, SEND_FRAMES, lane);
+        put_block(&seed, direction,
+                  (ferry_block){FERRY_ARENA_BYTES - 64 * KIB, FERRY_MAX_BLOCKS - 1});
+        put_block(&seed, direction, (ferry_block){64 * KIB, 5});
+        PUT(&seed, SET_RING_BYTES, direction, 8, 0, 1, 6, SETTLE, SET_ARENA_BYTES, direction, 0, 0,
+            1, 9);
+        PUT(&seed, SERVICE, SERVICE_ANSWER_PARKED, SEND_FRAMES, direction);
         put_bare_frame(&seed, (ferry_frame){.type = FERRY_FRAME_PING});
         seed_save(&seed);
     }

@@ -5,9 +5,9 @@
 
 #include <openssl/crypto.h>
 
-// Past MAX_UNPROVED the oldest makes room if it has had its time, and otherwise the newcomer is
-// turned away. Clients that lose their place dial again, so if they could push out handshakes that
-// are going well, none of a large crowd would ever finish.
+// A handshake is unproved until the client has shown the token. Past MAX_UNPROVED of those, the
+// oldest is dropped if it has had ASSURED_NS, and otherwise the new one is. Dropped clients dial
+// again, so if they could push out young handshakes, none of a large burst would ever finish.
 enum {
     MAX_UNPROVED = 4096
 };
@@ -19,7 +19,7 @@ struct ferry_acceptor {
     ferry_greeted_fn on_greeted;
     void *context;
     const ferry_other_protocol *other; // Or NULL.
-    ferry_list unproved;               // Greetings, oldest first.
+    ferry_list unproved;               // Handshakes, oldest first.
     ferry_list proved;                 // These have no limit but time, as connections have none.
     ferry_table by_secret;
     ferry_hub *hub;
@@ -27,8 +27,8 @@ struct ferry_acceptor {
     uint8_t rendezvous_name[FERRY_SECRET_BYTES];
 };
 
-// A handshake, or a visit to the rendezvous that has yet to name one.
-typedef struct greeting {
+// Also stands for a connection to the rendezvous that has yet to send the secret of a handshake.
+typedef struct handshake {
     ferry_node node;
     ferry_acceptor *acceptor;
     ferry_timer timer;
@@ -41,62 +41,62 @@ typedef struct greeting {
     ferry_terms client;
     uint8_t proof[FERRY_PROOF_BYTES];
     ferry_welcome welcome; // Its secrets can be used while it has a rendezvous.
-    ferry_slot slot;       // In `by_secret` for as long.
+    ferry_slot slot;       // In `by_secret` while `welcome.has_rendezvous`.
     ferry_link *shared;
 
-    int visitor_fd;
-    ferry_watch visitor_watch;
-} greeting;
+    int rendezvous_fd;
+    ferry_watch rendezvous_watch;
+} handshake;
 
-// The other half of a secret is compared in constant time.
+// The table's key is the first half of a secret. The whole is then compared in constant time.
 static uint64_t key_of(const uint8_t *secret) {
     uint64_t key;
     memcpy(&key, secret, sizeof key);
     return key;
 }
 
-static void retire_secret(greeting *self) {
+static void retire_secret(handshake *self) {
     if (self->welcome.has_rendezvous) {
         self->welcome.has_rendezvous = false;
         ferry_table_remove(&self->acceptor->by_secret, &self->slot);
     }
 }
 
-static void end_greeting(greeting *self) {
+static void end_handshake(handshake *self) {
     retire_secret(self);
     ferry_node_unlink(&self->node);
     ferry_timer_stop(&self->timer);
-    ferry_watch_stop(&self->visitor_watch);
-    ferry_close(&self->visitor_fd);
+    ferry_watch_stop(&self->rendezvous_watch);
+    ferry_close(&self->rendezvous_fd);
     ferry_link_discard(self->link);
     ferry_link_discard(self->shared);
     free(self);
 }
 
 static void on_timeout(ferry_timer *timer) {
-    end_greeting(FERRY_OWNER(timer, greeting, timer));
+    end_handshake(FERRY_OWNER(timer, handshake, timer));
 }
 
-static greeting *begin_greeting(ferry_acceptor *acceptor) {
+static handshake *begin_handshake(ferry_acceptor *acceptor) {
     int64_t now_ns = ferry_now_ns();
     if (acceptor->unproved.count == MAX_UNPROVED) {
-        greeting *oldest = FERRY_OWNER(acceptor->unproved.first, greeting, node);
+        handshake *oldest = FERRY_OWNER(acceptor->unproved.first, handshake, node);
         if (now_ns - oldest->began_ns < ASSURED_NS) {
             return NULL;
         }
-        end_greeting(oldest);
+        end_handshake(oldest);
     }
-    greeting *self = malloc(sizeof *self);
+    handshake *self = malloc(sizeof *self);
     if (self) {
-        *self = (greeting){.acceptor = acceptor, .began_ns = now_ns, .visitor_fd = -1};
+        *self = (handshake){.acceptor = acceptor, .began_ns = now_ns, .rendezvous_fd = -1};
         ferry_list_append(&acceptor->unproved, &self->node);
         ferry_timer_start(&self->timer, now_ns + FERRY_HANDSHAKE_TIMEOUT_NS, on_timeout);
     }
     return self;
 }
 
-// Reads more of a message. Returns false, and ends the greeting, if the client is gone.
-static bool receive_part(greeting *self, void *message, size_t size_bytes) {
+// Reads more of a message. Returns false, and ends the handshake, if the client is gone.
+static bool receive_part(handshake *self, void *message, size_t size_bytes) {
     ferry_error cause;
     ferry_status status =
         ferry_handshake_receive(self->link, message, size_bytes, &self->received_bytes, &cause);
@@ -104,24 +104,24 @@ static bool receive_part(greeting *self, void *message, size_t size_bytes) {
         ferry_log(FERRY_LOG_INFO, "refused a client: %s", cause.message);
     }
     if (status != FERRY_OK) {
-        end_greeting(self);
+        end_handshake(self);
     }
     return status == FERRY_OK;
 }
 
 // Returns whether the message is whole, and then gets ready for the next.
-static bool is_whole(greeting *self, size_t size_bytes) {
+static bool is_whole(handshake *self, size_t size_bytes) {
     bool has_all = self->received_bytes == size_bytes;
     self->received_bytes = has_all ? 0 : self->received_bytes;
     return has_all;
 }
 
-static bool receive(greeting *self, void *message, size_t size_bytes) {
+static bool receive(handshake *self, void *message, size_t size_bytes) {
     return receive_part(self, message, size_bytes) && is_whole(self, size_bytes);
 }
 
 static void on_choice(void *context) {
-    greeting *self = context;
+    handshake *self = context;
     uint8_t choice;
     if (!receive(self, &choice, 1)) {
         return;
@@ -131,10 +131,10 @@ static void on_choice(void *context) {
         self->acceptor->on_greeted(self->acceptor->context, *chosen, &self->client);
         *chosen = NULL;
     }
-    end_greeting(self);
+    end_handshake(self);
 }
 
-static ferry_status prepare_welcome(greeting *self) {
+static ferry_status prepare_welcome(handshake *self) {
     ferry_acceptor *acceptor = self->acceptor;
     ferry_welcome *welcome = &self->welcome;
     ferry_node_unlink(&self->node);
@@ -151,7 +151,7 @@ static ferry_status prepare_welcome(greeting *self) {
 }
 
 static void on_proof(void *context) {
-    greeting *self = context;
+    handshake *self = context;
     if (!receive(self, self->proof, sizeof self->proof)) {
         return;
     }
@@ -164,12 +164,12 @@ static void on_proof(void *context) {
     if ((is_right && prepare_welcome(self) != FERRY_OK) ||
         ferry_handshake_send(self->link, &self->welcome, sizeof self->welcome, NULL) != FERRY_OK ||
         !is_right) {
-        end_greeting(self);
+        end_handshake(self);
     }
 }
 
 // Goes out before any refusal, so that the client can say what is wrong.
-static bool send_hello(greeting *self) {
+static bool send_hello(handshake *self) {
     ferry_hello *hello = &self->transcript.server;
     return ferry_hello_make(self->acceptor->party, self->link->is_local, hello, NULL) == FERRY_OK &&
            ferry_handshake_send(self->link, hello, sizeof *hello, NULL) == FERRY_OK;
@@ -178,7 +178,7 @@ static bool send_hello(greeting *self) {
 static void on_hello(void *context);
 
 // What came as the start of a hello begins a TLS handshake.
-static void start_tls(greeting *self) {
+static void start_tls(handshake *self) {
     const ferry_tls *tls = self->acceptor->party->tls;
     if (!tls) {
         ferry_log(FERRY_LOG_INFO, "refused a client with TLS, which this server has not");
@@ -186,7 +186,7 @@ static void start_tls(greeting *self) {
     }
     if (!tls || ferry_tls_link_accept(tls, &self->transcript.client, self->received_bytes,
                                       &self->link, NULL) != FERRY_OK) {
-        end_greeting(self);
+        end_handshake(self);
         return;
     }
     self->is_encrypted = true;
@@ -194,8 +194,8 @@ static void start_tls(greeting *self) {
     on_hello(self);
 }
 
-// What came as the start of a hello is not one.
-static void pass_on(greeting *self) {
+// What came is no hello, so it goes to the other protocol if that recognizes it.
+static void pass_on(handshake *self) {
     const ferry_acceptor *acceptor = self->acceptor;
     const ferry_other_protocol *other = acceptor->other;
     ferry_hello early = self->transcript.client;
@@ -210,14 +210,14 @@ static void pass_on(greeting *self) {
         }
     }
     // First, since a method that the other protocol runs may stop the server.
-    end_greeting(self);
+    end_handshake(self);
     if (link) {
         other->open(acceptor->context, link, (const uint8_t *)&early, early_bytes);
     }
 }
 
 static void on_hello(void *context) {
-    greeting *self = context;
+    handshake *self = context;
     ferry_hello *hello = &self->transcript.client;
     if (!receive_part(self, hello, sizeof *hello)) {
         return;
@@ -234,7 +234,7 @@ static void on_hello(void *context) {
         }
         if (!send_hello(self) || lacks_tls ||
             ferry_hello_read(hello, &self->client, NULL) != FERRY_OK) {
-            end_greeting(self);
+            end_handshake(self);
         }
     }
 }
@@ -244,21 +244,21 @@ void ferry_acceptor_share_port(ferry_acceptor *acceptor, const ferry_other_proto
 }
 
 void ferry_acceptor_greet(ferry_acceptor *acceptor, int fd) {
-    greeting *self = begin_greeting(acceptor);
+    handshake *self = begin_handshake(acceptor);
     if (!self) {
         ferry_close(&fd);
     } else if (ferry_socket_link_create(fd, false, &self->link, NULL) != FERRY_OK) {
-        end_greeting(self);
+        end_handshake(self);
     } else {
         self->link->on_ready = on_hello;
         self->link->context = self;
     }
 }
 
-static greeting *find_by_secret(ferry_acceptor *acceptor, const uint8_t *secret) {
+static handshake *find_by_secret(ferry_acceptor *acceptor, const uint8_t *secret) {
     for (ferry_slot *slot = ferry_table_find(&acceptor->by_secret, key_of(secret)); slot;
          slot = ferry_table_find_next(slot)) {
-        greeting *found = FERRY_OWNER(slot, greeting, slot);
+        handshake *found = FERRY_OWNER(slot, handshake, slot);
         if (CRYPTO_memcmp(found->welcome.client_secret, secret, FERRY_SECRET_BYTES) == 0) {
             return found;
         }
@@ -267,11 +267,11 @@ static greeting *find_by_secret(ferry_acceptor *acceptor, const uint8_t *secret)
 }
 
 // Takes over `fd`, and hands out memory on it if it has a right secret to read.
-static void answer_visitor(ferry_acceptor *acceptor, int fd) {
+static void offer_memory(ferry_acceptor *acceptor, int fd) {
     uint8_t secret[FERRY_SECRET_BYTES];
-    greeting *owner = recv(fd, secret, sizeof secret, 0) == sizeof secret
-                          ? find_by_secret(acceptor, secret)
-                          : NULL;
+    handshake *owner = recv(fd, secret, sizeof secret, 0) == sizeof secret
+                           ? find_by_secret(acceptor, secret)
+                           : NULL;
     if (owner) {
         retire_secret(owner);
         owner->shared = ferry_shm_link_offer(fd, acceptor->hub, owner->welcome.server_secret);
@@ -281,27 +281,28 @@ static void answer_visitor(ferry_acceptor *acceptor, int fd) {
 }
 
 static void on_secret(ferry_watch *watch, uint32_t events) {
-    greeting *visit = FERRY_OWNER(watch, greeting, visitor_watch);
+    handshake *self = FERRY_OWNER(watch, handshake, rendezvous_watch);
     ferry_watch_stop(watch);
-    answer_visitor(visit->acceptor, visit->visitor_fd);
-    visit->visitor_fd = -1;
-    end_greeting(visit);
+    offer_memory(self->acceptor, self->rendezvous_fd);
+    self->rendezvous_fd = -1;
+    end_handshake(self);
 }
 
-static void on_visitor(void *context, int fd) {
-    // The secret is usually there already, and then the visit needs no place among the unproved.
+static void on_rendezvous(void *context, int fd) {
+    // The secret is usually there already, and then the connection needs no place among the
+    // unproved.
     if (recv(fd, &(uint8_t){0}, 1, MSG_PEEK) == 1) {
-        answer_visitor(context, fd);
+        offer_memory(context, fd);
         return;
     }
-    greeting *visit = begin_greeting(context);
-    if (!visit) {
+    handshake *self = begin_handshake(context);
+    if (!self) {
         ferry_close(&fd);
         return;
     }
-    visit->visitor_fd = fd;
-    if (ferry_watch_start(&visit->visitor_watch, fd, EPOLLIN, on_secret, NULL) != FERRY_OK) {
-        end_greeting(visit);
+    self->rendezvous_fd = fd;
+    if (ferry_watch_start(&self->rendezvous_watch, fd, EPOLLIN, on_secret, NULL) != FERRY_OK) {
+        end_handshake(self);
     }
 }
 
@@ -312,7 +313,7 @@ static bool open_rendezvous(ferry_acceptor *acceptor) {
         return false;
     }
     ferry_endpoints endpoints = {1, {ferry_rendezvous_endpoint(acceptor->rendezvous_name)}};
-    return ferry_listener_create(&endpoints, "the rendezvous", on_visitor, acceptor,
+    return ferry_listener_create(&endpoints, "the rendezvous", on_rendezvous, acceptor,
                                  &acceptor->rendezvous, NULL) == FERRY_OK;
 }
 
@@ -338,7 +339,7 @@ void ferry_acceptor_destroy(ferry_acceptor *acceptor) {
     }
     while (acceptor->unproved.first || acceptor->proved.first) {
         ferry_node *next = ferry_list_pop(&acceptor->unproved) ?: ferry_list_pop(&acceptor->proved);
-        end_greeting(FERRY_OWNER(next, greeting, node));
+        end_handshake(FERRY_OWNER(next, handshake, node));
     }
     ferry_table_clear(&acceptor->by_secret);
     ferry_listener_destroy(acceptor->rendezvous);

@@ -51,7 +51,7 @@ static int open_spare(void) {
 
 // Out of descriptors, a listener stays ready and would spin the loop. A spare one lets it hang up
 // on the client, which then tries again or does without. If that fails too, it pauses.
-static void turn_away(ferry_listener *listener, int listening_fd, const ferry_error *cause) {
+static void reject_client(ferry_listener *listener, int listening_fd, const ferry_error *cause) {
     if (!listener->has_warned) {
         ferry_log(FERRY_LOG_WARNING, "%s", cause->message);
         listener->has_warned = true;
@@ -74,7 +74,7 @@ static void on_connection(ferry_watch *watch, uint32_t events) {
             ferry_error cause;
             if (errno != EAGAIN &&
                 ferry_fail_errno(&cause, "cannot accept clients") == FERRY_RESOURCE_EXHAUSTED) {
-                turn_away(listener, watch->fd, &cause);
+                reject_client(listener, watch->fd, &cause);
             }
             return;
         }

@@ -3,7 +3,7 @@
 
 #include <unistd.h>
 
-// Freeing pages holds the lock, so a large arena cools in steps.
+// Freeing pages holds the lock, so a large arena is trimmed in steps.
 #define TRIM_STEP_BYTES (32 * FERRY_MIB)
 #define TRIM_STEP_NS (10 * FERRY_MILLISECOND)
 
@@ -28,7 +28,7 @@ static void drop_ended_loans(ferry_region *region) {
 static void reclaim(ferry_region *region) {
     bool has_returns = false;
     for (size_t word = 0; word < FERRY_LENGTH(region->out.slots_in_use); word++) {
-        atomic_ullong *returned = &region->out.lane->returned_blocks[word];
+        atomic_ullong *returned = &region->out.header->returned_blocks[word];
         if (region->out.slots_in_use[word] &&
             atomic_load_explicit(returned, memory_order_relaxed)) {
             region->out.slots_in_use[word] &=
@@ -47,7 +47,7 @@ static size_t end_of_loans(const ferry_region *region) {
 
 static void free_gaps(ferry_region *region) {
     for (size_t index = 0, start = 0; index < region->loan_count; index++) {
-        ferry_way_free_pages(&region->out, start, region->loans[index].block.offset);
+        ferry_direction_free_pages(&region->out, start, region->loans[index].block.offset);
         start = region->loans[index].end;
     }
     region->has_warm_gaps = false;
@@ -56,14 +56,14 @@ static void free_gaps(ferry_region *region) {
 // Frees what a whole period has not needed.
 static void trim(ferry_timer *timer) {
     ferry_region *region = FERRY_OWNER(timer, ferry_region, trim_timer);
+    // A forked child may still have its parent's region, whose pages it must leave alone.
     if (region->generation != ferry_fork_generation()) {
-        return; // A thread that the child lacks has kept the region from closing. It is the
-                // parent's.
+        return;
     }
     reclaim(region);
     size_t needed_end = FERRY_MAX(region->recent_end, end_of_loans(region));
     size_t step_bytes = FERRY_MIN(region->warm_end - needed_end, TRIM_STEP_BYTES);
-    ferry_way_free_pages(&region->out, region->warm_end - step_bytes, region->warm_end);
+    ferry_direction_free_pages(&region->out, region->warm_end - step_bytes, region->warm_end);
     region->warm_end -= step_bytes;
     region->was_trimmed |= step_bytes > 0;
     if (region->warm_end > needed_end) {
@@ -147,7 +147,7 @@ size_t ferry_region_unread_bytes(const ferry_region *region) {
         return 0;
     }
     uint64_t received =
-        atomic_load_explicit(&region->out.lane->received_block_bytes, memory_order_relaxed);
+        atomic_load_explicit(&region->out.header->received_block_bytes, memory_order_relaxed);
     return FERRY_MIN(region->out.block_bytes - received, FERRY_ARENA_BYTES);
 }
 
@@ -156,7 +156,7 @@ void ferry_region_close_loans(ferry_region *region) {
     if (region->generation == ferry_fork_generation() && region->warm_end > 0) {
         reclaim(region);
         free_gaps(region);
-        ferry_way_free_pages(&region->out, end_of_loans(region), region->warm_end);
+        ferry_direction_free_pages(&region->out, end_of_loans(region), region->warm_end);
     }
     free(region->loans);
     region->loans = NULL;

@@ -9,46 +9,47 @@
 
 #define SWEEP_PERIOD_NS (100 * FERRY_MILLISECOND)
 
-// A look at every member before each call would make a call cost as much as there are clients. So
-// after a look at a crowd, handlers that have calls waiting go several times as long without one.
-#define CROWD_COUNT 16
+// Polling every member before each call would make a call's cost grow with the number of clients.
+// So with many members, handlers that have calls waiting pause several times as long as a poll
+// takes.
+#define MANY_MEMBERS 16
 #define REST_FOR_A_MEMBER_NS 500
 #define MAX_REST_NS (500 * FERRY_MICROSECOND)
 
 struct ferry_hub {
-    size_t references; // The owner's, and one for each seat.
+    size_t references; // The owner's, and one for each wake bit.
     unsigned generation;
-    ferry_bell *bell;
-    int bell_fd;
+    ferry_doorbell *doorbell;
+    int doorbell_fd;
     int event_fd;
     ferry_watch watch;
     ferry_poller poller;
     ferry_timer sweep_timer;
     ferry_list members;
-    ferry_node *next_member; // During a visit.
-    ferry_task ring_task;
+    ferry_node *next_member; // During `visit_members`.
+    ferry_task wake_task;
     ferry_task free_task;
-    size_t words_to_ring; // No bit is set from this word on.
-    uint32_t bits_to_ring[FERRY_BELL_WORDS];
-    uint32_t taken_seats[FERRY_BELL_WORDS];
+    size_t words_to_wake; // No bit is set from this word on.
+    uint32_t bits_to_wake[FERRY_DOORBELL_WORDS];
+    uint32_t taken_wake_bits[FERRY_DOORBELL_WORDS];
 };
 
-static void ring_now(ferry_task *task) {
-    ferry_hub *hub = FERRY_OWNER(task, ferry_hub, ring_task);
-    for (size_t word = 0; word < hub->words_to_ring; word++) {
-        if (hub->bits_to_ring[word] && hub->generation == ferry_fork_generation()) {
-            atomic_fetch_add(&hub->bell->words[word], 1);
-            ferry_futex_wake_shared(&hub->bell->words[word], hub->bits_to_ring[word]);
+static void wake_now(ferry_task *task) {
+    ferry_hub *hub = FERRY_OWNER(task, ferry_hub, wake_task);
+    for (size_t word = 0; word < hub->words_to_wake; word++) {
+        if (hub->bits_to_wake[word] && hub->generation == ferry_fork_generation()) {
+            atomic_fetch_add(&hub->doorbell->words[word], 1);
+            ferry_futex_wake_shared(&hub->doorbell->words[word], hub->bits_to_wake[word]);
         }
-        hub->bits_to_ring[word] = 0;
+        hub->bits_to_wake[word] = 0;
     }
-    hub->words_to_ring = 0;
+    hub->words_to_wake = 0;
 }
 
-void ferry_hub_ring(ferry_hub *hub, uint32_t seat) {
-    hub->bits_to_ring[seat / 32] |= 1U << seat % 32;
-    hub->words_to_ring = FERRY_MAX(hub->words_to_ring, seat / 32 + 1);
-    ferry_lock_defer(&hub->ring_task);
+void ferry_hub_wake(ferry_hub *hub, uint32_t wake_bit) {
+    hub->bits_to_wake[wake_bit / 32] |= 1U << wake_bit % 32;
+    hub->words_to_wake = FERRY_MAX(hub->words_to_wake, wake_bit / 32 + 1);
+    ferry_lock_defer(&hub->wake_task);
 }
 
 static bool visit_members(ferry_hub *hub, bool is_sweep) {
@@ -67,7 +68,7 @@ static bool visit_members(ferry_hub *hub, bool is_sweep) {
 
 static bool poll_members(ferry_poller *poller) {
     ferry_hub *hub = FERRY_OWNER(poller, ferry_hub, poller);
-    int64_t count = hub->members.count > CROWD_COUNT ? (int64_t)hub->members.count : 0;
+    int64_t count = hub->members.count > MANY_MEMBERS ? (int64_t)hub->members.count : 0;
     poller->rest_ns = FERRY_MIN(count * REST_FOR_A_MEMBER_NS, MAX_REST_NS);
     return visit_members(hub, false);
 }
@@ -75,12 +76,12 @@ static bool poll_members(ferry_poller *poller) {
 static void set_asleep(ferry_poller *poller, bool is_asleep) {
     ferry_hub *hub = FERRY_OWNER(poller, ferry_hub, poller);
     if (hub->generation == ferry_fork_generation()) {
-        atomic_store(&hub->bell->is_asleep, is_asleep);
+        atomic_store(&hub->doorbell->is_asleep, is_asleep);
     }
 }
 
 // The eventfd is watched edge-triggered and never read, since a client could make a read block.
-static void on_rung(ferry_watch *watch, uint32_t events) {
+static void on_wake(ferry_watch *watch, uint32_t events) {
     visit_members(FERRY_OWNER(watch, ferry_hub, watch), false);
 }
 
@@ -111,14 +112,14 @@ void ferry_hub_leave(ferry_hub *hub, ferry_hub_member *member) {
 // Put off, because the last member may leave in the middle of a poll.
 static void free_now(ferry_task *task) {
     ferry_hub *hub = FERRY_OWNER(task, ferry_hub, free_task);
-    ring_now(&hub->ring_task);
-    ferry_node_unlink(&hub->ring_task.node);
+    wake_now(&hub->wake_task);
+    ferry_node_unlink(&hub->wake_task.node);
     ferry_node_unlink(&hub->poller.node);
     ferry_timer_stop(&hub->sweep_timer);
     ferry_watch_stop(&hub->watch);
     ferry_close(&hub->event_fd);
-    if (hub->bell) {
-        munmap(hub->bell, sizeof *hub->bell);
+    if (hub->doorbell) {
+        munmap(hub->doorbell, sizeof *hub->doorbell);
     }
     free(hub);
 }
@@ -138,11 +139,12 @@ ferry_hub *ferry_hub_create(void) {
                        .generation = ferry_fork_generation(),
                        .event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
                        .poller = {.poll = poll_members, .set_asleep = set_asleep},
-                       .ring_task.run = ring_now,
+                       .wake_task.run = wake_now,
                        .free_task.run = free_now};
-    hub->bell = ferry_memfd_create("ferry-bell", sizeof *hub->bell, true, &hub->bell_fd);
-    if (!hub->bell || hub->event_fd < 0 ||
-        ferry_watch_start(&hub->watch, hub->event_fd, EPOLLIN | EPOLLET, on_rung, NULL) !=
+    hub->doorbell =
+        ferry_memfd_create("ferry-bell", sizeof *hub->doorbell, true, &hub->doorbell_fd);
+    if (!hub->doorbell || hub->event_fd < 0 ||
+        ferry_watch_start(&hub->watch, hub->event_fd, EPOLLIN | EPOLLET, on_wake, NULL) !=
             FERRY_OK) {
         ferry_hub_close(hub);
         return NULL;
@@ -153,34 +155,34 @@ ferry_hub *ferry_hub_create(void) {
 
 void ferry_hub_close(ferry_hub *hub) {
     if (hub) {
-        ferry_close(&hub->bell_fd);
+        ferry_close(&hub->doorbell_fd);
         release(hub);
     }
 }
 
-int ferry_hub_bell_fd(const ferry_hub *hub) {
-    return hub->bell_fd;
+int ferry_hub_doorbell_fd(const ferry_hub *hub) {
+    return hub->doorbell_fd;
 }
 
 int ferry_hub_event_fd(const ferry_hub *hub) {
     return hub->event_fd;
 }
 
-// The lowest free seat, so that clients share as few words as possible.
-bool ferry_hub_take_seat(ferry_hub *hub, uint32_t *out_seat) {
-    for (uint32_t word = 0; word < FERRY_BELL_WORDS; word++) {
-        if (hub->taken_seats[word] != UINT32_MAX) {
-            uint32_t bit = (uint32_t)__builtin_ctz(~hub->taken_seats[word]);
-            hub->taken_seats[word] |= 1U << bit;
+// The lowest free wake bit, so that clients share as few words as possible.
+bool ferry_hub_take_wake_bit(ferry_hub *hub, uint32_t *out_wake_bit) {
+    for (uint32_t word = 0; word < FERRY_DOORBELL_WORDS; word++) {
+        if (hub->taken_wake_bits[word] != UINT32_MAX) {
+            uint32_t bit = (uint32_t)__builtin_ctz(~hub->taken_wake_bits[word]);
+            hub->taken_wake_bits[word] |= 1U << bit;
             hub->references++;
-            *out_seat = 32 * word + bit;
+            *out_wake_bit = 32 * word + bit;
             return true;
         }
     }
     return false;
 }
 
-void ferry_hub_free_seat(ferry_hub *hub, uint32_t seat) {
-    hub->taken_seats[seat / 32] &= ~(1U << seat % 32);
+void ferry_hub_free_wake_bit(ferry_hub *hub, uint32_t wake_bit) {
+    hub->taken_wake_bits[wake_bit / 32] &= ~(1U << wake_bit % 32);
     release(hub);
 }

@@ -15,23 +15,23 @@
 #define FERRY_ARENA_BYTES (4 * FERRY_GIB)
 #define FERRY_MAX_BLOCKS 1024
 
-// A connection's region: two lanes, then their rings, then their arenas. The client writes the
+// A connection's region: two ring headers, two rings, then two arenas. The client writes the
 // first of each. Every part starts on a page, whatever the page size.
 #define FERRY_RINGS_OFFSET (64 * FERRY_KIB)
 #define FERRY_ARENAS_OFFSET (FERRY_RINGS_OFFSET + 2 * FERRY_RING_BYTES)
 #define FERRY_REGION_BYTES (FERRY_ARENAS_OFFSET + 2 * FERRY_ARENA_BYTES)
 
-// How a lane's reader wants to be told of news. The writer resets it to NONE as it tells.
+// A reader's wake mode: how the writer is to wake it. The writer resets it to NONE as it does so.
 typedef enum ferry_wake {
     FERRY_WAKE_NONE,
     FERRY_WAKE_SOCKET,          // A byte on the connection's socket.
     FERRY_WAKE_SOCKET_FOR_BULK, // The same, but only for blocks, a half-full ring, or room.
-    FERRY_WAKE_FUTEX,           // A client: its bit of the bell.
-    FERRY_WAKE_POLLED,          // A server: its eventfd, if the bell says it sleeps. Never reset.
+    FERRY_WAKE_FUTEX,           // A client: its bit of the doorbell.
+    FERRY_WAKE_POLLED,          // A server: its eventfd, if it sleeps. Never reset.
 } ferry_wake;
 
-// One direction. Fields that change at different times have their own pairs of cache lines.
-typedef struct ferry_lane {
+// A ring's counters. Fields that change at different times have their own pairs of cache lines.
+typedef struct ferry_ring_header {
     alignas(128) atomic_ullong written_bytes;
     atomic_ullong origin_bytes; // The count at the ring's start. Moves only while all is read.
     alignas(128) atomic_ullong read_bytes;
@@ -39,18 +39,18 @@ typedef struct ferry_lane {
     alignas(128) atomic_uint wake;
     atomic_uint wants_room;
     alignas(128) atomic_ullong returned_blocks[FERRY_MAX_BLOCKS / 64]; // A bit a slot.
-} ferry_lane;
+} ferry_ring_header;
 
 enum {
-    FERRY_BELL_WORDS = 512,
-    FERRY_BELL_SEATS = 32 * FERRY_BELL_WORDS
+    FERRY_DOORBELL_WORDS = 512,
+    FERRY_WAKE_BITS = 32 * FERRY_DOORBELL_WORDS
 };
 
-// One for each server, and read-only to clients. A client's seat names a futex word and a bit, so
-// that one system call wakes up to 32 of them.
-typedef struct ferry_bell {
+// One for each server, and read-only to clients. Each client sleeps on one bit of a futex word, its
+// wake bit, so that one system call wakes up to 32 of them.
+typedef struct ferry_doorbell {
     alignas(128) atomic_uint is_asleep;
-    alignas(128) atomic_uint words[FERRY_BELL_WORDS];
-} ferry_bell;
+    alignas(128) atomic_uint words[FERRY_DOORBELL_WORDS];
+} ferry_doorbell;
 
 #endif

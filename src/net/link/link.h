@@ -42,7 +42,7 @@ typedef struct ferry_link_ops {
 struct ferry_link {
     const ferry_link_ops *ops;
     const char *transport;
-    bool is_local;        // The peer is on this host, so its socket tells whether it lives.
+    bool is_local;        // The peer is on this host, so its socket shows whether it lives.
     ferry_region *region; // Where large messages can be lent instead of streamed, or NULL.
     void (*on_ready)(void *context);
     void *context;

@@ -1,4 +1,4 @@
-// A region's life, and the views that prolong it.
+// Mapping and closing a region, and the receiver's views, which keep it mapped until the last goes.
 #include "net/link/region.h"
 
 #include "base/lock.h"
@@ -85,10 +85,10 @@ static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
     }
 }
 
-static ferry_way way_at(uint8_t *base, size_t index) {
-    return (ferry_way){.lane = (ferry_lane *)base + index,
-                       .ring = base + FERRY_RINGS_OFFSET + index * FERRY_RING_BYTES,
-                       .arena = base + FERRY_ARENAS_OFFSET + index * FERRY_ARENA_BYTES};
+static ferry_direction direction_at(uint8_t *base, size_t index) {
+    return (ferry_direction){.header = (ferry_ring_header *)base + index,
+                             .ring = base + FERRY_RINGS_OFFSET + index * FERRY_RING_BYTES,
+                             .arena = base + FERRY_ARENAS_OFFSET + index * FERRY_ARENA_BYTES};
 }
 
 static ferry_region *adopt(uint8_t *base, bool is_client) {
@@ -100,8 +100,8 @@ static ferry_region *adopt(uint8_t *base, bool is_client) {
         return NULL;
     }
     *region = (ferry_region){.base = base,
-                             .in = way_at(base, is_client),
-                             .out = way_at(base, !is_client),
+                             .in = direction_at(base, is_client),
+                             .out = direction_at(base, !is_client),
                              .generation = ferry_fork_generation(),
                              .fork_hook.run = on_fork};
     return region;
@@ -120,9 +120,9 @@ ferry_region *ferry_region_map(int fd) {
     return adopt(ferry_memfd_map(fd, FERRY_REGION_BYTES, false), true);
 }
 
-void ferry_way_free_pages(const ferry_way *way, size_t start, size_t end) {
+void ferry_direction_free_pages(const ferry_direction *direction, size_t start, size_t end) {
     if (start < end) {
-        madvise(way->arena + start, end - start, MADV_REMOVE);
+        madvise(direction->arena + start, end - start, MADV_REMOVE);
     }
 }
 
@@ -144,16 +144,16 @@ void ferry_region_close(ferry_region *region) {
     if (!is_inherited(region)) {
         size_t start = 0;
         FERRY_LIST_EACH (node, &region->views) {
-            ferry_way_free_pages(&region->in, start, view_at(node)->block.offset);
+            ferry_direction_free_pages(&region->in, start, view_at(node)->block.offset);
             start = view_at(node)->block.offset + view_at(node)->size_bytes;
         }
-        ferry_way_free_pages(&region->in, start, FERRY_ARENA_BYTES);
+        ferry_direction_free_pages(&region->in, start, FERRY_ARENA_BYTES);
     }
     free_if_unused(region);
 }
 
 static void return_block(const ferry_region *region, uint64_t slot) {
-    atomic_fetch_or_explicit(&region->in.lane->returned_blocks[slot / 64], ferry_slot_bit(slot),
+    atomic_fetch_or_explicit(&region->in.header->returned_blocks[slot / 64], ferry_slot_bit(slot),
                              memory_order_release);
 }
 
@@ -164,8 +164,8 @@ static void destroy_view(ferry_buffer *buffer) {
     if (is_inherited(region)) {
         madvise(buffer->data, gone->size_bytes, gone->is_private ? MADV_DONTNEED : MADV_REMOVE);
     } else if (region->is_closed) {
-        ferry_way_free_pages(&region->in, gone->block.offset,
-                             gone->block.offset + gone->size_bytes);
+        ferry_direction_free_pages(&region->in, gone->block.offset,
+                                   gone->block.offset + gone->size_bytes);
     } else {
         region->in.slots_in_use[gone->block.slot / 64] &= ~ferry_slot_bit(gone->block.slot);
         return_block(region, gone->block.slot);
@@ -205,7 +205,7 @@ ferry_status ferry_region_view(ferry_region *region, ferry_block block, size_t s
                           block.slot, size_bytes, block.offset);
     }
     region->in.block_bytes += size_bytes;
-    atomic_store_explicit(&region->in.lane->received_block_bytes, region->in.block_bytes,
+    atomic_store_explicit(&region->in.header->received_block_bytes, region->in.block_bytes,
                           memory_order_relaxed);
     view *made = malloc(sizeof *made);
     if (!made) {

@@ -20,19 +20,19 @@ typedef struct ferry_lent_block {
 } ferry_lent_block;
 
 // One side's pointers into one direction.
-typedef struct ferry_way {
-    ferry_lane *lane;
+typedef struct ferry_direction {
+    ferry_ring_header *header;
     uint8_t *ring;
     uint8_t *arena;
     uint64_t slots_in_use[FERRY_MAX_BLOCKS / 64];
     uint64_t block_bytes; // Of all the messages that went this way in blocks.
-} ferry_way;
+} ferry_direction;
 
 // It outlives its connection for as long as there are views.
 typedef struct ferry_region {
     uint8_t *base;
-    ferry_way in;
-    ferry_way out;
+    ferry_direction in;
+    ferry_direction out;
     unsigned generation;
     bool is_closed;
 
@@ -76,7 +76,7 @@ ferry_status ferry_region_view(ferry_region *region, ferry_block block, size_t s
 void ferry_region_close_loans(ferry_region *region);
 
 // Frees the pages from `start` to `end` of an arena.
-void ferry_way_free_pages(const ferry_way *way, size_t start, size_t end);
+void ferry_direction_free_pages(const ferry_direction *direction, size_t start, size_t end);
 
 static inline uint64_t ferry_slot_bit(uint64_t slot) {
     return UINT64_C(1) << slot % 64;

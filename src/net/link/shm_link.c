@@ -1,3 +1,9 @@
+// The peer can rewrite everything shared, so each side keeps its own counts, and checks the peer's
+// against them before it copies.
+//
+// No wake-up is lost. A writer stores its count and then loads the reader's wake mode. A reader
+// stores its wake mode and then loads the count, before it sleeps. All four are sequentially
+// consistent, so at least one of the two sees the other's store.
 #include "net/link/shm_link.h"
 
 #include "net/link/memfd.h"
@@ -15,8 +21,8 @@
 
 typedef struct shm_link {
     ferry_link link;
-    ferry_way *in;
-    ferry_way *out;
+    ferry_direction *in;
+    ferry_direction *out;
     uint64_t read_bytes;
     uint64_t written_bytes;
     uint64_t in_origin_bytes;
@@ -27,7 +33,7 @@ typedef struct shm_link {
     bool has_hung_up;
     int fd;
     ferry_watch watch;
-    uint32_t seat;
+    uint32_t wake_bit;
 
     // The server's side.
     ferry_hub *hub;
@@ -35,7 +41,7 @@ typedef struct shm_link {
     bool was_busy;
 
     // The client's side.
-    ferry_bell *bell;
+    ferry_doorbell *doorbell;
     int event_fd;
     bool is_asleep;
     ferry_timer interrupt_timer;
@@ -45,20 +51,18 @@ static shm_link *self_of(ferry_link *link) {
     return FERRY_OWNER(link, shm_link, link);
 }
 
-// Each side stores its news and then loads the other's wish to be woken; a sleeper stores that wish
-// and then looks for news. All four are sequentially consistent, so one of the two sees the other.
 FERRY_HOT static void notify(shm_link *self, bool is_bulk) {
-    atomic_uint *wake = &self->out->lane->wake;
-    unsigned wish = atomic_load(wake);
-    if (wish == FERRY_WAKE_POLLED) {
-        if (self->bell && atomic_load(&self->bell->is_asleep)) {
+    atomic_uint *wake = &self->out->header->wake;
+    unsigned mode = atomic_load(wake);
+    if (mode == FERRY_WAKE_POLLED) {
+        if (self->doorbell && atomic_load(&self->doorbell->is_asleep)) {
             eventfd_write(self->event_fd, 1);
         }
-    } else if (wish == FERRY_WAKE_NONE || (wish == FERRY_WAKE_SOCKET_FOR_BULK && !is_bulk) ||
-               !atomic_compare_exchange_strong(wake, &wish, FERRY_WAKE_NONE)) {
-        // A wish that has just changed is followed by a look of the reader's own.
-    } else if (wish == FERRY_WAKE_FUTEX && self->hub) {
-        ferry_hub_ring(self->hub, self->seat);
+    } else if (mode == FERRY_WAKE_NONE || (mode == FERRY_WAKE_SOCKET_FOR_BULK && !is_bulk) ||
+               !atomic_compare_exchange_strong(wake, &mode, FERRY_WAKE_NONE)) {
+        // A reader that has just changed its wake mode checks the ring itself afterwards.
+    } else if (mode == FERRY_WAKE_FUTEX && self->hub) {
+        ferry_hub_wake(self->hub, self->wake_bit);
     } else {
         send(self->fd, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
     }
@@ -72,17 +76,18 @@ static size_t write_offset(const shm_link *self) {
     return (self->written_bytes - self->out_origin_bytes) % FERRY_RING_BYTES;
 }
 
-// Asks for the next bytes together with their count, so that the two cache misses overlap.
+// Prefetches the next bytes together with their count, so that the two cache misses overlap.
 static size_t waiting_bytes(const shm_link *self) {
     for (size_t ahead = 0; ahead <= 2 * CACHE_LINE_BYTES; ahead += CACHE_LINE_BYTES) {
         __builtin_prefetch(self->in->ring + (read_offset(self) + ahead) % FERRY_RING_BYTES);
     }
-    return atomic_load(&self->in->lane->written_bytes) - self->read_bytes;
+    return atomic_load(&self->in->header->written_bytes) - self->read_bytes;
 }
 
 static bool has_work(const shm_link *self) {
     return waiting_bytes(self) > 0 ||
-           (self->is_blocked && atomic_load(&self->out->lane->read_bytes) != self->peer_read_bytes);
+           (self->is_blocked &&
+            atomic_load(&self->out->header->read_bytes) != self->peer_read_bytes);
 }
 
 static ptrdiff_t fail_corrupt(ferry_error *error) {
@@ -93,7 +98,7 @@ static ptrdiff_t fail_corrupt(ferry_error *error) {
 FERRY_HOT static ptrdiff_t read_ring(ferry_link *link, void *bytes, size_t capacity,
                                      ferry_error *error) {
     shm_link *self = self_of(link);
-    ferry_lane *lane = self->in->lane;
+    ferry_ring_header *header = self->in->header;
     size_t waiting = waiting_bytes(self);
     if (waiting > FERRY_RING_BYTES) {
         return fail_corrupt(error);
@@ -106,7 +111,7 @@ FERRY_HOT static ptrdiff_t read_ring(ferry_link *link, void *bytes, size_t capac
         return 0;
     }
     size_t size = FERRY_MIN(waiting, capacity);
-    self->in_origin_bytes = atomic_load_explicit(&lane->origin_bytes, memory_order_relaxed);
+    self->in_origin_bytes = atomic_load_explicit(&header->origin_bytes, memory_order_relaxed);
     size_t start = read_offset(self);
     size_t before_wrap = FERRY_MIN(size, FERRY_RING_BYTES - start);
     memcpy(bytes, self->in->ring + start, before_wrap);
@@ -114,8 +119,8 @@ FERRY_HOT static ptrdiff_t read_ring(ferry_link *link, void *bytes, size_t capac
         memcpy((uint8_t *)bytes + before_wrap, self->in->ring, size - before_wrap);
     }
     self->read_bytes += size;
-    atomic_store(&lane->read_bytes, self->read_bytes);
-    if (atomic_load(&lane->wants_room) && atomic_exchange(&lane->wants_room, false)) {
+    atomic_store(&header->read_bytes, self->read_bytes);
+    if (atomic_load(&header->wants_room) && atomic_exchange(&header->wants_room, false)) {
         notify(self, true);
     }
     return (ptrdiff_t)size;
@@ -140,7 +145,7 @@ static void copy_in(shm_link *self, const uint8_t *bytes, size_t size) {
 static void rewind_if_read(shm_link *self) {
     if (unread_bytes(self) == 0) {
         self->out_origin_bytes = self->written_bytes;
-        atomic_store_explicit(&self->out->lane->origin_bytes, self->written_bytes,
+        atomic_store_explicit(&self->out->header->origin_bytes, self->written_bytes,
                               memory_order_relaxed);
     }
 }
@@ -148,19 +153,19 @@ static void rewind_if_read(shm_link *self) {
 FERRY_HOT static ptrdiff_t write_ring(ferry_link *link, const struct iovec *parts, size_t count,
                                       ferry_error *error) {
     shm_link *self = self_of(link);
-    ferry_lane *lane = self->out->lane;
+    ferry_ring_header *header = self->out->header;
     size_t wanted = 0;
     for (size_t index = 0; index < count; index++) {
         wanted += parts[index].iov_len;
     }
     if (write_offset(self) % REWIND_STEP_BYTES + wanted >= REWIND_STEP_BYTES ||
         unread_bytes(self) + wanted > FERRY_RING_BYTES / 2) {
-        self->peer_read_bytes = atomic_load(&lane->read_bytes);
+        self->peer_read_bytes = atomic_load(&header->read_bytes);
         rewind_if_read(self);
     }
     if (unread_bytes(self) + wanted > FERRY_RING_BYTES) {
-        atomic_store(&lane->wants_room, true);
-        self->peer_read_bytes = atomic_load(&lane->read_bytes);
+        atomic_store(&header->wants_room, true);
+        self->peer_read_bytes = atomic_load(&header->read_bytes);
     }
     if (unread_bytes(self) > FERRY_RING_BYTES) {
         return fail_corrupt(error);
@@ -172,7 +177,7 @@ FERRY_HOT static ptrdiff_t write_ring(ferry_link *link, const struct iovec *part
         left -= FERRY_MIN(left, parts->iov_len);
     }
     if (size > 0) {
-        atomic_store(&lane->written_bytes, self->written_bytes);
+        atomic_store(&header->written_bytes, self->written_bytes);
         bool has_new_blocks = self->noted_block_bytes != self->out->block_bytes;
         self->noted_block_bytes = self->out->block_bytes;
         notify(self, has_new_blocks || unread_bytes(self) > FERRY_RING_BYTES / 2);
@@ -183,7 +188,7 @@ FERRY_HOT static ptrdiff_t write_ring(ferry_link *link, const struct iovec *part
 static void start_polling(shm_link *self) {
     self->was_busy = true;
     ferry_hub_join(self->hub, &self->member);
-    atomic_store(&self->in->lane->wake, FERRY_WAKE_POLLED);
+    atomic_store(&self->in->header->wake, FERRY_WAKE_POLLED);
 }
 
 static bool poll_member(ferry_hub_member *member) {
@@ -196,14 +201,14 @@ static bool poll_member(ferry_hub_member *member) {
     return true;
 }
 
-// A quiet client stops costing the server a look on every poll, and rings through its socket.
+// The server stops polling a quiet client, which then wakes it through the socket.
 static void sweep_member(ferry_hub_member *member) {
     shm_link *self = FERRY_OWNER(member, shm_link, member);
     if (self->was_busy) {
         self->was_busy = false;
         return;
     }
-    atomic_store(&self->in->lane->wake, FERRY_WAKE_SOCKET);
+    atomic_store(&self->in->header->wake, FERRY_WAKE_SOCKET);
     if (has_work(self)) {
         start_polling(self);
     } else {
@@ -216,8 +221,8 @@ static void on_socket_event(ferry_watch *watch, uint32_t events) {
     if (watch->events != EPOLLIN) {
         return; // An early hang-up, which shows again after the first `watch`.
     }
-    uint8_t rings[64];
-    ssize_t received = recv(self->fd, rings, sizeof rings, MSG_DONTWAIT);
+    uint8_t wakes[64];
+    ssize_t received = recv(self->fd, wakes, sizeof wakes, MSG_DONTWAIT);
     self->has_hung_up |= received == 0 || (received < 0 && errno != EAGAIN && errno != EINTR);
     if (self->hub) {
         start_polling(self);
@@ -234,47 +239,47 @@ FERRY_HOT static bool watch_ring(ferry_link *link, ferry_interest interest, bool
         }
     }
     if (self->is_asleep) {
-        return false; // The sleeper has made its own wish.
+        return false; // The reader set its wake mode before it slept, so leave it.
     }
     if (self->hub) {
-        // The loop may be about to sleep, and a client rings only for what it writes from now on.
+        // The loop may be about to sleep, and a client wakes it only for what it writes from now
+        // on.
         return has_work(self);
     }
-    unsigned wish = interest == FERRY_INTEREST_ALL                  ? FERRY_WAKE_SOCKET
+    unsigned mode = interest == FERRY_INTEREST_ALL                  ? FERRY_WAKE_SOCKET
                     : interest == FERRY_INTEREST_BULK || wants_room ? FERRY_WAKE_SOCKET_FOR_BULK
                                                                     : FERRY_WAKE_NONE;
-    if (atomic_load_explicit(&self->in->lane->wake, memory_order_relaxed) != wish) {
-        atomic_store(&self->in->lane->wake, wish);
+    if (atomic_load_explicit(&self->in->header->wake, memory_order_relaxed) != mode) {
+        atomic_store(&self->in->header->wake, mode);
     }
-    return wish != FERRY_WAKE_NONE && has_work(self);
+    return mode != FERRY_WAKE_NONE && has_work(self);
 }
 
-// A client cannot write the bell, so a wake that comes just before the sleep is lost. It is
-// repeated until the sleeper is back.
+// A client cannot write the doorbell, so if one of its threads wakes another just before that
+// sleeps, the wake is lost. It is repeated until the sleeper is back.
 static void wake_sleeper(ferry_timer *timer) {
     shm_link *self = FERRY_OWNER(timer, shm_link, interrupt_timer);
-    ferry_futex_wake_shared(&self->bell->words[self->seat / 32], 1U << self->seat % 32);
+    ferry_futex_wake_shared(&self->doorbell->words[self->wake_bit / 32], 1U << self->wake_bit % 32);
     ferry_timer_start(timer, ferry_deadline_after(INTERRUPT_RETRY_NS), wake_sleeper);
 }
 
-FERRY_HOT FERRY_LETS_GO static void sleep_on_bell(ferry_link *link, int64_t deadline_ns) {
+FERRY_HOT FERRY_LETS_GO static void sleep_on_doorbell(ferry_link *link, int64_t deadline_ns) {
     shm_link *self = self_of(link);
-    atomic_uint *word = &self->bell->words[self->seat / 32];
-    unsigned rings = atomic_load(word);
-    atomic_store(&self->in->lane->wake, FERRY_WAKE_FUTEX);
+    atomic_uint *word = &self->doorbell->words[self->wake_bit / 32];
+    unsigned wake_count = atomic_load(word);
+    atomic_store(&self->in->header->wake, FERRY_WAKE_FUTEX);
     if (!has_work(self)) {
         self->is_asleep = true;
-        // The loop's timer costs no system call, whereas a timeout would set the hardware's each
-        // time.
+        // The loop's timer costs no system call, but a futex timeout would set a hardware timer.
         ferry_timer_start(&self->interrupt_timer, deadline_ns, wake_sleeper);
         ferry_unlock();
-        ferry_futex_wait_shared(word, rings, 1U << self->seat % 32);
+        ferry_futex_wait_shared(word, wake_count, 1U << self->wake_bit % 32);
         ferry_lock();
         self->is_asleep = false;
         ferry_timer_stop(&self->interrupt_timer);
     }
-    if (atomic_load_explicit(&self->in->lane->wake, memory_order_relaxed) != FERRY_WAKE_NONE) {
-        atomic_store_explicit(&self->in->lane->wake, FERRY_WAKE_NONE, memory_order_relaxed);
+    if (atomic_load_explicit(&self->in->header->wake, memory_order_relaxed) != FERRY_WAKE_NONE) {
+        atomic_store_explicit(&self->in->header->wake, FERRY_WAKE_NONE, memory_order_relaxed);
     }
 }
 
@@ -302,20 +307,20 @@ static void close_ring(ferry_link *link) {
     ferry_close(&self->event_fd);
     if (self->hub) {
         ferry_hub_leave(self->hub, &self->member);
-        ferry_hub_free_seat(self->hub, self->seat);
+        ferry_hub_free_wake_bit(self->hub, self->wake_bit);
     }
 }
 
 static void destroy_ring(ferry_link *link) {
     shm_link *self = self_of(link);
     ferry_region_close(link->region);
-    if (self->bell) {
-        munmap(self->bell, sizeof *self->bell);
+    if (self->doorbell) {
+        munmap(self->doorbell, sizeof *self->doorbell);
     }
     free(self);
 }
 
-static const ferry_link_ops ops = {read_ring,       write_ring, watch_ring,  sleep_on_bell,
+static const ferry_link_ops ops = {read_ring,       write_ring, watch_ring,  sleep_on_doorbell,
                                    interrupt_sleep, NULL,       finish_ring, close_ring,
                                    destroy_ring,    NULL};
 
@@ -347,12 +352,12 @@ static ferry_link *complete(shm_link *self, bool is_usable) {
 // The one message on a link's socket. Three descriptors come with it.
 typedef struct offer {
     uint8_t secret[FERRY_SECRET_BYTES];
-    uint32_t seat;
+    uint32_t wake_bit;
 } offer;
 
 enum {
     REGION_FD,
-    BELL_FD,
+    DOORBELL_FD,
     EVENT_FD
 };
 
@@ -361,14 +366,14 @@ ferry_link *ferry_shm_link_offer(int fd, ferry_hub *hub, const uint8_t *secret) 
     if (!self) {
         return NULL;
     }
-    if (!ferry_hub_take_seat(hub, &self->seat)) {
+    if (!ferry_hub_take_wake_bit(hub, &self->wake_bit)) {
         return complete(self, false);
     }
     self->hub = hub;
-    int fds[FERRY_PASSED_FDS] = {[BELL_FD] = ferry_hub_bell_fd(hub),
+    int fds[FERRY_PASSED_FDS] = {[DOORBELL_FD] = ferry_hub_doorbell_fd(hub),
                                  [EVENT_FD] = ferry_hub_event_fd(hub)};
     self->link.region = ferry_region_create(&fds[REGION_FD]);
-    offer sent = {.seat = self->seat};
+    offer sent = {.wake_bit = self->wake_bit};
     memcpy(sent.secret, secret, sizeof sent.secret);
     bool is_sent = self->link.region && ferry_fds_send(fd, &sent, sizeof sent, fds);
     ferry_close(&fds[REGION_FD]);
@@ -384,13 +389,13 @@ ferry_link *ferry_shm_link_accept(int fd, const uint8_t *secret) {
     int fds[FERRY_PASSED_FDS];
     bool is_whole = ferry_fds_receive(fd, &got, sizeof got, fds);
     self->event_fd = fds[EVENT_FD];
-    if (is_whole && got.seat < FERRY_BELL_SEATS &&
+    if (is_whole && got.wake_bit < FERRY_WAKE_BITS &&
         CRYPTO_memcmp(got.secret, secret, sizeof got.secret) == 0) {
-        self->seat = got.seat;
+        self->wake_bit = got.wake_bit;
         self->link.region = ferry_region_map(fds[REGION_FD]);
-        self->bell = ferry_memfd_map(fds[BELL_FD], sizeof *self->bell, true);
+        self->doorbell = ferry_memfd_map(fds[DOORBELL_FD], sizeof *self->doorbell, true);
     }
     ferry_close(&fds[REGION_FD]);
-    ferry_close(&fds[BELL_FD]);
-    return complete(self, self->link.region && self->bell);
+    ferry_close(&fds[DOORBELL_FD]);
+    return complete(self, self->link.region && self->doorbell);
 }

@@ -8,13 +8,13 @@
 // What a value brings to a batch.
 typedef struct ferry_form {
     uint64_t hash; // The same for values that agree.
-    // Of what values that agree can still differ in, and a handler would see: which numbers are
-    // ints and which floats, and the order of maps' keys.
+    // A hash of what a handler would see differ among values that agree: which numbers are ints and
+    // which floats, and the order of maps' keys.
     uint64_t variant;
     size_t rows; // Under FERRY_COLLATE_CONCAT; 0 until a tensor was seen.
 } ferry_form;
 
-// The same for equal leaves that are no tensors.
+// A hash of a leaf that is no tensor. Equal leaves have equal hashes.
 uint64_t ferry_leaf_hash(const ferry_value *leaf);
 
 // Adds `value` to `*form`. Fails if it cannot be part of any such batch.

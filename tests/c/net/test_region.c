@@ -107,8 +107,8 @@ static void test_blocks_in_use_or_outside_the_arena_are_refused(void **state) {
 
 static void test_sender_survives_returns_of_blocks_that_it_never_lent(void **state) {
     for (int round = 0; round < 3; round++) {
-        for (size_t i = 0; i < LENGTH(receiver->in.lane->returned_blocks); i++) {
-            atomic_store(&receiver->in.lane->returned_blocks[i], UINT64_MAX);
+        for (size_t i = 0; i < LENGTH(receiver->in.header->returned_blocks); i++) {
+            atomic_store(&receiver->in.header->returned_blocks[i], UINT64_MAX);
         }
         ferry_block block;
         assert_ptr_equal(ferry_region_lend(sender, BLOCK_BYTES, &block), sender->out.arena);

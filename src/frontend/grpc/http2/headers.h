@@ -28,8 +28,8 @@ void ferry_grpc_head_begin(ferry_grpc_head *head);
 void ferry_grpc_head_add(ferry_grpc_head *head, ferry_proto_span name, ferry_proto_span value,
                          const char *token);
 
-// Fails if the request is to be refused, with the HTTP status for that. A stranger learns nothing
-// of the server's paths.
+// Fails if the request is to be refused, with the HTTP status for that. A client without the token
+// learns nothing of the server's paths.
 ferry_status ferry_grpc_head_check(const ferry_grpc_head *head, const char *token,
                                    const char **out_http_status, ferry_error *error);
 

@@ -1,4 +1,4 @@
-// A request's end: its reply or its failure takes its turn on the stream.
+// Ending a request. Its reply or failure joins the stream after those of earlier requests.
 #include "frontend/grpc/http2/request.h"
 
 void ferry_grpc_request_release(ferry_grpc_request *self) {

@@ -5,7 +5,7 @@
 #include "frontend/grpc/http2/state.h"
 
 typedef struct ferry_grpc_request {
-    ferry_node in_stream; // Linked, with a reference, until its reply has its turn.
+    ferry_node in_stream; // Linked, with a reference, until its reply joins the stream.
     ferry_node in_undecoded;
     size_t references;
     ferry_grpc_stream *stream;
