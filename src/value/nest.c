@@ -46,6 +46,17 @@ ferry_value *ferry_container_create_like(const ferry_value *model) {
     return container;
 }
 
+ferry_value *ferry_container_finish(ferry_value *container) {
+    size_t count = container ? container->size * ferry_item_stride(container) : 0;
+    for (size_t index = 0; index < count; index++) {
+        if (!container->items[index]) {
+            ferry_value_release(container);
+            return NULL;
+        }
+    }
+    return container;
+}
+
 size_t ferry_value_count(const ferry_value *container) {
     return container && ferry_is_container(container) ? container->size : 0;
 }

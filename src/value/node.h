@@ -72,6 +72,9 @@ ferry_value *ferry_container_create(ferry_kind kind, size_t count);
 // The same with the kind, count and keys of `model`.
 ferry_value *ferry_container_create_like(const ferry_value *model);
 
+// Takes over such a container once it is filled. Returns it, or NULL if it or any item is NULL.
+ferry_value *ferry_container_finish(ferry_value *container);
+
 // Whether a tensor of this form can exist, and its bytes.
 bool ferry_tensor_measure(ferry_dtype dtype, size_t rank, const int64_t *shape, size_t *out_bytes);
 

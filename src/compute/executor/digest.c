@@ -4,7 +4,7 @@
 #include "compute/executor/program/program.h"
 
 static void add(SHA256_CTX *context, const ferry_value *value) {
-    bool has_shape = value->kind == FERRY_KIND_TENSOR || value->kind == FERRY_KIND_SPEC;
+    bool has_shape = ferry_has_shape(value);
     uint64_t head[4] = {value->kind, value->size};
     if (has_shape) {
         head[2] = value->dtype;

@@ -11,9 +11,7 @@ void ferry_job_fail(ferry_job *job, const ferry_error *cause) {
 
 void ferry_job_return(ferry_job *job, ferry_value *output) {
     if (!output && !job->failure) {
-        ferry_error cause;
-        ferry_fail_memory(&cause, "a result");
-        ferry_job_fail(job, &cause);
+        ferry_job_fail(job, FERRY_CAUSE(FERRY_RESOURCE_EXHAUSTED, "no memory for a result"));
     }
     job->executor->used_bytes -= job->copied_bytes;
     job->copied_bytes = 0;
@@ -25,6 +23,13 @@ void ferry_job_return(ferry_job *job, ferry_value *output) {
 void ferry_job_raise(ferry_job *job, const ferry_error *cause) {
     ferry_job_fail(job, cause);
     ferry_job_return(job, job->output);
+}
+
+void ferry_job_return_status(ferry_job *job, ferry_status status, const ferry_error *cause) {
+    if (status != FERRY_OK) {
+        ferry_job_fail(job, cause);
+    }
+    ferry_job_return(job, ferry_none_create());
 }
 
 void ferry_job_return_output(ferry_job *job) {
@@ -39,11 +44,7 @@ static ferry_status own_output(ferry_job *job, ferry_error *error) {
 }
 
 void ferry_job_return_received(ferry_job *job) {
-    size_t size_bytes = 0;
-    if (job->output) {
-        ferry_value_weigh(job->output, &size_bytes, NULL);
-    }
-    ferry_job_work(job, size_bytes, own_output, ferry_job_return_output);
+    ferry_job_work(job, ferry_value_weight(job->output), own_output, ferry_job_return_output);
 }
 
 // One input or turn fewer to wait for.

@@ -109,6 +109,9 @@ void ferry_job_return(ferry_job *job, ferry_value *output);
 // Both at once.
 void ferry_job_raise(ferry_job *job, const ferry_error *cause);
 
+// Ends a step that gives None, with `cause` as its failure unless `status` is FERRY_OK.
+void ferry_job_return_status(ferry_job *job, ferry_status status, const ferry_error *cause);
+
 // A continuation that returns `job->output`.
 void ferry_job_return_output(ferry_job *job);
 

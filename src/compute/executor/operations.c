@@ -11,17 +11,8 @@
 #include "ferry/graph.h"
 #include "value/path.h"
 
-#define RAISE(job, code, ...)                                                                      \
-    do {                                                                                           \
-        ferry_error cause_;                                                                        \
-        ferry_fail(&cause_, code, __VA_ARGS__);                                                    \
-        ferry_job_raise(job, &cause_);                                                             \
-    } while (0)
-
 static ferry_status prepare(ferry_job *job, ferry_error *error) {
-    ferry_program_options options = {.may_read_files = !job->workspace->server,
-                                     .needs_digest = job->executor->results.max_bytes > 0};
-    return ferry_program_create(job->operand, options, &job->program, error);
+    return ferry_program_create(job->operand, ferry_program_options_of(job), &job->program, error);
 }
 
 // Returns `value`. A computation is prepared here, once for all its calls.
@@ -62,6 +53,15 @@ const ferry_value *ferry_select_item(const ferry_value *container, const ferry_v
     return ferry_value_item(container, (size_t)key->integer + (key->integer < 0 ? count : 0));
 }
 
+ferry_status ferry_fail_select(ferry_error *error, const ferry_value *container,
+                               const ferry_value *key) {
+    const char *name = ferry_string_get(key, NULL);
+    return name ? ferry_fail(error, FERRY_NOT_FOUND, "there is no item \"%.64s\" in %s", name,
+                             ferry_phrase_of(container).text)
+                : ferry_fail(error, FERRY_NOT_FOUND, "there is no item %" PRId64 " in %s",
+                             ferry_int_get(key), ferry_phrase_of(container).text);
+}
+
 static ferry_status copy_row(ferry_job *job, ferry_error *error) {
     const ferry_value *tensor = job->operands->items[0];
     int64_t index = job->operands->items[1]->integer;
@@ -88,20 +88,19 @@ static void start_select(ferry_job *job) {
     }
     if (!ferry_is_container(container) ||
         (key->kind != FERRY_KIND_INT && key->kind != FERRY_KIND_STRING)) {
-        RAISE(job, FERRY_INVALID_ARGUMENT, "cannot select %s from %s", ferry_phrase_of(key).text,
-              ferry_phrase_of(container).text);
+        ferry_job_raise(job,
+                        FERRY_CAUSE(FERRY_INVALID_ARGUMENT, "cannot select %s from %s",
+                                    ferry_phrase_of(key).text, ferry_phrase_of(container).text));
         return;
     }
     // An item of a ref was found while its cell was at hand.
     const ferry_value *item = job->operand ?: ferry_select_item(container, key, NULL);
     if (item) {
         keep(job, item);
-    } else if (key->kind == FERRY_KIND_INT) {
-        RAISE(job, FERRY_NOT_FOUND, "there is no item %" PRId64 " in %s", key->integer,
-              ferry_phrase_of(container).text);
     } else {
-        RAISE(job, FERRY_NOT_FOUND, "there is no item \"%.64s\" in %s", ferry_string_get(key, NULL),
-              ferry_phrase_of(container).text);
+        ferry_error cause;
+        ferry_fail_select(&cause, container, key);
+        ferry_job_raise(job, &cause);
     }
 }
 
@@ -133,8 +132,11 @@ static void start_call(ferry_job *job) {
     ferry_value *const *operands = job->operands->items;
     job->operand = operands[0];
     if (operands[1]->kind != FERRY_KIND_TUPLE || !are_keywords(operands[2])) {
-        RAISE(job, FERRY_INVALID_ARGUMENT,
-              "a call's arguments must be a tuple, and its keywords a map with string keys");
+        ferry_job_raise(
+            job,
+            FERRY_CAUSE(
+                FERRY_INVALID_ARGUMENT,
+                "a call's arguments must be a tuple, and its keywords a map with string keys"));
     } else if (operands[0]->kind == FERRY_KIND_STRING) {
         note_detail(job);
         ferry_outbound_call_local(job);
@@ -211,10 +213,7 @@ static void start_get(ferry_job *job) {
         ferry_job_return(job, NULL);
         return;
     }
-    size_t size_bytes = 0;
-    if (job->call) {
-        ferry_value_weigh(job->output, &size_bytes, NULL);
-    }
+    size_t size_bytes = job->call ? ferry_value_weight(job->output) : 0;
     // A worker sends a large value, so that it is not copied under the lock.
     if (size_bytes > FERRY_MIB) {
         ferry_job_work(job, size_bytes, reply, ferry_job_end);
@@ -274,9 +273,10 @@ static void perform_apply_gradients(ferry_workspace *workspace, const ferry_valu
                                               ?: ferry_none_create(),
                                           ferry_value_retain(operands->items[1]));
         if (!update) {
-            ferry_error cause;
-            ferry_fail_memory(&cause, "an update, so the executor ended the session");
-            ferry_workspace_end(workspace, &cause);
+            ferry_workspace_end(
+                workspace,
+                FERRY_CAUSE(FERRY_RESOURCE_EXHAUSTED,
+                            "no memory for an update, so the executor ended the session"));
             return;
         }
         ferry_workspace_submit(

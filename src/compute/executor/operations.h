@@ -97,6 +97,10 @@ extern const ferry_operation ferry_claim_operation;
 const ferry_value *ferry_select_item(const ferry_value *container, const ferry_value *key,
                                      ferry_key_index **keys);
 
+// The error for when that is NULL.
+ferry_status ferry_fail_select(ferry_error *error, const ferry_value *container,
+                               const ferry_value *key);
+
 // Whether both ends count it, to notice a request that was lost on its way.
 static inline bool ferry_operation_is_counted(const ferry_operation *operation) {
     return operation->perform ? operation->has_effects : operation->outlet != FERRY_OUTLET_ANSWER;

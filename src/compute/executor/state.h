@@ -14,6 +14,16 @@ typedef struct ferry_loan ferry_loan;
 typedef struct ferry_program ferry_program;
 typedef struct ferry_resource ferry_resource;
 
+// A pointer to a new error, for an argument. It takes `ferry_fail`'s code and format.
+#define FERRY_CAUSE(...)                                                                           \
+    (ferry_error[]) {                                                                              \
+        __extension__({                                                                            \
+            ferry_error cause_;                                                                    \
+            ferry_fail(&cause_, __VA_ARGS__);                                                      \
+            cause_;                                                                                \
+        })                                                                                         \
+    }
+
 // One cause, shared by everything that depends on what failed.
 typedef struct ferry_failure {
     size_t references;
@@ -85,6 +95,15 @@ ferry_status ferry_executor_charge(ferry_executor *executor, size_t size_bytes, 
 // What keeping `value` costs. Fails if it is over a value's limits, which also bounds the walk.
 // Needs no lock.
 ferry_status ferry_value_weigh(const ferry_value *value, size_t *out_bytes, ferry_error *error);
+
+// The same for a value that is within those limits. 0 for NULL.
+static inline size_t ferry_value_weight(const ferry_value *value) {
+    size_t size_bytes = 0;
+    if (value) {
+        ferry_value_weigh(value, &size_bytes, NULL);
+    }
+    return size_bytes;
+}
 
 // A server that an executor is mounted on. It lives as long as that server's methods.
 typedef struct ferry_mount {

@@ -28,12 +28,8 @@ static ferry_value *inputs_create(const ferry_op_use *use) {
         } else {
             inputs->items[index] = ferry_value_retain(use->operands[index]);
         }
-        if (!inputs->items[index]) {
-            ferry_value_release(inputs);
-            return NULL;
-        }
     }
-    return inputs;
+    return ferry_container_finish(inputs);
 }
 
 // All that `lower` may look at.

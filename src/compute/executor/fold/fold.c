@@ -314,10 +314,8 @@ static void begin(ferry_job *job) {
 
 static ferry_status read_plan(ferry_job *job, ferry_error *error) {
     ferry_fold *self = job->fold;
-    ferry_program_options options = {.may_read_files = !job->workspace->server,
-                                     .needs_digest = job->executor->results.max_bytes > 0};
-    return ferry_plan_read(&self->plan, self->operands->items[0], self->first, self->end, options,
-                           error);
+    return ferry_plan_read(&self->plan, self->operands->items[0], self->first, self->end,
+                           ferry_program_options_of(job), error);
 }
 
 void ferry_fold_start(ferry_job *job) {
@@ -326,10 +324,9 @@ void ferry_fold_start(ferry_job *job) {
     int64_t end = ferry_int_get(operands[2]);
     int64_t timeout_ns = FERRY_MAX(ferry_int_get(operands[3]), 0);
     if (first < 0 || end < first) {
-        ferry_error cause;
-        ferry_fail(&cause, FERRY_INVALID_ARGUMENT,
-                   "there are no clients from %" PRId64 " to %" PRId64, first, end);
-        ferry_job_raise(job, &cause);
+        ferry_job_raise(job, FERRY_CAUSE(FERRY_INVALID_ARGUMENT,
+                                         "there are no clients from %" PRId64 " to %" PRId64, first,
+                                         end));
         return;
     }
     job->fold = calloc(1, sizeof *job->fold);

@@ -118,12 +118,9 @@ static ferry_value *note_create(const ferry_value *value, size_t max_bytes) {
         }
         ferry_value *key = value->kind == FERRY_KIND_MAP ? ferry_value_copy(value->items[2 * index])
                                                          : ferry_int_create((int64_t)index);
-        if (!(pairs->items[kept++] = FERRY_TUPLE(key, ferry_value_copy(item)))) {
-            ferry_value_release(pairs);
-            pairs = NULL;
-        }
+        pairs->items[kept++] = FERRY_TUPLE(key, ferry_value_copy(item));
     }
-    return pairs;
+    return ferry_container_finish(pairs);
 }
 
 // Notes are a convenience, so a fold with no room for them goes on without any.
@@ -262,9 +259,7 @@ static void run_steps(ferry_job *job) {
         if (status != FERRY_OK) {
             ferry_job_fail(job, &cause);
         } else if (step->kind == FERRY_PLAN_FINITE) {
-            size_t size_bytes = 0;
-            ferry_value_weigh(value, &size_bytes, NULL);
-            ferry_job_work(job, size_bytes, check_finite, run_steps_later);
+            ferry_job_work(job, ferry_value_weight(value), check_finite, run_steps_later);
             return;
         }
     }

@@ -149,15 +149,6 @@ void ferry_plan_clear(ferry_plan *plan) {
     free(plan->steps);
 }
 
-static ferry_status fail_to_find(const ferry_value *container, const ferry_value *key,
-                                 ferry_error *error) {
-    const char *name = ferry_string_get(key, NULL);
-    return name ? ferry_fail(error, FERRY_NOT_FOUND, "there is no item \"%.64s\" in %s", name,
-                             ferry_phrase_of(container).text)
-                : ferry_fail(error, FERRY_NOT_FOUND, "there is no item %" PRId64 " in %s",
-                             ferry_int_get(key), ferry_phrase_of(container).text);
-}
-
 ferry_status ferry_plan_evaluate(const ferry_plan_step *step, size_t client,
                                  const ferry_registers *registers, const ferry_value *state,
                                  ferry_value **out_value, ferry_error *error) {
@@ -181,7 +172,7 @@ ferry_status ferry_plan_evaluate(const ferry_plan_step *step, size_t client,
                     ? ferry_map_look_up(container, step->operand, NULL)
                     : ferry_select_item(container, step->operand, NULL);
         if (!found) {
-            return fail_to_find(container, step->operand, error);
+            return ferry_fail_select(error, container, step->operand);
         }
     }
     *out_value = ferry_value_retain(found);

@@ -148,15 +148,10 @@ ferry_value *ferry_independence_add_axes(const ferry_independence *rows,
     if (ferry_is_container(nest) && ferry_value_count(registers) == nest->size) {
         ferry_value *copy = ferry_container_create_like(nest);
         for (size_t index = 0; copy && index < nest->size; index++) {
-            ferry_value **place = ferry_item_place(copy, index);
-            *place = ferry_independence_add_axes(rows, *ferry_item_place(registers, index),
-                                                 *ferry_item_place(nest, index));
-            if (!*place) {
-                ferry_value_release(copy);
-                return NULL;
-            }
+            *ferry_item_place(copy, index) = ferry_independence_add_axes(
+                rows, *ferry_item_place(registers, index), *ferry_item_place(nest, index));
         }
-        return copy;
+        return ferry_container_finish(copy);
     }
     if (registers->kind != FERRY_KIND_INT || !rows->lacks_axis[registers->integer] ||
         !ferry_has_shape(nest) || nest->rank == FERRY_MAX_RANK) {

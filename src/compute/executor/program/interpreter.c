@@ -14,9 +14,8 @@ static void finish(ferry_job *job) {
     ferry_activation *self = job->activation;
     ferry_cache *results = &job->executor->results;
     if (!job->failure && !job->output) {
-        ferry_error cause;
-        ferry_fail_memory(&cause, "a computation's result");
-        ferry_job_fail(job, &cause);
+        ferry_job_fail(
+            job, FERRY_CAUSE(FERRY_RESOURCE_EXHAUSTED, "no memory for a computation's result"));
     }
     // A call without effects leaves its items to its cell. A fold goes on with other clients.
     if (job->failure) {

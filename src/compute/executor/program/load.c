@@ -12,12 +12,8 @@ static ferry_value *number(const ferry_value *ports, size_t first, ferry_kind ki
                                                : ferry_container_create(kind, ports->size);
     for (size_t index = 0; nest && index < ports->size; index++) {
         *ferry_item_place(nest, index) = ferry_int_create((int64_t)(first + index));
-        if (!*ferry_item_place(nest, index)) {
-            ferry_value_release(nest);
-            return NULL;
-        }
     }
-    return nest;
+    return ferry_container_finish(nest);
 }
 
 // A tuple of the keys of `ports` if `column` is 0, else of its items.

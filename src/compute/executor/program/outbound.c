@@ -37,9 +37,9 @@ static void hang_up(ferry_timer *timer) {
     }
     route->is_unwanted = false;
     if (route->client && route->client->connection) {
-        ferry_error cause;
-        ferry_fail(&cause, FERRY_CANCELLED, "the executor has no more calls to make");
-        ferry_connection_close(route->client->connection, &cause);
+        ferry_connection_close(
+            route->client->connection,
+            FERRY_CAUSE(FERRY_CANCELLED, "the executor has no more calls to make"));
     }
 }
 
@@ -196,9 +196,7 @@ static void send_call(ferry_job *job) {
     if (!route->is_dialling && route->waiters.first) {
         ferry_job_resume(ferry_job_at(route->waiters.first));
     }
-    size_t size_bytes;
-    ferry_value_weigh(job->input, &size_bytes, NULL);
-    ferry_job_work(job, size_bytes, submit, await_reply);
+    ferry_job_work(job, ferry_value_weight(job->input), submit, await_reply);
 }
 
 // Making a client reads its TLS files.
@@ -255,12 +253,12 @@ void ferry_outbound_call_remote(ferry_job *job) {
     ferry_route *route = find_route(&outbound->configured, address, false);
     // The client's errors quote what the file holds.
     if (!route && job->workspace->server && is_file(address)) {
-        ferry_error cause;
-        ferry_fail(&cause, FERRY_PERMISSION_DENIED,
-                   "an executor reads address files only for sessions in its own process; give "
-                   "the client the server's own address, not %s",
-                   address);
-        ferry_job_raise(job, &cause);
+        ferry_job_raise(
+            job, FERRY_CAUSE(
+                     FERRY_PERMISSION_DENIED,
+                     "an executor reads address files only for sessions in its own process; give "
+                     "the client the server's own address, not %s",
+                     address));
         return;
     }
     // An import's server was up a moment ago, so one that is silent now is not worth waiting for.
@@ -338,7 +336,5 @@ static void dispatch(ferry_job *job) {
 }
 
 void ferry_outbound_call_local(ferry_job *job) {
-    size_t size_bytes;
-    ferry_value_weigh(job->operands, &size_bytes, NULL);
-    ferry_job_copy(job, size_bytes, copy_arguments, dispatch);
+    ferry_job_copy(job, ferry_value_weight(job->operands), copy_arguments, dispatch);
 }

@@ -57,6 +57,11 @@ typedef struct ferry_program_options {
     bool needs_digest;
 } ferry_program_options;
 
+static inline ferry_program_options ferry_program_options_of(const ferry_job *job) {
+    return (ferry_program_options){.may_read_files = !job->workspace->server,
+                                   .needs_digest = job->executor->results.max_bytes > 0};
+}
+
 // Retains `value`, which nobody may change any more. It hashes graphs and looks at files, so it is
 // not for under the lock.
 ferry_status ferry_program_create(const ferry_value *value, ferry_program_options options,

@@ -166,16 +166,11 @@ static question *group(const ferry_remote *remotes, size_t count, size_t *out_co
 static ferry_value *list_refs(const question *self, const ferry_remote *remotes) {
     ferry_value *refs = ferry_container_create(FERRY_KIND_LIST, self->count);
     for (size_t index = 0; refs && index < self->count; remotes++) {
-        if (remotes->session != self->session) {
-            continue;
-        }
-        refs->items[index] = ferry_handle_create(remotes->ref);
-        if (!refs->items[index++]) {
-            ferry_value_release(refs);
-            return NULL;
+        if (remotes->session == self->session) {
+            refs->items[index++] = ferry_handle_create(remotes->ref);
         }
     }
-    return refs;
+    return ferry_container_finish(refs);
 }
 
 static ferry_status merge(question *questions, const ferry_remote *remotes, size_t count,

@@ -13,10 +13,11 @@ static ferry_handle ticket_of(const ferry_call *call) {
 }
 
 static bool refuse(void *unused, ferry_call *call) {
-    ferry_error cause;
-    ferry_fail(&cause, FERRY_UNAVAILABLE,
-               "the session that made it has ended, or its executor has restarted");
-    ferry_call_fail(call, &cause, NULL);
+    ferry_call_fail(
+        call,
+        FERRY_CAUSE(FERRY_UNAVAILABLE,
+                    "the session that made it has ended, or its executor has restarted"),
+        NULL);
     return true;
 }
 
@@ -31,13 +32,11 @@ static bool try_claim(void *context, ferry_call *call) {
         return true;
     }
     ferry_value *operands = FERRY_TUPLE(ferry_handle_create(ticket));
-    ferry_error cause;
     if (!operands) {
-        ferry_fail_memory(&cause, "a claim");
-        ferry_call_fail(call, &cause, NULL);
+        ferry_call_fail(call, FERRY_CAUSE(FERRY_RESOURCE_EXHAUSTED, "no memory for a claim"), NULL);
     } else if (cell->node.list != &workspace->pinned_cells) {
-        ferry_fail(&cause, FERRY_NOT_FOUND, "ref %" PRIu64 " is no export", ticket.id);
-        ferry_call_fail(call, &cause, NULL);
+        ferry_call_fail(
+            call, FERRY_CAUSE(FERRY_NOT_FOUND, "ref %" PRIu64 " is no export", ticket.id), NULL);
     } else {
         ferry_wait_list_park(workspace->claims, call);
         ferry_workspace_submit(workspace, &(ferry_order){.operation = &ferry_claim_operation,
@@ -117,10 +116,9 @@ void ferry_import(ferry_job *job) {
     job->operand = job->operands->items[0];
     job->input = ferry_value_retain(job->operands->items[1]);
     if (!text_of(job->operand, "address") || !text_of(job->operand, "method")) {
-        ferry_error cause;
-        ferry_fail(&cause, FERRY_INVALID_ARGUMENT,
-                   "an import's source is a map with an \"address\" and a \"method\"");
-        ferry_job_raise(job, &cause);
+        ferry_job_raise(
+            job, FERRY_CAUSE(FERRY_INVALID_ARGUMENT,
+                             "an import's source is a map with an \"address\" and a \"method\""));
         return;
     }
     job->on_return = end_import;
@@ -142,9 +140,7 @@ void ferry_expect(ferry_job *job) {
 }
 
 void ferry_deliver(ferry_workspace *workspace, const ferry_value *operands) {
-    size_t sent_bytes;
-    ferry_value_weigh(operands, &sent_bytes, NULL);
-    ferry_backlog_unreserve(workspace, sent_bytes);
+    ferry_backlog_unreserve(workspace, ferry_value_weight(operands));
     ferry_slot *slot =
         ferry_table_find(&workspace->expectations, (uint64_t)ferry_int_get(operands->items[0]));
     ferry_job *job = slot ? FERRY_OWNER(slot, ferry_job, expectation) : NULL;

@@ -150,9 +150,7 @@ static void on_ready(ferry_local_waiter *waiter) {
     delivery *self = FERRY_OWNER(waiter, delivery, waiter);
     ferry_session *to = self->to;
     reword_end(self);
-    if (waiter->value) {
-        ferry_value_weigh(waiter->value, &self->size_bytes, NULL);
-    }
+    self->size_bytes = ferry_value_weight(waiter->value);
     if (self->size_bytes <= FERRY_MAX_INLINE_BYTES && deliver_answer(self, NULL) == FERRY_OK) {
         end_delivery(self, NULL);
         return;

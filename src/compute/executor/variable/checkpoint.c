@@ -67,13 +67,9 @@ static ferry_value *assemble(const char *const *names, const ferry_value *snapsh
     for (size_t index = 0; by_name && index < snapshots->size; index++) {
         by_name->items[2 * index] = ferry_string_create(names[index]);
         by_name->items[2 * index + 1] = ferry_value_retain(snapshots->items[index]);
-        if (!by_name->items[2 * index]) {
-            ferry_value_release(by_name);
-            return NULL;
-        }
     }
     return FERRY_MAP(ferry_string_create(MARKER), ferry_int_create(VERSION),
-                     ferry_string_create("variables"), by_name);
+                     ferry_string_create("variables"), ferry_container_finish(by_name));
 }
 
 ferry_status ferry_checkpoint_save(const char *path, const char *const *names,

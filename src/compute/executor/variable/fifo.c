@@ -17,10 +17,9 @@ typedef struct item {
 void ferry_fifo_init(ferry_job *job) {
     int64_t capacity = ferry_int_get(job->input);
     if (capacity < 1) {
-        ferry_error cause;
-        ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "a queue's capacity must be at least 1, not %s",
-                   ferry_phrase_of(job->input).text);
-        ferry_job_fail(job, &cause);
+        ferry_job_fail(job, FERRY_CAUSE(FERRY_INVALID_ARGUMENT,
+                                        "a queue's capacity must be at least 1, not %s",
+                                        ferry_phrase_of(job->input).text));
     }
     job->resource->fifo.capacity = (size_t)capacity;
     ferry_job_return(job, ferry_none_create());
@@ -116,10 +115,9 @@ bool ferry_fifo_holds(const ferry_job *job) {
 }
 
 static void raise_closed(ferry_job *job) {
-    ferry_error cause;
-    ferry_fail(&cause, FERRY_OUT_OF_RANGE, "the queue is closed%s",
-               job->workspace->is_closing ? ", as its session is closing" : "");
-    ferry_job_raise(job, &cause);
+    ferry_job_raise(job,
+                    FERRY_CAUSE(FERRY_OUT_OF_RANGE, "the queue is closed%s",
+                                job->workspace->is_closing ? ", as its session is closing" : ""));
 }
 
 // `job->input` is a list of items.
@@ -216,14 +214,10 @@ static ferry_status split(ferry_job *job, ferry_error *error) {
         ferry_value *borrowed = ferry_value_slice(job->input, row, 1, FERRY_COLLATE_STACK);
         items->items[row] = ferry_value_own(borrowed);
         ferry_value_release(borrowed);
-        if (!items->items[row]) {
-            ferry_value_release(items);
-            items = NULL;
-        }
     }
     ferry_value_release(job->input);
-    job->input = items;
-    return items ? FERRY_OK : ferry_fail_memory(error, "a queue's items");
+    job->input = ferry_container_finish(items);
+    return job->input ? FERRY_OK : ferry_fail_memory(error, "a queue's items");
 }
 
 void ferry_fifo_enqueue_many(ferry_job *job) {
@@ -234,8 +228,7 @@ void ferry_fifo_enqueue_many(ferry_job *job) {
     }
     survey found = {0};
     look_over(job->input, &found);
-    size_t size_bytes;
-    ferry_value_weigh(job->input, &size_bytes, NULL);
+    size_t size_bytes = ferry_value_weight(job->input);
     size_t rows = FERRY_MIN(count_rows(&found), FERRY_MAX_LEAVES / found.node_count);
     size_t node_count = rows * found.node_count;
     ferry_job_copy(job, size_bytes + node_count * sizeof(ferry_value), split, enqueue_rest);

@@ -39,13 +39,6 @@ static ferry_status require(ferry_job *job, ferry_variable **out_variable, ferry
     return status;
 }
 
-static void end(ferry_job *job, ferry_status status, const ferry_error *cause) {
-    if (status != FERRY_OK) {
-        ferry_job_fail(job, cause);
-    }
-    ferry_job_return(job, ferry_none_create());
-}
-
 static void attach(ferry_job *job, ferry_variable *variable) {
     variable->references++;
     job->resource->variable = variable;
@@ -111,7 +104,7 @@ void ferry_names_declare(ferry_job *job) {
         attach(job, variable);
         status = ferry_variable_check_start(job, variable->name, variable, &cause);
     }
-    end(job, status, &cause);
+    ferry_job_return_status(job, status, &cause);
 }
 
 void ferry_names_attach(ferry_job *job) {
@@ -121,7 +114,7 @@ void ferry_names_attach(ferry_job *job) {
     if (status == FERRY_OK) {
         attach(job, variable);
     }
-    end(job, status, &cause);
+    ferry_job_return_status(job, status, &cause);
 }
 
 static ferry_value *describe(const ferry_variable *variable) {
@@ -138,7 +131,7 @@ void ferry_names_find(ferry_job *job) {
     } else if (status == FERRY_OK && !job->failure && ferry_bool_get(job->operands->items[1])) {
         ferry_job_park(job, &job->executor->seekers, ferry_names_find);
     } else {
-        end(job, status, &cause);
+        ferry_job_return_status(job, status, &cause);
     }
 }
 
@@ -149,13 +142,9 @@ void ferry_names_list(ferry_job *job) {
     for (const ferry_node *node = variables->first; node && specs; node = node->next) {
         const ferry_variable *variable = FERRY_OWNER(node, ferry_variable, node);
         specs->items[index++] = ferry_value_retain(variable->name);
-        specs->items[index] = describe(variable);
-        if (!specs->items[index++]) {
-            ferry_value_release(specs);
-            specs = NULL;
-        }
+        specs->items[index++] = describe(variable);
     }
-    ferry_job_return(job, specs);
+    ferry_job_return(job, ferry_container_finish(specs));
 }
 
 static void remove_variable(ferry_executor *executor, ferry_variable *variable) {
@@ -172,7 +161,7 @@ void ferry_names_delete(ferry_job *job) {
     if (status == FERRY_OK) {
         remove_variable(job->executor, variable);
     }
-    end(job, status, &cause);
+    ferry_job_return_status(job, status, &cause);
 }
 
 void ferry_names_clear(ferry_executor *executor) {

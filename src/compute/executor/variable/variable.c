@@ -139,10 +139,7 @@ void ferry_variable_release(ferry_variable *variable) {
 
 void ferry_variable_init(ferry_job *job) {
     ferry_error cause;
-    if (ferry_variable_create(job, job->operand, &cause) != FERRY_OK) {
-        ferry_job_fail(job, &cause);
-    }
-    ferry_job_return(job, ferry_none_create());
+    ferry_job_return_status(job, ferry_variable_create(job, job->operand, &cause), &cause);
 }
 
 // Otherwise the step has ended, or goes on with `retry`.
@@ -151,15 +148,14 @@ static bool is_available(ferry_job *job, ferry_continuation *retry) {
     if (ferry_resource_refuses(job)) {
         return false;
     }
-    ferry_error cause;
     if (!variable) {
-        ferry_fail(&cause, FERRY_FAILED_PRECONDITION, "the variable has no value yet");
-        ferry_job_raise(job, &cause);
+        ferry_job_raise(job,
+                        FERRY_CAUSE(FERRY_FAILED_PRECONDITION, "the variable has no value yet"));
         return false;
     }
     if (variable->is_deleted) {
-        ferry_fail(&cause, FERRY_NOT_FOUND, "%s was deleted", title_of(variable->name).text);
-        ferry_job_raise(job, &cause);
+        ferry_job_raise(
+            job, FERRY_CAUSE(FERRY_NOT_FOUND, "%s was deleted", title_of(variable->name).text));
         return false;
     }
     if (variable->is_busy) {
@@ -199,11 +195,8 @@ void ferry_variable_restore(ferry_job *job) {
     }
     ferry_variable *variable = job->resource->variable;
     ferry_error cause;
-    if (ferry_variable_check_start(job, variable->name, variable, &cause) != FERRY_OK ||
-        take_snapshot(job, variable, &cause) != FERRY_OK) {
-        ferry_job_fail(job, &cause);
-    }
-    ferry_job_return(job, ferry_none_create());
+    ferry_status status = ferry_variable_check_start(job, variable->name, variable, &cause);
+    ferry_job_return_status(job, status ?: take_snapshot(job, variable, &cause), &cause);
 }
 
 static ferry_status check_input(ferry_job *job, ferry_error *error) {
