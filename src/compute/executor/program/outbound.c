@@ -36,10 +36,9 @@ static void hang_up(ferry_timer *timer) {
         return;
     }
     route->is_unwanted = false;
-    if (route->client && route->client->connection) {
-        ferry_connection_close(
-            route->client->connection,
-            FERRY_CAUSE(FERRY_CANCELLED, "the executor has no more calls to make"));
+    if (route->client) {
+        ferry_client_disconnect(
+            route->client, FERRY_CAUSE(FERRY_CANCELLED, "the executor has no more calls to make"));
     }
 }
 
