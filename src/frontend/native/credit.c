@@ -15,27 +15,8 @@ static bool is_worth_granting(uint64_t received, uint64_t limit, uint64_t offer)
     return offer > 2 * (limit - FERRY_MIN(received, limit));
 }
 
-static void review_all(ferry_timer *timer) {
-    ferry_budget *budget = FERRY_OWNER(timer, ferry_budget, review_timer);
-    for (size_t left = budget->watched.count; left > 0 && budget->watched.first; left--) {
-        ferry_account_review(
-            FERRY_OWNER(ferry_list_pop(&budget->watched), ferry_account, in_watched));
-    }
-}
-
-static void set_watched(ferry_account *account, bool is_watched) {
-    ferry_budget *budget = account->budget;
-    if (is_watched && !account->in_watched.list) {
-        ferry_list_append(&budget->watched, &account->in_watched);
-    } else if (!is_watched) {
-        ferry_node_unlink(&account->in_watched);
-    }
-    if (!budget->watched.first) {
-        ferry_timer_stop(&budget->review_timer);
-    } else if (!ferry_timer_is_running(&budget->review_timer)) {
-        ferry_timer_start(&budget->review_timer, ferry_deadline_after(REVIEW_PERIOD_NS),
-                          review_all);
-    }
+static void on_review_due(ferry_timer *timer) {
+    ferry_account_review(FERRY_OWNER(timer, ferry_account, review_timer));
 }
 
 static void set_unread(ferry_account *account, uint64_t unread_bytes) {
@@ -47,11 +28,10 @@ void ferry_account_review(ferry_account *account) {
     if (!account->connection) {
         return;
     }
-    ferry_budget *budget = account->budget;
     // A few small replies are about to be written, and not worth a timer.
     size_t unread_bytes = ferry_connection_unread_bytes(account->connection);
     set_unread(account, unread_bytes > FERRY_RING_BYTES ? unread_bytes : 0);
-    ferry_amount allowed = ferry_budget_share(budget);
+    ferry_amount allowed = ferry_budget_share(account->budget);
     bool is_congested = ferry_budget_is_congested(allowed, account->peer, account->unread_bytes);
     ferry_amount offer = {
         is_congested ? 0 : room(allowed.calls, account->held.calls, CALLS_AHEAD),
@@ -64,8 +44,14 @@ void ferry_account_review(ferry_account *account) {
         limit->calls = FERRY_MAX(limit->calls, received->calls + offer.calls);
         limit->bytes = FERRY_MAX(limit->bytes, offer.bytes > 0 ? received->bytes + offer.bytes : 0);
     }
-    set_watched(account, account->unread_bytes > 0 || received->calls >= limit->calls ||
-                             received->bytes >= limit->bytes);
+    if (account->unread_bytes == 0 && received->calls < limit->calls &&
+        received->bytes < limit->bytes) {
+        ferry_timer_stop(&account->review_timer);
+    } else if (!ferry_timer_is_running(&account->review_timer)) {
+        // At a multiple of the period, so that one wake-up serves all accounts.
+        int64_t due_ns = (ferry_now_ns() / REVIEW_PERIOD_NS + 1) * REVIEW_PERIOD_NS;
+        ferry_timer_start(&account->review_timer, due_ns, on_review_due);
+    }
     ferry_peer_set_congested(account->peer, is_congested);
     // Last, because a send that fails closes the account.
     if (is_granting && account->connection) {
@@ -87,7 +73,7 @@ void ferry_account_open(ferry_account *account, ferry_budget *budget, ferry_conn
 void ferry_account_close(ferry_account *account) {
     account->connection = NULL;
     set_unread(account, 0);
-    set_watched(account, false);
+    ferry_timer_stop(&account->review_timer);
 }
 
 bool ferry_account_charge(ferry_account *account, uint64_t size_bytes) {

@@ -9,7 +9,8 @@ typedef struct ferry_account {
     ferry_budget *budget;
     ferry_connection *connection; // NULL once closed.
     ferry_peer *peer;
-    ferry_node in_watched;
+    // Runs while it is short of credit or has unread replies: what frees those raises no event.
+    ferry_timer review_timer;
     ferry_amount received; // In all.
     ferry_amount limit;    // On `received`, as the client was told.
     ferry_amount held;     // By calls that are neither complete nor parked.

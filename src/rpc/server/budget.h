@@ -5,7 +5,6 @@
 #ifndef FERRY_RPC_SERVER_BUDGET_H
 #define FERRY_RPC_SERVER_BUDGET_H
 
-#include "base/events.h"
 #include "call/peer.h"
 #include "net/frame.h"
 
@@ -18,9 +17,6 @@ typedef struct ferry_amount {
 typedef struct ferry_budget {
     uint64_t max_bytes;
     ferry_amount used;
-    // Accounts that are short of credit or have unread replies. What frees them raises no event.
-    ferry_list watched;
-    ferry_timer review_timer;
 } ferry_budget;
 
 // What one client may hold just now.
