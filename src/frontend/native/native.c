@@ -1,11 +1,12 @@
+// The native frontend: calls that arrive as frames of our own protocol. Every server has it.
+//
 // A call is awaited while its client waits for the answer, or has yet to confirm a delivery. Only
 // an awaited call is in `calls_by_id`, and only it may use the connection: closing that leaves no
 // call awaited. Calls that need no reply are never awaited, and run on after their client has gone.
 //
 // Any send may close the connection, and sending a result may let go of the lock.
-#include "frontend/native/native.h"
-
 #include "frontend/native/credit.h"
+#include "rpc/server/server.h"
 #include "value/codec.h"
 
 // Lives until its connection has closed and its calls are gone.
@@ -25,11 +26,13 @@ typedef struct remote_call {
     remote_client *client;
     ferry_slot slot; // Its key is the call's id.
     uint64_t size_bytes;
-    uint64_t unconfirmed_bytes; // What its delivery keeps alive.
+    uint64_t unconfirmed_bytes; // The memory that it holds until its reply is confirmed.
     bool is_awaited;
     bool holds_credit;
     bool needs_no_reply;
 } remote_call;
+
+static const ferry_frontend frontend;
 
 static remote_call *remote_of(ferry_call *call) {
     return FERRY_OWNER(call, remote_call, call);
@@ -53,7 +56,7 @@ static void release_credit(ferry_call *call) {
 }
 
 // Returns whether the call was awaited.
-static bool forget(remote_call *self) {
+static bool stop_awaiting(remote_call *self) {
     bool was_awaited = self->is_awaited;
     if (was_awaited) {
         self->is_awaited = false;
@@ -63,13 +66,14 @@ static bool forget(remote_call *self) {
 }
 
 static void end_call(remote_call *self) {
-    forget(self);
+    stop_awaiting(self);
     ferry_server_end_call(self->client->server, &self->call);
     release_credit(&self->call);
 }
 
-static ferry_status send_reply(ferry_connection *connection, uint64_t id, uint8_t flags,
-                               const ferry_value *value, ferry_error *error) {
+static ferry_status send_reply(const remote_call *self, uint8_t flags, const ferry_value *value,
+                               ferry_error *error) {
+    ferry_connection *connection = self->client->connection;
     ferry_extent extent;
     ferry_status status = ferry_value_measure(value, &extent, error);
     if (status != FERRY_OK) {
@@ -79,19 +83,19 @@ static ferry_status send_reply(ferry_connection *connection, uint64_t id, uint8_
         return ferry_fail_oversized(error, extent.size_bytes, connection->peer.max_message_bytes,
                                     "client");
     }
-    ferry_frame frame = {.type = FERRY_FRAME_REPLY, .flags = flags, .id = id};
+    ferry_frame frame = {.type = FERRY_FRAME_REPLY, .flags = flags, .id = self->slot.key};
     return ferry_connection_send(connection, frame, NULL, value, &extent, error);
 }
 
-// The call stays in its peer's list until it is settled, so a stop gives it the grace.
-// That may come while the reply is still being sent.
+// Sends a reply that the client has to confirm. The call does not end before that, so a stop gives
+// it the grace. The confirmation may come while the reply is still being sent.
 static ferry_status deliver(remote_call *self, const ferry_value *result, ferry_error *error) {
     remote_client *client = self->client;
     ferry_extent extent;
     ferry_status status =
         ferry_budget_check_reply(&client->server->budget, client->unconfirmed_bytes, error)
             ?: ferry_value_measure(result, &extent, error)
-            ?: send_reply(client->connection, self->slot.key, FERRY_FLAG_DELIVERY, result, error);
+            ?: send_reply(self, FERRY_FLAG_DELIVERY, result, error);
     if (status == FERRY_OK && self->call.on_settled) {
         self->unconfirmed_bytes =
             sizeof *self + extent.size_bytes + extent.node_count * FERRY_NODE_COST_BYTES;
@@ -105,7 +109,7 @@ static ferry_status deliver(remote_call *self, const ferry_value *result, ferry_
     return status;
 }
 
-// The client has said its last word on the call. Before the reply, that can only be a cancel.
+// The client has confirmed or cancelled the call, or has gone. Before the reply, each is a cancel.
 static void settle(remote_call *self, bool is_confirmed) {
     ferry_call *call = &self->call;
     if (!call->is_complete) {
@@ -123,15 +127,14 @@ static void settle(remote_call *self, bool is_confirmed) {
 
 static ferry_status reply(ferry_call *call, const ferry_value *result, ferry_error *error) {
     remote_call *self = remote_of(call);
-    remote_client *client = self->client;
     ferry_status status = FERRY_OK;
     if (self->is_awaited) {
-        status = ferry_account_check_reply(&client->account, error);
+        status = ferry_account_check_reply(&self->client->account, error);
         if (status == FERRY_OK && call->on_settled) {
             return deliver(self, result, error);
         }
         if (status == FERRY_OK) {
-            status = send_reply(client->connection, self->slot.key, 0, result, error);
+            status = send_reply(self, 0, result, error);
         }
     }
     if (status == FERRY_OK) {
@@ -143,21 +146,22 @@ static ferry_status reply(ferry_call *call, const ferry_value *result, ferry_err
     return status;
 }
 
-static ferry_status send_error(ferry_connection *connection, uint64_t id, const ferry_error *cause,
-                               bool may_have_run, const ferry_value *details, ferry_error *error) {
+static ferry_status send_error(const remote_call *self, const ferry_error *cause,
+                               const ferry_value *details, ferry_error *error) {
     // As bytes, since a message may quote what is not text.
     size_t message_bytes = strnlen(cause->message, sizeof cause->message);
-    ferry_value *value = FERRY_TUPLE(ferry_int_create(cause->code), ferry_bool_create(may_have_run),
-                                     ferry_bytes_create(cause->message, message_bytes),
-                                     details ? ferry_value_retain(details) : ferry_none_create());
-    ferry_status status = value ? send_reply(connection, id, FERRY_FLAG_ERROR, value, error)
+    ferry_value *value =
+        FERRY_TUPLE(ferry_int_create(cause->code), ferry_bool_create(self->call.has_started),
+                    ferry_bytes_create(cause->message, message_bytes),
+                    details ? ferry_value_retain(details) : ferry_none_create());
+    ferry_status status = value ? send_reply(self, FERRY_FLAG_ERROR, value, error)
                                 : ferry_fail_memory(error, "an error reply");
     ferry_value_release(value);
     return status;
 }
 
 // At most one line a second, since a client can send any number of these.
-static void log_untold_failure(const ferry_error *cause) {
+static void log_failure(const ferry_error *cause) {
     static int64_t quiet_until_ns;
     if (ferry_now_ns() >= quiet_until_ns) {
         quiet_until_ns = ferry_deadline_after(FERRY_SECOND);
@@ -171,12 +175,11 @@ static void fail(ferry_call *call, const ferry_error *cause, const ferry_value *
     ferry_error error;
     // A service that needs every call notices a missing one, and tells its client.
     if (self->needs_no_reply && cause && !client->peer.needs_every_call) {
-        log_untold_failure(cause);
+        log_failure(cause);
     }
-    // A caller that cannot be told of its error would wait for ever, so then its connection goes.
-    if (forget(self) && cause &&
-        send_error(client->connection, self->slot.key, cause, call->has_started, details, &error) &&
-        send_error(client->connection, self->slot.key, cause, call->has_started, NULL, &error)) {
+    // A caller that cannot be told of its error would wait for ever, so close its connection.
+    if (stop_awaiting(self) && cause && send_error(self, cause, details, &error) &&
+        send_error(self, cause, NULL, &error)) {
         ferry_connection_close(client->connection, &error);
     }
     end_call(self);
@@ -187,7 +190,7 @@ static void destroy(ferry_call *call) {
     free(remote_of(call));
 }
 
-// A client pays for the nodes that it declares, so it may not send more.
+// A call is charged for the nodes that its frame declares, so it may not have more.
 static ferry_status check_nodes(const ferry_message *message, ferry_error *error) {
     unsigned bits = FERRY_MIN(message->frame.node_bits, FERRY_MAX_NODE_BITS);
     size_t bound = (size_t)1 << FERRY_MAX(bits, FERRY_MIN_NODE_BITS);
@@ -258,19 +261,19 @@ static void receive_call(remote_client *client, const ferry_message *message) {
     }
     int64_t now_ns = ferry_now_ns();
     *self = (remote_call){
-        .call = {.frontend = &ferry_native_frontend.calls,
+        .call = {.frontend = &frontend.calls,
                  .peer = &client->peer,
                  .stats = &server->methods.strays,
                  .arrived_ns = now_ns,
                  .deadline_ns = ferry_time_add(now_ns, FERRY_MAX(frame->timeout_ns, 0))},
         .client = client,
         .size_bytes = size_bytes,
+        .is_awaited = !(frame->flags & FERRY_FLAG_NO_REPLY),
         .holds_credit = true,
         .needs_no_reply = frame->flags & FERRY_FLAG_NO_REPLY,
     };
     client->references++;
-    if (!self->needs_no_reply) {
-        self->is_awaited = true;
+    if (self->is_awaited) {
         ferry_table_insert(&client->calls_by_id, &self->slot, frame->id);
     }
     ferry_method *method = NULL;
@@ -318,21 +321,20 @@ static void on_message(void *context, const ferry_message *message) {
 
 static void on_close(void *context, const ferry_error *cause) {
     remote_client *client = context;
-    ferry_server *server = client->server;
-    ferry_server_remove_connection(server, &client->base);
+    ferry_server_remove_connection(client->server, &client->base);
     ferry_account_close(&client->account);
     // Newest first, so that no call starts because the one before it has gone.
     while (client->calls_by_id.count > 0) {
         ferry_call *last = FERRY_OWNER(client->peer.calls.last, ferry_call, in_peer);
         ferry_node_unlink(&last->in_peer);
         ferry_list_prepend(&client->peer.calls, &last->in_peer);
-        if (forget(remote_of(last))) {
+        if (stop_awaiting(remote_of(last))) {
             settle(remote_of(last), false);
         }
     }
     ferry_connection_release(client->connection);
     client->connection = NULL;
-    ferry_peer_leave(&client->peer, server->is_inherited);
+    ferry_peer_leave(&client->peer, client->server->is_inherited);
     release_client(client);
 }
 
@@ -344,8 +346,7 @@ static void open_connection(void *context, ferry_link *link, const ferry_terms *
         ferry_link_discard(link);
         return;
     }
-    *client =
-        (remote_client){.base.frontend = &ferry_native_frontend, .references = 1, .server = server};
+    *client = (remote_client){.base.frontend = &frontend, .references = 1, .server = server};
     client->connection =
         ferry_connection_create(link, &server->party.terms, terms, &handlers, client);
     if (!client->connection) {
@@ -370,9 +371,14 @@ static void close_connection(ferry_server_connection *base, const ferry_error *c
     ferry_connection_close(FERRY_OWNER(base, remote_client, base)->connection, cause);
 }
 
-const ferry_frontend ferry_native_frontend = {
+static const ferry_frontend frontend = {
     .calls = {reply, fail, release_credit, destroy},
     .open = open_connection,
     .say_goodbye = say_goodbye,
     .close = close_connection,
 };
+
+ferry_status ferry_server_create(const char *address, const ferry_server_options *options,
+                                 ferry_server **out_server, ferry_error *error) {
+    return ferry_server_create_with(&frontend, address, options, out_server, error);
+}
