@@ -3,12 +3,19 @@
 #include "batch/entry.h"
 #include "batch/queue.h"
 
+// A part's result, kept until the others are there.
+typedef struct part_result {
+    ferry_node node;
+    size_t first_row;
+    ferry_value *result;
+} part_result;
+
 void ferry_entry_release(ferry_entry *entry) {
     if (--entry->references > 0) {
         return;
     }
     while (entry->answers.first) {
-        ferry_answer *answer = FERRY_OWNER(ferry_list_pop(&entry->answers), ferry_answer, node);
+        part_result *answer = FERRY_OWNER(ferry_list_pop(&entry->answers), part_result, node);
         ferry_value_release(answer->result);
         free(answer);
     }
@@ -56,11 +63,11 @@ static bool has_callers(const ferry_batch *batch) {
     return false;
 }
 
-void ferry_batch_on_deserted(ferry_batch *batch, void (*hook)(void *context), void *context) {
+void ferry_batch_on_abandoned(ferry_batch *batch, void (*hook)(void *context), void *context) {
     ferry_lock();
     ferry_node_unlink(&batch->in_watched);
-    batch->on_deserted = hook;
-    batch->deserted_context = context;
+    batch->on_abandoned = hook;
+    batch->abandoned_context = context;
     batch->generation = ferry_fork_generation();
     if (hook && has_callers(batch)) {
         ferry_list_append(&watched, &batch->in_watched);
@@ -77,7 +84,7 @@ void ferry_batches_check_callers(void) {
         node = node->next;
         if (batch->generation == ferry_fork_generation() && !has_callers(batch)) {
             ferry_node_unlink(&batch->in_watched);
-            batch->on_deserted(batch->deserted_context);
+            batch->on_abandoned(batch->abandoned_context);
             node = watched.first;
         }
     }
@@ -216,7 +223,7 @@ static ferry_status join_answers(const ferry_entry *entry, ferry_value **out_res
     ferry_error difference;
     size_t count = 0;
     FERRY_LIST_EACH (node, &entry->answers) {
-        results[count] = FERRY_OWNER(node, ferry_answer, node)->result;
+        results[count] = FERRY_OWNER(node, part_result, node)->result;
         ferry_status status = ferry_values_agree(results[0], results[count], FERRY_COLLATE_CONCAT,
                                                  "result", &difference);
         if (status != FERRY_OK) {
@@ -237,16 +244,16 @@ static ferry_status answer_part(const ferry_part *part, const ferry_value *resul
                                 ferry_error *error) {
     ferry_entry *entry = part->entry;
     bool was_suspended = ferry_lock_suspend();
-    ferry_answer *answer = malloc(sizeof *answer);
+    part_result *answer = malloc(sizeof *answer);
     ferry_value *copy = answer ? ferry_value_copy(result) : NULL;
     ferry_lock_resume(was_suspended);
     if (!copy) {
         free(answer);
         return ferry_fail_memory(error, "part of a result");
     }
-    *answer = (ferry_answer){.first_row = part->first_row, .result = copy};
+    *answer = (part_result){.first_row = part->first_row, .result = copy};
     ferry_node *previous = entry->answers.last;
-    while (previous && FERRY_OWNER(previous, ferry_answer, node)->first_row > part->first_row) {
+    while (previous && FERRY_OWNER(previous, part_result, node)->first_row > part->first_row) {
         previous = previous->previous;
     }
     ferry_list_insert(&entry->answers, previous, &answer->node);
@@ -293,7 +300,7 @@ static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *
                               .history = &queue->history};
     ferry_status status = ferry_result_check(result, &check, error);
     queue->starts_alone = false;
-    queue->doubtful_rows = check.has_doubt ? batch->rows : 0;
+    queue->ambiguous_rows = check.has_doubt ? batch->rows : 0;
     for (size_t index = 0, row = 0; status == FERRY_OK && index < batch->part_count;
          row += batch->parts[index++].rows) {
         const ferry_part *part = &batch->parts[index];
@@ -314,7 +321,7 @@ static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *
     return status;
 }
 
-static bool is_void(const ferry_batch *batch) {
+static bool must_run_again(const ferry_batch *batch) {
     return batch->queue->runs_alone && !ferry_batch_is_alone(batch);
 }
 
@@ -330,7 +337,7 @@ static void fail_parts(const ferry_batch *batch, const ferry_error *cause,
 }
 
 static void finish(ferry_batch *batch) {
-    // The replies leave before the bookkeeping.
+    // Write the replies first, so that they do not wait for the statistics.
     if (!ferry_lock_is_pinned()) {
         ferry_lock_run_deferred();
     }
@@ -360,7 +367,7 @@ static ferry_status answer(ferry_batch *batch, const ferry_value *result, const 
     batch->is_answered = true;
     ferry_error refusal;
     ferry_status status = FERRY_OK;
-    if (is_void(batch)) {
+    if (must_run_again(batch)) {
         if (!ferry_remainder_add_retries(batch)) {
             ferry_fail(&refusal,
                        batch->queue->is_closed ? FERRY_UNAVAILABLE : FERRY_RESOURCE_EXHAUSTED,

@@ -36,18 +36,18 @@ struct ferry_queue {
     ferry_list begun;      // Entries of which some rows were handed out, and others wait.
     ferry_list remainders; // Each holds a reference.
     ferry_entry_group *spare_group;
-    int64_t hurried_until_ns;
+    int64_t hurried_until_ns; // Calls that arrived by then do not wait for a full batch.
     ferry_condition changed;
     size_t running_count; // Batches that were handed out and not answered. Each holds a reference.
     size_t pause_count;
     ferry_condition drained;
-    // One getter can stand for all, unless they differ in how long they let a batch fill.
+    // Threads in `ferry_queue_get`. Waking one is enough, unless their `max_wait_ns` differ.
     size_t getter_count;
     int64_t last_max_wait_ns;
     bool has_mixed_getters;
     pthread_t last_getter;
     ferry_result_history history;
-    size_t doubtful_rows; // A batch of several calls with this many would have its result refused.
+    size_t ambiguous_rows; // A batch of several calls with this many would have its result refused.
 };
 
 // Lives while it waits, and while any batch has rows of it.
@@ -60,10 +60,10 @@ typedef struct ferry_entry {
     ferry_call *call;
     ferry_collate collate;
     bool retries_alone;
-    bool has_run_alone; // Whole, so that any other part of it is void.
+    bool has_run_alone; // As a whole, so any other part of it is discarded.
     uint64_t hash;
-    uint64_t variant;
-    int64_t serial; // Its place in the order of arrival.
+    uint64_t variant; // Calls of one group share a batch only if this is equal too.
+    int64_t serial;   // Counts up in the order of arrival.
     size_t references;
     size_t rows;
     size_t rows_handed_out;
@@ -76,7 +76,7 @@ typedef struct ferry_part {
     ferry_entry *entry;
     size_t first_row;
     size_t rows;
-    bool counts_for_method; // One part for each method in the batch.
+    bool counts_for_method; // The first part of each method, which books its statistics.
 } ferry_part;
 
 struct ferry_batch {
@@ -89,20 +89,13 @@ struct ferry_batch {
     ferry_node in_remainders;
     size_t max_parts; // Of each batch that is taken from a remainder.
     ferry_node in_watched;
-    void (*on_deserted)(void *context);
-    void *deserted_context;
-    unsigned generation;
+    void (*on_abandoned)(void *context);
+    void *abandoned_context;
+    unsigned generation; // Of the process that set the hook. A forked child does not run it.
     size_t rows;
     size_t part_count;
     ferry_part parts[];
 };
-
-// A part's result, kept until the others are there.
-typedef struct ferry_answer {
-    ferry_node node;
-    size_t first_row;
-    ferry_value *result;
-} ferry_answer;
 
 static inline ferry_entry *ferry_first_entry(const ferry_entry_group *group) {
     return FERRY_OWNER(group->entries.first, ferry_entry, in_group);
@@ -126,10 +119,10 @@ static inline bool ferry_part_is_whole(const ferry_part *part) {
 // Takes what is left of the call out of its queue. May be repeated.
 void ferry_entry_withdraw(ferry_entry *entry);
 
-// The caller then settles the group.
+// The caller then updates the group.
 void ferry_entry_leave_group(ferry_entry_group *group, ferry_entry *entry);
 
-// Frees an empty group, and otherwise puts it where its size and its first call's age say.
+// Frees an empty group, and otherwise sorts it into the queue's heaps again.
 void ferry_queue_settle_group(ferry_queue *queue, ferry_entry_group *group);
 
 void ferry_queue_wake_getters(ferry_queue *queue);
@@ -137,7 +130,7 @@ ferry_status ferry_queue_fail_closed(ferry_error *error);
 
 // schedule.c
 
-// Has a pause look again at what it waits for.
+// Wakes the threads in `ferry_queue_pause`, so that they check whether the queue has drained.
 void ferry_queue_wake_pausers(ferry_queue *queue);
 
 // remainder.c
@@ -152,8 +145,8 @@ bool ferry_remainder_add_retries(const ferry_batch *batch);
 // The next remainder, or NULL. In a paused queue, only one that holds a part of a split call.
 ferry_batch *ferry_remainder_find(const ferry_queue *queue);
 
-// Takes the next batch out of a remainder. It has no parts if they were all void. NULL when memory
-// runs out.
+// Takes the next batch out of a remainder. It has no parts if none still had to run. NULL when
+// memory runs out.
 ferry_batch *ferry_remainder_take(ferry_batch *remainder);
 
 void ferry_remainders_fail(ferry_queue *queue, const ferry_error *cause);

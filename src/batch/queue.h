@@ -15,7 +15,7 @@ void ferry_queue_hurry(ferry_queue *queue);
 
 // Runs `hook` once, under the lock, when no caller waits for the batch any more, or now if none
 // does. NULL takes the hook back, which has to happen before the batch is answered.
-void ferry_batch_on_deserted(ferry_batch *batch, void (*hook)(void *context), void *context);
+void ferry_batch_on_abandoned(ferry_batch *batch, void (*hook)(void *context), void *context);
 
 // Makes the batch's replies deliveries. Runs `hook` once, under the lock, when all its calls are
 // settled, with whether any caller confirmed. Its calls must have no other `ferry_call_on_settled`.
@@ -39,9 +39,9 @@ ferry_batch_call ferry_batch_call_at(const ferry_batch *batch, size_t index);
 // Whether the batch is all of one call, and nothing else.
 bool ferry_batch_is_alone(const ferry_batch *batch);
 
-// For a handler without effects that finds its results to depend on the batch. From here on the
-// queue of this unanswered batch hands out one whole call at a time, whatever its rows. The answer
-// of any batch that is not such a call is void, this one's too: its calls run again, each alone and
+// For a handler without effects that finds that a call's result depends on the rest of the batch.
+// From here on, the queue of this unanswered batch hands out one whole call at a time. The answer
+// of any other kind of batch, this one too, is discarded, and its calls run again, each alone and
 // from its first row. Under FERRY_COLLATE_CONCAT such a call gets its result as it is.
 void ferry_batch_run_alone(ferry_batch *batch);
 

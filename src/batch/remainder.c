@@ -2,7 +2,7 @@
 //
 // That is so when they are of different variants, when their batch failed and they retry, and when
 // the queue runs each call alone. A remainder is a batch that never starts. Batches are taken from
-// it until it is empty, and it goes sooner if all of its callers have.
+// it until it is empty, and it is dropped sooner if all of its callers have gone.
 #include "batch/entry.h"
 #include "batch/queue.h"
 
@@ -17,7 +17,7 @@ static bool is_live(const ferry_part *part) {
 static void drop(void *context) {
     ferry_batch *remainder = context;
     ferry_node_unlink(&remainder->in_remainders);
-    ferry_batch_on_deserted(remainder, NULL, NULL);
+    ferry_batch_on_abandoned(remainder, NULL, NULL);
     ferry_queue_wake_pausers(remainder->queue);
     ferry_batch_discard(remainder);
 }
@@ -25,10 +25,10 @@ static void drop(void *context) {
 void ferry_remainder_add(ferry_batch *batch, size_t max_parts) {
     ferry_queue *queue = batch->queue;
     batch->max_parts = max_parts;
-    // In front, so that a failure is narrowed down to its end, and remainders stay few.
+    // In front, so that one failure is narrowed down to its call first, and remainders stay few.
     ferry_list_prepend(&queue->remainders, &batch->in_remainders);
     ferry_queue_wake_getters(queue);
-    ferry_batch_on_deserted(batch, drop, batch);
+    ferry_batch_on_abandoned(batch, drop, batch);
 }
 
 bool ferry_remainder_add_retries(const ferry_batch *batch) {
@@ -110,7 +110,7 @@ ferry_batch *ferry_remainder_take(ferry_batch *remainder) {
 void ferry_remainders_fail(ferry_queue *queue, const ferry_error *cause) {
     while (queue->remainders.first) {
         ferry_batch *remainder = remainder_at(queue->remainders.first);
-        ferry_batch_on_deserted(remainder, NULL, NULL);
+        ferry_batch_on_abandoned(remainder, NULL, NULL);
         for (size_t index = 0; index < remainder->part_count; index++) {
             ferry_call_cancel(remainder->parts[index].entry->call, cause);
         }

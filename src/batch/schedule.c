@@ -24,8 +24,8 @@ static ferry_entry_group *find_ready(const ferry_queue *queue, int64_t max_wait_
                               : NULL;
 }
 
-// Moves the calls of congested peers out of the next batch's way, but for one that has begun, which
-// a pause may wait for. Returns whether there were any.
+// Keeps the calls of congested peers out of the next batch, and returns whether there were any. A
+// call that has begun stays, since a pause may wait for it.
 static bool hold_back_congested(ferry_queue *queue, ferry_entry_group *group) {
     size_t capacity = ferry_queue_capacity(queue, group);
     size_t count_before = group->entries.count;
@@ -48,7 +48,7 @@ static bool hold_back_congested(ferry_queue *queue, ferry_entry_group *group) {
     return has_changed;
 }
 
-// The caller settles the group.
+// The caller updates the group.
 static void hand_out(ferry_batch *batch, ferry_entry *entry, size_t rows) {
     ferry_batch_add_part(batch, entry, entry->rows_handed_out, rows);
     entry->rows_handed_out += rows;
@@ -78,8 +78,8 @@ static ferry_batch *take_calls(ferry_queue *queue, ferry_entry *entry, size_t ma
         next = next->next;
         size_t rows = FERRY_MIN(ferry_entry_waiting_rows(entry), capacity - batch->rows);
         bool is_cut = rows < ferry_entry_waiting_rows(entry) && entry->rows <= capacity;
-        bool is_doubtful = max_wait_ns == 0 && batch->rows + rows == queue->doubtful_rows;
-        if (batch->rows > 0 && (is_doubtful || (is_cut && max_wait_ns != FERRY_FOREVER))) {
+        bool is_ambiguous = max_wait_ns == 0 && batch->rows + rows == queue->ambiguous_rows;
+        if (batch->rows > 0 && (is_ambiguous || (is_cut && max_wait_ns != FERRY_FOREVER))) {
             break;
         }
         hand_out(batch, entry, rows);
@@ -144,7 +144,7 @@ static ferry_status wait_for_batch(ferry_queue *queue, int64_t max_wait_ns, int6
             }
             continue;
         }
-        ferry_queue_wake_pausers(queue); // The call that one waits for may have been cancelled.
+        ferry_queue_wake_pausers(queue); // A pause may wait for a call that was cancelled.
         if (now_ns >= deadline_ns) {
             return ferry_fail_wait(error, FERRY_DEADLINE_EXCEEDED, "a batch");
         }
@@ -193,7 +193,7 @@ static bool is_drained(const ferry_queue *queue) {
     return queue->running_count == 0 && !queue->begun.first && !ferry_remainder_find(queue);
 }
 
-// Whether the rest of a call waits for this very thread to take it.
+// Whether only this thread could take the rest of a split call, so that its pause would never end.
 static bool waits_for_itself(const ferry_queue *queue) {
     return queue->running_count == 0 && queue->getter_count == 0 &&
            pthread_equal(queue->last_getter, pthread_self());

@@ -1,3 +1,6 @@
+// A call completes exactly once. Whoever would complete it must `claim` it first, and only the
+// first claim succeeds. A reply may let go of the lock, so a call can be complete while its answer
+// is still being sent. The claimer's reference keeps it alive until then.
 #include "call/call.h"
 
 #include "value/spec.h"
@@ -139,11 +142,10 @@ void ferry_call_release(ferry_call *call) {
         return;
     }
     ferry_lock();
-    if (call->references == 1 && claim(call)) {
+    if (call->references == 1 && !call->is_complete) {
         ferry_error cause;
         ferry_fail(&cause, FERRY_CANCELLED, "the method dropped the call without an answer");
-        send_failure(call, &cause, NULL);
-        call->references--;
+        ferry_call_fail(call, &cause, NULL);
     }
     if (--call->references == 0) {
         ferry_value_release(call->args);

@@ -11,12 +11,12 @@ typedef struct ferry_method_stats {
     uint64_t errors;
     uint64_t batches;
     uint64_t rows;
-    size_t pending;
-    size_t idle; // Those of them that were parked as idle.
+    size_t pending; // Calls that have not started, or are parked.
+    size_t idle;    // Those of them that were parked as idle.
     ferry_histogram batch_size;
     ferry_histogram queue_time_ns;
     ferry_histogram handler_time_ns;
-    size_t rows_in_forming_batch; // Scratch for a queue, whose batches can mix methods.
+    size_t rows_in_forming_batch; // A temporary count, since a batch can mix methods.
 } ferry_method_stats;
 
 // The part of a frontend's table that takes answers back. A call sees exactly one successful
@@ -60,10 +60,10 @@ struct ferry_call {
 // gets the first reference.
 void ferry_call_open(ferry_call *call);
 
-// Notes that a handler has the call, from when its failures may have run. May be repeated.
+// Notes that a handler has the call, so that a later failure says `may_have_run`. May be repeated.
 void ferry_call_start(ferry_call *call, int64_t now_ns);
 
-// Like `ferry_call_reply`, for a caller that holds the lock once and lets it be let go.
+// Like `ferry_call_reply`, under the lock. It may let go of that, unless it is pinned.
 bool ferry_call_reply_locked(ferry_call *call, const ferry_value *result);
 
 // Completes the call from outside its method, and runs the cancel hook. `cause` may be NULL.
@@ -77,8 +77,8 @@ static inline void ferry_call_set_idle(ferry_call *call, bool is_idle) {
     call->is_idle = is_idle;
 }
 
-// Like `ferry_wait_list_park`, for a call that waits for others to come and not for work of its
-// own. A server that stops takes no more calls, so it does not wait once only these are left.
+// Like `ferry_wait_list_park`, for a call that only some other call can complete. A server that
+// stops takes no more calls, so it does not wait once only these are left.
 void ferry_wait_list_park_idle(ferry_wait_list *list, ferry_call *call);
 
 #endif

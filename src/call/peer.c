@@ -55,7 +55,7 @@ void ferry_peer_set_congested(ferry_peer *peer, bool is_congested) {
         return;
     }
     peer->is_congested = is_congested;
-    // Newest first, since each goes back to the front.
+    // Newest first, since each task puts its call at the front of its queue.
     while (!peer->is_congested && peer->held_back.last) {
         ferry_task *task = FERRY_OWNER(peer->held_back.last, ferry_task, node);
         ferry_node_unlink(&task->node);

@@ -1,4 +1,4 @@
-// A connected client, as services and queues see it.
+// A client, as the server, services and queues see it.
 #ifndef FERRY_CALL_PEER_H
 #define FERRY_CALL_PEER_H
 
@@ -8,9 +8,9 @@
 struct ferry_peer {
     ferry_node in_server;
     ferry_list calls; // Oldest first, until each is answered and, if it has to be, confirmed.
-    ferry_list slots;
+    ferry_list slots; // The state that each service keeps for it.
     bool is_gone;
-    // It does not read its replies fast enough, so its calls should not start and make more.
+    // It does not read its replies fast enough, so its calls should not start and add to them.
     bool is_congested;
     // A service relies on all its calls, so one that cannot be decoded ends the connection.
     bool needs_every_call;

@@ -4,7 +4,7 @@
 
 #include "ferry/server.h"
 
-// Runs under the nested lock, and takes over `result`, which shares no tensor with the method. With
+// Runs under a pin, and takes over `result`, which shares no tensor with the method. With
 // a `cause` there is no result, and there may be `details`.
 typedef void ferry_local_done_fn(void *context, ferry_value *result, const ferry_error *cause,
                                  const ferry_value *details);
@@ -18,7 +18,7 @@ typedef struct ferry_local_request {
     void *context;
 } ferry_local_request;
 
-// Under the nested lock. On FERRY_OK the caller has to end `*out_call`, after `on_done` too.
+// Under a pin. On FERRY_OK the caller has to end `*out_call`, after `on_done` too.
 ferry_status ferry_local_call_start(ferry_server *server, const ferry_local_request *request,
                                     ferry_call **out_call, ferry_error *error);
 

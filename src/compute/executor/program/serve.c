@@ -61,9 +61,9 @@ static ferry_status run_here(void *context, const ferry_value *args, const ferry
     ferry_registers registers;
     ferry_status status = ferry_registers_init(&registers, self->program, args, kwargs, error);
     if (status == FERRY_OK) {
-        ferry_batch_on_deserted(ferry_handled_batch(), request_cancel, cancel);
+        ferry_batch_on_abandoned(ferry_handled_batch(), request_cancel, cancel);
         status = run_steps(self, &registers, cancel, error);
-        ferry_batch_on_deserted(ferry_handled_batch(), NULL, NULL);
+        ferry_batch_on_abandoned(ferry_handled_batch(), NULL, NULL);
     }
     if (status == FERRY_OK) {
         *out_result = ferry_registers_gather(&registers, self->program->result);
@@ -138,9 +138,9 @@ static ferry_status run_in_session(void *context, const ferry_value *args,
     if (status != FERRY_OK) {
         return status;
     }
-    ferry_batch_on_deserted(ferry_handled_batch(), cancel_call, &call);
+    ferry_batch_on_abandoned(ferry_handled_batch(), cancel_call, &call);
     status = ferry_session_get(self->session, call.ref, FERRY_FOREVER, out_result, NULL, error);
-    ferry_batch_on_deserted(ferry_handled_batch(), NULL, NULL);
+    ferry_batch_on_abandoned(ferry_handled_batch(), NULL, NULL);
     if (status != FERRY_OK || !self->holds_items) {
         end_call(&call, false);
         return status;
