@@ -6,64 +6,67 @@
 
 static ferry_list clients; // Those that were destroyed too, until their calls end.
 
-static void give_grace(const ferry_list *futures) {
-    FERRY_LIST_EACH (node, futures) {
-        ferry_future_at(node)->has_grace = ferry_future_at(node)->is_submitted;
-    }
-}
-
-static ferry_future *first_with_grace(const ferry_list *futures) {
-    FERRY_LIST_EACH (node, futures) {
-        if (ferry_future_at(node)->has_grace) {
-            return ferry_future_at(node);
+static ferry_future *first_with_grace(const ferry_client *client) {
+    FERRY_CLIENT_EACH_CALL (future, client) {
+        if (future->has_grace) {
+            return future;
         }
     }
     return NULL;
 }
 
-// Gives the unfinished submitted calls the grace, and returns whether there are any.
-static bool begin_grace(const ferry_client *client) {
-    give_grace(&client->sent);
-    give_grace(&client->backlog);
-    return first_with_grace(&client->sent) || first_with_grace(&client->backlog);
+// Gives the unfinished submitted calls the grace, and returns the first of them.
+static ferry_future *begin_grace(const ferry_client *client) {
+    FERRY_CLIENT_EACH_CALL (future, client) {
+        future->has_grace = future->is_submitted;
+    }
+    return first_with_grace(client);
 }
 
-bool ferry_client_await_submitted(ferry_client *client, int64_t deadline_ns) {
-    begin_grace(client);
+// Waits for the submitted calls that are unfinished by now. False after an interrupt.
+static bool await_submitted(ferry_client *client, int64_t deadline_ns) {
     ferry_status status = FERRY_OK;
-    while (status == FERRY_OK) {
-        ferry_future *next = first_with_grace(&client->sent) ?: first_with_grace(&client->backlog);
-        if (!next) {
-            break;
-        }
+    ferry_future *next = begin_grace(client);
+    for (; next && status == FERRY_OK; next = first_with_grace(client)) {
         status = ferry_future_await(ferry_future_retain(next), deadline_ns, NULL);
         ferry_future_release(next);
     }
     return status != FERRY_CANCELLED;
 }
 
-static size_t take_submitted(const ferry_list *futures) {
+// Logs the submitted calls that are unfinished, as ended by `cause`, once each. Returns their
+// number.
+static size_t report_unfinished(ferry_client *client, const char *cause) {
+    if (!client->is_internal && client->subchannel.attempts.first) {
+        ferry_subchannel_poll(&client->subchannel);
+    }
     size_t count = 0;
-    FERRY_LIST_EACH (node, futures) {
-        count += ferry_future_at(node)->is_submitted;
-        ferry_future_at(node)->is_submitted = false;
+    size_t sent_count = 0;
+    FERRY_CLIENT_EACH_CALL (future, client) {
+        count += future->is_submitted;
+        sent_count += future->is_submitted && !future->queued;
+        future->is_submitted = false;
     }
-    return count;
-}
-
-size_t ferry_client_report_unfinished(ferry_client *client, const char *cause) {
-    // Replies that nobody waits for are read lazily.
-    if (!client->is_internal && client->connection && client->sent.first) {
-        ferry_connection_poll(client->connection);
-    }
-    size_t sent_count = take_submitted(&client->sent);
-    size_t count = sent_count + take_submitted(&client->backlog);
     if (count > 0) {
         ferry_log(FERRY_LOG_WARNING,
                   "%s cancelled %zu submitted call%s to %s, of which %zu had been sent", cause,
                   count, count == 1 ? "" : "s", client->address_text, sent_count);
     }
     return count;
+}
+
+size_t ferry_client_stop(ferry_client *client, int64_t grace_ns) {
+    int64_t deadline_ns = ferry_deadline_after(grace_ns);
+    ferry_lock();
+    bool goes_on = grace_ns > 0 && await_submitted(client, deadline_ns);
+    size_t count = report_unfinished(client, "closing the client");
+    ferry_client_close_and_wait(client, goes_on ? deadline_ns : 0);
+    ferry_unlock();
+    return count;
+}
+
+void ferry_client_close(ferry_client *client) {
+    ferry_client_stop(client, 0);
 }
 
 // A server reads a client's calls in order, so any answer shows that it has the earlier ones.
@@ -82,11 +85,11 @@ static bool flush(ferry_client *client, int64_t deadline_ns) {
 static bool await_no_reply_calls(ferry_client *client, int64_t deadline_ns) {
     ferry_error cause;
     ferry_status status = FERRY_OK;
-    while (client->is_closed && client->connection && status == FERRY_OK) {
+    while (client->is_closed && client->subchannel.connection && status == FERRY_OK) {
         status = ferry_wait(&client->changed, NULL, deadline_ns);
     }
-    if (!client->is_closed && client->connection && client->has_sent_no_reply) {
-        client->has_sent_no_reply = false;
+    if (!client->is_closed && client->subchannel.connection && client->subchannel.needs_linger) {
+        client->subchannel.needs_linger = false;
         status = await_receipt(client, deadline_ns, &cause);
         if (status != FERRY_OK) {
             ferry_log(FERRY_LOG_WARNING, "at exit, calls that need no reply may be lost: %s",
@@ -98,8 +101,8 @@ static bool await_no_reply_calls(ferry_client *client, int64_t deadline_ns) {
 
 // The calls are left to end with the process, so that no thread wakes up to an error meanwhile.
 static bool finish(ferry_client *client, int64_t deadline_ns) {
-    bool goes_on = ferry_client_await_submitted(client, deadline_ns);
-    ferry_client_report_unfinished(client, "the exit");
+    bool goes_on = await_submitted(client, deadline_ns);
+    report_unfinished(client, "the exit");
     int64_t linger_end_ns = FERRY_MAX(deadline_ns, ferry_deadline_after(FERRY_CLIENT_LINGER_NS));
     return goes_on && await_no_reply_calls(client, linger_end_ns);
 }
@@ -136,11 +139,8 @@ void ferry_clients_finish(int64_t deadline_ns) {
 
 // What a callback's context pointed at may have gone with `main`.
 static bool forget_callbacks(ferry_client *client, int64_t deadline_ns) {
-    FERRY_LIST_EACH (node, &client->sent) {
-        ferry_future_at(node)->on_done = NULL;
-    }
-    FERRY_LIST_EACH (node, &client->backlog) {
-        ferry_future_at(node)->on_done = NULL;
+    FERRY_CLIENT_EACH_CALL (future, client) {
+        future->on_done = NULL;
     }
     return true;
 }

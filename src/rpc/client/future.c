@@ -16,24 +16,12 @@ ferry_future *ferry_future_retain(ferry_future *future) {
     return future;
 }
 
-// Answers a delivery with a confirm or a cancel frame.
-static void settle(ferry_future *future, ferry_frame_type type) {
-    ferry_connection *connection = future->delivered_on;
-    future->delivered_on = NULL;
-    if (!connection->is_closed) {
-        // So that closing lets the frame arrive.
-        ((ferry_client *)connection->context)->has_sent_no_reply = true;
-    }
-    ferry_connection_send_frame(connection, (ferry_frame){.type = type, .id = future->slot.key});
-    ferry_connection_release(connection);
-}
-
 ferry_status ferry_future_confirm(ferry_future *future, ferry_error *error) {
     ferry_lock();
-    ferry_connection *connection = future->delivered_on;
+    ferry_connection *connection = future->attempt.delivered_on;
     bool is_lost = connection && (connection->is_closed || connection->is_finishing);
     if (connection && !is_lost) {
-        settle(future, FERRY_FRAME_CONFIRM);
+        ferry_attempt_settle(&future->attempt, FERRY_FRAME_CONFIRM);
     }
     ferry_unlock();
     return is_lost ? ferry_fail(error, FERRY_UNAVAILABLE,
@@ -58,8 +46,8 @@ static void log_unread_failure(const ferry_future *future) {
 
 // For a future that goes with a delivery or a failure in it.
 __attribute__((cold, noinline)) static void abandon(ferry_future *future) {
-    if (future->delivered_on) {
-        settle(future, FERRY_FRAME_CANCEL);
+    if (future->attempt.delivered_on) {
+        ferry_attempt_settle(&future->attempt, FERRY_FRAME_CANCEL);
     }
     if (future->status != FERRY_OK && future->is_submitted && !future->is_reported &&
         future->generation == ferry_fork_generation()) {
@@ -73,7 +61,7 @@ FERRY_HOT void ferry_future_release(ferry_future *future) {
     }
     ferry_lock();
     bool is_last = --future->references == 0;
-    if (is_last && (future->delivered_on || future->status != FERRY_OK)) {
+    if (is_last && (future->attempt.delivered_on || future->status != FERRY_OK)) {
         abandon(future);
     }
     ferry_unlock();
@@ -84,32 +72,39 @@ FERRY_HOT void ferry_future_release(ferry_future *future) {
     }
 }
 
-static bool is_sent(const ferry_future *future) {
-    return future->client && future->node.list == &future->client->sent;
+// Where the call is in flight, or NULL. A callback can see one whose connection has just closed.
+static ferry_subchannel *sent_on(const ferry_future *future) {
+    return ferry_attempt_subchannel(&future->attempt);
 }
 
-// A callback can see sent futures whose connection has just closed.
-static bool is_on_the_wire(const ferry_future *future) {
-    return is_sent(future) && future->client->connection;
-}
-
-ferry_outgoing *ferry_future_dequeue(ferry_future *future) {
-    ferry_outgoing *outgoing = future->queued;
-    future->queued = NULL;
-    ferry_node_unlink(&future->node);
-    future->client->backlog_bytes -= outgoing->extent.size_bytes;
-    ferry_condition_broadcast(&future->client->changed);
-    return outgoing;
+FERRY_HOT ferry_status ferry_future_send(ferry_future *future, const ferry_outgoing *outgoing,
+                                         ferry_error *error) {
+    ferry_subchannel *subchannel = &future->client->subchannel;
+    ferry_status status =
+        ferry_subchannel_send(subchannel, &future->attempt, outgoing, future->deadline_ns, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    if (!future->client) {
+        // If it was given up during its copy, the first cancel came before the call.
+        if (future->status != FERRY_OK) {
+            ferry_subchannel_cancel(subchannel, &future->attempt);
+        }
+    } else if (outgoing->frame.flags & FERRY_FLAG_NO_REPLY) {
+        ferry_future_end(future, NULL, ferry_none_create());
+    } else {
+        ferry_future_start_timer(future);
+    }
+    return FERRY_OK;
 }
 
 FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
                                 ferry_value *result) {
     ferry_client *client = future->client;
-    if (is_sent(future)) {
-        ferry_node_unlink(&future->node);
-        ferry_table_remove(&client->sent_by_id, &future->slot);
+    if (sent_on(future)) {
+        ferry_attempt_remove(&future->attempt);
     } else if (future->queued) {
-        ferry_outgoing_free(ferry_future_dequeue(future));
+        ferry_backlog_remove(future);
     }
     ferry_timer_stop(&future->timer);
     client->eager_count -= future->is_eager;
@@ -127,7 +122,7 @@ FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
         future->on_done(future->context, future);
     }
     ferry_future_release(future);
-    ferry_client_tend(client);
+    ferry_client_update(client);
     ferry_client_release(client);
     ferry_unlock();
 }
@@ -135,16 +130,18 @@ FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
 // Returns false if that closed the connection, and so ended the future.
 static bool receive_delivery(ferry_future *future, const ferry_message *reply) {
     ferry_future_retain(future);
-    future->delivered_on = ferry_connection_retain(future->client->connection);
-    if (reply->error || !future->confirms_later) {
-        settle(future, reply->error ? FERRY_FRAME_CANCEL : FERRY_FRAME_CONFIRM);
+    future->attempt.delivered_on = ferry_connection_retain(sent_on(future)->connection);
+    if (reply->error || !future->attempt.confirms_later) {
+        ferry_attempt_settle(&future->attempt,
+                             reply->error ? FERRY_FRAME_CANCEL : FERRY_FRAME_CONFIRM);
     }
     bool is_running = future->client;
     ferry_future_release(future);
     return is_running;
 }
 
-void ferry_future_receive(ferry_future *future, const ferry_message *reply) {
+void ferry_client_on_reply(ferry_attempt *attempt, const ferry_message *reply) {
+    ferry_future *future = FERRY_OWNER(attempt, ferry_future, attempt);
     if (reply->frame.flags & FERRY_FLAG_DELIVERY && !receive_delivery(future, reply)) {
         ferry_value_release(reply->value);
         return;
@@ -174,17 +171,16 @@ void ferry_future_receive(ferry_future *future, const ferry_message *reply) {
 
 // Replies that nobody waits for are read lazily, so look before saying that there is none.
 static bool has_ended(ferry_future *future) {
-    if (is_on_the_wire(future)) {
-        ferry_connection_poll(future->client->connection);
+    if (sent_on(future)) {
+        ferry_subchannel_poll(sent_on(future));
     }
     return !future->client;
 }
 
 static void give_up(ferry_future *future, ferry_error *cause) {
-    cause->may_have_run = is_sent(future);
-    if (is_on_the_wire(future)) {
-        ferry_frame cancel = {.type = FERRY_FRAME_CANCEL, .id = future->slot.key};
-        ferry_connection_send_frame(future->client->connection, cancel);
+    cause->may_have_run = sent_on(future) != NULL;
+    if (sent_on(future)) {
+        ferry_subchannel_cancel(sent_on(future), &future->attempt);
     }
     if (future->client) {
         ferry_future_end(future, cause, NULL);
@@ -197,14 +193,14 @@ static void on_timer(ferry_timer *timer) {
     ferry_error cause;
     if (has_ended(future)) {
         // Just in time.
-    } else if (is_sent(future)) {
+    } else if (sent_on(future)) {
         ferry_fail(&cause, FERRY_DEADLINE_EXCEEDED, "the deadline passed before %s answered",
-                   client->address_text);
+                   sent_on(future)->address_text);
         give_up(future, &cause);
     } else if (ferry_now_ns() >= future->deadline_ns) {
         ferry_client_fail_unsent(client, FERRY_DEADLINE_EXCEEDED, &cause);
         give_up(future, &cause);
-    } else if (!client->connection) {
+    } else if (!client->subchannel.connection) {
         ferry_client_fail_unsent(client, FERRY_UNAVAILABLE, &cause);
         give_up(future, &cause);
     } else {
@@ -237,17 +233,15 @@ bool ferry_future_cancel(ferry_future *future) {
 static void make_eager(ferry_future *future) {
     future->client->eager_count += !future->is_eager;
     future->is_eager = true;
-    ferry_client_tend(future->client);
+    ferry_client_update(future->client);
 }
 
 FERRY_HOT ferry_status ferry_future_await(ferry_future *future, int64_t deadline_ns,
                                           ferry_error *error) {
     ferry_status status = FERRY_OK;
     while (future->client && status == FERRY_OK) {
-        if (is_on_the_wire(future)) {
-            ferry_connection *connection = ferry_connection_retain(future->client->connection);
-            status = ferry_wait(&future->ended, &connection->source, deadline_ns);
-            ferry_connection_release(connection);
+        if (sent_on(future)) {
+            status = ferry_subchannel_wait(sent_on(future), &future->ended, deadline_ns);
         } else {
             make_eager(future);
             status = ferry_wait(&future->ended, NULL, deadline_ns);

@@ -75,7 +75,7 @@ static ferry_status greet(ferry_session *session, const char *address, const cha
 
 // Another executor would not read an address file for us.
 static ferry_status describe_source(ferry_session *session, const char *name, ferry_error *error) {
-    ferry_address address = session->client->address;
+    ferry_address address = session->client->subchannel.address;
     ferry_status status =
         address.scheme == FERRY_SCHEME_FILE ? ferry_address_follow(&address, error) : FERRY_OK;
     if (status != FERRY_OK) {
@@ -199,8 +199,8 @@ ferry_status ferry_session_check_loss(const ferry_session *session, ferry_error 
 
 bool ferry_session_is_lost(ferry_session *session) {
     ferry_lock();
-    if (session->client && session->client->connection) {
-        ferry_connection_poll(session->client->connection);
+    if (session->client) {
+        ferry_subchannel_poll(&session->client->subchannel);
     }
     bool is_lost = !session->is_closed && ferry_session_check_loss(session, NULL) != FERRY_OK;
     ferry_unlock();

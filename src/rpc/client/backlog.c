@@ -1,0 +1,116 @@
+// Calls that wait for a connection or for credit, each with a copy of its input.
+#include "base/workers.h"
+#include "rpc/client/client.h"
+
+// After this much of one backlog, a thread of the senders' pool turns to other clients.
+#define SENDER_TURN_BYTES (16 * FERRY_MIB)
+
+static void free_outgoing(ferry_outgoing *outgoing) {
+    if (outgoing) {
+        ferry_value_release((ferry_value *)outgoing->value);
+        free(outgoing);
+    }
+}
+
+static ferry_future *first_call(const ferry_client *client) {
+    return FERRY_OWNER(client->backlog.first, ferry_future, in_backlog);
+}
+
+// The caller frees what this returns.
+static ferry_outgoing *dequeue(ferry_future *future) {
+    ferry_outgoing *outgoing = future->queued;
+    future->queued = NULL;
+    ferry_node_unlink(&future->in_backlog);
+    future->client->backlog_bytes -= outgoing->extent.size_bytes;
+    ferry_condition_broadcast(&future->client->changed);
+    return outgoing;
+}
+
+void ferry_backlog_remove(ferry_future *future) {
+    free_outgoing(dequeue(future));
+}
+
+void ferry_backlog_fail_all(ferry_client *client, ferry_error cause, bool may_have_run) {
+    cause.may_have_run = may_have_run;
+    // A callback may add calls, which must not fail with these.
+    for (size_t left = client->backlog.count; left > 0 && client->backlog.first; left--) {
+        ferry_future_end(first_call(client), &cause, NULL);
+    }
+}
+
+// The size of the backlog's first call, or 0 if none can be sent.
+static size_t next_bytes(const ferry_client *client) {
+    return client->backlog.first && ferry_subchannel_has_credit(&client->subchannel)
+               ? first_call(client)->queued->extent.size_bytes
+               : 0;
+}
+
+static void send_next(ferry_client *client) {
+    ferry_future *future = ferry_future_retain(first_call(client));
+    ferry_outgoing *outgoing = dequeue(future);
+    ferry_future_start_timer(future); // The connect timeout must not end it during its copy.
+    ferry_error cause;
+    if (ferry_future_send(future, outgoing, &cause) != FERRY_OK) {
+        ferry_future_end(future, &cause, NULL);
+    }
+    free_outgoing(outgoing);
+    ferry_future_release(future);
+}
+
+// It holds the lock once, so `ferry_connection_send` lets go of that to copy.
+static void run_sender(void *context) {
+    ferry_client *client = context;
+    ferry_lock();
+    for (size_t turn_bytes = 0; turn_bytes < SENDER_TURN_BYTES && next_bytes(client) > 0;) {
+        turn_bytes += next_bytes(client);
+        send_next(client);
+    }
+    client->has_sender = false;
+    ferry_condition_broadcast(&client->changed);
+    ferry_client_update(client);
+    ferry_client_release(client);
+    ferry_unlock();
+}
+
+// Not on the shared pool, whose work may itself be waiting for a call.
+static bool start_sender(ferry_client *client) {
+    static ferry_pool senders = {.thread_name = "ferry-sender"};
+    client->has_sender = ferry_pool_submit(&senders, run_sender, client, NULL) == FERRY_OK;
+    client->references += client->has_sender;
+    return client->has_sender;
+}
+
+FERRY_HOT void ferry_backlog_send(ferry_client *client) {
+    while (next_bytes(client) > 0 && !client->has_sender) {
+        if (next_bytes(client) <= FERRY_MAX_INLINE_BYTES || !start_sender(client)) {
+            send_next(client);
+        }
+    }
+}
+
+ferry_status ferry_backlog_add(ferry_future *future, const ferry_outgoing *outgoing,
+                               ferry_error *error) {
+    bool was_suspended = ferry_lock_suspend();
+    ferry_outgoing *copy = malloc(sizeof *copy + outgoing->frame.name_bytes);
+    if (copy) {
+        *copy = *outgoing;
+        copy->method = memcpy(copy + 1, outgoing->method, outgoing->frame.name_bytes);
+        copy->value = ferry_value_copy(outgoing->value);
+    }
+    ferry_lock_resume(was_suspended);
+    ferry_client *client = future->client;
+    if (client->loss.code) {
+        free_outgoing(copy);
+        return ferry_fail_with(error, &client->loss);
+    }
+    if (!copy || !copy->value || client->is_closed) {
+        free_outgoing(copy);
+        return client->is_closed ? ferry_fail_client_closed(error)
+                                 : ferry_fail_memory(error, "a queued call");
+    }
+    future->queued = copy;
+    ferry_list_append(&client->backlog, &future->in_backlog);
+    client->backlog_bytes += copy->extent.size_bytes;
+    ferry_future_start_timer(future);
+    return FERRY_OK;
+}

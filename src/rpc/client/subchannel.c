@@ -1,0 +1,181 @@
+#include "rpc/client/subchannel.h"
+
+#define FIRST_REDIAL_DELAY_NS (2 * FERRY_MILLISECOND)
+#define MAX_REDIAL_DELAY_NS (200 * FERRY_MILLISECOND)
+
+static void on_close(void *context, const ferry_error *reason) {
+    ferry_subchannel *self = context;
+    uint64_t written_bytes = self->connection->outbox.written_bytes;
+    bool has_unsent_no_reply = self->no_reply_end_bytes > written_bytes;
+    self->no_reply_end_bytes = 0;
+    ferry_connection_release(self->connection);
+    self->connection = NULL;
+    ferry_client_on_loss(self->client, reason, self->has_goodbye_for_all ? 0 : written_bytes,
+                         has_unsent_no_reply);
+}
+
+FERRY_HOT static void on_message(void *context, const ferry_message *message) {
+    ferry_subchannel *self = context;
+    const ferry_frame *frame = &message->frame;
+    ferry_slot *slot = frame->type == FERRY_FRAME_REPLY
+                           ? ferry_table_find(&self->attempts_by_id, frame->id)
+                           : NULL;
+    if (slot) {
+        ferry_client_on_reply(FERRY_OWNER(slot, ferry_attempt, slot), message);
+        return;
+    }
+    ferry_error cause;
+    if (frame->type == FERRY_FRAME_CREDIT) {
+        self->call_limit = FERRY_MAX(self->call_limit, frame->call_limit);
+        self->byte_limit = FERRY_MAX(self->byte_limit, frame->byte_limit);
+        ferry_client_on_change(self->client, false);
+    } else if (frame->type == FERRY_FRAME_GOODBYE) {
+        self->has_goodbye_for_all = frame->flags & FERRY_FLAG_ALL_ANSWERED;
+        ferry_fail(&cause, FERRY_UNAVAILABLE, "%s", ferry_string_get(message->value, NULL) ?: "");
+        ferry_connection_close(self->connection, &cause);
+    } else if (frame->type != FERRY_FRAME_REPLY) {
+        ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "malformed frame: a client takes no type %u",
+                   frame->type);
+        ferry_connection_refuse(self->connection, &cause);
+    }
+    ferry_value_release(message->value);
+}
+
+// Returns whether another dial is worth making.
+static bool back_off(ferry_subchannel *self, const ferry_error *cause) {
+    bool is_first = self->redial_delay_ns == 0;
+    self->redial_delay_ns = is_first ? FIRST_REDIAL_DELAY_NS
+                                     : FERRY_MIN(2 * self->redial_delay_ns, MAX_REDIAL_DELAY_NS);
+    self->next_dial_ns = ferry_deadline_after(self->redial_delay_ns);
+    self->dial_error = *cause;
+    bool goes_on = (cause->code == FERRY_UNAVAILABLE && !self->dials_once) ||
+                   cause->code == FERRY_RESOURCE_EXHAUSTED;
+    if (goes_on && is_first) {
+        ferry_log(FERRY_LOG_WARNING, "waiting for a server at %s (%s)", self->address_text,
+                  cause->message);
+    }
+    return goes_on;
+}
+
+static void on_dialed(void *context, ferry_link *link, const ferry_terms *server,
+                      const ferry_error *cause) {
+    static const ferry_connection_handlers handlers = {on_message, on_close};
+    ferry_subchannel *self = context;
+    self->dialer = NULL;
+    if (!link) {
+        ferry_client_on_change(self->client, !back_off(self, cause));
+        return;
+    }
+    self->transport = link->transport;
+    self->connection = ferry_connection_create(link, &self->party->terms, server, &handlers, self);
+    self->calls_sent = 0;
+    self->bytes_sent = 0;
+    self->call_limit = FERRY_FIRST_CREDIT_CALLS;
+    self->byte_limit = FERRY_FIRST_CREDIT_BYTES;
+    self->has_goodbye_for_all = false;
+    self->needs_linger = false;
+    self->redial_delay_ns = 0;
+    self->dial_error.code = FERRY_OK;
+    ferry_client_on_change(self->client, false);
+}
+
+bool ferry_subchannel_dial(ferry_subchannel *self, bool dials_once) {
+    self->dials_once = dials_once;
+    if (!self->dialer) {
+        self->dialer =
+            ferry_dialer_start(&self->address, self->party, self->next_dial_ns, on_dialed, self);
+    }
+    if (!self->dialer) {
+        ferry_fail_memory(&self->dial_error, "a connection");
+    }
+    return self->dialer != NULL;
+}
+
+void ferry_subchannel_close(ferry_subchannel *self, const ferry_error *cause) {
+    ferry_dialer_cancel(self->dialer);
+    self->dialer = NULL;
+    if (self->connection) {
+        ferry_connection_close(self->connection, cause);
+    }
+}
+
+void ferry_subchannel_reset_in_child(ferry_subchannel *self) {
+    self->redial_delay_ns = 0;
+    self->no_reply_end_bytes = 0;
+}
+
+FERRY_HOT ferry_status ferry_subchannel_send(ferry_subchannel *self, ferry_attempt *attempt,
+                                             const ferry_outgoing *outgoing, int64_t deadline_ns,
+                                             ferry_error *error) {
+    ferry_connection *connection = self->connection;
+    size_t size_bytes = outgoing->extent.size_bytes;
+    if (size_bytes > connection->peer.max_message_bytes) {
+        return ferry_fail_oversized(error, size_bytes, connection->peer.max_message_bytes,
+                                    "server");
+    }
+    ferry_frame frame = outgoing->frame;
+    frame.id = ++self->last_id;
+    frame.timeout_ns = deadline_ns == FERRY_FOREVER ? FERRY_FOREVER : deadline_ns - ferry_now_ns();
+    if (frame.timeout_ns <= 0) {
+        return ferry_fail(error, FERRY_DEADLINE_EXCEEDED,
+                          "the deadline passed before the call was sent");
+    }
+    uint64_t cost_bytes = ferry_call_cost(size_bytes, frame.node_bits);
+    self->calls_sent++;
+    self->bytes_sent += cost_bytes;
+    attempt->end_bytes = ferry_connection_earliest_end(connection, size_bytes);
+    ferry_list_append(&self->attempts, &attempt->node);
+    ferry_table_insert(&self->attempts_by_id, &attempt->slot, frame.id);
+    ferry_status status = ferry_connection_send(connection, frame, outgoing->method,
+                                                outgoing->value, &outgoing->extent, error);
+    if (!attempt->node.list) {
+        return FERRY_OK;
+    }
+    if (status != FERRY_OK) {
+        self->calls_sent--;
+        self->bytes_sent -= cost_bytes;
+    } else if (frame.flags & FERRY_FLAG_NO_REPLY) {
+        self->needs_linger = true;
+        self->no_reply_end_bytes = FERRY_MAX(self->no_reply_end_bytes, attempt->end_bytes);
+    }
+    return status;
+}
+
+void ferry_subchannel_cancel(ferry_subchannel *self, const ferry_attempt *attempt) {
+    if (self->connection) {
+        ferry_frame cancel = {.type = FERRY_FRAME_CANCEL, .id = attempt->slot.key};
+        ferry_connection_send_frame(self->connection, cancel);
+    }
+}
+
+void ferry_subchannel_poll(ferry_subchannel *self) {
+    if (self->connection) {
+        ferry_connection_poll(self->connection);
+    }
+}
+
+FERRY_HOT ferry_status ferry_subchannel_wait(ferry_subchannel *self, ferry_condition *condition,
+                                             int64_t deadline_ns) {
+    if (!self->connection) {
+        return ferry_wait(condition, NULL, deadline_ns);
+    }
+    ferry_connection *connection = ferry_connection_retain(self->connection);
+    ferry_status status = ferry_wait(condition, &connection->source, deadline_ns);
+    ferry_connection_release(connection);
+    return status;
+}
+
+FERRY_HOT void ferry_attempt_remove(ferry_attempt *attempt) {
+    ferry_table_remove(&ferry_attempt_subchannel(attempt)->attempts_by_id, &attempt->slot);
+    ferry_node_unlink(&attempt->node);
+}
+
+void ferry_attempt_settle(ferry_attempt *attempt, ferry_frame_type type) {
+    ferry_connection *connection = attempt->delivered_on;
+    attempt->delivered_on = NULL;
+    if (!connection->is_closed) {
+        ((ferry_subchannel *)connection->context)->needs_linger = true;
+    }
+    ferry_connection_send_frame(connection, (ferry_frame){.type = type, .id = attempt->slot.key});
+    ferry_connection_release(connection);
+}
