@@ -3,8 +3,6 @@
 
 #include "base/loop.h"
 
-#define DEFAULT_CONNECT_TIMEOUT_NS (60 * FERRY_SECOND)
-
 static ferry_future *sent_at(const ferry_node *node) {
     return node ? FERRY_OWNER(node, ferry_future, attempt.node) : NULL;
 }
@@ -217,7 +215,7 @@ ferry_status ferry_client_create(const char *address, const ferry_client_options
     *client = (ferry_client){
         .references = 1,
         .address_text = client->subchannel.address_text,
-        .connect_timeout_ns = options->connect_timeout_ns ?: DEFAULT_CONNECT_TIMEOUT_NS,
+        .connect_timeout_ns = options->connect_timeout_ns ?: FERRY_DEFAULT_CONNECT_TIMEOUT_NS,
         .no_reconnect = options->no_reconnect,
         .subchannel = {.client = client, .party = &client->party},
         .fork_hook.run = on_fork,
@@ -273,8 +271,9 @@ ferry_status ferry_client_fail_unsent(const ferry_client *client, ferry_status s
         if (client->dials_once) {
             return ferry_fail(error, status, "could not reach %s (%s)", address, why);
         }
-        return ferry_fail(error, status, "could not reach %s within connect_timeout of %g s (%s)",
-                          address, (double)client->connect_timeout_ns / FERRY_SECOND, why);
+        return ferry_fail(error, status, "could not reach %s within %s of %g s (%s)", address,
+                          ferry_option("connect_timeout"),
+                          (double)client->connect_timeout_ns / FERRY_SECOND, why);
     default:
         return ferry_fail(error, status, "cannot use %s: %s", address, why);
     }
