@@ -86,28 +86,21 @@ ferry_wire ferry_onnx_node(ferry_onnx *onnx, const char *type, ferry_dtype dtype
     return wire;
 }
 
-static size_t begin_attribute(ferry_onnx *onnx, const char *name, uint64_t type) {
-    size_t mark = ferry_proto_begin(&onnx->node, ONNX_NODE_ATTRIBUTE);
-    ferry_proto_put_string(&onnx->node, ONNX_ATTRIBUTE_NAME, name);
-    ferry_proto_put_varint(&onnx->node, ONNX_ATTRIBUTE_TYPE, type);
-    return mark;
-}
-
 void ferry_onnx_set(ferry_onnx *onnx, const char *name, int64_t integer) {
-    size_t attribute = begin_attribute(onnx, name, ONNX_HOLDS_INT);
+    size_t attribute = ferry_onnx_begin_attribute(&onnx->node, name, ONNX_HOLDS_INT);
     ferry_proto_put_varint(&onnx->node, ONNX_ATTRIBUTE_INT, (uint64_t)integer);
     ferry_proto_end(&onnx->node, attribute);
 }
 
 void ferry_onnx_set_text(ferry_onnx *onnx, const char *name, const char *text) {
-    size_t attribute = begin_attribute(onnx, name, ONNX_HOLDS_STRING);
+    size_t attribute = ferry_onnx_begin_attribute(&onnx->node, name, ONNX_HOLDS_STRING);
     ferry_proto_put_string(&onnx->node, ONNX_ATTRIBUTE_STRING, text);
     ferry_proto_end(&onnx->node, attribute);
 }
 
 void ferry_onnx_set_list(ferry_onnx *onnx, const char *name, size_t count,
                          const int64_t *integers) {
-    size_t attribute = begin_attribute(onnx, name, ONNX_HOLDS_INTS);
+    size_t attribute = ferry_onnx_begin_attribute(&onnx->node, name, ONNX_HOLDS_INTS);
     for (size_t index = 0; index < count; index++) {
         ferry_proto_put_varint(&onnx->node, ONNX_ATTRIBUTE_INTS, (uint64_t)integers[index]);
     }

@@ -152,14 +152,3 @@ void ferry_onnx_rewrite_external_data(ferry_proto_span model, ferry_onnx_entry_w
                                       void *context, ferry_proto_writer *out_model) {
     rewrite_entries(model, MODEL, write, context, out_model);
 }
-
-bool ferry_onnx_next(ferry_proto_reader *reader, uint32_t number, ferry_proto_span *out_bytes) {
-    ferry_proto_field field;
-    while (ferry_proto_next(reader, &field)) {
-        if (field.number == number && field.type == FERRY_PROTO_BYTES) {
-            *out_bytes = field.bytes;
-            return true;
-        }
-    }
-    return false;
-}

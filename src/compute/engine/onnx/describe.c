@@ -2,26 +2,6 @@
 #include "compute/engine/onnx/scope.h"
 #include "value/node.h"
 
-static const uint8_t elements[FERRY_DTYPE_COUNT] = {
-    [FERRY_DTYPE_FLOAT32] = 1,    [FERRY_DTYPE_UINT8] = 2,       [FERRY_DTYPE_INT8] = 3,
-    [FERRY_DTYPE_UINT16] = 4,     [FERRY_DTYPE_INT16] = 5,       [FERRY_DTYPE_INT32] = 6,
-    [FERRY_DTYPE_INT64] = 7,      [FERRY_DTYPE_BOOL] = 9,        [FERRY_DTYPE_FLOAT16] = 10,
-    [FERRY_DTYPE_FLOAT64] = 11,   [FERRY_DTYPE_UINT32] = 12,     [FERRY_DTYPE_UINT64] = 13,
-    [FERRY_DTYPE_COMPLEX64] = 14, [FERRY_DTYPE_COMPLEX128] = 15, [FERRY_DTYPE_BFLOAT16] = 16,
-};
-
-int ferry_onnx_element_of(ferry_dtype dtype) {
-    return elements[dtype];
-}
-
-ferry_dtype ferry_onnx_dtype_of(uint64_t element) {
-    size_t dtype = 0;
-    while (dtype < FERRY_DTYPE_COUNT && elements[dtype] != element) {
-        dtype++;
-    }
-    return (ferry_dtype)dtype;
-}
-
 static ferry_status refuse(const char *role, ferry_proto_span name, const char *reason,
                            ferry_error *error) {
     return ferry_fail(error, FERRY_INVALID_ARGUMENT, "the graph's %s \"%.*s\" %s", role,
@@ -47,9 +27,7 @@ static const char *read_spec(ferry_proto_span value, ferry_value **out_spec) {
     }
     int64_t shape[FERRY_MAX_RANK];
     size_t rank = 0;
-    ferry_proto_reader reader = {.rest = field.bytes};
-    ferry_proto_span dim;
-    while (ferry_onnx_next(&reader, ONNX_SHAPE_DIM, &dim)) {
+    FERRY_ONNX_EACH (dim, field.bytes, ONNX_SHAPE_DIM) {
         if (rank == FERRY_MAX_RANK) {
             return "has more than 32 axes";
         }
@@ -88,10 +66,8 @@ static void enter_initializers(ferry_onnx_scope *names, ferry_proto_span graph) 
 static ferry_status read_values(ferry_proto_span graph, uint32_t number, ferry_onnx_scope *names,
                                 ferry_value *map, ferry_error *error) {
     const char *role = number == ONNX_GRAPH_INPUT ? "input" : "output";
-    ferry_proto_reader reader = {.rest = graph};
-    ferry_proto_span value;
     map->size = 0;
-    while (ferry_onnx_next(&reader, number, &value)) {
+    FERRY_ONNX_EACH (value, graph, number) {
         ferry_proto_span name = ferry_onnx_bytes(value, ONNX_VALUE_NAME);
         if (name.size_bytes == 0 || memchr(name.data, 0, name.size_bytes)) {
             return refuse(role, name, "has no usable name", error);
@@ -121,12 +97,7 @@ static ferry_status read_values(ferry_proto_span graph, uint32_t number, ferry_o
 // `*out_map` is the caller's on failure too.
 static ferry_status describe(ferry_proto_span graph, uint32_t number, ferry_value **out_map,
                              ferry_error *error) {
-    ferry_proto_reader reader = {.rest = graph};
-    ferry_proto_span value;
-    size_t count = 0;
-    while (ferry_onnx_next(&reader, number, &value)) {
-        count++;
-    }
+    size_t count = ferry_onnx_count(graph, number);
     if (count > FERRY_MAX_LEAVES) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "the graph has %zu inputs or outputs, and the limit is %d", count,

@@ -120,8 +120,7 @@ bool ferry_flow_is_op(const ferry_flow_node *node, const char *op) {
 }
 
 static ferry_proto_span find_attribute(ferry_proto_span node, ferry_proto_span name) {
-    ferry_proto_reader reader = {.rest = node};
-    for (ferry_proto_span attribute; ferry_onnx_next(&reader, ONNX_NODE_ATTRIBUTE, &attribute);) {
+    FERRY_ONNX_EACH (attribute, node, ONNX_NODE_ATTRIBUTE) {
         if (ferry_proto_span_equal(ferry_onnx_bytes(attribute, ONNX_ATTRIBUTE_NAME), name)) {
             return attribute;
         }
@@ -297,18 +296,11 @@ static void settle(ferry_flow_node *node) {
     }
 }
 
-static bool is_among(ferry_proto_span op, const char *ops) {
-    char word[40];
-    return op.size_bytes > 0 && op.size_bytes < sizeof word - 2 &&
-           snprintf(word, sizeof word, " %.*s ", (int)op.size_bytes, (const char *)op.data) > 0 &&
-           strstr(ops, word);
-}
-
 static const ferry_flow_rule *find_rule(ferry_proto_span op) {
     const ferry_flow_rule *const tables[] = {ferry_flow_math_rules, ferry_flow_layout_rules};
     for (size_t index = 0; index < FERRY_LENGTH(tables); index++) {
         for (const ferry_flow_rule *rule = tables[index]; rule->ops; rule++) {
-            if (is_among(op, rule->ops)) {
+            if (ferry_onnx_is_among(op, rule->ops)) {
                 return rule;
             }
         }
@@ -336,7 +328,8 @@ static bool apply_rule(ferry_flow_node *node) {
 }
 
 static bool reduces_all(ferry_flow_node *node, ferry_proto_span op) {
-    return is_among(op, " ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum ") &&
+    return ferry_onnx_is_among(op,
+                               " ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum ") &&
            !ferry_flow_input(node, 1) && ferry_flow_attribute(node, "axes").size_bytes == 0 &&
            !ferry_flow_integer(node, "noop_with_empty_axes", 0);
 }
@@ -365,17 +358,18 @@ void ferry_flow_apply(ferry_flow_node *node) {
     for (size_t index = 0; index < node->input_count; index++) {
         has_rows |= node->inputs[index].kind >= FERRY_FLOW_ROWS;
     }
-    if (has_rows &&
-        is_among(op, " DynamicQuantizeLinear DynamicQuantizeLSTM DynamicQuantizeMatMul ")) {
+    if (has_rows && ferry_onnx_is_among(
+                        op, " DynamicQuantizeLinear DynamicQuantizeLSTM DynamicQuantizeMatMul ")) {
         mix(node, "takes one scale from the whole batch");
-    } else if (has_rows && is_among(op, " Compress NonMaxSuppression NonZero Unique ")) {
+    } else if (has_rows && ferry_onnx_is_among(op, " Compress NonMaxSuppression NonZero Unique ")) {
         mix(node, "lists what it finds in the whole batch");
         output->holds_finds = true;
     } else if (has_rows && !node->is_in_loop && reduces_all(node, op)) {
         mix(node, ALONG_ROWS);
     } else if (output->kind == FERRY_FLOW_SHARED &&
-               is_among(op, " Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform "
-                            "RandomUniformLike ")) {
+               ferry_onnx_is_among(
+                   op, " Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform "
+                       "RandomUniformLike ")) {
         mix(node, "draws once for the whole batch");
     }
 }

@@ -108,8 +108,7 @@ static void accumulate(ferry_flow_node *node) {
 static void normalize_batch(ferry_flow_node *node) {
     // Before that attribute, it was more outputs that meant training.
     size_t output_count = 0;
-    ferry_proto_reader reader = {.rest = node->bytes};
-    for (ferry_proto_span name; ferry_onnx_next(&reader, ONNX_NODE_OUTPUT, &name);) {
+    FERRY_ONNX_EACH (name, node->bytes, ONNX_NODE_OUTPUT) {
         output_count += name.size_bytes > 0;
     }
     bool is_training = ferry_flow_integer(node, "training_mode", 0) || output_count > 1;

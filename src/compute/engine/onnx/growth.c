@@ -19,13 +19,13 @@ typedef struct function {
     double size_bytes;
 } function;
 
-typedef struct scales {
+typedef struct estimate {
     ferry_table functions;
     size_t depth;
     bool is_too_deep;
-} scales;
+} estimate;
 
-static double weigh_body(scales *self, ferry_proto_span body, uint32_t node_number, bool is_copy);
+static double weigh_body(estimate *self, ferry_proto_span body, uint32_t node_number, bool is_copy);
 
 static double weigh_sparse(ferry_proto_span tensor) {
     ferry_dtype dtype = ferry_onnx_dtype_of(
@@ -48,13 +48,12 @@ static double weigh_sparse(ferry_proto_span tensor) {
 }
 
 // With `is_copy`, inlining may repeat them, so what they hold counts in full.
-static double weigh_attributes(scales *self, ferry_proto_span owner, uint32_t number,
+static double weigh_attributes(estimate *self, ferry_proto_span owner, uint32_t number,
                                bool is_copy) {
     double size_bytes = 0;
-    ferry_proto_reader attributes = {.rest = owner};
-    ferry_proto_reader reader = {0};
-    ferry_proto_field field;
-    while (ferry_onnx_next(&attributes, number, &reader.rest)) {
+    FERRY_ONNX_EACH (attribute, owner, number) {
+        ferry_proto_reader reader = {.rest = attribute};
+        ferry_proto_field field;
         while (ferry_proto_next(&reader, &field)) {
             if (field.number == ONNX_ATTRIBUTE_GRAPH || field.number == ONNX_ATTRIBUTE_GRAPHS) {
                 size_bytes += weigh_body(self, field.bytes, ONNX_GRAPH_NODE, is_copy);
@@ -79,7 +78,7 @@ static uint64_t hash_of(const ferry_proto_span *identity) {
     return hash;
 }
 
-static function *find_callee(scales *self, ferry_proto_span node) {
+static function *find_callee(estimate *self, ferry_proto_span node) {
     ferry_proto_span identity[] = {ferry_onnx_bytes(node, ONNX_NODE_OP),
                                    ferry_onnx_bytes(node, ONNX_NODE_DOMAIN),
                                    ferry_onnx_bytes(node, ONNX_NODE_OVERLOAD)};
@@ -100,7 +99,7 @@ static double with_attributes(double body_bytes, double attribute_bytes) {
     return body_bytes * (1 + attribute_bytes / NODE_BYTES);
 }
 
-static double weigh_node(scales *self, ferry_proto_span node, bool is_copy) {
+static double weigh_node(estimate *self, ferry_proto_span node, bool is_copy) {
     function *callee = find_callee(self, node);
     double own_bytes = is_copy ? NODE_BYTES : 0;
     double attribute_bytes = weigh_attributes(self, node, ONNX_NODE_ATTRIBUTE, is_copy || callee);
@@ -118,7 +117,8 @@ static double weigh_node(scales *self, ferry_proto_span node, bool is_copy) {
     return own_bytes + with_attributes(callee->size_bytes, attribute_bytes);
 }
 
-static double weigh_body(scales *self, ferry_proto_span body, uint32_t node_number, bool is_copy) {
+static double weigh_body(estimate *self, ferry_proto_span body, uint32_t node_number,
+                         bool is_copy) {
     self->is_too_deep |= ++self->depth > MAX_DEPTH;
     double size_bytes = 0;
     bool is_graph = node_number == ONNX_GRAPH_NODE;
@@ -139,24 +139,20 @@ static double weigh_body(scales *self, ferry_proto_span body, uint32_t node_numb
 
 ferry_status ferry_onnx_check_growth(ferry_proto_span model, uint64_t max_bytes,
                                      ferry_error *error) {
-    size_t count = 0;
-    ferry_proto_span body;
-    ferry_proto_reader reader = {.rest = model};
-    while (ferry_onnx_next(&reader, ONNX_MODEL_FUNCTION, &body)) {
-        count++;
-    }
+    size_t count = ferry_onnx_count(model, ONNX_MODEL_FUNCTION);
     function *functions = calloc(count + 1, sizeof *functions);
     if (!functions) {
         return ferry_fail_memory(error, "a graph's functions");
     }
-    scales self = {0};
-    reader.rest = model;
-    for (function *each = functions; ferry_onnx_next(&reader, ONNX_MODEL_FUNCTION, &body); each++) {
+    estimate self = {0};
+    function *each = functions;
+    FERRY_ONNX_EACH (body, model, ONNX_MODEL_FUNCTION) {
         *each = (function){.body = body,
                            .identity = {ferry_onnx_bytes(body, ONNX_FUNCTION_NAME),
                                         ferry_onnx_bytes(body, ONNX_FUNCTION_DOMAIN),
                                         ferry_onnx_bytes(body, ONNX_FUNCTION_OVERLOAD)}};
         ferry_table_insert(&self.functions, &each->slot, hash_of(each->identity));
+        each++;
     }
     double size_bytes =
         weigh_body(&self, ferry_onnx_bytes(model, ONNX_MODEL_GRAPH), ONNX_GRAPH_NODE, false);

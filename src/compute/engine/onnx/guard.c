@@ -58,9 +58,7 @@ static name emit(rewriter *self, const char *op, name first, name second) {
 static name emit_with(rewriter *self, const char *op, name input, const char *attribute,
                       int integer) {
     size_t node = begin_node(self, op, input, absent);
-    size_t mark = ferry_proto_begin(self->out, ONNX_NODE_ATTRIBUTE);
-    ferry_proto_put_string(self->out, ONNX_ATTRIBUTE_NAME, attribute);
-    ferry_proto_put_varint(self->out, ONNX_ATTRIBUTE_TYPE, ONNX_HOLDS_INT);
+    size_t mark = ferry_onnx_begin_attribute(self->out, attribute, ONNX_HOLDS_INT);
     ferry_proto_put_varint(self->out, ONNX_ATTRIBUTE_INT, (uint64_t)integer);
     ferry_proto_end(self->out, mark);
     return end_node(self, node);
@@ -73,9 +71,7 @@ static name emit_cast(rewriter *self, name input, ferry_dtype dtype) {
 // A constant of one element.
 static name emit_constant(rewriter *self, ferry_dtype dtype, size_t rank, const void *element) {
     size_t node = begin_node(self, "Constant", absent, absent);
-    size_t attribute = ferry_proto_begin(self->out, ONNX_NODE_ATTRIBUTE);
-    ferry_proto_put_string(self->out, ONNX_ATTRIBUTE_NAME, "value");
-    ferry_proto_put_varint(self->out, ONNX_ATTRIBUTE_TYPE, ONNX_HOLDS_TENSOR);
+    size_t attribute = ferry_onnx_begin_attribute(self->out, "value", ONNX_HOLDS_TENSOR);
     size_t tensor = ferry_proto_begin(self->out, ONNX_ATTRIBUTE_TENSOR);
     for (size_t axis = 0; axis < rank; axis++) {
         ferry_proto_put_varint(self->out, ONNX_TENSOR_DIMS, 1);
@@ -135,13 +131,13 @@ static name emit_guard(rewriter *self, name dividend, name divisor, ferry_dtype 
 // Emits a guard before `node` if it needs one, and returns its new divisor. Otherwise `absent`.
 static name guard(rewriter *self, ferry_onnx_scope *scope, ferry_proto_span node) {
     ferry_proto_span op = ferry_onnx_bytes(node, ONNX_NODE_OP);
-    ferry_proto_reader reader = {.rest = node};
+    ferry_proto_span rest = node;
     name dividend = absent;
     name divisor = absent;
     if (!(ferry_onnx_is(op, "Div") || ferry_onnx_is(op, "Mod")) ||
         !ferry_onnx_is_standard(ferry_onnx_bytes(node, ONNX_NODE_DOMAIN)) ||
-        !ferry_onnx_next(&reader, ONNX_NODE_INPUT, &dividend.given) ||
-        !ferry_onnx_next(&reader, ONNX_NODE_INPUT, &divisor.given)) {
+        !ferry_onnx_next(&rest, ONNX_NODE_INPUT, &dividend.given) ||
+        !ferry_onnx_next(&rest, ONNX_NODE_INPUT, &divisor.given)) {
         return absent;
     }
     ferry_onnx_facts facts = ferry_onnx_scope_find(scope, divisor.given);
@@ -205,18 +201,6 @@ static void rewrite_node(rewriter *self, ferry_onnx_scope *scope, ferry_proto_sp
     ferry_onnx_scope_infer(scope, node);
 }
 
-static uint64_t standard_opset(ferry_proto_span message, uint32_t number) {
-    ferry_proto_reader reader = {.rest = message};
-    ferry_proto_span opset;
-    uint64_t version = 0;
-    while (ferry_onnx_next(&reader, number, &opset)) {
-        if (ferry_onnx_is_standard(ferry_onnx_bytes(opset, ONNX_OPSET_DOMAIN))) {
-            version = ferry_onnx_integer(opset, ONNX_OPSET_VERSION);
-        }
-    }
-    return version;
-}
-
 static void rewrite_body(rewriter *self, ferry_onnx_scope *outer, const ferry_proto_field *body,
                          bool is_function) {
     ferry_onnx_scope scope = {.outer = outer};
@@ -242,13 +226,14 @@ static void rewrite_body(rewriter *self, ferry_onnx_scope *outer, const ferry_pr
 }
 
 static void rewrite_model(rewriter *self, ferry_proto_span model) {
-    uint64_t opset = standard_opset(model, ONNX_MODEL_OPSET);
+    uint64_t opset = ferry_onnx_standard_opset(model, ONNX_MODEL_OPSET);
     ferry_proto_reader reader = {.rest = model};
     ferry_proto_field field;
     while (ferry_proto_next(&reader, &field)) {
         bool is_function = is_message(&field, ONNX_MODEL_FUNCTION);
         if (is_function || is_message(&field, ONNX_MODEL_GRAPH)) {
-            self->opset = is_function ? standard_opset(field.bytes, ONNX_FUNCTION_OPSET) : opset;
+            self->opset =
+                is_function ? ferry_onnx_standard_opset(field.bytes, ONNX_FUNCTION_OPSET) : opset;
             rewrite_body(self, NULL, &field, is_function);
         } else {
             copy(self, &field);

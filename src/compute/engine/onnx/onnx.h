@@ -18,6 +18,7 @@ enum {
     ONNX_TRAINING_ALGORITHM = 2,
     ONNX_FUNCTION_NAME = 1,
     ONNX_FUNCTION_INPUT = 4,
+    ONNX_FUNCTION_OUTPUT = 5,
     ONNX_FUNCTION_NODE = 7,
     ONNX_FUNCTION_OPSET = 9,
     ONNX_FUNCTION_DOMAIN = 10,
@@ -69,6 +70,7 @@ enum {
     ONNX_TENSOR_TYPE_SHAPE = 2,
     ONNX_SHAPE_DIM = 1,
     ONNX_DIM_VALUE = 1,
+    ONNX_DIM_NAME = 2,
 };
 
 // What ONNX_ATTRIBUTE_TYPE holds.
@@ -98,8 +100,26 @@ static inline uint64_t ferry_onnx_integer(ferry_proto_span message, uint32_t num
     return field.integer;
 }
 
-// The next of a repeated string or message.
-bool ferry_onnx_next(ferry_proto_reader *reader, uint32_t number, ferry_proto_span *out_bytes);
+// Takes the next of a repeated string or message from the start of `*rest`.
+bool ferry_onnx_next(ferry_proto_span *rest, uint32_t number, ferry_proto_span *out_bytes);
+
+// A loop over such a field, which declares `item`.
+// NOLINTBEGIN(bugprone-macro-parentheses): a declarator.
+#define FERRY_ONNX_EACH(item, message, number)                                                     \
+    for (ferry_proto_span item, after_##item = (message);                                          \
+         ferry_onnx_next(&after_##item, number, &item);)
+// NOLINTEND(bugprone-macro-parentheses)
+
+size_t ferry_onnx_count(ferry_proto_span message, uint32_t number);
+
+// The version of the standard ops among the opsets in field `number`, or 0.
+uint64_t ferry_onnx_standard_opset(ferry_proto_span message, uint32_t number);
+
+// Whether `op` is one of `ops`, which has a space before and after each.
+bool ferry_onnx_is_among(ferry_proto_span op, const char *ops);
+
+// Starts an attribute of a node. `ferry_proto_end` ends it, with the mark that this returns.
+size_t ferry_onnx_begin_attribute(ferry_proto_writer *node, const char *name, uint64_t type);
 
 static inline bool ferry_onnx_is(ferry_proto_span name, const char *text) {
     return ferry_proto_span_equal(name, ferry_proto_span_of(text));

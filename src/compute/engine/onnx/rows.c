@@ -1,4 +1,4 @@
-// The walk over a model's nodes, into its subgraphs and functions. onnx_flow.h has the rules.
+// The walk over a model's nodes, into its subgraphs and functions. flow.h has the rules.
 #include "compute/engine/onnx/flow.h"
 #include "compute/engine/onnx/scope.h"
 
@@ -8,8 +8,6 @@ enum {
     MAX_EXTRA_STEPS = 1 << 20,
     // No rule tells later outputs apart.
     DISTINCT_OUTPUTS = 4,
-    ONNX_FUNCTION_OUTPUT = 5,
-    ONNX_DIM_NAME = 2,
 };
 
 typedef struct walk {
@@ -67,22 +65,12 @@ static void clear(frame *self) {
     free(self->flows);
 }
 
-static size_t count_fields(ferry_proto_span message, uint32_t number) {
-    size_t count = 0;
-    ferry_proto_reader reader = {.rest = message};
-    for (ferry_proto_span item; ferry_onnx_next(&reader, number, &item);) {
-        count++;
-    }
-    return count;
-}
-
 static void follow_node(walk *self, frame *here, ferry_proto_span bytes);
 
 static void follow_nodes(walk *self, frame *here, ferry_proto_span body, uint32_t number) {
     self->depth++;
-    ferry_proto_reader reader = {.rest = body};
     for (ferry_proto_span node; self->depth <= MAX_DEPTH && self->steps_left > 0 &&
-                                ferry_onnx_next(&reader, number, &node);) {
+                                ferry_onnx_next(&body, number, &node);) {
         self->steps_left -= 1 + (int64_t)FERRY_MIN(node.size_bytes, 1024) / 16;
         follow_node(self, here, node);
     }
@@ -92,20 +80,17 @@ static void follow_nodes(walk *self, frame *here, ferry_proto_span body, uint32_
 // Inputs beyond `input_count` are unknown.
 static void follow_graph(walk *self, frame *here, ferry_proto_span graph, const ferry_flow *inputs,
                          size_t input_count) {
-    ferry_proto_span item;
-    ferry_proto_reader reader = {.rest = graph};
-    while (ferry_onnx_next(&reader, ONNX_GRAPH_INITIALIZER, &item)) {
+    FERRY_ONNX_EACH (item, graph, ONNX_GRAPH_INITIALIZER) {
         ferry_flow flow = ferry_flow_of_tensor(item);
         define(here, ferry_onnx_bytes(item, ONNX_TENSOR_NAME), &flow);
         self->steps_left--;
     }
-    reader.rest = graph;
-    while (ferry_onnx_next(&reader, ONNX_GRAPH_SPARSE_INITIALIZER, &item)) {
+    FERRY_ONNX_EACH (item, graph, ONNX_GRAPH_SPARSE_INITIALIZER) {
         define(here, ferry_onnx_bytes(ferry_onnx_bytes(item, ONNX_SPARSE_VALUES), ONNX_TENSOR_NAME),
                &(ferry_flow){.rank = -1});
     }
-    reader.rest = graph;
-    for (size_t index = 0; ferry_onnx_next(&reader, ONNX_GRAPH_INPUT, &item);) {
+    size_t index = 0;
+    FERRY_ONNX_EACH (item, graph, ONNX_GRAPH_INPUT) {
         ferry_proto_span name = ferry_onnx_bytes(item, ONNX_VALUE_NAME);
         const ferry_onnx_symbol *symbol = ferry_onnx_scope_enter(&here->names, name);
         if (symbol && symbol->definitions == 0) {
@@ -140,8 +125,7 @@ static bool follow_subgraphs(walk *self, frame *here, ferry_flow_node *node, fer
         ferry_flow_blur(&common, &node->inputs[index]);
     }
     size_t count = 0;
-    ferry_proto_reader attributes = {.rest = node->bytes};
-    for (ferry_proto_span item; ferry_onnx_next(&attributes, ONNX_NODE_ATTRIBUTE, &item);) {
+    FERRY_ONNX_EACH (item, node->bytes, ONNX_NODE_ATTRIBUTE) {
         ferry_proto_span graph = ferry_onnx_bytes(item, ONNX_ATTRIBUTE_GRAPH);
         if (graph.size_bytes == 0 ||
             (is_decided && ferry_onnx_is(ferry_onnx_bytes(item, ONNX_ATTRIBUTE_NAME), skipped))) {
@@ -151,8 +135,7 @@ static bool follow_subgraphs(walk *self, frame *here, ferry_flow_node *node, fer
         self->loop_depth += !condition;
         follow_graph(self, &inner, graph, NULL, 0);
         self->loop_depth -= !condition;
-        ferry_proto_reader reader = {.rest = graph};
-        for (size_t index = 0; ferry_onnx_next(&reader, ONNX_GRAPH_OUTPUT, &item); index++) {
+        for (size_t index = 0; ferry_onnx_next(&graph, ONNX_GRAPH_OUTPUT, &item); index++) {
             ferry_flow flow = look_up(&inner, ferry_onnx_bytes(item, ONNX_VALUE_NAME));
             if (!condition || index >= output_count) {
                 ferry_flow_blur(&common, &flow);
@@ -188,9 +171,9 @@ static bool follow_call(walk *self, const ferry_flow_node *node, ferry_flow *out
         return false;
     }
     ferry_proto_span function;
-    ferry_proto_reader reader = {.rest = self->model};
+    ferry_proto_span rest = self->model;
     do {
-        if (!ferry_onnx_next(&reader, ONNX_MODEL_FUNCTION, &function)) {
+        if (!ferry_onnx_next(&rest, ONNX_MODEL_FUNCTION, &function)) {
             return false;
         }
         self->steps_left--;
@@ -199,15 +182,15 @@ static bool follow_call(walk *self, const ferry_flow_node *node, ferry_flow *out
              !has_same(node->bytes, ONNX_NODE_OVERLOAD, function, ONNX_FUNCTION_OVERLOAD));
     frame inner = {.caller = node};
     ferry_proto_span name;
-    reader.rest = function;
-    for (size_t index = 0; ferry_onnx_next(&reader, ONNX_FUNCTION_INPUT, &name); index++) {
+    rest = function;
+    for (size_t index = 0; ferry_onnx_next(&rest, ONNX_FUNCTION_INPUT, &name); index++) {
         define(&inner, name,
                ferry_flow_input(node, index) ?: &(ferry_flow){.rank = FERRY_FLOW_ABSENT});
     }
     follow_nodes(self, &inner, function, ONNX_FUNCTION_NODE);
-    reader.rest = function;
+    rest = function;
     for (size_t index = 0;
-         index < output_count && ferry_onnx_next(&reader, ONNX_FUNCTION_OUTPUT, &name); index++) {
+         index < output_count && ferry_onnx_next(&rest, ONNX_FUNCTION_OUTPUT, &name); index++) {
         outputs[index] = look_up(&inner, name);
     }
     clear(&inner);
@@ -215,8 +198,8 @@ static bool follow_call(walk *self, const ferry_flow_node *node, ferry_flow *out
 }
 
 static void follow_node(walk *self, frame *here, ferry_proto_span bytes) {
-    size_t input_count = count_fields(bytes, ONNX_NODE_INPUT);
-    size_t output_count = count_fields(bytes, ONNX_NODE_OUTPUT);
+    size_t input_count = ferry_onnx_count(bytes, ONNX_NODE_INPUT);
+    size_t output_count = ferry_onnx_count(bytes, ONNX_NODE_OUTPUT);
     ferry_flow *inputs = calloc(input_count + output_count + 1, sizeof *inputs);
     if (!inputs) {
         return;
@@ -229,8 +212,8 @@ static void follow_node(walk *self, frame *here, ferry_proto_span bytes) {
                             .input_count = input_count,
                             .inputs = inputs};
     ferry_proto_span name;
-    ferry_proto_reader reader = {.rest = bytes};
-    for (size_t index = 0; ferry_onnx_next(&reader, ONNX_NODE_INPUT, &name); index++) {
+    ferry_proto_span rest = bytes;
+    for (size_t index = 0; ferry_onnx_next(&rest, ONNX_NODE_INPUT, &name); index++) {
         inputs[index] = look_up(here, name);
     }
     for (size_t index = 0; index < output_count; index++) {
@@ -238,8 +221,8 @@ static void follow_node(walk *self, frame *here, ferry_proto_span bytes) {
     }
     bool is_followed = follow_call(self, &node, outputs, output_count) ||
                        follow_subgraphs(self, here, &node, outputs, output_count);
-    reader.rest = bytes;
-    for (size_t index = 0; ferry_onnx_next(&reader, ONNX_NODE_OUTPUT, &name); index++) {
+    rest = bytes;
+    for (size_t index = 0; ferry_onnx_next(&rest, ONNX_NODE_OUTPUT, &name); index++) {
         if (!is_followed && index < DISTINCT_OUTPUTS) {
             node.input_count = input_count;
             node.output_index = index;
@@ -250,38 +233,33 @@ static void follow_node(walk *self, frame *here, ferry_proto_span bytes) {
     free(inputs);
 }
 
+// Empty if there is none.
+static ferry_proto_span first_of(ferry_proto_span message, uint32_t number) {
+    ferry_proto_span first = {0};
+    ferry_onnx_next(&message, number, &first);
+    return first;
+}
+
 // The name that a graph's input or output declares for its first axis.
 static ferry_proto_span first_axis_name(ferry_proto_span value) {
     ferry_proto_span type =
         ferry_onnx_bytes(ferry_onnx_bytes(value, ONNX_VALUE_TYPE), ONNX_TYPE_TENSOR);
-    ferry_proto_reader reader = {.rest = ferry_onnx_bytes(type, ONNX_TENSOR_TYPE_SHAPE)};
-    ferry_proto_span dim = {0};
-    ferry_onnx_next(&reader, ONNX_SHAPE_DIM, &dim);
+    ferry_proto_span dim = first_of(ferry_onnx_bytes(type, ONNX_TENSOR_TYPE_SHAPE), ONNX_SHAPE_DIM);
     return ferry_onnx_bytes(dim, ONNX_DIM_NAME);
 }
 
 void ferry_onnx_follow_rows(ferry_proto_span model, const ferry_flow *inputs, size_t input_count,
                             ferry_flow *out_outputs, size_t output_count) {
-    walk self = {model, .steps_left = (int64_t)model.size_bytes + MAX_EXTRA_STEPS};
-    ferry_proto_span item;
-    ferry_proto_reader reader = {.rest = model};
-    while (ferry_onnx_next(&reader, ONNX_MODEL_OPSET, &item)) {
-        if (ferry_onnx_is_standard(ferry_onnx_bytes(item, ONNX_OPSET_DOMAIN))) {
-            self.opset = ferry_onnx_integer(item, ONNX_OPSET_VERSION);
-        }
-    }
+    walk self = {model, ferry_onnx_standard_opset(model, ONNX_MODEL_OPSET),
+                 .steps_left = (int64_t)model.size_bytes + MAX_EXTRA_STEPS};
     ferry_proto_span graph = ferry_onnx_bytes(model, ONNX_MODEL_GRAPH);
     frame top = {0};
     follow_graph(&self, &top, graph, inputs, input_count);
-    ferry_proto_span rows_name = {0};
-    reader.rest = graph;
-    if (ferry_onnx_next(&reader, ONNX_GRAPH_INPUT, &item)) {
-        rows_name = first_axis_name(item);
-    }
-    reader.rest = graph;
+    ferry_proto_span rows_name = first_axis_name(first_of(graph, ONNX_GRAPH_INPUT));
+    ferry_proto_span item;
     for (size_t index = 0; index < output_count; index++) {
         out_outputs[index] = unknown;
-        if (ferry_onnx_next(&reader, ONNX_GRAPH_OUTPUT, &item)) {
+        if (ferry_onnx_next(&graph, ONNX_GRAPH_OUTPUT, &item)) {
             out_outputs[index] = look_up(&top, ferry_onnx_bytes(item, ONNX_VALUE_NAME));
             // An output that is declared with the input's first axis does not count finds.
             out_outputs[index].holds_finds &=

@@ -115,18 +115,14 @@ static void define_input(ferry_onnx_scope *scope, ferry_proto_span value) {
 }
 
 static void define_graph_values(ferry_onnx_scope *scope, ferry_proto_span graph) {
-    ferry_proto_span item;
-    ferry_proto_reader reader = {.rest = graph};
-    while (ferry_onnx_next(&reader, ONNX_GRAPH_INITIALIZER, &item)) {
+    FERRY_ONNX_EACH (item, graph, ONNX_GRAPH_INITIALIZER) {
         define(scope, ferry_onnx_bytes(item, ONNX_TENSOR_NAME), facts_of_tensor(item));
     }
-    reader.rest = graph;
-    while (ferry_onnx_next(&reader, ONNX_GRAPH_SPARSE_INITIALIZER, &item)) {
+    FERRY_ONNX_EACH (item, graph, ONNX_GRAPH_SPARSE_INITIALIZER) {
         ferry_proto_span values = ferry_onnx_bytes(item, ONNX_SPARSE_VALUES);
         define(scope, ferry_onnx_bytes(values, ONNX_TENSOR_NAME), unknown);
     }
-    reader.rest = graph;
-    while (ferry_onnx_next(&reader, ONNX_GRAPH_INPUT, &item)) {
+    FERRY_ONNX_EACH (item, graph, ONNX_GRAPH_INPUT) {
         define_input(scope, item);
     }
 }
@@ -139,41 +135,26 @@ static void learn(ferry_onnx_scope *scope, ferry_proto_span name, ferry_onnx_fac
 }
 
 void ferry_onnx_scope_fill(ferry_onnx_scope *scope, ferry_proto_span body, bool is_function) {
-    ferry_proto_span item;
-    ferry_proto_reader reader = {.rest = body};
-    while (ferry_onnx_next(&reader, is_function ? ONNX_FUNCTION_NODE : ONNX_GRAPH_NODE, &item)) {
-        ferry_proto_reader outputs = {.rest = item};
-        while (ferry_onnx_next(&outputs, ONNX_NODE_OUTPUT, &item)) {
-            define(scope, item, unknown);
+    FERRY_ONNX_EACH (node, body, is_function ? ONNX_FUNCTION_NODE : ONNX_GRAPH_NODE) {
+        FERRY_ONNX_EACH (output, node, ONNX_NODE_OUTPUT) {
+            define(scope, output, unknown);
         }
     }
-    reader.rest = body;
     if (is_function) {
-        while (ferry_onnx_next(&reader, ONNX_FUNCTION_INPUT, &item)) {
+        FERRY_ONNX_EACH (item, body, ONNX_FUNCTION_INPUT) {
             define(scope, item, unknown);
         }
         return;
     }
     // An engine refuses a node whose output is not of the type that was declared for it.
-    while (ferry_onnx_next(&reader, ONNX_GRAPH_VALUE_INFO, &item)) {
+    FERRY_ONNX_EACH (item, body, ONNX_GRAPH_VALUE_INFO) {
         learn(scope, ferry_onnx_bytes(item, ONNX_VALUE_NAME), facts_of_declaration(item));
     }
     define_graph_values(scope, body);
 }
 
-// `list` has a space after each word.
-static bool is_among(ferry_proto_span op, const char *list) {
-    for (const char *end = strchr(list, ' '); end; list = end + 1, end = strchr(list, ' ')) {
-        ferry_proto_span word = {(const uint8_t *)list, (size_t)(end - list)};
-        if (ferry_proto_span_equal(op, word)) {
-            return true;
-        }
-    }
-    return false;
-}
-
 static const char floating_ops[] =
-    "Acos Acosh Asin Asinh Atan Atanh Attention AveragePool BatchNormalization Ceil Celu Conv "
+    " Acos Acosh Asin Asinh Atan Atanh Attention AveragePool BatchNormalization Ceil Celu Conv "
     "ConvTranspose Cos Cosh DequantizeLinear Dropout Elu Exp Floor GRU Gelu GlobalAveragePool "
     "GlobalLpPool GlobalMaxPool GroupNormalization HardSigmoid HardSwish Hardmax "
     "InstanceNormalization LRN LSTM LayerNormalization LeakyRelu Log LogSoftmax LpNormalization "
@@ -181,9 +162,10 @@ static const char floating_ops[] =
     "RandomUniformLike Reciprocal Round Selu Sigmoid Sin Sinh Softmax Softplus Softsign Sqrt Sum "
     "Tan Tanh ";
 static const char ops_like_any_input[] =
-    "Add Clip Concat Div Einsum Gemm MatMul Max Min Mod Mul PRelu Range Sub ";
+    " Add Clip Concat Div Einsum Gemm MatMul Max Min Mod Mul PRelu Range Sub ";
 static const char ops_like_first_input[] =
-    "Abs Compress CumSum DepthToSpace Erf Expand Flatten Gather GatherElements GatherND GridSample "
+    " Abs Compress CumSum DepthToSpace Erf Expand Flatten Gather GatherElements GatherND "
+    "GridSample "
     "Identity MaxPool Neg Pad Pow ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax "
     "ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ScatterElements "
     "ScatterND Sign Slice SpaceToDepth Split Squeeze Tile TopK Transpose Trilu Unsqueeze ";
@@ -192,10 +174,9 @@ static const char ops_like_first_input[] =
 static ferry_dtype dtype_of_inputs(ferry_onnx_scope *scope, ferry_proto_span node, size_t first,
                                    size_t last) {
     ferry_dtype dtype = FERRY_DTYPE_COUNT;
-    ferry_proto_reader reader = {.rest = node};
     ferry_proto_span name;
     for (size_t index = 0; dtype == FERRY_DTYPE_COUNT && index <= last &&
-                           ferry_onnx_next(&reader, ONNX_NODE_INPUT, &name);
+                           ferry_onnx_next(&node, ONNX_NODE_INPUT, &name);
          index++) {
         dtype = index >= first ? ferry_onnx_scope_find(scope, name).dtype : dtype;
     }
@@ -204,15 +185,10 @@ static ferry_dtype dtype_of_inputs(ferry_onnx_scope *scope, ferry_proto_span nod
 
 // Empty unless the node has just one, with a value of its own.
 static ferry_proto_span only_attribute(ferry_proto_span node) {
-    ferry_proto_reader reader = {.rest = node};
-    ferry_proto_span first;
-    ferry_proto_span second;
-    if (!ferry_onnx_next(&reader, ONNX_NODE_ATTRIBUTE, &first) ||
-        ferry_onnx_next(&reader, ONNX_NODE_ATTRIBUTE, &second) ||
-        ferry_onnx_bytes(first, ONNX_ATTRIBUTE_REFERENCE).size_bytes > 0) {
-        return (ferry_proto_span){0};
-    }
-    return first;
+    ferry_proto_span attribute = ferry_onnx_bytes(node, ONNX_NODE_ATTRIBUTE);
+    bool is_only = ferry_onnx_count(node, ONNX_NODE_ATTRIBUTE) == 1 &&
+                   ferry_onnx_bytes(attribute, ONNX_ATTRIBUTE_REFERENCE).size_bytes == 0;
+    return is_only ? attribute : (ferry_proto_span){0};
 }
 
 static ferry_onnx_facts facts_of_constant(ferry_proto_span attribute) {
@@ -234,10 +210,8 @@ static ferry_onnx_facts facts_of_constant(ferry_proto_span attribute) {
 
 static ferry_dtype dtype_of_cast(ferry_proto_span node) {
     ferry_dtype dtype = FERRY_DTYPE_COUNT;
-    ferry_proto_reader reader = {.rest = node};
-    ferry_proto_span attribute;
     size_t count = 0;
-    while (ferry_onnx_next(&reader, ONNX_NODE_ATTRIBUTE, &attribute)) {
+    FERRY_ONNX_EACH (attribute, node, ONNX_NODE_ATTRIBUTE) {
         if (ferry_onnx_is(ferry_onnx_bytes(attribute, ONNX_ATTRIBUTE_NAME), "to")) {
             dtype = ferry_onnx_dtype_of(ferry_onnx_integer(attribute, ONNX_ATTRIBUTE_INT));
             count += 1 + ferry_onnx_bytes(attribute, ONNX_ATTRIBUTE_REFERENCE).size_bytes;
@@ -248,19 +222,19 @@ static ferry_dtype dtype_of_cast(ferry_proto_span node) {
 
 static ferry_dtype dtype_of_output(ferry_onnx_scope *scope, ferry_proto_span node,
                                    ferry_proto_span op) {
-    if (is_among(op, ops_like_any_input)) {
+    if (ferry_onnx_is_among(op, ops_like_any_input)) {
         return dtype_of_inputs(scope, node, 0, SIZE_MAX);
     }
-    if (is_among(op, ops_like_first_input)) {
+    if (ferry_onnx_is_among(op, ops_like_first_input)) {
         return dtype_of_inputs(scope, node, 0, 0);
     }
-    if (is_among(op, floating_ops)) {
+    if (ferry_onnx_is_among(op, floating_ops)) {
         return FERRY_DTYPE_FLOAT32;
     }
-    if (is_among(op, "CastLike Where ")) {
+    if (ferry_onnx_is_among(op, " CastLike Where ")) {
         return dtype_of_inputs(scope, node, 1, 2);
     }
-    if (is_among(op, "ArgMax ArgMin NonZero Shape Size ")) {
+    if (ferry_onnx_is_among(op, " ArgMax ArgMin NonZero Shape Size ")) {
         return FERRY_DTYPE_INT64;
     }
     return ferry_onnx_is(op, "Cast") ? dtype_of_cast(node) : FERRY_DTYPE_COUNT;
@@ -268,17 +242,17 @@ static ferry_dtype dtype_of_output(ferry_onnx_scope *scope, ferry_proto_span nod
 
 void ferry_onnx_scope_infer(ferry_onnx_scope *scope, ferry_proto_span node) {
     ferry_proto_span op = ferry_onnx_bytes(node, ONNX_NODE_OP);
-    ferry_proto_reader reader = {.rest = node};
+    ferry_proto_span rest = node;
     ferry_proto_span output;
     if (!ferry_onnx_is_standard(ferry_onnx_bytes(node, ONNX_NODE_DOMAIN)) ||
-        !ferry_onnx_next(&reader, ONNX_NODE_OUTPUT, &output)) {
+        !ferry_onnx_next(&rest, ONNX_NODE_OUTPUT, &output)) {
         return;
     }
-    ferry_onnx_facts facts = is_among(op, "Constant ConstantOfShape ")
+    ferry_onnx_facts facts = ferry_onnx_is_among(op, " Constant ConstantOfShape ")
                                  ? facts_of_constant(only_attribute(node))
                                  : (ferry_onnx_facts){.dtype = dtype_of_output(scope, node, op)};
     learn(scope, output, facts);
-    while (ferry_onnx_is(op, "Split") && ferry_onnx_next(&reader, ONNX_NODE_OUTPUT, &output)) {
+    while (ferry_onnx_is(op, "Split") && ferry_onnx_next(&rest, ONNX_NODE_OUTPUT, &output)) {
         learn(scope, output, facts);
     }
 }
