@@ -63,6 +63,10 @@ ferry_status ferry_fail_errno(ferry_error *error, const char *action);
 void ferry_log(ferry_log_level level, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 
+// Logs "event: cause", but not twice in a row within a second, since one cause can fail many calls.
+// Under the lock. `event` is a literal.
+void ferry_warn_unless_repeated(const char *event, const char *cause);
+
 // For what a small blocking call runs in its client. The linker puts these side by side, and a
 // client that wakes after a process switch pays for each page of code that it touches.
 #define FERRY_HOT __attribute__((hot))

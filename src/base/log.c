@@ -1,5 +1,6 @@
 #include "base/common.h"
 #include "base/lock.h"
+#include "base/table.h"
 
 #include <stdio.h>
 
@@ -26,4 +27,15 @@ void ferry_log(ferry_log_level level, const char *format, ...) {
         fprintf(stderr, "tensorferry: %s\n", line);
     }
     ferry_unlock();
+}
+
+void ferry_warn_unless_repeated(const char *event, const char *cause) {
+    static uint64_t last_hash;
+    static int64_t quiet_until_ns;
+    uint64_t hash = ferry_hash_bytes((uintptr_t)event, cause, strlen(cause));
+    if (hash != last_hash || ferry_now_ns() >= quiet_until_ns) {
+        last_hash = hash;
+        quiet_until_ns = ferry_deadline_after(FERRY_SECOND);
+        ferry_log(FERRY_LOG_WARNING, "%s: %s", event, cause);
+    }
 }

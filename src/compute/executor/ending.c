@@ -40,7 +40,7 @@ static bool may_call_method(const ferry_job *job) {
     return !function || !function->program || function->program->calls_methods;
 }
 
-static size_t count_calls(const ferry_workspace *workspace, size_t max_count) {
+size_t ferry_workspace_count_calls(const ferry_workspace *workspace, size_t max_count) {
     size_t count = 0;
     for (ferry_node *node = workspace->jobs.first; node && count < max_count; node = node->next) {
         count += may_call_method(FERRY_OWNER(node, ferry_job, in_workspace));
@@ -53,7 +53,7 @@ static void end_workspace(ferry_job *job) {
         ferry_job_return(job, NULL);
         return;
     }
-    size_t count = count_calls(job->workspace, SIZE_MAX);
+    size_t count = ferry_workspace_count_calls(job->workspace, SIZE_MAX);
     ferry_variables_report(job);
     ferry_error cause;
     ferry_fail(&cause, FERRY_FAILED_PRECONDITION, "the session is closed");
@@ -63,7 +63,7 @@ static void end_workspace(ferry_job *job) {
 }
 
 static void await_calls(ferry_job *job) {
-    if (!job->failure && count_calls(job->workspace, 1) > 0) {
+    if (!job->failure && ferry_workspace_count_calls(job->workspace, 1) > 0) {
         ferry_job_park(job, &job->executor->watchers, await_calls);
     } else {
         end_workspace(job);
@@ -78,7 +78,7 @@ static void on_grace_over(ferry_timer *timer) {
 
 void ferry_close_start(ferry_job *job) {
     int64_t grace_ns = ferry_int_get(ferry_value_item(job->operands, 0));
-    if (grace_ns <= 0 || count_calls(job->workspace, 1) == 0 ||
+    if (grace_ns <= 0 || ferry_workspace_count_calls(job->workspace, 1) == 0 ||
         ferry_loop_start(NULL) != FERRY_OK) {
         end_workspace(job);
         return;

@@ -36,6 +36,11 @@ void ferry_failure_release(ferry_failure *failure) {
         }
     }
     if (failure && --failure->references == 0) {
+        if (failure->is_logged_if_unread) {
+            ferry_warn_unless_repeated(
+                "a session's call of a method failed, and nobody read its ref",
+                failure->error.message);
+        }
         ferry_value_release(failure->details);
         free(failure);
     }
@@ -48,7 +53,11 @@ void ferry_failure_set_unreported(ferry_failure *failure, ferry_workspace *works
 }
 
 void ferry_failure_set_reported(ferry_failure *failure) {
-    if (failure && failure->in_unreported.list) {
+    if (!failure) {
+        return;
+    }
+    failure->is_logged_if_unread = false;
+    if (failure->in_unreported.list) {
         ferry_node_unlink(&failure->in_unreported);
         ferry_failure_release(failure);
     }

@@ -1,5 +1,6 @@
 // What a flush needs: the variables that it may have to wait for, and the updates that have failed.
 #include "compute/executor/operations.h"
+#include "compute/executor/program/program.h"
 
 void ferry_variable_set_active(ferry_resource *resource) {
     if (!resource->in_active.list) {
@@ -55,6 +56,11 @@ static void note_failed_call(ferry_job *job) {
     ferry_status code = job->failure->error.code;
     if (code == FERRY_CANCELLED || code == FERRY_OUT_OF_RANGE) {
         return;
+    }
+    // The end of a workspace counts the calls that it stops. A worker may be making the program.
+    if (job->failure != job->workspace->end &&
+        (job->detail || (!job->is_working && job->program && job->program->calls_methods))) {
+        job->failure->is_logged_if_unread = true;
     }
     for (size_t index = 0; index < job->use_count; index++) {
         if (job->uses[index].updates) {

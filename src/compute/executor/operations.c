@@ -202,12 +202,18 @@ static ferry_status reply(ferry_job *job, ferry_error *error) {
     return FERRY_OK;
 }
 
-// With a second operand, the answer also says whether the updates so far are settled.
+static ferry_value *have_calls_ended(const ferry_job *job) {
+    return ferry_bool_create(ferry_workspace_count_calls(job->workspace, 1) == 0);
+}
+
+// With a second operand, the answer also says whether the updates so far are settled, and whether
+// the calls of methods have ended.
 static void start_get(ferry_job *job) {
     job->output = ferry_value_retain(job->operands->items[0]);
     if (job->operands->size > 1) {
-        job->output = FERRY_TUPLE(job->output,
-                                  ferry_bool_create(ferry_variables_are_settled(job->workspace)));
+        job->output =
+            FERRY_TUPLE(job->output, ferry_bool_create(ferry_variables_are_settled(job->workspace)),
+                        have_calls_ended(job));
     }
     if (!job->output) {
         ferry_job_return(job, NULL);
@@ -239,7 +245,7 @@ static void start_stats(ferry_job *job) {
 
 static void start_flush(ferry_job *job) {
     ferry_variables_report(job);
-    ferry_job_return(job, ferry_none_create());
+    ferry_job_return(job, have_calls_ended(job));
 }
 
 // The request's list of disposed refs is all there is to it.

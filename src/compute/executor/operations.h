@@ -113,9 +113,10 @@ struct ferry_local_waiter {
     void (*on_answer)(ferry_local_waiter *waiter) FERRY_PINNED;
     ferry_client *source; // For an import: the connection to claim its value on.
     ferry_job *job;       // Until it is answered.
-    // The session's note of what it asked, and of how many updates it had sent by then.
+    // The session's note of what it asked, and of how many updates and calls it had sent by then.
     const ferry_operation *operation;
     uint64_t update_count;
+    uint64_t call_count;
     ferry_value *value;
     ferry_failure *failure;
 };

@@ -30,6 +30,7 @@ typedef struct ferry_failure {
     ferry_error error;
     ferry_value *details;     // May be NULL.
     ferry_node in_unreported; // Of a workspace, with a reference, while nobody has been told.
+    bool is_logged_if_unread; // It failed a call of a method, and no answer has carried it.
 } ferry_failure;
 
 // Never NULL: without memory, a failure that says so.
@@ -149,6 +150,9 @@ void ferry_workspace_release(ferry_workspace *workspace);
 
 // Stops every job and frees every value. The first cause stays.
 void ferry_workspace_end(ferry_workspace *workspace, const ferry_error *cause);
+
+// Counts the unfinished calls that may call a method, up to `max_count`.
+size_t ferry_workspace_count_calls(const ferry_workspace *workspace, size_t max_count);
 
 // An update's failure that has gone into a ref is the next flush's too, until an answer carries it.
 void ferry_failure_set_unreported(ferry_failure *failure, ferry_workspace *workspace);

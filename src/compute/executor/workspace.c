@@ -119,6 +119,13 @@ void ferry_workspace_end(ferry_workspace *workspace, const ferry_error *cause) {
     if (workspace->end) {
         return;
     }
+    // A close tells its session how many it has cancelled.
+    size_t call_count =
+        cause->code == FERRY_UNAVAILABLE ? ferry_workspace_count_calls(workspace, SIZE_MAX) : 0;
+    if (call_count > 0) {
+        ferry_log(FERRY_LOG_WARNING, "%s, which cancels %zu of a session's calls of methods",
+                  cause->message, call_count);
+    }
     workspace->end = ferry_failure_create(cause, NULL);
     workspace->has_lost_updates = !ferry_variables_are_settled(workspace);
     ferry_failures_set_reported(workspace);

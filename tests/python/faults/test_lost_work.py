@@ -281,6 +281,72 @@ def test_close_logs_the_calls_of_methods_that_it_cancels(caplog):
         eventually(lambda: any("cancelled 3 of" in each for each in warnings_in(caplog)))
 
 
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("end", ["close", "drop"])
+def test_calls_of_methods_that_went_with_their_server_are_logged(
+    local, worker, caplog, is_traced, end
+):
+    server = local.server()
+    server.bind("record", lambda x: x, signature=(INT,), returns=INT)
+    client = local.start(server)
+    function = ferry.computation(INT)(lambda x: client.record(x)) if is_traced else "never"
+    session = ferry.Session(worker.address, timeout=PATIENCE)
+    with server.paused("record"):
+        for number in range(3):
+            session.call(function, number)
+        session.flush()
+        assert session.put(1).get() == 1
+        worker.kill()
+    if end == "close":
+        session.close()
+    del session
+    eventually(lambda: "up to 3 of its calls of methods may not have run" in caplog.text)
+
+
+def lose_sessions_whose_calls_have_ended():
+    with Site("shm") as site:
+        server = site.host(site.enter_context(ferry.Executor()))
+        got, flushed = ferry.Session(server.address), ferry.Session(server.address)
+        assert got.call("echo", 1).get() == 1
+        flushed.call("echo", 1)
+        eventually(lambda: flushed.stats()["pending"] == 0)
+        flushed.flush()
+        server.stop(grace=0)
+        got.close()
+        flushed.close()
+
+
+def test_loss_of_a_session_whose_calls_have_ended_logs_nothing():
+    with Child.of(lose_sessions_whose_calls_have_ended) as child:
+        child.finish()
+        assert child.errors == ""
+
+
+def test_executor_logs_the_calls_of_methods_that_its_close_cancels(site, caplog):
+    executor = site.enter_context(ferry.Executor())
+    session = site.opener(executor, record=site.gate())()
+    for number in range(3):
+        session.call("record", number)
+    session.stats()
+    executor.close(0)
+    eventually(lambda: "cancels 3 of a session's calls of methods" in caplog.text)
+
+
+def test_failed_call_of_a_method_is_logged_only_if_its_ref_is_dropped_unread(site, caplog):
+    def fail(text):
+        raise ValueError(text)
+
+    session = site.opener(ferry.Executor(), fail=fail)()
+    with pytest.raises(ferry.RemoteError):
+        session.call("fail", "seen")["item"].get()
+    held = session.call("fail", "held")
+    session.call("fail", "dropped")
+    eventually(lambda: "ValueError: dropped" in caplog.text)
+    del held
+    eventually(lambda: "ValueError: held" in caplog.text)
+    assert "seen" not in caplog.text
+
+
 def test_item_stays_when_a_frozen_server_answers_a_get_too_late(worker):
     with ferry.Session(worker.address, timeout=PATIENCE) as session:
         queue = ferry.FifoQueue(1)

@@ -15,6 +15,7 @@ static ferry_status judge_end(ferry_session *session, bool was_lost, ferry_error
         !(was_lost || (session->client && cause->code == FERRY_UNAVAILABLE))) {
         return cause->code;
     }
+    ferry_ledger_log_lost_calls(session);
     if (!ferry_ledger_owes_updates(session)) {
         return FERRY_OK;
     }

@@ -3,7 +3,10 @@
 // Updates get no answer. So a remote session counts them, and learns from a flush, or from a get
 // that asks along the way, that those sent before it are settled. If the session is lost before
 // that, whichever operation first fails with the loss says so, and otherwise the close does.
+// Calls of methods are counted in the same way, and the close logs those that may have been lost.
+#include "compute/executor/program/program.h"
 #include "compute/executor/session/session.h"
+#include "rpc/client/client.h"
 
 #define IS(operation, kind) ((operation) == &ferry_operations[FERRY_OPERATION_##kind])
 
@@ -64,14 +67,42 @@ static void note_loss(ferry_session *session, const ferry_operation *operation) 
     ferry_unlock();
 }
 
-void ferry_ledger_note_sent(ferry_session *session, const ferry_operation *operation,
-                            bool has_asked, ferry_status status) {
+// Whether `function` is a method's name, or a computation that calls a method.
+static bool calls_method(const ferry_value *function) {
+    const ferry_value *steps =
+        ferry_is_computation(function) ? ferry_map_find(function, "steps") : NULL;
+    bool does = function->kind == FERRY_KIND_STRING;
+    for (size_t index = 0; !does && index < ferry_value_count(steps); index++) {
+        const ferry_value *kind = ferry_value_item(ferry_value_item(steps, index), 0);
+        does = strcmp(ferry_string_get(kind, NULL) ?: "", "call") == 0;
+    }
+    return does;
+}
+
+static void count_call(ferry_session *session, const ferry_order *order) {
+    const ferry_value *function = order->operands->items[0];
+    if (IS(order->operation, PUT)) {
+        if (calls_method(function)) {
+            atomic_store(&session->has_sent_method, true);
+        }
+    } else if (function->kind == FERRY_KIND_HANDLE ? atomic_load(&session->has_sent_method)
+                                                   : calls_method(function)) {
+        atomic_fetch_add(&session->call_count, 1);
+    }
+}
+
+void ferry_ledger_note_sent(ferry_session *session, const ferry_order *order, bool has_asked,
+                            ferry_status status) {
+    const ferry_operation *operation = order->operation;
     if (status != FERRY_OK) {
         if (has_asked) {
             atomic_store(&session->has_void_reservation, true);
         }
         note_loss(session, operation);
         return;
+    }
+    if (session->client && (IS(operation, PUT) || IS(operation, CALL))) {
+        count_call(session, order);
     }
     bool is_update = operation->is_update || IS(operation, APPLY_GRADIENTS);
     if (is_update || IS(operation, CALL) || IS(operation, DECLARE)) {
@@ -88,8 +119,11 @@ void ferry_ledger_note_sent(ferry_session *session, const ferry_operation *opera
 ferry_value *ferry_ledger_note_question(ferry_session *session, const ferry_operation *operation,
                                         ferry_value *operands, ferry_local_waiter *waiter) {
     uint64_t count = atomic_load(&session->update_count);
-    bool confirms = session->client && count > atomic_load(&session->confirmed_count) &&
-                    (IS(operation, GET) || IS(operation, FLUSH));
+    uint64_t call_count = atomic_load(&session->call_count);
+    bool confirms = session->client && (IS(operation, GET) || IS(operation, FLUSH)) &&
+                    (count > atomic_load(&session->confirmed_count) ||
+                     call_count > atomic_load(&session->ended_call_count));
+    waiter->call_count = confirms ? call_count : 0;
     waiter->operation = operation;
     waiter->update_count = confirms ? count : 0;
     if (!confirms || !operands || !IS(operation, GET)) {
@@ -102,9 +136,9 @@ ferry_value *ferry_ledger_note_question(ferry_session *session, const ferry_oper
 }
 
 // An answer that overtakes a later one may leave the count too low, which is safe.
-static void confirm(ferry_session *session, uint64_t update_count) {
-    if (update_count > atomic_load(&session->confirmed_count)) {
-        atomic_store(&session->confirmed_count, update_count);
+static void confirm(atomic_uint_fast64_t *confirmed_count, uint64_t count) {
+    if (count > atomic_load(confirmed_count)) {
+        atomic_store(confirmed_count, count);
     }
 }
 
@@ -117,17 +151,24 @@ ferry_status ferry_ledger_note_answer(ferry_session *session, const ferry_local_
     // A flush that reports an update's failure has waited for all of them too.
     if (IS(waiter->operation, FLUSH) && status != FERRY_UNAVAILABLE &&
         status != FERRY_DEADLINE_EXCEEDED && status != FERRY_CANCELLED) {
-        confirm(session, waiter->update_count);
+        confirm(&session->confirmed_count, waiter->update_count);
     }
-    if (!IS(waiter->operation, GET) || waiter->update_count == 0 || status != FERRY_OK || !value) {
+    if ((waiter->update_count == 0 && waiter->call_count == 0) || status != FERRY_OK || !value) {
         return status;
     }
-    ferry_value *pair = *value;
-    *value = ferry_value_retain(ferry_value_item(pair, 0));
-    if (ferry_bool_get(ferry_value_item(pair, 1))) {
-        confirm(session, waiter->update_count);
+    bool is_get = IS(waiter->operation, GET);
+    if (ferry_bool_get(is_get ? ferry_value_item(*value, 2) : *value)) {
+        confirm(&session->ended_call_count, waiter->call_count);
     }
-    ferry_value_release(pair);
+    if (!is_get) {
+        return status;
+    }
+    ferry_value *answer = *value;
+    *value = ferry_value_retain(ferry_value_item(answer, 0));
+    if (ferry_bool_get(ferry_value_item(answer, 1))) {
+        confirm(&session->confirmed_count, waiter->update_count);
+    }
+    ferry_value_release(answer);
     return *value ? FERRY_OK
                   : ferry_fail(error, FERRY_INTERNAL, "an executor answered a get without a value");
 }
@@ -142,6 +183,16 @@ bool ferry_ledger_owes_updates(const ferry_session *session) {
     ferry_workspace *workspace = session->workspace;
     return workspace && ferry_session_has_workspace(session) &&
            (workspace->end ? workspace->has_lost_updates : !ferry_variables_are_settled(workspace));
+}
+
+void ferry_ledger_log_lost_calls(const ferry_session *session) {
+    uint64_t count = atomic_load(&session->call_count) - atomic_load(&session->ended_call_count);
+    if (count > 0 && session->generation == ferry_fork_generation()) {
+        ferry_log(FERRY_LOG_WARNING,
+                  "a session with %s was lost, and up to %" PRIu64
+                  " of its calls of methods may not have run",
+                  session->client->address_text, count);
+    }
 }
 
 bool ferry_session_has_unconfirmed_updates(ferry_session *session) {

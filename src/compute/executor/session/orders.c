@@ -184,7 +184,7 @@ ferry_status ferry_session_send(ferry_session *session, ferry_operation_kind kin
         status = session->client ? send_remote(session, &order, error)
                                  : send_local(session, &order, error);
     }
-    ferry_ledger_note_sent(session, order.operation, has_asked, status);
+    ferry_ledger_note_sent(session, &order, has_asked, status);
     ferry_value_release(operands);
     return status;
 }
@@ -210,7 +210,7 @@ ferry_status ferry_session_submit(ferry_session *session, ferry_operation_kind k
                      ? call_remote(session, &order, request, out_future, NULL, NULL, error)
                      : send_local(session, &order, error);
     }
-    ferry_ledger_note_sent(session, order.operation, false, status);
+    ferry_ledger_note_sent(session, &order, false, status);
     ferry_value_release(operands);
     return status;
 }

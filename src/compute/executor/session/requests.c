@@ -84,8 +84,12 @@ ferry_status ferry_session_stats(ferry_session *session, int64_t deadline_ns,
 }
 
 ferry_status ferry_session_flush(ferry_session *session, int64_t deadline_ns, ferry_error *error) {
-    return ferry_session_ask(session, FERRY_OPERATION_FLUSH, ferry_tuple_create(0, NULL),
-                             deadline_ns, NULL, NULL, error);
+    ferry_value *answer = NULL; // For the ledger.
+    ferry_status status =
+        ferry_session_ask(session, FERRY_OPERATION_FLUSH, ferry_tuple_create(0, NULL), deadline_ns,
+                          &answer, NULL, error);
+    ferry_value_release(answer);
+    return status;
 }
 
 ferry_status ferry_session_end_waits(ferry_session *session, int64_t deadline_ns,

@@ -30,6 +30,9 @@ struct ferry_session {
     atomic_bool has_sent_effects;
     atomic_uint_fast64_t update_count;    // Sent. Any call counts once there are variables.
     atomic_uint_fast64_t confirmed_count; // Those of them that an answer has shown to be settled.
+    atomic_bool has_sent_method;          // In a value, which any call of a ref may then run.
+    atomic_uint_fast64_t call_count;      // Sent, that may call a method.
+    atomic_uint_fast64_t ended_call_count;
     bool has_reported_loss;
 
     // Either an executor in this process,
@@ -101,8 +104,8 @@ bool ferry_session_leave(ferry_session *session);
 // it only counts. Sets `*out_has_asked`, which is for `ferry_ledger_note_sent`.
 ferry_status ferry_ledger_await_room(ferry_session *session, const ferry_order *order,
                                      size_t size_bytes, bool *out_has_asked, ferry_error *error);
-void ferry_ledger_note_sent(ferry_session *session, const ferry_operation *operation,
-                            bool has_asked, ferry_status status);
+void ferry_ledger_note_sent(ferry_session *session, const ferry_order *order, bool has_asked,
+                            ferry_status status);
 
 // Notes a question in `waiter`. Takes over `operands`, and returns those to send.
 ferry_value *ferry_ledger_note_question(ferry_session *session, const ferry_operation *operation,
@@ -114,5 +117,8 @@ ferry_status ferry_ledger_note_answer(ferry_session *session, const ferry_local_
 
 // Under the lock. Whether updates are unfinished or unconfirmed, and nobody was told of a loss.
 bool ferry_ledger_owes_updates(const ferry_session *session);
+
+// For a session that is lost. Logs the calls of methods that no answer has shown to have ended.
+void ferry_ledger_log_lost_calls(const ferry_session *session);
 
 #endif
