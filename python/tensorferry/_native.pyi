@@ -344,7 +344,7 @@ class Executor:
         engine: Engine,
         max_bytes: int,
         cache_bytes: int,
-        frontendbell: int,
+        wake_fd: int,
         dialing: tuple[object, ...],
         /,
     ) -> Self: ...

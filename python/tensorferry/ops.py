@@ -158,7 +158,7 @@ def minimum(x1: Any, x2: Any) -> Any:
 
 def clip(a: Any, min: Any = None, max: Any = None) -> Any:
     """`a` held between `min` and `max`, either of which may be None."""
-    with _dispatch.beside((a, min, max)):
+    with _dispatch.placed_with((a, min, max)):
         if _dispatch.this_thread.recorder:  # On a bound, `maximum` would halve the gradient of `a`.
             a = asarray(a) if min is None else where(greater_equal(a, min), a, maximum(a, min))
             return a if max is None else where(less_equal(a, max), a, minimum(a, max))
@@ -427,7 +427,7 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0) -> Any:
     """Joins tensors along an axis that they have, or flattened if `axis` is None."""
     if axis is None:
         arrays = list(arrays)
-        with _dispatch.beside(arrays):
+        with _dispatch.placed_with(arrays):
             arrays = [reshape(array, -1) for array in arrays]
     return _apply("concatenate", *arrays, axis=axis)
 
@@ -435,7 +435,7 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0) -> Any:
 def stack(arrays: Iterable[Any], axis: int = 0) -> Any:
     """Joins tensors of one shape along a new axis."""
     arrays = list(arrays)
-    with _dispatch.beside(arrays):
+    with _dispatch.placed_with(arrays):
         return concatenate([expand_dims(array, axis) for array in arrays], axis)
 
 

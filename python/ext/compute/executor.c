@@ -33,7 +33,7 @@ static void on_trace(void *context, const ferry_trace_event *event) {
     *(self->last ? &self->last->next : &self->first) = entry;
     self->last = entry;
     if (self->event_count++ == 0) {
-        eventfd_write(self->frontendbell, 1);
+        eventfd_write(self->wake_fd, 1);
     }
 }
 
@@ -81,7 +81,7 @@ static bool executor_open(executor_object *self, PyObject *args) {
     ferry_tls_options tls;
     ferry_client_options client_options;
     ferry_executor_options options = {.client_options = &client_options, .trace_context = self};
-    if (!PyArg_ParseTuple(args, "OKKiO", &engine, &max_bytes, &cache_bytes, &self->frontendbell,
+    if (!PyArg_ParseTuple(args, "OKKiO", &engine, &max_bytes, &cache_bytes, &self->wake_fd,
                           &dialing) ||
         !parse_dialing(dialing, &tls, &client_options) || !ensure_callback_thread()) {
         return false;
@@ -89,7 +89,7 @@ static bool executor_open(executor_object *self, PyObject *args) {
     options.engine = engine_of(engine);
     options.max_bytes = max_bytes;
     options.cache_bytes = cache_bytes;
-    options.trace = self->frontendbell < 0 ? NULL : on_trace;
+    options.trace = self->wake_fd < 0 ? NULL : on_trace;
     ferry_error error;
     return options.engine &&
            check_status(ferry_executor_create(&options, &self->executor, &error), &error);

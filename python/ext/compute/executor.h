@@ -7,7 +7,7 @@
 typedef struct executor_object {
     PyObject_HEAD
     ferry_executor *executor;
-    int frontendbell; // An eventfd of the Python layer's, rung for the first waiting event.
+    int wake_fd; // An eventfd of the Python layer's, written for the first waiting event.
     // The library's lock guards the rest.
     struct waiting_event *first;
     struct waiting_event *last;

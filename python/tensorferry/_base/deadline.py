@@ -1,7 +1,9 @@
 """One timeout for several waits."""
 
+import copy
+import math
+import threading
 import time
-from typing import overload
 
 from tensorferry import _native
 
@@ -11,26 +13,29 @@ class Deadline:
 
     def __init__(self, timeout: float | None, default: float | None = None) -> None:
         timeout = default if timeout is None else timeout
-        self._end = None
-        if timeout is not None:
-            self._end = time.monotonic() + _native.check_seconds(timeout, "timeout")
+        seconds = math.inf if timeout is None else _native.check_seconds(timeout, "timeout")
+        self._end = time.monotonic() + seconds
+        self._is_given = timeout is not None
 
-    @overload
-    def left(self) -> float | None: ...
-    @overload
-    def left(self, unlimited: float) -> float: ...
-    def left(self, unlimited: float | None = None) -> float | None:
-        """The seconds that remain, or `unlimited` if there is no limit."""
-        return unlimited if self._end is None else max(self._end - time.monotonic(), 0.0)
+    def left(self) -> float | None:
+        """What to pass on as `timeout=`: the seconds that remain, or None if none were given."""
+        return max(self._end - time.monotonic(), 0.0) if self._is_given else None
+
+    def cap(self, seconds: float = math.inf) -> float:
+        """`seconds`, or what remains if that is less. Never more than `threading` can wait."""
+        return min(seconds, max(self._end - time.monotonic(), 0.0), threading.TIMEOUT_MAX)
 
     def extended(self, seconds: float) -> "Deadline":
         """One that runs out so much later, even if this one has already."""
-        later = Deadline(None)
-        later._end = None if self._end is None else self._end + seconds
+        later = copy.copy(self)
+        later._end += seconds
         return later
 
+    def is_finite(self) -> bool:
+        return self._end < math.inf
+
     def is_over(self) -> bool:
-        return self._end is not None and time.monotonic() >= self._end
+        return time.monotonic() >= self._end
 
 
 UNLIMITED = Deadline(None)

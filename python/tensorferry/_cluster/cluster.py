@@ -21,7 +21,7 @@ from tensorferry._base.errors import (
     InvalidArgument,
     Unavailable,
 )
-from tensorferry._base.options import CONNECT_TIMEOUT, pack_dialing
+from tensorferry._base.options import CONNECT_TIMEOUT, check_timeout, pack_dialing
 from tensorferry._base.tls import Tls
 from tensorferry._cluster.device_names import DeviceName, parse_device_name
 from tensorferry._cluster.jobs import (
@@ -36,7 +36,7 @@ from tensorferry._cluster.jobs import (
     split_addresses,
     tasks_of,
 )
-from tensorferry._cluster.ranks import deal_ranks, join_ranks
+from tensorferry._cluster.ranks import assign_ranks, join_ranks
 from tensorferry._cluster.tf_config import read_tf_config
 from tensorferry._executor.executor import Executor
 from tensorferry._executor.session import Session, entered_sessions
@@ -158,7 +158,7 @@ class Cluster:
             insecure: Allows listening beyond loopback without a token or client certificates.
             options: As for `Cluster`.
         """
-        tasks = deal_ranks({"worker": None} if jobs is None else jobs, group.world_size)
+        tasks = assign_ranks({"worker": None} if jobs is None else jobs, group.world_size)
         own = tasks[group.rank]
         self = cls({own.job: {own.number: LOCAL}}, **options)
         try:
@@ -268,12 +268,12 @@ class Cluster:
             deadline = Deadline(0.0)
             raise
         finally:
-            grace = Deadline(min(GRACE, deadline.left(GRACE)))  # For all tasks together.
+            grace = Deadline(deadline.cap(GRACE))  # For all tasks together.
             for session in sessions:
                 with contextlib.suppress(Error):
                     session.close(grace.left())
             if server is not None:
-                server.stop(grace.left(GRACE))
+                server.stop(grace.cap())
 
     def __enter__(self) -> Self:
         session = None if self._own is None else self._session_with(self._own)
@@ -319,7 +319,7 @@ class Cluster:
     def _tasks_of(self, job: str) -> list[Task]:
         return tasks_of(self._jobs, job)
 
-    def _tasks_beside(self, task: Task) -> list[Task]:
+    def _name_scope(self, task: Task) -> list[Task]:
         """Those among which a variable's name is unique, `task` first.
 
         A trainer that serves nothing keeps its names to itself. So do the others of its job, which
@@ -356,7 +356,7 @@ class Cluster:
 
     def _dial(self, task: Task, deadline: Deadline) -> TaskSession:
         limit = self._options.get("connect_timeout", CONNECT_TIMEOUT)
-        options = {"connect_timeout": min(limit, max(deadline.left(limit), _MIN_DIAL))}
+        options = {"connect_timeout": min(limit, max(deadline.cap(), _MIN_DIAL))}
         try:
             return TaskSession(self._jobs[task.job][task.number], **self._options | options)
         except Error as error:
@@ -392,10 +392,9 @@ def current_cluster() -> Cluster | None:
 
 def _check_options(options: dict[str, Any]) -> None:
     """Shows a mistake now, and not when the first task is dialled."""
-    for key in options.keys() - inspect.signature(Session).parameters.keys() | {"address"}:
-        if key in options:
-            raise TypeError(f"a Cluster has no option {key!r}")
-    Deadline(options["timeout"])
+    for key in options.keys() - (inspect.signature(Session).parameters.keys() - {"address"}):
+        raise TypeError(f"a Cluster has no option {key!r}")
+    check_timeout(options["timeout"])
     choose_converter(options.get("tensors"), options.get("device"), "numpy")
     pack_dialing(**options)
 

@@ -7,7 +7,7 @@ from tensorferry._base.errors import InvalidArgument
 from tensorferry._cluster.jobs import Address, Jobs, Task, check_jobs, check_number
 
 
-def deal_ranks(counts: Mapping[str, int | None], world_size: int) -> list[Task]:
+def assign_ranks(counts: Mapping[str, int | None], world_size: int) -> list[Task]:
     """The task of each rank. A count of None takes the ranks that the others leave."""
     if not isinstance(counts, Mapping):
         raise TypeError(f'jobs is like {{"ps": 2, "worker": None}}, not a {type(counts).__name__}')

@@ -30,12 +30,12 @@ class TraceEvent(NamedTuple):
     duration: float
 
 
-class Herald:
+class TraceDispatcher:
     """Delivers one executor's events: on a thread of its own, and whenever it is asked to."""
 
     def __init__(self, trace: Callable[[TraceEvent], object]) -> None:
-        self.frontendbell = os.eventfd(0, os.EFD_CLOEXEC)
-        weakref.finalize(self, os.close, self.frontendbell).atexit = False
+        self.wake_fd = os.eventfd(0, os.EFD_CLOEXEC)
+        weakref.finalize(self, os.close, self.wake_fd).atexit = False
         self._trace = trace
         self._events: collections.deque[tuple[str, str, int, int, float]] = collections.deque()
         self._is_stopped = False
@@ -50,7 +50,7 @@ class Herald:
     def stop(self) -> None:
         """Ends the thread, once the executor is closed. Never waits."""
         self._is_stopped = True
-        os.eventfd_write(self.frontendbell, 1)
+        os.eventfd_write(self.wake_fd, 1)
 
     def deliver(self) -> None:
         """Returns once `trace` has been told of all that has ended so far."""
@@ -71,6 +71,6 @@ class Herald:
     def _run(self) -> None:
         is_last = False
         while not is_last:
-            os.eventfd_read(self.frontendbell)
+            os.eventfd_read(self.wake_fd)
             is_last = self._is_stopped
             self.deliver()

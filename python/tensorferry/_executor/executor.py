@@ -12,9 +12,9 @@ from tensorferry._base.errors import DeadlineExceeded
 from tensorferry._base.log import logger
 from tensorferry._base.options import pack_dialing
 from tensorferry._base.tls import Tls
-from tensorferry._executor.events import Herald, TraceEvent
+from tensorferry._executor.events import TraceDispatcher, TraceEvent
 from tensorferry.engines import Engine
-from tensorferry.engines._onnxruntime import native_engine
+from tensorferry.engines._onnxruntime import count_or_zero, native_engine
 
 _executors: weakref.WeakSet["Executor"] = weakref.WeakSet()
 
@@ -55,29 +55,28 @@ class Executor:
     ) -> None:
         if trace is not None and not callable(trace):
             raise TypeError(f"trace must be callable or None, not {type(trace).__name__}")
-        if max_bytes is not None:
-            max_bytes = _native.check_count(max_bytes, "max_bytes")
+        max_bytes = count_or_zero(max_bytes, "max_bytes")
         if cache_bytes != 0:
             cache_bytes = _native.check_count(cache_bytes, "cache_bytes")
-        self._herald = None if trace is None else Herald(trace)
+        self._dispatcher = None if trace is None else TraceDispatcher(trace)
         self._core = _native.Executor(
             native_engine(engine, max_bytes),
-            max_bytes or 0,
+            max_bytes,
             int(cache_bytes),
-            -1 if self._herald is None else self._herald.frontendbell,
+            -1 if self._dispatcher is None else self._dispatcher.wake_fd,
             pack_dialing(token=token, tls=tls),
         )
-        weakref.finalize(self, _close, self._core, self._herald, 0.0).atexit = False
+        weakref.finalize(self, _close, self._core, self._dispatcher, 0.0).atexit = False
         _executors.add(self)
-        if self._herald is not None:
-            self._herald.start(self._core)
+        if self._dispatcher is not None:
+            self._dispatcher.start(self._core)
 
     def stats(self) -> dict[str, int]:
         """Counts what it has now: "sessions", "values", "bytes", "pending" operations, compiled
         "graphs" and "cache_bytes". And since its start: "compiles", "runs" and "cache_hits".
         """
-        if self._herald is not None:
-            self._herald.deliver()
+        if self._dispatcher is not None:
+            self._dispatcher.deliver()
         return self._core.stats()
 
     def close(self, timeout: float | None = GRACE) -> None:
@@ -86,9 +85,9 @@ class Executor:
         If a graph still runs after `timeout`, this returns, and the engine closes once that has
         stopped. It may be repeated.
         """
-        _close(self._core, self._herald, timeout)
-        if self._herald is not None:
-            self._herald.deliver()
+        _close(self._core, self._dispatcher, timeout)
+        if self._dispatcher is not None:
+            self._dispatcher.deliver()
 
     def _hang_up(self, address: str, /) -> None:
         self._core.hang_up(address)
@@ -106,12 +105,14 @@ class Executor:
         return "<tensorferry.Executor>"
 
 
-def _close(core: _native.Executor, herald: Herald | None, timeout: float | None) -> None:
+def _close(
+    core: _native.Executor, dispatcher: TraceDispatcher | None, timeout: float | None
+) -> None:
     _stopping.difference_update([other for other in _stopping.copy() if other.close(0.0)])
     if not core.close(timeout):
         _stopping.add(core)
-    if herald is not None:
-        herald.stop()
+    if dispatcher is not None:
+        dispatcher.stop()
 
 
 @at_exit(Stage.EXECUTORS)

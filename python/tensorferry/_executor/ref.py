@@ -51,21 +51,6 @@ class Remote(_native.Handle, LazyValue):
         return np.asarray(value) if isinstance(value, NUMBERS) else value
 
     @property
-    def shape(self) -> tuple[int | None, ...]:
-        """A tensor's shape. It may wait for the tensor, but does not fetch it."""
-        return self._tensor_spec().shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """A tensor's dtype, as NumPy names it. It waits as `shape` does."""
-        return self._tensor_spec().dtype
-
-    @property
-    def ndim(self) -> int:
-        """A tensor's number of axes. It waits as `shape` does."""
-        return len(self.shape)
-
-    @property
     def device(self) -> str:
         """Where it lives, such as "/job:localhost/replica:0/task:0/device:CPU:0"."""
         return self._session._device
@@ -124,7 +109,7 @@ class Ref(Remote):
         try:
             return self._session._fetch(self, timeout)
         finally:
-            del self  # A traceback would keep the Ref, and so its call would go on to take an item.
+            del self  # Or a traceback would keep the Ref alive, and a dequeue in its call running.
 
     def describe(self, timeout: float | None = None) -> Any:
         """Waits like `get`, and returns the value with a `Spec` in place of each tensor."""

@@ -118,7 +118,7 @@ class Session:
             )
         self._address = address.strip() if isinstance(address, str) else None
         self._device = _REMOTE_DEVICE if self._executor is None else _LOCAL_DEVICE
-        self._herald = None if self._executor is None else self._executor._herald
+        self._dispatcher = None if self._executor is None else self._executor._dispatcher
         # Plain handles, since Refs would tie the session into a cycle.
         self._sent: weakref.WeakKeyDictionary[Computation, _native.Handle]
         self._sent = weakref.WeakKeyDictionary()
@@ -275,9 +275,6 @@ class Session:
             for home in computation._homes.values()
         )
 
-    def _apply(self, op: str, operands: tuple[object, ...], attributes: dict[str, Any]) -> Ref:
-        return self._core.apply(self, op, operands, attributes)
-
     def _fetch(self, handle: _native.Handle, timeout: float | None, as_numpy: bool = False) -> Any:
         converter = None if as_numpy else self._converter(handle._library)
         try:
@@ -298,8 +295,8 @@ class Session:
         return self._timeout if timeout is None else _native.check_seconds(timeout, "timeout")
 
     def _deliver_events(self) -> None:
-        if self._herald is not None:
-            self._herald.deliver()
+        if self._dispatcher is not None:
+            self._dispatcher.deliver()
 
     def _admit(self, computation: Computation, compiles_now: bool = False) -> dict[str, Any]:
         """What to send for it. An executor of this process learns to dial as its clients would."""
@@ -329,11 +326,8 @@ class LogicalDevice:
         self._is_remote_task = whole._is_remote_task
 
     def __getattr__(self, name: str) -> Any:
-        """All that makes no Ref is the session's."""
+        """The rest is the session's. Whatever makes a Ref is passed the place that it is for."""
         return getattr(self._whole, name)
-
-    def _apply(self, op: str, operands: tuple[object, ...], attributes: dict[str, Any]) -> Ref:
-        return self._core.apply(self, op, operands, attributes)
 
 
 # Where work goes, and what a Ref has as its `_session`.

@@ -21,12 +21,12 @@ def _same(g: Any, *others: Any, **attributes: Any) -> Any:
     return g
 
 
-def _flat(g: Any, *others: Any) -> Any:
+def _zero(g: Any, *others: Any) -> Any:
     return ops.zeros_like(g)
 
 
-def _share(g: Any, loses: Any, ties: Any) -> Any:
-    return ops.where(loses, 0, ops.where(ties, g / 2, g))
+def _split_ties(g: Any, is_unused: Any, ties: Any) -> Any:
+    return ops.where(is_unused, 0, ops.where(ties, g / 2, g))
 
 
 def _base(g: Any, y: Any, base: Any, exponent: Any) -> Any:
@@ -55,9 +55,9 @@ def _mean(g: Any, y: Any, x: Any, **attributes: Any) -> Any:
 
 
 def _extreme(g: Any, y: Any, x: Any, **attributes: Any) -> Any:
-    wins = ops.full_like(x, x == _unreduce(y, **attributes))
-    count = wins.sum(attributes.get("axis"), keepdims=True)
-    return _unreduce(g, **attributes) / count * wins
+    is_chosen = ops.full_like(x, x == _unreduce(y, **attributes))
+    count = is_chosen.sum(attributes.get("axis"), keepdims=True)
+    return _unreduce(g, **attributes) / count * is_chosen
 
 
 def _reshape(g: Any, y: Any, x: Any, *like: Any, **attributes: Any) -> Any:
@@ -94,9 +94,9 @@ _EXACT: dict[str, tuple[Rule | None, ...]] = {
     "positive": (_same,),
     "negative": (lambda g, y, x: -g,),
     "abs": (lambda g, y, x: g * ops.sign(x),),
-    "sign": (_flat,),
-    "floor": (_flat,),
-    "ceil": (_flat,),
+    "sign": (_zero,),
+    "floor": (_zero,),
+    "ceil": (_zero,),
     "square": (lambda g, y, x: g * (x * 2),),
     "sqrt": (lambda g, y, x: g / (y * 2),),
     "exp": (lambda g, y, x: g * y,),
@@ -133,20 +133,20 @@ _ELEMENTWISE: dict[str, tuple[Rule | None, ...]] = {
     "subtract": (_same, lambda g, y, a, b: -g),
     "multiply": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     "divide": (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b)),
-    "floor_divide": (_flat, _flat),
+    "floor_divide": (_zero, _zero),
     "remainder": (_same, lambda g, y, a, b: -g * ops.floor_divide(a, b)),
     "power": (_base, _exponent),
     "maximum": (
-        lambda g, y, a, b: _share(g, a < b, a == b),
-        lambda g, y, a, b: _share(g, b < a, b == a),
+        lambda g, y, a, b: _split_ties(g, a < b, a == b),
+        lambda g, y, a, b: _split_ties(g, b < a, b == a),
     ),
     "minimum": (
-        lambda g, y, a, b: _share(g, a > b, a == b),
-        lambda g, y, a, b: _share(g, b > a, b == a),
+        lambda g, y, a, b: _split_ties(g, a > b, a == b),
+        lambda g, y, a, b: _split_ties(g, b > a, b == a),
     ),
     "where": (None, _where, _elsewhere),
 }
-_LOOSE: dict[str, tuple[Rule | None, ...]] = {
+_OTHERS: dict[str, tuple[Rule | None, ...]] = {
     "astype": (_same,),
     "full": (_same,),
     # Only the run knows whether the result is made of floats, and sum_like checks that.
@@ -174,7 +174,7 @@ _LOOSE: dict[str, tuple[Rule | None, ...]] = {
         None,
     ),
 }
-RULES = _EXACT | _ELEMENTWISE | _LOOSE
+RULES = _EXACT | _ELEMENTWISE | _OTHERS
 
 # Their results are bools or ints, or depend on nothing but a shape.
 # fmt: off

@@ -34,10 +34,10 @@ class Computation:
     _value: dict[str, Any]
     _session: Any = None
     _owners: tuple[object, ...] = ()
-    _homes: dict[int, Any]  # As a trace has them.
-    _parts: list[Any] | None = None  # For when those are elsewhere. See `spread.py`.
+    _homes: dict[int, Any]  # The session of each variable and queue, by its handle's identity.
+    _parts: list[Any] | None = None  # What `spread.py` has cut it into, if it spans tasks.
     _clients: dict[str, Origin]  # How to dial each address that it calls.
-    _file: tuple[Path, object] | None = None  # That it was loaded from, and its state.
+    _file: tuple[Path, object] | None = None  # That it was loaded from, and its `_stamp`.
 
     def __init__(self, *args: Never, **kwargs: Never) -> None:
         raise TypeError("make a Computation with ferry.computation or Computation.load")
@@ -106,7 +106,7 @@ class Computation:
             if recorder := dispatch.this_thread.recorder:
                 recorder.note_call(self, args, result)
             return result
-        place = self._place(args)
+        place = dispatch.session_of(leaves(args), self._session)
         return place._call(place, self, args, {}, None)
 
     def __getstate__(self) -> object:
@@ -125,15 +125,6 @@ class Computation:
     def __repr__(self) -> str:
         returns = "" if self.returns is None else f" -> {format_specs(self.returns)}"
         return f"<tensorferry.Computation {self.__name__}{format_specs(self.signature)}{returns}>"
-
-    def _place(self, args: tuple[object, ...]) -> Any:
-        captured = self._session
-        if captured is None or dispatch.placer.get():
-            return dispatch.session_of(leaves(args))
-        if captured._is_remote_task:
-            return captured
-        tasks = (getattr(leaf, "_session", None) for leaf in leaves(args))
-        return next((task for task in tasks if getattr(task, "_is_remote_task", False)), captured)
 
     def _bind_to(
         self, listener: _native.Listener, name: str, session: object, /, **options: Any

@@ -69,18 +69,20 @@ def apply(op: str, *operands: object, **attributes: Any) -> Any:
         return recorder.apply(op, operands, attributes)
     if trace := this_thread.trace:
         return trace.apply(op, operands, attributes)
-    return session_of(operands)._apply(op, operands, attributes)
+    session = session_of(operands)
+    return session._core.apply(session, op, operands, attributes)
 
 
-def session_of(values: Iterable[Any]) -> Any:
+def session_of(values: Iterable[Any], first: Any = None) -> Any:
     """Where an op on `values` runs: where it is placed, or else in the default session.
 
     Between those come the session of the first value on a cluster's remote task, and then that of
-    the first value that has any.
+    the first value that has any. The session `first` counts as that of a value before all others.
     """
     if place := placer.get():
         return place()
-    first = None
+    if first is not None and first._is_remote_task:
+        return first
     for value in values:
         if hasattr(value, "_capture"):
             session = value._session
@@ -101,7 +103,7 @@ def placed_by(place: Callable[[], Any] | None) -> Iterator[None]:
         placer.set(outer)  # Not `reset`, since a generator may end its block in another task.
 
 
-def beside(operands: Iterable[object]) -> AbstractContextManager[None]:
+def placed_with(operands: Iterable[object]) -> AbstractContextManager[None]:
     """Runs the parts of an op that is made of several where an op on all `operands` would run."""
     return nullcontext() if this_thread.trace else _placed_in(session_of(operands))
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorferry._graph import dispatch
+from tensorferry._value.spec import Spec
 
 
 def _is_operand(value: object) -> bool:
@@ -56,6 +57,27 @@ class LazyValue:
     def _capture(self, trace: dispatch.Tracer) -> Any:
         """The traced value, or nest of them, that this stands for in `trace`."""
         raise NotImplementedError
+
+    def _tensor_spec(self) -> Spec:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """A tensor's shape. For a value on an executor it may wait, but does not fetch the tensor.
+
+        A traced value has None for a length that is known only when the computation runs.
+        """
+        return self._tensor_spec().shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """A tensor's dtype, as NumPy names it. It waits as `shape` does."""
+        return self._tensor_spec().dtype
+
+    @property
+    def ndim(self) -> int:
+        """A tensor's number of axes. It waits as `shape` does."""
+        return len(self.shape)
 
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)

@@ -43,7 +43,7 @@ class _Program:
         inputs: dict[int, None] = {}
         used_later: set[int] = set()
         for node, operands in self._waiting.items():
-            if all(operand in ready or self._is_at_hand(operand) for operand in operands):
+            if all(operand in ready or self._is_available(operand) for operand in operands):
                 ready[node] = None
                 inputs.update(dict.fromkeys(each for each in operands if each in self._registers))
             else:
@@ -57,7 +57,7 @@ class _Program:
         for node in ready:
             del self._waiting[node]
 
-    def _is_at_hand(self, node: int) -> bool:
+    def _is_available(self, node: int) -> bool:
         is_constant = node not in self._waiting and node not in self._from_steps
         return is_constant or node in self._registers
 

@@ -41,20 +41,8 @@ class Traced(LazyValue):
             raise InvalidArgument(f"{describe_leaf(self._leaf)} can be passed on, not computed on")
         return self._leaf
 
-    @property
-    def shape(self) -> tuple[int | None, ...]:
-        """Its lengths, with None for one that is known only when the computation runs."""
-        return self.spec.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """NumPy's dtype."""
-        return self.spec.dtype
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
+    def _tensor_spec(self) -> Spec:
+        return self.spec
 
     def __len__(self) -> int:
         length = self.shape[0] if self.shape else None
@@ -68,7 +56,7 @@ class Traced(LazyValue):
     def __getitem__(self, key: Any) -> "Traced":
         result = self
         axis = 0
-        for part in _spell_out(key if isinstance(key, tuple) else (key,), self.spec):
+        for part in _expand_index(key if isinstance(key, tuple) else (key,), self.spec):
             rank = result.ndim
             if part is None:
                 result = dispatch.apply("expand_dims", result, axis=axis)
@@ -112,7 +100,7 @@ class Traced(LazyValue):
         )
 
 
-def _spell_out(key: tuple[Any, ...], spec: Spec) -> list[Any]:
+def _expand_index(key: tuple[Any, ...], spec: Spec) -> list[Any]:
     """Checks an index, and replaces its ... by whole slices."""
     parts = [
         operator.index(part) if isinstance(part, np.integer) else part

@@ -23,7 +23,7 @@ class _Undeclared(LazyValue):
             "what it is; bind the method with returns="
         )
 
-    __bool__ = __getitem__ = __iter__ = _capture
+    __bool__ = __getitem__ = __iter__ = _tensor_spec = _capture
 
 
 def record_call(

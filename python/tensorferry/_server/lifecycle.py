@@ -1,4 +1,8 @@
-"""Starting and stopping a server together with its handlers' threads."""
+"""Starting and stopping a server together with its handlers' threads.
+
+Only the process that started a server stops it. A stop may come from any thread, a signal handler,
+a finalizer or the exit, and any number of times. It never waits for the thread that asks.
+"""
 
 import os
 import threading
@@ -87,14 +91,14 @@ class Lifecycle:
                 handler.queue.close()
         # Only the first stop waits, so a stuck handler does not hold up each repeat as well.
         if handlers:
-            _join(list(self._threads), max(deadline.left(grace), _MIN_JOIN))
+            _join(list(self._threads), max(deadline.cap(), _MIN_JOIN))
 
 
 def _join(threads: list[threading.Thread], timeout: float) -> None:
     deadline = Deadline(timeout)
     for thread in threads:
         if thread.is_alive():
-            thread.join(min(deadline.left(timeout), threading.TIMEOUT_MAX))
+            thread.join(deadline.cap())
 
 
 @at_exit(Stage.SERVERS)

@@ -78,7 +78,7 @@ def declare(kind: type[_Kind], initial: object, name: str, if_exists: str, home:
         found = _find([home.session], name, waits, home.deadline)
         return _attach_or_make(kind, initial, name, if_exists, home, found, waits)
     cluster, task = home.session._cluster, home.session._task
-    tasks = cluster._tasks_beside(task)
+    tasks = cluster._name_scope(task)
     if home.servers is not None:
         tasks = list(dict.fromkeys((task, *home.servers.tasks)))
     found = _find_in_cluster(cluster, tasks, name, waits, home.deadline)
@@ -167,7 +167,7 @@ def _tasks_to_search(
         return servers.tasks
     scope = current_scope()
     if scope is not None and (task := cluster._find_task(scope.name)):
-        return cluster._tasks_beside(task)
+        return cluster._name_scope(task)
     jobs = [name for name in cluster._jobs if name.lower() == "ps"] or cluster._jobs
     return [task for name in jobs for task in cluster._tasks_of(name)]
 
@@ -188,7 +188,7 @@ def _find_in_cluster(
 def _find(sessions: Sequence[Session], name: str, waits: bool, deadline: Deadline) -> Found:
     cores = [session._core for session in sessions]
     found = None
-    is_long = waits and deadline.left(2 * _QUIET_WAIT) > _QUIET_WAIT
+    is_long = waits and deadline.cap() > _QUIET_WAIT
     if is_long:
         try:
             found = _native.find_variable(cores, name, True, _QUIET_WAIT)

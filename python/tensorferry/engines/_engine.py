@@ -53,8 +53,8 @@ class CancelToken(_native.Cancel):
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for a request, for at most `timeout` seconds, and returns whether one came."""
         deadline = Deadline(timeout)
-        while not self.requested and (left := deadline.left(_POLL)) > 0:
-            time.sleep(min(left, _POLL))
+        while not self.requested and not deadline.is_over():
+            time.sleep(deadline.cap(_POLL))
         return self.requested
 
 

@@ -48,7 +48,7 @@ class _Worker:
     def __init__(self, target: str, folder: str) -> None:
         module = "tensorferry.engines._iree_worker"
         self._log = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (closed by `kill`)
-        # A group of its own takes in the compiler that it starts, and keeps Ctrl-C away.
+        # In a process group of its own, `kill` reaches its compiler too, and Ctrl-C does not.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, target],
             stdin=subprocess.PIPE,
@@ -63,7 +63,7 @@ class _Worker:
         assert self._process.stdout
         address, _, token = self._process.stdout.readline().decode().partition(" ")
         if not token:
-            raise FailedPrecondition(f"IREE cannot start: {self._last_words()}")
+            raise FailedPrecondition(f"IREE cannot start: {self._last_log_line()}")
         return Client(address, token=token.strip(), connect_timeout=5, max_message_bytes=2**46)
 
     def run(self, program: str, inputs: Arrays, cancel: CancelToken) -> Any:
@@ -76,7 +76,7 @@ class _Worker:
             except DeadlineExceeded:
                 continue
             except Unavailable:
-                raise self._explain_death() from None
+                raise self._explain_exit() from None
             if "outputs" in reply:
                 return reply["outputs"]
             code, message = reply["error"]
@@ -84,17 +84,17 @@ class _Worker:
         future.cancel()
         raise Cancelled("the graph's run was cancelled")
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         self._log.seek(0)
         return self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
 
-    def _explain_death(self) -> Exception:
+    def _explain_exit(self) -> Exception:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         status = self._process.returncode
         if status == -signal.SIGFPE:
             return InvalidArgument("integer division by zero, or of the lowest integer by -1")
-        cause = signal.strsignal(-status) if status and status < 0 else self._last_words()
+        cause = signal.strsignal(-status) if status and status < 0 else self._last_log_line()
         return make_error(Code.INTERNAL, f"IREE's process ended: {cause}", True, None)
 
     def is_alive(self) -> bool:

@@ -45,8 +45,8 @@ class OnnxRuntime(Engine):
             raise TypeError(f"provider must be a str, not {type(provider).__name__}")
         self._provider = provider
         self._library = os.fsencode(find_library() if library is None else library)
-        self._num_threads = _count_or_zero(num_threads, "num_threads")
-        self._max_bytes = _count_or_zero(max_bytes, "max_bytes")
+        self._num_threads = count_or_zero(num_threads, "num_threads")
+        self._max_bytes = count_or_zero(max_bytes, "max_bytes")
         self._native = self._make_native(0)
 
     def _make_native(self, default_max_bytes: int) -> _native.Engine:
@@ -65,11 +65,11 @@ class OnnxRuntime(Engine):
         return f"{type(self).__name__}({self._provider!r})"
 
 
-def _count_or_zero(number: int | None, name: str) -> int:
+def count_or_zero(number: int | None, name: str) -> int:
     return 0 if number is None else _native.check_count(number, name)
 
 
-def native_engine(engine: Engine | None, max_bytes: int | None = None) -> _native.Engine:
+def native_engine(engine: Engine | None, max_bytes: int = 0) -> _native.Engine:
     """The library's engine for an `engine=` argument. Its last reference closes `engine`."""
     if engine is None:
         engine = OnnxRuntime()
@@ -77,5 +77,5 @@ def native_engine(engine: Engine | None, max_bytes: int | None = None) -> _nativ
         raise TypeError(f"engine must be a tensorferry.engines.Engine, not {engine!r}")
     # A subclass may have overridden anything.
     if type(engine) is OnnxRuntime:
-        return engine._make_native(_count_or_zero(max_bytes, "max_bytes"))
+        return engine._make_native(max_bytes)
     return _native.Engine.adapt(Adapter(engine))

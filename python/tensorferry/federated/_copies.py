@@ -51,12 +51,12 @@ def copy_for_one(value: Any, handed: set[int]) -> Any:
     """A bare file, lock or the like goes as it is to one client. `handed` has the ids of those."""
     own: set[int] = set()
 
-    def hand_over(item: Any, error: Exception) -> None:
+    def share_handle(item: Any, error: Exception) -> None:
         if id(item) in handed or not _is_handle(item):
             _refuse(item, error)
         own.add(id(item))
 
-    copied = duplicate(value, hand_over)
+    copied = duplicate(value, share_handle)
     handed |= own
     return copied
 

@@ -11,7 +11,7 @@ from tensorferry._base.options import check_timeout
 from tensorferry._value.nests import map_leaves
 from tensorferry.federated._cohorts import ClientId, Cohort, count_clients
 from tensorferry.federated._copies import duplicate
-from tensorferry.federated._lanes import find_item
+from tensorferry.federated._folds import find_item
 from tensorferry.federated._plans import Node
 from tensorferry.federated._rounds import NotYet, Outcome
 
@@ -20,7 +20,7 @@ class _Runtime(Protocol):
     """What a value at the clients needs of the `Runtime` that made it."""
 
     def collect(self, values: "AtClients", *, timeout: float | None = None) -> "AtServer": ...
-    def _settle(self, cohort: Cohort | None) -> Cohort: ...
+    def _or_default(self, cohort: Cohort | None) -> Cohort: ...
 
 
 class _Placed:
@@ -86,7 +86,7 @@ class AtServer(_Placed):
         return "<tensorferry.federated.AtServer>"
 
     def _wait(self, until: Deadline) -> Outcome:
-        if not self._lock.acquire(timeout=min(until.left(-1), threading.TIMEOUT_MAX)):
+        if not self._lock.acquire(timeout=until.cap()):
             raise NotYet
         try:
             if callable(self._state):
@@ -133,7 +133,7 @@ class AtClients(_Placed):
     @property
     def clients(self) -> list[ClientId]:
         """The ids of the clients that a reduction of it would run."""
-        return list(self._runtime._settle(self._cohort).ids)
+        return list(self._runtime._or_default(self._cohort).ids)
 
     @property
     def missing(self) -> list[ClientId]:

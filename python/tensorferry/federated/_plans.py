@@ -19,6 +19,10 @@ class Source:
     # The Ref on each worker that has it. What was kept there has no `value` here.
     sent: dict[int, Any] = dataclasses.field(default_factory=dict)
 
+    def values_at(self, clients: Cohort) -> Any:
+        rows = None if self.cohort is None else self.cohort.rows_of(clients)
+        return self.value if rows is None else [self.value[row] for row in rows]
+
 
 @dataclasses.dataclass(eq=False)
 class Node:
@@ -37,12 +41,11 @@ class Step(NamedTuple):
     inputs: Any  # A nest of registers.
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     steps: list[Step]
     reduction: str
     inputs: tuple[int, ...]
-    tolerates: bool
+    tolerates: bool  # Whether it goes on without clients that fail.
     noted: tuple[int, ...]  # The registers of which each client leaves a note.
     merge: Any = None  # What joins two states of a "last".
     keeps: bool = False  # Whether what is collected stays where it was made.
@@ -103,7 +106,7 @@ def cut(count: int, clients_per_thread: int, max_threads: int) -> list[tuple[int
     return [(count * index // threads, count * (index + 1) // threads) for index in range(threads)]
 
 
-def blame(client: ClientId, code: int, message: str, details: object) -> Error:
+def client_error(client: ClientId, code: int, message: str, details: object) -> Error:
     """The error of a failure that a fold lists, with the client's name in it."""
     fields = dict(details) if isinstance(details, dict) else {}
     fields["message"] = f"client {client!r}: {fields.get('message', message)}"

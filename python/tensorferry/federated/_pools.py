@@ -1,9 +1,7 @@
 """Clients on threads of this process, or on a `concurrent.futures.Executor`."""
 
 import concurrent.futures
-import math
 import os
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +10,11 @@ from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import DeadlineExceeded, InvalidArgument, Unavailable
 from tensorferry.federated._cohorts import ClientId, Cohort
 from tensorferry.federated._copies import copy_for_all, copy_for_one
-from tensorferry.federated._crews import Crew, make_report
-from tensorferry.federated._lanes import Ending, Lane, call_here, run_lane
+from tensorferry.federated._folds import FoldResult, Shard, call_here, run_shard
 from tensorferry.federated._notes import count_note_bytes
 from tensorferry.federated._plans import Lost, Part, Plan, Report, Source, Step, Task, cut
+from tensorferry.federated._results import list_in_order
+from tensorferry.federated._threads import ThreadedTask, make_report
 
 _Future = concurrent.futures.Future[Any]
 
@@ -23,8 +22,8 @@ _Future = concurrent.futures.Future[Any]
 class Pool:
     """With no executor, clients run on its own threads.
 
-    An executor gets a task for each thread's clients. But a task that is stuck keeps its total, so
-    where late clients are tolerated each client is a task, and the own threads hand those in.
+    An executor gets one task for each shard of clients. But a stuck task never returns its total.
+    So where late clients are tolerated, the own threads submit each client as a task of its own.
     """
 
     def __init__(
@@ -36,27 +35,27 @@ class Pool:
         self._clients_per_thread = clients_per_thread
         self._max_threads = max_threads or _count_workers(executor)
         self._executor = executor
-        self._forget_threads()
+        self._reset()
 
-    def _forget_threads(self) -> None:
+    def _reset(self) -> None:
         self._pid = os.getpid()
         self._threads = self._make_threads()
-        self._crews: dict[_Future, Crew] = {}  # For each of the own threads' tasks.
+        self._tasks: dict[_Future, ThreadedTask] = {}  # For each of the own threads' tasks.
         self._submitted: dict[_Future, None] = {}
         self._relayed: dict[_Future, tuple[ClientId, Deadline]] = {}
 
     def _make_threads(self) -> concurrent.futures.Executor:
         return concurrent.futures.ThreadPoolExecutor(self._max_threads, "tensorferry-federated")
 
-    def _leave_threads(self, crew: Crew) -> None:
-        """Some may never be free again. The others end when they have no more work."""
+    def _replace_threads(self, task: ThreadedTask) -> None:
+        """Replaces the threads, since some may be stuck. The others end once they are idle."""
         self._threads = self._make_threads()
-        for future in crew.futures:
-            self._crews.pop(future, None)
+        for future in task.futures:
+            self._tasks.pop(future, None)
 
-    def _notice_fork(self) -> None:
+    def _check_fork(self) -> None:
         if self._pid != os.getpid():
-            self._forget_threads()
+            self._reset()
 
     def check_function(self, function: object, is_for_clients: bool) -> None:
         if isinstance(function, str):
@@ -79,32 +78,20 @@ class Pool:
         return source
 
     def hold_kept(self, parts: Sequence[Part], cohort: Cohort) -> Source:
-        values: dict[ClientId, Any] = {}
-        for part in parts:
-            values.update(zip(part.clients, part.state, strict=True))
-        return Source([values[client] for client in cohort.ids], cohort)
+        return Source(list_in_order(parts, cohort), cohort)
 
     def call(self, function: Any, args: Sequence[object], timeout: float | None) -> Any:
         return call_here(function, args, timeout)
 
     def start(self, plan: Plan, cohort: Cohort, deadline: Deadline) -> list[Task]:
-        self._notice_fork()
+        self._check_fork()
         if not cohort:
             return []
         steps = [_unwrap(step, cohort) for step in plan.steps]
         note_bytes = count_note_bytes(len(cohort), len(plan.noted))
-        lane = Lane(
-            cohort.ids,
-            steps,
-            plan.reduction,
-            plan.inputs,
-            plan.tolerates,
-            plan.noted,
-            note_bytes,
-            plan.keeps,
-        )
+        shard = Shard(cohort.ids, plan._replace(steps=steps, merge=None), note_bytes)
         ranges = cut(len(cohort), self._clients_per_thread, self._max_threads)
-        if plan.tolerates and deadline.left(math.inf) < math.inf:
+        if plan.tolerates and deadline.is_finite():
             # One that is late again must not take the last free worker before the others have run.
             late = {client for client, own in self._relayed.copy().values() if own.is_over()}
             rows = sorted(range(len(cohort)), key=lambda row: cohort.ids[row] in late)
@@ -112,51 +99,53 @@ class Pool:
         elif self._executor is None:
             shares = [iter(range(first, end)) for first, end in ranges]
         else:
-            lanes = [lane.narrow(first, end) for first, end in ranges]
-            return [_LaneTask(each.clients, self._submit(each, deadline.left())) for each in lanes]
-        for earlier in set(self._crews.copy().values()):
-            earlier.notice_deadline()
+            shards = [shard.narrow(first, end) for first, end in ranges]
+            return [
+                _ShardTask(each.clients, self._submit(each, deadline.left())) for each in shards
+            ]
+        for earlier in set(self._tasks.copy().values()):
+            earlier.check_deadline()
         relay = None if self._executor is None else self._relay
-        crew = Crew(lane, shares, deadline, relay, self._leave_threads)
-        crew.start(self._threads)
-        for future in crew.futures:
-            _hold_until_done(self._crews, future, crew)
-        return [crew]
+        task = ThreadedTask(shard, shares, deadline, relay, self._replace_threads)
+        task.start(self._threads)
+        for future in task.futures:
+            _hold_until_done(self._tasks, future, task)
+        return [task]
 
-    def _submit(self, lane: Lane, timeout: float | None) -> _Future:
+    def _submit(self, shard: Shard, timeout: float | None) -> _Future:
         assert self._executor is not None
         try:
-            future = self._executor.submit(run_lane, lane, timeout)
+            future = self._executor.submit(run_shard, shard, timeout)
         except concurrent.futures.BrokenExecutor as error:
             future = concurrent.futures.Future()
             future.set_exception(error)
         _hold_until_done(self._submitted, future, None)
         return future
 
-    def _relay(self, lane: Lane, deadline: Deadline) -> Ending | Exception:
-        future = self._submit(lane, None)
-        _hold_until_done(self._relayed, future, (lane.clients[0], deadline))
-        if not _has_ended(future, deadline.left(math.inf)):
+    def _relay(self, shard: Shard, deadline: Deadline) -> FoldResult | Exception:
+        future = self._submit(shard, None)
+        _hold_until_done(self._relayed, future, (shard.clients[0], deadline))
+        if not _has_ended(future, deadline.cap()):
             future.cancel()
             return DeadlineExceeded("there was no answer in time")
         try:
-            return _ending_of(future)
+            return _result_of(future)
         except Lost as loss:
             return loss.cause
 
     def close(self, timeout: float | None) -> None:
-        self._notice_fork()
-        for crew in set(self._crews.copy().values()):
-            if not crew.notice_deadline():
-                crew.give_up(is_late=False)
+        self._check_fork()
+        for task in set(self._tasks.copy().values()):
+            if not task.check_deadline():
+                task.give_up(is_late=False)
         for future in self._submitted.copy():
             future.cancel()
         is_own = self._executor is None
-        stuck = concurrent.futures.wait(self._crews.copy(), timeout if is_own else 0).not_done
+        stuck = concurrent.futures.wait(self._tasks.copy(), timeout if is_own else 0).not_done
         self._threads.shutdown(wait=not stuck)
 
 
-class _LaneTask:
+class _ShardTask:
     def __init__(self, clients: Sequence[ClientId], future: _Future) -> None:
         self.clients = clients
         self._future = future
@@ -165,7 +154,7 @@ class _LaneTask:
         return _has_ended(self._future, timeout)
 
     def take(self, timeout: float | None) -> Report:
-        return make_report(self.clients, [_ending_of(self._future)])
+        return make_report(self.clients, [_result_of(self._future)])
 
     def give_up(self, is_late: bool) -> None:
         self._future.cancel()
@@ -178,7 +167,7 @@ def _hold_until_done(table: dict[_Future, Any], future: _Future, value: object) 
 
 def _has_ended(future: _Future, timeout: float) -> bool:
     try:
-        future.exception(min(timeout, threading.TIMEOUT_MAX))
+        future.exception(timeout)
     except TimeoutError:
         return False
     except concurrent.futures.CancelledError:
@@ -186,7 +175,7 @@ def _has_ended(future: _Future, timeout: float) -> bool:
     return True
 
 
-def _ending_of(future: concurrent.futures.Future[Ending]) -> Ending:
+def _result_of(future: concurrent.futures.Future[FoldResult]) -> FoldResult:
     try:
         return future.result()
     except concurrent.futures.BrokenExecutor as error:
@@ -201,10 +190,7 @@ def _unwrap(step: Step, cohort: Cohort) -> Step:
         return Step("each", cohort.ids, None)
     if not isinstance(source := step.operand, Source):
         return step
-    if source.cohort is not None:
-        rows = source.cohort.rows_of(cohort)
-        return Step("each", source.value if rows is None else [source.value[r] for r in rows], None)
-    return Step(step.kind, source.value, None)
+    return Step(step.kind, source.values_at(cohort), None)
 
 
 def _count_workers(executor: concurrent.futures.Executor | None) -> int:

@@ -20,33 +20,33 @@ from tensorferry.federated._rounds import NotYet, Round
 _PURE_STEPS = ("graph", "model", "constant")
 
 
-class Script(NamedTuple):
+class Program(NamedTuple):
     steps: list[Step]
     inputs: tuple[int, ...]
     calls: dict[Node, int]  # The registers of those that must not run again.
     errors: dict[ClientId, Error]  # Of the clients that the earlier rounds did without.
 
 
-def write_steps(outputs: Sequence[Node], cohort: Cohort, deadline: Deadline) -> Script:
+def write_steps(outputs: Sequence[Node], cohort: Cohort, deadline: Deadline) -> Program:
     """Waits for the earlier rounds whose notes it needs."""
     nodes = put_in_order(outputs, lambda node: bool(_runs_at(node, cohort)))
     registers = {node: register for register, node in enumerate(nodes)}
     recalled = [node for node in nodes if _runs_at(node, cohort)]
-    script = Script([], tuple(registers[node] for node in outputs), {}, {})
+    program = Program([], tuple(registers[node] for node in outputs), {}, {})
     for node in nodes:
         if node in recalled:
             readers = [each for each in nodes if each not in recalled and _reads(each, node)]
             keys = {each.operand if each.kind == "item" else None for each in readers}
             keys |= {None} if node in outputs else set()
-            source = _recall(node, keys, cohort, deadline, script.errors)
-            script.steps.append(Step("each", source, None))
+            source = _recall(node, keys, cohort, deadline, program.errors)
+            program.steps.append(Step("each", source, None))
             continue
         inputs = map_leaves(registers.__getitem__, node.inputs)
-        script.steps.append(Step(node.kind, node.operand, inputs))
+        program.steps.append(Step(node.kind, node.operand, inputs))
         # No other reduction can refer to a call that takes this one's state.
         if node.kind == "call" and node.inputs[0].kind != "state" and not _is_pure(node.operand):
-            script.calls[node] = registers[node]
-    return script
+            program.calls[node] = registers[node]
+    return program
 
 
 def _is_pure(function: object) -> bool:

@@ -21,7 +21,7 @@ def add_up(parts: Sequence[Part], is_mean: bool) -> Any:
     return total.result(converter_for_library(None, None, library))
 
 
-def line_up(parts: Sequence[Part], reported: Cohort) -> list[Any]:
+def list_in_order(parts: Sequence[Part], reported: Cohort) -> list[Any]:
     values: dict[ClientId, Any] = {}
     for part in parts:
         values.update(zip(part.clients, state_of(part), strict=True))

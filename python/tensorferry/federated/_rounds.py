@@ -1,6 +1,5 @@
 """A reduction in progress: waiting for its tasks, and deciding whether enough clients came."""
 
-import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -11,10 +10,8 @@ from tensorferry._base.errors import Cancelled, DeadlineExceeded, Error, Unavail
 from tensorferry.federated._cohorts import ClientId, Cohort, count_clients, name_clients
 from tensorferry.federated._plans import Lost, Part, Task
 
-# After the deadline, the time that tasks get to say how far they came,
-_GRACE = 1.0
-# and what each still gets when others have used that up.
-_LAST_LOOK = 0.2
+_GRACE = 1.0  # The seconds after the deadline that tasks get to report which clients finished.
+_MIN_WAIT = 0.2  # What each task still gets when others have used up the grace.
 
 
 class Outcome(NamedTuple):
@@ -69,13 +66,13 @@ class Round:
             reported = Cohort([each for each in reported.ids if each not in errors], True)
         assert self._finish is not None
         outcome = Outcome(self._finish(parts, reported), errors)
-        # A mapped value holds its round for the notes alone.
+        # A mapped value keeps its round alive, but needs only the notes.
         self._parts, self._finish = {0: [part._replace(state=None) for part in parts]}, None
         return outcome
 
     def gather(self, until: Deadline) -> tuple[list[Part], dict[ClientId, Error]]:
         """Waits for the tasks. Any thread may, any number of times."""
-        if not self._lock.acquire(timeout=min(until.left(-1), threading.TIMEOUT_MAX)):
+        if not self._lock.acquire(timeout=until.cap()):
             raise NotYet
         try:
             if self._failure is not None:
@@ -97,8 +94,8 @@ class Round:
             self._lock.release()
 
     def _take(self, task: Task, until: Deadline) -> None:
-        cutoff = max(self._deadline.left(math.inf), _LAST_LOOK)
-        left = until.left(math.inf)
+        cutoff = max(self._deadline.cap(), _MIN_WAIT)
+        left = until.cap()
         if task.wait(min(cutoff, left)):
             try:
                 report = task.take(until.left())

@@ -203,7 +203,8 @@ class Runtime(Operators):
         """
         if self._are_at_clients(list(leaves(args)), "map"):
             self._check_function(fn, is_for_clients=True)
-            packed = (arg if isinstance(arg, AtClients) else self._pack(arg) for arg in args)
+            pack = functools.partial(self._derive, "pack", None)
+            packed = (arg if isinstance(arg, AtClients) else pack(arg) for arg in args)
             return self._derive("call", fn, tuple(packed))
         self._check_function(fn, is_for_clients=False)
         values, errors = wait_for_all(args, UNLIMITED)
@@ -270,7 +271,7 @@ class Runtime(Operators):
     ) -> AtServer:
         """A list of the clients' values, in their order and without the missing ones."""
         self._check_clients(values, "collect's values")
-        return self._reduce("collect", [values], min_clients, timeout, _results.line_up)
+        return self._reduce("collect", [values], min_clients, timeout, _results.list_in_order)
 
     @replaceable
     def keep(
@@ -312,7 +313,7 @@ class Runtime(Operators):
     ) -> AtServer:
         for value, role in zip(inputs, ("values", "weight"), strict=False):
             self._check_clients(value, f"{name}'s {role}")
-        if not self._settle(join(value._cohort for value in inputs)):
+        if not self._or_default(join(value._cohort for value in inputs)):
             raise InvalidArgument(
                 f"a {name} needs at least one client; at_clients, select or default_num_clients= "
                 "says how many there are"
@@ -332,7 +333,7 @@ class Runtime(Operators):
         finish: Callable[[list[Part], Cohort], Any],
         **options: Any,
     ) -> AtServer:
-        cohort = self._settle(join(value._cohort for value in inputs))
+        cohort = self._or_default(join(value._cohort for value in inputs))
         if min_clients is not None:
             min_clients = _native.check_count(min_clients, "min_clients")
             if min_clients > len(cohort):
@@ -341,16 +342,16 @@ class Runtime(Operators):
                     f"{count_clients(len(cohort))}"
                 )
         deadline = Deadline(timeout, self._timeout)
-        script = write_steps([value._node for value in inputs], cohort, deadline)
-        noted = tuple(script.calls.values())
+        program = write_steps([value._node for value in inputs], cohort, deadline)
+        noted = tuple(program.calls.values())
         plan = Plan(
-            script.steps, reduction, script.inputs, min_clients is not None, noted, **options
+            program.steps, reduction, program.inputs, min_clients is not None, noted, **options
         )
-        running = Round(cohort, script.errors, min_clients, deadline, finish)
-        for index, node in enumerate(script.calls):
+        running = Round(cohort, program.errors, min_clients, deadline, finish)
+        for index, node in enumerate(program.calls):
             node.runs.append((running, index))
-        if script.errors:
-            cohort = Cohort([client for client in cohort.ids if client not in script.errors])
+        if program.errors:
+            cohort = Cohort([client for client in cohort.ids if client not in program.errors])
         running.start(lambda: self._backend.start(plan, cohort, deadline))
         earlier = errors_of(inputs)
 
@@ -375,10 +376,7 @@ class Runtime(Operators):
             self, node, join(value._cohort for value in values), errors_of(values)
         )
 
-    def _pack(self, nest: object) -> AtClients:
-        return self._derive("pack", None, nest)
-
-    def _settle(self, cohort: Cohort | None) -> Cohort:
+    def _or_default(self, cohort: Cohort | None) -> Cohort:
         return self._default if cohort is None else cohort
 
     def _resolve(self, value: object, what: str) -> Outcome:

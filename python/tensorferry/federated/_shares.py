@@ -14,14 +14,14 @@ from tensorferry._base.errors import (
 )
 from tensorferry._executor.ref import Ref
 from tensorferry.federated._cohorts import ClientId
-from tensorferry.federated._plans import Lost, Part, Plan, Report, Source, Task, blame
+from tensorferry.federated._plans import Lost, Part, Plan, Report, Source, Task, client_error
 
-GONE = (Unavailable, Cancelled, FailedPrecondition)
+LOSS_ERRORS = (Unavailable, Cancelled, FailedPrecondition)
 
 _MAX_SENDERS = 32
 
 
-def start_side_by_side(
+def start_concurrently(
     start: Callable[[int], Task], workers: Sequence[int]
 ) -> dict[int, Future[Task]]:
     """On daemon threads, since a send to a frozen worker lasts until its session is closed."""
@@ -80,10 +80,10 @@ class WorkerTask:
             state: Any = (self._worker, self._state, self._library)
             if not self._keeps and not has_stopped:
                 state = self._state._get(timeout, None)
-        except GONE as error:
-            raise lose(self._state.session.address, error) from None
+        except LOSS_ERRORS as error:
+            raise worker_lost(self._state.session.address, error) from None
         clients = self.clients
-        failures = {clients[row]: blame(clients[row], *cause) for row, *cause in entries}
+        failures = {clients[row]: client_error(clients[row], *cause) for row, *cause in entries}
         if has_stopped:
             raise failures[clients[entries[-1][0]]]
         if failures:
@@ -113,5 +113,5 @@ class FailedTask:
         pass
 
 
-def lose(address: str | None, cause: Error) -> Lost:
+def worker_lost(address: str | None, cause: Error) -> Lost:
     return Lost(Unavailable(f"the worker at {address} is lost: {cause}"))

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import functools
-import math
 import threading
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,14 +19,20 @@ from tensorferry._base.errors import (
 from tensorferry._executor.session import Session
 from tensorferry._graph.computation import Computation
 from tensorferry.federated._cohorts import ClientId, Cohort, check_ids
-from tensorferry.federated._lanes import call_here
+from tensorferry.federated._folds import call_here
 from tensorferry.federated._plans import Lost, Part, Plan, Source, Step, Task, cut
-from tensorferry.federated._shares import GONE, FailedTask, WorkerTask, lose, start_side_by_side
+from tensorferry.federated._shares import (
+    LOSS_ERRORS,
+    FailedTask,
+    WorkerTask,
+    start_concurrently,
+    worker_lost,
+)
 
 _THREADS = 4
 
 # The least time for a dial, even when other workers have used up the rest.
-_MOMENT = 1.0
+_MIN_DIAL = 1.0
 
 _SILENCE = "it has not answered since an earlier reduction"
 
@@ -96,18 +101,18 @@ class Workers:
         return session.call(function, *args).get(timeout)
 
     def start(self, plan: Plan, cohort: Cohort, deadline: Deadline) -> list[Task]:
-        dialing = Deadline(min(self._connect_timeout, deadline.left(math.inf)))
+        dialing = Deadline(deadline.cap(self._connect_timeout))
         shares = self._split(cohort)
         needed = [worker for worker, share in enumerate(shares) if share]
         absent = {worker for worker in needed if not self._is_up(worker)}
-        # Those that were lost before get a moment together, if the round can do without them.
+        # Those that were lost before get one short dial, if the round can do without them.
         optional = absent & self._dialled if plan.tolerates else set()
 
         def start_on(worker: int) -> Task:
-            seconds = _MOMENT if worker in optional else max(dialing.left(math.inf), _MOMENT)
+            seconds = _MIN_DIAL if worker in optional else max(dialing.cap(), _MIN_DIAL)
             lock = self._locks[worker]
             try:
-                wait = min(seconds, threading.TIMEOUT_MAX) if worker in self._silent else -1
+                wait = seconds if worker in self._silent else -1
                 if not lock.acquire(timeout=wait):
                     raise Unavailable(_SILENCE)
                 try:
@@ -115,16 +120,14 @@ class Workers:
                     return self._start_on(worker, session, plan, shares[worker], deadline)
                 finally:
                     lock.release()
-            except GONE as error:
-                return FailedTask(shares[worker].ids, lose(self._addresses[worker], error))
+            except LOSS_ERRORS as error:
+                return FailedTask(shares[worker].ids, worker_lost(self._addresses[worker], error))
 
         # A worker that has stopped reading must not use up the others' time.
-        has_deadline = deadline.left(math.inf) < math.inf
-        sends = start_side_by_side(start_on, needed if has_deadline else sorted(optional))
+        sends = start_concurrently(start_on, needed if deadline.is_finite() else sorted(optional))
         here = sorted(set(needed) - sends.keys(), key=absent.__contains__)
         tasks = {worker: start_on(worker) for worker in here}
-        left = deadline.extended(_MOMENT).left(math.inf)
-        concurrent.futures.wait(sends.values(), min(left, threading.TIMEOUT_MAX))
+        concurrent.futures.wait(sends.values(), deadline.extended(_MIN_DIAL).cap())
         for worker, send in sends.items():
             if send.done():
                 tasks[worker] = send.result()
@@ -153,7 +156,7 @@ class Workers:
                 session.stats(seconds)
             except DeadlineExceeded:
                 raise Unavailable(_SILENCE) from None
-            except GONE:
+            except LOSS_ERRORS:
                 _close(session)
         if session is None or _is_lost(session):
             self._dialled.add(worker)
@@ -197,11 +200,10 @@ class Workers:
         ref = source.sent.get(worker)
         if ref is None or ref._session is not session:
             value = source.value
-            if source.cohort is not None and held is not None:
+            if held is not None:
                 if value is None:
                     raise Unavailable("what was kept there went with an earlier connection")
-                order = source.cohort.rows_of(held)
-                value = value if order is None else [value[row] for row in order]
+                value = source.values_at(held)
             ref = source.sent[worker] = session._core.put(session, value)
         return step.kind, ref, rows
 
@@ -212,7 +214,7 @@ class Workers:
         can_merge = plan.merge is None or isinstance(plan.merge, Computation | str)
         threads = len(cut(len(share), self._clients_per_thread, self._max_threads))
         threads = threads if can_merge else 1
-        orders = {
+        message = {
             "steps": [self._place(step, worker, session, share) for step in plan.steps],
             "reduction": plan.reduction,
             "inputs": plan.inputs,
@@ -220,8 +222,8 @@ class Workers:
             "threads": threads,
         }
         if plan.noted:
-            orders["notes"] = plan.noted
-        sent = core.put(session, orders)
+            message["notes"] = plan.noted
+        sent = core.put(session, message)
         fold = _native.fold(core, session, sent, 0, len(share), deadline.left())
         state = fold._select(0)
         if plan.reduction == "last":

@@ -1,51 +1,50 @@
 """A fold on threads of this process, which gives its result although a thread is stuck.
 
-A thread runs a client without the lock of its seat, and adds the result under it. So whoever ends
-the fold takes each seat's lock, and then has its state without the client that is still running.
+A thread runs a client without the lock of its slot, and adds the result under it. So whoever ends
+the fold takes each slot's lock, and then has its state without the client that is still running.
 """
 
 import concurrent.futures
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import Cancelled
 from tensorferry.federated._cohorts import ClientId
-from tensorferry.federated._lanes import UNFINISHED, UNSTARTED, Ending, Fold, Lane
-from tensorferry.federated._plans import Part, Report, blame
+from tensorferry.federated._folds import UNFINISHED, UNSTARTED, Fold, FoldResult, Shard
+from tensorferry.federated._plans import Part, Report, client_error
 
 # Runs a client somewhere else, and waits for it.
-Relay = Callable[[Lane, Deadline], Ending | Exception]
+Relay = Callable[[Shard, Deadline], FoldResult | Exception]
 
 
-class _Seat:
+class _Slot:
     def __init__(self, rows: Iterator[int]) -> None:
-        self.rows = rows  # Which other seats may share.
+        self.rows = rows  # Of its clients. Several slots may share one iterator.
         self.lock = threading.Lock()
         self.fold: Fold | None = None
-        self.row: int | None = None  # That is running.
+        self.row: int | None = None  # Of the client that is running.
 
 
-class Crew:
-    """A task with a thread for each of `shares`. `on_stuck` is told of those that it leaves."""
+class ThreadedTask:
+    """A task with a thread for each of `shares`. `on_stuck` is called if one ends too late."""
 
     def __init__(
         self,
-        lane: Lane,
+        shard: Shard,
         shares: Sequence[Iterator[int]],
         deadline: Deadline,
         relay: Relay | None,
-        on_stuck: Callable[["Crew"], None],
+        on_stuck: Callable[["ThreadedTask"], None],
     ) -> None:
-        self.clients = lane.clients
-        self._lane = lane
+        self.clients = shard.clients
+        self._shard = shard
         self._deadline = deadline
         self._relay = relay
         self._on_stuck = on_stuck
-        self._seats = [_Seat(rows) for rows in shares]
+        self._slots = [_Slot(rows) for rows in shares]
         self._lock = threading.Lock()
-        self._left = len(lane.clients)
+        self._left = len(shard.clients)
         self._is_over = False
         self._has_ended = threading.Event()
         self._error: BaseException | None = None
@@ -53,17 +52,16 @@ class Crew:
         self.futures: list[concurrent.futures.Future[None]] = []
 
     def start(self, threads: concurrent.futures.Executor) -> None:
-        self.futures = [threads.submit(self._work, seat) for seat in self._seats]
+        self.futures = [threads.submit(self._work, slot) for slot in self._slots]
 
     def wait(self, timeout: float) -> bool:
-        seconds = min(timeout, self._deadline.left(math.inf), threading.TIMEOUT_MAX)
-        return self._has_ended.wait(seconds) or self.notice_deadline()
+        return self._has_ended.wait(self._deadline.cap(timeout)) or self.check_deadline()
 
-    def notice_deadline(self) -> bool:
-        """Stops if that has passed, and says whether it has ended."""
+    def check_deadline(self) -> bool:
+        """Stops the task if its deadline has passed. Returns whether the task has ended."""
         if self._deadline.is_over():
             self._stop()
-            if any(seat.row is not None for seat in self._seats):
+            if any(slot.row is not None for slot in self._slots):
                 self._on_stuck(self)
         return self._has_ended.is_set()
 
@@ -86,42 +84,42 @@ class Crew:
         self._has_ended.set()
 
     def _make_report(self) -> Report:
-        endings = []
+        results = []
         failures = dict.fromkeys(range(len(self.clients) if self._left else 0), UNSTARTED)
-        for seat in self._seats:
-            with seat.lock:
-                if seat.fold is not None:
-                    if seat.row is not None:
-                        seat.fold.fail(seat.row, UNFINISHED)
-                    endings.append(seat.fold.end())
-                    seat.fold = None
+        for slot in self._slots:
+            with slot.lock:
+                if slot.fold is not None:
+                    if slot.row is not None:
+                        slot.fold.fail(slot.row, UNFINISHED)
+                    results.append(slot.fold.end())
+                    slot.fold = None
         if self._error is not None:  # From a client that was being added at the deadline.
             raise self._error
-        for ending in endings if failures else ():
-            for row in (*ending.rows, *ending.failures):
+        for result in results if failures else ():
+            for row in (*result.rows, *result.failures):
                 del failures[row]
-        return make_report(self.clients, [*endings, Ending([], None, [], dict(failures), 0)])
+        return make_report(self.clients, [*results, FoldResult([], None, [], dict(failures), 0)])
 
-    def _work(self, seat: _Seat) -> None:
+    def _work(self, slot: _Slot) -> None:
         try:
-            fold = Fold(self._lane)
-            with seat.lock:
-                seat.fold = fold
-            while self._run_next(seat, fold):
+            fold = Fold(self._shard)
+            with slot.lock:
+                slot.fold = fold
+            while self._run_next(slot, fold):
                 pass
         except BaseException as error:
             if not self._is_late():
                 self._error = self._error or error
                 self._stop()
 
-    def _run_next(self, seat: _Seat, fold: Fold) -> bool:
-        with seat.lock:
-            row = seat.row = None if self._is_late() else next(seat.rows, None)
+    def _run_next(self, slot: _Slot, fold: Fold) -> bool:
+        with slot.lock:
+            row = slot.row = None if self._is_late() else next(slot.rows, None)
         if row is None:
             return False
         relay = self._relay
         outcome = fold.run(row) if relay is None else relay(fold.narrow(row), self._deadline)
-        with seat.lock:
+        with slot.lock:
             if self._is_late():
                 return False
             try:
@@ -129,7 +127,7 @@ class Crew:
             except Exception as error:
                 self._error = self._error or error
                 raise
-            seat.row = None
+            slot.row = None
             with self._lock:
                 self._left -= 1
                 if self._left == 0:
@@ -140,11 +138,13 @@ class Crew:
         return self._is_over or self._deadline.is_over()
 
 
-def make_report(clients: Sequence[ClientId], endings: Sequence[Ending]) -> Report:
+def make_report(clients: Sequence[ClientId], results: Sequence[FoldResult]) -> Report:
     parts = [
         Part([clients[row] for row in each.rows], each.state, each.library, each.notes)
-        for each in endings
+        for each in results
         if each.rows
     ]
-    failures = (pair for each in endings for pair in each.failures.items())
-    return Report(parts, {clients[row]: blame(clients[row], *cause) for row, cause in failures})
+    failures = (pair for each in results for pair in each.failures.items())
+    return Report(
+        parts, {clients[row]: client_error(clients[row], *cause) for row, cause in failures}
+    )
