@@ -121,7 +121,7 @@ FERRY_PINNED static void on_alarm(ferry_watch *watch, uint32_t mask) {
     advance_alarm();
 }
 
-// Only the sleeper clears the interrupt. Another thread could take it from under its nose.
+// Only the sleeper clears the interrupt. If another thread did, the sleeper could miss it.
 static void on_interrupt(ferry_watch *watch, uint32_t mask) {
     eventfd_t count;
     if (!events.is_asleep && eventfd_read(watch->fd, &count) == 0) {
@@ -187,11 +187,11 @@ FERRY_PINNED static bool dispatch(const struct epoll_event *ready, int count) {
     return had_traffic;
 }
 
-FERRY_PINNED static bool run_pollers(int64_t now_ns, bool is_glance) {
+FERRY_PINNED static bool run_pollers(int64_t now_ns, bool skips_resting) {
     bool had_traffic = false;
     FERRY_LIST_EACH (node, &events.pollers) {
         ferry_poller *poller = FERRY_OWNER(node, ferry_poller, node);
-        if (!is_glance || now_ns - poller->polled_ns >= poller->rest_ns) {
+        if (!skips_resting || now_ns - poller->polled_ns >= poller->rest_ns) {
             poller->polled_ns = now_ns;
             had_traffic |= poller->poll(poller);
         }
@@ -199,7 +199,7 @@ FERRY_PINNED static bool run_pollers(int64_t now_ns, bool is_glance) {
     return had_traffic;
 }
 
-static bool look(int64_t now_ns, bool is_glance) {
+bool ferry_events_poll(int64_t now_ns, bool skips_resting) {
     bool had_traffic = events.had_traffic_in_sleep;
     events.had_traffic_in_sleep = false;
     ferry_lock_pin();
@@ -209,18 +209,10 @@ static bool look(int64_t now_ns, bool is_glance) {
         events.last_epoll_ns = now_ns;
         had_traffic |= dispatch(ready, epoll_wait(events.epoll_fd, ready, MAX_EVENTS, 0));
     }
-    had_traffic |= run_pollers(now_ns, is_glance);
+    had_traffic |= run_pollers(now_ns, skips_resting);
     run_timers(now_ns);
     ferry_lock_unpin();
     return had_traffic;
-}
-
-bool ferry_events_poll(int64_t now_ns) {
-    return look(now_ns, false);
-}
-
-bool ferry_events_glance(int64_t now_ns) {
-    return look(now_ns, true);
 }
 
 static void set_asleep(bool is_asleep) {

@@ -43,7 +43,8 @@ typedef struct ferry_poller {
     bool (*poll)(struct ferry_poller *poller) FERRY_PINNED;
     // Tells the writers whether they have to raise an event. A `poll` follows each `true`.
     void (*set_asleep)(struct ferry_poller *poller, bool is_asleep);
-    int64_t rest_ns; // How long glances pass it by after a poll. For one that is costly to poll.
+    int64_t
+        rest_ns; // How long a busy thread skips it after a poll. For one that is costly to poll.
     int64_t polled_ns;
 } ferry_poller;
 
@@ -57,11 +58,9 @@ void ferry_events_expect_sockets(void);
 ferry_status ferry_events_open(ferry_error *error);
 void ferry_events_close(void);
 
-// Handles what is ready, and returns whether that was any traffic.
-bool ferry_events_poll(int64_t now_ns);
-
-// The same without the pollers that rest.
-bool ferry_events_glance(int64_t now_ns);
+// Handles what is ready, and returns whether that was any traffic. `skips_resting` leaves out the
+// pollers whose `rest_ns` has not passed.
+bool ferry_events_poll(int64_t now_ns, bool skips_resting);
 
 // Sleeps without the lock, and handles what woke it. The next poll reports that traffic, so that
 // the thread spins for more. One thread at a time.

@@ -46,7 +46,7 @@ static void set_led(ferry_source *source, bool is_led) {
 }
 
 static bool poll_events(ferry_source *source, int64_t now_ns) {
-    return ferry_events_poll(now_ns);
+    return ferry_events_poll(now_ns, false);
 }
 
 FERRY_LETS_GO static void sleep_on_events(ferry_source *source, int64_t deadline_ns) {
@@ -140,7 +140,7 @@ ferry_source *ferry_loop_source(void) {
 void ferry_loop_catch_up(void) {
     if (!ferry_lock_is_pinned()) {
         ferry_events_expect_sockets();
-        ferry_events_poll(ferry_now_ns());
+        ferry_events_poll(ferry_now_ns(), false);
     }
 }
 
@@ -151,7 +151,7 @@ int64_t ferry_loop_arrive(bool has_work) {
     count_visit();
     if (!ferry_lock_is_pinned()) {
         offer_relief(self.absence_ns);
-        (has_work ? ferry_events_glance : ferry_events_poll)(now_ns);
+        ferry_events_poll(now_ns, has_work);
     }
     return now_ns;
 }

@@ -19,7 +19,7 @@ void ferry_loop_catch_up(void);
 
 // A thread that wants to wait on the running loop arrives, waits any number of times, and leaves.
 // Arriving handles what has come meanwhile. Both return the time.
-// A thread that `has_work` waiting for it takes only a glance.
+// A thread that `has_work` waiting for it skips the pollers that rest.
 int64_t ferry_loop_arrive(bool has_work);
 ferry_source *ferry_loop_source(void);
 int64_t ferry_loop_leave(const ferry_condition *condition);

@@ -107,7 +107,7 @@ static size_t serve_each_client(int count) {
     int64_t now_ns = ferry_now_ns();
     step_count = 0;
     for (int index = 0; hub && index < count; index++) {
-        ferry_events_glance(now_ns + 10 * FERRY_MICROSECOND * index);
+        ferry_events_poll(now_ns + 10 * FERRY_MICROSECOND * index, true);
     }
     for (int index = 0; hub && index < count; index++) {
         ferry_hub_leave(hub, &members[index]);
