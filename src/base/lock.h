@@ -2,11 +2,12 @@
 //
 // A function may let go of the lock for a while, to wait or to copy, and any state may change
 // meanwhile. A caller that cannot allow this pins the lock. Under a pin, copies keep the lock and
-// waits fail with FERRY_FAILED_PRECONDITION. Every callback runs under a pin. A program that calls
-// the library while it holds `ferry_lock` relies on the lock too, so taking it again is also a pin.
+// waits fail with FERRY_FAILED_PRECONDITION. Whoever calls a public function while holding the lock
+// relies on it too, so taking it again is also a pin.
 //
-// `make lint` checks the annotations below, and that locks and pins are balanced on every path. It
-// sees one function at a time, so the pin is still counted at run time.
+// `make lint` checks the annotations below, that locks and pins are balanced on every path, and
+// that no function locks twice. It sees one function at a time, so pins are counted at run time
+// too.
 #ifndef FERRY_BASE_LOCK_H
 #define FERRY_BASE_LOCK_H
 
@@ -17,23 +18,29 @@
 #ifdef __clang_analyzer__
 #define FERRY_ANALYZED(...) __attribute__((__VA_ARGS__))
 // These exist only for the analysis.
-extern struct FERRY_ANALYZED(capability("lock"), reentrant_capability) ferry_capability {
-    char unused;
-} ferry_the_lock, ferry_the_pin;
-// NOLINTBEGIN(readability-redundant-declaration): the public header has no annotations.
-void ferry_lock(void) FERRY_ANALYZED(acquire_capability(ferry_the_lock));
-void ferry_unlock(void) FERRY_ANALYZED(release_capability(ferry_the_lock));
-// NOLINTEND(readability-redundant-declaration)
+extern struct FERRY_ANALYZED(capability("lock")) ferry_lock_capability ferry_the_lock;
+extern struct FERRY_ANALYZED(capability("pin"),
+                             reentrant_capability) ferry_pin_capability ferry_the_pin;
 #else
 #define FERRY_ANALYZED(...)
 #endif
 
 // For a function or a callback's field: the caller has pinned the lock.
 #define FERRY_PINNED FERRY_ANALYZED(requires_capability(ferry_the_pin))
-// For a function that is of no use under a pin, such as a wait.
+// For a function that is of no use under a pin.
 #define FERRY_UNPINNED FERRY_ANALYZED(locks_excluded(ferry_the_pin))
-// For a function that unlocks its caller's lock, and locks it again before it returns.
+// For a function that may unlock its caller's lock to wait, and locks it again before it returns.
 #define FERRY_LETS_GO FERRY_UNPINNED FERRY_ANALYZED(requires_capability(ferry_the_lock))
+// For a function that returns with the lock, and one that unlocks its caller's.
+#define FERRY_LOCKS FERRY_UNPINNED FERRY_ANALYZED(acquire_capability(ferry_the_lock))
+#define FERRY_UNLOCKS FERRY_UNPINNED FERRY_ANALYZED(release_capability(ferry_the_lock))
+// For a function that must not be called with the lock.
+#define FERRY_UNLOCKED FERRY_ANALYZED(locks_excluded(ferry_the_lock, ferry_the_pin))
+
+// NOLINTBEGIN(readability-redundant-declaration): the public header has no annotations.
+FERRY_LOCKS void ferry_lock(void);
+FERRY_UNLOCKS void ferry_unlock(void);
+// NOLINTEND(readability-redundant-declaration)
 
 // Takes the lock, which the thread may hold already, and keeps callees from letting go of it.
 void ferry_lock_pin(void) FERRY_ANALYZED(acquire_capability(ferry_the_pin));

@@ -159,7 +159,7 @@ FERRY_LETS_GO static bool is_interrupted(void) {
     return result;
 }
 
-FERRY_LETS_GO ferry_status ferry_wait_check_interrupt(void) {
+ferry_status ferry_wait_check_interrupt(void) {
     if (ferry_lock_is_pinned()) {
         return FERRY_FAILED_PRECONDITION;
     }
@@ -169,8 +169,8 @@ FERRY_LETS_GO ferry_status ferry_wait_check_interrupt(void) {
                                                                                 : FERRY_OK;
 }
 
-FERRY_HOT FERRY_LETS_GO ferry_status ferry_wait(ferry_condition *condition, ferry_source *source,
-                                                int64_t deadline_ns) {
+FERRY_HOT ferry_status ferry_wait(ferry_condition *condition, ferry_source *source,
+                                  int64_t deadline_ns) {
     if (ferry_lock_is_pinned()) {
         return FERRY_FAILED_PRECONDITION;
     }

@@ -34,7 +34,7 @@ typedef struct ferry_source_ops {
     // Handles what has come, and returns whether anything had. Never blocks.
     bool (*poll)(ferry_source *source, int64_t now_ns);
     // Sleeps without the lock until something may have come.
-    void (*sleep)(ferry_source *source, int64_t deadline_ns);
+    void (*sleep)(ferry_source *source, int64_t deadline_ns) FERRY_LETS_GO;
     // Ends a `sleep` that has begun. Does nothing otherwise.
     void (*interrupt)(ferry_source *source);
     // Another thread wakes a follower. May be NULL.
@@ -53,12 +53,12 @@ struct ferry_source {
 // date. With a NULL `source` the thread only sleeps. Returns FERRY_OK, which may be spurious,
 // FERRY_DEADLINE_EXCEEDED, FERRY_CANCELLED after an interrupt, or FERRY_FAILED_PRECONDITION under
 // a pin.
-FERRY_UNPINNED ferry_status ferry_wait(ferry_condition *condition, ferry_source *source,
-                                       int64_t deadline_ns);
+FERRY_LETS_GO ferry_status ferry_wait(ferry_condition *condition, ferry_source *source,
+                                      int64_t deadline_ns);
 
 // For long work between waits, however slow its steps: lets an interrupt in, if it is time to look.
 // Fails as `ferry_wait` does, but has no deadline.
-FERRY_UNPINNED ferry_status ferry_wait_check_interrupt(void);
+FERRY_LETS_GO ferry_status ferry_wait_check_interrupt(void);
 
 // Describes a failure of `ferry_wait`. `what` completes "waiting for".
 ferry_status ferry_fail_wait(ferry_error *error, ferry_status status, const char *what);
@@ -69,8 +69,8 @@ void ferry_condition_signal(ferry_condition *condition);
 void ferry_condition_broadcast(ferry_condition *condition);
 
 // Leads `source`, which has no leader, until the waiter is signalled, relieved or out of time.
-void ferry_source_lead(ferry_source *source, ferry_waiter *waiter, int64_t now_ns,
-                       int64_t deadline_ns);
+FERRY_LETS_GO void ferry_source_lead(ferry_source *source, ferry_waiter *waiter, int64_t now_ns,
+                                     int64_t deadline_ns);
 
 // Wakes the newest follower, if there is one, to lead.
 void ferry_source_promote(ferry_source *source);

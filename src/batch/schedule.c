@@ -119,8 +119,9 @@ static ferry_entry *find_next(ferry_queue *queue, int64_t max_wait_ns, int64_t n
     return entry;
 }
 
-static ferry_status wait_for_batch(ferry_queue *queue, int64_t max_wait_ns, int64_t deadline_ns,
-                                   int64_t now_ns, ferry_batch **out_batch, ferry_error *error) {
+FERRY_LETS_GO static ferry_status wait_for_batch(ferry_queue *queue, int64_t max_wait_ns,
+                                                 int64_t deadline_ns, int64_t now_ns,
+                                                 ferry_batch **out_batch, ferry_error *error) {
     while (!queue->is_closed) {
         int64_t retry_ns = FERRY_FOREVER;
         size_t max_parts = 0;
@@ -199,7 +200,8 @@ static bool waits_for_itself(const ferry_queue *queue) {
            pthread_equal(queue->last_getter, pthread_self());
 }
 
-static ferry_status drain(ferry_queue *queue, int64_t deadline_ns, ferry_error *error) {
+FERRY_LETS_GO static ferry_status drain(ferry_queue *queue, int64_t deadline_ns,
+                                        ferry_error *error) {
     int64_t give_up_ns = ferry_now_ns() + GETTER_WAIT_NS;
     while (!is_drained(queue)) {
         bool may_give_up = waits_for_itself(queue) && give_up_ns < deadline_ns;

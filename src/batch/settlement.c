@@ -13,19 +13,19 @@ typedef struct share {
 struct settlement {
     size_t open_count;
     bool is_confirmed;
-    void (*hook)(void *context, bool is_confirmed);
+    void (*hook)(void *context, bool is_confirmed) FERRY_PINNED;
     void *context;
     share shares[];
 };
 
-static void count_down(settlement *self) {
+FERRY_PINNED static void count_down(settlement *self) {
     if (--self->open_count == 0) {
         self->hook(self->context, self->is_confirmed);
         free(self);
     }
 }
 
-static void on_call_settled(void *context, bool is_confirmed) {
+FERRY_PINNED static void on_call_settled(void *context, bool is_confirmed) {
     for (const share *next = context; next;) {
         settlement *whole = next->whole;
         next = next->earlier;
@@ -42,15 +42,13 @@ ferry_status ferry_batch_on_settled(ferry_batch *batch,
         return ferry_fail_memory(error, "following a batch's replies");
     }
     *self = (settlement){.open_count = 1, .hook = hook, .context = context};
-    ferry_lock();
+    ferry_lock_pin();
     for (size_t index = 0; index < batch->part_count; index++) {
         ferry_call *call = batch->parts[index].entry->call;
         self->shares[index] = (share){self, call->on_settled ? call->settled_context : NULL};
         self->open_count += ferry_call_on_settled(call, on_call_settled, &self->shares[index]);
     }
-    ferry_lock();
     count_down(self);
-    ferry_unlock();
-    ferry_unlock();
+    ferry_lock_unpin();
     return FERRY_OK;
 }

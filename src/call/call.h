@@ -24,8 +24,9 @@ typedef struct ferry_method_stats {
 typedef struct ferry_call_ops {
     // May let go of the lock. On failure nothing was sent.
     ferry_status (*reply)(ferry_call *call, const ferry_value *result, ferry_error *error);
-    // A NULL `cause` means that nobody listens any more. Keeps the lock.
-    void (*fail)(ferry_call *call, const ferry_error *cause, const ferry_value *details);
+    // A NULL `cause` means that nobody listens any more.
+    void (*fail)(ferry_call *call, const ferry_error *cause,
+                 const ferry_value *details) FERRY_PINNED;
     // The call is parked, and should stop counting against its sender. May be repeated.
     void (*release_credit)(ferry_call *call);
     void (*destroy)(ferry_call *call);
@@ -43,9 +44,9 @@ struct ferry_call {
     int64_t arrived_ns;
     int64_t deadline_ns;
     ferry_timer expiry;
-    void (*on_cancel)(void *context, ferry_call *call);
+    void (*on_cancel)(void *context, ferry_call *call) FERRY_PINNED;
     void *cancel_context;
-    void (*on_settled)(void *context, bool is_confirmed); // NULL once it has run.
+    void (*on_settled)(void *context, bool is_confirmed) FERRY_PINNED; // NULL once it has run.
     void *settled_context;
     ferry_node in_peer;
     ferry_node in_wait_list;

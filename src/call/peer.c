@@ -4,7 +4,7 @@ typedef struct slot {
     ferry_node node;
     const void *service;
     void *state;
-    void (*on_gone)(void *state);
+    void (*on_gone)(void *state) FERRY_PINNED;
 } slot;
 
 static const slot *find_slot(const ferry_peer *peer, const void *service) {
@@ -66,7 +66,7 @@ void ferry_peer_set_congested(ferry_peer *peer, bool is_congested) {
 void ferry_peer_leave(ferry_peer *peer, bool is_inherited) {
     peer->is_gone = true;
     ferry_peer_set_congested(peer, false);
-    ferry_lock();
+    ferry_lock_pin();
     while (peer->slots.first) {
         slot *left = FERRY_OWNER(ferry_list_pop(&peer->slots), slot, node);
         if (left->on_gone && !is_inherited) {
@@ -74,5 +74,5 @@ void ferry_peer_leave(ferry_peer *peer, bool is_inherited) {
         }
         free(left);
     }
-    ferry_unlock();
+    ferry_lock_unpin();
 }

@@ -85,8 +85,7 @@ static void send_request(const char *operation, ferry_value *args) {
     static const ferry_call_ops frontend = {on_reply, on_failure, on_parked, destroy_call};
     char name[64];
     snprintf(name, sizeof name, "executor.%s", operation);
-    ferry_lock();
-    ferry_lock();
+    ferry_lock_pin();
     ferry_method *method;
     require_ok(ferry_methods_find(&server->methods, name, strlen(name), &method, NULL));
     ferry_call *call = malloc(sizeof *call);
@@ -100,8 +99,7 @@ static void send_request(const char *operation, ferry_value *args) {
     ferry_call_open(call);
     ferry_method_dispatch(method, call);
     ferry_call_release(call);
-    ferry_unlock();
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
 static ferry_value *take_value(fuzz_input *input) {

@@ -57,7 +57,7 @@ static void send_next(ferry_client *client) {
     ferry_future_release(future);
 }
 
-// It holds the lock once, so `ferry_connection_send` lets go of that to copy.
+// It does not pin the lock, so `ferry_connection_send` lets go of that to copy.
 static void run_sender(void *context) {
     ferry_client *client = context;
     ferry_lock();

@@ -238,7 +238,7 @@ ferry_status ferry_client_create(const char *address, const ferry_client_options
 void ferry_client_destroy(ferry_client *client) {
     if (client) {
         ferry_lock();
-        if (client->references == 1 && !ferry_lock_is_nested()) {
+        if (client->references == 1 && !ferry_lock_is_pinned()) {
             ferry_client_close_and_wait(client, 0);
         }
         client->is_abandoned = true;

@@ -52,7 +52,7 @@ struct ferry_future {
     bool is_reported;  // Somebody knows that it failed, or will be told.
     bool has_grace;    // A stop or the exit waits for it.
     ferry_condition ended;
-    void (*on_done)(void *context, ferry_future *future);
+    void (*on_done)(void *context, ferry_future *future) FERRY_PINNED;
     void *context;
 
     ferry_status status;
@@ -95,14 +95,14 @@ ferry_status ferry_client_fail_unsent(const ferry_client *client, ferry_status s
 
 // Waits until the client has changed, and keeps it dialling. `connect_deadline_ns` applies while it
 // has no connection. Any failure is in `error`.
-ferry_status ferry_client_wait(ferry_client *client, int64_t deadline_ns,
-                               int64_t connect_deadline_ns, ferry_error *error);
+FERRY_LETS_GO ferry_status ferry_client_wait(ferry_client *client, int64_t deadline_ns,
+                                             int64_t connect_deadline_ns, ferry_error *error);
 
-// Has the exit give `client`'s calls their grace, until `in_process` is unlinked. Without the lock.
-void ferry_client_watch_exit(ferry_client *client);
+// Has the exit give `client`'s calls their grace, until `in_process` is unlinked.
+FERRY_UNLOCKED void ferry_client_watch_exit(ferry_client *client);
 
 // Ends all calls, and waits for the server to hang up if the subchannel `needs_linger`.
-void ferry_client_close_and_wait(ferry_client *client, int64_t deadline_ns);
+FERRY_LETS_GO void ferry_client_close_and_wait(ferry_client *client, int64_t deadline_ns);
 
 // Queues a copy of `outgoing`, which it may let go of the lock to make.
 ferry_status ferry_backlog_add(ferry_future *future, const ferry_outgoing *outgoing,
@@ -127,7 +127,8 @@ ferry_status ferry_future_send(ferry_future *future, const ferry_outgoing *outgo
 // Ends a future that has not ended. It takes over `result`, which with a `cause` is its details.
 void ferry_future_end(ferry_future *future, const ferry_error *cause, ferry_value *result);
 
-// `ferry_future_wait`, for a caller that holds the lock once.
-ferry_status ferry_future_await(ferry_future *future, int64_t deadline_ns, ferry_error *error);
+// `ferry_future_wait`, for a caller that holds the lock.
+FERRY_LETS_GO ferry_status ferry_future_await(ferry_future *future, int64_t deadline_ns,
+                                              ferry_error *error);
 
 #endif

@@ -24,7 +24,7 @@ static ferry_future *begin_grace(const ferry_client *client) {
 }
 
 // Waits for the submitted calls that are unfinished by now. False after an interrupt.
-static bool await_submitted(ferry_client *client, int64_t deadline_ns) {
+FERRY_LETS_GO static bool await_submitted(ferry_client *client, int64_t deadline_ns) {
     ferry_status status = FERRY_OK;
     ferry_future *next = begin_grace(client);
     for (; next && status == FERRY_OK; next = first_with_grace(client)) {
@@ -82,7 +82,7 @@ static bool flush(ferry_client *client, int64_t deadline_ns) {
     return !begin_grace(client) || await_receipt(client, deadline_ns, NULL) != FERRY_CANCELLED;
 }
 
-static bool await_no_reply_calls(ferry_client *client, int64_t deadline_ns) {
+FERRY_LETS_GO static bool await_no_reply_calls(ferry_client *client, int64_t deadline_ns) {
     ferry_error cause;
     ferry_status status = FERRY_OK;
     while (client->is_closed && client->subchannel.connection && status == FERRY_OK) {
@@ -100,7 +100,7 @@ static bool await_no_reply_calls(ferry_client *client, int64_t deadline_ns) {
 }
 
 // The calls are left to end with the process, so that no thread wakes up to an error meanwhile.
-static bool finish(ferry_client *client, int64_t deadline_ns) {
+FERRY_LETS_GO static bool finish(ferry_client *client, int64_t deadline_ns) {
     bool goes_on = await_submitted(client, deadline_ns);
     report_unfinished(client, "the exit");
     int64_t linger_end_ns = FERRY_MAX(deadline_ns, ferry_deadline_after(FERRY_CLIENT_LINGER_NS));

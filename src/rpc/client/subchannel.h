@@ -83,8 +83,8 @@ void ferry_subchannel_cancel(ferry_subchannel *self, const ferry_attempt *attemp
 void ferry_subchannel_poll(ferry_subchannel *self);
 
 // `ferry_wait`, during which the thread reads the connection if there is one.
-ferry_status ferry_subchannel_wait(ferry_subchannel *self, ferry_condition *condition,
-                                   int64_t deadline_ns);
+FERRY_LETS_GO ferry_status ferry_subchannel_wait(ferry_subchannel *self, ferry_condition *condition,
+                                                 int64_t deadline_ns);
 
 // Where an attempt is in flight, or NULL.
 static inline ferry_subchannel *ferry_attempt_subchannel(const ferry_attempt *attempt) {

@@ -45,8 +45,8 @@ typedef enum wait_policy {
     WAIT_FOR_NOTHING,
 } wait_policy;
 
-static ferry_status start(ferry_future *future, const ferry_outgoing *outgoing, wait_policy policy,
-                          ferry_error *error) {
+FERRY_LETS_GO static ferry_status start(ferry_future *future, const ferry_outgoing *outgoing,
+                                        wait_policy policy, ferry_error *error) {
     ferry_client *client = future->client;
     int64_t connect_deadline_ns = 0;
     while (client->backlog.first || client->has_sender ||
@@ -83,18 +83,18 @@ static bool is_outcome(ferry_status status) {
            status == FERRY_UNAUTHENTICATED;
 }
 
-// Holds the lock from here on if it returns FERRY_OK.
-FERRY_HOT static ferry_status submit_and_lock(ferry_client *client, const ferry_request *request,
-                                              wait_policy policy, ferry_future **out_future,
-                                              ferry_error *error) {
+// Returns with the lock, also when it fails.
+FERRY_HOT FERRY_LOCKS static ferry_status
+submit_and_lock(ferry_client *client, const ferry_request *request, wait_policy policy,
+                ferry_future **out_future, ferry_error *error) {
     ferry_outgoing outgoing;
     ferry_value *owned = NULL;
     ferry_status status = prepare(client, request, &outgoing, &owned, error);
+    ferry_lock();
     if (status != FERRY_OK) {
         ferry_value_release(owned);
         return status;
     }
-    ferry_lock();
     ferry_error cause;
     ferry_future *future = NULL;
     status = client->is_closed
@@ -109,7 +109,7 @@ FERRY_HOT static ferry_status submit_and_lock(ferry_client *client, const ferry_
         // The future may end, and let go of the client, while the lock is let go.
         client->references++;
         status =
-            start(future, &outgoing, ferry_lock_is_nested() ? WAIT_FOR_NOTHING : policy, &cause);
+            start(future, &outgoing, ferry_lock_is_pinned() ? WAIT_FOR_NOTHING : policy, &cause);
         if (status != FERRY_OK) {
             ferry_future_end(future, &cause, NULL);
         }
@@ -119,7 +119,6 @@ FERRY_HOT static ferry_status submit_and_lock(ferry_client *client, const ferry_
     ferry_value_release(owned);
     if (status != FERRY_OK && !(future && is_outcome(status))) {
         ferry_future_release(future);
-        ferry_unlock();
         ferry_fail_with(error, &cause);
         return status;
     }
@@ -133,8 +132,8 @@ ferry_status ferry_client_submit(ferry_client *client, const ferry_request *requ
         client, request, request->no_wait ? WAIT_FOR_NOTHING : WAIT_FOR_CREDIT, out_future, error);
     if (status == FERRY_OK) {
         (*out_future)->is_submitted = !client->is_internal;
-        ferry_unlock();
     }
+    ferry_unlock();
     return status;
 }
 
@@ -150,6 +149,7 @@ FERRY_HOT ferry_status ferry_client_call(ferry_client *client, const ferry_reque
     ferry_future *future;
     ferry_status status = submit_and_lock(client, request, WAIT_FOR_ALL, &future, error);
     if (status != FERRY_OK) {
+        ferry_unlock();
         return status;
     }
     status = ferry_future_await(future, FERRY_FOREVER, error);

@@ -11,7 +11,7 @@
 static ferry_region *sender;
 static ferry_region *receiver;
 
-static int open_region(void **state) {
+FERRY_LOCKS static int open_region(void **state) {
     ferry_lock();
     int fd = -1;
     sender = ferry_region_create(&fd);
@@ -20,7 +20,7 @@ static int open_region(void **state) {
     return receiver ? 0 : -1;
 }
 
-static int close_region(void **state) {
+FERRY_UNLOCKS static int close_region(void **state) {
     ferry_region_close(sender);
     ferry_region_close(receiver);
     ferry_unlock();

@@ -13,7 +13,7 @@ static ferry_link *writer;
 static ferry_link *reader;
 
 // The lock is held throughout, so the loop never looks at these links.
-static int open_links(void **state) {
+FERRY_LOCKS static int open_links(void **state) {
     static const uint8_t secret[FERRY_SECRET_BYTES] = {1};
     int fds[2];
     ferry_lock();
@@ -25,7 +25,7 @@ static int open_links(void **state) {
     return writer ? 0 : -1;
 }
 
-static int close_links(void **state) {
+FERRY_UNLOCKS static int close_links(void **state) {
     ferry_link_discard(writer);
     ferry_link_discard(reader);
     ferry_hub_close(hub);

@@ -17,7 +17,7 @@ static void count_interrupt(ferry_link *link) {
 }
 
 // The lock stays held from here to the teardown, so the loop never sees the links.
-static int connect_pair(void **state) {
+FERRY_LOCKS static int connect_pair(void **state) {
     ferry_tls *client_tls = NULL;
     ferry_tls *server_tls = NULL;
     assert_ok(ferry_tls_create(&rig_client_tls, false, &client_tls, &last_error));
@@ -46,7 +46,7 @@ static int connect_pair(void **state) {
     return 0;
 }
 
-static int close_pair(void **state) {
+FERRY_UNLOCKS static int close_pair(void **state) {
     ferry_link_discard(client);
     ferry_link_discard(server);
     ferry_unlock();

@@ -56,11 +56,9 @@ void caller_connect(ferry_link *link, const ferry_terms *server) {
     caller.on_dialed = NULL;
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAUTHENTICATED, "refused");
-    ferry_lock();
-    ferry_lock();
+    ferry_lock_pin();
     on_dialed(caller.dial_context, link, server, &cause);
-    ferry_unlock();
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
 void caller_expect_lies(void) {

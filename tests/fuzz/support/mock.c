@@ -103,11 +103,9 @@ static void signal_until_read(void) {
     // Large messages in small pieces would take long and show nothing new.
     for (int pieces = 0; mock.is_open; pieces++) {
         mock.piece_bytes += pieces > 100 && mock.piece_bytes < MIB ? mock.piece_bytes : 0;
-        ferry_lock();
-        ferry_lock();
+        ferry_lock_pin();
         mock.link.on_ready(mock.link.context);
-        ferry_unlock();
-        ferry_unlock();
+        ferry_lock_unpin();
         if (mock.read_bytes == mock.sent.size_bytes) {
             break;
         }
