@@ -102,7 +102,8 @@ static const char *parse_host_and_port(char *text, ferry_address *address) {
 ferry_status ferry_address_parse(const char *text, ferry_address *out_address, ferry_error *error) {
     text = text ? text : "";
     size_t size = ferry_trim(&text);
-    char copy[2 * FERRY_MAX_ADDRESS_BYTES];
+    // Each byte of a path may be an escape. So a text that is cut here is refused for its length.
+    char copy[3 * FERRY_MAX_ADDRESS_BYTES];
     snprintf(copy, sizeof copy, "%.*s", (int)FERRY_MIN(size, sizeof copy - 1), text);
     char *rest = copy;
     *out_address = (ferry_address){0};

@@ -39,6 +39,16 @@ def test_path_may_be_spelled_in_several_ways(local, spell):
     assert local.client(path.as_uri()).echo(1) == 1
 
 
+def test_path_full_of_escapes_is_not_cut(local):
+    path = local.directory / ("é" * ((254 - len(bytes(local.directory))) // 2))
+    server = local.server(advertise=path)
+    server.start()
+    assert path.read_text().strip() == server.address
+    assert local.client(path.as_uri()).echo(1) == 1
+    with pytest.raises(ferry.InvalidArgument, match="longer than 255 bytes"):
+        ferry.Client("file:///" + "%20" * 300)
+
+
 @pytest.mark.parametrize("form", ["{}", "\ufeff{}\r\n", "  tcp://{}  \n\n"])
 def test_file_written_by_hand_works(local, form):
     server, _ = local.serve()
