@@ -1,4 +1,4 @@
-add_executable(ferryd main.c library.c options.c parse.c say.c)
+add_executable(ferryd main.c options.c parse.c say.c)
 target_link_libraries(ferryd PRIVATE ferry::static)
 
 if(SKBUILD)

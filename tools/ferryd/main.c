@@ -1,16 +1,22 @@
 // Serves ONNX models and hosts an executor, over the public headers alone.
-#include "library.h"
 #include "options.h"
 #include "say.h"
 
+#include <glob.h>
+#include <libgen.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 // How long the exit waits for the executor's graphs to reach their next op.
 #define CLOSE_WAIT_NS FERRY_SECOND
+
+// Where packages are, seen from the folder above the program's. pip puts a program in PREFIX/bin,
+// but one from a self-contained wheel in a folder among the packages.
+#define PACKAGES "{/lib*/python3*/*-packages,}"
 
 typedef struct daemon_state {
     ferry_server *server;
@@ -37,6 +43,29 @@ static void handle_signals(void (*handler)(int)) {
     struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+}
+
+// ONNX Runtime of the Python environment that this program is installed in, or NULL. The caller
+// frees it.
+static char *find_wheel_library(void) {
+    char program[PATH_MAX];
+    if (!realpath("/proc/self/exe", program)) {
+        return NULL;
+    }
+    char pattern[2 * PATH_MAX + 128];
+    size_t size = 0;
+    for (const char *letter = dirname(dirname(program)); *letter; letter++) {
+        if (strchr("*?[{},\\", *letter)) {
+            pattern[size++] = '\\';
+        }
+        pattern[size++] = *letter;
+    }
+    snprintf(pattern + size, sizeof pattern - size,
+             PACKAGES "/onnxruntime/capi/libonnxruntime.so*");
+    glob_t found = {0};
+    char *path = glob(pattern, GLOB_BRACE, NULL, &found) == 0 ? strdup(found.gl_pathv[0]) : NULL;
+    globfree(&found);
+    return path;
 }
 
 static ferry_status create_engine(const options *given, ferry_engine **out_engine,

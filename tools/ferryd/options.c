@@ -67,45 +67,17 @@ static const char help[] =
     "  ferryd model.onnx --address 0.0.0.0:7000 --token-file secret --provider cuda\n"
     "  ferryd --executor --advertise /shared/worker0\n";
 
-// Enumerator, name, and whether it takes a value. Those with a short form come apart.
-#define LONG_FLAGS(X)                                                                              \
-    X(ADVERTISE, "advertise", required_argument)                                                   \
-    X(CACHE_BYTES, "cache-bytes", required_argument)                                               \
-    X(COLLATE, "collate", required_argument)                                                       \
-    X(EXECUTOR, "executor", no_argument)                                                           \
-    X(GRACE, "grace", required_argument)                                                           \
-    X(INSECURE, "insecure", no_argument)                                                           \
-    X(MAX_BYTES, "max-bytes", required_argument)                                                   \
-    X(MAX_MESSAGE_BYTES, "max-message-bytes", required_argument)                                   \
-    X(MAX_PENDING, "max-pending", required_argument)                                               \
-    X(MAX_WAIT, "max-wait", required_argument)                                                     \
-    X(NO_CHECK_ROWS, "no-check-rows", no_argument)                                                 \
-    X(NO_GRPC, "no-grpc", no_argument)                                                             \
-    X(NO_RETRY_ALONE, "no-retry-alone", no_argument)                                               \
-    X(ONNXRUNTIME, "onnxruntime", required_argument)                                               \
-    X(OP_THREADS, "op-threads", required_argument)                                                 \
-    X(PROVIDER, "provider", required_argument)                                                     \
-    X(THREADS, "threads", required_argument)                                                       \
-    X(TLS_CA, "tls-ca", required_argument)                                                         \
-    X(TLS_CERT, "tls-cert", required_argument)                                                     \
-    X(TLS_KEY, "tls-key", required_argument)                                                       \
-    X(TOKEN, "token", required_argument)                                                           \
-    X(TOKEN_FILE, "token-file", required_argument)
-
-enum {
-    LAST_LETTER = UCHAR_MAX,
-#define FLAG_ENUMERATOR(id, name, argument) FLAG_##id,
-    LONG_FLAGS(FLAG_ENUMERATOR)
-#undef FLAG_ENUMERATOR
-};
-
-#define FLAG_ROW(id, name, argument) {name, argument, NULL, FLAG_##id},
-static const struct option flags[] = {{"address", required_argument, NULL, 'a'},
-                                      {"batch-size", required_argument, NULL, 'b'},
-                                      {"help", no_argument, NULL, 'h'},
-                                      {"version", no_argument, NULL, 'V'},
-                                      LONG_FLAGS(FLAG_ROW){0}};
-#undef FLAG_ROW
+// A flag, and where its value goes. The one pointer that is set says how the value is read.
+typedef struct flag {
+    const char *name;
+    char letter;  // Its short form, or 0.
+    bool *is_set; // For a flag that takes no value.
+    const char **text;
+    size_t *count;
+    int64_t *duration_ns;
+    uint64_t *size_bytes;
+    bool may_be_zero; // For a size.
+} flag;
 
 // For the library's messages.
 static const char *const option_names[][2] = {
@@ -123,31 +95,16 @@ static const char *const option_names[][2] = {
     {0},
 };
 
-static const char *name_of(int flag) {
-    const struct option *row = flags;
-    while (row->name && row->val != flag) {
-        row++;
-    }
-    return row->name;
-}
-
+// A path may stay relative, since the working directory never changes. One that is cut here is
+// still too long for the library, which says so.
 static const char *make_advertise(options *self, char *text) {
-    char folder[PATH_MAX] = "";
     if (strncasecmp(trim(text), "file:", 5) == 0) {
         return text;
     }
-    if (*text != '/' && !getcwd(folder, sizeof folder)) {
-        QUIT(EXIT_FAILURE, "cannot find the working directory: %s", strerror(errno));
-    }
-    char path[sizeof self->advertise / 3]; // Leaves room for an escape in each place.
-    if (snprintf(path, sizeof path, "file://%s%s%s", folder, *folder ? "/" : "", text) >=
-        (int)sizeof path) {
-        QUIT(EXIT_FAILURE, "the path for --advertise is too long");
-    }
-    char *end = self->advertise;
-    for (const char *letter = path; *letter; letter++) {
-        *end++ = *letter;
-        end = stpcpy(end, *letter == '%' ? "25" : "");
+    char *end = stpcpy(self->advertise, *text == '/' ? "file://" : "file:");
+    for (; *text && end + sizeof "%25" <= self->advertise + sizeof self->advertise; text++) {
+        *end++ = *text;
+        end = stpcpy(end, *text == '%' ? "25" : "");
     }
     return self->advertise;
 }
@@ -157,6 +114,12 @@ static _Noreturn void finish_printing(void) {
         QUIT(EXIT_FAILURE, "cannot write: %s", strerror(errno));
     }
     exit(EXIT_SUCCESS);
+}
+
+static _Noreturn void print_help(void) {
+    printf(help, (double)FERRY_DEFAULT_GRACE_NS / FERRY_SECOND,
+           (double)FERRY_DEFAULT_MAX_MESSAGE_BYTES / (1 << 30), FERRY_DEFAULT_MAX_PENDING);
+    finish_printing();
 }
 
 static _Noreturn void print_version(void) {
@@ -170,69 +133,22 @@ static _Noreturn void print_version(void) {
     finish_printing();
 }
 
-// Returns false for a flag that takes no value.
-static bool apply_value(options *self, int flag, char *text) {
-    const char *name = name_of(flag);
-    switch (flag) {
-    case 'a':
-        self->address = text;
-        break;
-    case 'b':
-        self->method.batch_size = parse_count(name, text);
-        break;
-    case FLAG_ADVERTISE:
-        self->server.advertise = make_advertise(self, text);
-        break;
-    case FLAG_CACHE_BYTES:
-        self->cache_bytes = parse_size(name, text, 0);
-        break;
-    case FLAG_COLLATE:
-        self->method.collate = parse_collate(text);
-        break;
-    case FLAG_GRACE:
-        self->grace_ns = parse_seconds(name, text);
-        break;
-    case FLAG_MAX_BYTES:
-        self->engine.max_bytes = parse_size(name, text, 1);
-        break;
-    case FLAG_MAX_MESSAGE_BYTES:
-        self->server.max_message_bytes = parse_size(name, text, 1);
-        break;
-    case FLAG_MAX_PENDING:
-        self->method.max_pending = parse_count(name, text);
-        break;
-    case FLAG_MAX_WAIT:
-        self->method.max_wait_ns = parse_seconds(name, text);
-        break;
-    case FLAG_ONNXRUNTIME:
-        self->engine.library_path = text;
-        break;
-    case FLAG_OP_THREADS:
-        self->engine.num_threads = parse_count(name, text);
-        break;
-    case FLAG_PROVIDER:
-        self->engine.provider = text;
-        break;
-    case FLAG_THREADS:
-        self->method.num_threads = parse_count(name, text);
-        break;
-    case FLAG_TLS_CA:
-        self->tls.ca_file = text;
-        break;
-    case FLAG_TLS_CERT:
-        self->tls.cert_file = text;
-        self->server.tls = &self->tls;
-        break;
-    case FLAG_TLS_KEY:
-        self->tls.key_file = text;
-        break;
-    case FLAG_TOKEN:
-        self->server.token = text;
-        break;
-    default:
-        return false;
+static bool takes_value(const flag *row) {
+    return row->text || row->count || row->duration_ns || row->size_bytes;
+}
+
+static void store(const flag *row, char *text) {
+    if (row->is_set) {
+        *row->is_set = true;
+    } else if (row->text) {
+        *row->text = text;
+    } else if (row->count) {
+        *row->count = parse_count(row->name, text);
+    } else if (row->duration_ns) {
+        *row->duration_ns = parse_seconds(row->name, text);
+    } else if (row->size_bytes) {
+        *row->size_bytes = parse_size(row->name, text, row->may_be_zero ? 0 : 1);
     }
-    return true;
 }
 
 // An equals sign in a folder's name, as in runs/lr=0.1/model.onnx, does not end a NAME.
@@ -282,12 +198,10 @@ static void check_combinations(const options *self) {
     }
 }
 
-static _Noreturn void refuse_flag(int flag, const char *argument) {
-    if (flag == ':') {
-        MISUSE("--%s needs a value", name_of(optopt));
-    }
-    if (name_of(optopt)) {
-        MISUSE("--%s takes no value", name_of(optopt));
+// `known` is NULL unless `argument` is a flag whose value is missing or too much.
+static _Noreturn void refuse_flag(const flag *known, const char *argument) {
+    if (known) {
+        MISUSE("--%s %s", known->name, takes_value(known) ? "needs a value" : "takes no value");
     }
     if (optopt != 0) {
         MISUSE("there is no flag -%c", optopt);
@@ -296,33 +210,74 @@ static _Noreturn void refuse_flag(int flag, const char *argument) {
     MISUSE("the flag %.*s is unknown or ambiguous", (int)strcspn(argument, "="), argument);
 }
 
+static void read_flags(const flag *flags, size_t count, int argc, char **argv) {
+    struct option rows[count + 1];
+    for (size_t index = 0; index < count; index++) {
+        const flag *row = &flags[index];
+        int id = row->letter ? row->letter : UCHAR_MAX + 1 + (int)index;
+        rows[index] = (struct option){row->name, takes_value(row), NULL, id};
+    }
+    rows[count] = (struct option){0};
+    for (int id = 0; (id = getopt_long(argc, argv, ":a:b:hV", rows, NULL)) != -1;) {
+        bool is_wrong = id == ':' || id == '?';
+        const flag *found = NULL;
+        for (size_t index = 0; index < count; index++) {
+            found = rows[index].val == (is_wrong ? optopt : id) ? &flags[index] : found;
+        }
+        if (is_wrong || !found) {
+            refuse_flag(found, argv[optind - 1]);
+        } else if (id == 'h') {
+            print_help();
+        } else if (id == 'V') {
+            print_version();
+        }
+        store(found, optarg);
+    }
+}
+
 void options_parse(options *self, int argc, char **argv) {
     *self = (options){.address = "127.0.0.1:0", .grace_ns = FERRY_DEFAULT_GRACE_NS};
     ferry_option_set_names(option_names);
+    const char *advertise = NULL;
+    const char *collate = NULL;
     const char *token_file = NULL;
-    for (int flag = 0; (flag = getopt_long(argc, argv, ":a:b:hV", flags, NULL)) != -1;) {
-        if (flag == 'h') {
-            printf(help, (double)FERRY_DEFAULT_GRACE_NS / FERRY_SECOND,
-                   (double)FERRY_DEFAULT_MAX_MESSAGE_BYTES / (1 << 30), FERRY_DEFAULT_MAX_PENDING);
-            finish_printing();
-        } else if (flag == 'V') {
-            print_version();
-        } else if (flag == FLAG_EXECUTOR) {
-            self->hosts_executor = true;
-        } else if (flag == FLAG_NO_GRPC) {
-            self->refuses_grpc = true;
-        } else if (flag == FLAG_NO_CHECK_ROWS) {
-            self->method.check_rows = FERRY_TOGGLE_OFF;
-        } else if (flag == FLAG_NO_RETRY_ALONE) {
-            self->method.retry_alone = FERRY_TOGGLE_OFF;
-        } else if (flag == FLAG_INSECURE) {
-            self->server.insecure = true;
-        } else if (flag == FLAG_TOKEN_FILE) {
-            token_file = optarg;
-        } else if (!apply_value(self, flag, optarg)) {
-            refuse_flag(flag, argv[optind - 1]);
-        }
-    }
+    bool no_check_rows = false;
+    bool no_retry_alone = false;
+    const flag flags[] = {
+        {"address", 'a', .text = &self->address},
+        {"advertise", .text = &advertise},
+        {"batch-size", 'b', .count = &self->method.batch_size},
+        {"cache-bytes", .size_bytes = &self->cache_bytes, .may_be_zero = true},
+        {"collate", .text = &collate},
+        {"executor", .is_set = &self->hosts_executor},
+        {"grace", .duration_ns = &self->grace_ns},
+        {"help", .letter = 'h'},
+        {"insecure", .is_set = &self->server.insecure},
+        {"max-bytes", .size_bytes = &self->engine.max_bytes},
+        {"max-message-bytes", .size_bytes = &self->server.max_message_bytes},
+        {"max-pending", .count = &self->method.max_pending},
+        {"max-wait", .duration_ns = &self->method.max_wait_ns},
+        {"no-check-rows", .is_set = &no_check_rows},
+        {"no-grpc", .is_set = &self->refuses_grpc},
+        {"no-retry-alone", .is_set = &no_retry_alone},
+        {"onnxruntime", .text = &self->engine.library_path},
+        {"op-threads", .count = &self->engine.num_threads},
+        {"provider", .text = &self->engine.provider},
+        {"threads", .count = &self->method.num_threads},
+        {"tls-ca", .text = &self->tls.ca_file},
+        {"tls-cert", .text = &self->tls.cert_file},
+        {"tls-key", .text = &self->tls.key_file},
+        {"token", .text = &self->server.token},
+        {"token-file", .text = &token_file},
+        {"version", .letter = 'V'},
+    };
+    read_flags(flags, sizeof flags / sizeof *flags, argc, argv);
+    // The texts are arguments, and so may be changed.
+    self->server.advertise = advertise ? make_advertise(self, (char *)advertise) : NULL;
+    self->method.collate = collate ? parse_collate((char *)collate) : FERRY_COLLATE_STACK;
+    self->method.check_rows = no_check_rows ? FERRY_TOGGLE_OFF : FERRY_TOGGLE_DEFAULT;
+    self->method.retry_alone = no_retry_alone ? FERRY_TOGGLE_OFF : FERRY_TOGGLE_DEFAULT;
+    self->server.tls = self->tls.cert_file ? &self->tls : NULL;
     add_models(self, (size_t)(argc - optind), argv + optind);
     check_combinations(self);
     if (token_file && self->server.token) {

@@ -25,7 +25,7 @@ typedef struct options {
     model_target *models;
     size_t model_count;
     char token[MAX_TOKEN_BYTES + 1];
-    char advertise[2 * PATH_MAX];
+    char advertise[PATH_MAX];
 } options;
 
 // Exits after --help, --version or a mistake.

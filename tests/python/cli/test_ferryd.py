@@ -145,6 +145,11 @@ def test_executor_is_hosted_only_on_request():
 def test_advertised_path_is_no_url():
     with serving("linear.onnx", "--advertise", "top%10"):
         assert Path("top%10").exists()
+    os.mkdir("localhost")
+    for path in "localhost/at", Path("whole%10").absolute():
+        with serving("linear.onnx", "--advertise", path) as (server, _):
+            assert Path(path).read_text().strip() == server.address
+    assert "up to 255 bytes" in run_to_end("linear.onnx", "--advertise", "%" * 9000).stderr
 
 
 def test_token_tls_and_advertised_address():
@@ -183,6 +188,24 @@ def test_second_signal_ends_the_grace_and_the_running_graph():
         server.process.terminate()
         assert isinstance(running.exception(PATIENCE), ferry.Unavailable)
         server.process.wait(PATIENCE)
+
+
+@both
+def test_message_names_the_flag_and_keeps_the_users_text(program):
+    address = "unix:/missing/token=/max_pending"
+    assert address in run_to_end("linear.onnx", "-a", address, program=program).stderr
+    refusal = run_to_end("linear.onnx", "-a", "file:///place", program=program).stderr
+    assert "the file as --advertise" in refusal
+
+
+@both
+def test_client_is_told_the_flag_of_the_servers_limit(program):
+    flags = "-b", "8", "--max-wait", "inf", "--max-pending", "1", "--grace", "0"
+    with serving("linear.onnx", *flags, program=program) as (_, client):
+        waiting = client.linear.submit(ROWS[0])
+        with pytest.raises(ferry.ResourceExhausted, match="raise --max-pending"):
+            client.linear(ROWS[1])
+        waiting.cancel()
 
 
 def test_help_and_version():
