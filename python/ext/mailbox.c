@@ -6,32 +6,22 @@
 // Lines beyond this are dropped until the reader catches up.
 #define MAX_WAITING_LINES 1024
 
-// The library's lock guards the three structs below.
-typedef struct inbox inbox;
+// The library's lock guards this and the notices. Futures that have yet to end may keep it beyond
+// its Python object.
+typedef struct inbox {
+    size_t references;
+    int descriptor; // -1 once closed.
+    notice *first;
+    notice *last;
+    size_t line_count;
+} inbox;
 
-typedef struct notice {
-    struct notice *next;
+struct notice {
+    notice *next;
     inbox *destination; // A reference, until the notice is posted.
     long long ticket;   // Or a line's level.
     bool is_line;
     char line[];
-} notice;
-
-typedef struct notice_list {
-    notice *first;
-    notice *last;
-} notice_list;
-
-struct inbox {
-    size_t references;
-    int descriptor; // -1 once closed.
-    notice_list posted;
-    size_t line_count;
-};
-
-struct subscription {
-    size_t references;
-    notice_list notices;
 };
 
 typedef struct mailbox_object {
@@ -42,15 +32,10 @@ typedef struct mailbox_object {
 bool mailbox_has_log;
 static inbox *log_inbox;
 
-static void append(notice_list *list, notice *entry) {
-    entry->next = NULL;
-    *(list->last ? &list->last->next : &list->first) = entry;
-    list->last = entry;
-}
-
-static notice *take_all(notice_list *list) {
-    notice *first = list->first;
-    *list = (notice_list){0};
+static notice *take_all(inbox *box) {
+    notice *first = box->first;
+    box->first = NULL;
+    box->line_count = 0;
     return first;
 }
 
@@ -73,10 +58,12 @@ static void post(inbox *box, notice *entry) {
         free(entry);
         return;
     }
-    if (!box->posted.first) {
+    if (!box->first) {
         eventfd_write(box->descriptor, 1);
     }
-    append(&box->posted, entry);
+    entry->next = NULL;
+    *(box->first ? &box->last->next : &box->first) = entry;
+    box->last = entry;
 }
 
 static void on_log(void *context, ferry_log_level level, const char *line) {
@@ -92,56 +79,34 @@ static void on_log(void *context, ferry_log_level level, const char *line) {
     }
 }
 
-void subscription_release(subscription *waiting) {
-    if (!waiting) {
-        return;
-    }
-    ferry_lock();
-    if (--waiting->references == 0) {
-        free(waiting);
-    }
-    ferry_unlock();
-}
-
-static void post_all(subscription *waiting) {
-    notice *entry = take_all(&waiting->notices);
-    while (entry) {
-        notice *next = entry->next;
+// `context` is the first of the notices that waited for `future`.
+static void on_done(void *context, ferry_future *future) {
+    for (notice *entry = context, *next = NULL; entry; entry = next) {
+        next = entry->next;
         inbox *box = entry->destination;
         post(box, entry);
         inbox_release(box);
-        entry = next;
     }
 }
 
-static void on_done(void *context, ferry_future *future) {
-    post_all(context);
-    subscription_release(context);
-}
-
-bool mailbox_subscribe(PyObject *mailbox, long long ticket, ferry_future *future,
-                       subscription **slot) {
-    bool is_first = !*slot;
+bool mailbox_subscribe(PyObject *mailbox, long long ticket, ferry_future *future, notice **last) {
     notice *entry = calloc(1, sizeof *entry);
-    subscription *waiting = is_first && entry ? calloc(1, sizeof *waiting) : *slot;
-    if (!entry || !waiting) {
-        free(entry);
+    if (!entry) {
         PyErr_NoMemory();
         return false;
     }
-    *slot = waiting;
     entry->ticket = ticket;
     entry->destination = ((mailbox_object *)mailbox)->box;
     ferry_lock();
     entry->destination->references++;
-    append(&waiting->notices, entry);
-    waiting->references += is_first;
     if (ferry_future_is_done(future)) {
-        post_all(waiting);
-    } else if (is_first) {
-        waiting->references++;
-        ferry_future_on_done(future, on_done, waiting, NULL);
+        on_done(entry, future);
+    } else if (*last) {
+        (*last)->next = entry;
+    } else {
+        ferry_future_on_done(future, on_done, entry, NULL);
     }
+    *last = entry;
     ferry_unlock();
     return true;
 }
@@ -176,7 +141,7 @@ static void inbox_close(inbox *box) {
         close(box->descriptor);
         box->descriptor = -1;
     }
-    free_notices(take_all(&box->posted));
+    free_notices(take_all(box));
     ferry_unlock();
 }
 
@@ -220,8 +185,7 @@ static PyObject *mailbox_drain(mailbox_object *self, PyObject *unused) {
     eventfd_t ignored = 0;
     eventfd_read(self->box->descriptor, &ignored);
     ferry_lock();
-    notice *first = take_all(&self->box->posted);
-    self->box->line_count = 0;
+    notice *first = take_all(self->box);
     ferry_unlock();
     PyObject *list = PyList_New(0);
     for (const notice *entry = first; list && entry; entry = entry->next) {

@@ -9,16 +9,11 @@
 
 extern PyTypeObject mailbox_type;
 
-// The notices that wait for one future. It lives until the future has ended and it is released.
-typedef struct subscription subscription;
+typedef struct notice notice;
 
-// Posts `ticket` to `mailbox` when `future` ends, or now if it has. `*slot` starts as NULL, and
-// belongs to that future.
-bool mailbox_subscribe(PyObject *mailbox, long long ticket, ferry_future *future,
-                       subscription **slot);
-
-// Accepts NULL.
-void subscription_release(subscription *waiting);
+// Posts `ticket` to `mailbox` when `future` ends, or now if it has. `*last` starts as NULL, and is
+// that future's latest notice. It needs no release, and is not read once the future has ended.
+bool mailbox_subscribe(PyObject *mailbox, long long ticket, ferry_future *future, notice **last);
 
 // Whether this process has a mailbox for the library's log.
 extern bool mailbox_has_log;

@@ -8,7 +8,7 @@ typedef struct future_object {
     PyObject *converter;
     PyObject *result;    // Once it was asked for.
     PyObject *exception; // Likewise.
-    subscription *waiting;
+    notice *last_notice;
 } future_object;
 
 PyObject *future_wrap(ferry_future *future, PyObject *converter) {
@@ -43,7 +43,6 @@ static void future_dealloc(PyObject *object) {
     PyObject_GC_UnTrack(object);
     future_clear(object);
     Py_XDECREF(self->converter);
-    subscription_release(self->waiting);
     ferry_future_release(self->future);
     Py_TYPE(object)->tp_free(object);
 }
@@ -132,7 +131,7 @@ static PyObject *future_subscribe(future_object *self, PyObject *args) {
     PyObject *mailbox = NULL;
     long long ticket = 0;
     if (!PyArg_ParseTuple(args, "O!L", &mailbox_type, &mailbox, &ticket) ||
-        !mailbox_subscribe(mailbox, ticket, self->future, &self->waiting)) {
+        !mailbox_subscribe(mailbox, ticket, self->future, &self->last_notice)) {
         return NULL;
     }
     Py_RETURN_NONE;
