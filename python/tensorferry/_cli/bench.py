@@ -1,13 +1,11 @@
 """`ferry bench`."""
 
 import argparse
-import contextlib
 import functools
 import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from tensorferry._cli import arguments, flags
 from tensorferry._cli.call import describe_method
 from tensorferry._cli.load import Load
 from tensorferry._cli.text import Failure, describe_error, format_number, format_seconds, one_line
+from tensorferry._value.nests import map_leaves
 
 SUMMARY = "put load on a method, and measure throughput and latency"
 USAGE = "ADDRESS METHOD [ARG ...]"
@@ -80,7 +79,8 @@ def run(options: argparse.Namespace) -> None:
         if given or is_blind:
             args, kwargs = arguments.decode(given, method, options)
         else:
-            args, kwargs = _make_sample(method["signature"], options.length), {}
+            args = map_leaves(lambda spec: _make_sample(spec, options.length), method["signature"])
+            kwargs = {}
         call = functools.partial(client.call, options.method, args, kwargs, timeout=options.timeout)
         load = Load(call, options.count)
         try:
@@ -101,33 +101,10 @@ def _make_sample(spec: Any, length: int) -> Any:
             return np.random.default_rng(0).random(shape, np.float32).astype(spec.dtype)
         except (MemoryError, ValueError) as error:
             raise Failure(f"cannot make a tensor of shape {shape}: {error}") from None
-    if isinstance(spec, dict):
-        return {key: _make_sample(item, length) for key, item in spec.items()}
-    if isinstance(spec, list | tuple):
-        return type(spec)(_make_sample(item, length) for item in spec)
     return "a" * length if spec is str else b"a" * length if spec is bytes else None
 
 
 def _drive(load: Load, options: argparse.Namespace, duration: float) -> None:
-    with _progress(options.method) as show:
-        load.start(options.concurrency)
-        start = time.monotonic()
-        while (elapsed := time.monotonic() - start) < duration:
-            if load.wait(min(_REFRESH, duration - elapsed)):
-                return
-            report = load.report()
-            ended = report["calls"] + report["errors"]
-            show(
-                max(report["seconds"] / duration, ended / (options.count or math.inf)),
-                f"{format_number(report['calls_per_second'])} calls/s, {report['errors']:,} errors",
-            )
-
-
-@contextlib.contextmanager
-def _progress(method: str) -> Iterator[Callable[[float, str], None]]:
-    if not sys.stderr.isatty():
-        yield lambda fraction, status: None
-        return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
@@ -136,12 +113,22 @@ def _progress(method: str) -> Iterator[Callable[[float, str], None]]:
         BarColumn(),
         TaskProgressColumn(),
         TextColumn("{task.fields[status]}", markup=False),
-        console=Console(stderr=True),
+        console=Console(stderr=True, quiet=not sys.stderr.isatty()),
         auto_refresh=False,
         transient=True,
     ) as bar:
-        task = bar.add_task(one_line(method), total=1, status="")
-        yield lambda done, status: bar.update(task, completed=done, status=status, refresh=True)
+        task = bar.add_task(one_line(options.method), total=1, status="")
+        load.start(options.concurrency)
+        start = time.monotonic()
+        while (elapsed := time.monotonic() - start) < duration:
+            if load.wait(min(_REFRESH, duration - elapsed)):
+                return
+            report = load.report()
+            ended = report["calls"] + report["errors"]
+            done = max(report["seconds"] / duration, ended / (options.count or math.inf))
+            rate = format_number(report["calls_per_second"])
+            status = f"{rate} calls/s, {report['errors']:,} errors"
+            bar.update(task, completed=done, status=status, refresh=True)
 
 
 def _print_report(

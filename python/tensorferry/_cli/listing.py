@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from tensorferry._cli import flags
-from tensorferry._cli.signatures import format_nest, format_signature
+from tensorferry._cli.signatures import format_signature
 from tensorferry._cli.text import one_line
 
 SUMMARY = "show a server's methods"
@@ -38,7 +38,7 @@ def _with_specs_as_text(entry: dict[str, Any]) -> dict[str, Any]:
     signature, returns = entry["signature"], entry["returns"]
     return entry | {
         "signature": None if signature is None else format_signature(signature),
-        "returns": None if returns is None else format_nest(returns),
+        "returns": None if returns is None else format_signature([returns]),
     }
 
 

@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 
 import tensorferry as ferry
 from tensorferry._cli.text import Failure, UsageError, describe_error
+from tensorferry._value.nests import map_leaves
 
 
 def to_json(value: Any) -> str:
     """Strict JSON in ASCII, so that a peer's text cannot steer a terminal."""
-    return json.dumps(_plain(value), allow_nan=False)
+    return json.dumps(map_leaves(_plain, value), allow_nan=False)
 
 
 def _plain(value: Any) -> Any:
@@ -33,11 +34,7 @@ def _plain(value: Any) -> Any:
             single = value.astype(np.complex64 if value.dtype.kind == "c" else np.float32)
             value = single.astype(str).astype(wide)
         is_plain = wide is np.float64 and np.isfinite(value).all()
-        return value.tolist() if is_plain else _plain(value.tolist())
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return value.tolist() if is_plain else map_leaves(_plain, value.tolist())
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)  # "NaN", "Infinity" or "-Infinity".
     if isinstance(value, complex):

@@ -223,7 +223,7 @@ def _session_for_models(
 def _make_server(options: argparse.Namespace) -> ferry.Server:
     advertise = options.advertise
     if advertise is not None and not advertise.strip().lower().startswith("file:"):
-        advertise = "file://" + os.path.abspath(advertise).replace("%", "%25")
+        advertise = os.path.abspath(advertise)
     keywords = flags.security(options)
     try:
         return ferry.Server(

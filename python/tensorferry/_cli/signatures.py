@@ -1,7 +1,6 @@
 """Signatures as text, such as `float32[?, 128], {mask: bool[8], text: str}`."""
 
 import ast
-import keyword
 import re
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import tensorferry as ferry
 from tensorferry import _native
 from tensorferry._cli.text import UsageError
+from tensorferry._value.spec import format_specs
 
 _PLAIN_LEAVES = {"str": str, "bytes": bytes, "none": None}
 
@@ -71,23 +71,5 @@ def _key(node: ast.expr | None) -> str | int:
 
 
 def format_signature(signature: tuple[Any, ...] | list[Any]) -> str:
-    return ", ".join(map(format_nest, signature))
-
-
-def format_nest(nest: Any) -> str:
     """In the form that `parse_signature` reads."""
-    if isinstance(nest, ferry.Spec):
-        return str(nest)
-    if isinstance(nest, dict):
-        entries = (f"{_format_key(key)}: {format_nest(value)}" for key, value in nest.items())
-        return f"{{{', '.join(entries)}}}"
-    if isinstance(nest, list):
-        return f"[{format_signature(nest)}]"
-    if isinstance(nest, tuple):
-        return f"({format_signature(nest)}{',' if len(nest) == 1 else ''})"
-    return nest.__name__ if isinstance(nest, type) else repr(nest)
-
-
-def _format_key(key: str | int) -> str:
-    is_bare = isinstance(key, str) and key.isidentifier() and not keyword.iskeyword(key)
-    return str(key) if is_bare else repr(key)
+    return ", ".join(format_specs(nest, is_parsable=True) for nest in signature)

@@ -2,17 +2,6 @@
 
 import tensorferry as ferry
 
-# The library's messages name its keywords.
-_FLAGS = {
-    "insecure=True": "--insecure",
-    "token=": "--token-file",
-    "tls=": "--tls",
-    "server_name=": "--tls-server-name",
-    "a Tls with ca=": "--tls-ca",
-    "advertise=": "--advertise",
-    "connect_timeout": "the --connect-timeout",
-}
-
 
 class Failure(Exception):
     """Ends the command with its message and status 1."""
@@ -30,10 +19,6 @@ def one_line(text: str) -> str:
 def describe_error(error: Exception) -> str:
     if isinstance(error, ferry.RemoteError):
         text = ": ".join(filter(None, (f"the handler raised {error.type_name}", error.message)))
-    elif isinstance(error, ferry.Error):
-        text = str(error)
-        for keyword, flag in _FLAGS.items():
-            text = text.replace(keyword, flag)
     elif isinstance(error, OSError) and error.strerror:
         text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     else:

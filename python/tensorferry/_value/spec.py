@@ -1,6 +1,7 @@
 """Specs, and the signatures that are made of them."""
 
 import dataclasses
+import keyword
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex
@@ -9,6 +10,7 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry._base.errors import InvalidArgument
+from tensorferry._value.nests import map_leaves
 
 # In a signature these types stand for any of their values, and travel as an empty one.
 _TEXT_TYPES = (str, bytes)
@@ -95,18 +97,24 @@ def check_specs(specs: object, path: str) -> object:
 
 def restore_specs(specs: object) -> object:
     """Undoes `check_specs`."""
-    if isinstance(specs, dict):
-        return {key: restore_specs(item) for key, item in specs.items()}
-    if isinstance(specs, tuple | list):
-        return type(specs)(map(restore_specs, specs))
-    return type(specs) if isinstance(specs, _TEXT_TYPES) else specs
+    return map_leaves(lambda leaf: type(leaf) if isinstance(leaf, _TEXT_TYPES) else leaf, specs)
 
 
-def format_specs(specs: object) -> str:
-    """A nest of specs in short, such as {'obs': float32[4], 'name': str}."""
+def format_specs(specs: object, is_parsable: bool = False) -> str:
+    """A nest of specs in short, such as {'obs': float32[4], 'name': str}.
+
+    The parsable form is that of `--signature`: names have no quotes, and a tuple of one a comma.
+    """
     if isinstance(specs, dict):
-        return "{" + ", ".join(f"{key!r}: {format_specs(specs[key])}" for key in specs) + "}"
+        keys = (key if is_parsable and _is_name(key) else repr(key) for key in specs)
+        values = (format_specs(item, is_parsable) for item in specs.values())
+        return "{" + ", ".join(map("{}: {}".format, keys, values)) + "}"
     if isinstance(specs, tuple | list):
-        items = ", ".join(map(format_specs, specs))
-        return f"({items})" if isinstance(specs, tuple) else f"[{items}]"
+        items = ", ".join(format_specs(item, is_parsable) for item in specs)
+        comma = "," if is_parsable and len(specs) == 1 else ""
+        return f"({items}{comma})" if isinstance(specs, tuple) else f"[{items}]"
     return specs.__name__ if isinstance(specs, type) else str(specs)
+
+
+def _is_name(key: object) -> bool:
+    return isinstance(key, str) and key.isidentifier() and not keyword.iskeyword(key)
