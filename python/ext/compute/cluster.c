@@ -3,8 +3,8 @@
 #include "compute/session.h"
 #include "value/decode.h"
 
-// A tuple of the items, so that another thread cannot drop one while the GIL is let go.
-static PyObject *freeze(PyObject *sequence, PyTypeObject *type, const char *wanted) {
+// A tuple of the items, so that another thread cannot drop one while the GIL is released.
+static PyObject *checked_tuple(PyObject *sequence, PyTypeObject *type, const char *wanted) {
     PyObject *items = PySequence_Tuple(sequence);
     for (Py_ssize_t index = 0; items && index < PyTuple_GET_SIZE(items); index++) {
         PyObject *item = PyTuple_GET_ITEM(items, index);
@@ -32,7 +32,7 @@ static handle_object *handle_at(const remotes *self, size_t index) {
 }
 
 static bool remotes_parse(remotes *self, PyObject *sequence) {
-    self->handles = freeze(sequence, &handle_type, "a Variable");
+    self->handles = checked_tuple(sequence, &handle_type, "a Variable");
     self->count = self->handles ? (size_t)PyTuple_GET_SIZE(self->handles) : 0;
     self->items = self->handles ? allocate(self->count, sizeof *self->items) : NULL;
     for (size_t index = 0; self->items && index < self->count; index++) {
@@ -55,40 +55,38 @@ PyObject *is_list_of(PyObject *module, PyObject *const *args, Py_ssize_t count) 
     if (count != 2 || !PyType_Check(args[1])) {
         return PyErr_Format(PyExc_TypeError, "is_list_of takes an object and a class");
     }
-    bool is_so = is_plain_sequence(args[0]);
-    for (Py_ssize_t index = 0; is_so && index < Py_SIZE(args[0]); index++) {
-        is_so = PyObject_TypeCheck(PySequence_Fast_ITEMS(args[0])[index], (PyTypeObject *)args[1]);
+    bool matches = is_plain_sequence(args[0]);
+    for (Py_ssize_t index = 0; matches && index < Py_SIZE(args[0]); index++) {
+        matches =
+            PyObject_TypeCheck(PySequence_Fast_ITEMS(args[0])[index], (PyTypeObject *)args[1]);
     }
-    return PyBool_FromLong(is_so);
+    return PyBool_FromLong(matches);
 }
 
 PyObject *is_list_without(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     if (count != 2 || !PyTuple_Check(args[1])) {
         return PyErr_Format(PyExc_TypeError, "is_list_without takes an object and a tuple");
     }
-    bool is_so = is_plain_sequence(args[0]);
-    for (Py_ssize_t index = 0; is_so && index < Py_SIZE(args[0]); index++) {
+    bool matches = is_plain_sequence(args[0]);
+    for (Py_ssize_t index = 0; matches && index < Py_SIZE(args[0]); index++) {
         PyObject *type = (PyObject *)Py_TYPE(PySequence_Fast_ITEMS(args[0])[index]);
         for (Py_ssize_t kind = 0; kind < PyTuple_GET_SIZE(args[1]); kind++) {
-            is_so &= type != PyTuple_GET_ITEM(args[1], kind);
+            matches &= type != PyTuple_GET_ITEM(args[1], kind);
         }
     }
-    return PyBool_FromLong(is_so);
+    return PyBool_FromLong(matches);
 }
 
 PyObject *find_variable(PyObject *module, PyObject *args) {
     PyObject *sequence = NULL;
-    PyObject *name = NULL;
     int waits = 0;
-    PyObject *timeout = NULL;
-    const char *name_text = NULL;
+    const char *name = NULL;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "OOpO", &sequence, &name, &waits, &timeout) ||
-        !parse_text(name, "name", &name_text) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+    if (!PyArg_ParseTuple(args, "OO&pO&", &sequence, to_name, &name, &waits, to_deadline,
+                          &deadline_ns)) {
         return NULL;
     }
-    PyObject *objects = freeze(sequence, &session_type, "a session");
+    PyObject *objects = checked_tuple(sequence, &session_type, "a session");
     size_t count = objects ? (size_t)PyTuple_GET_SIZE(objects) : 0;
     ferry_session **sessions = objects ? (ferry_session **)allocate(count, sizeof(void *)) : NULL;
     size_t found = 0;
@@ -99,8 +97,8 @@ PyObject *find_variable(PyObject *module, PyObject *args) {
         for (size_t index = 0; index < count; index++) {
             sessions[index] = ((session_object *)PyTuple_GET_ITEM(objects, index))->session;
         }
-        WITHOUT_GIL(status = ferry_cluster_find_variable(sessions, count, name_text, waits,
-                                                         deadline_ns, &found, &spec, &error));
+        WITHOUT_GIL(status = ferry_cluster_find_variable(sessions, count, name, waits, deadline_ns,
+                                                         &found, &spec, &error));
     }
     PyMem_Free((void *)sessions);
     Py_XDECREF(objects);
@@ -113,7 +111,6 @@ PyObject *find_variable(PyObject *module, PyObject *args) {
 
 PyObject *fetch_all(PyObject *module, PyObject *args) {
     PyObject *sequence = NULL;
-    PyObject *timeout = NULL;
     PyObject *converter = NULL;
     int64_t deadline_ns = 0;
     remotes wanted = {0};
@@ -121,8 +118,8 @@ PyObject *fetch_all(PyObject *module, PyObject *args) {
     ferry_value *details = NULL;
     ferry_error error;
     ferry_status status = FERRY_OK;
-    if (PyArg_ParseTuple(args, "OOO", &sequence, &timeout, &converter) &&
-        parse_deadline(timeout, FERRY_FOREVER, &deadline_ns) && remotes_parse(&wanted, sequence)) {
+    if (PyArg_ParseTuple(args, "OO&O", &sequence, to_deadline, &deadline_ns, &converter) &&
+        remotes_parse(&wanted, sequence)) {
         WITHOUT_GIL(status = ferry_cluster_get(wanted.items, wanted.count, deadline_ns, &values,
                                                &details, &error));
     }
@@ -184,10 +181,9 @@ typedef ferry_status checkpoint_fn(const char *, const char *const *, const ferr
 static PyObject *run_on_checkpoint(PyObject *args, checkpoint_fn *run) {
     const char *path = NULL;
     PyObject *by_name = NULL;
-    PyObject *timeout = NULL;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "yO!O", &path, &PyDict_Type, &by_name, &timeout) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+    if (!PyArg_ParseTuple(args, "yO!O&", &path, &PyDict_Type, &by_name, to_deadline,
+                          &deadline_ns)) {
         return NULL;
     }
     PyObject *keys = PyDict_Keys(by_name);
@@ -222,10 +218,8 @@ PyObject *restore_variables(PyObject *module, PyObject *args) {
 
 PyObject *load_checkpoint(PyObject *module, PyObject *args) {
     const char *path = NULL;
-    PyObject *timeout = NULL;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "yO", &path, &timeout) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+    if (!PyArg_ParseTuple(args, "yO&", &path, to_deadline, &deadline_ns)) {
         return NULL;
     }
     ferry_value *snapshots = NULL;

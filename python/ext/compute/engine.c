@@ -2,38 +2,15 @@
 #include "value/decode.h"
 #include "value/encode.h"
 
-typedef struct engine_object {
-    PyObject_HEAD
-    ferry_engine *engine;
-} engine_object;
-
 typedef struct model_object {
     PyObject_HEAD
     ferry_model *model;
 } model_object;
 
-// Each pointer is NULL where a model is given the other way.
-typedef struct model_source {
-    PyObject *path; // Encoded, and ours to release.
-    const char *path_text;
-    const char *data;
-    size_t size_bytes;
-} model_source;
-
-static bool parse_source(PyObject *object, model_source *out_source) {
-    *out_source = (model_source){0};
-    if (PyBytes_Check(object)) {
-        out_source->data = PyBytes_AS_STRING(object);
-        out_source->size_bytes = (size_t)PyBytes_GET_SIZE(object);
-    } else if (PyUnicode_FSConverter(object, (void *)&out_source->path)) {
-        out_source->path_text = PyBytes_AS_STRING(out_source->path);
-    }
-    return out_source->data || out_source->path;
-}
-
-PyObject *describe_model(PyObject *module, PyObject *source) {
-    model_source given;
-    if (!parse_source(source, &given)) {
+PyObject *describe_model(PyObject *module, PyObject *model) {
+    char *data = NULL;
+    Py_ssize_t size_bytes = 0;
+    if (PyBytes_AsStringAndSize(model, &data, &size_bytes) < 0) {
         return NULL;
     }
     ferry_value *inputs = NULL;
@@ -41,9 +18,8 @@ PyObject *describe_model(PyObject *module, PyObject *source) {
     bool has_external_data = false;
     ferry_error error;
     ferry_status status = FERRY_OK;
-    WITHOUT_GIL(status = ferry_model_describe(given.path_text, given.data, given.size_bytes,
-                                              &inputs, &outputs, &has_external_data, &error));
-    Py_XDECREF(given.path);
+    WITHOUT_GIL(status = ferry_model_describe(NULL, data, (size_t)size_bytes, &inputs, &outputs,
+                                              &has_external_data, &error));
     if (status != FERRY_OK) {
         return raise_error(&error, NULL);
     }
@@ -133,38 +109,30 @@ static PyObject *engine_adapt(PyObject *unused, PyObject *adapter) {
 }
 
 static PyObject *engine_compile(engine_object *self, PyObject *source) {
-    model_source given;
-    if (!parse_source(source, &given)) {
+    PyObject *path = NULL;
+    if (!PyBytes_Check(source) && !PyUnicode_FSConverter(source, (void *)&path)) {
         return NULL;
     }
+    const char *bytes = PyBytes_AS_STRING(path ?: source);
+    size_t size_bytes = (size_t)PyBytes_GET_SIZE(path ?: source);
     model_object *compiled = (model_object *)model_type.tp_alloc(&model_type, 0);
     if (compiled) {
         ferry_error error;
         ferry_status status = FERRY_OK;
-        WITHOUT_GIL(
-            status = given.path
-                         ? ferry_model_load(self->engine, given.path_text, &compiled->model, &error)
-                         : ferry_model_compile(self->engine, given.data, given.size_bytes,
-                                               &compiled->model, &error));
+        WITHOUT_GIL(status = path ? ferry_model_load(self->engine, bytes, &compiled->model, &error)
+                                  : ferry_model_compile(self->engine, bytes, size_bytes,
+                                                        &compiled->model, &error));
         if (!check_status(status, &error)) {
             Py_CLEAR(compiled);
         }
     }
-    Py_XDECREF(given.path);
+    Py_XDECREF(path);
     return (PyObject *)compiled;
 }
 
 static void engine_dealloc(PyObject *self) {
     ferry_engine_release(((engine_object *)self)->engine);
     Py_TYPE(self)->tp_free(self);
-}
-
-ferry_engine *engine_of(PyObject *object) {
-    if (!Py_IS_TYPE(object, &engine_type)) {
-        PyErr_Format(PyExc_TypeError, "expected an engine, not %s", Py_TYPE(object)->tp_name);
-        return NULL;
-    }
-    return ((engine_object *)object)->engine;
 }
 
 static PyMethodDef engine_methods[] = {

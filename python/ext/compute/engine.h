@@ -9,14 +9,16 @@ typedef struct cancel_object {
     ferry_cancel *cancel;
 } cancel_object;
 
+typedef struct engine_object {
+    PyObject_HEAD
+    ferry_engine *engine;
+} engine_object;
+
 extern PyTypeObject cancel_type;
 extern PyTypeObject engine_type;
 extern PyTypeObject model_type;
 
-// The engine that `object` holds a reference to. NULL with a TypeError for another type.
-ferry_engine *engine_of(PyObject *object);
-
-PyObject *describe_model(PyObject *module, PyObject *source);
+PyObject *describe_model(PyObject *module, PyObject *model);
 
 // python_engine.c
 

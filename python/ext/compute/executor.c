@@ -74,25 +74,24 @@ static PyObject *executor_drain(executor_object *self, PyObject *unused) {
 }
 
 static bool executor_open(executor_object *self, PyObject *args) {
-    PyObject *engine = NULL;
+    engine_object *engine = NULL;
     unsigned long long max_bytes = 0;
     unsigned long long cache_bytes = 0;
     PyObject *dialing = NULL;
     ferry_tls_options tls;
     ferry_client_options client_options;
     ferry_executor_options options = {.client_options = &client_options, .trace_context = self};
-    if (!PyArg_ParseTuple(args, "OKKiO", &engine, &max_bytes, &cache_bytes, &self->wake_fd,
-                          &dialing) ||
+    if (!PyArg_ParseTuple(args, "O!KKiO", &engine_type, &engine, &max_bytes, &cache_bytes,
+                          &self->wake_fd, &dialing) ||
         !parse_dialing(dialing, &tls, &client_options) || !ensure_callback_thread()) {
         return false;
     }
-    options.engine = engine_of(engine);
+    options.engine = engine->engine;
     options.max_bytes = max_bytes;
     options.cache_bytes = cache_bytes;
     options.trace = self->wake_fd < 0 ? NULL : on_trace;
     ferry_error error;
-    return options.engine &&
-           check_status(ferry_executor_create(&options, &self->executor, &error), &error);
+    return check_status(ferry_executor_create(&options, &self->executor, &error), &error);
 }
 
 static PyObject *executor_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {

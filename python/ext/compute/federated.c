@@ -122,20 +122,17 @@ PyObject *fold(PyObject *module, PyObject *args) {
     session_object *session = NULL;
     PyObject *facade = NULL;
     PyObject *object = NULL;
-    Py_ssize_t first = 0;
-    Py_ssize_t end = 0;
-    PyObject *timeout = NULL;
+    Py_ssize_t count = 0;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "O!OOnnO", &session_type, &session, &facade, &object, &first, &end,
-                          &timeout) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+    if (!PyArg_ParseTuple(args, "O!OOnO&", &session_type, &session, &facade, &object, &count,
+                          to_deadline, &deadline_ns)) {
         return NULL;
     }
     operation op;
     operation_begin(&op, session, facade);
     const ferry_value *plan = operation_encode(&op, object, "plan");
-    OPERATION_SEND(&op, ferry_session_fold(session->session, plan, (size_t)first, (size_t)end,
-                                           deadline_ns, &op.made, &op.error));
+    OPERATION_SEND(&op, ferry_session_fold(session->session, plan, 0, (size_t)count, deadline_ns,
+                                           &op.made, &op.error));
     return operation_end_as_ref(&op);
 }
 

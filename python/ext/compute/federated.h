@@ -6,7 +6,7 @@
 
 extern PyTypeObject accumulator_type;
 
-// fold(session, facade, plan, first, end, timeout)
+// fold(session, facade, plan, client_count, timeout)
 PyObject *fold(PyObject *module, PyObject *args);
 
 // snapshot(value, converter=None) gives a copy, and the library of its first tensor or None.

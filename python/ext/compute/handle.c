@@ -152,11 +152,9 @@ ferry_value *encode_handle(encoder *state, handle_object *self) {
 }
 
 static PyObject *handle_get(handle_object *self, PyObject *args) {
-    PyObject *timeout = NULL;
     PyObject *converter = NULL;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "OO", &timeout, &converter) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+    if (!PyArg_ParseTuple(args, "O&O", to_deadline, &deadline_ns, &converter)) {
         return NULL;
     }
     ferry_value *value = fetch(self, deadline_ns);
@@ -227,10 +225,8 @@ static PyObject *handle_apply_gradient(handle_object *self, PyObject *args) {
 static PyObject *handle_enqueue(handle_object *self, PyObject *args) {
     PyObject *object = NULL;
     int is_many = 0;
-    PyObject *timeout = NULL;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "OpO", &object, &is_many, &timeout) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+    if (!PyArg_ParseTuple(args, "OpO&", &object, &is_many, to_deadline, &deadline_ns)) {
         return NULL;
     }
     operation op;

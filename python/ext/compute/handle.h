@@ -24,12 +24,21 @@ typedef struct handle_object {
     bool is_owner;        // Whether it has yet to dispose of `handle`.
     PyObject *copies;     // A dict of the plain handles that a Ref has in other sessions, or NULL.
     uint64_t clear_count; // Its session's, when it was made.
-    // As the encoder left them for the operation that made it.
+    // Of the first tensor that went into the operation that made it.
     bool has_tensor;
     tensor_library library;
 } handle_object;
 
 extern PyTypeObject handle_type;
+
+// Converters for PyArg_ParseTuple's "O&": a timeout or None to an int64_t, and a name to text.
+static inline int to_deadline(PyObject *timeout, void *out_deadline_ns) {
+    return parse_deadline(timeout, FERRY_FOREVER, out_deadline_ns);
+}
+
+static inline int to_name(PyObject *name, void *out_text) {
+    return parse_text(name, "name", (const char **)out_text);
+}
 
 // An operation on its way to an executor. Every `operation_begin` needs one of the two ends.
 typedef struct operation {

@@ -9,33 +9,33 @@
 
 // CPython ends a thread that takes the GIL during finalization, so none may enter by then.
 static atomic_bool has_ended;
-static atomic_long inside_count;
+static atomic_long holder_count;
 
-typedef struct visit {
+typedef struct gil_hold {
     PyGILState_STATE gil;
     PyObject *pending; // An exception that the thread was already passing on.
-} visit;
+} gil_hold;
 
-static bool enter(visit *out_visit) {
-    atomic_fetch_add(&inside_count, 1);
+static bool take_gil(gil_hold *out_hold) {
+    atomic_fetch_add(&holder_count, 1);
     if (atomic_load(&has_ended)) {
-        atomic_fetch_sub(&inside_count, 1);
+        atomic_fetch_sub(&holder_count, 1);
         return false;
     }
-    out_visit->gil = PyGILState_Ensure();
-    out_visit->pending = take_exception();
+    out_hold->gil = PyGILState_Ensure();
+    out_hold->pending = take_exception();
     return true;
 }
 
-static void leave(visit *entered) {
-    restore_exception(entered->pending);
-    PyGILState_Release(entered->gil);
-    atomic_fetch_sub(&inside_count, 1);
+static void release_gil(gil_hold *hold) {
+    restore_exception(hold->pending);
+    PyGILState_Release(hold->gil);
+    atomic_fetch_sub(&holder_count, 1);
 }
 
 PyObject *python_engines_end(PyObject *module, PyObject *unused) {
     atomic_store(&has_ended, true);
-    return PyLong_FromLong(atomic_load(&inside_count));
+    return PyLong_FromLong(atomic_load(&holder_count));
 }
 
 static ferry_status fail_exiting(ferry_error *error) {
@@ -71,17 +71,17 @@ static PyObject *call_compile(PyObject *adapter, const ferry_model_source *sourc
 
 static ferry_status compile(void *adapter, const ferry_model_source *source, void **out_program,
                             ferry_error *error) {
-    visit entered;
-    if (!enter(&entered)) {
+    gil_hold hold;
+    if (!take_gil(&hold)) {
         return fail_exiting(error);
     }
     *out_program = call_compile(adapter, source);
     ferry_status status = *out_program ? FERRY_OK : fail_with_exception(error);
-    leave(&entered);
+    release_gil(&hold);
     return status;
 }
 
-static void pass_request_on(void *cancel) {
+static void forward_cancel(void *cancel) {
     ferry_cancel_request(cancel);
 }
 
@@ -93,7 +93,7 @@ static PyObject *call_run(PyObject *adapter, PyObject *program, PyObject *inputs
         return NULL;
     }
     ferry_cancel *inner = ((cancel_object *)token)->cancel;
-    if (!ferry_cancel_set_hook(cancel, pass_request_on, inner)) {
+    if (!ferry_cancel_set_hook(cancel, forward_cancel, inner)) {
         ferry_cancel_request(inner);
     }
     PyObject *outputs = PyObject_CallMethod(adapter, "run", "OOO", program, inputs, token);
@@ -113,8 +113,8 @@ static ferry_value *copy_outputs(PyObject *outputs) {
 
 static ferry_status run(void *adapter, void *program, const ferry_value *inputs,
                         ferry_cancel *cancel, ferry_value **out_outputs, ferry_error *error) {
-    visit entered;
-    if (!enter(&entered)) {
+    gil_hold hold;
+    if (!take_gil(&hold)) {
         return fail_exiting(error);
     }
     PyObject *arrays = decode_and_release(ferry_value_own(inputs));
@@ -123,14 +123,14 @@ static ferry_status run(void *adapter, void *program, const ferry_value *inputs,
     ferry_status status = *out_outputs ? FERRY_OK : fail_with_exception(error);
     Py_XDECREF(outputs);
     Py_XDECREF(arrays);
-    leave(&entered);
+    release_gil(&hold);
     return status;
 }
 
 // Calls a method whose failure nobody waits for, and then drops `finished`.
 static void finish(PyObject *adapter, const char *method, PyObject *finished) {
-    visit entered;
-    if (!enter(&entered)) {
+    gil_hold hold;
+    if (!take_gil(&hold)) {
         return;
     }
     PyObject *result = finished == adapter ? PyObject_CallMethod(adapter, method, NULL)
@@ -140,7 +140,7 @@ static void finish(PyObject *adapter, const char *method, PyObject *finished) {
     }
     Py_XDECREF(result);
     Py_DECREF(finished);
-    leave(&entered);
+    release_gil(&hold);
 }
 
 static void release(void *adapter, void *program) {
@@ -151,8 +151,8 @@ static void close_engine(void *adapter) {
     finish(adapter, "close", adapter);
 }
 
-static void forget_threads(void) {
-    atomic_store(&inside_count, 0);
+static void reset_after_fork(void) {
+    atomic_store(&holder_count, 0);
 }
 
 bool python_engine_create(PyObject *adapter, ferry_engine **out_engine) {
@@ -160,7 +160,7 @@ bool python_engine_create(PyObject *adapter, ferry_engine **out_engine) {
         .compile = compile, .run = run, .release = release, .close = close_engine};
     static bool has_fork_handler;
     if (!has_fork_handler) {
-        has_fork_handler = pthread_atfork(NULL, NULL, forget_threads) == 0;
+        has_fork_handler = pthread_atfork(NULL, NULL, reset_after_fork) == 0;
     }
     ferry_error error;
     if (ferry_engine_create(&ops, adapter, out_engine, &error) != FERRY_OK) {

@@ -39,26 +39,24 @@ static PyObject *session_open(PyObject *unused, PyObject *args) {
 
 static PyObject *session_connect(PyObject *unused, PyObject *args) {
     PyObject *address = NULL;
-    PyObject *name = NULL;
     PyObject *dialing = NULL;
     PyObject *timeout = NULL;
     const char *address_text = NULL;
-    const char *name_text = NULL;
+    const char *name = NULL;
     ferry_tls_options tls;
     ferry_client_options options;
     int64_t timeout_ns = 0;
-    int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "OOOO", &address, &name, &dialing, &timeout) ||
-        !parse_text(address, "address", &address_text) || !parse_text(name, "name", &name_text) ||
-        !parse_dialing(dialing, &tls, &options) || !parse_timeout(timeout, &timeout_ns) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns) || !ensure_callback_thread()) {
+    if (!PyArg_ParseTuple(args, "OO&OO", &address, to_name, &name, &dialing, &timeout) ||
+        !parse_text(address, "address", &address_text) || !parse_dialing(dialing, &tls, &options) ||
+        !parse_timeout(timeout, &timeout_ns) || !ensure_callback_thread()) {
         return NULL;
     }
+    int64_t deadline_ns = ferry_deadline_after(timeout_ns);
     ferry_session *session = NULL;
     ferry_error error;
     ferry_status status = FERRY_OK;
-    WITHOUT_GIL(status = ferry_session_connect(address_text, name_text, &options, deadline_ns,
-                                               &session, &error));
+    WITHOUT_GIL(status = ferry_session_connect(address_text, name, &options, deadline_ns, &session,
+                                               &error));
     return session_wrap(session, options.max_message_bytes, timeout_ns, status, &error);
 }
 
@@ -69,7 +67,7 @@ static void session_dealloc(PyObject *self) {
     PyObject_Free(self);
 }
 
-// The methods that make something take the facade first.
+// The methods that make a handle take its `facade` first.
 
 static PyObject *session_put(session_object *self, PyObject *args) {
     PyObject *facade = NULL;
@@ -144,17 +142,14 @@ static PyObject *session_variable(session_object *self, PyObject *args) {
     PyObject *facade = NULL;
     PyTypeObject *type = NULL;
     PyObject *object = NULL;
-    PyObject *name = NULL;
-    const char *name_text = NULL;
-    if (!PyArg_ParseTuple(args, "OO!OO", &facade, &PyType_Type, &type, &object, &name) ||
-        !check_kind(type) || !parse_optional_text(name, "name", &name_text)) {
+    if (!PyArg_ParseTuple(args, "OO!O", &facade, &PyType_Type, &type, &object) ||
+        !check_kind(type)) {
         return NULL;
     }
     operation op;
     operation_begin(&op, self, facade);
     const ferry_value *initial = operation_encode(&op, object, "initial");
-    OPERATION_SEND(&op,
-                   ferry_session_variable(self->session, initial, name_text, &op.made, &op.error));
+    OPERATION_SEND(&op, ferry_session_variable(self->session, initial, NULL, &op.made, &op.error));
     return operation_end_as(&op, type);
 }
 
@@ -171,21 +166,20 @@ static bool take_library(operation *op, PyObject *like) {
 static PyObject *session_declare(session_object *self, PyObject *args) {
     PyObject *facade = NULL;
     PyTypeObject *type = NULL;
-    PyObject *name = NULL;
     PyObject *object = NULL;
     int if_exists = 0;
     PyObject *like = NULL;
-    const char *name_text = NULL;
-    if (!PyArg_ParseTuple(args, "OO!OOi|O", &facade, &PyType_Type, &type, &name, &object,
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(args, "OO!O&Oi|O", &facade, &PyType_Type, &type, to_name, &name, &object,
                           &if_exists, &like) ||
-        !check_kind(type) || !parse_text(name, "name", &name_text)) {
+        !check_kind(type)) {
         return NULL;
     }
     operation op;
     operation_begin(&op, self, facade);
     const ferry_value *initial =
         take_library(&op, like) ? operation_encode(&op, object, "initial") : NULL;
-    OPERATION_SEND(&op, ferry_session_declare(self->session, name_text, initial,
+    OPERATION_SEND(&op, ferry_session_declare(self->session, name, initial,
                                               (ferry_if_exists)if_exists, &op.made, &op.error));
     return operation_end_as(&op, type);
 }
@@ -193,33 +187,28 @@ static PyObject *session_declare(session_object *self, PyObject *args) {
 static PyObject *session_attach(session_object *self, PyObject *args) {
     PyObject *facade = NULL;
     PyTypeObject *type = NULL;
-    PyObject *name = NULL;
     PyObject *like = NULL;
-    const char *name_text = NULL;
-    if (!PyArg_ParseTuple(args, "OO!O|O", &facade, &PyType_Type, &type, &name, &like) ||
-        !check_kind(type) || !parse_text(name, "name", &name_text)) {
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(args, "OO!O&|O", &facade, &PyType_Type, &type, to_name, &name, &like) ||
+        !check_kind(type)) {
         return NULL;
     }
     operation op;
     operation_begin(&op, self, facade);
     take_library(&op, like);
-    OPERATION_SEND(&op, ferry_session_attach(self->session, name_text, &op.made, &op.error));
+    OPERATION_SEND(&op, ferry_session_attach(self->session, name, &op.made, &op.error));
     return operation_end_as(&op, type);
 }
 
 static PyObject *session_delete_variable(session_object *self, PyObject *args) {
-    PyObject *name = NULL;
-    PyObject *timeout = NULL;
-    const char *name_text = NULL;
+    const char *name = NULL;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "OO", &name, &timeout) || !parse_text(name, "name", &name_text) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+    if (!PyArg_ParseTuple(args, "O&O&", to_name, &name, to_deadline, &deadline_ns)) {
         return NULL;
     }
     ferry_error error;
     ferry_status status = FERRY_OK;
-    WITHOUT_GIL(status =
-                    ferry_session_delete_variable(self->session, name_text, deadline_ns, &error));
+    WITHOUT_GIL(status = ferry_session_delete_variable(self->session, name, deadline_ns, &error));
     return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -317,9 +306,9 @@ static PyObject *session_close(session_object *self, PyObject *timeout) {
     return wait_for(self, timeout, ferry_session_close);
 }
 
-static PyObject *ask(session_object *self, PyObject *timeout,
-                     ferry_status (*question)(ferry_session *, int64_t, ferry_value **,
-                                              ferry_error *)) {
+static PyObject *query(session_object *self, PyObject *timeout,
+                       ferry_status (*request)(ferry_session *, int64_t, ferry_value **,
+                                               ferry_error *)) {
     int64_t deadline_ns = 0;
     if (!parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
         return NULL;
@@ -327,16 +316,16 @@ static PyObject *ask(session_object *self, PyObject *timeout,
     ferry_value *answer = NULL;
     ferry_error error;
     ferry_status status = FERRY_OK;
-    WITHOUT_GIL(status = question(self->session, deadline_ns, &answer, &error));
+    WITHOUT_GIL(status = request(self->session, deadline_ns, &answer, &error));
     return decode_outcome(status, &error, answer, Py_None);
 }
 
 static PyObject *session_stats(session_object *self, PyObject *timeout) {
-    return ask(self, timeout, ferry_session_stats);
+    return query(self, timeout, ferry_session_stats);
 }
 
 static PyObject *session_list_variables(session_object *self, PyObject *timeout) {
-    return ask(self, timeout, ferry_session_list_variables);
+    return query(self, timeout, ferry_session_list_variables);
 }
 
 static PyObject *session_transport(session_object *self, PyObject *unused) {

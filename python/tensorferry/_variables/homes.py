@@ -40,6 +40,7 @@ class Home(NamedTuple):
     cpu: int
     servers: ParameterServers | None
     deadline: Deadline
+    waits: bool = False  # Whether it is the chief, and not this process, that makes it.
 
 
 class Found(NamedTuple):
@@ -57,31 +58,30 @@ def choose_home(initial: object, session: Session | None, timeout: float | None)
     deadline = Deadline(
         servers.timeout if timeout is None else timeout, cluster._options["timeout"]
     )
-    return Home(cluster._session_with(task, deadline), cpu, servers, deadline)
+    return Home(cluster._session_with(task, deadline), cpu, servers, deadline, not servers.is_chief)
 
 
 def create(kind: type[_Kind], initial: object, home: Home) -> _Kind:
     """A variable with no name, which belongs to its session."""
-    if home.servers is not None and not home.servers.is_chief:
+    if home.waits:
         raise InvalidArgument(
             "this process is not the chief, so its variables on parameter servers need name=, by "
             "which they find the chief's"
         )
     session = home.session._on_cpu(home.cpu)
-    return session._core.variable(session, kind, initial, None)
+    return session._core.variable(session, kind, initial)
 
 
 def declare(kind: type[_Kind], initial: object, name: str, if_exists: str, home: Home) -> _Kind:
     """A variable of that name, on whichever task of the job has it, or else at `home`."""
-    waits = home.servers is not None and not home.servers.is_chief
     if not isinstance(home.session, TaskSession):
-        found = _find([home.session], name, waits, home.deadline)
-        return _attach_or_make(kind, initial, name, if_exists, home, found, waits)
+        found = _find([home.session], name, home.waits, home.deadline)
+        return _attach_or_make(kind, initial, name, if_exists, home, found)
     cluster, task = home.session._cluster, home.session._task
     tasks = cluster._name_scope(task)
     if home.servers is not None:
         tasks = list(dict.fromkeys((task, *home.servers.tasks)))
-    found = _find_in_cluster(cluster, tasks, name, waits, home.deadline)
+    found = _find_in_cluster(cluster, tasks, name, home.waits, home.deadline)
     block = current_servers()
     named = block.named if block is not None and block.cluster is cluster else set()
     if (task.job, name) in named and found.spec is not None:  # Or else it was deleted.
@@ -89,45 +89,32 @@ def declare(kind: type[_Kind], initial: object, name: str, if_exists: str, home:
             f"two variables are named {name!r} in one parameter_servers block, and would be one; "
             "give each model's names a prefix, or use Variable.attach for a second handle"
         )
-    variable = _attach_or_make(kind, initial, name, if_exists, home, found, waits)
+    variable = _attach_or_make(kind, initial, name, if_exists, home, found)
     if found.spec is None and len(tasks) > 1:
         variable._describe().get(home.deadline.left())
-        _refuse_second(
-            name,
-            found.session,
-            _find_in_cluster(cluster, tasks[1:], name, False, home.deadline),
-            home,
-        )
+        # Of two processes that make one name on two tasks at once, at least one sees the other's.
+        other = _find_in_cluster(cluster, tasks[1:], name, False, home.deadline)
+        if other.spec is not None:
+            with contextlib.suppress(NotFound):
+                found.session._core.delete_variable(name, home.deadline.left())
+            raise AlreadyExists(
+                f"somebody made the variable {name!r} on {other.session._device} while this "
+                f"process made it on {found.session._device}; let one chief make it, or place it "
+                "on one task"
+            )
     named.add((task.job, name))
     return variable
 
 
-def _refuse_second(name: str, session: Session, other: Found, home: Home) -> None:
-    """Of two who make one name on two tasks at once, at least one finds the other's afterwards."""
-    if other.spec is not None:
-        with contextlib.suppress(NotFound):
-            session._core.delete_variable(name, home.deadline.left())
-        raise AlreadyExists(
-            f"somebody made the variable {name!r} on {other.session._device} while this process "
-            f"made it on {session._device}; let one chief make it, or place it on one task"
-        )
-
-
 def _attach_or_make(
-    kind: type[_Kind],
-    initial: object,
-    name: str,
-    if_exists: str,
-    home: Home,
-    found: Found,
-    waits: bool,
+    kind: type[_Kind], initial: object, name: str, if_exists: str, home: Home, found: Found
 ) -> _Kind:
     session = found.session._on_cpu(home.cpu)
     if found.spec is not None:
-        if if_exists == "error" and not waits:
+        if if_exists == "error" and not home.waits:
             raise AlreadyExists(f"the variable {name!r} exists already, on {session._device}")
         _check_spec(found.spec, initial, f"the variable {name!r} on {session._device}", home)
-        if waits or if_exists == "attach":
+        if home.waits or if_exists == "attach":
             return session._core.attach(session, kind, name, initial)
     policy = IF_EXISTS.index(if_exists)
     if home.servers is not None and (saved := home.servers.find_saved(name, home.deadline)):

@@ -10,12 +10,7 @@ from typing import Any, cast
 
 from tensorferry import _native
 from tensorferry._base.deadline import Deadline
-from tensorferry._base.errors import (
-    DeadlineExceeded,
-    Error,
-    InvalidArgument,
-    Unavailable,
-)
+from tensorferry._base.errors import DeadlineExceeded, Error, InvalidArgument, Unavailable
 from tensorferry._executor.session import Session
 from tensorferry._graph.computation import Computation
 from tensorferry.federated._cohorts import ClientId, Cohort, check_ids
@@ -34,11 +29,11 @@ _THREADS = 4
 # The least time for a dial, even when other workers have used up the rest.
 _MIN_DIAL = 1.0
 
-_SILENCE = "it has not answered since an earlier reduction"
+_NO_ANSWER = "it has not answered since an earlier reduction"
 
 
 class Workers:
-    """A client's worker follows from its id alone, so that all its values meet there."""
+    """A client's worker follows from its id alone, so that all its values are there."""
 
     def __init__(
         self,
@@ -114,7 +109,7 @@ class Workers:
             try:
                 wait = seconds if worker in self._silent else -1
                 if not lock.acquire(timeout=wait):
-                    raise Unavailable(_SILENCE)
+                    raise Unavailable(_NO_ANSWER)
                 try:
                     session = self._session(worker, seconds)
                     return self._start_on(worker, session, plan, shares[worker], deadline)
@@ -155,7 +150,7 @@ class Workers:
             try:
                 session.stats(seconds)
             except DeadlineExceeded:
-                raise Unavailable(_SILENCE) from None
+                raise Unavailable(_NO_ANSWER) from None
             except LOSS_ERRORS:
                 _close(session)
         if session is None or _is_lost(session):
@@ -192,11 +187,8 @@ class Workers:
             return step.kind, session._send_once(step.operand), step.inputs
         if not isinstance(source := step.operand, Source):
             return step
-        if source.cohort is None:
-            held, rows = None, None
-        else:
-            held = self._split(source.cohort)[worker]
-            rows = held.rows_of(share)
+        held = None if source.cohort is None else self._split(source.cohort)[worker]
+        rows = None if held is None else held.rows_of(share)
         ref = source.sent.get(worker)
         if ref is None or ref._session is not session:
             value = source.value
@@ -224,7 +216,7 @@ class Workers:
         if plan.noted:
             message["notes"] = plan.noted
         sent = core.put(session, message)
-        fold = _native.fold(core, session, sent, 0, len(share), deadline.left())
+        fold = _native.fold(core, session, sent, len(share), deadline.left())
         state = fold._select(0)
         if plan.reduction == "last":
             state, *others = [state._select(index) for index in range(threads)]
