@@ -59,7 +59,7 @@ def current_scope() -> Scope | None:
 
 
 def _check(scope: Scope) -> None:
-    """Refuses what no inner block could mend."""
+    """Refuses a name that is wrong whatever an inner block adds to it."""
     own, name = scope.own, scope.name
     if own.kind not in (None, "CPU"):
         raise NotFound(

@@ -36,7 +36,7 @@ class GradientTape:
         self._is_persistent = persistent
         self._record = Record(watch_accessed_variables)
         self._is_recording = False
-        self._is_spent = False
+        self._is_used_up = False
 
     def watch(self, values: Any) -> None:
         """Follows a Ref, a Variable or a traced value from now on, or each in a nest of them."""
@@ -74,7 +74,7 @@ class GradientTape:
             raise InvalidArgument(
                 f'unconnected_gradients must be "none" or "zero", not {unconnected_gradients!r}'
             )
-        self._check_unspent()
+        self._check_usable()
         sources = as_nest(sources)
         targets = _check_lazy(target, "the target")
         if not targets:
@@ -88,7 +88,7 @@ class GradientTape:
         path, varying = _find_path(self._record.entries, wanted, targets)
         if not self._is_persistent:
             self._stop()
-            self._is_spent = True
+            self._is_used_up = True
             self._record.forget()
         found: dict[int, Any] = {}
         for value, weight in weights:
@@ -107,27 +107,27 @@ class GradientTape:
         try:
             yield
         finally:
-            if not self._is_spent:
+            if not self._is_used_up:
                 self._start()
 
     def reset(self) -> None:
         """Forgets all that it has recorded and watched, as if it were new."""
         self._record.forget()
         self._record.values.clear()
-        self._is_spent = False
+        self._is_used_up = False
 
     def __enter__(self) -> Self:
         if self._is_recording:
             raise FailedPrecondition("this tape is recording already")
-        self._check_unspent()
+        self._check_usable()
         self._start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stop()
 
-    def _check_unspent(self) -> None:
-        if self._is_spent:
+    def _check_usable(self) -> None:
+        if self._is_used_up:
             raise FailedPrecondition(
                 "this tape has given its gradients; ask for all sources in one call, or make it "
                 "with persistent=True"
@@ -193,16 +193,18 @@ def _find_path(
     With each entry come the places of its operands that vary.
     """
     varying = set(sources)
-    unmade = set(map(id, targets)) - sources
+    pending_targets = set(map(id, targets)) - sources
     reached = []
     for entry in entries:
-        unmade.discard(id(entry.result))
+        pending_targets.discard(id(entry.result))
         places = rules.varying_operands(entry)
         places = [place for place in places if id(entry.operands[place]) in varying]
         if places and entry.op != ESCAPE:
             varying.add(id(entry.result))
             reached.append((entry, places))
-        elif places and unmade:  # What comes later may have been computed from the plain data.
+        elif (
+            places and pending_targets
+        ):  # What comes later may have been computed from the plain data.
             _refuse(entry)
     needed = set(map(id, targets))
     path = []

@@ -254,31 +254,22 @@ def _trace_function(function: Callable[..., object], signature: tuple[object, ..
         raise TypeError(f"cannot trace {name}, which is an async def")
     parameters = _name_parameters(function, name, len(signature))
     with contextlib.closing(tracing.Trace(name)) as trace:
-        return _run_trace(trace, function, parameters, signature)
-
-
-def _run_trace(
-    trace: tracing.Trace,
-    function: Callable[..., object],
-    parameters: tuple[str, ...],
-    signature: tuple[object, ...],
-) -> Computation:
-    arguments = trace.inputs(signature)
-    with trace.recording():
-        # The function gets containers of its own, since it may change them.
-        result = trace.lift(function(*trace.lift(arguments)))
-    steps, registers = cut_into_steps(trace, arguments, result)
-    returns = tracing.specs_of(result)
-    value = {
-        "parameters": parameters,
-        "signature": signature,
-        "returns": None if True in leaves(returns) else returns,
-        "steps": steps,
-        "result": registers,
-    }
-    traced = Computation._make(trace.name, inspect.getdoc(function), value)
-    traced._session = trace.session
-    traced._owners = tuple(trace.owners.values())
-    traced._homes = dict(trace.homes)
-    traced._clients = trace.clients
-    return traced
+        arguments = trace.inputs(signature)
+        with trace.recording():
+            # The function gets containers of its own, since it may change them.
+            result = trace.lift(function(*trace.lift(arguments)))
+        steps, registers = cut_into_steps(trace, arguments, result)
+        returns = tracing.specs_of(result)
+        value = {
+            "parameters": parameters,
+            "signature": signature,
+            "returns": None if True in leaves(returns) else returns,
+            "steps": steps,
+            "result": registers,
+        }
+        traced = Computation._make(trace.name, inspect.getdoc(function), value)
+        traced._session = trace.session
+        traced._owners = tuple(trace.owners.values())
+        traced._homes = dict(trace.homes)
+        traced._clients = trace.clients
+        return traced

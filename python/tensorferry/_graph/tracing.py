@@ -55,7 +55,7 @@ class Trace:
             _native.count_trace(-1)
 
     def close(self) -> None:
-        """Lets go of everything now, since the trace is in a cycle with its traced values."""
+        """Drops all references now, since the trace is in a cycle with its traced values."""
         self.session = None
         for held in (self.constants, self.steps, self.owners, self.homes):
             held.clear()
