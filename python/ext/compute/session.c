@@ -153,7 +153,7 @@ static PyObject *session_variable(session_object *self, PyObject *args) {
     return operation_end_as(&op, type);
 }
 
-// Has the variable's values come in the library of `like`, which is not sent and may be NULL.
+// Makes the variable's values come in the library of `like`, which is not sent and may be NULL.
 static bool take_library(operation *op, PyObject *like) {
     if (like && PyObject_TypeCheck(like, &handle_type)) {
         op->state.has_tensor = ((handle_object *)like)->has_tensor;
@@ -376,7 +376,7 @@ static PyMethodDef session_methods[] = {
     {"stats", AS_METHOD(session_stats), METH_O, "The session's counts and the executor's."},
     {"transport", AS_METHOD(session_transport), METH_NOARGS, "The connection's kind."},
     {"enable_transfers", AS_METHOD(session_enable_transfers), METH_NOARGS,
-     "Has other such sessions' Refs come from executor to executor."},
+     "Makes Refs of other tasks' sessions go directly between executors."},
     {"has_unconfirmed_updates", AS_METHOD(session_has_unconfirmed_updates), METH_NOARGS,
      "Whether a loss would be an error of its close."},
     {"await_dropped", session_await_dropped, METH_O | METH_STATIC,

@@ -320,10 +320,10 @@ class Cluster:
         return tasks_of(self._jobs, job)
 
     def _name_scope(self, task: Task) -> list[Task]:
-        """Those among which a variable's name is unique, `task` first.
+        """The tasks among which a variable's name is unique, `task` first.
 
-        A trainer that serves nothing keeps its names to itself. So do the others of its job, which
-        would not answer.
+        If this process's task is not served, its names are private: the other tasks of its job are
+        then not served either, and would not answer.
         """
         if task == self._own and self._server is None and self._address_of(task) != LOCAL:
             return [task]
@@ -341,7 +341,7 @@ class Cluster:
             return self._sessions[task]
 
     def _take_lost(self, *more: Session | None) -> list[Session]:
-        """Under the lock. Those of the lost sessions and of `more` that have a loss to report."""
+        """Under the lock. Takes the lost sessions, and `more`, that have unconfirmed updates."""
         lost, self._lost = [*self._lost, *more], []
         return [each for each in lost if each and each._core.has_unconfirmed_updates()]
 
@@ -391,7 +391,7 @@ def current_cluster() -> Cluster | None:
 
 
 def _check_options(options: dict[str, Any]) -> None:
-    """Shows a mistake now, and not when the first task is dialled."""
+    """Raises for a bad option now, and not when the first task is dialled."""
     for key in options.keys() - (inspect.signature(Session).parameters.keys() - {"address"}):
         raise TypeError(f"a Cluster has no option {key!r}")
     check_timeout(options["timeout"])

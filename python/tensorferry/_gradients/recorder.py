@@ -36,7 +36,7 @@ class Record:
         self.values[id(value)] = value
 
     def forget(self) -> None:
-        """Lets go of all but the variables."""
+        """Drops the entries, and all values but the variables."""
         self.values = {key: each for key, each in self.values.items() if isinstance(each, Variable)}
         self.entries = []
 
@@ -85,7 +85,7 @@ class Recorder:
             self._add_opaque("a container on an executor", value, copy)
 
     def note_item(self, ref: object, key: str | int, item: object) -> None:
-        """An index is taken for a tensor's row. If it was not, the gradient's op fails."""
+        """Assumes that an int selects a tensor's row. For a container, the gradient fails."""
         if isinstance(key, int):
             self._add(Entry("take", (ref, key), {"axis": 0}, item))
         else:
@@ -121,7 +121,7 @@ def _is_plain_tensor(operand: object) -> bool:
 
 
 def _read(operand: object) -> object:
-    """What an op and its gradient share, where each use would otherwise read or copy anew."""
+    """Reads a variable or captures a value once, so that an op and its gradient see the same."""
     trace = tracing.current()
     if trace and (isinstance(operand, LazyValue) or _is_plain_tensor(operand)):
         return trace.lift(operand)

@@ -100,7 +100,7 @@ class GradientTape:
 
     @contextlib.contextmanager
     def stop_recording(self) -> Iterator[None]:
-        """Has this tape take what is computed in a block for constants."""
+        """Inside the block, this tape treats all results as constants."""
         if not self._is_recording:
             raise FailedPrecondition("this tape is not recording")
         self._stop()
@@ -135,7 +135,7 @@ class GradientTape:
 
     def _start(self) -> None:
         dispatch.this_thread.recorder = Recorder((*self._other_records(), self._record))
-        _native.count_trace(1)  # Has clients report their calls.
+        _native.count_trace(1)  # Makes clients report their calls to the recorder.
         self._is_recording = True
 
     def _stop(self) -> None:

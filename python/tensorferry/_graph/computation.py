@@ -138,9 +138,9 @@ class Computation:
         return self._value
 
     def _as_local_value(self) -> dict[str, Any]:
-        """For compiling at once in this process, where a file is optimized further than bytes are.
+        """Names the model's file in place of its bytes, since engines optimize a file further.
 
-        A later compile might find another model in the file, or none.
+        Only for compiling at once in this process: later the file may have changed or be gone.
         """
         if self._file is None or _stamp(self._file[0]) != self._file[1]:
             return self._value
@@ -235,7 +235,7 @@ def computation(*specs: Any) -> Any:
 def _name_parameters(function: Callable[..., object], name: str, count: int) -> tuple[str, ...]:
     try:
         declared = inspect.signature(function)
-    except ValueError:  # A builtin that does not say.
+    except ValueError:  # A builtin without a signature.
         return ()
     try:
         declared.bind(*range(count))

@@ -94,7 +94,7 @@ def session_of(values: Iterable[Any], first: Any = None) -> Any:
 
 @contextmanager
 def placed_by(place: Callable[[], Any] | None) -> Iterator[None]:
-    """Has `place` give the session for all that a block makes."""
+    """Inside the block, new work goes to the session that `place` returns."""
     outer = placer.get()
     try:
         placer.set(place)

@@ -51,7 +51,7 @@ class LazyValue:
 
     __slots__ = ()
 
-    # Has NumPy's arrays and scalars leave `array + self` to `__radd__`.
+    # Makes NumPy's arrays and scalars leave `array + self` to `__radd__`.
     __array_ufunc__ = None
 
     def _capture(self, trace: dispatch.Tracer) -> Any:

@@ -33,7 +33,7 @@ class Trace:
         self.name = name
         self.graph = _native.Graph()
         self.ops: dict[int, tuple[tuple[int, ...], Spec]] = {}  # Operands and result, by node.
-        self.constants: dict[int, object] = {}  # Those that a step may need as they are.
+        self.constants: dict[int, object] = {}  # Their values by node, for constant steps.
         self.steps: list[Step] = []
         self.session: Any = None
         self.owners: dict[int, object] = {}  # By identity.
@@ -172,7 +172,7 @@ def specs_of(nest: object) -> Any:
 
 
 def _plain_leaf(leaf: object) -> object:
-    """Text stands for any of its kind, be it given by its type or by a sample."""
+    """Turns `str` and any string into "", and likewise for bytes."""
     for kind in (str, bytes):
         if leaf is kind or isinstance(leaf, kind):
             return kind()

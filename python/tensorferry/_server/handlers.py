@@ -18,7 +18,7 @@ _this_thread = threading.local()
 
 class Parameters(NamedTuple):
     names: tuple[str, ...]  # Of the positional ones. "" for one that no keyword reaches.
-    needs_keywords: bool  # Whether a right call can have a keyword that no position replaces.
+    needs_keywords: bool  # Whether a valid call may have a keyword that has no position.
 
 
 @dataclasses.dataclass(frozen=True)

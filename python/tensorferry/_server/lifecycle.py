@@ -21,7 +21,7 @@ _MIN_JOIN = 0.25
 # How long the interpreter's exit waits for handlers that it has told to end.
 _EXIT_JOIN = 2.0
 
-# Those that the exit stops before all else, oldest first. The values mean nothing.
+# An ordered set, oldest first, of the servers that the exit's first stage stops.
 _stopped_first: weakref.WeakKeyDictionary["Lifecycle", None] = weakref.WeakKeyDictionary()
 
 # A handler's thread can outlive its server.

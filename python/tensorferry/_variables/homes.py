@@ -162,7 +162,7 @@ def _tasks_to_search(
 def _find_in_cluster(
     cluster: Cluster, tasks: list[Task], name: str, waits: bool, deadline: Deadline
 ) -> Found:
-    """Asks again if a task turns out to have restarted, since no old handle is involved."""
+    """Retries if a task has restarted. That is safe, since a name needs no earlier handle."""
     while True:
         sessions = [cluster._session_with(task, deadline) for task in tasks]
         try:

@@ -114,7 +114,7 @@ def restore_variables(
 
 @contextlib.contextmanager
 def _checkpoint_at(path: Path, needs: Path) -> Iterator[bytes]:
-    """A missing variable must not pass for a missing file, which callers take for a first run."""
+    """Raises `FileNotFound` only for a missing file, which callers treat as a first run."""
     try:
         with file_at(path) as name:
             yield name

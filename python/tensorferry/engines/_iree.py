@@ -170,7 +170,7 @@ class Iree(Engine):
         except BaseException:
             worker.kill()
             raise
-        self._give_back(worker)
+        self._return_worker(worker)
         if isinstance(outcome, Exception):
             raise outcome
         return list(outcome)
@@ -184,7 +184,7 @@ class Iree(Engine):
                 worker.kill()
         return _Worker(self._target, self._folder)
 
-    def _give_back(self, worker: _Worker) -> None:
+    def _return_worker(self, worker: _Worker) -> None:
         with self._lock:
             if self._finalizer.alive and len(self._idle) < _MAX_IDLE:
                 self._idle.append(worker)

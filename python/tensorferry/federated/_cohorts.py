@@ -13,7 +13,7 @@ _LISTED = 5
 
 
 class Cohort:
-    """Clients in order. A selection narrows the values that it meets, and any other must agree."""
+    """Clients in order. In `join`, a selection narrows the others, which otherwise must match."""
 
     def __init__(self, ids: Sequence[ClientId], is_selection: bool = False) -> None:
         self.ids = ids

@@ -181,7 +181,7 @@ class Fold:
             return lambda row, registers: check_finite(*[registers[at] for at in inputs])
         if isinstance(operand, Computation):
             return lambda row, registers: call_here(operand, [registers[at] for at in inputs])
-        if self._plan.steps[inputs[0]].kind == "state":  # That is the function's to change.
+        if self._plan.steps[inputs[0]].kind == "state":  # The function may change that in place.
             state, value = inputs
             return lambda row, registers: operand(registers[state], duplicate(registers[value]))
         return lambda row, registers: operand(*duplicate([registers[at] for at in inputs]))

@@ -19,7 +19,7 @@ class Note(NamedTuple):
 
 
 def count_note_bytes(client_count: int, note_count: int) -> int:
-    """What one note may weigh."""
+    """The most bytes for one note."""
     return min(_MAX_NOTES_BYTES // max(client_count, 1), _MAX_NOTE_BYTES) // max(note_count, 1)
 
 
@@ -45,7 +45,7 @@ def read_note(note: Note, keys: set[str | int | None]) -> Any:
 
 
 def _room_after(value: Any, room: int) -> int:
-    """Negative if it does not fit, as an object of unknown size does not."""
+    """The bytes left after `value`. Negative if it does not fit, or its size is unknown."""
     room -= _NODE_BYTES
     if value is None or isinstance(value, int | float):
         return room

@@ -24,7 +24,7 @@ class _Runtime(Protocol):
 
 
 class _Placed:
-    """Refuses what would otherwise give a wrong answer in silence."""
+    """Refuses conversions to bool and to arrays, whose defaults would give wrong answers."""
 
     def __init__(self, *args: Never, **kwargs: Never) -> None:
         raise TypeError("only a Runtime's operators make placed values, such as at_clients")

@@ -31,14 +31,14 @@ def write_steps(outputs: Sequence[Node], cohort: Cohort, deadline: Deadline) -> 
     """Waits for the earlier rounds whose notes it needs."""
     nodes = put_in_order(outputs, lambda node: bool(_runs_at(node, cohort)))
     registers = {node: register for register, node in enumerate(nodes)}
-    recalled = [node for node in nodes if _runs_at(node, cohort)]
+    have_run = [node for node in nodes if _runs_at(node, cohort)]
     program = Program([], tuple(registers[node] for node in outputs), {}, {})
     for node in nodes:
-        if node in recalled:
-            readers = [each for each in nodes if each not in recalled and _reads(each, node)]
+        if node in have_run:
+            readers = [each for each in nodes if each not in have_run and _reads(each, node)]
             keys = {each.operand if each.kind == "item" else None for each in readers}
             keys |= {None} if node in outputs else set()
-            source = _recall(node, keys, cohort, deadline, program.errors)
+            source = _read_notes(node, keys, cohort, deadline, program.errors)
             program.steps.append(Step("each", source, None))
             continue
         inputs = map_leaves(registers.__getitem__, node.inputs)
@@ -63,7 +63,7 @@ def _runs_at(node: Node, cohort: Cohort) -> list[tuple[Round, int]]:
     return [run for run in node.runs if len(run[0].cohort.lacks(cohort)) < len(cohort)]
 
 
-def _recall(
+def _read_notes(
     node: Node,
     keys: set[str | int | None],
     cohort: Cohort,

@@ -50,7 +50,7 @@ class WorkerTask:
         report: Ref,
         state: Ref,
         notes: Ref | None,
-        on_silence: Callable[[], None],
+        on_timeout: Callable[[], None],
     ) -> None:
         self.clients = clients
         self._worker = worker
@@ -60,7 +60,7 @@ class WorkerTask:
         self._report = report
         self._state = state
         self._notes = notes  # They stay on the worker unless a later reduction needs them.
-        self._on_silence = on_silence
+        self._on_timeout = on_timeout
         self._outcome: Any = None
 
     def wait(self, timeout: float) -> bool:
@@ -95,7 +95,7 @@ class WorkerTask:
             if ref is not None:
                 ref.dispose()
         if is_late:
-            self._on_silence()
+            self._on_timeout()
 
 
 class FailedTask:

@@ -31,7 +31,7 @@ class Operators:
 
 
 def replaceable(method: _Method) -> _Method:
-    """Lets `strategy` replace it. Inside the replacement it is itself again."""
+    """Lets `strategy` replace it. Inside the replacement, a call reaches the original."""
     name = method.__name__
     _OPERATORS.append(name)
 
@@ -53,7 +53,7 @@ def replaceable(method: _Method) -> _Method:
                 outer += started
         if name not in _REDUCTIONS or isinstance(result, AtServer):
             return result
-        # A plain value lacks whoever is missing from the reductions that it was made of.
+        # A plain value inherits the missing clients of the reductions that it was made of.
         outcomes = [each._state for each in started if isinstance(each._state, Outcome)]
         errors = {client: error for each in outcomes for client, error in each.errors.items()}
         return make_ready(result, errors)

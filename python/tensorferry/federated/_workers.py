@@ -224,8 +224,8 @@ class Workers:
                 state = session.call(plan.merge, state, other)
         report = core.put(session, (fold._select(1), fold._select(2)))
         notes = fold._select(3) if plan.noted else None
-        on_silence = functools.partial(self._silent.add, worker)
-        return WorkerTask(worker, plan, share.ids, report, state, notes, on_silence)
+        on_timeout = functools.partial(self._silent.add, worker)
+        return WorkerTask(worker, plan, share.ids, report, state, notes, on_timeout)
 
 
 def check_addresses(workers: Any) -> list[str]:
