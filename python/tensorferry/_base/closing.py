@@ -5,7 +5,6 @@ also by a fork server, leaves through `os._exit`, which skips `atexit`.
 """
 
 import atexit
-import contextlib
 import enum
 import os
 import sys
@@ -15,7 +14,7 @@ from typing import Protocol, TypeVar
 
 from tensorferry import _native
 from tensorferry._base.deadline import Deadline
-from tensorferry._base.errors import Error
+from tensorferry._base.errors import DeadlineExceeded, Error
 from tensorferry._base.log import logger
 
 GRACE: float = _native.DEFAULT_GRACE  # The seconds that work under way gets to end.
@@ -72,8 +71,8 @@ def close_at_exit(stage: Stage, updaters: Iterable[_Updater]) -> None:
                 log_failed_update(updater, error)
 
 
-def log_failed_update(updater: _Updater, error: Error) -> None:
-    logger.warning("at exit, %r failed to update a variable: %s", updater, error)
+def log_failed_update(updater: _Updater, error: Error, when: str = "at exit") -> None:
+    logger.warning("%s, %r failed to update a variable: %s", when, updater, error)
 
 
 def grace_after(kind: type[BaseException] | None) -> float:
@@ -82,11 +81,16 @@ def grace_after(kind: type[BaseException] | None) -> float:
 
 
 def close_after_block(updater: _Updater, kind: type[BaseException] | None) -> None:
+    """After an exception it waits as the exit would, but after Ctrl-C for nothing."""
     if kind is None:
         updater.close(None)
         return
-    with contextlib.suppress(Error):  # The block's own exception matters more.
-        updater.close(grace_after(kind))
+    is_interrupted = issubclass(kind, KeyboardInterrupt)
+    try:
+        updater.close(0.0 if is_interrupted else GRACE)
+    except Error as error:  # The block's own exception matters more.
+        if not (is_interrupted and isinstance(error, DeadlineExceeded)):
+            log_failed_update(updater, error, f"after {kind.__name__}")
 
 
 def _run(stage: Stage) -> None:

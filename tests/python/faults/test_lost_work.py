@@ -257,6 +257,26 @@ def test_read_that_is_dropped_does_not_swallow_a_failed_update(session):
         session.flush()
 
 
+@pytest.mark.parametrize("kind", [KeyError, SystemExit, GeneratorExit])
+def test_block_that_an_exception_ends_finishes_its_updates(site, kind):
+    engine, executor, target = held_executor(site)
+    release = threading.Timer(BRIEF, engine.open)
+    with pytest.raises(kind), ferry.Session(target) as session:
+        queue_updates(session)
+        release.start()
+        raise kind
+    release.join()
+    assert read_count(executor) == 100
+
+
+def test_block_that_an_exception_ends_logs_an_update_that_failed(site, caplog):
+    with pytest.raises(KeyError), ferry.Session(held_executor(site)[2]):
+        ferry.Variable(1).assign(0.5)
+        raise KeyError
+    assert "after KeyError, <tensorferry.Session" in caplog.text
+    assert "failed to update a variable" in caplog.text
+
+
 def test_close_waits_for_calls_of_methods(site):
     gate = site.gate()
     engine = site.engine()
