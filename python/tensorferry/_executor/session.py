@@ -30,7 +30,7 @@ from tensorferry._executor.executor import Executor
 from tensorferry._executor.ref import Ref
 from tensorferry._graph.computation import Computation
 from tensorferry._graph.dispatch import this_thread
-from tensorferry._graph.spread import cut_into_parts
+from tensorferry._graph.spread import as_update, cut_into_parts
 from tensorferry._server.lifecycle import flush_before_exit
 from tensorferry._value.converters import Converter, converter_for_library
 from tensorferry._value.spec import Spec
@@ -311,7 +311,11 @@ class Session:
         sent = self._sent  # After a `clear` on another thread, nobody looks here again.
         handle = sent.get(computation)
         if handle is None:
-            handle = sent[computation] = self._core.put(None, self._admit(computation))
+            value = self._admit(computation)
+            if value.get("is_last_part"):
+                flag = self._core.variable(self, _native.Handle, False, None)
+                value = as_update(value, flag._alias())
+            handle = sent[computation] = self._core.put(None, value)
         return handle
 
 

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from tensorferry._graph.computation import Computation
 from tensorferry._graph.tracing import resource_of
 from tensorferry._value.nests import leaves, map_leaves
+from tensorferry._value.spec import Spec
 
 _WITHOUT_EFFECTS = ("graph", "model", "constant", "read")
+_UPDATES = ("assign", "assign_add", "apply_gradient")
 
 
 class Part(NamedTuple):
@@ -96,6 +98,19 @@ def _write(
         ],
         "result": map_leaves(renumber, whole._value["result"] if draft is drafts[-1] else result),
     }
+    if any(step[0] in _UPDATES for step in whole._value["steps"]):
+        value["is_last_part"] = draft is drafts[-1]
     computation = Computation._make(whole.__name__, None, value)
     computation._clients = whole._clients
     return Part(computation, draft.home, tuple(draft.needs))
+
+
+def as_update(value: dict[str, Any], flag: object) -> dict[str, Any]:
+    """A part's value that ends by assigning `flag`, a variable of one bool, to itself.
+
+    The last part reports for the updates of all. As an update itself it is waited for by a flush,
+    which raises its error if no `get` has.
+    """
+    register = len([*leaves([value["signature"], [step[3] for step in value["steps"]]])])
+    steps = [("read", flag, None, Spec((), "bool")), ("assign", flag, register, None)]
+    return value | {"steps": [*value["steps"], *steps]}

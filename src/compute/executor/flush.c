@@ -51,6 +51,32 @@ size_t ferry_variables_count_named_updates(const ferry_workspace *workspace) {
     return count;
 }
 
+// Whether the call is the last part of a computation over several tasks, or NULL if it is no part.
+static const ferry_value *find_part_mark(const ferry_job *job) {
+    const ferry_cell *function = job->input_count > 0 ? job->inputs[0].cell : NULL;
+    bool is_preparing = job->is_working && !job->activation; // A worker owns `job->program`.
+    const ferry_program *program = function       ? function->program
+                                   : is_preparing ? NULL
+                                                  : job->program;
+    return program ? ferry_map_find(program->value, "is_last_part") : NULL;
+}
+
+// The last part reports for all, with a failure of its own that no transfer to another part shares.
+static void note_failed_update(ferry_job *job) {
+    const ferry_value *mark = find_part_mark(job);
+    ferry_failure *cause = job->failure;
+    if (mark && !ferry_bool_get(mark)) {
+        ferry_warn_unless_repeated("an update over several tasks failed", cause->error.message);
+        return;
+    }
+    if (mark) {
+        job->failure = ferry_failure_create(&cause->error, cause->details);
+        ferry_failure_set_reported(cause);
+        ferry_failure_release(cause);
+    }
+    ferry_failure_set_unreported(job->failure, job->workspace);
+}
+
 // A call that was cancelled, or found its queue closed, had nothing more to do.
 static void note_failed_call(ferry_job *job) {
     ferry_status code = job->failure->error.code;
@@ -63,8 +89,9 @@ static void note_failed_call(ferry_job *job) {
         job->failure->is_logged_if_unread = true;
     }
     for (size_t index = 0; index < job->use_count; index++) {
-        if (job->uses[index].updates) {
-            ferry_failure_set_unreported(job->failure, job->workspace);
+        if (job->uses[index].updates && !job->workspace->end) {
+            note_failed_update(job);
+            return;
         }
     }
 }

@@ -170,9 +170,21 @@ void ferry_local_waiter_answer(ferry_local_waiter *waiter, ferry_value *value,
     }
 }
 
+// Whether the answer goes to another executor, where nobody may ever read it.
+static bool is_transfer(const ferry_job *job) {
+    return job->operation == &ferry_claim_operation ||
+           (job->operation == &ferry_operations[FERRY_OPERATION_GET] && job->waiter &&
+            job->waiter->on_answer);
+}
+
 static void answer(ferry_job *job) {
     ferry_failure *failure = job->failure;
-    if (job->call || job->waiter) {
+    if (failure && (job->call || job->waiter)) {
+        if (is_transfer(job) && (failure->in_unreported.list || failure->is_logged_if_unread)) {
+            ferry_warn_unless_repeated(
+                "an update or a call of a method failed, and its error went to another task",
+                failure->error.message);
+        }
         ferry_failure_set_reported(failure);
     }
     if (job->call && failure) {
@@ -310,14 +322,12 @@ static void start(ferry_job *job) {
     if (!job->failure && resolve(job, &cause) != FERRY_OK) {
         ferry_job_fail(job, &cause);
     }
-    if (!job->failure) {
-        use_up_items(job);
-    }
-    release_inputs(job);
     if (job->failure) {
         ferry_job_end(job);
         return;
     }
+    use_up_items(job);
+    release_inputs(job);
     if (job->operation->turns == FERRY_TURNS_PASSING) {
         leave_lines(job);
     }

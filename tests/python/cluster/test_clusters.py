@@ -209,6 +209,65 @@ def test_computation_over_several_tasks_stops_at_its_first_failure(cluster):
     assert ferry.read_variables([a, b]) == [5, 0]
 
 
+def inverse_step(home):
+    """It fails for 0, on the task `home` of the variable that it updates."""
+    with on(1):
+        numerator = ferry.Variable(np.int64(1))
+    with on(home):
+        total = ferry.Variable(np.int64(0))
+    return ferry.computation(ferry.Spec((), "int64"))(lambda x: total.assign_add(numerator // x))
+
+
+@pytest.mark.parametrize("keeps_ref", [False, True])
+@pytest.mark.parametrize("home, task", [(0, 1), (2, 0), (2, 1)])
+def test_flush_raises_for_an_update_over_several_tasks_that_nobody_got(
+    cluster, home, task, keeps_ref
+):
+    step = inverse_step(home)
+    with on(task):
+        refs = [step(0)]
+        for number in range(3):
+            session = cluster.session(f"/task:{number}")
+            eventually(lambda session=session: session.stats()["pending"] == 0)
+        if not keeps_ref:
+            refs.clear()
+        with pytest.raises(ferry.Error, match="division by zero"):
+            cluster.flush()
+        with pytest.raises(ferry.Error, match="division by zero"):
+            step(0).get()
+        step(1)
+    cluster.flush()
+
+
+def test_failure_that_fans_out_over_several_tasks_is_raised_exactly_once(cluster):
+    with ferry.parameter_servers("work"):
+        totals = [ferry.Variable(np.int64(0)) for _ in range(3)]
+
+    @ferry.computation(ferry.Spec((), "int64"))
+    def step(x):
+        inverse = 1 // x
+        for total in totals:
+            total.assign_add(inverse)
+        return inverse
+
+    for _ in range(20):
+        with pytest.raises(ferry.Error, match="division by zero"):
+            step(0).get()
+        cluster.flush()
+        step(0)
+        with pytest.raises(ferry.Error, match="division by zero"):
+            cluster.flush()
+
+
+def test_failed_update_that_a_read_carries_to_another_task_is_logged(addresses, caplog):
+    with cluster_of({"work": ["local", *addresses]}):
+        count = ferry.Variable(1)
+        count.assign(0.5)
+        with on(1):
+            _ = count + 1
+        eventually(lambda: "its error went to another task" in caplog.text)
+
+
 def test_same_workers_serve_under_another_job_name_and_the_first_again(addresses):
     first, name = cluster_of({"work": addresses}), new_name()
     for count, cluster in enumerate([first, cluster_of({"other": addresses}), first], 1):
