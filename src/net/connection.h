@@ -1,13 +1,14 @@
-// Messages over a link that has finished its handshake. Clients and servers use the same.
+// Our protocol's messages over a link that has finished its handshake, for clients and servers.
 #ifndef FERRY_NET_CONNECTION_H
 #define FERRY_NET_CONNECTION_H
 
 #include "base/wait.h"
+#include "net/driver.h"
 #include "net/handshake/handshake.h"
 #include "net/outbox.h"
 #include "net/reader.h"
 
-// Both run under the nested lock.
+// Both run with the lock pinned.
 typedef struct ferry_connection_handlers {
     // Any frame but a chunk or a ping.
     void (*on_message)(void *context, const ferry_message *message);
@@ -16,8 +17,7 @@ typedef struct ferry_connection_handlers {
 } ferry_connection_handlers;
 
 typedef struct ferry_connection {
-    size_t references;
-    ferry_link *link;
+    ferry_driver driver;
     const ferry_connection_handlers *handlers;
     void *context;
     ferry_terms peer;    // What the other side said of itself.
@@ -25,16 +25,8 @@ typedef struct ferry_connection {
     ferry_interest interest;
     ferry_reader reader;
     ferry_outbox outbox;
-    ferry_task service_task;
-    ferry_timer service_timer;
     size_t direct_senders; // Threads that write a large message themselves.
     bool is_finishing;
-    bool is_closed;
-
-    ferry_timer heartbeat;
-    int64_t beat_ns;
-    int64_t silence_ns;
-    int64_t peer_timeout_ns;
 } ferry_connection;
 
 // Takes over `link`, on failure too. NULL when memory runs out.
@@ -43,10 +35,13 @@ ferry_connection *ferry_connection_create(ferry_link *link, const ferry_terms *o
                                           const ferry_connection_handlers *handlers, void *context);
 
 static inline ferry_connection *ferry_connection_retain(ferry_connection *connection) {
-    connection->references++;
+    connection->driver.references++;
     return connection;
 }
-void ferry_connection_release(ferry_connection *connection);
+
+static inline void ferry_connection_release(ferry_connection *connection) {
+    ferry_driver_release(&connection->driver);
+}
 
 // Sends `value`, which `extent` measures, and `frame.name_bytes` of `name`. It never waits long for
 // the peer, but may let go of the lock to copy. `value` may be changed once it returns. It fails
@@ -63,7 +58,8 @@ void ferry_connection_send_frame(ferry_connection *connection, ferry_frame frame
 static inline uint64_t ferry_connection_earliest_end(const ferry_connection *connection,
                                                      size_t size_bytes) {
     const ferry_outbox *outbox = &connection->outbox;
-    return outbox->written_bytes + outbox->size_bytes + (connection->link->region ? 1 : size_bytes);
+    return outbox->written_bytes + outbox->size_bytes +
+           (connection->driver.link->region ? 1 : size_bytes);
 }
 
 // Bytes that were sent and still take up memory here.
@@ -80,7 +76,9 @@ bool ferry_connection_poll(ferry_connection *connection);
 void ferry_connection_finish(ferry_connection *connection, const char *reason, uint8_t flags);
 
 // Both may be repeated. The second first tells the peer what it did wrong, and logs that.
-void ferry_connection_close(ferry_connection *connection, const ferry_error *cause);
+static inline void ferry_connection_close(ferry_connection *connection, const ferry_error *cause) {
+    ferry_driver_close(&connection->driver, cause);
+}
 void ferry_connection_refuse(ferry_connection *connection, const ferry_error *cause);
 
 // For send.c: writes what the link takes, and returns whether it took anything.

@@ -1,12 +1,9 @@
 #include "net/outbox.h"
 
 #define USUAL_CAPACITY_BYTES (8 * FERRY_KIB)
+#define MAX_PARTS (2 * FERRY_PIECES_PER_WRITE)
 
-enum {
-    MAX_PARTS = 64
-};
-
-// Whole small frames in `head`, or a chunk's frame there and its payload at `data`.
+// Whole frames in `head`, except that the payload of the last may be at `data`.
 typedef struct piece {
     ferry_node node;
     size_t sent_bytes;
@@ -69,6 +66,16 @@ uint8_t *ferry_outbox_append(ferry_outbox *outbox, size_t size_bytes, bool is_ur
     return target->head + target->head_bytes - size_bytes;
 }
 
+void ferry_outbox_attach(ferry_outbox *outbox, const uint8_t *data, size_t size_bytes,
+                         ferry_buffer *buffer) {
+    piece *last = piece_at(outbox->pieces.last);
+    last->capacity_bytes = last->head_bytes;
+    last->data = data;
+    last->data_bytes = size_bytes;
+    last->buffer = buffer ? ferry_buffer_retain(buffer) : NULL;
+    outbox->size_bytes += size_bytes;
+}
+
 static bool add_run(ferry_outbox *outbox, const uint8_t *data, size_t size_bytes,
                     ferry_buffer *buffer, ferry_lender *lender) {
     while (size_bytes > 0) {
@@ -80,17 +87,14 @@ static bool add_run(ferry_outbox *outbox, const uint8_t *data, size_t size_bytes
         }
         memcpy(chunk->head, &frame, sizeof frame);
         chunk->head_bytes = sizeof frame;
-        chunk->data = data;
-        chunk->data_bytes = frame.payload_bytes;
+        ferry_list_append(&outbox->pieces, &chunk->node);
+        outbox->size_bytes += sizeof frame;
+        ferry_outbox_attach(outbox, data, frame.payload_bytes, buffer);
         if (lender) {
             chunk->lender = lender;
             lender->size_bytes += chunk->data_bytes;
             lender->last = &chunk->node;
-        } else {
-            chunk->buffer = ferry_buffer_retain(buffer);
         }
-        ferry_list_append(&outbox->pieces, &chunk->node);
-        outbox->size_bytes += sizeof frame + chunk->data_bytes;
         data += chunk->data_bytes;
         size_bytes -= chunk->data_bytes;
     }

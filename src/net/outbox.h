@@ -1,10 +1,12 @@
-// Frames on their way into a link.
+// Frames on their way into a link. Small ones are copied together, and large data stays in place.
 #ifndef FERRY_NET_OUTBOX_H
 #define FERRY_NET_OUTBOX_H
 
 #include "net/frame.h"
 #include "net/link/link.h"
 #include "value/codec.h"
+
+#define FERRY_PIECES_PER_WRITE ((size_t)32)
 
 // Zeroed memory is an empty outbox.
 typedef struct ferry_outbox {
@@ -23,6 +25,10 @@ typedef struct ferry_lender {
 // Room for whole frames at the end, to be filled before the lock is let go. An urgent frame goes
 // between chunks instead of behind them. NULL when memory runs out.
 uint8_t *ferry_outbox_append(ferry_outbox *outbox, size_t size_bytes, bool is_urgent);
+
+// Gives the frame that was just added at the end its payload. Retains `buffer`, unless it is NULL.
+void ferry_outbox_attach(ferry_outbox *outbox, const uint8_t *data, size_t size_bytes,
+                         ferry_buffer *buffer);
 
 // Adds the chunks of an encoding to `outbox`: `encoded`, which they retain, with `spans` spliced
 // in. The spans stay `lender`'s memory. False when memory runs out.

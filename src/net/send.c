@@ -21,7 +21,7 @@ FERRY_HOT static uint8_t *append_frame(ferry_outbox *outbox, ferry_frame *frame,
 }
 
 static bool can_send(const ferry_connection *connection) {
-    return !connection->is_closed && !connection->is_finishing;
+    return !connection->driver.is_closed && !connection->is_finishing;
 }
 
 static void close_for_memory(ferry_connection *connection) {
@@ -34,7 +34,7 @@ void ferry_connection_send_frame(ferry_connection *connection, ferry_frame frame
     if (!can_send(connection)) {
         return;
     }
-    ferry_lock_defer(&connection->service_task);
+    ferry_lock_defer(&connection->driver.service);
     if (!append_frame(&connection->outbox, &frame, NULL, 0)) {
         close_for_memory(connection);
     }
@@ -58,7 +58,7 @@ static bool send_in_block(ferry_connection *connection, ferry_frame *frame, cons
     uint8_t *payload =
         can_send(connection) ? append_frame(&connection->outbox, frame, name, sizeof block) : NULL;
     if (!payload) {
-        ferry_region_revoke(connection->link->region, block, frame->value_bytes);
+        ferry_region_revoke(connection->driver.link->region, block, frame->value_bytes);
         return !can_send(connection);
     }
     memcpy(payload, &block, sizeof block);
@@ -68,8 +68,8 @@ static bool send_in_block(ferry_connection *connection, ferry_frame *frame, cons
 // Gets the sender's memory out of the outbox. It is written from where it lies for as long as the
 // peer keeps up. Once waiting has cost what a copy would, the rest is copied.
 static void return_to_lender(ferry_connection *connection, ferry_lender *lender) {
-    ferry_link *link = connection->link;
-    bool may_wait = link->ops->wait_for_room && !ferry_lock_is_nested();
+    ferry_link *link = connection->driver.link;
+    bool may_wait = link->ops->wait_for_room && !ferry_lock_is_pinned();
     int64_t wait_left_ns = may_wait ? (int64_t)lender->size_bytes / COPY_BYTES_PER_NS : 0;
     connection->direct_senders++;
     while (lender->size_bytes > 0) {
@@ -114,7 +114,7 @@ static bool send_in_chunks(ferry_connection *connection, ferry_frame *frame, con
 
 static bool send_large(ferry_connection *connection, ferry_frame *frame, const char *name,
                        const ferry_value *value, const ferry_extent *extent) {
-    ferry_region *region = connection->link->region;
+    ferry_region *region = connection->driver.link->region;
     ferry_block block;
     uint8_t *memory = region ? ferry_region_lend(region, extent->size_bytes, &block) : NULL;
     return memory ? send_in_block(connection, frame, name, value, block, memory)
@@ -133,11 +133,11 @@ FERRY_HOT ferry_status ferry_connection_send(ferry_connection *connection, ferry
                          ? send_large(connection, &frame, name, value, extent)
                          : send_in_frame(connection, &frame, name, value);
     // A write to a ring costs too little to be worth putting off.
-    if (is_queued && connection->link->region) {
+    if (is_queued && connection->driver.link->region) {
         ferry_connection_flush(connection);
     }
-    if (!connection->is_closed) {
-        ferry_lock_defer(&connection->service_task);
+    if (!connection->driver.is_closed) {
+        ferry_lock_defer(&connection->driver.service);
     }
     ferry_connection_release(connection);
     return is_queued ? FERRY_OK : ferry_fail_memory(error, "sending a message");
@@ -150,13 +150,13 @@ void ferry_connection_finish(ferry_connection *connection, const char *reason, u
         ferry_frame frame = {
             .type = FERRY_FRAME_GOODBYE, .flags = flags, .value_bytes = extent.size_bytes};
         send_in_frame(connection, &frame, NULL, text);
-        ferry_lock_defer(&connection->service_task);
+        ferry_lock_defer(&connection->driver.service);
     }
     ferry_value_release(text);
     connection->is_finishing = true;
 }
 
 size_t ferry_connection_unread_bytes(const ferry_connection *connection) {
-    const ferry_region *region = connection->link->region;
+    const ferry_region *region = connection->driver.link->region;
     return connection->outbox.size_bytes + (region ? ferry_region_unread_bytes(region) : 0);
 }

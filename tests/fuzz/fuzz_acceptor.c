@@ -16,7 +16,7 @@ enum {
     NEEDS_TLS = OPENING_OWN << 4, // Which no input can speak.
 };
 
-static void on_greeted(void *context, ferry_link *link, const ferry_terms *client) {
+static void on_admitted(void *context, ferry_link *link, const ferry_terms *client) {
     const char **transport = context;
     require(!*transport && client->peer_timeout_ns >= 0);
     *transport = link->transport;
@@ -103,8 +103,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     const char *transport = NULL;
     ferry_acceptor *acceptor;
     ferry_lock();
-    require_ok(ferry_acceptor_create(&self.party, on_greeted, &transport, &acceptor, NULL));
-    ferry_acceptor_greet(acceptor, fds[1]);
+    require_ok(ferry_acceptor_create(&self.party, on_admitted, NULL, &transport, &acceptor, NULL));
+    ferry_acceptor_add(acceptor, fds[1]);
     ferry_unlock();
 
     const char *earned = play(&self, &input, flags);

@@ -269,8 +269,8 @@ static void go_on_stopping(ferry_server *server) {
     ferry_lock();
     if (server->state == FERRY_SERVER_RUNNING) {
         server->state = FERRY_SERVER_STOPPING;
-        if (server->strangers.first) {
-            server->secondary->close(ferry_server_connection_at(server->strangers.first), NULL);
+        if (server->untrusted.first) {
+            server->secondary->close(ferry_server_connection_at(server->untrusted.first), NULL);
         } else if (server->connections.first) {
             server->secondary->announce_stop(ferry_server_connection_at(server->connections.first));
         }
@@ -289,7 +289,7 @@ static void go_on_stopping(ferry_server *server) {
 static void pass_time(const ferry_server *server, int64_t duration_ns) {
     world_pass(duration_ns);
     if (peer.age_ns > FERRY_HANDSHAKE_TIMEOUT_NS && duration_ns > FERRY_SECOND) {
-        require(server->strangers.count == 0);
+        require(server->untrusted.count == 0);
     }
     peer.age_ns += duration_ns;
 }

@@ -11,14 +11,10 @@ typedef struct ferry_grpc_loan {
     size_t size_bytes;
 } loan;
 
-static void put_length(ferry_proto_writer *fields, uint32_t number, size_t size_bytes) {
-    ferry_proto_append_varint(fields, (uint64_t)number << 3 | FERRY_PROTO_BYTES);
-    ferry_proto_append_varint(fields, size_bytes);
-}
-
 void ferry_grpc_put_data(ferry_grpc_reply *reply, uint32_t number, const void *data,
                          size_t size_bytes) {
-    put_length(&reply->fields, number, size_bytes);
+    ferry_grpc_begin(reply, number);
+    ferry_proto_append_varint(&reply->fields, size_bytes);
     if (size_bytes < MIN_LOAN_BYTES) {
         ferry_proto_append(&reply->fields, data, size_bytes);
         return;

@@ -4,8 +4,6 @@
 #define CALLS_AHEAD 1024
 #define BYTES_AHEAD (16 * FERRY_MIB)
 
-#define REVIEW_PERIOD_NS (5 * FERRY_MILLISECOND)
-
 static uint64_t room(uint64_t allowed, uint64_t held, uint64_t ahead) {
     return FERRY_MIN(allowed - FERRY_MIN(held, allowed), ahead);
 }
@@ -49,7 +47,7 @@ void ferry_account_review(ferry_account *account) {
         ferry_timer_stop(&account->review_timer);
     } else if (!ferry_timer_is_running(&account->review_timer)) {
         // At a multiple of the period, so that one wake-up serves all accounts.
-        int64_t due_ns = (ferry_now_ns() / REVIEW_PERIOD_NS + 1) * REVIEW_PERIOD_NS;
+        int64_t due_ns = (ferry_now_ns() / FERRY_REVIEW_PERIOD_NS + 1) * FERRY_REVIEW_PERIOD_NS;
         ferry_timer_start(&account->review_timer, due_ns, on_review_due);
     }
     ferry_peer_set_congested(account->peer, is_congested);

@@ -361,7 +361,8 @@ static void open_connection(void *context, ferry_link *link, const ferry_terms *
 static bool say_goodbye(ferry_server_connection *base) {
     const remote_client *client = FERRY_OWNER(base, remote_client, base);
     ferry_connection *connection = client->connection;
-    bool has_backlog = connection->outbox.size_bytes > 0 || ferry_link_has_unsent(connection->link);
+    bool has_backlog =
+        connection->outbox.size_bytes > 0 || ferry_link_has_unsent(connection->driver.link);
     ferry_connection_finish(connection, "the server has stopped",
                             client->peer.calls.first ? 0 : FERRY_FLAG_ALL_ANSWERED);
     return has_backlog;

@@ -16,7 +16,7 @@ enum {
 
 struct ferry_acceptor {
     const ferry_party *party;
-    ferry_greeted_fn on_greeted;
+    ferry_admitted_fn on_admitted;
     void *context;
     const ferry_other_protocol *other; // Or NULL.
     ferry_list unproved;               // Handshakes, oldest first.
@@ -128,7 +128,7 @@ static void on_choice(void *context) {
     }
     ferry_link **chosen = choice == FERRY_CHOICE_SHARED_MEMORY ? &self->shared : &self->link;
     if (*chosen && ferry_handshake_send(self->link, &(uint8_t){FERRY_READY}, 1, NULL) == FERRY_OK) {
-        self->acceptor->on_greeted(self->acceptor->context, *chosen, &self->client);
+        self->acceptor->on_admitted(self->acceptor->context, *chosen, &self->client);
         *chosen = NULL;
     }
     end_handshake(self);
@@ -239,11 +239,7 @@ static void on_hello(void *context) {
     }
 }
 
-void ferry_acceptor_share_port(ferry_acceptor *acceptor, const ferry_other_protocol *other) {
-    acceptor->other = other;
-}
-
-void ferry_acceptor_greet(ferry_acceptor *acceptor, int fd) {
+void ferry_acceptor_add(ferry_acceptor *acceptor, int fd) {
     handshake *self = begin_handshake(acceptor);
     if (!self) {
         ferry_close(&fd);
@@ -317,14 +313,15 @@ static bool open_rendezvous(ferry_acceptor *acceptor) {
                                  &acceptor->rendezvous, NULL) == FERRY_OK;
 }
 
-ferry_status ferry_acceptor_create(const ferry_party *party, ferry_greeted_fn on_greeted,
-                                   void *context, ferry_acceptor **out_acceptor,
-                                   ferry_error *error) {
+ferry_status ferry_acceptor_create(const ferry_party *party, ferry_admitted_fn on_admitted,
+                                   const ferry_other_protocol *other, void *context,
+                                   ferry_acceptor **out_acceptor, ferry_error *error) {
     ferry_acceptor *acceptor = malloc(sizeof *acceptor);
     if (!acceptor) {
         return ferry_fail_memory(error, "a server's handshakes");
     }
-    *acceptor = (ferry_acceptor){.party = party, .on_greeted = on_greeted, .context = context};
+    *acceptor = (ferry_acceptor){
+        .party = party, .on_admitted = on_admitted, .other = other, .context = context};
     if (!open_rendezvous(acceptor)) {
         ferry_log(FERRY_LOG_WARNING,
                   "shared memory is unavailable, so all clients will use sockets");

@@ -7,12 +7,7 @@
 typedef struct ferry_acceptor ferry_acceptor;
 
 // Takes over `link`.
-typedef void (*ferry_greeted_fn)(void *context, ferry_link *link, const ferry_terms *client);
-
-// The loop must be running, and `party` must outlive the acceptor.
-ferry_status ferry_acceptor_create(const ferry_party *party, ferry_greeted_fn on_greeted,
-                                   void *context, ferry_acceptor **out_acceptor,
-                                   ferry_error *error);
+typedef void (*ferry_admitted_fn)(void *context, ferry_link *link, const ferry_terms *client);
 
 // Another protocol on the same port. It gets the acceptor's context.
 typedef struct ferry_other_protocol {
@@ -22,11 +17,13 @@ typedef struct ferry_other_protocol {
     void (*open)(void *context, ferry_link *link, const uint8_t *early, size_t early_bytes);
 } ferry_other_protocol;
 
-// `other` must outlive the acceptor.
-void ferry_acceptor_share_port(ferry_acceptor *acceptor, const ferry_other_protocol *other);
+// The loop must be running. `party` and `other`, which may be NULL, must outlive the acceptor.
+ferry_status ferry_acceptor_create(const ferry_party *party, ferry_admitted_fn on_admitted,
+                                   const ferry_other_protocol *other, void *context,
+                                   ferry_acceptor **out_acceptor, ferry_error *error);
 
 // Starts a handshake on `fd`, which it takes over.
-void ferry_acceptor_greet(ferry_acceptor *acceptor, int fd);
+void ferry_acceptor_add(ferry_acceptor *acceptor, int fd);
 
 // Drops the handshakes that are under way. Accepts NULL.
 void ferry_acceptor_destroy(ferry_acceptor *acceptor);

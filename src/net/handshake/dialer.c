@@ -35,7 +35,7 @@ struct ferry_dialer {
     int fd; // While it connects, and later the rendezvous socket.
     ferry_watch watch;
     ferry_link *link;
-    ferry_link *shared; // From the choice of shared memory to the server's last word.
+    ferry_link *shared; // From the choice of shared memory to the server's last message.
 
     size_t received_bytes;
     ferry_transcript transcript;
@@ -109,7 +109,7 @@ static void on_stray_input(void *context) {
           ferry_fail(&dialer->cause, FERRY_UNAVAILABLE, "the server broke off the handshake"));
 }
 
-static void on_last_word(void *context) {
+static void on_last_message(void *context) {
     ferry_dialer *dialer = context;
     uint8_t answer;
     ferry_status status =
@@ -130,7 +130,7 @@ static void choose(ferry_dialer *dialer, ferry_link *shared) {
     uint8_t choice = shared ? FERRY_CHOICE_SHARED_MEMORY : FERRY_CHOICE_SOCKET;
     dialer->shared = shared;
     dialer->received_bytes = 0;
-    dialer->link->on_ready = on_last_word;
+    dialer->link->on_ready = on_last_message;
     check(dialer, ferry_handshake_send(dialer->link, &choice, 1, &dialer->cause));
 }
 

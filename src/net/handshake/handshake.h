@@ -66,14 +66,14 @@ typedef struct ferry_welcome {
     uint8_t server_secret[FERRY_SECRET_BYTES];
 } ferry_welcome;
 
-// The client's last word, one byte.
+// The client's last message, one byte.
 enum {
     FERRY_CHOICE_SOCKET,
     FERRY_CHOICE_SHARED_MEMORY
 };
 
-// The server's last word, one byte. Until it has said this it may drop the handshake, so the client
-// sends no call before.
+// The server's last message, one byte. Until it has said this it may drop the handshake, so the
+// client sends no call before.
 #define FERRY_READY 1
 
 ferry_status ferry_hello_make(const ferry_party *party, bool sees_local_peer,

@@ -10,7 +10,7 @@
 // AES-128 comes first because it is the fastest where the processor has AES.
 #define CIPHERS "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
 
-// Bounds what a stranger can make this side hold.
+// Bounds what an untrusted peer can make this side hold.
 #define MAX_CHAIN_BYTES (32 * FERRY_KIB)
 
 static bool is_exiting;

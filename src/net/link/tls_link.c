@@ -11,7 +11,7 @@
 #define MAX_WRITE_BYTES (256 * FERRY_KIB)
 #define BUFFER_BYTES (MAX_WRITE_BYTES + 16 * FERRY_KIB)
 
-// What is received beyond what a read wants. It bounds what a stranger can make this side hold.
+// What is received beyond what a read wants. It bounds what a peer can make this side hold.
 #define READ_AHEAD_BYTES (4 * FERRY_KIB)
 
 // AES-GCM wears out after 2^24 records, and OpenSSL does not change keys by itself.

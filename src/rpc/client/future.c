@@ -19,7 +19,7 @@ ferry_future *ferry_future_retain(ferry_future *future) {
 ferry_status ferry_future_confirm(ferry_future *future, ferry_error *error) {
     ferry_lock();
     ferry_connection *connection = future->attempt.delivered_on;
-    bool is_lost = connection && (connection->is_closed || connection->is_finishing);
+    bool is_lost = connection && (connection->driver.is_closed || connection->is_finishing);
     if (connection && !is_lost) {
         ferry_attempt_settle(&future->attempt, FERRY_FRAME_CONFIRM);
     }

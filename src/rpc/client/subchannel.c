@@ -173,7 +173,7 @@ FERRY_HOT void ferry_attempt_remove(ferry_attempt *attempt) {
 void ferry_attempt_settle(ferry_attempt *attempt, ferry_frame_type type) {
     ferry_connection *connection = attempt->delivered_on;
     attempt->delivered_on = NULL;
-    if (!connection->is_closed) {
+    if (!connection->driver.is_closed) {
         ((ferry_subchannel *)connection->context)->needs_linger = true;
     }
     ferry_connection_send_frame(connection, (ferry_frame){.type = type, .id = attempt->slot.key});

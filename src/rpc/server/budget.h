@@ -8,6 +8,9 @@
 #include "call/peer.h"
 #include "net/frame.h"
 
+// Room that other clients free brings no event, so a client that is short of it looks this often.
+#define FERRY_REVIEW_PERIOD_NS (5 * FERRY_MILLISECOND)
+
 typedef struct ferry_amount {
     uint64_t calls;
     uint64_t bytes;

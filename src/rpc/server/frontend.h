@@ -23,7 +23,7 @@ typedef struct ferry_frontend {
 
     // How it gets its connections, with the server as the context. The primary frontend takes them
     // after the acceptor's handshake, and a secondary one by their first bytes.
-    ferry_greeted_fn open;
+    ferry_admitted_fn open;
     ferry_other_protocol protocol;
 
     // The steps of a stop, in order. The first two leave the connection open.
@@ -36,7 +36,7 @@ typedef struct ferry_frontend {
     void (*close)(ferry_server_connection *connection, const ferry_error *cause);
 } ferry_frontend;
 
-// A frontend embeds this, and appends it to the server's `connections` or `strangers`.
+// A frontend embeds this, and appends it to the server's `connections` or `untrusted`.
 struct ferry_server_connection {
     ferry_node node;
     const ferry_frontend *frontend;

@@ -4,7 +4,7 @@
 #include "base/loop.h"
 #include "batch/queue.h"
 
-#define MAX_STRANGERS 1024
+#define MAX_UNTRUSTED 1024
 
 // How long clients get to read the goodbye and close. A socket that is closed first may be reset,
 // and lose the replies that it still holds.
@@ -24,8 +24,8 @@ void ferry_server_release(ferry_server *server) {
 static ferry_status init(ferry_server *server, const char *address,
                          const ferry_server_options *options, ferry_error *error) {
     server->references = 1;
-    server->max_strangers = MAX_STRANGERS;
-    server->stranger_timeout_ns = FERRY_HANDSHAKE_TIMEOUT_NS;
+    server->max_untrusted = MAX_UNTRUSTED;
+    server->trust_timeout_ns = FERRY_HANDSHAKE_TIMEOUT_NS;
     server->is_insecure = options->insecure;
     server->needs_certificates = options->tls && options->tls->ca_file;
     server->budget.max_bytes = options->max_buffered_bytes ?: FERRY_DEFAULT_MAX_BUFFERED_BYTES;
@@ -71,13 +71,6 @@ ferry_status ferry_server_create_with(const ferry_frontend *primary, const char 
     return FERRY_OK;
 }
 
-static void stop_listening(ferry_server *server) {
-    ferry_listener_destroy(server->listener);
-    ferry_acceptor_destroy(server->acceptor);
-    server->listener = NULL;
-    server->acceptor = NULL;
-}
-
 static void close_connections(ferry_list *connections) {
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "the server has stopped");
@@ -87,9 +80,17 @@ static void close_connections(ferry_list *connections) {
     }
 }
 
+// Also drops the clients that are not authenticated yet.
+static void stop_listening(ferry_server *server) {
+    ferry_listener_destroy(server->listener);
+    ferry_acceptor_destroy(server->acceptor);
+    server->listener = NULL;
+    server->acceptor = NULL;
+    close_connections(&server->untrusted);
+}
+
 static void close_down(ferry_server *server) {
     stop_listening(server);
-    close_connections(&server->strangers);
     close_connections(&server->connections);
     ferry_server_cancel_calls(server, NULL);
     FERRY_LIST_EACH (node, &server->methods.list) {
@@ -112,7 +113,7 @@ static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
 }
 
 static void on_accepted(void *server, int fd) {
-    ferry_acceptor_greet(((ferry_server *)server)->acceptor, fd);
+    ferry_acceptor_add(((ferry_server *)server)->acceptor, fd);
 }
 
 static bool is_exposed(const ferry_server *server, const ferry_endpoints *endpoints) {
@@ -143,11 +144,9 @@ static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints
                                        &server->listener, error);
     }
     if (status == FERRY_OK) {
-        status = ferry_acceptor_create(&server->party, server->primary->open, server,
-                                       &server->acceptor, error);
-    }
-    if (status == FERRY_OK && server->secondary) {
-        ferry_acceptor_share_port(server->acceptor, &server->secondary->protocol);
+        status = ferry_acceptor_create(&server->party, server->primary->open,
+                                       server->secondary ? &server->secondary->protocol : NULL,
+                                       server, &server->acceptor, error);
     }
     for (ferry_node *node = server->methods.list.first; node && status == FERRY_OK;
          node = node->next) {
@@ -242,13 +241,6 @@ static bool wait_for_calls(ferry_server *server, int64_t deadline_ns) {
     return true;
 }
 
-static void wait_for_connections(ferry_server *server, int64_t deadline_ns) {
-    ferry_status status = FERRY_OK;
-    while (server->connections.first && status == FERRY_OK) {
-        status = ferry_wait(&server->changed, NULL, deadline_ns);
-    }
-}
-
 // Returns whether any client has yet to be sent all its replies.
 static bool say_goodbye(ferry_server *server) {
     bool has_backlog = false;
@@ -271,7 +263,6 @@ static void drain(ferry_server *server, int64_t deadline_ns) {
     ferry_loop_catch_up();
     server->state = FERRY_SERVER_STOPPING;
     stop_listening(server);
-    close_connections(&server->strangers);
     FERRY_LIST_EACH (node, &server->connections) {
         ferry_server_connection *connection = ferry_server_connection_at(node);
         if (connection->frontend->announce_stop) {
@@ -288,7 +279,9 @@ static void drain(ferry_server *server, int64_t deadline_ns) {
     bool has_backlog = say_goodbye(server);
     int64_t linger_end_ns = ferry_deadline_after(LINGER_NS);
     int64_t end_ns = has_backlog && goes_on ? FERRY_MAX(deadline_ns, linger_end_ns) : linger_end_ns;
-    wait_for_connections(server, end_ns);
+    for (ferry_status status = FERRY_OK; server->connections.first && status == FERRY_OK;) {
+        status = ferry_wait(&server->changed, NULL, end_ns);
+    }
 }
 
 static ferry_status wait_until_stopped(ferry_server *server, int64_t deadline_ns) {

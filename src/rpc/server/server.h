@@ -20,7 +20,7 @@ typedef enum ferry_server_state {
 struct ferry_server {
     size_t references; // The owner's, and one for each peer and each thread that waits.
     ferry_server_state state;
-    ferry_condition changed; // The state, or while stopping the last call or connection going.
+    ferry_condition changed; // For the state, and in a stop for the last call or connection.
     ferry_party party;
     bool is_insecure;
     bool needs_certificates;
@@ -37,9 +37,9 @@ struct ferry_server {
     const ferry_frontend *primary;
     const ferry_frontend *secondary; // On the same port, or NULL.
     ferry_list connections;
-    ferry_list strangers; // The secondary protocol's connections that are not authenticated yet.
-    size_t max_strangers; // Past this, the oldest makes room.
-    int64_t stranger_timeout_ns;
+    ferry_list untrusted; // The secondary protocol's connections that are not authenticated yet.
+    size_t max_untrusted; // Past this, the oldest makes room.
+    int64_t trust_timeout_ns;
     ferry_list peers;
     size_t call_count; // Of all peers.
     ferry_budget budget;

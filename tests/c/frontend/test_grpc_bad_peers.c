@@ -1,7 +1,7 @@
 // The gRPC frontend, for clients that send what they should not. Another client goes on meanwhile.
 #include "grpc_client.h"
 
-#include "frontend/grpc/http2/state.h"
+#include "frontend/grpc/http2/session.h"
 
 #include <poll.h>
 
@@ -368,8 +368,8 @@ static void test_a_stranger_may_send_only_so_much(void **state) {
 
 static void limit_strangers(size_t count, int64_t timeout_ns) {
     ferry_lock();
-    rig.server->max_strangers = count;
-    rig.server->stranger_timeout_ns = timeout_ns;
+    rig.server->max_untrusted = count;
+    rig.server->trust_timeout_ns = timeout_ns;
     ferry_unlock();
 }
 

@@ -1,5 +1,5 @@
 // A connection that has opened all its first streams gets many more, with narrow windows.
-#include "frontend/grpc/http2/state.h"
+#include "frontend/grpc/http2/session.h"
 
 enum {
     FIRST_UNSENT_FRAMES = 16 * FERRY_GRPC_FIRST_STREAMS,

@@ -2,7 +2,7 @@
 //
 // A message is let in as a whole once its length is known, and only then does the window open for
 // the rest of it. So half-sent messages can never hold each other up.
-#include "frontend/grpc/http2/state.h"
+#include "frontend/grpc/http2/session.h"
 
 // The most that a stream may send unasked: the window that HTTP/2 starts with.
 #define AHEAD_BYTES ((size_t)NGHTTP2_INITIAL_WINDOW_SIZE)

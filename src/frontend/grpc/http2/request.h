@@ -2,7 +2,7 @@
 #ifndef FERRY_FRONTEND_GRPC_HTTP2_REQUEST_H
 #define FERRY_FRONTEND_GRPC_HTTP2_REQUEST_H
 
-#include "frontend/grpc/http2/state.h"
+#include "frontend/grpc/http2/session.h"
 
 typedef struct ferry_grpc_request {
     ferry_node in_stream; // Linked, with a reference, until its reply joins the stream.

@@ -1,5 +1,5 @@
 // nghttp2's side of a session: its settings, and the frames that come and go.
-#include "frontend/grpc/http2/state.h"
+#include "frontend/grpc/http2/session.h"
 
 // Large frames are read straight into their messages.
 #define MAX_FRAME_BYTES FERRY_MIB
@@ -131,16 +131,18 @@ static int on_frame(nghttp2_session *http2, const nghttp2_frame *frame, void *co
     return 0;
 }
 
+static bool has_output_room(const ferry_grpc_session *session) {
+    return session->output->pieces.count < FERRY_PIECES_PER_WRITE;
+}
+
 static int on_send_data(nghttp2_session *http2, nghttp2_frame *frame, const uint8_t *header,
                         size_t size_bytes, nghttp2_data_source *source, void *context) {
     ferry_grpc_session *session = context;
     ferry_grpc_stream *stream = stream_of(session, frame->hd.stream_id);
-    if (!stream ||
-        !ferry_grpc_output_add(session->output, header, FERRY_GRPC_FRAME_HEADER_BYTES, NULL) ||
-        !ferry_grpc_stream_write(stream, size_bytes)) {
+    if (!stream || !ferry_grpc_stream_write(stream, header, size_bytes)) {
         return NGHTTP2_ERR_CALLBACK_FAILURE;
     }
-    return ferry_grpc_output_has_room(session->output) ? 0 : NGHTTP2_ERR_PAUSE;
+    return has_output_room(session) ? 0 : NGHTTP2_ERR_PAUSE;
 }
 
 static int on_frame_sent(nghttp2_session *http2, const nghttp2_frame *frame, void *context) {
@@ -263,7 +265,7 @@ void ferry_grpc_session_close(ferry_grpc_session *session) {
     ferry_grpc_session_release(session);
 }
 
-uint8_t *ferry_grpc_session_target(ferry_grpc_session *session, size_t *out_capacity) {
+uint8_t *ferry_grpc_session_target(ferry_grpc_session *session, size_t *capacity) {
     bool is_in_data = session->data_stream_id != 0 && session->data_left_bytes > 0;
     ferry_grpc_stream *stream =
         is_in_data && is_listening(session) ? stream_of(session, session->data_stream_id) : NULL;
@@ -271,7 +273,12 @@ uint8_t *ferry_grpc_session_target(ferry_grpc_session *session, size_t *out_capa
         return NULL;
     }
     const ferry_grpc_inbox *inbox = &stream->inbox;
-    *out_capacity = FERRY_MIN(session->data_left_bytes, inbox->message_bytes - inbox->filled_bytes);
+    size_t due_bytes =
+        FERRY_MIN(session->data_left_bytes, inbox->message_bytes - inbox->filled_bytes);
+    if (due_bytes < *capacity) {
+        return NULL;
+    }
+    *capacity = due_bytes;
     return inbox->message + inbox->filled_bytes;
 }
 
@@ -329,42 +336,29 @@ bool ferry_grpc_session_review(ferry_grpc_session *session) {
     return is_short;
 }
 
-void ferry_grpc_session_produce(ferry_grpc_session *session, ferry_grpc_output *output) {
+void ferry_grpc_session_produce(ferry_grpc_session *session, ferry_outbox *output) {
     session->references++;
     session->output = output;
-    while (session->service && !session->is_broken && ferry_grpc_output_has_room(output)) {
+    while (session->service && !session->is_broken && has_output_room(session)) {
         const uint8_t *frame;
         ssize_t size = nghttp2_session_mem_send(session->http2, &frame);
         if (size == 0) {
             break;
         }
-        if (size < 0 || !ferry_grpc_output_add(output, frame, (size_t)size, NULL)) {
-            give_up(session, size < 0 ? (int)size : NGHTTP2_ERR_FRAME_SIZE_ERROR);
+        uint8_t *copy = size > 0 ? ferry_outbox_append(output, (size_t)size, false) : NULL;
+        if (copy) {
+            memcpy(copy, frame, (size_t)size);
+        } else {
+            give_up(session, size < 0 ? (int)size : NGHTTP2_ERR_NOMEM);
         }
     }
     session->output = NULL;
     ferry_grpc_session_release(session);
 }
 
-bool ferry_grpc_session_is_trusted(const ferry_grpc_session *session) {
-    return session->is_trusted;
-}
-
 bool ferry_grpc_session_is_over(const ferry_grpc_session *session) {
     return !nghttp2_session_want_read(session->http2) &&
            !nghttp2_session_want_write(session->http2);
-}
-
-bool ferry_grpc_session_is_refused(const ferry_grpc_session *session) {
-    return session->is_refused;
-}
-
-bool ferry_grpc_session_has_unread_replies(const ferry_grpc_session *session) {
-    return session->unread_bytes > 0;
-}
-
-size_t ferry_grpc_session_call_count(const ferry_grpc_session *session) {
-    return session->held_calls;
 }
 
 void ferry_grpc_session_ping(ferry_grpc_session *session) {

@@ -1,7 +1,9 @@
 // A stream's life, and its output: headers, replies and the status.
-#include "frontend/grpc/http2/state.h"
+#include "frontend/grpc/http2/session.h"
 
 #include <stdio.h>
+
+#define MAX_COPIED_BYTES (2 * FERRY_KIB)
 
 #define HEADER(name, value, size_bytes, flags)                                                     \
     ((nghttp2_nv){(uint8_t *)(name), (uint8_t *)(value), sizeof(name) - 1, size_bytes,             \
@@ -67,15 +69,25 @@ static ssize_t measure_frame(nghttp2_session *http2, int32_t id, uint8_t *unused
     return (ssize_t)FERRY_MIN(left_bytes, capacity);
 }
 
-bool ferry_grpc_stream_write(ferry_grpc_stream *stream, size_t size_bytes) {
+bool ferry_grpc_stream_write(ferry_grpc_stream *stream, const uint8_t *header, size_t size_bytes) {
+    ferry_outbox *output = stream->session->output;
     ferry_grpc_message *reply = first_reply(stream);
-    bool is_written = ferry_grpc_output_add(
-        stream->session->output, reply->data + reply->sent_bytes, size_bytes, reply->buffer);
+    size_t copied_bytes = size_bytes <= MAX_COPIED_BYTES ? size_bytes : 0;
+    uint8_t *frame =
+        ferry_outbox_append(output, FERRY_GRPC_FRAME_HEADER_BYTES + copied_bytes, false);
+    if (!frame) {
+        return false;
+    }
+    const uint8_t *data = reply->data + reply->sent_bytes;
+    memcpy(mempcpy(frame, header, FERRY_GRPC_FRAME_HEADER_BYTES), data, copied_bytes);
+    if (copied_bytes < size_bytes) {
+        ferry_outbox_attach(output, data, size_bytes, reply->buffer);
+    }
     reply->sent_bytes += size_bytes;
     if (reply->sent_bytes == reply->size_bytes) {
         drop_first_reply(stream);
     }
-    return is_written;
+    return true;
 }
 
 // The status is submitted apart from the data, so that it needs no room in the client's window.
