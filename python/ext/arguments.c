@@ -86,6 +86,14 @@ bool parse_optional_text(PyObject *text, const char *name, const char **out_text
     return text == Py_None || parse_text(text, name, out_text);
 }
 
+int to_deadline(PyObject *timeout, void *out_deadline_ns) {
+    return parse_deadline(timeout, FERRY_FOREVER, out_deadline_ns);
+}
+
+int to_name(PyObject *name, void *out_text) {
+    return parse_text(name, "name", (const char **)out_text);
+}
+
 bool parse_tls(PyObject *tls, ferry_tls_options *storage, const ferry_tls_options **out_tls) {
     *storage = (ferry_tls_options){0};
     *out_tls = tls == Py_None ? NULL : storage;

@@ -95,6 +95,10 @@ bool parse_text(PyObject *text, const char *name, const char **out_text);
 // The same, but None gives NULL.
 bool parse_optional_text(PyObject *text, const char *name, const char **out_text);
 
+// For PyArg_ParseTuple's "O&": `parse_deadline` with no default, and `parse_text` of a `name`.
+int to_deadline(PyObject *timeout, void *out_deadline_ns);
+int to_name(PyObject *name, void *out_text);
+
 // What `unpack_tls` returns. `*out_tls` is NULL for None and otherwise `storage`, whose strings
 // live as long as `tls`.
 bool parse_tls(PyObject *tls, ferry_tls_options *storage, const ferry_tls_options **out_tls);

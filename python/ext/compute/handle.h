@@ -31,15 +31,6 @@ typedef struct handle_object {
 
 extern PyTypeObject handle_type;
 
-// Converters for PyArg_ParseTuple's "O&": a timeout or None to an int64_t, and a name to text.
-static inline int to_deadline(PyObject *timeout, void *out_deadline_ns) {
-    return parse_deadline(timeout, FERRY_FOREVER, out_deadline_ns);
-}
-
-static inline int to_name(PyObject *name, void *out_text) {
-    return parse_text(name, "name", (const char **)out_text);
-}
-
 // An operation on its way to an executor. Every `operation_begin` needs one of the two ends.
 typedef struct operation {
     session_object *session;

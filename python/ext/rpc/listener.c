@@ -185,10 +185,9 @@ static PyObject *listener_wait(listener_object *self, PyObject *timeout) {
 static PyObject *listener_pause(listener_object *self, PyObject *args) {
     PyObject *has_paused = NULL;
     const char *name = NULL;
-    PyObject *timeout = NULL;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "sOO!:paused", &name, &timeout, &PyList_Type, &has_paused) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+    if (!PyArg_ParseTuple(args, "sO&O!:paused", &name, to_deadline, &deadline_ns, &PyList_Type,
+                          &has_paused)) {
         return NULL;
     }
     ferry_error error;

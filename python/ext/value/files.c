@@ -5,10 +5,8 @@
 PyObject *save_value(PyObject *module, PyObject *args) {
     const char *path = NULL;
     PyObject *object = NULL;
-    PyObject *timeout = NULL;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "yOO", &path, &object, &timeout) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+    if (!PyArg_ParseTuple(args, "yOO&", &path, &object, to_deadline, &deadline_ns)) {
         return NULL;
     }
     encoder state = {0};
@@ -26,10 +24,8 @@ PyObject *save_value(PyObject *module, PyObject *args) {
 PyObject *load_value(PyObject *module, PyObject *args) {
     const char *path = NULL;
     PyObject *converter = NULL;
-    PyObject *timeout = NULL;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "yOO", &path, &converter, &timeout) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
+    if (!PyArg_ParseTuple(args, "yOO&", &path, &converter, to_deadline, &deadline_ns)) {
         return NULL;
     }
     ferry_value *value = NULL;
