@@ -10,8 +10,8 @@
 ferry_status ferry_fail_file(ferry_error *error, const char *verb, const char *path);
 
 // Opens a regular file for reading. The caller closes `*out_fd` unless it is negative.
-ferry_status ferry_file_open(const char *path, int *out_fd, uint64_t *out_size_bytes,
-                             ferry_error *error);
+FERRY_UNLOCKED ferry_status ferry_file_open(const char *path, int *out_fd, uint64_t *out_size_bytes,
+                                            ferry_error *error);
 
 // A file that is being written beside the one that it will replace.
 typedef struct ferry_draft {
@@ -24,12 +24,13 @@ typedef struct ferry_draft {
 } ferry_draft;
 
 // Also removes a draft that a killed process left. `ferry_draft_close` follows, on failure too.
-ferry_status ferry_draft_open(ferry_draft *draft, const char *path, ferry_error *error);
-ferry_status ferry_draft_write(ferry_draft *draft, const void *data, size_t size_bytes,
-                               ferry_error *error);
+FERRY_UNLOCKED ferry_status ferry_draft_open(ferry_draft *draft, const char *path,
+                                             ferry_error *error);
+FERRY_UNLOCKED ferry_status ferry_draft_write(ferry_draft *draft, const void *data,
+                                              size_t size_bytes, ferry_error *error);
 
 // Puts the draft on the disk, and in the file's place.
-ferry_status ferry_draft_commit(ferry_draft *draft, ferry_error *error);
+FERRY_UNLOCKED ferry_status ferry_draft_commit(ferry_draft *draft, ferry_error *error);
 
 // Removes the draft unless it was committed.
 void ferry_draft_close(ferry_draft *draft);

@@ -16,8 +16,8 @@ typedef struct ferry_fork_hook {
     void (*run)(struct ferry_fork_hook *hook, ferry_fork_stage stage) FERRY_PINNED;
 } ferry_fork_hook;
 
-// Called without the lock, by whoever takes it.
-void ferry_fork_install(void);
+// Called by whoever takes the lock.
+FERRY_UNLOCKED void ferry_fork_install(void);
 
 // Does nothing if `hook` was added before.
 void ferry_fork_add_hook(ferry_fork_hook *hook);
