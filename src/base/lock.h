@@ -59,7 +59,6 @@ void ferry_lock_run_deferred(void);
 // By the calling thread.
 bool ferry_lock_is_held(void);
 bool ferry_lock_is_pinned(void);
-#define ferry_lock_is_nested ferry_lock_is_pinned
 
 // Lets go unless the lock is pinned, and returns whether it did. Pass that to resume.
 bool ferry_lock_suspend(void) FERRY_UNPINNED;

@@ -230,7 +230,7 @@ static bool has_busy_calls(const ferry_server *server) {
 }
 
 // Returns false after an interrupt.
-static bool wait_for_calls(ferry_server *server, int64_t deadline_ns) {
+FERRY_LETS_GO static bool wait_for_calls(ferry_server *server, int64_t deadline_ns) {
     while (has_busy_calls(server) && ferry_now_ns() < deadline_ns) {
         int64_t check_ns = ferry_deadline_after(IDLE_CHECK_NS);
         if (ferry_wait(&server->changed, NULL, FERRY_MIN(deadline_ns, check_ns)) ==
@@ -258,7 +258,7 @@ static void end_grace(ferry_server *server) {
     ferry_server_cancel_calls(server, &cause);
 }
 
-static void drain(ferry_server *server, int64_t deadline_ns) {
+FERRY_LETS_GO static void drain(ferry_server *server, int64_t deadline_ns) {
     // Calls that have reached this host count as accepted.
     ferry_loop_catch_up();
     server->state = FERRY_SERVER_STOPPING;
@@ -284,7 +284,7 @@ static void drain(ferry_server *server, int64_t deadline_ns) {
     }
 }
 
-static ferry_status wait_until_stopped(ferry_server *server, int64_t deadline_ns) {
+FERRY_LETS_GO static ferry_status wait_until_stopped(ferry_server *server, int64_t deadline_ns) {
     ferry_status status = FERRY_OK;
     while (server->state != FERRY_SERVER_STOPPED && status == FERRY_OK) {
         status = ferry_wait(&server->changed, NULL, deadline_ns);
@@ -296,7 +296,7 @@ void ferry_server_stop(ferry_server *server, int64_t grace_ns) {
     int64_t deadline_ns = ferry_deadline_after(grace_ns);
     ferry_lock();
     server->references++;
-    if (server->state == FERRY_SERVER_RUNNING && !ferry_lock_is_nested()) {
+    if (server->state == FERRY_SERVER_RUNNING && !ferry_lock_is_pinned()) {
         drain(server, deadline_ns);
     } else if (server->state == FERRY_SERVER_STOPPING) {
         wait_until_stopped(server, deadline_ns);
