@@ -15,6 +15,12 @@ _incarnations: weakref.WeakKeyDictionary[Client, dict[str, int]] = weakref.WeakK
 _thread = threading.local()
 
 
+class _Version(int):
+    """A version's number, with the incarnation of the store that gave it."""
+
+    incarnation = 0
+
+
 class ModelStore(Service, _native.ModelStore):
     """Holds the newest version of a model's weights, for any number of readers.
 
@@ -54,8 +60,8 @@ class ModelStore(Service, _native.ModelStore):
         """Waits for a newer version, and returns its number and a copy of its weights.
 
         Args:
-            newer_than: The version that the caller has. If the store has restarted since it
-                gave that, any version will do.
+            newer_than: The version that the caller has, as `latest` or `poll` returned it. If the
+                store has restarted since it gave that, any version will do.
             tensors: "numpy" (the default), "torch" or "jax".
             device: Where the tensors go, such as "cuda". It implies torch in place of NumPy.
             timeout: The seconds after which it gives up with `DeadlineExceeded`.
@@ -88,13 +94,21 @@ class ModelStore(Service, _native.ModelStore):
         timeout: float | None,
     ) -> Any:
         converter = self._converter(tensors, device)
-        held = self._held_incarnation()
+        carried = newer_than.incarnation if isinstance(newer_than, _Version) else 0
+        held = carried or self._held_incarnation()
         latest, incarnation = self._fetch(may_wait, newer_than, held, converter, timeout)
-        self._reader().incarnation = incarnation
-        if self._client is not None and (latest is not None or not held):
+        if self._client is None:
+            return latest
+        if latest is not None or not carried:
+            self._reader().incarnation = incarnation
+        if latest is not None or not held:
             _incarnations.setdefault(self._client, {})[self._name] = incarnation
             vars(_thread)[f"{self._client._address} {self._name}"] = incarnation
-        return latest
+        if latest is None:
+            return None
+        version = _Version(latest[0])
+        version.incarnation = incarnation
+        return version, latest[1]
 
     def _reader(self) -> threading.local:
         """Each thread is a reader, since each may hold a version of its own."""
@@ -102,7 +116,7 @@ class ModelStore(Service, _native.ModelStore):
         return reader or vars(self).setdefault("_local", threading.local())
 
     def _held_incarnation(self) -> int:
-        """A thread that has not asked yet is taken to hold what its client got last."""
+        """The store that a plain int is taken to be from: this thread's last, else its client's."""
         if self._client is None:
             return 0
         own: int = getattr(self._reader(), "incarnation", 0)

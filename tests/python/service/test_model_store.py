@@ -22,6 +22,12 @@ def mounted(rig, store, address=None):
     return server, ferry.ModelStore.connect(rig.start(server), "model")
 
 
+def plain(latest):
+    version, weights = latest
+    assert isinstance(version, int)
+    return int(version), weights
+
+
 @pytest.fixture(params=["local", "shm", "tcp"])
 def store(request):
     if request.param == "local":
@@ -36,8 +42,8 @@ def test_versions_count_from_one_and_only_newer_ones_are_given(store):
     assert store.stats() == {"version": 0, "bytes": 0}
     assert [store.publish(weights) for weights in (None, {"w": np.ones(2)})] == [1, 2]
     for newer_than in (0, 1, 3, np.int64(100)):
-        assert_same(store.latest(newer_than), (2, {"w": np.ones(2)}))
-        assert_same(store.poll(newer_than=newer_than), (2, {"w": np.ones(2)}))
+        assert_same(plain(store.latest(newer_than)), (2, {"w": np.ones(2)}))
+        assert_same(plain(store.poll(newer_than=newer_than)), (2, {"w": np.ones(2)}))
     assert store.poll(2) is None
     assert store.stats()["version"] == 2
 
@@ -189,10 +195,24 @@ def test_each_holder_of_a_version_learns_of_a_restart(local):
         assert later_thread.submit(reader.poll, 1).result() is None
 
 
+@pytest.mark.parametrize("method", ["poll", "latest"])
+def test_readers_that_share_a_store_and_a_thread_each_learn_of_a_restart(local, method):
+    server, shared = mounted(local, ferry.ModelStore())
+    shared.publish("before")
+    first, second = (shared.latest()[0] for _ in "ab")
+    pickled = pickle.dumps(first)
+    assert shared.poll(first) is None
+    restart(local, server, "after")
+    for held in (first, second, pickle.loads(pickled)):
+        latest = getattr(shared, method)(held, timeout=PATIENCE)
+        assert latest == (1, "after")
+        assert shared.poll(latest[0]) is None
+
+
 def test_reader_that_replaces_its_client_learns_of_a_restart(local):
     server, reader = mounted(local, ferry.ModelStore())
     reader.publish("before")
-    version, _ = reader.latest()
+    version, _ = plain(reader.latest())
     restart(local, server, "after")
     for expected in (1, "after"), None:
         with local.client(server.address) as client:
@@ -208,7 +228,7 @@ def test_reader_that_could_not_convert_the_new_weights_gets_them_again(local, mo
         patch.setattr(reader, "_converter", lambda *_: (lambda _: 1 / 0,) * 3)
         with pytest.raises(ZeroDivisionError):
             reader.poll(1)
-    assert_same(reader.poll(1), (1, np.ones(1)))
+    assert_same(plain(reader.poll(1)), (1, np.ones(1)))
 
 
 def test_store_that_outlives_its_server_has_not_restarted(local):
