@@ -8,25 +8,6 @@
 // What making or visiting one node of a nest costs.
 #define NODE_COST_BYTES ((size_t)256)
 
-static void init(ferry_service *service, const ferry_service_type *type) {
-    service->type = type;
-    atomic_init(&service->references, 1);
-    for (size_t index = 0; index < type->operation_count; index++) {
-        service->bindings[index] = (ferry_binding){service, &type->operations[index], NULL};
-    }
-}
-
-ferry_status ferry_service_init(ferry_service *service, const ferry_service_type *type,
-                                ferry_error *error) {
-    init(service, type);
-    service->fork_hook.run = ferry_service_on_fork;
-    ferry_lock();
-    ferry_fork_add_hook(&service->fork_hook);
-    ferry_unlock();
-    return ferry_wait_list_create(&service->waiting, error)
-               ?: ferry_wait_list_create(&service->woken, error);
-}
-
 // On FERRY_OK the caller frees `*out_name`.
 static ferry_status name_method(const char *name, const ferry_binding *binding, char **out_name,
                                 ferry_error *error) {
@@ -43,20 +24,42 @@ static ferry_status name_method(const char *name, const ferry_binding *binding, 
     return FERRY_OK;
 }
 
-ferry_status ferry_service_connect(ferry_service *service, const ferry_service_type *type,
-                                   ferry_client *client, const char *name, ferry_error *error) {
-    init(service, type);
+static ferry_status open_local(ferry_service *service, ferry_error *error) {
+    service->fork_hook.run = ferry_service_on_fork;
+    ferry_lock();
+    ferry_fork_add_hook(&service->fork_hook);
+    ferry_unlock();
+    return ferry_wait_list_create(&service->parked, error);
+}
+
+ferry_status ferry_service_create(const ferry_service_type *type, ferry_client *client,
+                                  const char *name, ferry_service **out_service,
+                                  ferry_error *error) {
+    ferry_service *service =
+        calloc(1, type->size_bytes + type->operation_count * sizeof(ferry_binding));
+    if (!service) {
+        return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED, "no memory for a %s", type->noun);
+    }
+    service->type = type;
     service->client = client;
-    ferry_status status = FERRY_OK;
+    service->bindings = (ferry_binding *)((char *)service + type->size_bytes);
+    atomic_init(&service->references, 1);
+    ferry_status status = client ? FERRY_OK : open_local(service, error);
     for (size_t index = 0; status == FERRY_OK && index < type->operation_count; index++) {
         ferry_binding *binding = &service->bindings[index];
-        status = name_method(name, binding, &binding->remote_name, error);
+        *binding = (ferry_binding){service, &type->operations[index], NULL};
+        status = client ? name_method(name, binding, &binding->remote_name, error) : FERRY_OK;
     }
-    return status;
+    if (status != FERRY_OK) {
+        ferry_service_release(service);
+        return status;
+    }
+    *out_service = service;
+    return FERRY_OK;
 }
 
 void ferry_service_release(ferry_service *service) {
-    if (atomic_fetch_sub_explicit(&service->references, 1, memory_order_acq_rel) != 1) {
+    if (!service || atomic_fetch_sub_explicit(&service->references, 1, memory_order_acq_rel) != 1) {
         return;
     }
     ferry_lock();
@@ -65,7 +68,8 @@ void ferry_service_release(ferry_service *service) {
     for (size_t index = 0; index < service->type->operation_count; index++) {
         free(service->bindings[index].remote_name);
     }
-    service->type->destroy(service);
+    service->type->clear(service);
+    free(service);
 }
 
 ferry_status ferry_service_check_local(const ferry_service *service, const char *verb,
@@ -78,10 +82,11 @@ ferry_status ferry_service_check_local(const ferry_service *service, const char 
 
 ferry_status ferry_service_mount(ferry_service *service, ferry_server *server, const char *name,
                                  ferry_error *error) {
+    static const char *const none[] = {NULL};
     ferry_status status = ferry_service_check_local(service, "mount", error);
     for (size_t index = 0; status == FERRY_OK && index < service->type->operation_count; index++) {
         ferry_binding *binding = &service->bindings[index];
-        ferry_method_options options = {.parameters = binding->operation->parameters,
+        ferry_method_options options = {.parameters = binding->operation->parameters ?: none,
                                         .doc = binding->operation->doc};
         char *method = NULL;
         status = name_method(name, binding, &method, error)
@@ -113,15 +118,10 @@ static ferry_status call_for_delivery(ferry_client *client, ferry_request reques
     return status;
 }
 
-static ferry_status call_remote(const ferry_binding *binding, const ferry_service_job *job,
+static ferry_status call_remote(const ferry_binding *binding, ferry_service_args given,
                                 int64_t deadline_ns, ferry_value **out_result,
                                 ferry_delivery **out_delivery, ferry_error *error) {
-    ferry_value *items[FERRY_MAX_JOB_ARGS];
-    size_t count = 0;
-    for (; binding->operation->parameters[count]; count++) {
-        items[count] = ferry_value_retain(job->args[count]);
-    }
-    ferry_value *args = ferry_tuple_create(count, items);
+    ferry_value *args = ferry_tuple_create(given.count, given.items);
     ferry_request request = {
         .method = binding->remote_name, .args = args, .deadline_ns = FERRY_MAX(deadline_ns, 1)};
     ferry_client *client = binding->service->client;
@@ -133,20 +133,22 @@ static ferry_status call_remote(const ferry_binding *binding, const ferry_servic
     return status;
 }
 
-ferry_status ferry_service_take(ferry_service *service, size_t index, const ferry_value *first,
-                                const ferry_value *second, int64_t deadline_ns,
-                                ferry_value **out_result, ferry_delivery **out_delivery,
-                                ferry_error *error) {
+ferry_status ferry_service_take(ferry_service *service, size_t index, ferry_service_args args,
+                                int64_t deadline_ns, ferry_value **out_result,
+                                ferry_delivery **out_delivery, ferry_error *error) {
     const ferry_binding *binding = &service->bindings[index];
-    size_t required_count = binding->operation->required_count;
-    if ((required_count > 0 && !first) || (required_count > 1 && !second)) {
-        return ferry_fail_memory(error, "an argument");
-    }
-    ferry_service_job job = {.args = {first ?: ferry_none_create(), second ?: ferry_none_create()}};
     if (service->client) {
-        return call_remote(binding, &job, deadline_ns, out_result, out_delivery, error);
+        return call_remote(binding, args, deadline_ns, out_result, out_delivery, error);
     }
-    ferry_status status = ferry_service_run(service, binding->operation, &job, deadline_ns, error);
+    ferry_status status = FERRY_OK;
+    for (size_t at = 0; status == FERRY_OK && at < args.count; at++) {
+        status = args.items[at] ? FERRY_OK : ferry_fail_memory(error, "an argument");
+    }
+    ferry_service_job job = {.args = args};
+    status = status ?: ferry_service_run(service, binding->operation, &job, deadline_ns, error);
+    for (size_t at = 0; at < args.count; at++) {
+        ferry_value_release(args.items[at]);
+    }
     if (status == FERRY_OK && out_result) {
         *out_result = job.result;
     } else {
@@ -158,10 +160,9 @@ ferry_status ferry_service_take(ferry_service *service, size_t index, const ferr
     return status;
 }
 
-ferry_status ferry_service_call(ferry_service *service, size_t index, const ferry_value *first,
-                                const ferry_value *second, int64_t deadline_ns,
-                                ferry_value **out_result, ferry_error *error) {
-    return ferry_service_take(service, index, first, second, deadline_ns, out_result, NULL, error);
+ferry_status ferry_service_call(ferry_service *service, size_t index, ferry_service_args args,
+                                int64_t deadline_ns, ferry_value **out_result, ferry_error *error) {
+    return ferry_service_take(service, index, args, deadline_ns, out_result, NULL, error);
 }
 
 ferry_status ferry_service_fail_reply(const ferry_service *service, size_t index,

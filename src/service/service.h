@@ -5,6 +5,10 @@
 // meanwhile queues behind it. So an operation has its object to itself and needs no locking, a
 // connection's calls keep their order, and a long copy holds up no other object.
 //
+// Any operation may find that it has to wait, as a sample does for items. It then gives up the
+// turn, and is planned again after each operation that reports a change. Calls that wait keep their
+// order among each other, and go ahead of those that came later.
+//
 // An operation that takes something out makes a delivery of it. If the taker does not confirm that,
 // the object puts it back ahead of every operation that waits.
 #ifndef FERRY_SERVICE_SERVICE_H
@@ -16,25 +20,33 @@
 #include "ferry/delivery.h"
 #include "ferry/server.h"
 
-enum {
-    FERRY_MAX_JOB_ARGS = 2,
-    FERRY_MAX_OPERATIONS = 8,
-};
+typedef struct ferry_service_args {
+    size_t count;
+    ferry_value *const *items;
+} ferry_service_args;
+
+#define FERRY_ARGS(...) ((ferry_service_args){FERRY_COUNT_(__VA_ARGS__), FERRY_ITEMS_(__VA_ARGS__)})
+#define FERRY_NO_ARGS ((ferry_service_args){0})
 
 // One run of an operation.
 typedef struct ferry_service_job {
-    const ferry_value *args[FERRY_MAX_JOB_ARGS]; // Never NULL in an operation: None if not given.
-    void *context;                               // For an operation that is not served.
+    ferry_service_args args;
+    void *context; // For an operation that is not served.
     bool is_remote;
-    bool was_woken; // There was news since it began to wait.
+    bool was_woken; // There was a change since it began to wait.
     // Set by `plan`:
     size_t cost_bytes;   // A copy that would take as long as the run and its reply.
     const char *awaited; // What it has to wait for, or NULL.
     // Set by `run`:
-    bool has_news;            // Waiting jobs should look again.
+    bool wakes_waiters;       // It changed what a waiting job may be waiting for.
     ferry_value *result;      // On FERRY_OK, where NULL means that memory ran out.
     ferry_delivery *delivery; // Only with a result.
 } ferry_service_job;
+
+// None if the caller gave fewer.
+static inline const ferry_value *ferry_job_arg(const ferry_service_job *job, size_t index) {
+    return index < job->args.count ? job->args.items[index] : ferry_none_create();
+}
 
 typedef struct ferry_service ferry_service;
 
@@ -42,21 +54,24 @@ typedef struct ferry_service ferry_service;
 typedef struct ferry_service_operation {
     const char *name;
     const char *doc;
-    const char *parameters[FERRY_MAX_JOB_ARGS + 1];
+    const char *const *parameters; // From FERRY_PARAMETERS, or NULL if it has none.
     size_t required_count;
     // Quick, and changes nothing. `run` follows with nothing in between. May be NULL.
     ferry_status (*plan)(ferry_service *service, ferry_service_job *job, ferry_error *error);
     ferry_status (*run)(ferry_service *service, ferry_service_job *job, ferry_error *error);
 } ferry_service_operation;
 
+#define FERRY_PARAMETERS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
 typedef struct ferry_service_type {
-    const char *noun; // Such as "replay buffer".
+    const char *noun;  // Such as "replay buffer".
+    size_t size_bytes; // Of the object, which begins with its `ferry_service`.
+    // The first is "stats" in every type, so that two cannot be mounted under one name.
     const ferry_service_operation *operations;
     size_t operation_count;
-    size_t waiting_operation; // The only one that may wait for news.
     // Undoes a take, with the turn. It cannot fail. NULL if no operation makes deliveries.
     void (*put_back)(ferry_service *service, const ferry_value *contents);
-    void (*destroy)(ferry_service *service); // Frees the object that embeds it, without the lock.
+    void (*clear)(ferry_service *service); // Frees what the object holds, without the lock.
 } ferry_service_type;
 
 typedef struct ferry_binding {
@@ -65,22 +80,21 @@ typedef struct ferry_binding {
     char *remote_name;
 } ferry_binding;
 
-// An object embeds this, zeroed.
 struct ferry_service {
     const ferry_service_type *type;
-    ferry_client *client; // If the object only stands for a remote one.
-    ferry_binding bindings[FERRY_MAX_OPERATIONS];
+    ferry_client *client;     // If the object only stands for a remote one.
+    ferry_binding *bindings;  // One for each operation.
     atomic_size_t references; // The owner's, and one for each worker.
 
     // The library's lock guards the rest.
-    bool is_busy;       // A large operation has the turn.
-    ferry_list tickets; // Who waits for the turn, oldest first.
-    uint64_t news_count;
-    ferry_condition has_news;
-    ferry_wait_list *waiting; // Calls that wait for news.
-    ferry_wait_list *woken;   // Those that have had some, and hold tickets.
-    ferry_list deliveries;    // That are neither confirmed nor back, oldest first.
-    ferry_list returns;       // Those of them that wait for the turn to go back.
+    bool is_busy;            // A large operation has the turn.
+    ferry_list tickets;      // Who waits for the turn, oldest first.
+    ferry_list waiting;      // The tickets of calls that wait for a change, oldest first.
+    ferry_wait_list *parked; // Calls that have had to wait, and so hold no send credit.
+    uint64_t change_count;
+    ferry_condition changed; // For threads that wait for a change.
+    ferry_list deliveries;   // That are neither confirmed nor back, oldest first.
+    ferry_list returns;      // Those of them that wait for the turn to go back.
     ferry_fork_hook fork_hook;
 };
 
@@ -101,11 +115,13 @@ void ferry_delivery_destroy(ferry_delivery *delivery);
 // For an operation: a list of the contents of all deliveries, oldest first. NULL without memory.
 ferry_value *ferry_service_list_delivered(ferry_service *service);
 
-// `ferry_service_release` follows either, on failure too.
-ferry_status ferry_service_init(ferry_service *service, const ferry_service_type *type,
-                                ferry_error *error);
-ferry_status ferry_service_connect(ferry_service *service, const ferry_service_type *type,
-                                   ferry_client *client, const char *name, ferry_error *error);
+// An object that is zeroed after its `ferry_service`. It is local if `client` is NULL, and
+// otherwise stands for the one that is mounted as `name`. On FERRY_OK the caller owns it.
+ferry_status ferry_service_create(const ferry_service_type *type, ferry_client *client,
+                                  const char *name, ferry_service **out_service,
+                                  ferry_error *error);
+
+// Accepts NULL.
 void ferry_service_release(ferry_service *service);
 
 // Fails if the object stands for a remote one. `verb` is what was tried.
@@ -119,18 +135,16 @@ ferry_status ferry_service_mount(ferry_service *service, ferry_server *server, c
 ferry_status ferry_service_run(ferry_service *service, const ferry_service_operation *operation,
                                ferry_service_job *job, int64_t deadline_ns, ferry_error *error);
 
-// Runs the type's operation number `index` here, or calls it there. The arguments and `out_result`
-// may be NULL.
-ferry_status ferry_service_call(ferry_service *service, size_t index, const ferry_value *first,
-                                const ferry_value *second, int64_t deadline_ns,
-                                ferry_value **out_result, ferry_error *error);
+// Runs the type's operation number `index` here, or calls it there. It takes over `args`, in which
+// NULL means that memory ran out. `out_result` may be NULL.
+ferry_status ferry_service_call(ferry_service *service, size_t index, ferry_service_args args,
+                                int64_t deadline_ns, ferry_value **out_result, ferry_error *error);
 
 // The same for an operation that makes deliveries. On FERRY_OK the caller owns `*out_delivery`,
 // which may be NULL.
-ferry_status ferry_service_take(ferry_service *service, size_t index, const ferry_value *first,
-                                const ferry_value *second, int64_t deadline_ns,
-                                ferry_value **out_result, ferry_delivery **out_delivery,
-                                ferry_error *error);
+ferry_status ferry_service_take(ferry_service *service, size_t index, ferry_service_args args,
+                                int64_t deadline_ns, ferry_value **out_result,
+                                ferry_delivery **out_delivery, ferry_error *error);
 
 // For a remote result of the wrong form. Releases `result`.
 ferry_status ferry_service_fail_reply(const ferry_service *service, size_t index,

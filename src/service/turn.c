@@ -35,14 +35,6 @@ static ferry_status run(ferry_service *service, const ferry_service_operation *o
     return status == FERRY_OK && !job->result ? ferry_fail_memory(error, "a result") : status;
 }
 
-static ferry_service_job job_of(const ferry_call *call) {
-    ferry_service_job job = {.is_remote = true};
-    for (size_t index = 0; index < FERRY_MAX_JOB_ARGS; index++) {
-        job.args[index] = ferry_value_item(ferry_call_args(call), index) ?: ferry_none_create();
-    }
-    return job;
-}
-
 // Fails the call if it returns NULL.
 static ticket *create_ticket(const ferry_binding *binding, ferry_call *call,
                              const ferry_service_job *job) {
@@ -69,22 +61,41 @@ static void enqueue(const ferry_binding *binding, ferry_call *call, const ferry_
     }
 }
 
-static bool wake_call(void *context, ferry_call *call) {
-    ferry_service *service = context;
-    ferry_service_job job = job_of(call);
-    job.was_woken = true;
-    ferry_wait_list_park(service->woken, call);
-    enqueue(&service->bindings[service->type->waiting_operation], call, &job);
-    return true;
+static void drop_waiting(void *context, ferry_call *call) {
+    ticket *self = context;
+    ferry_node_unlink(&self->node);
+    destroy_ticket(self);
 }
 
-static void spread_news(ferry_service *service, const ferry_service_job *job) {
-    if (job->has_news) {
-        service->news_count++;
-        ferry_condition_broadcast(&service->has_news);
-        if (ferry_wait_list_count(service->waiting) > 0) {
-            ferry_wait_list_visit(service->waiting, wake_call, service);
-        }
+static void park(const ferry_binding *binding, ferry_call *call, const ferry_service_job *job) {
+    ticket *made = create_ticket(binding, call, job);
+    if (made && ferry_call_on_cancel(call, drop_waiting, made)) {
+        ferry_list_append(&binding->service->waiting, &made->node);
+        ferry_wait_list_park_idle(binding->service->parked, call);
+    } else if (made) {
+        destroy_ticket(made);
+    }
+}
+
+// A call that waits has had its turn, so it came before all that have not.
+static void wake_waiters(ferry_service *service) {
+    service->change_count++;
+    ferry_condition_broadcast(&service->changed);
+    while (service->waiting.last) {
+        ticket *woken = FERRY_OWNER(service->waiting.last, ticket, node);
+        woken->job.was_woken = true;
+        ferry_node_unlink(&woken->node);
+        ferry_list_prepend(&service->tickets, &woken->node);
+        ferry_call_on_cancel(woken->call, NULL, NULL);
+        ferry_wait_list_park(service->parked, woken->call);
+    }
+}
+
+// After a job's run. `call` is NULL for a thread's.
+static void finish(ferry_service *service, ferry_service_job *job, ferry_call *call) {
+    ferry_delivery_open(job, call);
+    if (job->wakes_waiters) {
+        wake_waiters(service);
     }
 }
 
@@ -109,8 +120,7 @@ static void work(void *context) {
                               : run(service, self->binding->operation, &self->job, &cause);
     ferry_lock();
     service->is_busy = false;
-    ferry_delivery_open(&self->job, self->call);
-    spread_news(service, &self->job);
+    finish(service, &self->job, self->call);
     ferry_service_advance(service);
     ferry_unlock();
     answer(self->call, status, &self->job, &cause);
@@ -139,13 +149,12 @@ static void start(const ferry_binding *binding, ferry_call *call, ferry_service_
     if (plan(service, binding->operation, job, &cause) != FERRY_OK) {
         ferry_call_fail(call, &cause, NULL);
     } else if (job->awaited) {
-        ferry_wait_list_park_idle(service->waiting, call);
+        park(binding, call, job);
     } else if (job->cost_bytes > FERRY_MAX_SMALL_COST_BYTES) {
         hand_over(binding, call, job);
     } else {
         ferry_status status = run(service, binding->operation, job, &cause);
-        ferry_delivery_open(job, call);
-        spread_news(service, job);
+        finish(service, job, call);
         answer(call, status, job, &cause);
     }
 }
@@ -161,7 +170,7 @@ static void put_back(ferry_delivery *delivery) {
     ferry_lock();
     ferry_node_unlink(&delivery->node);
     service->is_busy = false;
-    spread_news(service, &(ferry_service_job){.has_news = true});
+    wake_waiters(service);
     ferry_unlock();
     ferry_delivery_destroy(delivery);
 }
@@ -213,13 +222,20 @@ void ferry_service_advance(ferry_service *service) {
     }
 }
 
+static bool can_take(const ferry_service_operation *operation, size_t argument_count) {
+    size_t most = 0;
+    while (operation->parameters && operation->parameters[most]) {
+        most++;
+    }
+    return argument_count >= operation->required_count && argument_count <= most;
+}
+
 void ferry_service_serve(void *context, ferry_call *call) {
     const ferry_binding *binding = context;
     const ferry_service_operation *operation = binding->operation;
     size_t count = ferry_value_count(ferry_call_args(call));
-    ferry_service_job job = job_of(call);
-    if (count < operation->required_count || count > FERRY_MAX_JOB_ARGS ||
-        (count > 0 && !operation->parameters[count - 1])) {
+    ferry_service_job job = {.args = {count, ferry_call_args(call)->items}, .is_remote = true};
+    if (!can_take(operation, count)) {
         ferry_error cause;
         ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "%s cannot take %zu arguments: %s",
                    operation->name, count, operation->doc);
@@ -254,13 +270,13 @@ static ferry_status await_turn(ferry_service *service, int64_t deadline_ns, ferr
     return status == FERRY_OK ? status : ferry_fail_wait(error, status, "earlier operations");
 }
 
-static ferry_status await_news(ferry_service *service, ferry_service_job *job, int64_t deadline_ns,
-                               ferry_error *error) {
-    uint64_t seen_count = service->news_count;
+static ferry_status await_change(ferry_service *service, ferry_service_job *job,
+                                 int64_t deadline_ns, ferry_error *error) {
+    uint64_t seen_count = service->change_count;
     ferry_service_advance(service);
     ferry_status status = FERRY_OK;
-    while (status == FERRY_OK && service->news_count == seen_count) {
-        status = ferry_wait(&service->has_news, NULL, deadline_ns);
+    while (status == FERRY_OK && service->change_count == seen_count) {
+        status = ferry_wait(&service->changed, NULL, deadline_ns);
     }
     job->was_woken = true;
     return status == FERRY_OK ? status : ferry_fail_wait(error, status, job->awaited);
@@ -273,15 +289,14 @@ ferry_status ferry_service_run(ferry_service *service, const ferry_service_opera
     do {
         status = await_turn(service, deadline_ns, error) ?: plan(service, operation, job, error);
     } while (status == FERRY_OK && job->awaited &&
-             (status = await_news(service, job, deadline_ns, error)) == FERRY_OK);
+             (status = await_change(service, job, deadline_ns, error)) == FERRY_OK);
     if (status == FERRY_OK) {
         service->is_busy = true;
         bool was_suspended = job->cost_bytes > FERRY_MAX_SMALL_COST_BYTES && ferry_lock_suspend();
         status = run(service, operation, job, error);
         ferry_lock_resume(was_suspended);
         service->is_busy = false;
-        ferry_delivery_open(job, NULL);
-        spread_news(service, job);
+        finish(service, job, NULL);
     }
     ferry_service_advance(service);
     ferry_unlock();
@@ -311,8 +326,7 @@ void ferry_service_on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
 
 void ferry_service_close(ferry_service *service) {
     ferry_node_unlink(&service->fork_hook.node);
-    ferry_wait_list_destroy(service->waiting);
-    ferry_wait_list_destroy(service->woken);
+    ferry_wait_list_destroy(service->parked); // Its cancels drop the waiting tickets.
     while (service->tickets.first) {
         destroy_ticket(FERRY_OWNER(ferry_list_pop(&service->tickets), ticket, node));
     }

@@ -78,8 +78,9 @@ static ferry_status plan_add_batch(ferry_service *service, ferry_service_job *jo
                                    ferry_error *error) {
     const ferry_ring *ring = ferry_ring_of(service);
     job->cost_bytes =
-        ring->layout ? cost_of_rows(ring, ferry_cost_of(job->args[0]) / record_bytes_of(ring) + 1)
-                     : SIZE_MAX;
+        ring->layout
+            ? cost_of_rows(ring, ferry_cost_of(ferry_job_arg(job, 0)) / record_bytes_of(ring) + 1)
+            : SIZE_MAX;
     return FERRY_OK;
 }
 
@@ -111,9 +112,9 @@ static ferry_status create_layout(const ferry_value *items, bool is_stacked,
 static ferry_status add(ferry_service *service, ferry_service_job *job, bool is_stacked,
                         ferry_error *error) {
     ferry_ring *ring = ferry_ring_of(service);
-    const ferry_value *items = job->args[0];
+    const ferry_value *items = ferry_job_arg(job, 0);
     double only_priority;
-    double *priorities = job->args[1]->kind == FERRY_KIND_NONE ? NULL : &only_priority;
+    double *priorities = ferry_job_arg(job, 1)->kind == FERRY_KIND_NONE ? NULL : &only_priority;
     ferry_layout *layout = ring->layout;
     size_t rows = 0;
     ferry_status status = layout ? FERRY_OK : create_layout(items, is_stacked, &layout, error);
@@ -121,8 +122,8 @@ static ferry_status add(ferry_service *service, ferry_service_job *job, bool is_
                  ?: ferry_layout_match(layout, items, is_stacked, ferry_replay_held_from(service),
                                        &rows, error);
     if (status == FERRY_OK && priorities) {
-        status = read_priorities(job->args[1], is_stacked ? "priorities" : "priority", rows,
-                                 &priorities, error);
+        status = read_priorities(ferry_job_arg(job, 1), is_stacked ? "priorities" : "priority",
+                                 rows, &priorities, error);
     }
     status = status ?: ferry_ring_choose_ids(ring, error);
     if (!ring->layout && status == FERRY_OK && rows > 0) {
@@ -132,7 +133,7 @@ static ferry_status add(ferry_service *service, ferry_service_job *job, bool is_
     }
     if (status == FERRY_OK && rows > 0) {
         ferry_ring_append(ring, rows, priorities);
-        job->has_news = !awaited_by_samples(ring);
+        job->wakes_waiters = !awaited_by_samples(ring);
     }
     if (priorities != &only_priority) {
         free(priorities);
@@ -148,8 +149,8 @@ static ferry_status run_add(ferry_service *service, ferry_service_job *job, ferr
 static ferry_status run_add_batch(ferry_service *service, ferry_service_job *job,
                                   ferry_error *error) {
     // A batch of no rows from `take_new`, before its buffer had an item.
-    if (job->args[0]->kind == FERRY_KIND_NONE && job->args[1]->kind == FERRY_KIND_TENSOR &&
-        job->args[1]->size == 0) {
+    if (ferry_job_arg(job, 0)->kind == FERRY_KIND_NONE &&
+        ferry_job_arg(job, 1)->kind == FERRY_KIND_TENSOR && ferry_job_arg(job, 1)->size == 0) {
         job->result = ferry_none_create();
         return FERRY_OK;
     }
@@ -171,8 +172,8 @@ static ferry_status plan_sample(ferry_service *service, ferry_service_job *job,
     const ferry_ring *ring = ferry_ring_of(service);
     size_t rows;
     double beta;
-    ferry_status status = read_count(job->args[0], "batch_size", &rows, error)
-                              ?: read_beta(ring, job->args[1], &beta, error);
+    ferry_status status = read_count(ferry_job_arg(job, 0), "batch_size", &rows, error)
+                              ?: read_beta(ring, ferry_job_arg(job, 1), &beta, error);
     if (status == FERRY_OK && (rows > FERRY_REPLAY_MAX_SAMPLE_ROWS ||
                                rows * record_bytes_of(ring) > FERRY_REPLAY_MAX_SAMPLE_BYTES)) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
@@ -187,9 +188,9 @@ static ferry_status plan_sample(ferry_service *service, ferry_service_job *job,
 
 static ferry_status run_sample(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     ferry_ring *ring = ferry_ring_of(service);
-    size_t rows = (size_t)ferry_int_get(job->args[0]);
+    size_t rows = (size_t)ferry_int_get(ferry_job_arg(job, 0));
     double beta = 0;
-    read_beta(ring, job->args[1], &beta, NULL);
+    read_beta(ring, ferry_job_arg(job, 1), &beta, NULL);
     double *scratch = malloc(rows * sizeof *scratch);
     if (!scratch) {
         return ferry_fail_memory(error, "a sample");
@@ -207,24 +208,25 @@ static ferry_status run_sample(ferry_service *service, ferry_service_job *job, f
 
 static ferry_status plan_update(ferry_service *service, ferry_service_job *job,
                                 ferry_error *error) {
-    size_t count = ferry_numbers_count(job->args[0]);
+    size_t count = ferry_numbers_count(ferry_job_arg(job, 0));
     job->cost_bytes = FERRY_MIN(count, FERRY_MAX_SMALL_COST_BYTES) * ROW_COST_BYTES;
     return FERRY_OK;
 }
 
 static ferry_status run_update(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     ferry_ring *ring = ferry_ring_of(service);
-    size_t count = ferry_numbers_count(job->args[0]);
+    size_t count = ferry_numbers_count(ferry_job_arg(job, 0));
     double only_priority;
     double *priorities = &only_priority;
     int64_t *ids = malloc((count + 1) * sizeof *ids);
     job->result = ids ? ferry_int_create(0) : NULL;
     ferry_status status = job->result ? FERRY_OK : ferry_fail_memory(error, "ids");
-    status = status ?: ferry_numbers_read_ids(job->args[0], ids, error);
-    status = status ?: read_priorities(job->args[1], "priorities", count, &priorities, error);
+    status = status ?: ferry_numbers_read_ids(ferry_job_arg(job, 0), ids, error);
+    status =
+        status ?: read_priorities(ferry_job_arg(job, 1), "priorities", count, &priorities, error);
     if (status == FERRY_OK) {
         job->result->integer = (int64_t)ferry_ring_update(ring, ids, priorities, count);
-        job->has_news = !awaited_by_samples(ring);
+        job->wakes_waiters = !awaited_by_samples(ring);
     }
     if (priorities != &only_priority) {
         free(priorities);
@@ -238,12 +240,13 @@ static size_t rows_to_take(const ferry_ring *ring, const ferry_service_job *job)
     if (ring->state.count == 0) {
         return 0;
     }
-    size_t rows = FERRY_MIN(ring->state.count, (size_t)ferry_int_get(job->args[0]) ?: SIZE_MAX);
+    size_t rows =
+        FERRY_MIN(ring->state.count, (size_t)ferry_int_get(ferry_job_arg(job, 0)) ?: SIZE_MAX);
     size_t row_bytes = ring->layout->record_bytes + sizeof(double);
     if (job->is_remote) {
         rows = FERRY_MIN(rows, FERRY_MAX(MAX_REMOTE_TAKE_BYTES / row_bytes, 1));
     }
-    size_t max_bytes = (size_t)ferry_int_get(job->args[1]) ?: SIZE_MAX;
+    size_t max_bytes = (size_t)ferry_int_get(ferry_job_arg(job, 1)) ?: SIZE_MAX;
     return FERRY_MIN(rows,
                      (max_bytes - FERRY_MIN(max_bytes, ring->layout->wrapping_bytes)) / row_bytes);
 }
@@ -257,13 +260,13 @@ static ferry_status plan_take(ferry_service *service, ferry_service_job *job, fe
     const ferry_ring *ring = ferry_ring_of(service);
     size_t rows = rows_to_take(ring, job);
     job->cost_bytes = cost_of_rows(ring, rows);
-    ferry_status status = check_limit(job->args[0], "max_items", error)
-                              ?: check_limit(job->args[1], "max_bytes", error);
+    ferry_status status = check_limit(ferry_job_arg(job, 0), "max_items", error)
+                              ?: check_limit(ferry_job_arg(job, 1), "max_bytes", error);
     if (status == FERRY_OK && rows == 0 && ring->state.count > 0) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                           "an item of %zu bytes does not fit a reply of %" PRId64
                           "; raise the client's max_message_bytes",
-                          ring->layout->record_bytes, ferry_int_get(job->args[1]));
+                          ring->layout->record_bytes, ferry_int_get(ferry_job_arg(job, 1)));
     }
     return status;
 }
@@ -281,37 +284,21 @@ static ferry_status run_take(ferry_service *service, ferry_service_job *job, fer
 }
 
 const ferry_service_operation ferry_replay_operations[] = {
-    [FERRY_REPLAY_STATS] = {"stats", "stats() describes the buffer.", {0}, 0, NULL, run_stats},
-    [FERRY_REPLAY_SIZE] = {"size", "size() counts the items.", {0}, 0, NULL, run_size},
-    [FERRY_REPLAY_ADD] = {"add",
-                          "add(item, priority=None) adds one item.",
-                          {"item", "priority"},
-                          1,
-                          plan_add,
-                          run_add},
+    [FERRY_REPLAY_STATS] = {"stats", "stats() describes the buffer.", NULL, 0, NULL, run_stats},
+    [FERRY_REPLAY_SIZE] = {"size", "size() counts the items.", NULL, 0, NULL, run_size},
+    [FERRY_REPLAY_ADD] = {"add", "add(item, priority=None) adds one item.",
+                          FERRY_PARAMETERS("item", "priority"), 1, plan_add, run_add},
     [FERRY_REPLAY_ADD_BATCH] = {"add_batch",
                                 "add_batch(items, priorities=None) adds stacked items.",
-                                {"items", "priorities"},
-                                1,
-                                plan_add_batch,
+                                FERRY_PARAMETERS("items", "priorities"), 1, plan_add_batch,
                                 run_add_batch},
     [FERRY_REPLAY_SAMPLE] = {"sample",
                              "sample(batch_size, beta=None) gives ((items, ids, weights), marks).",
-                             {"batch_size", "beta"},
-                             1,
-                             plan_sample,
-                             run_sample},
+                             FERRY_PARAMETERS("batch_size", "beta"), 1, plan_sample, run_sample},
     [FERRY_REPLAY_UPDATE] = {"update_priorities",
                              "update_priorities(ids, priorities) counts the ids that it found.",
-                             {"ids", "priorities"},
-                             2,
-                             plan_update,
-                             run_update},
+                             FERRY_PARAMETERS("ids", "priorities"), 2, plan_update, run_update},
     [FERRY_REPLAY_TAKE] =
-        {"take_new",
-         "take_new(max_items=None, max_bytes=None) gives ((items, priorities), marks).",
-         {"max_items", "max_bytes"},
-         0,
-         plan_take,
-         run_take},
+        {"take_new", "take_new(max_items=None, max_bytes=None) gives ((items, priorities), marks).",
+         FERRY_PARAMETERS("max_items", "max_bytes"), 0, plan_take, run_take},
 };

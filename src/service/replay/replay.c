@@ -6,36 +6,28 @@
 #define DEFAULT_ALPHA 0.6
 #define DEFAULT_BETA 0.4
 
-static void destroy(ferry_service *service) {
+static void clear(ferry_service *service) {
     ferry_ring_clear(ferry_ring_of(service));
-    free(FERRY_OWNER(service, ferry_replay, service));
 }
 
 static const ferry_service_type type = {.noun = "replay buffer",
+                                        .size_bytes = sizeof(ferry_replay),
                                         .operations = ferry_replay_operations,
                                         .operation_count = FERRY_REPLAY_OPERATION_COUNT,
-                                        .waiting_operation = FERRY_REPLAY_SAMPLE,
                                         .put_back = ferry_replay_put_back,
-                                        .destroy = destroy};
-
-static ferry_status hand_out(ferry_status status, ferry_replay *replay, ferry_replay **out_replay) {
-    if (status == FERRY_OK) {
-        *out_replay = replay;
-    } else {
-        ferry_replay_destroy(replay);
-    }
-    return status;
-}
+                                        .clear = clear};
 
 ferry_status ferry_replay_create_with(const ferry_ring_state *state, ferry_replay **out_replay,
                                       ferry_error *error) {
-    ferry_replay *replay = calloc(1, sizeof *replay);
-    if (!replay) {
-        return ferry_fail_memory(error, "a replay buffer");
+    ferry_service *service = NULL;
+    ferry_status status = ferry_service_create(&type, NULL, NULL, &service, error)
+                              ?: ferry_ring_init(ferry_ring_of(service), state, error);
+    if (status != FERRY_OK) {
+        ferry_service_release(service);
+        return status;
     }
-    ferry_status status = ferry_service_init(&replay->service, &type, error)
-                              ?: ferry_ring_init(&replay->ring, state, error);
-    return hand_out(status, replay, out_replay);
+    *out_replay = (ferry_replay *)service;
+    return FERRY_OK;
 }
 
 ferry_status ferry_replay_create(size_t capacity, const ferry_replay_options *options,
@@ -60,18 +52,14 @@ ferry_status ferry_replay_create(size_t capacity, const ferry_replay_options *op
 
 ferry_status ferry_replay_connect(ferry_client *client, const char *name, ferry_replay **out_replay,
                                   ferry_error *error) {
-    ferry_replay *replay = calloc(1, sizeof *replay);
-    if (!replay) {
-        return ferry_fail_memory(error, "a replay buffer");
-    }
-    return hand_out(ferry_service_connect(&replay->service, &type, client, name, error), replay,
-                    out_replay);
+    ferry_service *service = NULL;
+    ferry_status status = ferry_service_create(&type, client, name, &service, error);
+    *out_replay = (ferry_replay *)service;
+    return status;
 }
 
 void ferry_replay_destroy(ferry_replay *replay) {
-    if (replay) {
-        ferry_service_release(&replay->service);
-    }
+    ferry_service_release((ferry_service *)replay);
 }
 
 ferry_status ferry_replay_mount(ferry_replay *replay, ferry_server *server, const char *name,
@@ -79,35 +67,38 @@ ferry_status ferry_replay_mount(ferry_replay *replay, ferry_server *server, cons
     return ferry_service_mount(&replay->service, server, name, error);
 }
 
+// The arguments of an add. NULL `priorities` are None.
+#define WITH_PRIORITIES(first, priorities)                                                         \
+    FERRY_ARGS(ferry_value_retain(first), ferry_value_retain((priorities) ?: ferry_none_create()))
+
 ferry_status ferry_replay_add(ferry_replay *replay, const ferry_value *item,
                               const ferry_value *priority, int64_t deadline_ns,
                               ferry_error *error) {
-    return ferry_service_call(&replay->service, FERRY_REPLAY_ADD, item, priority, deadline_ns, NULL,
-                              error);
+    return ferry_service_call(&replay->service, FERRY_REPLAY_ADD, WITH_PRIORITIES(item, priority),
+                              deadline_ns, NULL, error);
 }
 
 ferry_status ferry_replay_add_batch(ferry_replay *replay, const ferry_value *items,
                                     const ferry_value *priorities, int64_t deadline_ns,
                                     ferry_error *error) {
-    return ferry_service_call(&replay->service, FERRY_REPLAY_ADD_BATCH, items, priorities,
-                              deadline_ns, NULL, error);
+    return ferry_service_call(&replay->service, FERRY_REPLAY_ADD_BATCH,
+                              WITH_PRIORITIES(items, priorities), deadline_ns, NULL, error);
 }
 
 static bool is_tuple_of(const ferry_value *value, size_t count) {
     return ferry_value_kind(value) == FERRY_KIND_TUPLE && value->size == count;
 }
 
-// Calls an operation whose result is a tuple of `count`, with stacked items first.
+// Calls an operation whose result is a tuple of `count`, with stacked items first. Takes over
+// `second`.
 static ferry_status call_for_items(ferry_replay *replay, ferry_replay_operation operation,
-                                   size_t rows, const ferry_value *second, size_t count,
+                                   size_t rows, ferry_value *second, size_t count,
                                    int64_t deadline_ns, ferry_value **out_result,
                                    ferry_delivery **out_delivery, ferry_error *error) {
     ferry_value *first = ferry_int_create((int64_t)FERRY_MIN(rows, INT64_MAX));
     ferry_value *reply = NULL;
-    ferry_status status = first ? ferry_service_take(&replay->service, operation, first, second,
-                                                     deadline_ns, &reply, out_delivery, error)
-                                : ferry_fail_memory(error, "an argument");
-    ferry_value_release(first);
+    ferry_status status = ferry_service_take(&replay->service, operation, FERRY_ARGS(first, second),
+                                             deadline_ns, &reply, out_delivery, error);
     if (status != FERRY_OK || !replay->service.client) {
         *out_result = reply;
         return status;
@@ -126,12 +117,8 @@ ferry_status ferry_replay_sample(ferry_replay *replay, size_t batch_size, const 
                                  int64_t deadline_ns, ferry_value **out_sample,
                                  ferry_error *error) {
     ferry_value *exponent = beta ? ferry_float_create(*beta) : ferry_none_create();
-    ferry_status status = exponent
-                              ? call_for_items(replay, FERRY_REPLAY_SAMPLE, batch_size, exponent, 3,
-                                               deadline_ns, out_sample, NULL, error)
-                              : ferry_fail_memory(error, "an argument");
-    ferry_value_release(exponent);
-    return status;
+    return call_for_items(replay, FERRY_REPLAY_SAMPLE, batch_size, exponent, 3, deadline_ns,
+                          out_sample, NULL, error);
 }
 
 ferry_status ferry_replay_begin_take(ferry_replay *replay, size_t max_items, int64_t deadline_ns,
@@ -143,11 +130,8 @@ ferry_status ferry_replay_begin_take(ferry_replay *replay, size_t max_items, int
         client
             ? ferry_int_create((int64_t)FERRY_MIN(client->party.terms.max_message_bytes, INT64_MAX))
             : ferry_none_create();
-    ferry_status status = max_bytes
-                              ? call_for_items(replay, FERRY_REPLAY_TAKE, max_items, max_bytes, 2,
-                                               deadline_ns, out_taken, &delivery, error)
-                              : ferry_fail_memory(error, "an argument");
-    ferry_value_release(max_bytes);
+    ferry_status status = call_for_items(replay, FERRY_REPLAY_TAKE, max_items, max_bytes, 2,
+                                         deadline_ns, out_taken, &delivery, error);
     if (status == FERRY_OK) {
         *out_delivery = delivery;
     } else {
@@ -172,11 +156,11 @@ ferry_status ferry_replay_take_new(ferry_replay *replay, size_t max_items, int64
 }
 
 static ferry_status call_for_count(ferry_replay *replay, ferry_replay_operation operation,
-                                   const ferry_value *first, const ferry_value *second,
-                                   int64_t deadline_ns, size_t *out_count, ferry_error *error) {
+                                   ferry_service_args args, int64_t deadline_ns, size_t *out_count,
+                                   ferry_error *error) {
     ferry_value *reply = NULL;
     ferry_status status =
-        ferry_service_call(&replay->service, operation, first, second, deadline_ns, &reply, error);
+        ferry_service_call(&replay->service, operation, args, deadline_ns, &reply, error);
     if (status == FERRY_OK && (reply->kind != FERRY_KIND_INT || reply->integer < 0)) {
         return ferry_service_fail_reply(&replay->service, operation, reply, error);
     }
@@ -190,17 +174,18 @@ static ferry_status call_for_count(ferry_replay *replay, ferry_replay_operation 
 ferry_status ferry_replay_update_priorities(ferry_replay *replay, const ferry_value *ids,
                                             const ferry_value *priorities, int64_t deadline_ns,
                                             size_t *out_count, ferry_error *error) {
-    return call_for_count(replay, FERRY_REPLAY_UPDATE, ids, priorities, deadline_ns, out_count,
-                          error);
+    return call_for_count(replay, FERRY_REPLAY_UPDATE,
+                          FERRY_ARGS(ferry_value_retain(ids), ferry_value_retain(priorities)),
+                          deadline_ns, out_count, error);
 }
 
 ferry_status ferry_replay_size(ferry_replay *replay, int64_t deadline_ns, size_t *out_size,
                                ferry_error *error) {
-    return call_for_count(replay, FERRY_REPLAY_SIZE, NULL, NULL, deadline_ns, out_size, error);
+    return call_for_count(replay, FERRY_REPLAY_SIZE, FERRY_NO_ARGS, deadline_ns, out_size, error);
 }
 
 ferry_status ferry_replay_stats(ferry_replay *replay, int64_t deadline_ns, ferry_value **out_stats,
                                 ferry_error *error) {
-    return ferry_service_call(&replay->service, FERRY_REPLAY_STATS, NULL, NULL, deadline_ns,
+    return ferry_service_call(&replay->service, FERRY_REPLAY_STATS, FERRY_NO_ARGS, deadline_ns,
                               out_stats, error);
 }

@@ -11,7 +11,6 @@ struct ferry_replay {
     ferry_ring ring; // Zeroed if the buffer is a remote one.
 };
 
-// Every kind of service begins with "stats", so that two cannot be mounted under one name.
 typedef enum ferry_replay_operation {
     FERRY_REPLAY_STATS,
     FERRY_REPLAY_SIZE,
@@ -26,7 +25,7 @@ typedef enum ferry_replay_operation {
 extern const ferry_service_operation ferry_replay_operations[FERRY_REPLAY_OPERATION_COUNT];
 
 static inline ferry_ring *ferry_ring_of(ferry_service *service) {
-    return &FERRY_OWNER(service, ferry_replay, service)->ring;
+    return &((ferry_replay *)service)->ring;
 }
 
 // taken.c. These are for an operation, which has the turn.

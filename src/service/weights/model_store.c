@@ -25,12 +25,11 @@ enum {
     STATS,
     PUBLISH,
     LATEST,
-    POLL,
-    OPERATION_COUNT
+    POLL
 };
 
 static ferry_model_store *store_of(ferry_service *service) {
-    return FERRY_OWNER(service, ferry_model_store, service);
+    return (ferry_model_store *)service;
 }
 
 // 0 if it has not been chosen in this process.
@@ -41,7 +40,7 @@ static int64_t incarnation_of(const ferry_model_store *store) {
 // Adds the incarnation to the job's result, if its caller gave one as argument number `index`.
 static ferry_status add_incarnation(ferry_model_store *store, ferry_service_job *job, size_t index,
                                     ferry_error *error) {
-    if (job->args[index]->kind != FERRY_KIND_INT) {
+    if (ferry_job_arg(job, index)->kind != FERRY_KIND_INT) {
         return FERRY_OK;
     }
     if (incarnation_of(store) == 0) {
@@ -67,7 +66,7 @@ static ferry_status run_stats(ferry_service *service, ferry_service_job *job, fe
 
 static ferry_status plan_publish(ferry_service *service, ferry_service_job *job,
                                  ferry_error *error) {
-    job->cost_bytes = ferry_cost_of(job->args[0]) + store_of(service)->cost_bytes;
+    job->cost_bytes = ferry_cost_of(ferry_job_arg(job, 0)) + store_of(service)->cost_bytes;
     return FERRY_OK;
 }
 
@@ -82,7 +81,7 @@ static ferry_status run_publish(ferry_service *service, ferry_service_job *job,
     ferry_model_store *store = store_of(service);
     job->result = ferry_int_create(store->version + 1);
     ferry_value *latest = FERRY_TUPLE(ferry_value_retain(job->result),
-                                      ferry_value_map(job->args[0], copy_leaf, NULL));
+                                      ferry_value_map(ferry_job_arg(job, 0), copy_leaf, NULL));
     ferry_extent extent;
     ferry_status status = latest ? ferry_value_measure(latest, &extent, error)
                                  : ferry_fail_memory(error, "a copy of the weights");
@@ -101,20 +100,21 @@ static ferry_status run_publish(ferry_service *service, ferry_service_job *job,
     store->cost_bytes = cost_bytes;
     ferry_unlock();
     ferry_value_release(replaced);
-    job->has_news = true;
+    job->wakes_waiters = true;
     return FERRY_OK;
 }
 
 // Whatever was published while a reader waited is new to it, even under a number that it saw before
 // the store restarted.
 static bool has_newer(const ferry_model_store *store, const ferry_service_job *job) {
-    int64_t known = ferry_int_get(job->args[1]);
-    return store->latest && (job->was_woken || store->version != ferry_int_get(job->args[0]) ||
-                             (known != 0 && known != incarnation_of(store)));
+    int64_t known = ferry_int_get(ferry_job_arg(job, 1));
+    return store->latest &&
+           (job->was_woken || store->version != ferry_int_get(ferry_job_arg(job, 0)) ||
+            (known != 0 && known != incarnation_of(store)));
 }
 
 static ferry_status plan_poll(ferry_service *service, ferry_service_job *job, ferry_error *error) {
-    const ferry_value *newer_than = job->args[0];
+    const ferry_value *newer_than = ferry_job_arg(job, 0);
     if (newer_than->kind != FERRY_KIND_INT && newer_than->kind != FERRY_KIND_NONE) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "newer_than must be an int, not %s",
                           ferry_phrase_of(newer_than).text);
@@ -137,70 +137,40 @@ static ferry_status run_poll(ferry_service *service, ferry_service_job *job, fer
 }
 
 static const ferry_service_operation operations[] = {
-    [STATS] =
-        {"stats", "stats() gives the version and its bytes.", {"incarnation"}, 0, NULL, run_stats},
-    [PUBLISH] = {"publish",
-                 "publish(weights) gives their version.",
-                 {"weights", "incarnation"},
-                 1,
-                 plan_publish,
-                 run_publish},
-    [LATEST] = {"latest",
-                "latest(newer_than=0) waits for (version, weights).",
-                {"newer_than", "incarnation"},
-                0,
-                plan_latest,
-                run_poll},
-    [POLL] = {"poll",
-              "poll(newer_than=0) gives (version, weights) or None.",
-              {"newer_than", "incarnation"},
-              0,
-              plan_poll,
-              run_poll},
+    [STATS] = {"stats", "stats() gives the version and its bytes.", FERRY_PARAMETERS("incarnation"),
+               0, NULL, run_stats},
+    [PUBLISH] = {"publish", "publish(weights) gives their version.",
+                 FERRY_PARAMETERS("weights", "incarnation"), 1, plan_publish, run_publish},
+    [LATEST] = {"latest", "latest(newer_than=0) waits for (version, weights).",
+                FERRY_PARAMETERS("newer_than", "incarnation"), 0, plan_latest, run_poll},
+    [POLL] = {"poll", "poll(newer_than=0) gives (version, weights) or None.",
+              FERRY_PARAMETERS("newer_than", "incarnation"), 0, plan_poll, run_poll},
 };
 
-static void destroy(ferry_service *service) {
+static void clear(ferry_service *service) {
     ferry_value_release(store_of(service)->latest);
-    free(store_of(service));
 }
 
 static const ferry_service_type type = {.noun = "model store",
+                                        .size_bytes = sizeof(ferry_model_store),
                                         .operations = operations,
-                                        .operation_count = OPERATION_COUNT,
-                                        .waiting_operation = LATEST,
-                                        .destroy = destroy};
-
-// A local store if `client` is NULL.
-static ferry_status create(ferry_client *client, const char *name, ferry_model_store **out_store,
-                           ferry_error *error) {
-    ferry_model_store *store = calloc(1, sizeof *store);
-    if (!store) {
-        return ferry_fail_memory(error, "a model store");
-    }
-    ferry_status status = client
-                              ? ferry_service_connect(&store->service, &type, client, name, error)
-                              : ferry_service_init(&store->service, &type, error);
-    if (status != FERRY_OK) {
-        ferry_model_store_destroy(store);
-        return status;
-    }
-    *out_store = store;
-    return FERRY_OK;
-}
-
-ferry_status ferry_model_store_create(ferry_model_store **out_store, ferry_error *error) {
-    return create(NULL, NULL, out_store, error);
-}
+                                        .operation_count = FERRY_LENGTH(operations),
+                                        .clear = clear};
 
 ferry_status ferry_model_store_connect(ferry_client *client, const char *name,
                                        ferry_model_store **out_store, ferry_error *error) {
-    return create(client, name, out_store, error);
+    ferry_service *service = NULL;
+    ferry_status status = ferry_service_create(&type, client, name, &service, error);
+    *out_store = store_of(service);
+    return status;
+}
+
+ferry_status ferry_model_store_create(ferry_model_store **out_store, ferry_error *error) {
+    return ferry_model_store_connect(NULL, NULL, out_store, error);
 }
 
 void ferry_model_store_destroy(ferry_model_store *store) {
-    if (store) {
-        ferry_service_release(&store->service);
-    }
+    ferry_service_release((ferry_service *)store);
 }
 
 ferry_status ferry_model_store_mount(ferry_model_store *store, ferry_server *server,
@@ -208,23 +178,22 @@ ferry_status ferry_model_store_mount(ferry_model_store *store, ferry_server *ser
     return ferry_service_mount(&store->service, server, name, error);
 }
 
-// Runs an operation, whose `argument` is NULL if it has none. A connected store sends
+// Runs an operation, and takes over `argument`, which STATS does not have. A connected store sends
 // `*incarnation`, or the one that it knows if that is 0, and on FERRY_OK leaves the answer's there.
-static ferry_status call(ferry_model_store *store, size_t operation, const ferry_value *argument,
+static ferry_status call(ferry_model_store *store, size_t operation, ferry_value *argument,
                          int64_t *incarnation, int64_t deadline_ns, ferry_value **out_result,
                          ferry_error *error) {
     ferry_service *service = &store->service;
     if (!service->client) {
-        return ferry_service_call(service, operation, argument, NULL, deadline_ns, out_result,
-                                  error);
+        return ferry_service_call(service, operation,
+                                  operation == STATS ? FERRY_NO_ARGS : FERRY_ARGS(argument),
+                                  deadline_ns, out_result, error);
     }
     ferry_value *known = ferry_int_create(*incarnation ?: store->known_incarnation);
     ferry_value *reply = NULL;
-    ferry_status status =
-        known ? ferry_service_call(service, operation, operation == STATS ? known : argument, known,
-                                   deadline_ns, &reply, error)
-              : ferry_fail_memory(error, "an argument");
-    ferry_value_release(known);
+    ferry_status status = ferry_service_call(
+        service, operation, operation == STATS ? FERRY_ARGS(known) : FERRY_ARGS(argument, known),
+        deadline_ns, &reply, error);
     if (status != FERRY_OK) {
         return status;
     }
@@ -243,8 +212,8 @@ ferry_status ferry_model_store_publish(ferry_model_store *store, const ferry_val
                                        int64_t deadline_ns, int64_t *out_version,
                                        ferry_error *error) {
     ferry_value *version = NULL;
-    ferry_status status =
-        call(store, PUBLISH, weights, &(int64_t){0}, deadline_ns, &version, error);
+    ferry_status status = call(store, PUBLISH, ferry_value_retain(weights), &(int64_t){0},
+                               deadline_ns, &version, error);
     if (status == FERRY_OK && ferry_value_kind(version) != FERRY_KIND_INT) {
         return ferry_service_fail_reply(&store->service, PUBLISH, version, error);
     }
@@ -266,12 +235,9 @@ ferry_status ferry_model_store_fetch(ferry_model_store *store, int64_t newer_tha
     size_t operation = may_wait ? LATEST : POLL;
     int64_t held = *incarnation ?: store->known_incarnation;
     int64_t answered = held;
-    ferry_value *seen = ferry_int_create(newer_than);
     ferry_value *latest = NULL;
-    ferry_status status = seen
-                              ? call(store, operation, seen, &answered, deadline_ns, &latest, error)
-                              : ferry_fail_memory(error, "an argument");
-    ferry_value_release(seen);
+    ferry_status status = call(store, operation, ferry_int_create(newer_than), &answered,
+                               deadline_ns, &latest, error);
     if (status != FERRY_OK) {
         return status;
     }
