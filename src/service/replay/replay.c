@@ -3,9 +3,6 @@
 
 #include "rpc/client/client.h"
 
-#define DEFAULT_ALPHA 0.6
-#define DEFAULT_BETA 0.4
-
 static void clear(ferry_service *service) {
     ferry_ring_clear(ferry_ring_of(service));
 }
@@ -36,8 +33,9 @@ ferry_status ferry_replay_create(size_t capacity, const ferry_replay_options *op
     options = options ?: &defaults;
     ferry_ring_state state = {.capacity = capacity,
                               .min_size = options->min_size ?: 1,
-                              .alpha = options->alpha ? *options->alpha : DEFAULT_ALPHA,
-                              .beta = options->beta ? *options->beta : DEFAULT_BETA,
+                              .alpha =
+                                  options->alpha ? *options->alpha : FERRY_DEFAULT_REPLAY_ALPHA,
+                              .beta = options->beta ? *options->beta : FERRY_DEFAULT_REPLAY_BETA,
                               .random = options->seed ? *options->seed : 0};
     ferry_status status =
         options->seed ? FERRY_OK : ferry_random_fill(&state.random, sizeof state.random, error);
