@@ -12,8 +12,6 @@
 #include "rpc/channel.h"
 #include "rpc/future.h"
 #include "rpc/listener.h"
-#include "service/group.h"
-#include "service/meter.h"
 #include "service/service.h"
 #include "value/arrays.h"
 #include "value/decode.h"

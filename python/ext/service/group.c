@@ -1,4 +1,4 @@
-#include "service/group.h"
+// The base of `tensorferry.Group`.
 #include "mailbox.h"
 #include "service/service.h"
 
@@ -147,13 +147,4 @@ static PyMethodDef group_methods[] = {
     {0},
 };
 
-PyTypeObject group_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Group",
-    .tp_doc = "Owns one of the library's groups.",
-    .tp_basicsize = sizeof(service_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .tp_new = PyType_GenericNew,
-    .tp_dealloc = group_dealloc,
-    .tp_methods = group_methods,
-};
+DEFINE_SERVICE_TYPE(group, "Group");

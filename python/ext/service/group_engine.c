@@ -1,5 +1,5 @@
 // A group's engine that is written in Python. The library calls it without the GIL.
-#include "service/group.h"
+#include "service/service.h"
 #include "value/arrays.h"
 
 static void release_tensor(PyObject *capsule) {

@@ -1,13 +1,5 @@
-#include "service/meter.h"
-#include "service/group.h"
+// The base of the classes in `tensorferry.meters`.
 #include "service/service.h"
-
-// A meter is a `service_object` that is never remote.
-
-static bool check_open(const service_object *self) {
-    int64_t deadline_ns = 0;
-    return service_begin(self, NULL, &deadline_ns);
-}
 
 // `numbers` is a tuple. The caller frees the result with PyMem_Free.
 static int64_t *read_ints(PyObject *numbers) {
@@ -60,7 +52,7 @@ static PyObject *meter_validate(service_object *self, PyObject *args) {
     PyObject *scores_shape = NULL;
     Py_ssize_t target_rank = 0;
     if (!PyArg_ParseTuple(args, "O!n", &PyTuple_Type, &scores_shape, &target_rank) ||
-        !check_open(self)) {
+        !service_check_open(self)) {
         return NULL;
     }
     int64_t *shape = read_ints(scores_shape);
@@ -83,7 +75,7 @@ static PyObject *run_update(service_object *self, PyObject *args, update_fn *upd
     PyObject *objects[3] = {0};
     int is_train = 0;
     if (!PyArg_ParseTuple(args, "OOOp", &objects[0], &objects[1], &objects[2], &is_train) ||
-        !check_open(self)) {
+        !service_check_open(self)) {
         return NULL;
     }
     encoder state = {0};
@@ -116,11 +108,11 @@ static PyObject *meter_update_mean(service_object *self, PyObject *args) {
 }
 
 static PyObject *meter_value(service_object *self, PyObject *unused) {
-    return check_open(self) ? decode_and_release(ferry_meter_value(self->handle)) : NULL;
+    return service_check_open(self) ? decode_and_release(ferry_meter_value(self->handle)) : NULL;
 }
 
 static PyObject *meter_reset(service_object *self, PyObject *unused) {
-    if (!check_open(self)) {
+    if (!service_check_open(self)) {
         return NULL;
     }
     ferry_meter_reset(self->handle);
@@ -173,8 +165,8 @@ static PyObject *meter_sync_in(service_object *self, PyObject *args) {
     service_object *group = NULL;
     PyObject *timeout = NULL;
     int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "O!O", &group_type, &group, &timeout) || !check_open(self) ||
-        !service_begin(group, timeout, &deadline_ns)) {
+    if (!PyArg_ParseTuple(args, "O!O", &group_type, &group, &timeout) ||
+        !service_check_open(self) || !service_begin(group, timeout, &deadline_ns)) {
         return NULL;
     }
     ferry_error error;
@@ -184,11 +176,11 @@ static PyObject *meter_sync_in(service_object *self, PyObject *args) {
 }
 
 static PyObject *meter_state(service_object *self, PyObject *unused) {
-    return check_open(self) ? decode_and_release(ferry_meter_state(self->handle)) : NULL;
+    return service_check_open(self) ? decode_and_release(ferry_meter_state(self->handle)) : NULL;
 }
 
 static PyObject *meter_load_state(service_object *self, PyObject *object) {
-    if (!check_open(self)) {
+    if (!service_check_open(self)) {
         return NULL;
     }
     encoder state = {0};
@@ -214,13 +206,4 @@ static PyMethodDef meter_methods[] = {
     {0},
 };
 
-PyTypeObject meter_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Meter",
-    .tp_doc = "Owns one of the library's meters.",
-    .tp_basicsize = sizeof(service_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .tp_new = PyType_GenericNew,
-    .tp_dealloc = meter_dealloc,
-    .tp_methods = meter_methods,
-};
+DEFINE_SERVICE_TYPE(meter, "Meter");

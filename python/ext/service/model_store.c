@@ -64,36 +64,12 @@ static PyObject *model_store_fetch(service_object *self, PyObject *args) {
     return result ? Py_BuildValue("NL", result, (long long)incarnation) : NULL;
 }
 
-static PyObject *model_store_stats(service_object *self, PyObject *timeout) {
-    int64_t deadline_ns = 0;
-    if (!service_begin(self, timeout, &deadline_ns)) {
-        return NULL;
-    }
-    ferry_value *stats = NULL;
-    ferry_error error;
-    ferry_status status = FERRY_OK;
-    RUN_SERVICE(self, true, deadline_ns, status,
-                ferry_model_store_stats(self->handle, until_ns, &stats, &error));
-    return decode_outcome(status, &error, stats, Py_None);
-}
-
 static PyMethodDef model_store_methods[] = {
-    {"_connect", AS_METHOD(model_store_connect), METH_VARARGS, "Opens it as a remote store."},
+    MOUNTABLE_METHODS(model_store),
     {"_create", AS_METHOD(model_store_create), METH_NOARGS, "Opens it as an empty store."},
     {"_fetch", AS_METHOD(model_store_fetch), METH_VARARGS, "Waits or polls for a newer version."},
-    {"_mount", AS_METHOD(model_store_mount), METH_VARARGS, "Binds its methods on a listener."},
     {"_publish", AS_METHOD(model_store_publish), METH_VARARGS, "Adds a version."},
-    {"_stats", AS_METHOD(model_store_stats), METH_O, "Describes it."},
     {0},
 };
 
-PyTypeObject model_store_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.ModelStore",
-    .tp_doc = "Owns one of the library's model stores.",
-    .tp_basicsize = sizeof(service_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .tp_new = PyType_GenericNew,
-    .tp_dealloc = model_store_dealloc,
-    .tp_methods = model_store_methods,
-};
+DEFINE_SERVICE_TYPE(model_store, "ModelStore");

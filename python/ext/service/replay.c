@@ -197,19 +197,6 @@ static PyObject *replay_take_new(service_object *self, PyObject *args) {
     return result;
 }
 
-static PyObject *replay_stats(service_object *self, PyObject *timeout) {
-    int64_t deadline_ns = 0;
-    if (!service_begin(self, timeout, &deadline_ns)) {
-        return NULL;
-    }
-    ferry_value *stats = NULL;
-    ferry_error error;
-    ferry_status status = FERRY_OK;
-    RUN_SERVICE(self, true, deadline_ns, status,
-                ferry_replay_stats(self->handle, until_ns, &stats, &error));
-    return decode_outcome(status, &error, stats, Py_None);
-}
-
 static Py_ssize_t replay_length(PyObject *object) {
     service_object *self = (service_object *)object;
     int64_t deadline_ns = 0;
@@ -237,27 +224,15 @@ static PyMethodDef replay_methods[] = {
      "update_priorities($self, /, ids, priorities, *, timeout=None)\n--\n\n"
      "Gives sampled items new priorities, and returns how many were still in the buffer.\n\n"
      "Of a repeated id the last priority counts. One bad priority refuses them all."},
-    {"_connect", AS_METHOD(replay_connect), METH_VARARGS, "Opens it as a remote buffer."},
+    MOUNTABLE_METHODS(replay),
     {"_create", AS_METHOD(replay_create), METH_VARARGS, "Opens it as an empty buffer."},
     {"_load", AS_METHOD(replay_load), METH_VARARGS, "Opens it as a saved buffer."},
-    {"_mount", AS_METHOD(replay_mount), METH_VARARGS, "Binds its methods on a listener."},
     {"_sample", AS_METHOD(replay_sample), METH_VARARGS, "Draws a batch."},
     {"_save", AS_METHOD(replay_save), METH_VARARGS, "Writes it to a file."},
-    {"_stats", AS_METHOD(replay_stats), METH_O, "Describes it."},
     {"_take_new", AS_METHOD(replay_take_new), METH_VARARGS, "Removes the oldest items."},
     {0},
 };
 
 static PySequenceMethods replay_sequence = {.sq_length = replay_length};
 
-PyTypeObject replay_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Replay",
-    .tp_doc = "Owns one of the library's replay buffers.",
-    .tp_basicsize = sizeof(service_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .tp_new = PyType_GenericNew,
-    .tp_dealloc = replay_dealloc,
-    .tp_as_sequence = &replay_sequence,
-    .tp_methods = replay_methods,
-};
+DEFINE_SERVICE_TYPE(replay, "Replay", .tp_as_sequence = &replay_sequence);

@@ -11,10 +11,16 @@ bool service_check_new(const service_object *self) {
     return !self->handle;
 }
 
-bool service_begin(const service_object *self, PyObject *timeout, int64_t *out_deadline_ns) {
+bool service_check_open(const service_object *self) {
     if (!self->handle) {
         raise_status(FERRY_FAILED_PRECONDITION, "this %s was not initialized",
                      Py_TYPE(self)->tp_name);
+    }
+    return self->handle;
+}
+
+bool service_begin(const service_object *self, PyObject *timeout, int64_t *out_deadline_ns) {
+    if (!service_check_open(self)) {
         return false;
     }
     if (!self->channel) {
@@ -46,9 +52,8 @@ bool service_parse_mount(const service_object *self, PyObject *args, ferry_serve
                          const char **out_name) {
     listener_object *listener = NULL;
     PyObject *name = NULL;
-    int64_t deadline_ns = 0;
     if (!PyArg_ParseTuple(args, "O!O", &listener_type, &listener, &name) ||
-        !parse_text(name, "name", out_name) || !service_begin(self, NULL, &deadline_ns)) {
+        !parse_text(name, "name", out_name) || !service_check_open(self)) {
         return false;
     }
     *out_server = listener->server;

@@ -6,6 +6,8 @@
 #include "value/decode.h"
 #include "value/encode.h"
 
+extern PyTypeObject group_type;
+extern PyTypeObject meter_type;
 extern PyTypeObject model_store_type;
 extern PyTypeObject replay_type;
 
@@ -15,8 +17,21 @@ typedef struct service_object {
     PyObject *channel; // Keeps a remote one's client alive. NULL for a local one.
 } service_object;
 
-// Raises if the object was opened already.
+// Defines `kind_type` from `kind_dealloc`, `kind_methods` and any further fields.
+#define DEFINE_SERVICE_TYPE(kind, name, ...)                                                       \
+    PyTypeObject kind##_type = {.ob_base = {PyObject_HEAD_INIT(NULL) 0},                           \
+                                .tp_name = "tensorferry._native." name,                            \
+                                .tp_doc = "Owns the library's object for a " name ".",             \
+                                .tp_basicsize = sizeof(service_object),                            \
+                                .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,              \
+                                .tp_new = PyType_GenericNew,                                       \
+                                .tp_dealloc = kind##_dealloc,                                      \
+                                .tp_methods = kind##_methods,                                      \
+                                __VA_ARGS__}
+
+// The first raises if the object was opened already, and the second if it was not.
 bool service_check_new(const service_object *self);
+bool service_check_open(const service_object *self);
 
 // Raises unless the object is open, and gives the deadline for `timeout`, which may be NULL.
 bool service_begin(const service_object *self, PyObject *timeout, int64_t *out_deadline_ns);
@@ -32,7 +47,7 @@ bool service_parse_connect(service_object *self, PyObject *args, ferry_client **
 bool service_parse_mount(const service_object *self, PyObject *args, ferry_server **out_server,
                          const char **out_name);
 
-// Defines `kind_connect`, `kind_mount` and `kind_dealloc` for the library's `ferry_kind`.
+// Defines `kind_dealloc` and the MOUNTABLE_METHODS for the library's `ferry_kind`.
 #define DEFINE_MOUNTABLE(kind)                                                                     \
     static PyObject *kind##_connect(service_object *self, PyObject *args) {                        \
         ferry_client *client = NULL;                                                               \
@@ -56,11 +71,28 @@ bool service_parse_mount(const service_object *self, PyObject *args, ferry_serve
         ferry_status status = ferry_##kind##_mount(self->handle, server, name, &error);            \
         return decode_outcome(status, &error, NULL, Py_None);                                      \
     }                                                                                              \
+    static PyObject *kind##_stats(service_object *self, PyObject *timeout) {                       \
+        int64_t deadline_ns = 0;                                                                   \
+        if (!service_begin(self, timeout, &deadline_ns)) {                                         \
+            return NULL;                                                                           \
+        }                                                                                          \
+        ferry_value *stats = NULL;                                                                 \
+        ferry_error error;                                                                         \
+        ferry_status status = FERRY_OK;                                                            \
+        RUN_SERVICE(self, true, deadline_ns, status,                                               \
+                    ferry_##kind##_stats(self->handle, until_ns, &stats, &error));                 \
+        return decode_outcome(status, &error, stats, Py_None);                                     \
+    }                                                                                              \
     static void kind##_dealloc(PyObject *self) {                                                   \
         ferry_##kind##_destroy(((service_object *)self)->handle);                                  \
         Py_XDECREF(((service_object *)self)->channel);                                             \
         Py_TYPE(self)->tp_free(self);                                                              \
     }
+
+#define MOUNTABLE_METHODS(kind)                                                                    \
+    {"_connect", AS_METHOD(kind##_connect), METH_VARARGS, "Opens it as a remote one."},            \
+        {"_mount", AS_METHOD(kind##_mount), METH_VARARGS, "Binds its methods on a listener."},     \
+        {"_stats", AS_METHOD(kind##_stats), METH_O, "Describes it."}
 
 // Sets `status` from `call`, an expression in which `until_ns` is the deadline. A brief operation
 // on a local object keeps the GIL, unless it would have to wait for its turn.
@@ -73,5 +105,9 @@ bool service_parse_mount(const service_object *self, PyObject *args, ferry_serve
             WITHOUT_GIL((status) = (call));                                                        \
         }                                                                                          \
     } while (0)
+
+// group_engine.c. A table whose context is an engine of `_group/engines.py`, and a reference that
+// it gives up in the end. What the engine raises stays set for `check_status`.
+ferry_group_engine group_engine_table(uint32_t dtypes);
 
 #endif
