@@ -146,6 +146,10 @@ ferry_status ferry_service_take(ferry_service *service, size_t index, ferry_serv
                                 int64_t deadline_ns, ferry_value **out_result,
                                 ferry_delivery **out_delivery, ferry_error *error);
 
+static inline bool ferry_is_tuple_of(const ferry_value *value, size_t count) {
+    return ferry_value_kind(value) == FERRY_KIND_TUPLE && ferry_value_count(value) == count;
+}
+
 // For a remote result of the wrong form. Releases `result`.
 ferry_status ferry_service_fail_reply(const ferry_service *service, size_t index,
                                       ferry_value *result, ferry_error *error);

@@ -54,13 +54,6 @@ static void destroy_ticket(ticket *used) {
     free(used);
 }
 
-static void enqueue(const ferry_binding *binding, ferry_call *call, const ferry_service_job *job) {
-    ticket *made = create_ticket(binding, call, job);
-    if (made) {
-        ferry_list_append(&binding->service->tickets, &made->node);
-    }
-}
-
 static void drop_waiting(void *context, ferry_call *call) {
     ticket *self = context;
     ferry_node_unlink(&self->node);
@@ -243,7 +236,10 @@ void ferry_service_serve(void *context, ferry_call *call) {
     } else if (is_free(binding->service)) {
         start(binding, call, &job);
     } else {
-        enqueue(binding, call, &job);
+        ticket *made = create_ticket(binding, call, &job);
+        if (made) {
+            ferry_list_append(&binding->service->tickets, &made->node);
+        }
     }
     ferry_service_advance(binding->service);
 }

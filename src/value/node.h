@@ -35,6 +35,11 @@ static inline bool ferry_is_container(const ferry_value *value) {
     return ferry_is_container_kind(value->kind);
 }
 
+// Accepts NULL.
+static inline bool ferry_is_sequence(const ferry_value *value) {
+    return value && (value->kind == FERRY_KIND_LIST || value->kind == FERRY_KIND_TUPLE);
+}
+
 static inline bool ferry_is_number(const ferry_value *value) {
     return value->kind == FERRY_KIND_INT || value->kind == FERRY_KIND_FLOAT;
 }
@@ -74,6 +79,11 @@ ferry_value *ferry_container_create_like(const ferry_value *model);
 
 // Takes over such a container once it is filled. Returns it, or NULL if it or any item is NULL.
 ferry_value *ferry_container_finish(ferry_value *container);
+
+// A tensor of one axis, whose elements are left to be written. NULL when memory runs out.
+static inline ferry_value *ferry_vector_create(ferry_dtype dtype, size_t length) {
+    return ferry_tensor_create(dtype, 1, &(int64_t){(int64_t)length}, NULL);
+}
 
 // Whether a tensor of this form can exist, and its bytes.
 bool ferry_tensor_measure(ferry_dtype dtype, size_t rank, const int64_t *shape, size_t *out_bytes);

@@ -1,5 +1,7 @@
 #include "value/number.h"
 
+#include "value/halves.h"
+
 #include <math.h>
 
 static bool store_integer(const ferry_value *number, size_t size_bytes, bool is_signed, void *out) {
@@ -58,5 +60,46 @@ bool ferry_number_store(const ferry_value *number, ferry_dtype dtype, void *out_
     default:
         return store_integer(number, size_bytes,
                              dtype >= FERRY_DTYPE_INT8 && dtype <= FERRY_DTYPE_INT64, out_element);
+    }
+}
+
+// A borrowed tensor need not be aligned.
+#define READ(type, expression)                                                                     \
+    for (size_t index = 0; index < count; index++) {                                               \
+        type element;                                                                              \
+        memcpy(&element, data + (first + index) * sizeof element, sizeof element);                 \
+        out_reals[index] = (double)(expression);                                                   \
+    }                                                                                              \
+    break
+
+void ferry_reals_read(const ferry_value *tensor, size_t first, size_t count, double *out_reals) {
+    const unsigned char *data = tensor->data;
+    switch (tensor->dtype) {
+    case FERRY_DTYPE_BOOL:
+        READ(uint8_t, element != 0);
+    case FERRY_DTYPE_INT8:
+        READ(int8_t, element);
+    case FERRY_DTYPE_INT16:
+        READ(int16_t, element);
+    case FERRY_DTYPE_INT32:
+        READ(int32_t, element);
+    case FERRY_DTYPE_INT64:
+        READ(int64_t, element);
+    case FERRY_DTYPE_UINT8:
+        READ(uint8_t, element);
+    case FERRY_DTYPE_UINT16:
+        READ(uint16_t, element);
+    case FERRY_DTYPE_UINT32:
+        READ(uint32_t, element);
+    case FERRY_DTYPE_UINT64:
+        READ(uint64_t, element);
+    case FERRY_DTYPE_FLOAT16:
+        READ(uint16_t, ferry_widen_float16(element));
+    case FERRY_DTYPE_BFLOAT16:
+        READ(uint16_t, ferry_widen_bfloat16(element));
+    case FERRY_DTYPE_FLOAT32:
+        READ(float, element);
+    default:
+        READ(double, element);
     }
 }

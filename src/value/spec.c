@@ -40,10 +40,6 @@ static bool tensor_fits(const ferry_value *tensor, const ferry_value *spec) {
     return fits;
 }
 
-static bool is_sequence(const ferry_value *value) {
-    return value->kind == FERRY_KIND_LIST || value->kind == FERRY_KIND_TUPLE;
-}
-
 // Writes nested lists of numbers at `*place` and moves it on. With no `place` it only checks.
 static bool store_rows(const ferry_value *value, ferry_dtype dtype, size_t rank,
                        const int64_t *shape, uint8_t **place) {
@@ -55,7 +51,7 @@ static bool store_rows(const ferry_value *value, ferry_dtype dtype, size_t rank,
         }
         return fits;
     }
-    bool fits = is_sequence(value) && (int64_t)value->size == shape[0];
+    bool fits = ferry_is_sequence(value) && (int64_t)value->size == shape[0];
     for (size_t index = 0; fits && index < value->size; index++) {
         fits = store_rows(value->items[index], dtype, rank - 1, shape + 1, place);
     }

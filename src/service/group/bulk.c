@@ -2,6 +2,7 @@
 #include "service/group/engine.h"
 
 #include "base/loop.h"
+#include "value/number.h"
 #include "value/pairing.h"
 
 // From here on, packing a tensor with others costs more than a collective of its own.
@@ -64,7 +65,7 @@ static bool list_leaves(plan *self, const ferry_value *value, ferry_value **plac
     if (value->kind == FERRY_KIND_TENSOR) {
         self->leaves[self->count++] = (leaf){.input = value,
                                              .place = place,
-                                             .length = value->size / ferry_dtype_size(value->dtype),
+                                             .length = ferry_element_count(value),
                                              .carrier = choose_carrier(self, value->dtype)};
     }
     size_t count = ferry_value_count(value);

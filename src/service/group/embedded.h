@@ -10,7 +10,7 @@
 #include "net/address.h"
 #include "service/group/group.h"
 
-// (run, world_size, rank) takes a seat, which is never given out again. `run` is the number on the
+// (run, world_size, rank) claims a rank, which is never given out again. `run` is the number on the
 // second line of the host's file, or 0 without a file.
 #define FERRY_GROUP_JOIN "group.join"
 // () is parked until the host ends.

@@ -1,5 +1,5 @@
 // An engine aborts, hangs or mixes up data when its ranks differ in what they call. So every
-// collective begins with the same move, a gather of envelopes, and all ranks plan the rest from it.
+// collective begins with the same step, a gather of envelopes, and all ranks plan the rest from it.
 #include "service/group/engine.h"
 
 #include "value/codec.h"
@@ -188,19 +188,13 @@ static ferry_status combine(progress *self, ferry_value **out_result) {
                : status;
 }
 
-static ferry_status play(progress *self, ferry_value **out_result) {
+static ferry_status run_steps(progress *self, ferry_value **out_result) {
     size_t size_bytes = 0;
-    ferry_status status = prepare(self);
-    if (status == FERRY_OK) {
-        status = gather(self, &self->header, FERRY_GROUP_ENVELOPE_BYTES, &self->envelopes);
-    }
-    if (status == FERRY_OK) {
-        status = compare_headers(self, &size_bytes);
-    }
-    if (status == FERRY_OK) {
-        status = fetch_values(self, size_bytes);
-    }
-    return status == FERRY_OK ? combine(self, out_result) : status;
+    ferry_status status =
+        prepare(self) ?: gather(self, &self->header, FERRY_GROUP_ENVELOPE_BYTES, &self->envelopes);
+    status = status ?: compare_headers(self, &size_bytes);
+    status = status ?: fetch_values(self, size_bytes);
+    return status ?: combine(self, out_result);
 }
 
 static ferry_status run(ferry_group *group, const ferry_collective *collective, int64_t deadline_ns,
@@ -212,7 +206,7 @@ static ferry_status run(ferry_group *group, const ferry_collective *collective, 
         .collective = collective,
     };
     ferry_value *result = NULL;
-    ferry_status status = play(&current, &result);
+    ferry_status status = run_steps(&current, &result);
     for (size_t rank = 0; current.values && rank < group->world_size; rank++) {
         ferry_value_release(current.values[rank]);
     }

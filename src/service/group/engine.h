@@ -13,11 +13,6 @@ typedef struct ferry_exchange {
     ferry_error *error;
 } ferry_exchange;
 
-// A tensor of one axis, whose elements are left to be written. NULL when memory runs out.
-static inline ferry_value *ferry_vector_create(ferry_dtype dtype, size_t length) {
-    return ferry_tensor_create(dtype, 1, &(int64_t){(int64_t)length}, NULL);
-}
-
 // The engine's three functions, for vectors of any size.
 ferry_status ferry_exchange_all_gather(const ferry_exchange *exchange, const ferry_value *input,
                                        ferry_value *output);

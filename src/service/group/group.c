@@ -145,16 +145,6 @@ static ferry_status run(ferry_group *group, ferry_collective collective, int64_t
     return status == FERRY_OK ? status : ferry_fail_with(error, &cause);
 }
 
-static ferry_status run_with_none(ferry_group *group, ferry_collective collective,
-                                  int64_t deadline_ns, ferry_value **out_result,
-                                  ferry_error *error) {
-    ferry_value *none = ferry_none_create();
-    collective.value = none;
-    ferry_status status = run(group, collective, deadline_ns, out_result, error);
-    ferry_value_release(none);
-    return status;
-}
-
 ferry_status ferry_group_all_reduce(ferry_group *group, const ferry_value *value,
                                     ferry_reduction op, int64_t deadline_ns,
                                     ferry_value **out_result, ferry_error *error) {
@@ -173,9 +163,9 @@ ferry_status ferry_group_broadcast(ferry_group *group, const ferry_value *value,
                           "root must be below the world_size of %zu, not %zu", group->world_size,
                           root);
     }
-    return (root == group->rank ? run : run_with_none)(
-        group, (ferry_collective){FERRY_BROADCAST, (uint32_t)root, value}, deadline_ns, out_result,
-        error);
+    const ferry_value *given = root == group->rank ? value : ferry_none_create();
+    return run(group, (ferry_collective){FERRY_BROADCAST, (uint32_t)root, given}, deadline_ns,
+               out_result, error);
 }
 
 ferry_status ferry_group_all_gather(ferry_group *group, const ferry_value *value,
@@ -187,8 +177,8 @@ ferry_status ferry_group_all_gather(ferry_group *group, const ferry_value *value
 
 ferry_status ferry_group_barrier(ferry_group *group, int64_t deadline_ns, ferry_error *error) {
     ferry_value *result = NULL;
-    ferry_status status = run_with_none(group, (ferry_collective){.kind = FERRY_BARRIER},
-                                        deadline_ns, &result, error);
+    ferry_status status = run(group, (ferry_collective){FERRY_BARRIER, 0, ferry_none_create()},
+                              deadline_ns, &result, error);
     ferry_value_release(result);
     return status;
 }

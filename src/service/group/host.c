@@ -1,5 +1,5 @@
-// Rank 0 of the embedded group. Its methods only seat and park calls; the thread that makes rank
-// 0's own collective does the arithmetic, without the lock.
+// Rank 0 of the embedded group. Its methods only admit members and park calls; the thread that
+// makes rank 0's own collective does the arithmetic, without the lock.
 #include "base/fork.h"
 #include "base/loop.h"
 #include "ferry/server.h"
@@ -14,12 +14,13 @@
 
 typedef struct host host;
 
-typedef struct seat {
+// A rank's state at the host.
+typedef struct slot {
     host *host;
-    bool is_taken;
+    bool has_joined;
     bool is_present;  // In the open collective.
     ferry_call *call; // Retained while a member is present.
-} seat;
+} slot;
 
 struct host {
     ferry_group group;
@@ -29,7 +30,7 @@ struct host {
     ferry_wait_list *collecting;
     ferry_wait_list *watching;
     ferry_condition changed;
-    seat *seats;
+    slot *slots;
     size_t present_count;
     uint64_t open_number;
     ferry_error *own_error; // Where rank 0 learns of a failure, while it is present.
@@ -56,27 +57,21 @@ static void refuse(ferry_call *call, const ferry_error *cause) {
     ferry_value_release(mark);
 }
 
-static void acknowledge(ferry_call *call) {
-    ferry_value *none = ferry_none_create();
-    ferry_call_reply(call, none);
-    ferry_value_release(none);
-}
-
 static bool refuse_parked(void *cause, ferry_call *call) {
     refuse(call, cause);
     return true;
 }
 
 // Opens the next collective. The caller gets the calls of this one, or else they are released.
-static void clear_seats(host *self, ferry_call **out_calls) {
+static void clear_slots(host *self, ferry_call **out_calls) {
     for (size_t rank = 0; rank < self->group.world_size; rank++) {
         if (out_calls) {
-            out_calls[rank] = self->seats[rank].call;
+            out_calls[rank] = self->slots[rank].call;
         } else {
-            ferry_call_release(self->seats[rank].call);
+            ferry_call_release(self->slots[rank].call);
         }
-        self->seats[rank].call = NULL;
-        self->seats[rank].is_present = false;
+        self->slots[rank].call = NULL;
+        self->slots[rank].is_present = false;
     }
     self->present_count = 0;
     self->own_error = NULL;
@@ -86,14 +81,14 @@ static void clear_seats(host *self, ferry_call **out_calls) {
 static void fail_open(host *self, const ferry_error *cause) {
     ferry_lock_pin();
     for (size_t rank = 1; rank < self->group.world_size; rank++) {
-        if (self->seats[rank].call) {
-            refuse(self->seats[rank].call, cause);
+        if (self->slots[rank].call) {
+            refuse(self->slots[rank].call, cause);
         }
     }
     if (self->own_error) {
         *self->own_error = *cause;
     }
-    clear_seats(self, NULL);
+    clear_slots(self, NULL);
     ferry_condition_broadcast(&self->changed);
     ferry_lock_unpin();
 }
@@ -104,9 +99,9 @@ static void name_absent(const host *self, char *text, size_t capacity) {
     size_t size = (size_t)snprintf(text, capacity, absent == 1 ? "rank" : "ranks");
     size_t named = 0;
     for (size_t rank = 0; rank < self->group.world_size && named < MAX_NAMED_RANKS; rank++) {
-        if (!self->seats[rank].is_present) {
+        if (!self->slots[rank].is_present) {
             size += (size_t)snprintf(text + size, capacity - size, "%s %zu%s", named++ ? "," : "",
-                                     rank, self->seats[rank].is_taken ? "" : " (never joined)");
+                                     rank, self->slots[rank].has_joined ? "" : " (never joined)");
         }
     }
     if (named < absent) {
@@ -148,11 +143,11 @@ static ferry_status arrive(host *self, size_t rank, uint64_t number, ferry_error
                                 " after another rank had given up on it",
                                 rank, number);
     }
-    if (self->seats[rank].is_present) {
+    if (self->slots[rank].is_present) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "rank %zu is in this collective already",
                           rank);
     }
-    self->seats[rank].is_present = true;
+    self->slots[rank].is_present = true;
     if (++self->present_count == self->group.world_size) {
         ferry_condition_broadcast(&self->changed);
     }
@@ -160,16 +155,16 @@ static ferry_status arrive(host *self, size_t rank, uint64_t number, ferry_error
 }
 
 static void on_gone(void *state) {
-    const seat *left = state;
+    const slot *left = state;
     host *self = left->host;
     if (self->end.code == FERRY_OK) {
         ferry_fail(&self->end, FERRY_UNAVAILABLE, "rank %td has left the group: it closed or died",
-                   left - self->seats);
+                   left - self->slots);
         fail_open(self, &self->end);
     }
 }
 
-static ferry_status take_seat(host *self, ferry_call *call, ferry_error *error) {
+static ferry_status admit(host *self, ferry_call *call, ferry_error *error) {
     int64_t world_size = int_argument(call, 1);
     int64_t rank = int_argument(call, 2);
     if (int_argument(call, 0) != 0 && int_argument(call, 0) != self->run) {
@@ -183,31 +178,32 @@ static ferry_status take_seat(host *self, ferry_call *call, ferry_error *error) 
                           "rank %" PRId64 " has a world_size of %" PRId64 ", but rank 0 has %zu",
                           rank, world_size, self->group.world_size);
     }
-    seat *wanted = &self->seats[rank];
+    slot *wanted = &self->slots[rank];
     if (ferry_peer_state(ferry_call_peer(call), self) == wanted) {
         return FERRY_OK; // It missed the first answer.
     }
-    if (wanted->is_taken) {
+    if (wanted->has_joined) {
         return ferry_fail(error, FERRY_ALREADY_EXISTS, "the group has a rank %" PRId64 " already",
                           rank);
     }
     ferry_status status = ferry_peer_set_state(ferry_call_peer(call), self, wanted, on_gone, error);
-    wanted->is_taken = status == FERRY_OK;
+    wanted->has_joined = status == FERRY_OK;
     return status;
 }
 
 static void serve_join(void *context, ferry_call *call) {
     ferry_error cause;
-    if (take_seat(context, call, &cause) == FERRY_OK) {
-        acknowledge(call);
+    if (admit(context, call, &cause) == FERRY_OK) {
+        ferry_call_reply(call, ferry_none_create());
     } else {
         refuse(call, &cause);
     }
 }
 
-// The caller's rank, or 0 after refusing a stranger or another number of arguments.
+// The caller's rank, or 0 after refusing a caller that has not joined, or another number of
+// arguments.
 static size_t identify(host *self, ferry_call *call, size_t argument_count) {
-    const seat *found = ferry_peer_state(ferry_call_peer(call), self);
+    const slot *found = ferry_peer_state(ferry_call_peer(call), self);
     ferry_error cause;
     if (!found) {
         ferry_fail(&cause, FERRY_UNAVAILABLE, "rank 0 does not know this connection");
@@ -215,7 +211,7 @@ static size_t identify(host *self, ferry_call *call, size_t argument_count) {
         ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "the method takes %zu arguments",
                    argument_count);
     } else {
-        return (size_t)(found - self->seats);
+        return (size_t)(found - self->slots);
     }
     refuse(call, &cause);
     return 0;
@@ -235,7 +231,7 @@ static void serve_collect(void *context, ferry_call *call) {
     if (rank > 0 && arrive(self, rank, (uint64_t)int_argument(call, 0), &cause) != FERRY_OK) {
         refuse(call, &cause);
     } else if (rank > 0) {
-        self->seats[rank].call = ferry_call_retain(call);
+        self->slots[rank].call = ferry_call_retain(call);
         ferry_wait_list_park(self->collecting, call);
     }
 }
@@ -246,7 +242,7 @@ static void serve_give_up(void *context, ferry_call *call) {
     if (rank > 0 && (uint64_t)int_argument(call, 0) == self->open_number) {
         give_up(self, rank, int_argument(call, 1) != 0);
     }
-    acknowledge(call);
+    ferry_call_reply(call, ferry_none_create());
 }
 
 // Waits until every rank is present, and takes their calls.
@@ -271,7 +267,7 @@ static ferry_status assemble(host *self, int64_t deadline_ns, ferry_error *error
     if (self->open_number != self->group.number) {
         return error->code;
     }
-    clear_seats(self, self->calls);
+    clear_slots(self, self->calls);
     return FERRY_OK;
 }
 
@@ -346,7 +342,7 @@ static void destroy(ferry_group *group) {
     ferry_server_destroy(self->server);
     ferry_wait_list_destroy(self->collecting);
     ferry_wait_list_destroy(self->watching);
-    free(self->seats);
+    free(self->slots);
     free(self->calls);
     free(self->values);
     free(self);
@@ -354,14 +350,14 @@ static void destroy(ferry_group *group) {
 
 static ferry_status allocate(host *self, ferry_error *error) {
     size_t world_size = self->group.world_size;
-    self->seats = calloc(world_size, sizeof *self->seats);
+    self->slots = calloc(world_size, sizeof *self->slots);
     self->calls = calloc(world_size, sizeof(ferry_call *));
     self->values = calloc(world_size, sizeof(ferry_value *));
-    if (!self->seats || !self->calls || !self->values) {
+    if (!self->slots || !self->calls || !self->values) {
         return ferry_fail_memory(error, "a group's ranks");
     }
     for (size_t rank = 0; rank < world_size; rank++) {
-        self->seats[rank] = (seat){.host = self, .is_taken = rank == 0};
+        self->slots[rank] = (slot){.host = self, .has_joined = rank == 0};
     }
     self->open_number = 1;
     ferry_status status = ferry_wait_list_create(&self->collecting, error);

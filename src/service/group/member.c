@@ -1,7 +1,7 @@
 // A rank of the embedded group other than 0.
 //
 // A file may be an earlier run's, and its address may be anybody's by now. So until a collective
-// has succeeded, a member keeps an eye on the file and follows it when it changes.
+// has succeeded, a member watches the file and follows it when it changes.
 #include "base/wait.h"
 #include "rpc/client/client.h"
 #include "service/group/embedded.h"
@@ -14,7 +14,7 @@
 #define SLICE_NS (20 * FERRY_MILLISECOND)
 
 // How long the host gets to answer once a member has given up.
-#define VERDICT_NS FERRY_SECOND
+#define ANSWER_GRACE_NS FERRY_SECOND
 
 // How long a refusal may be put down to an earlier run, whose successor is still to come.
 #define REFUSAL_GRACE_NS (60 * FERRY_SECOND)
@@ -31,14 +31,14 @@ typedef struct member {
     place place;
     ferry_client *client; // Replaced under the lock, since any thread may close it.
     ferry_future *joining;
-    ferry_future *watch; // Once seated.
+    ferry_future *watch; // Once it has joined.
     ferry_error refusal; // Of the latest attempt to join at `place`.
     int64_t refused_since_ns;
     bool follows_file;
 } member;
 
 // Whether the file names another place than the one in use.
-static bool read_news(const member *self, place *out_place) {
+static bool read_new_place(const member *self, place *out_place) {
     if (!self->follows_file) {
         return false;
     }
@@ -61,7 +61,7 @@ static bool read_news(const member *self, place *out_place) {
     return true;
 }
 
-static void hang_up(member *self) {
+static void disconnect(member *self) {
     ferry_lock();
     ferry_client *client = self->client;
     self->client = NULL;
@@ -81,7 +81,7 @@ static ferry_status move_to(member *self, const place *next, ferry_error *error)
     ferry_status status =
         ferry_client_create_internal(next->address, self->options, &client, error);
     if (status == FERRY_OK) {
-        hang_up(self);
+        disconnect(self);
         self->place = *next;
         self->refusal.code = FERRY_OK;
         self->refused_since_ns = 0;
@@ -159,10 +159,10 @@ static ferry_status fail_to_join(member *self, ferry_status status, ferry_error 
                                          : "");
 }
 
-// One step towards a seat: follows the file, and asks unless the answer is known.
+// One step towards joining: follows the file, and asks unless the answer is known.
 static ferry_status try_to_join(member *self, ferry_error *error) {
-    place news;
-    ferry_status status = read_news(self, &news) ? move_to(self, &news, error) : FERRY_OK;
+    place next;
+    ferry_status status = read_new_place(self, &next) ? move_to(self, &next, error) : FERRY_OK;
     ferry_status known = self->refusal.code;
     bool may_pass = known == FERRY_RESOURCE_EXHAUSTED || known == FERRY_UNAVAILABLE;
     if (status != FERRY_OK || !self->client || self->joining || self->watch ||
@@ -220,7 +220,8 @@ static ferry_status give_up(member *self, ferry_future *future, ferry_status sta
     submit(self, FERRY_GROUP_GIVE_UP,
            FERRY_TUPLE(ferry_int_create((int64_t)self->group.number), ferry_int_create(!is_late)),
            &request, NULL);
-    if (is_late && ferry_future_wait(future, ferry_deadline_after(VERDICT_NS), NULL) == FERRY_OK) {
+    if (is_late &&
+        ferry_future_wait(future, ferry_deadline_after(ANSWER_GRACE_NS), NULL) == FERRY_OK) {
         status = take_outcome(self, future, out_result, error);
     } else {
         ferry_fail_wait(error, status, is_late ? "rank 0, which does not answer" : "the group");
@@ -233,15 +234,16 @@ static ferry_status give_up(member *self, ferry_future *future, ferry_status sta
 // Sets `*out_has_moved` in place of an outcome if the collective belongs elsewhere.
 static ferry_status await(member *self, ferry_future *future, int64_t deadline_ns,
                           bool *out_has_moved, ferry_value **out_result, ferry_error *error) {
-    // News counts only after one more slice, since the host may have answered and then moved on.
-    place news;
-    for (bool has_news = false;; has_news = read_news(self, &news)) {
+    // A new place counts only after one more slice, since the host may have answered and then moved
+    // on.
+    place next;
+    for (bool has_new_place = false;; has_new_place = read_new_place(self, &next)) {
         ferry_status status = wait_slice(self, future, deadline_ns);
         bool has_lost_host = ferry_future_is_done(self->watch);
         if (ferry_future_is_done(future)) {
             return take_outcome(self, future, out_result, error);
         }
-        if (has_news && status == FERRY_OK) {
+        if (has_new_place && status == FERRY_OK) {
             *out_has_moved = true;
             return FERRY_OK;
         }
@@ -287,7 +289,7 @@ static ferry_status run(ferry_group *group, const ferry_collective *collective, 
         status = attempt(self, collective, deadline_ns, &has_moved, out_result, error);
     }
     if (status != FERRY_OK && group->is_closed) {
-        hang_up(self);
+        disconnect(self);
         bool may_have_run = error->may_have_run;
         status = ferry_fail_group_closed(error);
         error->may_have_run = may_have_run;
@@ -306,7 +308,7 @@ static void close_member(ferry_group *group) {
 
 static void destroy(ferry_group *group) {
     member *self = FERRY_OWNER(group, member, group);
-    hang_up(self);
+    disconnect(self);
     free(self->options);
     free(self);
 }
@@ -347,7 +349,7 @@ ferry_status ferry_member_create(const ferry_address *address, size_t rank, size
         return status;
     }
     if (self->follows_file) {
-        hang_up(self);
+        disconnect(self);
     }
     *out_group = &self->group;
     return FERRY_OK;

@@ -9,13 +9,9 @@ enum {
     CHUNK = 256
 };
 
-static size_t count_of(const ferry_value *value) {
-    return ferry_is_plain_number(value) ? 1 : value->size / ferry_dtype_size(value->dtype);
-}
-
 // One number stands for any count of itself, and NULL for 1.
 static void read_chunk(const ferry_value *value, size_t first, size_t count, double *out_reals) {
-    if (value && count_of(value) != 1) {
+    if (value && ferry_element_count(value) != 1) {
         ferry_reals_read(value, first, count, out_reals);
         return;
     }
@@ -33,7 +29,7 @@ static ferry_status check_weight(const ferry_value *value, const ferry_value *we
         return FERRY_OK;
     }
     ferry_status status = ferry_reals_check(weight, "weight", error);
-    if (status != FERRY_OK || count_of(weight) == 1) {
+    if (status != FERRY_OK || ferry_element_count(weight) == 1) {
         return status;
     }
     if (ferry_tensor_rank(value) != weight->rank ||
@@ -84,15 +80,13 @@ ferry_status ferry_meter_update_mean(ferry_meter *meter, const ferry_value *valu
     }
     ferry_status status =
         ferry_is_plain_number(value) ? FERRY_OK : ferry_reals_check(value, "value", error);
-    if (status == FERRY_OK) {
-        status = check_weight(value, weight, error);
-    }
+    status = status ?: check_weight(value, weight, error);
     if (status != FERRY_OK) {
         return status;
     }
     const ferry_value *mask = options ? options->mask : NULL;
     size_t rows = mask && ferry_tensor_rank(value) > 0 ? (size_t)value->shape[0] : 1;
-    size_t row_length = rows > 0 ? count_of(value) / rows : 0;
+    size_t row_length = rows > 0 ? ferry_element_count(value) / rows : 0;
     ferry_tally tally = {0};
     status = ferry_mask_check(mask, rows, error);
     for (size_t row = 0; status == FERRY_OK && row < rows; row++) {

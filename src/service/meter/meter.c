@@ -189,9 +189,8 @@ static ferry_value *figure(const ferry_meter_settings *settings, const ferry_tal
 
 ferry_value *ferry_meter_value(const ferry_meter *meter) {
     const ferry_meter_settings *settings = &meter->settings;
-    ferry_lock();
-    ferry_tally tally = all_known(&meter->counts);
-    ferry_unlock();
+    ferry_meter_counts counts = ferry_meter_read(meter);
+    ferry_tally tally = all_known(&counts);
     if (settings->kind == FERRY_METER_MEAN) {
         return figure(settings, &tally, 0);
     }

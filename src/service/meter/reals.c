@@ -1,6 +1,5 @@
 #include "service/meter/reals.h"
 
-#include "value/halves.h"
 #include "value/path.h"
 
 ferry_status ferry_reals_check(const ferry_value *tensor, const char *name, ferry_error *error) {
@@ -10,47 +9,6 @@ ferry_status ferry_reals_check(const ferry_value *tensor, const char *name, ferr
                           tensor ? ferry_phrase_of(tensor).text : "NULL");
     }
     return FERRY_OK;
-}
-
-// A borrowed tensor need not be aligned.
-#define READ(type, expression)                                                                     \
-    for (size_t index = 0; index < count; index++) {                                               \
-        type element;                                                                              \
-        memcpy(&element, data + (first + index) * sizeof element, sizeof element);                 \
-        out_reals[index] = (double)(expression);                                                   \
-    }                                                                                              \
-    break
-
-void ferry_reals_read(const ferry_value *tensor, size_t first, size_t count, double *out_reals) {
-    const unsigned char *data = tensor->data;
-    switch (tensor->dtype) {
-    case FERRY_DTYPE_BOOL:
-        READ(uint8_t, element != 0);
-    case FERRY_DTYPE_INT8:
-        READ(int8_t, element);
-    case FERRY_DTYPE_INT16:
-        READ(int16_t, element);
-    case FERRY_DTYPE_INT32:
-        READ(int32_t, element);
-    case FERRY_DTYPE_INT64:
-        READ(int64_t, element);
-    case FERRY_DTYPE_UINT8:
-        READ(uint8_t, element);
-    case FERRY_DTYPE_UINT16:
-        READ(uint16_t, element);
-    case FERRY_DTYPE_UINT32:
-        READ(uint32_t, element);
-    case FERRY_DTYPE_UINT64:
-        READ(uint64_t, element);
-    case FERRY_DTYPE_FLOAT16:
-        READ(uint16_t, ferry_widen_float16(element));
-    case FERRY_DTYPE_BFLOAT16:
-        READ(uint16_t, ferry_widen_bfloat16(element));
-    case FERRY_DTYPE_FLOAT32:
-        READ(float, element);
-    default:
-        READ(double, element);
-    }
 }
 
 ferry_status ferry_mask_check(const ferry_value *mask, size_t rows, ferry_error *error) {

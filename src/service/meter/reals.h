@@ -1,19 +1,11 @@
-// Reads tensors of any real dtype as doubles.
+// Checks of a meter's inputs.
 #ifndef FERRY_SERVICE_METER_REALS_H
 #define FERRY_SERVICE_METER_REALS_H
 
-#include "value/node.h"
+#include "value/number.h"
 
 // Refuses all but a tensor of a real dtype. `name` is what the user calls it.
 ferry_status ferry_reals_check(const ferry_value *tensor, const char *name, ferry_error *error);
-
-void ferry_reals_read(const ferry_value *tensor, size_t first, size_t count, double *out_reals);
-
-static inline double ferry_real_at(const ferry_value *tensor, size_t index) {
-    double real = 0;
-    ferry_reals_read(tensor, index, 1, &real);
-    return real;
-}
 
 // Refuses a mask that is not a 0 or a 1 for each row. Both accept NULL, which keeps every row.
 ferry_status ferry_mask_check(const ferry_value *mask, size_t rows, ferry_error *error);

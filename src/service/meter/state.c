@@ -1,5 +1,6 @@
 // A meter's state as plain data. It is a stored format, which docs/meters.md describes.
 #include "service/meter/meter.h"
+#include "value/node.h"
 
 #define STATE_VERSION 2
 
@@ -52,22 +53,14 @@ ferry_value *ferry_meter_state(const ferry_meter *meter) {
         ferry_string_create("in_doubt"), ferry_bool_create(counts.is_in_doubt));
 }
 
-static bool is_kind(const ferry_value *value, ferry_kind kind) {
-    return value && ferry_value_kind(value) == kind;
-}
-
-static bool is_list(const ferry_value *value) {
-    return is_kind(value, FERRY_KIND_LIST) || is_kind(value, FERRY_KIND_TUPLE);
-}
-
 // Other writers of JSON turn 1.0 into 1.
 static bool read_real(const ferry_value *value, double *out_real) {
     *out_real = (double)ferry_int_get(value) + ferry_float_get(value);
-    return is_kind(value, FERRY_KIND_INT) || is_kind(value, FERRY_KIND_FLOAT);
+    return ferry_value_kind(value) == FERRY_KIND_INT || ferry_value_kind(value) == FERRY_KIND_FLOAT;
 }
 
 static bool read_ints(const ferry_value *list, size_t capacity, int64_t *out_numbers) {
-    bool is_valid = is_list(list) && ferry_value_count(list) <= capacity;
+    bool is_valid = ferry_is_sequence(list) && ferry_value_count(list) <= capacity;
     for (size_t index = 0; is_valid && index < ferry_value_count(list); index++) {
         out_numbers[index] = ferry_int_get(ferry_value_item(list, index));
         is_valid = out_numbers[index] > 0;
@@ -115,9 +108,9 @@ static bool read_tally(const ferry_meter_settings *settings, const ferry_value *
     const ferry_value *rows = ferry_map_find(map, "rows");
     const ferry_value *sums = ferry_map_find(map, "sums");
     size_t count = ferry_meter_sum_count(settings);
-    bool is_valid = is_kind(rows, FERRY_KIND_INT) && read_real(rows, &out_tally->rows) &&
-                    read_real(ferry_map_find(map, "weight"), &out_tally->weight) && is_list(sums) &&
-                    ferry_value_count(sums) == count;
+    bool is_valid = ferry_value_kind(rows) == FERRY_KIND_INT && read_real(rows, &out_tally->rows) &&
+                    read_real(ferry_map_find(map, "weight"), &out_tally->weight) &&
+                    ferry_is_sequence(sums) && ferry_value_count(sums) == count;
     for (size_t index = 0; is_valid && index < count; index++) {
         is_valid = read_real(ferry_value_item(sums, index), &out_tally->sums[index]);
     }
@@ -125,7 +118,8 @@ static bool read_tally(const ferry_meter_settings *settings, const ferry_value *
 }
 
 static bool read_id(const ferry_value *value, double *out_id) {
-    return is_kind(value, FERRY_KIND_INT) && read_real(value, out_id) && ferry_meter_is_id(*out_id);
+    return ferry_value_kind(value) == FERRY_KIND_INT && read_real(value, out_id) &&
+           ferry_meter_is_id(*out_id);
 }
 
 static ferry_status read_sources(const ferry_meter_settings *settings, const ferry_value *state,
@@ -137,7 +131,8 @@ static ferry_status read_sources(const ferry_meter_settings *settings, const fer
     }
     const ferry_value *list = ferry_map_find(state, "sources");
     out_sources->count = ferry_value_count(list);
-    bool is_valid = is_list(list) && out_sources->count <= FERRY_LENGTH(out_sources->items);
+    bool is_valid =
+        ferry_is_sequence(list) && out_sources->count <= FERRY_LENGTH(out_sources->items);
     for (size_t index = 0; is_valid && index < out_sources->count; index++) {
         const ferry_value *item = ferry_value_item(list, index);
         ferry_meter_source *source = &out_sources->items[index];
@@ -158,7 +153,7 @@ static ferry_status read_sources(const ferry_meter_settings *settings, const fer
 ferry_status ferry_meter_load_state(ferry_meter *meter, const ferry_value *state,
                                     ferry_error *error) {
     const ferry_value *version = ferry_map_find(state, "version");
-    if (!is_kind(version, FERRY_KIND_INT)) {
+    if (ferry_value_kind(version) != FERRY_KIND_INT) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "this is no meter's state, which is a mapping with a \"version\"");
     }
@@ -173,7 +168,7 @@ ferry_status ferry_meter_load_state(ferry_meter *meter, const ferry_value *state
     }
     const ferry_value *in_doubt = ferry_map_find(state, "in_doubt");
     ferry_meter_counts counts = {.is_in_doubt = ferry_bool_get(in_doubt)};
-    if (!is_kind(in_doubt, FERRY_KIND_BOOL)) {
+    if (ferry_value_kind(in_doubt) != FERRY_KIND_BOOL) {
         return refuse_entry("in_doubt", error);
     }
     if (!read_tally(&meter->settings, ferry_map_find(state, "synced"), &counts.latest.total)) {

@@ -60,7 +60,7 @@ static const ferry_anchor *anchor_on(const part *sent, const ferry_anchor *base)
 }
 
 // The first rank that does not have `base`, or else `count`.
-static size_t find_stranger(const ferry_anchor *base, const part *parts, size_t count) {
+static size_t find_rank_without(const ferry_anchor *base, const part *parts, size_t count) {
     size_t rank = 0;
     while (rank < count && anchor_on(&parts[rank], base)) {
         rank++;
@@ -96,20 +96,20 @@ static ferry_status sum_on(const ferry_anchor *base, const part *parts, size_t c
 // Replaces the anchors of `mine` with those after the sync.
 static ferry_status combine(const ferry_meter_settings *settings, const part *parts, size_t count,
                             part *mine, ferry_error *error) {
-    size_t guide = 0;
-    while (guide + 1 < count && parts[guide].is_newcomer) {
-        guide++;
+    size_t reference = 0;
+    while (reference + 1 < count && parts[reference].is_newcomer) {
+        reference++;
     }
-    const ferry_anchor *base = &parts[guide].latest;
-    size_t stranger = find_stranger(base, parts, count);
-    if (stranger < count) {
-        base = &parts[guide].previous;
-        if (find_stranger(base, parts, count) < count) {
+    const ferry_anchor *base = &parts[reference].latest;
+    size_t lacking = find_rank_without(base, parts, count);
+    if (lacking < count) {
+        base = &parts[reference].previous;
+        if (find_rank_without(base, parts, count) < count) {
             return ferry_fail(error, FERRY_FAILED_PRECONDITION,
                               "ranks %zu and %zu go on from different synced counts (%.0f and %.0f "
                               "rows); load the same state on every rank, or reset them all",
-                              guide, stranger, parts[guide].latest.total.rows,
-                              parts[stranger].latest.total.rows);
+                              reference, lacking, parts[reference].latest.total.rows,
+                              parts[lacking].latest.total.rows);
         }
     }
     ferry_tally total;
@@ -129,8 +129,8 @@ static ferry_status combine(const ferry_meter_settings *settings, const part *pa
     return FERRY_OK;
 }
 
-static ferry_status absorb(const ferry_meter *meter, const ferry_value *gathered, part *mine,
-                           ferry_error *error) {
+static ferry_status add_gathered(const ferry_meter *meter, const ferry_value *gathered, part *mine,
+                                 ferry_error *error) {
     size_t count = ferry_value_count(gathered);
     if (count == 0) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "the all-gather gave no list of parts");
@@ -157,7 +157,7 @@ static ferry_status gather_in_group(void *group, const ferry_value *sent, int64_
 }
 
 // Whether a sync over a group is known to have failed on every rank.
-static bool is_void(const ferry_error *cause) {
+static bool failed_everywhere(const ferry_error *cause) {
     return !cause->may_have_run &&
            (cause->code == FERRY_DEADLINE_EXCEEDED || cause->code == FERRY_INVALID_ARGUMENT);
 }
@@ -188,7 +188,7 @@ ferry_status ferry_meter_sync_through(ferry_meter *meter, ferry_meter_gather_fn 
     status = sent ? gather(context, sent, deadline_ns, &gathered, error)
                   : ferry_fail_memory(error, "a meter's counts");
     if (status == FERRY_OK) {
-        status = absorb(meter, gathered, &mine, error);
+        status = add_gathered(meter, gathered, &mine, error);
         ferry_value_release(gathered);
     }
     ferry_value_release(sent);
@@ -200,7 +200,7 @@ ferry_status ferry_meter_sync_through(ferry_meter *meter, ferry_meter_gather_fn 
         meter->counts.latest = mine.latest;
         meter->counts.previous = mine.previous;
         meter->counts.is_in_doubt = false;
-    } else if (is_current && gather == gather_in_group && is_void(error)) {
+    } else if (is_current && gather == gather_in_group && failed_everywhere(error)) {
         meter->counts.is_in_doubt = was_in_doubt;
     }
     meter->is_syncing = false;

@@ -62,16 +62,6 @@ static ferry_value *model_leaf(const ferry_value *leaf, const void *context) {
     }
 }
 
-ferry_status ferry_item_model_create(const ferry_value *items, bool is_stacked,
-                                     ferry_value **out_model, ferry_error *error) {
-    ferry_status status = check_first(items, is_stacked, root_of(is_stacked), error);
-    if (status != FERRY_OK) {
-        return status;
-    }
-    *out_model = ferry_value_map(items, model_leaf, &is_stacked);
-    return *out_model ? FERRY_OK : ferry_fail_memory(error, "an item's layout");
-}
-
 // Checks a model, and counts its fields.
 static ferry_status survey(const ferry_value *model, const ferry_path *path, size_t depth,
                            ferry_census *census, size_t *field_count, ferry_error *error) {
@@ -137,6 +127,19 @@ ferry_status ferry_layout_create(const ferry_value *model, ferry_layout **out_la
     }
     *out_layout = layout;
     return FERRY_OK;
+}
+
+ferry_status ferry_layout_create_for(const ferry_value *items, bool is_stacked,
+                                     ferry_layout **out_layout, ferry_error *error) {
+    ferry_status status = check_first(items, is_stacked, root_of(is_stacked), error);
+    if (status != FERRY_OK) {
+        return status;
+    }
+    ferry_value *model = ferry_value_map(items, model_leaf, &is_stacked);
+    status = model ? ferry_layout_create(model, out_layout, error)
+                   : ferry_fail_memory(error, "an item's layout");
+    ferry_value_release(model);
+    return status;
 }
 
 void ferry_layout_destroy(ferry_layout *layout) {

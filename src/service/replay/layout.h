@@ -35,9 +35,9 @@ typedef struct ferry_layout {
     ferry_field fields[];
 } ferry_layout;
 
-// The model of one item, or of items that are stacked. On FERRY_OK the caller owns it.
-ferry_status ferry_item_model_create(const ferry_value *items, bool is_stacked,
-                                     ferry_value **out_model, ferry_error *error);
+// The layout of one item, or of items that are stacked. On FERRY_OK the caller owns it.
+ferry_status ferry_layout_create_for(const ferry_value *items, bool is_stacked,
+                                     ferry_layout **out_layout, ferry_error *error);
 
 // Retains `model`, which may be anything that a file held. Destroy accepts NULL.
 ferry_status ferry_layout_create(const ferry_value *model, ferry_layout **out_layout,

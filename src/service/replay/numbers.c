@@ -1,65 +1,28 @@
 #include "service/replay/numbers.h"
 
-#include "value/halves.h"
 #include "value/path.h"
 
 #include <float.h>
 
-static ferry_number of_integer(int64_t integer) {
-    return (ferry_number){.integer = integer, .real = (double)integer};
-}
-
-static ferry_number of_real(double real) {
-    return (ferry_number){.is_float = true, .real = real};
-}
-
-// A borrowed tensor need not be aligned.
-#define ELEMENT(type, tensor, index)                                                               \
-    (*(type *)memcpy(&(type){0}, (tensor)->data + (index) * sizeof(type), sizeof(type)))
-
 ferry_number ferry_number_at(const ferry_value *value, size_t index) {
     if (value->kind != FERRY_KIND_TENSOR) {
-        return value->kind == FERRY_KIND_FLOAT ? of_real(value->real) : of_integer(value->integer);
+        return (ferry_number){value->kind == FERRY_KIND_FLOAT, value->integer,
+                              ferry_real_of(value)};
     }
-    switch (value->dtype) {
-    case FERRY_DTYPE_INT8:
-        return of_integer(ELEMENT(int8_t, value, index));
-    case FERRY_DTYPE_INT16:
-        return of_integer(ELEMENT(int16_t, value, index));
-    case FERRY_DTYPE_INT32:
-        return of_integer(ELEMENT(int32_t, value, index));
-    case FERRY_DTYPE_INT64:
-        return of_integer(ELEMENT(int64_t, value, index));
-    case FERRY_DTYPE_UINT16:
-        return of_integer(ELEMENT(uint16_t, value, index));
-    case FERRY_DTYPE_UINT32:
-        return of_integer(ELEMENT(uint32_t, value, index));
-    case FERRY_DTYPE_UINT64: {
-        uint64_t integer = ELEMENT(uint64_t, value, index);
-        return (ferry_number){.integer = (int64_t)integer, .real = (double)integer};
+    if (value->dtype == FERRY_DTYPE_INT64 || value->dtype == FERRY_DTYPE_UINT64) {
+        int64_t integer; // A double would round it.
+        memcpy(&integer, value->data + index * sizeof integer, sizeof integer);
+        bool is_signed = value->dtype == FERRY_DTYPE_INT64;
+        return (ferry_number){false, integer,
+                              is_signed ? (double)integer : (double)(uint64_t)integer};
     }
-    case FERRY_DTYPE_FLOAT16:
-        return of_real(ferry_widen_float16(ELEMENT(uint16_t, value, index)));
-    case FERRY_DTYPE_BFLOAT16:
-        return of_real(ferry_widen_bfloat16(ELEMENT(uint16_t, value, index)));
-    case FERRY_DTYPE_FLOAT32:
-        return of_real(ELEMENT(float, value, index));
-    case FERRY_DTYPE_FLOAT64:
-        return of_real(ELEMENT(double, value, index));
-    default:
-        return of_integer(value->data[index]);
-    }
-}
-
-static bool is_sequence(const ferry_value *value) {
-    return value->kind == FERRY_KIND_LIST || value->kind == FERRY_KIND_TUPLE;
+    bool is_float = value->dtype >= FERRY_DTYPE_FLOAT16;
+    double real = ferry_real_at(value, index);
+    return (ferry_number){is_float, is_float ? 0 : (int64_t)real, real};
 }
 
 size_t ferry_numbers_count(const ferry_value *numbers) {
-    if (numbers->kind == FERRY_KIND_TENSOR) {
-        return numbers->size / ferry_dtype_size(numbers->dtype);
-    }
-    return is_sequence(numbers) ? numbers->size : 1;
+    return ferry_is_sequence(numbers) ? numbers->size : ferry_element_count(numbers);
 }
 
 // A number, or a tensor that is one column. An empty tensor may be of any dtype.
@@ -78,7 +41,7 @@ static bool is_column(const ferry_value *value, bool is_integral) {
 static ferry_status check(const ferry_value *numbers, const char *name, bool is_integral,
                           ferry_error *error) {
     ferry_path root = {.root = name};
-    if (!is_sequence(numbers)) {
+    if (!ferry_is_sequence(numbers)) {
         return is_column(numbers, is_integral)
                    ? FERRY_OK
                    : ferry_fail_at(error, &root, "must be %s, one for each item, not %s",
@@ -98,8 +61,8 @@ static ferry_status check(const ferry_value *numbers, const char *name, bool is_
 }
 
 static inline ferry_number number_in(const ferry_value *numbers, size_t index) {
-    return is_sequence(numbers) ? ferry_number_at(numbers->items[index], 0)
-                                : ferry_number_at(numbers, index);
+    return ferry_is_sequence(numbers) ? ferry_number_at(numbers->items[index], 0)
+                                      : ferry_number_at(numbers, index);
 }
 
 ferry_status ferry_numbers_read_priorities(const ferry_value *numbers, const char *name,

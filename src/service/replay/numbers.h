@@ -2,7 +2,7 @@
 #ifndef FERRY_SERVICE_REPLAY_NUMBERS_H
 #define FERRY_SERVICE_REPLAY_NUMBERS_H
 
-#include "value/node.h"
+#include "value/number.h"
 
 typedef struct ferry_number {
     bool is_float;

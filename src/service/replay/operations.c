@@ -43,10 +43,6 @@ static ferry_value *with_marks(const ferry_ring *ring, const ferry_service_job *
     return job->is_remote ? FERRY_TUPLE(result, ferry_layout_create_marks(ring->layout)) : result;
 }
 
-static ferry_value *create_vector(ferry_dtype dtype, size_t length) {
-    return ferry_tensor_create(dtype, 1, &(int64_t){(int64_t)length}, NULL);
-}
-
 static ferry_status run_stats(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     const ferry_ring *ring = ferry_ring_of(service);
     const ferry_ring_state *state = &ring->state;
@@ -99,15 +95,6 @@ static ferry_status read_priorities(const ferry_value *given, const char *name, 
     return ferry_numbers_read_priorities(given, name, *priorities, error);
 }
 
-static ferry_status create_layout(const ferry_value *items, bool is_stacked,
-                                  ferry_layout **out_layout, ferry_error *error) {
-    ferry_value *model = NULL;
-    ferry_status status = ferry_item_model_create(items, is_stacked, &model, error)
-                              ?: ferry_layout_create(model, out_layout, error);
-    ferry_value_release(model);
-    return status;
-}
-
 // The first item's layout becomes the ring's only once nothing can fail.
 static ferry_status add(ferry_service *service, ferry_service_job *job, bool is_stacked,
                         ferry_error *error) {
@@ -117,7 +104,8 @@ static ferry_status add(ferry_service *service, ferry_service_job *job, bool is_
     double *priorities = ferry_job_arg(job, 1)->kind == FERRY_KIND_NONE ? NULL : &only_priority;
     ferry_layout *layout = ring->layout;
     size_t rows = 0;
-    ferry_status status = layout ? FERRY_OK : create_layout(items, is_stacked, &layout, error);
+    ferry_status status =
+        layout ? FERRY_OK : ferry_layout_create_for(items, is_stacked, &layout, error);
     status = status
                  ?: ferry_layout_match(layout, items, is_stacked, ferry_replay_held_from(service),
                                        &rows, error);
@@ -195,8 +183,8 @@ static ferry_status run_sample(ferry_service *service, ferry_service_job *job, f
     if (!scratch) {
         return ferry_fail_memory(error, "a sample");
     }
-    ferry_value *ids = create_vector(FERRY_DTYPE_INT64, rows);
-    ferry_value *weights = create_vector(FERRY_DTYPE_FLOAT32, rows);
+    ferry_value *ids = ferry_vector_create(FERRY_DTYPE_INT64, rows);
+    ferry_value *weights = ferry_vector_create(FERRY_DTYPE_FLOAT32, rows);
     job->result = with_marks(
         ring, job, FERRY_TUPLE(ferry_layout_create_stack(ring->layout, rows), ids, weights));
     if (job->result) {
@@ -276,7 +264,7 @@ static ferry_status run_take(ferry_service *service, ferry_service_job *job, fer
     size_t rows = rows_to_take(ring, job);
     ferry_value *items =
         ring->layout ? ferry_layout_create_stack(ring->layout, rows) : ferry_none_create();
-    ferry_value *priorities = create_vector(FERRY_DTYPE_FLOAT64, rows);
+    ferry_value *priorities = ferry_vector_create(FERRY_DTYPE_FLOAT64, rows);
     job->result = with_marks(ring, job, FERRY_TUPLE(items, priorities));
     return job->result && rows > 0
                ? ferry_replay_deliver(service, items, priorities, &job->delivery, error)

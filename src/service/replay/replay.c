@@ -29,8 +29,7 @@ ferry_status ferry_replay_create_with(const ferry_ring_state *state, ferry_repla
 
 ferry_status ferry_replay_create(size_t capacity, const ferry_replay_options *options,
                                  ferry_replay **out_replay, ferry_error *error) {
-    static const ferry_replay_options defaults;
-    options = options ?: &defaults;
+    options = options ?: &(const ferry_replay_options){0};
     ferry_ring_state state = {.capacity = capacity,
                               .min_size = options->min_size ?: 1,
                               .alpha =
@@ -83,10 +82,6 @@ ferry_status ferry_replay_add_batch(ferry_replay *replay, const ferry_value *ite
                               WITH_PRIORITIES(items, priorities), deadline_ns, NULL, error);
 }
 
-static bool is_tuple_of(const ferry_value *value, size_t count) {
-    return ferry_value_kind(value) == FERRY_KIND_TUPLE && value->size == count;
-}
-
 // Calls an operation whose result is a tuple of `count`, with stacked items first. Takes over
 // `second`.
 static ferry_status call_for_items(ferry_replay *replay, ferry_replay_operation operation,
@@ -101,7 +96,7 @@ static ferry_status call_for_items(ferry_replay *replay, ferry_replay_operation 
         *out_result = reply;
         return status;
     }
-    if (!is_tuple_of(reply, 2) || !is_tuple_of(reply->items[0], count) ||
+    if (!ferry_is_tuple_of(reply, 2) || !ferry_is_tuple_of(reply->items[0], count) ||
         reply->items[1]->kind != FERRY_KIND_BYTES) {
         return ferry_service_fail_reply(&replay->service, operation, reply, error);
     }

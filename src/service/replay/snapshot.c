@@ -24,8 +24,7 @@ ferry_snapshot *ferry_snapshot_create(ferry_ring *ring) {
         .ring = ring,
         .state = ring->state,
         .model = layout ? ferry_layout_create_template(layout) : ferry_none_create(),
-        .floats_from =
-            ferry_tensor_create(FERRY_DTYPE_INT64, 1, &(int64_t){(int64_t)field_count}, NULL),
+        .floats_from = ferry_vector_create(FERRY_DTYPE_INT64, field_count),
         .entries = ferry_buffer_create(ring->state.count * sizeof *ring->entries),
         .next_serial = ferry_ring_oldest(&ring->state),
     };

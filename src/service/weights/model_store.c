@@ -197,8 +197,7 @@ static ferry_status call(ferry_model_store *store, size_t operation, ferry_value
     if (status != FERRY_OK) {
         return status;
     }
-    if (reply->kind != FERRY_KIND_TUPLE || reply->size != 2 ||
-        reply->items[1]->kind != FERRY_KIND_INT) {
+    if (!ferry_is_tuple_of(reply, 2) || reply->items[1]->kind != FERRY_KIND_INT) {
         return ferry_service_fail_reply(service, operation, reply, error);
     }
     *incarnation = reply->items[1]->integer;
@@ -225,8 +224,7 @@ ferry_status ferry_model_store_publish(ferry_model_store *store, const ferry_val
 }
 
 static bool is_latest(const ferry_value *value) {
-    return ferry_value_kind(value) == FERRY_KIND_TUPLE && ferry_value_count(value) == 2 &&
-           ferry_value_kind(ferry_value_item(value, 0)) == FERRY_KIND_INT;
+    return ferry_is_tuple_of(value, 2) && value->items[0]->kind == FERRY_KIND_INT;
 }
 
 ferry_status ferry_model_store_fetch(ferry_model_store *store, int64_t newer_than, bool may_wait,

@@ -54,17 +54,13 @@ static void remember(ferry_result_history *history, uint64_t key, size_t length)
     }
 }
 
-static bool is_sequence(const ferry_value *value) {
-    return value->kind == FERRY_KIND_LIST || value->kind == FERRY_KIND_TUPLE;
-}
-
 static bool is_declared(const ferry_value *container, const ferry_value *specs) {
     return specs && specs->kind == container->kind && specs->size == container->size;
 }
 
 // Whether a leaf was declared where the result has a list or a tuple.
 static bool is_declared_as_rows(const ferry_value *value, const ferry_value *specs) {
-    return specs && !ferry_is_container(specs) && is_sequence(value);
+    return specs && !ferry_is_container(specs) && ferry_is_sequence(value);
 }
 
 typedef struct walk {
@@ -82,7 +78,7 @@ static ferry_status check_tensor(walk *self, const ferry_value *tensor, const fe
     const char *advice = "";
     const char *option = "";
     for (const ferry_path *step = path; step->parent; step = step->parent) {
-        if (is_sequence(step->container) && step->container->size == rows) {
+        if (ferry_is_sequence(step->container) && step->container->size == rows) {
             remember(self->check->history, per_row_key(step->parent), rows);
             advice = "; a list or a tuple is not cut into rows, so return rows stacked in one "
                      "tensor, or bind with ";
@@ -159,7 +155,7 @@ static ferry_status check_value(walk *self, const ferry_value *value, const ferr
                              may_be_rows && value->kind != FERRY_KIND_LIST, &step);
     }
     ferry_pairing_clear(&paired);
-    if (status != FERRY_OK || !is_sequence(value) || value->size == 0) {
+    if (status != FERRY_OK || !ferry_is_sequence(value) || value->size == 0) {
         return status;
     }
     bool has_tensors = self->tensor_count > tensors_before;
@@ -179,7 +175,7 @@ ferry_status ferry_result_check(const ferry_value *result, ferry_rows_check *che
         return check_value(&(walk){.check = check, .error = error}, result, check->specs,
                            check->collate == FERRY_COLLATE_STACK, &root);
     }
-    if (!is_sequence(result)) {
+    if (!ferry_is_sequence(result)) {
         return ferry_fail_at(error, &root, "is %s, but %s needs a list of %zu entries",
                              ferry_kind_phrase(result->kind), ferry_option("collate=\"list\""),
                              check->rows);

@@ -45,10 +45,6 @@ bool ferry_is_computation(const ferry_value *value) {
            memcmp(key->data, MARKER, key->size) == 0;
 }
 
-static bool is_sequence(const ferry_value *value) {
-    return value && (value->kind == FERRY_KIND_LIST || value->kind == FERRY_KIND_TUPLE);
-}
-
 static size_t count_registers(const ferry_value *specs) {
     size_t count = !ferry_is_container(specs) && specs->kind != FERRY_KIND_NONE;
     for (size_t index = 0; index < ferry_value_count(specs); index++) {
@@ -90,7 +86,7 @@ static ferry_status identify_file(const ferry_value *path, ferry_value **out_ide
 
 static ferry_status parse_graph(ferry_step *step, ferry_program_options options,
                                 ferry_error *error) {
-    if (step->inputs->kind != FERRY_KIND_TUPLE || !is_sequence(step->outputs)) {
+    if (step->inputs->kind != FERRY_KIND_TUPLE || !ferry_is_sequence(step->outputs)) {
         return refuse(error, "a graph's inputs and outputs must be tuples");
     }
     ferry_value *identity = NULL;
@@ -141,7 +137,7 @@ static ferry_status parse_operand(ferry_step *step, ferry_program_options option
 static ferry_status parse_step(ferry_program *program, const ferry_value *value,
                                ferry_program_options options, ferry_error *error) {
     ferry_step *step = &program->steps[program->step_count++];
-    if (!is_sequence(value) || value->size != 4) {
+    if (!ferry_is_sequence(value) || value->size != 4) {
         return refuse(error, "it must be (kind, operand, inputs, outputs), not %s",
                       ferry_phrase_of(value).text);
     }
@@ -173,7 +169,7 @@ static ferry_status parse_step(ferry_program *program, const ferry_value *value,
 static ferry_status parse_signature(ferry_program *program, ferry_error *error) {
     const ferry_value *signature = program->signature;
     const ferry_value *parameters = program->parameters;
-    if (!signature || signature->kind != FERRY_KIND_TUPLE || !is_sequence(parameters) ||
+    if (!signature || signature->kind != FERRY_KIND_TUPLE || !ferry_is_sequence(parameters) ||
         (parameters->size > 0 && parameters->size != signature->size)) {
         return refuse(error,
                       "a computation needs a \"signature\" tuple, and as many \"parameters\" "
@@ -233,7 +229,7 @@ ferry_status ferry_program_create(const ferry_value *value, ferry_program_option
                           ferry_phrase_of(value->items[1]).text);
     }
     const ferry_value *steps = ferry_map_find(value, "steps");
-    if (!is_sequence(steps)) {
+    if (!ferry_is_sequence(steps)) {
         return refuse(error, "a computation needs a list of \"steps\"");
     }
     ferry_program *program = calloc(1, sizeof *program + steps->size * sizeof(ferry_step));
