@@ -16,7 +16,7 @@ _thread = threading.local()
 
 
 class _Version(int):
-    """A version's number, with the incarnation of the store that gave it."""
+    """A version's number, with the incarnation of the store that gave it. Pickles name it."""
 
     incarnation = 0
 

@@ -1,5 +1,6 @@
 """The model store, in this process and through a server."""
 
+import json
 import os
 import pickle
 import signal
@@ -207,6 +208,17 @@ def test_readers_that_share_a_store_and_a_thread_each_learn_of_a_restart(local, 
         latest = getattr(shared, method)(held, timeout=PATIENCE)
         assert latest == (1, "after")
         assert shared.poll(latest[0]) is None
+
+
+def test_version_travels_as_an_int_and_a_stored_one_opens(local):
+    _, store = mounted(local, ferry.ModelStore())
+    store.publish("weights")
+    version, _ = store.latest()
+    store.publish({version: version})
+    assert_same(store.latest(version)[1], {1: 1})
+    assert json.dumps(version) == "1"
+    stored = b"ctensorferry._replay.model_store\n_Version\n(I2\ntR(dVincarnation\nI7\nsb."
+    assert store.poll(pickle.loads(stored)) == (2, {1: 1})
 
 
 def test_reader_that_replaces_its_client_learns_of_a_restart(local):
