@@ -224,7 +224,8 @@ ferry_status ferry_model_store_publish(ferry_model_store *store, const ferry_val
 }
 
 static bool is_latest(const ferry_value *value) {
-    return ferry_is_tuple_of(value, 2) && value->items[0]->kind == FERRY_KIND_INT;
+    return ferry_is_tuple_of(value, 2) &&
+           ferry_value_kind(ferry_value_item(value, 0)) == FERRY_KIND_INT;
 }
 
 ferry_status ferry_model_store_fetch(ferry_model_store *store, int64_t newer_than, bool may_wait,
