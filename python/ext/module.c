@@ -8,7 +8,7 @@
 #include "compute/graph.h"
 #include "compute/handle.h"
 #include "compute/session.h"
-#include "mailbox.h"
+#include "notices.h"
 #include "rpc/channel.h"
 #include "rpc/future.h"
 #include "rpc/listener.h"
@@ -181,11 +181,11 @@ static bool add_constants(PyObject *module) {
 }
 
 static bool add_contents(PyObject *module) {
-    PyTypeObject *types[] = {&batch_type,    &cancel_type,      &engine_type,  &model_type,
-                             &channel_type,  &future_type,      &graph_type,   &listener_type,
-                             &mailbox_type,  &memory_type,      &method_type,  &queue_type,
-                             &meter_type,    &model_store_type, &replay_type,  &group_type,
-                             &executor_type, &handle_type,      &session_type, &accumulator_type};
+    PyTypeObject *types[] = {
+        &batch_type,  &cancel_type,   &engine_type,   &model_type,        &channel_type,
+        &future_type, &graph_type,    &listener_type, &notice_queue_type, &memory_type,
+        &method_type, &queue_type,    &meter_type,    &model_store_type,  &replay_type,
+        &group_type,  &executor_type, &handle_type,   &session_type,      &accumulator_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;

@@ -1,6 +1,6 @@
 #include "compute/executor.h"
 #include "compute/engine.h"
-#include "mailbox.h"
+#include "notices.h"
 #include "rpc/listener.h"
 #include "value/decode.h"
 

@@ -1,7 +1,7 @@
 #include "compute/session.h"
 #include "compute/executor.h"
 #include "compute/handle.h"
-#include "mailbox.h"
+#include "notices.h"
 #include "rpc/listener.h"
 #include "value/decode.h"
 

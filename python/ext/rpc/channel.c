@@ -1,6 +1,6 @@
 #include "rpc/channel.h"
 #include "compute/graph.h"
-#include "mailbox.h"
+#include "notices.h"
 #include "rpc/future.h"
 #include "value/decode.h"
 #include "value/encode.h"

@@ -1,5 +1,5 @@
 #include "rpc/future.h"
-#include "mailbox.h"
+#include "notices.h"
 #include "value/decode.h"
 
 typedef struct future_object {
@@ -128,10 +128,10 @@ static PyObject *future_cancel(future_object *self, PyObject *unused) {
 }
 
 static PyObject *future_subscribe(future_object *self, PyObject *args) {
-    PyObject *mailbox = NULL;
+    PyObject *queue = NULL;
     long long ticket = 0;
-    if (!PyArg_ParseTuple(args, "O!L", &mailbox_type, &mailbox, &ticket) ||
-        !mailbox_subscribe(mailbox, ticket, self->future, &self->last_notice)) {
+    if (!PyArg_ParseTuple(args, "O!L", &notice_queue_type, &queue, &ticket) ||
+        !notice_queue_subscribe(queue, ticket, self->future, &self->last_notice)) {
         return NULL;
     }
     Py_RETURN_NONE;
@@ -153,7 +153,7 @@ static PyMethodDef future_methods[] = {
      "Ends the call with Cancelled, or returns False if it had ended.\n\n"
      "The server drops the call unless its handler already runs."},
     {"_subscribe", AS_METHOD(future_subscribe), METH_VARARGS,
-     "Posts a ticket to a mailbox when the call ends."},
+     "Posts a ticket to a notice queue when the call ends."},
     {0},
 };
 

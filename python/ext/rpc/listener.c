@@ -1,6 +1,6 @@
 #include "rpc/listener.h"
 #include "batch/queue.h"
-#include "mailbox.h"
+#include "notices.h"
 #include "value/decode.h"
 #include "value/encode.h"
 

@@ -1,5 +1,5 @@
 // The base of `tensorferry.Group`.
-#include "mailbox.h"
+#include "notices.h"
 #include "service/service.h"
 
 static PyObject *group_create(service_object *self, PyObject *args) {

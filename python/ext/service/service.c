@@ -1,5 +1,5 @@
 #include "service/service.h"
-#include "mailbox.h"
+#include "notices.h"
 #include "rpc/channel.h"
 #include "rpc/listener.h"
 

@@ -19,21 +19,21 @@ _FLUSH_TIMEOUT = 1.0  # A callback may be stuck, or wait for the thread that flu
 
 class _CallbackThread:
     def __init__(self) -> None:
-        self.mailbox = _native.Mailbox()
+        self.notices = _native.NoticeQueue()
         self._tickets = itertools.count()
         self._actions: dict[int, Callable[[], object]] = {}
         self._flushes: collections.deque[threading.Event] = collections.deque()
         self._thread = threading.Thread(target=self._run, name="tensorferry-callbacks", daemon=True)
         self._thread.start()
-        self.mailbox.receive_log()
+        self.notices.receive_log()
 
     def when_done(self, future: _native.Future, action: Callable[[], object]) -> None:
         ticket = next(self._tickets)
         self._actions[ticket] = action
-        future._subscribe(self.mailbox, ticket)
+        future._subscribe(self.notices, ticket)
 
     def deliver(self) -> None:
-        for notice in self.mailbox.drain():
+        for notice in self.notices.drain():
             try:
                 if isinstance(notice, tuple):
                     logger.log(notice[0], "%s", notice[1])
@@ -46,13 +46,13 @@ class _CallbackThread:
         if threading.current_thread() is not self._thread:
             flushed = threading.Event()
             self._flushes.append(flushed)
-            os.eventfd_write(self.mailbox.fileno(), 1)
+            os.eventfd_write(self.notices.fileno(), 1)
             flushed.wait(_FLUSH_TIMEOUT)
 
     def _run(self) -> None:
         poller = select.poll()
-        poller.register(self.mailbox, select.POLLIN)
-        while self.mailbox.fileno() >= 0:
+        poller.register(self.notices, select.POLLIN)
+        while self.notices.fileno() >= 0:
             if not self._flushes:
                 poller.poll()
             flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
@@ -84,7 +84,7 @@ def flush() -> None:
 def _forget_in_child() -> None:
     global _instance, _lock
     if _instance is not None:
-        _instance.mailbox.close()
+        _instance.notices.close()
     _instance = None
     _lock = threading.RLock()
 

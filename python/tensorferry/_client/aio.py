@@ -1,4 +1,4 @@
-"""Waiting for futures in asyncio. Each event loop watches a mailbox itself, with no thread."""
+"""Waiting for futures in asyncio. Each event loop watches a notice queue itself, with no thread."""
 
 import asyncio
 import concurrent.futures
@@ -15,12 +15,12 @@ from tensorferry._value.nests import map_leaves
 
 class _Watcher:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.mailbox = _native.Mailbox()
+        self.notices = _native.NoticeQueue()
         self.waiters: dict[object, asyncio.Future[None]] = {}
-        loop.add_reader(self.mailbox.fileno(), self._wake)
+        loop.add_reader(self.notices.fileno(), self._wake)
 
     def _wake(self) -> None:
-        for ticket in self.mailbox.drain():
+        for ticket in self.notices.drain():
             waiter = self.waiters.get(ticket)
             if waiter is not None and not waiter.done():
                 waiter.set_result(None)
@@ -51,7 +51,7 @@ async def wait(future: _native.Future) -> None:
     ticket = next(_tickets)
     watcher.waiters[ticket] = waiter = loop.create_future()
     try:
-        future._subscribe(watcher.mailbox, ticket)
+        future._subscribe(watcher.notices, ticket)
         await waiter
     except asyncio.CancelledError:
         future.cancel()
