@@ -313,7 +313,7 @@ class Session:
         if handle is None:
             value = self._admit(computation)
             if value.get("is_last_part"):
-                flag = self._core.variable(self, _native.Handle, False, None)
+                flag = self._core.variable(self, _native.Handle, False)
                 value = as_update(value, flag._alias())
             handle = sent[computation] = self._core.put(None, value)
         return handle
