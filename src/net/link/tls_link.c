@@ -364,9 +364,14 @@ ferry_status ferry_tls_link_accept(const ferry_tls *tls, const void *early, size
 }
 
 static bool expect_name(SSL *ssl, const char *name) {
+    // Certificates leave out the dot that may end a full name.
+    size_t length = strlen(name);
+    char *bare = strndup(name, length - (length > 1 && name[length - 1] == '.'));
     // A name is also sent, for a server that has several. An IP address must not be.
-    return X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(ssl), name) ||
-           (SSL_set1_host(ssl, name) && SSL_set_tlsext_host_name(ssl, name));
+    bool is_set = bare && (X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(ssl), bare) ||
+                           (SSL_set1_host(ssl, bare) && SSL_set_tlsext_host_name(ssl, bare)));
+    free(bare);
+    return is_set;
 }
 
 ferry_status ferry_tls_link_connect(const ferry_tls *tls, const char *host, ferry_link **link,

@@ -68,10 +68,11 @@ def test_name_may_be_dialled_given_or_implied_by_a_unix_socket(local, pki):
         (None, False),
     ],
 )
-def test_name_is_in_the_alternative_names_and_a_wildcard_is_whole(local, hosts, is_accepted):
+@pytest.mark.parametrize("name", ["node1.ferry.test", "node1.ferry.test."])
+def test_name_is_in_the_alternative_names_and_a_wildcard_is_whole(local, hosts, is_accepted, name):
     identity = issue(local.directory, "node1.ferry.test", hosts)
     server = start(local, Tls(*identity))
-    client = local.client(server.address, tls=Tls(ca=identity.cert, server_name="node1.ferry.test"))
+    client = local.client(server.address, tls=Tls(ca=identity.cert, server_name=name))
     if is_accepted:
         assert client.echo(1) == 1
     else:
