@@ -60,6 +60,7 @@ struct ferry_future {
     bool may_have_run;
     ferry_value *result; // Or the error's details.
     char *message;
+    ferry_node in_failed;
 };
 
 // The client's unfinished call after `previous`, or its first: those in flight, then the backlog.
@@ -126,6 +127,9 @@ ferry_status ferry_future_send(ferry_future *future, const ferry_outgoing *outgo
 
 // Ends a future that has not ended. It takes over `result`, which with a `cause` is its details.
 void ferry_future_end(ferry_future *future, const ferry_error *cause, ferry_value *result);
+
+// For the exit. Logs the failures of submitted calls whose futures are held, but were never read.
+void ferry_futures_log_unread(void);
 
 // `ferry_future_wait`, for a caller that holds the lock.
 FERRY_LETS_GO ferry_status ferry_future_await(ferry_future *future, int64_t deadline_ns,

@@ -135,6 +135,7 @@ void ferry_clients_flush(int64_t deadline_ns) {
 
 void ferry_clients_finish(int64_t deadline_ns) {
     visit_clients(finish, deadline_ns);
+    ferry_futures_log_unread();
 }
 
 // What a callback's context pointed at may have gone with `main`.

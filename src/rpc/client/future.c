@@ -30,18 +30,24 @@ ferry_status ferry_future_confirm(ferry_future *future, ferry_error *error) {
                    : FERRY_OK;
 }
 
-// A lost connection fails many calls alike, so a message is not repeated within a second.
-static void log_unread_failure(const ferry_future *future) {
-    static uint64_t last_hash;
-    static int64_t quiet_until_ns;
-    const char *message = future->message ?: ferry_status_name(future->status);
-    uint64_t hash = ferry_hash_bytes(0, message, strlen(message));
-    if (hash != last_hash || ferry_now_ns() >= quiet_until_ns) {
-        last_hash = hash;
-        quiet_until_ns = ferry_deadline_after(FERRY_SECOND);
-        ferry_log(FERRY_LOG_WARNING, "a submitted call failed, and nobody read its future: %s",
-                  message);
+static ferry_list failed; // Futures that are still held.
+
+static void log_if_unread(ferry_future *future) {
+    ferry_node_unlink(&future->in_failed);
+    if (future->is_submitted && !future->is_reported &&
+        future->generation == ferry_fork_generation()) {
+        future->is_reported = true;
+        ferry_warn_unless_repeated("a submitted call failed, and nobody read its future",
+                                   future->message ?: ferry_status_name(future->status));
     }
+}
+
+void ferry_futures_log_unread(void) {
+    ferry_lock();
+    while (failed.first) {
+        log_if_unread(FERRY_OWNER(failed.first, ferry_future, in_failed));
+    }
+    ferry_unlock();
 }
 
 // For a future that goes with a delivery or a failure in it.
@@ -49,9 +55,8 @@ __attribute__((cold, noinline)) static void abandon(ferry_future *future) {
     if (future->attempt.delivered_on) {
         ferry_attempt_settle(&future->attempt, FERRY_FRAME_CANCEL);
     }
-    if (future->status != FERRY_OK && future->is_submitted && !future->is_reported &&
-        future->generation == ferry_fork_generation()) {
-        log_unread_failure(future);
+    if (future->status != FERRY_OK) {
+        log_if_unread(future);
     }
 }
 
@@ -115,6 +120,7 @@ FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
         future->generation = ferry_fork_generation();
         future->may_have_run = cause->may_have_run;
         future->message = strdup(cause->message);
+        ferry_list_append(&failed, &future->in_failed);
     }
     ferry_condition_broadcast(&future->ended);
     ferry_lock();

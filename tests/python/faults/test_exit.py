@@ -235,6 +235,7 @@ server.start()
 future = ferry.Client(server.address).f.submit()
 started.wait()
 server.stop(grace=0)
+assert isinstance(future.exception(), ferry.Unavailable)
 del server
 """
 

@@ -94,6 +94,31 @@ def test_failure_of_a_dropped_future_is_logged(rig, caplog):
     assert "ZeroDivisionError" in line
 
 
+HELD = []
+
+
+def hold_failed_futures(address):
+    client = ferry.Client(address)
+    HELD.extend(client.f.submit(key) for key in ("seen", "unseen"))
+    assert HELD[0].exception(PATIENCE)
+
+
+def hold_failed_futures_in_child(address):
+    child = multiprocessing.get_context("fork").Process(target=hold_failed_futures, args=(address,))
+    child.start()
+    child.join()
+
+
+@on_one_link
+@pytest.mark.parametrize("hold", [hold_failed_futures, hold_failed_futures_in_child])
+def test_exit_logs_the_failure_of_a_future_that_is_held_unread(rig, hold):
+    server, _ = rig.serve(lambda key: {}[key])
+    child = rig.spawn(hold, server.address)
+    child.finish()
+    assert child.errors.count("nobody read its future") == 1
+    assert "'unseen'" in child.errors
+
+
 def submit_in_child(method, address):
     child = multiprocessing.get_context(method).Process(target=submit_all, args=(address,))
     child.start()
