@@ -246,7 +246,8 @@ void ferry_service_serve(void *context, ferry_call *call) {
 
 // On FERRY_OK the turn is the caller's for as long as it keeps the lock. `ferry_service_advance`
 // follows.
-static ferry_status await_turn(ferry_service *service, int64_t deadline_ns, ferry_error *error) {
+FERRY_LETS_GO static ferry_status await_turn(ferry_service *service, int64_t deadline_ns,
+                                             ferry_error *error) {
     if (is_free(service)) {
         return FERRY_OK;
     }
@@ -266,8 +267,8 @@ static ferry_status await_turn(ferry_service *service, int64_t deadline_ns, ferr
     return status == FERRY_OK ? status : ferry_fail_wait(error, status, "earlier operations");
 }
 
-static ferry_status await_change(ferry_service *service, ferry_service_job *job,
-                                 int64_t deadline_ns, ferry_error *error) {
+FERRY_LETS_GO static ferry_status await_change(ferry_service *service, ferry_service_job *job,
+                                               int64_t deadline_ns, ferry_error *error) {
     uint64_t seen_count = service->change_count;
     ferry_service_advance(service);
     ferry_status status = FERRY_OK;

@@ -180,12 +180,10 @@ static void connect_peer(ferry_server *server, bool is_local) {
                               .room_bytes = SIZE_MAX};
     require(nghttp2_hd_inflate_new(&peer.inflater) == 0);
     stream_add_http2(&peer.input, NGHTTP2_SETTINGS, 0, 0, NULL, 0);
-    ferry_lock();
-    ferry_lock();
+    ferry_lock_pin();
     server->secondary->protocol.open(server, &peer.link, (const uint8_t *)NGHTTP2_CLIENT_MAGIC,
                                      NGHTTP2_CLIENT_MAGIC_LEN);
-    ferry_unlock();
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
 // After a while the rest comes whole, or a large message in single bytes would take too long.
@@ -193,11 +191,9 @@ static void deliver(void) {
     for (int turns = 0; peer.is_open && (turns == 0 || peer.read_bytes < peer.input.size_bytes);
          turns++) {
         peer.piece_bytes = turns > 100 ? SIZE_MAX : peer.piece_bytes;
-        ferry_lock();
-        ferry_lock();
+        ferry_lock_pin();
         peer.link.on_ready(peer.link.context);
-        ferry_unlock();
-        ferry_unlock();
+        ferry_lock_unpin();
     }
     stream_clear(&peer.input);
     peer.read_bytes = 0;

@@ -123,14 +123,14 @@ FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
         ferry_list_append(&failed, &future->in_failed);
     }
     ferry_condition_broadcast(&future->ended);
-    ferry_lock();
     if (future->on_done) {
+        ferry_lock_pin();
         future->on_done(future->context, future);
+        ferry_lock_unpin();
     }
     ferry_future_release(future);
     ferry_client_update(client);
     ferry_client_release(client);
-    ferry_unlock();
 }
 
 // Returns false if that closed the connection, and so ended the future.
@@ -318,9 +318,9 @@ ferry_status ferry_future_on_done(ferry_future *future,
         if (future->client) {
             make_eager(future);
         } else {
-            ferry_lock();
+            ferry_lock_pin();
             callback(context, future);
-            ferry_unlock();
+            ferry_lock_unpin();
         }
     }
     ferry_unlock();

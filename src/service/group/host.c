@@ -246,7 +246,7 @@ static void serve_give_up(void *context, ferry_call *call) {
 }
 
 // Waits until every rank is present, and takes their calls.
-static ferry_status assemble(host *self, int64_t deadline_ns, ferry_error *error) {
+FERRY_LETS_GO static ferry_status assemble(host *self, int64_t deadline_ns, ferry_error *error) {
     ferry_status status = arrive(self, 0, self->group.number, error);
     if (status != FERRY_OK) {
         return status;

@@ -299,11 +299,11 @@ static ferry_status run(ferry_group *group, const ferry_collective *collective, 
 
 static void close_member(ferry_group *group) {
     member *self = FERRY_OWNER(group, member, group);
-    ferry_lock();
+    ferry_lock_pin(); // Another thread may replace the client.
     if (self->client) {
         ferry_client_close(self->client);
     }
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
 static void destroy(ferry_group *group) {

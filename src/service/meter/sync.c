@@ -12,7 +12,8 @@
 
 typedef ferry_meter_part part;
 
-static ferry_status take_turn(ferry_meter *meter, int64_t deadline_ns, ferry_error *error) {
+FERRY_LETS_GO static ferry_status take_turn(ferry_meter *meter, int64_t deadline_ns,
+                                            ferry_error *error) {
     while (meter->is_syncing && meter->sync_generation == ferry_fork_generation()) {
         ferry_status status = ferry_wait(&meter->sync_ended, NULL, deadline_ns);
         if (status != FERRY_OK) {

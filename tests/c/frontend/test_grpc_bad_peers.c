@@ -409,14 +409,12 @@ static grpc_client *connect_from_afar(void) {
     int fds[2];
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
     ferry_link *link = NULL;
-    ferry_lock();
-    ferry_lock();
+    ferry_lock_pin();
     if (ferry_socket_link_create(fds[0], false, &link, NULL) == FERRY_OK) {
         link->is_local = false;
         rig.server->secondary->protocol.open(rig.server, link, (const uint8_t *)"", 0);
     }
-    ferry_unlock();
-    ferry_unlock();
+    ferry_lock_unpin();
     return grpc_adopt(fds[1]);
 }
 
