@@ -112,6 +112,7 @@ lint: test-packages .venv/has-linters
 	    -DFERRY_PYTHON=ON -DFERRY_MPI=ON -DCMAKE_BUILD_TYPE=Debug \
 	    -DPython_EXECUTABLE="$(BIN)/python"
 	@echo $(filter %.c,$(LINTED)) | xargs -r -n 4 -P $(JOBS) .venv/bin/clang-tidy --quiet -p build/lint
+	scripts/check-lock-analysis .venv/bin/clang-tidy
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy python/tensorferry
