@@ -178,9 +178,7 @@ static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
 
 ferry_status ferry_draft_open(ferry_draft *draft, const char *path, ferry_error *error) {
     *draft = (ferry_draft){.path = path, .fork_hook.run = on_fork, .folder_fd = -1, .fd = -1};
-    ferry_lock();
     ferry_fork_add_hook(&draft->fork_hook);
-    ferry_unlock();
     struct stat old;
     bool exists = stat(path, &old) == 0;
     // Such as a link that the kernel would not follow for this user.

@@ -48,9 +48,11 @@ void ferry_fork_install(void) {
 }
 
 void ferry_fork_add_hook(ferry_fork_hook *hook) {
+    ferry_lock();
     if (!hook->node.list) {
         ferry_list_append(&hooks, &hook->node);
     }
+    ferry_unlock();
 }
 
 unsigned ferry_fork_generation(void) {

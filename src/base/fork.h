@@ -19,7 +19,7 @@ typedef struct ferry_fork_hook {
 // Called by whoever takes the lock.
 FERRY_UNLOCKED void ferry_fork_install(void);
 
-// Does nothing if `hook` was added before.
+// Takes the lock itself. Does nothing if `hook` was added before.
 void ferry_fork_add_hook(ferry_fork_hook *hook);
 
 // Changes in each child. What was made under another generation is inherited.

@@ -26,9 +26,7 @@ static ferry_status name_method(const char *name, const ferry_binding *binding, 
 
 static ferry_status open_local(ferry_service *service, ferry_error *error) {
     service->fork_hook.run = ferry_service_on_fork;
-    ferry_lock();
     ferry_fork_add_hook(&service->fork_hook);
-    ferry_unlock();
     return ferry_wait_list_create(&service->parked, error);
 }
 

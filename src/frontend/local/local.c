@@ -7,7 +7,7 @@ typedef struct local_call {
     ferry_call call;
     ferry_server *server;
     ferry_peer peer; // Each call is a client of its own.
-    ferry_local_done_fn *on_done;
+    ferry_local_done_fn *on_done FERRY_PINNED;
     void *context;
 } local_call;
 
@@ -22,9 +22,9 @@ static void finish(local_call *self, ferry_value *result, const ferry_error *cau
         ferry_value_release(result);
         return;
     }
-    ferry_lock();
+    ferry_lock_pin();
     self->on_done(self->context, result, cause, details);
-    ferry_unlock();
+    ferry_lock_unpin();
 }
 
 static ferry_status reply(ferry_call *call, const ferry_value *result, ferry_error *error) {

@@ -227,9 +227,7 @@ ferry_status ferry_client_create(const char *address, const ferry_client_options
         free(client);
         return status;
     }
-    ferry_lock();
     ferry_fork_add_hook(&client->fork_hook);
-    ferry_unlock();
     ferry_client_watch_exit(client);
     *out_client = client;
     return FERRY_OK;

@@ -67,9 +67,7 @@ ferry_status ferry_ring_init(ferry_ring *ring, const ferry_ring_state *state, fe
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED, "no memory for a capacity of %zu",
                           state->capacity);
     }
-    ferry_lock();
     ferry_fork_add_hook(&ring->fork_hook);
-    ferry_unlock();
     return FERRY_OK;
 }
 
