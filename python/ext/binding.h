@@ -35,6 +35,12 @@ extern binding_hooks hooks;
 // For a PyMethodDef whose function has another signature than PyCFunction.
 #define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
+// The first fields of a type whose instances are `kind_object`s, which `kind_dealloc` frees.
+#define TYPE_HEAD(kind, name, flags)                                                               \
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0}, .tp_name = "tensorferry." name,                       \
+    .tp_basicsize = sizeof(kind##_object), .tp_flags = Py_TPFLAGS_DEFAULT | (flags),               \
+    .tp_dealloc = kind##_dealloc
+
 // Runs a statement that may block. A signal handler can raise meanwhile, so `check_status` follows.
 #define WITHOUT_GIL(statement)                                                                     \
     do {                                                                                           \

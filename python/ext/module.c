@@ -106,7 +106,6 @@ static PyMethodDef functions[] = {
     {"apply_gradients", apply_gradients, METH_VARARGS, "An optimizer's step on each variable."},
     {"check_count", check_count, METH_VARARGS, "Returns an int of at least 1, or raises."},
     {"check_seconds", check_seconds, METH_VARARGS, "Returns a float of at least 0, or raises."},
-    {"copy_value", copy_value, METH_O, "A copy of a value, with NumPy arrays for its tensors."},
     {"core_count", core_count, METH_NOARGS, "The cores that affinity and cgroups allow."},
     {"count_trace", count_trace, METH_O, "Adds 1 or -1 to the number of open traces."},
     {"describe_model", describe_model, METH_O, "A model's inputs, outputs and use of other files."},

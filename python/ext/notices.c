@@ -213,12 +213,8 @@ static PyMethodDef notice_queue_methods[] = {
 };
 
 PyTypeObject notice_queue_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.NoticeQueue",
+    TYPE_HEAD(notice_queue, "_native.NoticeQueue", 0),
     .tp_doc = "Collects the tickets of finished futures, and log lines.",
-    .tp_basicsize = sizeof(notice_queue_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = notice_queue_new,
-    .tp_dealloc = notice_queue_dealloc,
     .tp_methods = notice_queue_methods,
 };

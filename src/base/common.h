@@ -50,6 +50,15 @@ void ferry_format_line(char *line, size_t capacity, const char *format, va_list 
 #define ferry_fail_memory(error, what)                                                             \
     ferry_fail(error, FERRY_RESOURCE_EXHAUSTED, "no memory for %s", what)
 
+// Returns the status of `call` unless it is FERRY_OK. For where there is nothing to undo.
+#define FERRY_TRY(call)                                                                            \
+    do {                                                                                           \
+        ferry_status tried_ = (call);                                                              \
+        if (tried_ != FERRY_OK) {                                                                  \
+            return tried_;                                                                         \
+        }                                                                                          \
+    } while (0)
+
 // How a message names an option: `keyword`, or what `ferry_option_set_names` gave for it.
 __attribute__((cold)) const char *ferry_option(const char *keyword);
 

@@ -154,11 +154,8 @@ ferry_status ferry_events_open(ferry_error *error) {
     }
     events.alarm_ns = FERRY_FOREVER;
     advance_alarm();
-    ferry_status status =
-        ferry_watch_start(&events.timer_watch, events.timer_fd, EPOLLIN | EPOLLET, on_alarm, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_watch_start(&events.timer_watch, events.timer_fd, EPOLLIN | EPOLLET, on_alarm,
+                                error));
     return ferry_watch_start(&events.interrupt_watch, events.interrupt_fd, EPOLLIN, on_interrupt,
                              error);
 }

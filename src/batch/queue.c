@@ -1,7 +1,6 @@
 // The calls that wait, in groups of those that agree.
 #include "batch/queue.h"
 
-#include "base/loop.h"
 #include "batch/entry.h"
 
 static ferry_status check_batch_size(size_t batch_size, ferry_error *error) {
@@ -17,10 +16,7 @@ ferry_status ferry_queue_fail_closed(ferry_error *error) {
 }
 
 ferry_status ferry_queue_create(size_t batch_size, ferry_queue **out_queue, ferry_error *error) {
-    ferry_status status = check_batch_size(batch_size, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(check_batch_size(batch_size, error));
     *out_queue = malloc(sizeof **out_queue);
     if (!*out_queue) {
         return ferry_fail_memory(error, "a queue");

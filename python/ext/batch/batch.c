@@ -197,14 +197,10 @@ static PyGetSetDef batch_properties[] = {
 };
 
 PyTypeObject batch_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry.Batch",
+    TYPE_HEAD(batch, "Batch", Py_TPFLAGS_HAVE_GC),
     .tp_doc = "Calls from a BatchQueue, to be answered once by `reply` or `fail`.\n\n"
               "An exception in `with batch:` fails the callers and propagates. Leaving the block\n"
               "or dropping the batch without an answer fails them with Cancelled.",
-    .tp_basicsize = sizeof(batch_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
-    .tp_dealloc = batch_dealloc,
     .tp_traverse = batch_traverse,
     .tp_repr = batch_repr,
     .tp_methods = batch_methods,

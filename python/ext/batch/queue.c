@@ -108,14 +108,10 @@ static PyGetSetDef queue_properties[] = {
 };
 
 PyTypeObject queue_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Queue",
+    TYPE_HEAD(queue, "_native.Queue", Py_TPFLAGS_BASETYPE),
     .tp_doc = "Owns a reference to one of the library's batch queues.",
-    .tp_basicsize = sizeof(queue_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = queue_new,
     .tp_init = queue_init,
-    .tp_dealloc = queue_dealloc,
     .tp_iter = PyObject_SelfIter,
     .tp_iternext = queue_next,
     .tp_methods = queue_methods,

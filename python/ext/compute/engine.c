@@ -65,13 +65,9 @@ static PyGetSetDef cancel_properties[] = {
 };
 
 PyTypeObject cancel_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Cancel",
+    TYPE_HEAD(cancel, "_native.Cancel", Py_TPFLAGS_BASETYPE),
     .tp_doc = "Owns one of the library's cancel tokens.",
-    .tp_basicsize = sizeof(cancel_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = cancel_new,
-    .tp_dealloc = cancel_dealloc,
     .tp_methods = cancel_methods,
     .tp_getset = cancel_properties,
 };
@@ -143,12 +139,8 @@ static PyMethodDef engine_methods[] = {
 };
 
 PyTypeObject engine_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Engine",
+    TYPE_HEAD(engine, "_native.Engine", 0),
     .tp_doc = "Owns a reference to one of the library's engines.",
-    .tp_basicsize = sizeof(engine_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_dealloc = engine_dealloc,
     .tp_methods = engine_methods,
 };
 
@@ -185,11 +177,7 @@ static PyMethodDef model_methods[] = {
 };
 
 PyTypeObject model_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Model",
+    TYPE_HEAD(model, "_native.Model", 0),
     .tp_doc = "Owns a reference to one of the library's compiled models.",
-    .tp_basicsize = sizeof(model_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_dealloc = model_dealloc,
     .tp_methods = model_methods,
 };

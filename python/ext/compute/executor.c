@@ -179,12 +179,8 @@ static PyMethodDef executor_methods[] = {
 };
 
 PyTypeObject executor_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Executor",
+    TYPE_HEAD(executor, "_native.Executor", 0),
     .tp_doc = "Owns the library's executor.",
-    .tp_basicsize = sizeof(executor_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = executor_new,
-    .tp_dealloc = executor_dealloc,
     .tp_methods = executor_methods,
 };

@@ -107,13 +107,9 @@ static PyGetSetDef accumulator_properties[] = {
 };
 
 PyTypeObject accumulator_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Accumulator",
+    TYPE_HEAD(accumulator, "_native.Accumulator", 0),
     .tp_doc = "A running sum or weighted mean of nests.",
-    .tp_basicsize = sizeof(accumulator_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = accumulator_new,
-    .tp_dealloc = accumulator_dealloc,
     .tp_methods = accumulator_methods,
     .tp_getset = accumulator_properties,
 };

@@ -14,15 +14,6 @@ PyObject *count_trace(PyObject *module, PyObject *change) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-PyObject *copy_value(PyObject *module, PyObject *object) {
-    encoder state = {0};
-    ferry_value *value = encode_value(&state, object, "a constant");
-    PyObject *copy = value ? decode_and_release(ferry_value_copy(value)) : NULL;
-    ferry_value_release(value);
-    encoder_clear(&state);
-    return copy;
-}
-
 PyObject *list_ops(PyObject *module, PyObject *unused) {
     PyObject *names = PyList_New(0);
     for (size_t index = 0; names && ferry_op_name(index); index++) {
@@ -140,12 +131,8 @@ static PyMethodDef graph_methods[] = {
 };
 
 PyTypeObject graph_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Graph",
+    TYPE_HEAD(graph, "_native.Graph", 0),
     .tp_doc = "Owns one of the library's graphs.",
-    .tp_basicsize = sizeof(graph_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = graph_new,
-    .tp_dealloc = graph_dealloc,
     .tp_methods = graph_methods,
 };

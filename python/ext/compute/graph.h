@@ -10,7 +10,6 @@ extern PyTypeObject graph_type;
 extern int open_trace_count;
 
 PyObject *count_trace(PyObject *module, PyObject *change);
-PyObject *copy_value(PyObject *module, PyObject *object);
 PyObject *list_ops(PyObject *module, PyObject *unused);
 
 #endif

@@ -336,12 +336,8 @@ static PyGetSetDef handle_properties[] = {
 };
 
 PyTypeObject handle_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Handle",
+    TYPE_HEAD(handle, "_native.Handle", Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC),
     .tp_doc = "Names a value, a variable or a queue on an executor, and frees it when dropped.",
-    .tp_basicsize = sizeof(handle_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-    .tp_dealloc = handle_dealloc,
     .tp_traverse = handle_traverse,
     .tp_methods = handle_methods,
     .tp_getset = handle_properties,

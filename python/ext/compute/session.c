@@ -386,11 +386,7 @@ static PyMethodDef session_methods[] = {
 };
 
 PyTypeObject session_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Session",
+    TYPE_HEAD(session, "_native.Session", 0),
     .tp_doc = "Owns the library's session.",
-    .tp_basicsize = sizeof(session_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_dealloc = session_dealloc,
     .tp_methods = session_methods,
 };

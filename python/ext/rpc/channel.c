@@ -233,13 +233,9 @@ static PyMemberDef channel_members[] = {
 };
 
 PyTypeObject channel_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Channel",
+    TYPE_HEAD(channel, "_native.Channel", 0),
     .tp_doc = "Owns the library's client.",
-    .tp_basicsize = sizeof(channel_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = channel_new,
-    .tp_dealloc = channel_dealloc,
     .tp_methods = channel_methods,
     .tp_members = channel_members,
 };

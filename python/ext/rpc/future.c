@@ -158,12 +158,8 @@ static PyMethodDef future_methods[] = {
 };
 
 PyTypeObject future_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Future",
+    TYPE_HEAD(future, "_native.Future", Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC),
     .tp_doc = "The part of a future that waits and holds the result.",
-    .tp_basicsize = sizeof(future_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-    .tp_dealloc = future_dealloc,
     .tp_traverse = future_traverse,
     .tp_clear = future_clear,
     .tp_methods = future_methods,

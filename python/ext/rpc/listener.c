@@ -242,12 +242,8 @@ static PyMethodDef listener_methods[] = {
 };
 
 PyTypeObject listener_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Listener",
+    TYPE_HEAD(listener, "_native.Listener", 0),
     .tp_doc = "Owns the library's server.",
-    .tp_basicsize = sizeof(listener_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = listener_new,
-    .tp_dealloc = listener_dealloc,
     .tp_methods = listener_methods,
 };

@@ -98,13 +98,9 @@ static PyGetSetDef method_properties[] = {
 };
 
 PyTypeObject method_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Method",
+    TYPE_HEAD(method, "_native.Method", Py_TPFLAGS_HAVE_VECTORCALL),
     .tp_doc = "A server's method. Call it, `submit` it or await its `aio`; each takes `timeout=`.",
-    .tp_basicsize = sizeof(method_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_new = method_new,
-    .tp_dealloc = method_dealloc,
     .tp_vectorcall_offset = offsetof(method_object, vectorcall),
     .tp_call = PyVectorcall_Call,
     .tp_repr = method_repr,

@@ -31,12 +31,8 @@ static int memory_get_buffer(PyObject *self, Py_buffer *view, int flags) {
 static PyBufferProcs memory_buffer = {.bf_getbuffer = memory_get_buffer};
 
 PyTypeObject memory_type = {
-    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
-    .tp_name = "tensorferry._native.Memory",
+    TYPE_HEAD(memory, "_native.Memory", 0),
     .tp_doc = "Keeps the elements of a received tensor alive.",
-    .tp_basicsize = sizeof(memory_object),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_dealloc = memory_dealloc,
     .tp_as_buffer = &memory_buffer,
 };
 

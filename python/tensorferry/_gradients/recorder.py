@@ -129,4 +129,4 @@ def _read(operand: object) -> object:
 
 
 def _keep(operand: object) -> object:
-    return _native.copy_value(operand) if _is_plain_tensor(operand) else operand
+    return _native.snapshot(operand)[0] if _is_plain_tensor(operand) else operand

@@ -142,7 +142,7 @@ class Trace:
         if isinstance(leaf, str | bytes):
             traced = self._input(leaf)
         else:
-            leaf = array = np.asarray(_native.copy_value(leaf))
+            leaf = array = np.asarray(_native.snapshot(leaf)[0])
             traced = self._traced(self.graph.constant(array), Spec(array.shape, array.dtype))
         self.constants[traced._node] = leaf
         return traced

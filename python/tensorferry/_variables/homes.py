@@ -190,7 +190,7 @@ def _check_spec(spec: Spec, initial: Any, what: str, home: Home) -> None:
     if isinstance(initial, Remote):
         given = initial._tensor_spec(home.deadline.left())
     else:
-        array = initial if isinstance(initial, np.ndarray) else _native.copy_value(initial)
+        array = initial if isinstance(initial, np.ndarray) else _native.snapshot(initial)[0]
         given = Spec(array.shape, array.dtype)
     if given != spec:
         raise InvalidArgument(f"{what} is {spec}, but its initial value here is {given}")

@@ -99,10 +99,7 @@ static ferry_status add_input(ferry_job *job, const ferry_value *handle, const f
     ferry_input *input = &job->inputs[job->input_count++];
     input->cell = NULL;
     ferry_cell *cell;
-    ferry_status status = ferry_cell_find(job->workspace, handle->handle, &cell, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_cell_find(job->workspace, handle->handle, &cell, error));
     if (!cell->resource) {
         cell->references++;
         return depend_on(job, input, cell, error);
@@ -113,7 +110,7 @@ static ferry_status add_input(ferry_job *job, const ferry_value *handle, const f
     if (cell->resource->kind != FERRY_RESOURCE_VARIABLE) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a queue is no value; dequeue from it");
     }
-    status = read_now(job, handle, cell->resource, &cell, error);
+    ferry_status status = read_now(job, handle, cell->resource, &cell, error);
     return status == FERRY_OK ? depend_on(job, input, cell, error) : status;
 }
 
@@ -155,11 +152,7 @@ static ferry_status use_busy_variables(ferry_job *job, ferry_error *error) {
         ferry_resource *resource = FERRY_OWNER(node, ferry_resource, in_active);
         bool is_awaited = resource->line.first &&
                           (resource->is_elder || job->operation->turns == FERRY_TURNS_VARIABLES);
-        ferry_status status =
-            is_awaited ? add_use(job, (ferry_use){.resource = resource}, error) : FERRY_OK;
-        if (status != FERRY_OK) {
-            return status;
-        }
+        FERRY_TRY(is_awaited ? add_use(job, (ferry_use){.resource = resource}, error) : FERRY_OK);
     }
     return FERRY_OK;
 }

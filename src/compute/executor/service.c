@@ -57,12 +57,10 @@ static ferry_status open_session(service *self, ferry_call *call, ferry_error *e
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a session opens with a handle");
     }
     ferry_workspace *workspace;
-    ferry_status status = ferry_workspace_create(self->mount.executor, self->mount.server,
-                                                 handle->handle.scope, &workspace, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
-    status = ferry_peer_set_state(ferry_call_peer(call), self, workspace, on_gone, error);
+    FERRY_TRY(ferry_workspace_create(self->mount.executor, self->mount.server, handle->handle.scope,
+                                     &workspace, error));
+    ferry_status status =
+        ferry_peer_set_state(ferry_call_peer(call), self, workspace, on_gone, error);
     if (status != FERRY_OK) {
         on_gone(workspace);
     } else {

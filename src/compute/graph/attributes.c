@@ -89,11 +89,8 @@ ferry_status ferry_attributes_parse(ferry_op_use *use, const ferry_value *attrib
     }
     use->attributes.step = 1;
     for (size_t index = 0; index < ferry_value_count(attributes); index++) {
-        ferry_status status =
-            parse_entry(use, ferry_map_key(attributes, index), ferry_value_item(attributes, index));
-        if (status != FERRY_OK) {
-            return status;
-        }
+        FERRY_TRY(parse_entry(use, ferry_map_key(attributes, index),
+                              ferry_value_item(attributes, index)));
     }
     unsigned missing = use->op->required_keywords & ~use->attributes.given;
     return missing ? ferry_use_fail(use, "%s must be given", keyword_names[__builtin_ctz(missing)])

@@ -73,10 +73,7 @@ enum {
 
 static ferry_status check_factor(ferry_op_use *use, size_t factor) {
     ferry_ints product;
-    ferry_status status = ferry_check_product(use, LEFT, &product);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_check_product(use, LEFT, &product));
     ferry_ints given = ferry_shape_of(use->operands[GRADIENT]);
     bool does_fit = given.count == product.count;
     for (size_t axis = 0; does_fit && axis < given.count; axis++) {

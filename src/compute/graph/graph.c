@@ -125,14 +125,12 @@ static const ferry_value **operands_create(const ferry_graph *graph, size_t coun
 ferry_status ferry_graph_apply(ferry_graph *graph, const char *op, size_t operand_count,
                                const ferry_graph_node *operands, const ferry_value *attributes,
                                ferry_graph_node *out_node, ferry_error *error) {
-    ferry_status status = check_nodes(graph, operand_count, operands, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(check_nodes(graph, operand_count, operands, error));
     const ferry_value **values = operands_create(graph, operand_count, operands);
     ferry_op_use use;
-    status = values ? ferry_use_check(op, operand_count, values, attributes, &use, error)
-                    : ferry_fail_memory(error, "a graph");
+    ferry_status status = values
+                              ? ferry_use_check(op, operand_count, values, attributes, &use, error)
+                              : ferry_fail_memory(error, "a graph");
     free(values);
     if (status != FERRY_OK) {
         return status;

@@ -17,10 +17,7 @@ static int64_t clamp(int64_t position, int64_t length) {
 static ferry_status check_slice(ferry_op_use *use) {
     ferry_attributes *slice = &use->attributes;
     use->result_shape = ferry_shape_of(use->operands[0]);
-    ferry_status status = ferry_attributes_check_axis(use, use->result_shape.count, 0);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_attributes_check_axis(use, use->result_shape.count, 0));
     int64_t mirror = slice->step < 0 ? -1 : 0;
     slice->start = ferry_use_has(use, FERRY_KEYWORD_START) ? slice->start ^ mirror : 0;
     slice->stop = ferry_use_has(use, FERRY_KEYWORD_STOP) ? slice->stop ^ mirror : INT64_MAX;
@@ -63,10 +60,7 @@ static ferry_status check_take(ferry_op_use *use) {
     if (!ferry_use_has(use, FERRY_KEYWORD_AXIS)) {
         shape = (ferry_ints){1, {ferry_shape_size(&shape)}};
     }
-    ferry_status status = ferry_attributes_check_axis(use, shape.count, 0);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_attributes_check_axis(use, shape.count, 0));
     ferry_ints indices = ferry_shape_of(use->operands[1]);
     size_t along = (size_t)axis_of(use);
     int64_t length = shape.items[along];
@@ -100,10 +94,7 @@ static ferry_wire lower_take(ferry_onnx *onnx, const ferry_op_use *use, const fe
 
 static ferry_status check_take_along_axis(ferry_op_use *use) {
     ferry_ints shape = ferry_shape_of(use->operands[0]);
-    ferry_status status = ferry_attributes_check_axis(use, shape.count, -1);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_attributes_check_axis(use, shape.count, -1));
     shape.items[axis_of(use)] = 1;
     use->result_shape = ferry_shape_of(use->operands[1]);
     if (use->result_shape.count != shape.count ||

@@ -12,10 +12,7 @@ static ferry_status reduce_shape(ferry_op_use *use, ferry_ints *out_reduced) {
     ferry_ints shape = ferry_shape_of(use->operands[0]);
     uint64_t mask = UINT64_MAX;
     if (ferry_use_has(use, FERRY_KEYWORD_AXIS)) {
-        ferry_status status = ferry_attributes_check_axes(use, shape.count, &mask);
-        if (status != FERRY_OK) {
-            return status;
-        }
+        FERRY_TRY(ferry_attributes_check_axes(use, shape.count, &mask));
     }
     ferry_ints *axes = &use->attributes.ints;
     ferry_ints *result = &use->result_shape;
@@ -54,10 +51,7 @@ static ferry_status check_sum(ferry_op_use *use) {
 
 static ferry_status check_extreme(ferry_op_use *use) {
     ferry_ints reduced;
-    ferry_status status = reduce_shape(use, &reduced);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(reduce_shape(use, &reduced));
     int64_t count = ferry_shape_size(&reduced);
     use->may_reduce_nothing = count == FERRY_ANY_LENGTH;
     return count == 0 ? ferry_use_fail(use, "%s has no elements along the axes %s",

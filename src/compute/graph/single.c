@@ -61,10 +61,7 @@ ferry_status ferry_op_check(const char *op, const ferry_value *operands,
                             const ferry_value *attributes, ferry_value **out_inputs,
                             ferry_value **out_key, ferry_error *error) {
     ferry_op_use use;
-    ferry_status status = check(op, operands, attributes, &use, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(check(op, operands, attributes, &use, error));
     ferry_value *inputs = inputs_create(&use);
     ferry_value *key = inputs ? key_create(&use, inputs) : NULL;
     if (!key) {
@@ -80,10 +77,7 @@ ferry_status ferry_op_export(const char *op, const ferry_value *inputs,
                              const ferry_value *attributes, ferry_value **out_model,
                              ferry_error *error) {
     ferry_op_use use;
-    ferry_status status = check(op, inputs, attributes, &use, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(check(op, inputs, attributes, &use, error));
     ferry_wire *wires = calloc(use.count + 1, sizeof *wires);
     if (!wires) {
         return ferry_fail_memory(error, "a graph");

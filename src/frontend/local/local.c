@@ -69,11 +69,8 @@ ferry_status ferry_local_call_start(ferry_server *server, const ferry_local_requ
                           server->state == FERRY_SERVER_NEW ? "has not started" : "has stopped");
     }
     ferry_method *method;
-    ferry_status status = ferry_methods_find(&server->methods, request->method,
-                                             strlen(request->method), &method, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_methods_find(&server->methods, request->method, strlen(request->method),
+                                 &method, error));
     local_call *self = malloc(sizeof *self);
     if (!self) {
         return ferry_fail_memory(error, "a call");

@@ -75,10 +75,7 @@ static ferry_status send_reply(const remote_call *self, uint8_t flags, const fer
                                ferry_error *error) {
     ferry_connection *connection = self->client->connection;
     ferry_extent extent;
-    ferry_status status = ferry_value_measure(value, &extent, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_value_measure(value, &extent, error));
     if (extent.size_bytes > connection->peer.max_message_bytes && !(flags & FERRY_FLAG_ERROR)) {
         return ferry_fail_oversized(error, extent.size_bytes, connection->peer.max_message_bytes,
                                     "client");
@@ -236,11 +233,8 @@ static ferry_status route(ferry_server *server, const ferry_message *message, fe
     if (server->state != FERRY_SERVER_RUNNING) {
         return ferry_fail(error, FERRY_UNAVAILABLE, "the server is stopping");
     }
-    ferry_status status = ferry_methods_find(&server->methods, message->name,
-                                             message->frame.name_bytes, out_method, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_methods_find(&server->methods, message->name, message->frame.name_bytes,
+                                 out_method, error));
     call->stats = &(*out_method)->stats;
     return unpack(message, call, error);
 }

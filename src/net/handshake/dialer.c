@@ -179,10 +179,7 @@ static ferry_status answer_hello(ferry_dialer *dialer, ferry_error *error) {
         // TCP connects a socket to itself when it is dealt the very port that it dials.
         return ferry_fail(error, FERRY_UNAVAILABLE, "nothing listens there");
     }
-    ferry_status status = ferry_hello_read(hello, &dialer->server, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_hello_read(hello, &dialer->server, error));
     if (hello->features & FERRY_FEATURE_TLS && !dialer->party->tls) {
         return ferry_fail(error, FERRY_UNAUTHENTICATED, "the server needs TLS; pass %s",
                           ferry_option("tls="));
@@ -196,7 +193,7 @@ static ferry_status answer_hello(ferry_dialer *dialer, ferry_error *error) {
                           ferry_option("token="));
     }
     uint8_t proof[FERRY_PROOF_BYTES];
-    status = ferry_proof_make(dialer->party, false, &dialer->transcript, proof, error);
+    ferry_status status = ferry_proof_make(dialer->party, false, &dialer->transcript, proof, error);
     dialer->received_bytes = 0;
     dialer->link->on_ready = on_welcome;
     return status == FERRY_OK ? ferry_handshake_send(dialer->link, proof, sizeof proof, error)
@@ -245,10 +242,7 @@ static ferry_status open_link(ferry_dialer *dialer, ferry_error *error) {
     }
     int fd = dialer->fd;
     dialer->fd = -1;
-    ferry_status status = ferry_socket_link_create(fd, true, &dialer->link, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_socket_link_create(fd, true, &dialer->link, error));
     dialer->link->context = dialer;
     if (!dialer->party->tls) {
         return say_hello(dialer, error);
@@ -256,7 +250,7 @@ static ferry_status open_link(ferry_dialer *dialer, ferry_error *error) {
     const char *host =
         dialer->address.scheme == FERRY_SCHEME_TCP ? dialer->address.name : "localhost";
     dialer->link->on_ready = on_tls;
-    status = ferry_tls_link_connect(dialer->party->tls, host, &dialer->link, error);
+    ferry_status status = ferry_tls_link_connect(dialer->party->tls, host, &dialer->link, error);
     return status == FERRY_OK ? continue_tls(dialer, error) : status;
 }
 

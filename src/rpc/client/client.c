@@ -186,18 +186,16 @@ void ferry_client_release(ferry_client *client) {
 static ferry_status configure(ferry_client *client, const char *address,
                               const ferry_client_options *options, ferry_error *error) {
     ferry_subchannel *subchannel = &client->subchannel;
-    ferry_status status = ferry_address_parse(address, &subchannel->address, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_address_parse(address, &subchannel->address, error));
     ferry_address_print(&subchannel->address, subchannel->address_text);
     if (subchannel->address.scheme == FERRY_SCHEME_TCP && subchannel->address.port == 0) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "cannot dial %s: a server has its real port only once it has started",
                           subchannel->address_text);
     }
-    status = ferry_party_init(&client->party, options->token, options->max_message_bytes,
-                              options->peer_timeout_ns, error);
+    ferry_status status =
+        ferry_party_init(&client->party, options->token, options->max_message_bytes,
+                         options->peer_timeout_ns, error);
     if (status == FERRY_OK && options->tls) {
         status = ferry_tls_create(options->tls, false, &client->party.tls, error);
     }

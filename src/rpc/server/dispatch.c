@@ -154,12 +154,8 @@ ferry_status ferry_method_start_threads(ferry_method *method, ferry_error *error
         }
     }
     for (; method->started_thread_count < method->thread_count; method->started_thread_count++) {
-        ferry_status status =
-            ferry_thread_start("ferry-handler", run_thread, method,
-                               &method->threads[method->started_thread_count], error);
-        if (status != FERRY_OK) {
-            return status;
-        }
+        FERRY_TRY(ferry_thread_start("ferry-handler", run_thread, method,
+                                     &method->threads[method->started_thread_count], error));
     }
     return FERRY_OK;
 }

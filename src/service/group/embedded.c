@@ -5,10 +5,7 @@ ferry_status ferry_group_create(const char *address, size_t rank, size_t world_s
                                 ferry_error *error) {
     options = options ? options : &(const ferry_group_options){0};
     ferry_address parsed;
-    ferry_status status = ferry_address_parse(address, &parsed, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_address_parse(address, &parsed, error));
     if (parsed.scheme == FERRY_SCHEME_TCP && parsed.port == 0 && world_size > 1) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "the ranks cannot find each other on port 0; name a port, or use "

@@ -127,16 +127,13 @@ static ferry_status check(const ferry_group *group, const ferry_collective *coll
 
 static ferry_status run(ferry_group *group, ferry_collective collective, int64_t deadline_ns,
                         ferry_value **out_result, ferry_error *error) {
-    ferry_status status = check(group, &collective, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(check(group, &collective, error));
     if (atomic_exchange(&group->is_busy, true)) {
         return ferry_fail(error, FERRY_FAILED_PRECONDITION,
                           "another thread is in a collective of this group");
     }
     ferry_error cause = group->failure;
-    status = cause.code;
+    ferry_status status = cause.code;
     if (status == FERRY_OK) {
         group->number++;
         status = group->ops->run(group, &collective, deadline_ns, out_result, &cause);

@@ -276,10 +276,7 @@ static ferry_status combine(host *self, const ferry_collective *own, ferry_value
     self->values[0] = own->value;
     for (size_t rank = 1; rank < self->group.world_size; rank++) {
         ferry_collective other = collective_of(self->calls[rank]);
-        ferry_status status = ferry_collectives_agree(own, &other, rank, error);
-        if (status != FERRY_OK) {
-            return status;
-        }
+        FERRY_TRY(ferry_collectives_agree(own, &other, rank, error));
         self->values[rank] = other.value;
     }
     ferry_value *result = NULL;

@@ -261,10 +261,7 @@ static ferry_status await(member *self, ferry_future *future, int64_t deadline_n
 
 static ferry_status attempt(member *self, const ferry_collective *collective, int64_t deadline_ns,
                             bool *out_has_moved, ferry_value **out_result, ferry_error *error) {
-    ferry_status status = join(self, deadline_ns, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(join(self, deadline_ns, error));
     if (ferry_future_is_done(self->watch)) {
         return take_outcome(self, self->watch, out_result, error);
     }
@@ -272,7 +269,7 @@ static ferry_status attempt(member *self, const ferry_collective *collective, in
         ferry_int_create((int64_t)self->group.number), ferry_int_create(collective->kind),
         ferry_int_create(collective->detail), ferry_value_retain(collective->value));
     ferry_future *future = NULL;
-    status = submit(self, FERRY_GROUP_COLLECT, args, &future, error);
+    ferry_status status = submit(self, FERRY_GROUP_COLLECT, args, &future, error);
     if (status == FERRY_OK) {
         status = await(self, future, deadline_ns, out_has_moved, out_result, error);
     }

@@ -95,11 +95,7 @@ ferry_status ferry_meter_create(ferry_meter_kind kind, const ferry_meter_options
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%d is no kind of meter", (int)kind);
     }
     ferry_meter_settings settings = {.kind = kind};
-    ferry_status status =
-        read_options(&settings, options ? options : &(ferry_meter_options){0}, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(read_options(&settings, options ? options : &(ferry_meter_options){0}, error));
     ferry_meter *meter = calloc(1, sizeof *meter);
     if (!meter) {
         return ferry_fail_memory(error, "a meter");

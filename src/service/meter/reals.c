@@ -15,10 +15,7 @@ ferry_status ferry_mask_check(const ferry_value *mask, size_t rows, ferry_error 
     if (!mask) {
         return FERRY_OK;
     }
-    ferry_status status = ferry_reals_check(mask, "mask", error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_reals_check(mask, "mask", error));
     bool is_column = mask->rank == 1 || (mask->rank == 2 && mask->shape[1] == 1);
     if (!is_column || (size_t)mask->shape[0] != rows) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,

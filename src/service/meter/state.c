@@ -162,10 +162,7 @@ ferry_status ferry_meter_load_state(ferry_meter *meter, const ferry_value *state
                           "the state has version %" PRId64 ", and this tensorferry reads 1 to %d",
                           ferry_int_get(version), STATE_VERSION);
     }
-    ferry_status status = check_settings(&meter->settings, state, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(check_settings(&meter->settings, state, error));
     const ferry_value *in_doubt = ferry_map_find(state, "in_doubt");
     ferry_meter_counts counts = {.is_in_doubt = ferry_bool_get(in_doubt)};
     if (ferry_value_kind(in_doubt) != FERRY_KIND_BOOL) {
@@ -179,7 +176,7 @@ ferry_status ferry_meter_load_state(ferry_meter *meter, const ferry_value *state
         return refuse_entry("unsynced", error);
     }
     ferry_meter_sources sources = {0};
-    status = read_sources(&meter->settings, state, &unsynced, &sources, error);
+    ferry_status status = read_sources(&meter->settings, state, &unsynced, &sources, error);
     if (status == FERRY_OK) {
         ferry_meter_counts_load(&counts, &sources);
         ferry_meter_replace(meter, &counts);

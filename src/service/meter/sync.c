@@ -114,10 +114,7 @@ static ferry_status combine(const ferry_meter_settings *settings, const part *pa
         }
     }
     ferry_tally total;
-    ferry_status status = sum_on(base, parts, count, &total, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(sum_on(base, parts, count, &total, error));
     const ferry_anchor *own = anchor_on(mine, base);
     if (!own || !ferry_tally_is_valid(settings, &total)) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
@@ -166,12 +163,9 @@ static bool failed_everywhere(const ferry_error *cause) {
 ferry_status ferry_meter_sync_through(ferry_meter *meter, ferry_meter_gather_fn gather,
                                       void *context, int64_t deadline_ns, ferry_error *error) {
     double origin = 0;
-    ferry_status status = ferry_meter_draw_id(&origin, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_meter_draw_id(&origin, error));
     ferry_lock();
-    status = ferry_meter_counts_take_id(&meter->counts, error);
+    ferry_status status = ferry_meter_counts_take_id(&meter->counts, error);
     if (status == FERRY_OK) {
         status = take_turn(meter, deadline_ns, error);
     }

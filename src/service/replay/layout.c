@@ -107,11 +107,8 @@ ferry_status ferry_layout_create(const ferry_value *model, ferry_layout **out_la
     ferry_census census = {.leaves = REPLY_LEAVES, .containers = REPLY_DEPTH};
     size_t field_count = 0;
     ferry_extent extent;
-    ferry_status status = survey(model, root_of(false), REPLY_DEPTH, &census, &field_count, error)
-                              ?: ferry_value_measure(model, &extent, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(survey(model, root_of(false), REPLY_DEPTH, &census, &field_count, error)
+                  ?: ferry_value_measure(model, &extent, error));
     ferry_layout *layout = calloc(1, sizeof *layout + field_count * sizeof(ferry_field));
     if (!layout) {
         return ferry_fail_memory(error, "an item's layout");
@@ -131,13 +128,10 @@ ferry_status ferry_layout_create(const ferry_value *model, ferry_layout **out_la
 
 ferry_status ferry_layout_create_for(const ferry_value *items, bool is_stacked,
                                      ferry_layout **out_layout, ferry_error *error) {
-    ferry_status status = check_first(items, is_stacked, root_of(is_stacked), error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(check_first(items, is_stacked, root_of(is_stacked), error));
     ferry_value *model = ferry_value_map(items, model_leaf, &is_stacked);
-    status = model ? ferry_layout_create(model, out_layout, error)
-                   : ferry_fail_memory(error, "an item's layout");
+    ferry_status status = model ? ferry_layout_create(model, out_layout, error)
+                                : ferry_fail_memory(error, "an item's layout");
     ferry_value_release(model);
     return status;
 }

@@ -81,12 +81,8 @@ ferry_status ferry_replay_save(ferry_replay *replay, const char *path, int64_t d
     }
     ferry_unlock();
     ferry_service_job job = {0};
-    ferry_status status =
-        ferry_service_check_local(&replay->service, "save", error)
-            ?: ferry_service_run(&replay->service, &take_snapshot, &job, deadline_ns, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_service_check_local(&replay->service, "save", error)
+                  ?: ferry_service_run(&replay->service, &take_snapshot, &job, deadline_ns, error));
     ferry_file_writer writer;
     ferry_file_begin_writing(&writer, path, FERRY_FILE_REPLAY, deadline_ns, error);
     write_snapshot(&writer, job.context);

@@ -56,10 +56,7 @@ static ferry_status check_state(const ferry_ring_state *state, ferry_error *erro
 }
 
 ferry_status ferry_ring_init(ferry_ring *ring, const ferry_ring_state *state, ferry_error *error) {
-    ferry_status status = check_state(state, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(check_state(state, error));
     *ring =
         (ferry_ring){.state = *state, .mutex = PTHREAD_MUTEX_INITIALIZER, .fork_hook.run = on_fork};
     ring->entries = ferry_pages_create(state->capacity * sizeof *ring->entries);

@@ -13,10 +13,7 @@ ferry_status ferry_replay_deliver(ferry_service *service, const ferry_value *ite
                                   const ferry_value *priorities, ferry_delivery **out_delivery,
                                   ferry_error *error) {
     ferry_ring *ring = ferry_ring_of(service);
-    ferry_status status = ferry_ring_choose_ids(ring, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_ring_choose_ids(ring, error));
     ferry_value *ids = ferry_tensor_create(FERRY_DTYPE_INT64, 1, priorities->shape, NULL);
     ferry_value *contents = FERRY_TUPLE(ferry_value_retain(items), ferry_value_retain(priorities),
                                         ids, ferry_int_create(ferry_ring_oldest(&ring->state)));

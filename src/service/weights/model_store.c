@@ -45,10 +45,7 @@ static ferry_status add_incarnation(ferry_model_store *store, ferry_service_job 
     }
     if (incarnation_of(store) == 0) {
         int64_t random = 0;
-        ferry_status status = ferry_random_fill(&random, sizeof random, error);
-        if (status != FERRY_OK) {
-            return status;
-        }
+        FERRY_TRY(ferry_random_fill(&random, sizeof random, error));
         store->incarnation = random | 1;
         store->fork_generation = ferry_fork_generation();
     }
@@ -191,12 +188,9 @@ static ferry_status call(ferry_model_store *store, size_t operation, ferry_value
     }
     ferry_value *known = ferry_int_create(*incarnation ?: store->known_incarnation);
     ferry_value *reply = NULL;
-    ferry_status status = ferry_service_call(
+    FERRY_TRY(ferry_service_call(
         service, operation, operation == STATS ? FERRY_ARGS(known) : FERRY_ARGS(argument, known),
-        deadline_ns, &reply, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+        deadline_ns, &reply, error));
     if (!ferry_is_tuple_of(reply, 2) || reply->items[1]->kind != FERRY_KIND_INT) {
         return ferry_service_fail_reply(service, operation, reply, error);
     }
@@ -235,11 +229,8 @@ ferry_status ferry_model_store_fetch(ferry_model_store *store, int64_t newer_tha
     int64_t held = *incarnation ?: store->known_incarnation;
     int64_t answered = held;
     ferry_value *latest = NULL;
-    ferry_status status = call(store, operation, ferry_int_create(newer_than), &answered,
-                               deadline_ns, &latest, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(call(store, operation, ferry_int_create(newer_than), &answered, deadline_ns, &latest,
+                   error));
     if (!is_latest(latest) && !(operation == POLL && ferry_value_kind(latest) == FERRY_KIND_NONE)) {
         return ferry_service_fail_reply(&store->service, operation, latest, error);
     }

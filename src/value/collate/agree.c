@@ -83,10 +83,7 @@ static ferry_status add(ferry_form *form, const ferry_value *value, ferry_collat
             value->kind == FERRY_KIND_MAP ? ferry_leaf_hash(value->items[2 * index]) : index;
         form->variant = ferry_hash_word(form->variant, form->hash);
         ferry_path step = {.parent = path, .container = value, .index = index};
-        ferry_status status = add(form, *ferry_item_place(value, index), collate, &step, error);
-        if (status != FERRY_OK) {
-            return status;
-        }
+        FERRY_TRY(add(form, *ferry_item_place(value, index), collate, &step, error));
         sum += form->hash;
     }
     form->hash = ferry_hash_word(outer_hash, sum);

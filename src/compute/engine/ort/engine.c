@@ -144,11 +144,8 @@ static ferry_status place_external_data(const settings *engine, const char *path
                                         ferry_proto_writer *model, OrtSessionOptions *options,
                                         ferry_error *error) {
     ferry_proto_writer followed;
-    ferry_status status = ferry_onnx_follow_links(
-        (ferry_proto_span){model->data, model->size_bytes}, path, &followed, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_onnx_follow_links((ferry_proto_span){model->data, model->size_bytes}, path,
+                                      &followed, error));
     const char *folder = dirname(strdupa(path));
     if (followed.size_bytes > 0) {
         free(model->data);

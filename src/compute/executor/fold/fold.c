@@ -269,10 +269,7 @@ static ferry_status start_lanes(ferry_job *job, ferry_error *error) {
     size_t client_count = self->end - self->first;
     size_t count = FERRY_MAX(FERRY_MIN(self->plan.thread_count, client_count), 1);
     size_t lane_bytes = sizeof(ferry_lane) + sizeof *job + self->plan.step_count * sizeof(void *);
-    ferry_status status = charge_each(job, count, lane_bytes, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(charge_each(job, count, lane_bytes, error));
     self->lanes = calloc(count, sizeof *self->lanes);
     // Fixed shares add up in the same order every time, but a late client holds up its whole share.
     bool shares_range = self->plan.tolerates && job->deadline_ns != FERRY_FOREVER;

@@ -40,11 +40,8 @@ static void finish(ferry_job *job) {
 static ferry_status set_up(ferry_job *job, const ferry_step *step, ferry_error *error) {
     ferry_resource *resource = NULL;
     if (step->kind->target) {
-        ferry_status status =
-            ferry_resource_find(job->workspace, step->handle, step->kind->target, &resource, error);
-        if (status != FERRY_OK) {
-            return status;
-        }
+        FERRY_TRY(ferry_resource_find(job->workspace, step->handle, step->kind->target, &resource,
+                                      error));
         job->resource = ferry_resource_retain(resource);
     }
     job->operand = step->operand;

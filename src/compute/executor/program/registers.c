@@ -1,6 +1,5 @@
 // The registers of one call of a program.
 #include "compute/executor/program/program.h"
-#include "value/collate/collate.h"
 #include "value/pairing.h"
 #include "value/path.h"
 #include "value/spec.h"

@@ -133,13 +133,11 @@ static ferry_status run_in_session(void *context, const ferry_value *args,
     ferry_value *operands =
         FERRY_TUPLE(ferry_handle_create(self->function), ferry_value_retain(args),
                     ferry_value_retain(kwargs) ?: ferry_none_create());
-    ferry_status status = ferry_session_send(self->session, FERRY_OPERATION_SERVE, operands,
-                                             FERRY_FOREVER, &call.ref, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_session_send(self->session, FERRY_OPERATION_SERVE, operands, FERRY_FOREVER,
+                                 &call.ref, error));
     ferry_batch_on_abandoned(ferry_handled_batch(), cancel_call, &call);
-    status = ferry_session_get(self->session, call.ref, FERRY_FOREVER, out_result, NULL, error);
+    ferry_status status =
+        ferry_session_get(self->session, call.ref, FERRY_FOREVER, out_result, NULL, error);
     ferry_batch_on_abandoned(ferry_handled_batch(), NULL, NULL);
     if (status != FERRY_OK || !self->holds_items) {
         end_call(&call, false);

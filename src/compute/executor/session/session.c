@@ -76,11 +76,8 @@ static ferry_status greet(ferry_session *session, const char *address, const cha
 // Another executor would not read an address file for us.
 static ferry_status describe_source(ferry_session *session, const char *name, ferry_error *error) {
     ferry_address address = session->client->subchannel.address;
-    ferry_status status =
-        address.scheme == FERRY_SCHEME_FILE ? ferry_address_follow(&address, error) : FERRY_OK;
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(address.scheme == FERRY_SCHEME_FILE ? ferry_address_follow(&address, error)
+                                                  : FERRY_OK);
     char text[FERRY_MAX_ADDRESS_BYTES];
     ferry_address_print(&address, text);
     char *method = name_method(name, "claim");

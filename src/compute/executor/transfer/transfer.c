@@ -183,16 +183,13 @@ static ferry_status await_delivery_room(ferry_session *to, ferry_error *error) {
 
 static ferry_status start_delivery(ferry_session *from, ferry_handle ref, ferry_session *to,
                                    ferry_handle *out_ref, ferry_error *error) {
-    ferry_status status = await_delivery_room(to, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(await_delivery_room(to, error));
     delivery *self = malloc(sizeof *self);
     if (!self) {
         return ferry_fail_memory(error, "a transfer");
     }
-    status = ferry_session_send(to, FERRY_OPERATION_EXPECT, ferry_tuple_create(0, NULL),
-                                FERRY_FOREVER, out_ref, error);
+    ferry_status status = ferry_session_send(
+        to, FERRY_OPERATION_EXPECT, ferry_tuple_create(0, NULL), FERRY_FOREVER, out_ref, error);
     if (status != FERRY_OK) {
         free(self);
         return status;

@@ -205,10 +205,7 @@ static ferry_status split(ferry_job *job, ferry_error *error) {
                           "enqueue_many takes a list, or tensors with up to %zu rows, not %s",
                           FERRY_MAX_LEAVES / found.node_count, ferry_phrase_of(job->input).text);
     }
-    ferry_status status = check_rows(job->input, rows, &(ferry_path){.root = "items"}, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(check_rows(job->input, rows, &(ferry_path){.root = "items"}, error));
     ferry_value *items = ferry_container_create(FERRY_KIND_LIST, rows);
     for (size_t row = 0; items && row < rows; row++) {
         ferry_value *borrowed = ferry_value_slice(job->input, row, 1, FERRY_COLLATE_STACK);

@@ -68,10 +68,7 @@ void ferry_names_find_elder(ferry_job *job) {
 }
 
 static ferry_status add(ferry_job *job, ferry_error *error) {
-    ferry_status status = ferry_variable_create(job, name_of(job), error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_variable_create(job, name_of(job), error));
     ferry_executor *executor = job->executor;
     ferry_variable *variable = job->resource->variable;
     variable->references++;

@@ -3,7 +3,6 @@
 #include "compute/executor/operations.h"
 #include "compute/executor/variable/contents.h"
 #include "compute/executor/variable/loan.h"
-#include "value/collate/collate.h"
 #include "value/number.h"
 #include "value/path.h"
 
@@ -108,17 +107,14 @@ static ferry_status take_snapshot(ferry_job *job, ferry_variable *variable, ferr
 }
 
 ferry_status ferry_variable_create(ferry_job *job, const ferry_value *name, ferry_error *error) {
-    ferry_status status = ferry_variable_check_start(job, name, NULL, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(ferry_variable_check_start(job, name, NULL, error));
     ferry_variable *variable = malloc(sizeof *variable);
     if (!variable) {
         return ferry_fail_memory(error, "a variable");
     }
     *variable = (ferry_variable){
         .references = 1, .executor = job->executor, .name = ferry_value_retain(name)};
-    status = take_snapshot(job, variable, error);
+    ferry_status status = take_snapshot(job, variable, error);
     if (status != FERRY_OK) {
         ferry_variable_release(variable);
         return status;
