@@ -119,7 +119,7 @@ int main(int argc, char **argv) {
     }
     rig_init(argc, argv);
     program = argv[0];
-    link_name = argv[1];
+    link_name = argc > 1 ? argv[1] : "shm";
     ferry_log_set_callback(keep_line, NULL);
     const struct CMUnitTest tests[] = {
         closing_test(test_stop_lets_submitted_calls_end),
