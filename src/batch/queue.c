@@ -228,17 +228,15 @@ void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate
 }
 
 ferry_status ferry_queue_set_batch_size(ferry_queue *queue, size_t batch_size, ferry_error *error) {
-    ferry_status status = check_batch_size(batch_size, error);
-    if (status == FERRY_OK) {
-        ferry_lock();
-        queue->batch_size = batch_size;
-        FERRY_LIST_EACH (node, &queue->groups) {
-            ferry_queue_settle_group(queue, group_at(node));
-        }
-        ferry_queue_wake_getters(queue);
-        ferry_unlock();
+    FERRY_TRY(check_batch_size(batch_size, error));
+    ferry_lock();
+    queue->batch_size = batch_size;
+    FERRY_LIST_EACH (node, &queue->groups) {
+        ferry_queue_settle_group(queue, group_at(node));
     }
-    return status;
+    ferry_queue_wake_getters(queue);
+    ferry_unlock();
+    return FERRY_OK;
 }
 
 size_t ferry_queue_batch_size(ferry_queue *queue) {

@@ -19,14 +19,10 @@ typedef struct service_object {
 
 // Defines `kind_type` from `kind_dealloc`, `kind_methods` and any further fields.
 #define DEFINE_SERVICE_TYPE(kind, name, ...)                                                       \
-    PyTypeObject kind##_type = {.ob_base = {PyObject_HEAD_INIT(NULL) 0},                           \
-                                .tp_name = "tensorferry._native." name,                            \
+    typedef service_object kind##_object;                                                          \
+    PyTypeObject kind##_type = {TYPE_HEAD(kind, "_native." name, Py_TPFLAGS_BASETYPE),             \
                                 .tp_doc = "Owns the library's object for a " name ".",             \
-                                .tp_basicsize = sizeof(service_object),                            \
-                                .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,              \
-                                .tp_new = PyType_GenericNew,                                       \
-                                .tp_dealloc = kind##_dealloc,                                      \
-                                .tp_methods = kind##_methods,                                      \
+                                .tp_new = PyType_GenericNew, .tp_methods = kind##_methods,         \
                                 __VA_ARGS__}
 
 // The first raises if the object was opened already, and the second if it was not.

@@ -22,12 +22,10 @@ void ferry_backlog_unreserve(ferry_workspace *workspace, uint64_t size_bytes) {
 
 ferry_status ferry_job_charge(ferry_job *job, size_t size_bytes, ferry_error *error) {
     ferry_backlog_unreserve(job->workspace, size_bytes);
-    ferry_status status = ferry_executor_charge(job->executor, size_bytes, error);
-    if (status == FERRY_OK) {
-        job->size_bytes = size_bytes;
-        ferry_backlog_add(job->workspace, size_bytes);
-    }
-    return status;
+    FERRY_TRY(ferry_executor_charge(job->executor, size_bytes, error));
+    job->size_bytes = size_bytes;
+    ferry_backlog_add(job->workspace, size_bytes);
+    return FERRY_OK;
 }
 
 void ferry_job_discharge(ferry_job *job) {

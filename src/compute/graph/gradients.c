@@ -47,12 +47,10 @@ static ferry_wire lower_sum_like(ferry_onnx *onnx, const ferry_op_use *use, cons
 
 static ferry_status check_arange_like(ferry_op_use *use) {
     ferry_ints shape = ferry_shape_of(use->operands[0]);
-    ferry_status status = ferry_attributes_check_axis(use, shape.count, 0);
-    if (status == FERRY_OK) {
-        use->result_dtype = FERRY_DTYPE_INT64;
-        use->result_shape = (ferry_ints){1, {shape.items[use->attributes.ints.items[0]]}};
-    }
-    return status;
+    FERRY_TRY(ferry_attributes_check_axis(use, shape.count, 0));
+    use->result_dtype = FERRY_DTYPE_INT64;
+    use->result_shape = (ferry_ints){1, {shape.items[use->attributes.ints.items[0]]}};
+    return FERRY_OK;
 }
 
 static ferry_wire lower_arange_like(ferry_onnx *onnx, const ferry_op_use *use,

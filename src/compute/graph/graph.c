@@ -251,10 +251,8 @@ ferry_status ferry_graph_export(const ferry_graph *graph, size_t input_count,
     if (output_count == 0) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a model needs an output");
     }
-    if (check_nodes(graph, input_count, inputs, error) != FERRY_OK ||
-        check_nodes(graph, output_count, outputs, error) != FERRY_OK) {
-        return FERRY_INVALID_ARGUMENT;
-    }
+    FERRY_TRY(check_nodes(graph, input_count, inputs, error));
+    FERRY_TRY(check_nodes(graph, output_count, outputs, error));
     placement *places = calloc(graph->count, sizeof *places);
     if (!places) {
         return ferry_fail_memory(error, "a graph");

@@ -35,9 +35,7 @@ static ferry_status put_rows(const response *self, ferry_proto_span name, size_t
     size_t mark = ferry_grpc_begin(self->reply, RESPONSE_RAW);
     for (size_t row = 0; row < self->row_count; row++) {
         const ferry_ports *ports = &self->rows[row];
-        if (ferry_ports_find(ports, name, "output", &port, self->error) != FERRY_OK) {
-            return FERRY_INVALID_ARGUMENT;
-        }
+        FERRY_TRY(ferry_ports_find(ports, name, "output", &port, self->error));
         ferry_grpc_layout layout = ferry_ports_layout(ports, port);
         if (layout.dtype != first->dtype || layout.rank != first->rank ||
             memcmp(layout.shape, first->shape, layout.rank * sizeof *layout.shape) != 0) {

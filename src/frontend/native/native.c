@@ -204,9 +204,7 @@ static ferry_status unpack(const ferry_message *message, ferry_call *call, ferry
     if (message->error) {
         return ferry_fail_with(error, message->error);
     }
-    if (check_nodes(message, error) != FERRY_OK) {
-        return FERRY_INVALID_ARGUMENT;
-    }
+    FERRY_TRY(check_nodes(message, error));
     const ferry_value *args = message->value;
     const ferry_value *kwargs = NULL;
     bool is_valid = true;

@@ -36,11 +36,9 @@ ferry_client_options *ferry_client_options_copy(const ferry_client_options *opti
 
 ferry_status ferry_client_create_internal(const char *address, const ferry_client_options *options,
                                           ferry_client **out_client, ferry_error *error) {
-    ferry_status status = ferry_client_create(address, options, out_client, error);
-    if (status == FERRY_OK) {
-        ferry_lock();
-        (*out_client)->is_internal = true;
-        ferry_unlock();
-    }
-    return status;
+    FERRY_TRY(ferry_client_create(address, options, out_client, error));
+    ferry_lock();
+    (*out_client)->is_internal = true;
+    ferry_unlock();
+    return FERRY_OK;
 }

@@ -9,9 +9,7 @@
 static ferry_status prepare(const ferry_client *client, const ferry_request *request,
                             ferry_outgoing *out, ferry_value **out_owned, ferry_error *error) {
     size_t name_bytes;
-    if (ferry_check_name(request->method, &name_bytes, error) != FERRY_OK) {
-        return FERRY_INVALID_ARGUMENT;
-    }
+    FERRY_TRY(ferry_check_name(request->method, &name_bytes, error));
     if ((request->args && ferry_value_kind(request->args) != FERRY_KIND_TUPLE) ||
         (request->kwargs && ferry_value_kind(request->kwargs) != FERRY_KIND_MAP)) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,

@@ -79,10 +79,8 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
                                const ferry_method_options *options, ferry_method **out_method,
                                ferry_error *error) {
     size_t name_bytes;
-    if (ferry_check_name(name, &name_bytes, error) != FERRY_OK ||
-        check_options(options, error) != FERRY_OK) {
-        return FERRY_INVALID_ARGUMENT;
-    }
+    FERRY_TRY(ferry_check_name(name, &name_bytes, error));
+    FERRY_TRY(check_options(options, error));
     if (find(methods, name, name_bytes)) {
         return ferry_fail(error, FERRY_ALREADY_EXISTS, "the method \"%s\" is bound already", name);
     }

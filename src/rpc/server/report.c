@@ -140,13 +140,11 @@ static void serve_methods(void *server, ferry_call *call) {
 static ferry_status add(ferry_server *server, const char *name, ferry_inline_fn run,
                         ferry_error *error) {
     ferry_method *method;
-    ferry_status status =
-        ferry_methods_add(&server->methods, name, &(ferry_method_options){0}, &method, error);
-    if (status == FERRY_OK) {
-        method->run_inline = run;
-        method->context = server;
-    }
-    return status;
+    FERRY_TRY(
+        ferry_methods_add(&server->methods, name, &(ferry_method_options){0}, &method, error));
+    method->run_inline = run;
+    method->context = server;
+    return FERRY_OK;
 }
 
 ferry_status ferry_server_add_reports(ferry_server *server, ferry_error *error) {

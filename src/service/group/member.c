@@ -78,18 +78,15 @@ static void disconnect(member *self) {
 
 static ferry_status move_to(member *self, const place *next, ferry_error *error) {
     ferry_client *client = NULL;
-    ferry_status status =
-        ferry_client_create_internal(next->address, self->options, &client, error);
-    if (status == FERRY_OK) {
-        disconnect(self);
-        self->place = *next;
-        self->refusal.code = FERRY_OK;
-        self->refused_since_ns = 0;
-        ferry_lock();
-        self->client = client;
-        ferry_unlock();
-    }
-    return status;
+    FERRY_TRY(ferry_client_create_internal(next->address, self->options, &client, error));
+    disconnect(self);
+    self->place = *next;
+    self->refusal.code = FERRY_OK;
+    self->refused_since_ns = 0;
+    ferry_lock();
+    self->client = client;
+    ferry_unlock();
+    return FERRY_OK;
 }
 
 // Takes over `args`.

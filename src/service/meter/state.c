@@ -176,10 +176,8 @@ ferry_status ferry_meter_load_state(ferry_meter *meter, const ferry_value *state
         return refuse_entry("unsynced", error);
     }
     ferry_meter_sources sources = {0};
-    ferry_status status = read_sources(&meter->settings, state, &unsynced, &sources, error);
-    if (status == FERRY_OK) {
-        ferry_meter_counts_load(&counts, &sources);
-        ferry_meter_replace(meter, &counts);
-    }
-    return status;
+    FERRY_TRY(read_sources(&meter->settings, state, &unsynced, &sources, error));
+    ferry_meter_counts_load(&counts, &sources);
+    ferry_meter_replace(meter, &counts);
+    return FERRY_OK;
 }

@@ -58,25 +58,18 @@ static ferry_value *build(const char *path, const ferry_value *inputs, const fer
 
 ferry_status ferry_computation_load(const char *path, ferry_value **out_computation,
                                     ferry_error *error) {
-    ferry_value *inputs;
-    ferry_value *outputs;
-    ferry_status status = ferry_model_describe(path, NULL, 0, &inputs, &outputs, NULL, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
     // Absolute, since the working directory may change before the first call. Links stay as they
     // are, since external data lies beside a link and not beside its target.
-    char absolute[2 * PATH_MAX];
+    char absolute[2 * PATH_MAX] = "";
     if (path[0] != '/' && !getcwd(absolute, PATH_MAX)) {
-        status = ferry_fail_errno(error, path);
-    } else {
-        if (path[0] != '/') {
-            snprintf(absolute + strlen(absolute), PATH_MAX + 1, "/%s", path);
-        }
-        *out_computation = build(path[0] == '/' ? path : absolute, inputs, outputs);
-        status = *out_computation ? FERRY_OK : ferry_fail_memory(error, "a computation");
+        return ferry_fail_errno(error, path);
     }
+    snprintf(absolute + strlen(absolute), PATH_MAX + 1, path[0] == '/' ? "%s" : "/%s", path);
+    ferry_value *inputs;
+    ferry_value *outputs;
+    FERRY_TRY(ferry_model_describe(path, NULL, 0, &inputs, &outputs, NULL, error));
+    *out_computation = build(absolute, inputs, outputs);
     ferry_value_release(inputs);
     ferry_value_release(outputs);
-    return status;
+    return *out_computation ? FERRY_OK : ferry_fail_memory(error, "a computation");
 }

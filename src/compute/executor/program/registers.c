@@ -69,10 +69,7 @@ ferry_status ferry_registers_init(ferry_registers *registers, const ferry_progra
                                   const ferry_value *args, const ferry_value *kwargs,
                                   ferry_error *error) {
     *registers = (ferry_registers){0};
-    ferry_status status = check_count(program, args, kwargs, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
+    FERRY_TRY(check_count(program, args, kwargs, error));
     registers->values = malloc((program->register_count + 1) * sizeof(ferry_value *));
     if (!registers->values) {
         return ferry_fail_memory(error, "a computation's registers");
@@ -80,8 +77,8 @@ ferry_status ferry_registers_init(ferry_registers *registers, const ferry_progra
     for (size_t index = 0; index < program->signature->size; index++) {
         // The path is printed only for a failure, whose message goes on from the empty root.
         ferry_error cause;
-        status = store(registers, find_argument(program, args, kwargs, index),
-                       program->signature->items[index], "", &cause);
+        ferry_status status = store(registers, find_argument(program, args, kwargs, index),
+                                    program->signature->items[index], "", &cause);
         if (status != FERRY_OK) {
             return ferry_fail(error, status, "args[%zu]%s%s", index,
                               status == FERRY_INVALID_ARGUMENT ? "" : ": ", cause.message);

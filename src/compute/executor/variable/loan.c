@@ -37,13 +37,11 @@ ferry_status ferry_loan_end(ferry_loan **loan, ferry_error *error) {
     if (!has_reads(self)) {
         return FERRY_OK; // It serves the next reads.
     }
-    ferry_status status = ferry_executor_charge(self->executor, self->lent_bytes, error);
-    if (status == FERRY_OK) {
-        self->charged_bytes = self->lent_bytes;
-        self->references--;
-        *loan = NULL;
-    }
-    return status;
+    FERRY_TRY(ferry_executor_charge(self->executor, self->lent_bytes, error));
+    self->charged_bytes = self->lent_bytes;
+    self->references--;
+    *loan = NULL;
+    return FERRY_OK;
 }
 
 void ferry_loan_abandon(ferry_loan *loan) {

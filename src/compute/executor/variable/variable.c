@@ -254,11 +254,9 @@ static void update(ferry_job *job, ferry_work *work) {
 }
 
 static ferry_status fill(ferry_job *job, ferry_error *error) {
-    ferry_status status = make_output(job, error);
-    if (status == FERRY_OK) {
-        ferry_tensor_fill(job->output, job->input);
-    }
-    return status;
+    FERRY_TRY(make_output(job, error));
+    ferry_tensor_fill(job->output, job->input);
+    return FERRY_OK;
 }
 
 void ferry_variable_assign(ferry_job *job) {
@@ -278,11 +276,9 @@ void ferry_variable_assign(ferry_job *job) {
 }
 
 static ferry_status add(ferry_job *job, ferry_error *error) {
-    ferry_status status = make_output(job, error);
-    if (status == FERRY_OK) {
-        ferry_tensor_add(job->output, job->resource->variable->tensor, job->input);
-    }
-    return status;
+    FERRY_TRY(make_output(job, error));
+    ferry_tensor_add(job->output, job->resource->variable->tensor, job->input);
+    return FERRY_OK;
 }
 
 void ferry_variable_assign_add(ferry_job *job) {
@@ -343,12 +339,10 @@ static ferry_status descend(ferry_job *job, ferry_error *error) {
             *moment = copy;
         }
     }
-    ferry_status status = make_output(job, error);
-    if (status == FERRY_OK) {
-        ferry_optimizer_step(&job->optimizer, &variable->state, job->output, variable->tensor,
-                             job->input);
-    }
-    return status;
+    FERRY_TRY(make_output(job, error));
+    ferry_optimizer_step(&job->optimizer, &variable->state, job->output, variable->tensor,
+                         job->input);
+    return FERRY_OK;
 }
 
 void ferry_variable_apply_gradient(ferry_job *job) {

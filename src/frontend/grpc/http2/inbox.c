@@ -118,9 +118,7 @@ static ferry_status take_message(ferry_grpc_stream *stream, ferry_proto_span *in
         if (inbox->message_bytes <= input->size_bytes) {
             return deliver(stream, advance(input, inbox->message_bytes), error);
         }
-        if (admit(stream, error) != FERRY_OK) {
-            return FERRY_RESOURCE_EXHAUSTED;
-        }
+        FERRY_TRY(admit(stream, error));
     }
     size_t size_bytes = FERRY_MIN(input->size_bytes, inbox->message_bytes - inbox->filled_bytes);
     uint8_t *place = inbox->message + inbox->filled_bytes;
