@@ -88,7 +88,11 @@ static ferry_status all_reduce(void *context, const ferry_value *input, ferry_va
     const engine *self = context;
     // The blocking form is the tuned one. The barrier keeps a rank out of it if another gave up.
     MPI_Request request = MPI_REQUEST_NULL;
-    FERRY_TRY(await(MPI_Ibarrier(self->comm, &request), &request, NULL, NULL, deadline_ns, error));
+    ferry_status status =
+        await(MPI_Ibarrier(self->comm, &request), &request, NULL, NULL, deadline_ns, error);
+    if (status != FERRY_OK) {
+        return status;
+    }
     return check(MPI_Allreduce(input == output ? MPI_IN_PLACE : ferry_tensor_data(input),
                                ferry_tensor_data(output), count_of(input),
                                datatype_of(ferry_tensor_dtype(input)), op_of(op), self->comm),
