@@ -2,10 +2,12 @@
 
 import argparse
 import contextlib
+import json
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ from tensorferry._cli.text import Failure, UsageError
 
 # Far below the library's, because somebody is watching.
 _CONNECT_TIMEOUT = 3.0
+
+_WORDS = {"none": None, "null": None, "true": True, "false": False}
 
 _DISCARD = logging.NullHandler()
 
@@ -76,6 +80,61 @@ def period(text: str) -> float:
     if not 0 < seconds(text) < math.inf:
         raise argparse.ArgumentTypeError(f"expected a finite time above 0, not {text!r}")
     return seconds(text)
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Refuses a key that stands twice, of which JSON's reader would drop the first."""
+
+    def to_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, times in Counter(key for key, _ in pairs).items():
+            if times > 1:
+                raise ValueError(f"the key {key!r} stands twice")
+        return dict(pairs)
+
+    return json.loads(text, object_pairs_hook=to_dict)
+
+
+def value(text: str) -> object:
+    """Takes 0, 16,32 and h=1,scales=none, or JSON if it begins with a bracket or a brace."""
+    is_word = not re.search(r"[,=\[{]", text)
+    return _number(text.strip()) if is_word else _entries(text, _number)
+
+
+def numbers(text: str) -> object:
+    """The same, where one number is a list too."""
+    return _entries(text, _number)
+
+
+def names(text: str) -> object:
+    """The same, where entries stay text."""
+    return _entries(text, str)
+
+
+def _entries(text: str, convert: Callable[[str], object]) -> object:
+    if text.lstrip().startswith(("[", "{")):
+        try:
+            return parse_json(text)
+        except (RecursionError, ValueError) as error:
+            raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+    entries = [entry.strip() for entry in text.split(",") if entry.strip()]
+    if "=" not in text:
+        return list(map(convert, entries))
+    mapping = {}
+    for entry in entries:
+        key, equals, word = (part.strip() for part in entry.partition("="))
+        if key in mapping or not equals:
+            raise argparse.ArgumentTypeError(f"expected one value for {key!r}, as in {key}=0")
+        mapping[key] = convert(word)
+    return mapping
+
+
+def _number(word: str) -> object:
+    if word.lower() in _WORDS:
+        return _WORDS[word.lower()]
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(word)
+    raise argparse.ArgumentTypeError(f"{word!r} is no number")
 
 
 def add_token_flags(group: argparse._ArgumentGroup) -> None:
