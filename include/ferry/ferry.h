@@ -10,6 +10,7 @@
 #include "ferry/batch.h"
 #include "ferry/client.h"
 #include "ferry/cluster.h"
+#include "ferry/context.h"
 #include "ferry/delivery.h"
 #include "ferry/engine.h"
 #include "ferry/executor.h"

@@ -22,6 +22,7 @@
     X(make_spec)                                                                                   \
     X(record_call)                                                                                 \
     X(ref_type)                                                                                    \
+    X(restore_specs)                                                                               \
     X(start_callback_thread)
 
 typedef struct binding_hooks {

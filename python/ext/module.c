@@ -1,5 +1,6 @@
 // The module itself: its contents, its hooks into the Python layer, and Ctrl-C.
 #include "batch/batch.h"
+#include "batch/context.h"
 #include "batch/queue.h"
 #include "compute/cluster.h"
 #include "compute/engine.h"
@@ -106,6 +107,8 @@ static PyMethodDef functions[] = {
     {"apply_gradients", apply_gradients, METH_VARARGS, "An optimizer's step on each variable."},
     {"check_count", check_count, METH_VARARGS, "Returns an int of at least 1, or raises."},
     {"check_seconds", check_seconds, METH_VARARGS, "Returns a float of at least 0, or raises."},
+    {"context", current_context, METH_NOARGS,
+     "context()\n--\n\nIn a handler, the Context of the calls that it runs for."},
     {"core_count", core_count, METH_NOARGS, "The cores that affinity and cgroups allow."},
     {"count_trace", count_trace, METH_O, "Adds 1 or -1 to the number of open traces."},
     {"describe_model", describe_model, METH_O, "A model's inputs, outputs and use of other files."},
@@ -184,7 +187,8 @@ static bool add_contents(PyObject *module) {
         &batch_type,  &cancel_type,   &engine_type,   &model_type,        &channel_type,
         &future_type, &graph_type,    &listener_type, &notice_queue_type, &memory_type,
         &method_type, &queue_type,    &meter_type,    &model_store_type,  &replay_type,
-        &group_type,  &executor_type, &handle_type,   &session_type,      &accumulator_type};
+        &group_type,  &executor_type, &handle_type,   &session_type,      &accumulator_type,
+        &call_type,   &context_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;

@@ -44,7 +44,7 @@ from tensorferry._executor.session import Session
 from tensorferry._gradients.tape import GradientTape
 from tensorferry._graph.computation import Computation, computation
 from tensorferry._group.group import Group
-from tensorferry._native import Batch, features
+from tensorferry._native import Batch, Call, Context, context, features
 from tensorferry._replay.model_store import ModelStore
 from tensorferry._replay.replay import Replay
 from tensorferry._server.queue import BatchQueue
@@ -67,11 +67,13 @@ __all__ = [
     "AlreadyExists",
     "Batch",
     "BatchQueue",
+    "Call",
     "Cancelled",
     "Client",
     "Cluster",
     "Code",
     "Computation",
+    "Context",
     "DataLoss",
     "DeadlineExceeded",
     "Error",
@@ -100,6 +102,7 @@ __all__ = [
     "Variable",
     "apply_gradients",
     "computation",
+    "context",
     "default_session",
     "device",
     "engines",

@@ -9,7 +9,7 @@ from tensorferry._executor.defaults import choose_session
 from tensorferry._executor.ref import Ref
 from tensorferry._graph import dispatch
 from tensorferry._graph.traced_calls import record_call
-from tensorferry._value.spec import Spec
+from tensorferry._value.spec import Spec, restore_specs
 from tensorferry._value.tensors import adapt
 
 
@@ -25,5 +25,6 @@ def install() -> None:
         make_spec=Spec,
         record_call=record_call,
         ref_type=Ref,
+        restore_specs=restore_specs,
         start_callback_thread=callbacks.start,
     )

@@ -281,6 +281,11 @@ static const ferry_value *common_returns(const ferry_batch *batch) {
     return returns;
 }
 
+// Fails the part's call instead of replying, if the handler put a failure in its `rows`.
+static bool fails_alone(const ferry_batch *batch, const ferry_part *part, const ferry_value *rows) {
+    return batch->failures && ferry_batch_failures_apply(batch->failures, part->entry, rows);
+}
+
 // On failure nobody has been answered.
 static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *result,
                                    ferry_error *error) {
@@ -289,7 +294,9 @@ static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *
     }
     if (batch->collate == FERRY_COLLATE_NONE ||
         (batch->collate == FERRY_COLLATE_CONCAT && batch->queue->runs_alone)) {
-        ferry_call_reply_locked(batch->parts[0].entry->call, result);
+        if (!fails_alone(batch, batch->parts, result)) {
+            ferry_call_reply_locked(batch->parts[0].entry->call, result);
+        }
         return FERRY_OK;
     }
     ferry_queue *queue = batch->queue;
@@ -310,6 +317,10 @@ static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *
         ferry_value *rows = check.has_entries
                                 ? ferry_result_row(result, check.specs, row)
                                 : ferry_value_slice(result, row, part->rows, batch->collate);
+        if (fails_alone(batch, part, rows)) {
+            ferry_value_release(rows);
+            continue;
+        }
         ferry_error cause;
         if (ferry_part_is_whole(part)) {
             ferry_call_reply_locked(part->entry->call, rows);
@@ -365,6 +376,9 @@ static ferry_status answer(ferry_batch *batch, const ferry_value *result, const 
         return ferry_fail(error, FERRY_FAILED_PRECONDITION, "the batch was answered already");
     }
     batch->is_answered = true;
+    if (batch->context) {
+        ferry_batch_detach_context(batch);
+    }
     ferry_error refusal;
     ferry_status status = FERRY_OK;
     if (must_run_again(batch)) {
@@ -400,7 +414,13 @@ void ferry_batch_destroy(ferry_batch *batch) {
     }
     ferry_value_release(batch->args);
     ferry_value_release(batch->kwargs);
+    if (batch->failures) {
+        ferry_batch_failures_destroy(batch->failures);
+    }
     ferry_lock();
+    if (batch->context) {
+        ferry_batch_detach_context(batch);
+    }
     if (!batch->is_answered) {
         ferry_error cause;
         ferry_fail(&cause, FERRY_CANCELLED, "the batch was dropped without an answer");

@@ -9,6 +9,7 @@
 #include "base/heap.h"
 #include "base/wait.h"
 #include "call/call.h"
+#include "ferry/context.h"
 #include "value/collate/rows.h"
 
 // Calls that agree, first in first out.
@@ -79,6 +80,8 @@ typedef struct ferry_part {
     bool counts_for_method; // The first part of each method, which books its statistics.
 } ferry_part;
 
+typedef struct ferry_batch_failures ferry_batch_failures;
+
 struct ferry_batch {
     ferry_queue *queue; // Until the batch is answered.
     ferry_collate collate;
@@ -86,6 +89,8 @@ struct ferry_batch {
     ferry_value *kwargs;
     int64_t started_ns;
     bool is_answered;
+    ferry_context *context;         // While somebody holds it, and until the answer.
+    ferry_batch_failures *failures; // Those that were made for its result, or NULL.
     ferry_node in_remainders;
     size_t max_parts; // Of each batch that is taken from a remainder.
     ferry_node in_watched;
@@ -150,6 +155,20 @@ ferry_batch *ferry_remainder_find(const ferry_queue *queue);
 ferry_batch *ferry_remainder_take(ferry_batch *remainder);
 
 void ferry_remainders_fail(ferry_queue *queue, const ferry_error *cause);
+
+// context.c
+
+// For a batch that has a context, when it is answered.
+void ferry_batch_detach_context(ferry_batch *batch);
+
+// failures.c
+
+// Fails the call if its part of the batch's result, which may be NULL, holds one of the failures.
+// Returns whether it does.
+bool ferry_batch_failures_apply(const ferry_batch_failures *failures, ferry_entry *entry,
+                                const ferry_value *result);
+
+void ferry_batch_failures_destroy(ferry_batch_failures *failures);
 
 // batch.c
 

@@ -9,6 +9,7 @@ struct ferry_peer {
     ferry_node in_server;
     ferry_list calls; // Oldest first, until each is answered and, if it has to be, confirmed.
     ferry_list slots; // The state that each service keeps for it.
+    uint64_t serial;  // What handlers know it by. 0 until one asks.
     bool is_gone;
     // It does not read its replies fast enough, so its calls should not start and add to them.
     bool is_congested;

@@ -1,4 +1,6 @@
 #include "batch/batch.h"
+#include "batch/context.h"
+#include "batch/failure.h"
 #include "value/decode.h"
 #include "value/encode.h"
 
@@ -9,41 +11,15 @@ typedef struct batch_object {
     PyObject_HEAD
     ferry_batch *batch; // NULL once answered.
     PyObject *inputs;
+    PyObject *context; // NULL until asked for, and once answered.
     size_t size;
 } batch_object;
 
-// Sends what `hooks.describe_failure` returned: a code, a message and details.
-static bool send_description(ferry_batch *batch, PyObject *description) {
-    int code = 0;
-    const char *message = NULL;
-    PyObject *details = NULL;
-    if (!PyArg_ParseTuple(description, "isO", &code, &message, &details)) {
-        return false;
-    }
-    encoder state = {0};
-    ferry_value *encoded = encode_result(&state, details);
-    if (encoded) {
-        ferry_error cause;
-        ferry_fail(&cause, (ferry_status)code, "%s", message);
-        cause.may_have_run = true;
-        ferry_batch_fail(batch, &cause, encoded, NULL);
-        ferry_value_release(encoded);
-    }
-    encoder_clear(&state);
-    return encoded != NULL;
-}
-
 static void send_failure(ferry_batch *batch, PyObject *exception) {
-    PyObject *description =
-        PyObject_CallFunctionObjArgs(hooks.describe_failure, exception, Py_False, NULL);
-    if (!description || !send_description(batch, description)) {
-        PyErr_Clear();
-        ferry_error cause;
-        ferry_fail(&cause, FERRY_UNKNOWN, "the handler raised %s", Py_TYPE(exception)->tp_name);
-        cause.may_have_run = true;
-        ferry_batch_fail(batch, &cause, NULL, NULL);
-    }
-    Py_XDECREF(description);
+    failure raised;
+    failure_from_raised(&raised, exception);
+    ferry_batch_fail(batch, &raised.cause, raised.details, NULL);
+    ferry_value_release(raised.details);
 }
 
 void batch_send_exception(ferry_batch *batch) {
@@ -53,7 +29,7 @@ void batch_send_exception(ferry_batch *batch) {
 }
 
 bool batch_send_result(ferry_batch *batch, PyObject *result) {
-    encoder state = {0};
+    encoder state = {.batch = batch};
     ferry_value *value = encode_result(&state, result);
     ferry_error error;
     ferry_status status = FERRY_OK;
@@ -88,6 +64,7 @@ PyObject *batch_wrap(ferry_batch *batch, PyObject *converter) {
 static ferry_batch *take_batch(batch_object *self) {
     ferry_batch *batch = self->batch;
     self->batch = NULL;
+    Py_CLEAR(self->context);
     return batch;
 }
 
@@ -115,24 +92,17 @@ static PyObject *batch_reply(batch_object *self, PyObject *const *args, Py_ssize
 }
 
 static PyObject *batch_fail(batch_object *self, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"error", NULL};
-    PyObject *error = NULL;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O:fail", names, &error)) {
-        return NULL;
-    }
-    PyObject *description =
-        PyObject_CallFunctionObjArgs(hooks.describe_failure, error, Py_True, NULL);
-    if (!description) {
+    failure given;
+    if (!failure_parse(&given, args, kwargs)) {
         return NULL;
     }
     ferry_batch *batch = take_batch(self);
-    bool is_sent = batch && send_description(batch, description);
-    ferry_batch_destroy(batch);
-    Py_DECREF(description);
-    if (!batch) {
-        return raise_answered();
+    if (batch) {
+        ferry_batch_fail(batch, &given.cause, given.details, NULL);
+        ferry_batch_destroy(batch);
     }
-    return is_sent ? Py_NewRef(Py_None) : NULL;
+    ferry_value_release(given.details);
+    return batch ? Py_NewRef(Py_None) : raise_answered();
 }
 
 static PyObject *batch_enter(PyObject *self, PyObject *unused) {
@@ -156,6 +126,11 @@ static PyObject *batch_get_size(PyObject *self, void *unused) {
     return PyLong_FromSize_t(((batch_object *)self)->size);
 }
 
+static PyObject *batch_get_context(PyObject *object, void *unused) {
+    batch_object *self = (batch_object *)object;
+    return self->batch ? context_get(self->batch, &self->context) : raise_answered();
+}
+
 static PyObject *batch_repr(PyObject *object) {
     batch_object *self = (batch_object *)object;
     return PyUnicode_FromFormat("<tensorferry.Batch of %zu, %s>", self->size,
@@ -171,7 +146,7 @@ static int batch_traverse(PyObject *self, visitproc visit, void *arg) {
 static void batch_dealloc(PyObject *object) {
     batch_object *self = (batch_object *)object;
     PyObject_GC_UnTrack(object);
-    ferry_batch_destroy(self->batch);
+    ferry_batch_destroy(take_batch(self));
     Py_XDECREF(self->inputs);
     Py_TYPE(object)->tp_free(object);
 }
@@ -184,7 +159,7 @@ static PyMethodDef batch_methods[] = {
     {"fail", AS_METHOD(batch_fail), METH_VARARGS | METH_KEYWORDS,
      "fail($self, /, error)\n--\n\n"
      "Fails every caller with an exception or a message.\n\n"
-     "A tensorferry.Error keeps its class. Anything else arrives as a RemoteError."},
+     "It arrives as a RemoteError, and a tensorferry.Error keeps its class too."},
     {"__enter__", batch_enter, METH_NOARGS, NULL},
     {"__exit__", AS_METHOD(batch_exit), METH_FASTCALL, NULL},
     {0},
@@ -193,6 +168,7 @@ static PyMethodDef batch_methods[] = {
 static PyGetSetDef batch_properties[] = {
     {"inputs", batch_get_inputs, NULL, "The collated positional arguments, as a tuple.", NULL},
     {"size", batch_get_size, NULL, "The number of calls, or of rows under \"concat\".", NULL},
+    {"context", batch_get_context, NULL, "The Context of its calls, until it is answered.", NULL},
     {0},
 };
 

@@ -15,4 +15,7 @@ extern PyTypeObject queue_type;
 // serve(queue, handler, max_wait): answers batches on this thread until the queue closes.
 PyObject *serve(PyObject *module, PyObject *args);
 
+// `tensorferry.context`, for the handlers of `serve`.
+PyObject *current_context(PyObject *module, PyObject *unused);
+
 #endif

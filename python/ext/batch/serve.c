@@ -1,5 +1,6 @@
 // The loop of a handler's thread.
 #include "batch/batch.h"
+#include "batch/context.h"
 #include "batch/queue.h"
 #include "value/decode.h"
 
@@ -8,6 +9,14 @@
 // A thread that waits for the GIL wakes every 5 ms. So that a stop is not quadratic in its threads,
 // they come back for it one at a time.
 static pthread_mutex_t ending = PTHREAD_MUTEX_INITIALIZER;
+
+// What the handler on this thread runs for, and its Context once that was asked for.
+typedef struct running_handler {
+    ferry_batch *batch;
+    PyObject *context;
+} running_handler;
+
+static _Thread_local running_handler running;
 
 static void reset_in_child(void) {
     ending = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
@@ -38,7 +47,10 @@ static PyObject *call_handler(PyObject *handler, const ferry_batch *batch, PyObj
 
 // Whatever goes wrong is the callers' to know, and ends with this batch.
 static void answer(PyObject *handler, ferry_batch *batch, PyObject *converter) {
+    running.batch = batch;
     PyObject *result = call_handler(handler, batch, converter);
+    running.batch = NULL;
+    Py_CLEAR(running.context);
     if (!result) {
         batch_send_exception(batch);
     }
@@ -47,6 +59,15 @@ static void answer(PyObject *handler, ferry_batch *batch, PyObject *converter) {
     }
     Py_XDECREF(result);
     ferry_batch_destroy(batch);
+}
+
+PyObject *current_context(PyObject *module, PyObject *unused) {
+    if (!running.batch) {
+        return raise_status(FERRY_FAILED_PRECONDITION,
+                            "context() works only in a handler, on its own thread; hand its result "
+                            "to other threads, and use batch.context with a BatchQueue");
+    }
+    return context_get(running.batch, &running.context);
 }
 
 PyObject *serve(PyObject *module, PyObject *args) {

@@ -14,6 +14,8 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 Code.__doc__ = "What kind of failure an `Error` is. The numbers are gRPC's."
 
+_FAILURE_CODES = tuple(code for code in Code if code != Code.OK)
+
 
 class Error(RuntimeError):
     """The base of tensorferry's errors.
@@ -94,7 +96,7 @@ class QueueClosed(Error):
 
 
 class RemoteError(Error):
-    """An exception that a handler raised.
+    """An exception that a handler raised. One of the classes above arrives as that class too.
 
     Attributes:
         type_name: The name of its class, such as "KeyError".
@@ -111,13 +113,38 @@ class RemoteError(Error):
         self.traceback = traceback
 
     def __str__(self) -> str:
-        text = f"{self.type_name}: {self.message}" if self.message else self.type_name
+        text = _headline(self.code, self.type_name, self.message)
         if self.traceback:
             text += f"\n\nOn the server:\n{self.traceback.rstrip()}"
         return printable(text)
 
 
 _CLASSES = {kind.code: kind for kind in Error.__subclasses__()}
+
+
+def _make_remote_class(kind: type[Error]) -> type[RemoteError]:
+    """What a handler's `kind` arrives as. It goes by that name, so pickle needs another way."""
+
+    def reduce(error: RemoteError) -> tuple[object, ...]:
+        return _make_remote, (kind.code, *error.args), vars(error)
+
+    fields = {"__module__": "tensorferry", "__doc__": kind.__doc__, "__reduce__": reduce}
+    return type(kind.__name__, (kind, RemoteError), fields)
+
+
+_REMOTE_CLASSES = {
+    code: _make_remote_class(kind) for code, kind in _CLASSES.items() if kind is not RemoteError
+}
+
+
+def _make_remote(code: Code, *texts: str) -> RemoteError:
+    return _REMOTE_CLASSES.get(code, RemoteError)(*texts)
+
+
+def _headline(code: Code, type_name: str, message: str) -> str:
+    """The message, behind the name of the class unless the code says as much."""
+    is_implied = code != Code.UNKNOWN and type_name == _CLASSES.get(code, Error).__name__
+    return message if is_implied and message else ": ".join(filter(None, (type_name, message)))
 
 
 def printable(text: str) -> str:
@@ -131,8 +158,9 @@ def make_error(number: int, message: str, may_have_run: bool, details: object) -
     fields = details.items() if isinstance(details, dict) else ()
     texts = {key: text for key, text in fields if isinstance(text, str)}
     message = texts.get("message", message)
-    if code == Code.UNKNOWN:
-        error: Error = RemoteError(message, texts.get("type", "Error"), texts.get("traceback", ""))
+    if code == Code.UNKNOWN or "type" in texts:
+        type_name, trace = texts.get("type", "Error"), texts.get("traceback", "")
+        error: Error = _make_remote(code, message, type_name, trace)
     else:
         error = _CLASSES.get(code, Error)(printable(message))
     error.code = code
@@ -140,18 +168,21 @@ def make_error(number: int, message: str, may_have_run: bool, details: object) -
     return error
 
 
-def describe_failure(cause: object, keeps_class: bool) -> tuple[int, str, dict[str, Any]]:
-    """The code, one-line message and details that callers get for an exception or a string."""
+def describe_failure(cause: object, is_passed_on: bool) -> tuple[int, str, dict[str, Any]]:
+    """The code, one-line message and details that callers get for an exception or a string.
+
+    A RemoteError that `is_passed_on` stays as it came. One that was raised again is described like
+    any exception, so that it has the traceback of both servers.
+    """
     code = Code.UNKNOWN
+    if isinstance(cause, Error) and cause.code in _FAILURE_CODES:
+        code = Code(cause.code)
     if isinstance(cause, str):
         details = {"type": "Error", "message": cause, "traceback": ""}
     elif not isinstance(cause, BaseException):
         raise TypeError(f"fail() takes an exception or a str, not {type(cause).__name__}")
-    elif keeps_class and isinstance(cause, RemoteError):
+    elif is_passed_on and isinstance(cause, RemoteError):
         details = {"type": cause.type_name, "message": cause.message, "traceback": cause.traceback}
-    elif keeps_class and isinstance(cause, Error) and cause.code not in (Code.OK, Code.UNKNOWN):
-        code = cause.code
-        details = {"message": _message_of(cause)}
     else:
         details = {
             "type": type(cause).__name__,
@@ -159,8 +190,7 @@ def describe_failure(cause: object, keeps_class: bool) -> tuple[int, str, dict[s
             "traceback": "".join(traceback.format_exception(cause)) if cause.__traceback__ else "",
         }
     details = {key: _shorten(text) for key, text in details.items()}
-    line = ": ".join(filter(None, (details.get("type"), details["message"])))
-    return code, printable(line), details
+    return code, printable(_headline(code, details["type"], details["message"])), details
 
 
 def _message_of(exception: BaseException) -> str:

@@ -117,9 +117,10 @@ class Load:
         tally.errors[type(error).__name__] += 1
         self.first_error = self.first_error or error
         is_wrong_call = isinstance(error, ferry.NotFound | ferry.InvalidArgument)
+        is_cut_off = isinstance(error, ferry.Unavailable | ferry.Unauthenticated)
         if (
             not isinstance(error, ferry.Error)
-            or isinstance(error, ferry.Unavailable | ferry.Unauthenticated)
+            or (is_cut_off and not isinstance(error, ferry.RemoteError))
             or (is_wrong_call and not self._has_succeeded)
         ):
             self.fatal_error = error

@@ -17,7 +17,13 @@ from tensorferry._base.closing import (
     log_failed_update,
 )
 from tensorferry._base.deadline import Deadline
-from tensorferry._base.errors import DeadlineExceeded, Error, InvalidArgument, ResourceExhausted
+from tensorferry._base.errors import (
+    DeadlineExceeded,
+    Error,
+    InvalidArgument,
+    RemoteError,
+    ResourceExhausted,
+)
 from tensorferry._base.options import (
     CONNECT_TIMEOUT,
     MAX_MESSAGE_BYTES,
@@ -363,7 +369,8 @@ def _flush_remote_sessions() -> None:
             session.flush(deadline.left())
         except Error as error:
             is_harmless = session._core.is_lost() and not owes_updates
-            if not isinstance(error, DeadlineExceeded) and not is_harmless:
+            is_late = isinstance(error, DeadlineExceeded) and not isinstance(error, RemoteError)
+            if not is_late and not is_harmless:
                 log_failed_update(session, error)
     with contextlib.suppress(DeadlineExceeded):
         _native.Session.await_dropped(deadline.left())

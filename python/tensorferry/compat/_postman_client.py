@@ -132,12 +132,6 @@ def _arguments(args: Sequence[object]) -> tuple[Any, ...]:
 def _result_of(wait: Callable[..., object], *args: object, **kwargs: object) -> Any:
     try:
         return _plain(wait(*args, **kwargs))
-    except ferry.NotFound as error:
-        raise AttributeError(str(error)) from None
-    except ferry.QueueClosed as error:
-        closed = ferry.Unavailable(str(error))
-        closed.may_have_run = error.may_have_run
-        raise closed from None
     except ferry.RemoteError as error:
         kind = getattr(builtins, error.type_name, None)
         # Not SystemExit or KeyboardInterrupt, with which a server could end its callers.
@@ -147,3 +141,9 @@ def _result_of(wait: Callable[..., object], *args: object, **kwargs: object) -> 
         if kind is ExceptionGroup:
             raise ExceptionGroup(message, [error]) from None
         raise kind(*_LEADING_ARGUMENTS.get(kind, ()), message) from error
+    except ferry.NotFound as error:
+        raise AttributeError(str(error)) from None
+    except ferry.QueueClosed as error:
+        closed = ferry.Unavailable(str(error))
+        closed.may_have_run = error.may_have_run
+        raise closed from None

@@ -113,7 +113,7 @@ class Fold:
         """Takes what `run` gave, or the result of the shard that `narrow` gave."""
         shard, plan = self._shard, self._plan
         if isinstance(outcome, Exception):
-            code, message, details = describe_failure(outcome, keeps_class=True)
+            code, message, details = describe_failure(outcome, is_passed_on=True)
             if self._failures:
                 details.pop("traceback", None)
             self._failures[row] = int(code), message, details

@@ -77,10 +77,11 @@ static void note_failed_update(ferry_job *job) {
     ferry_failure_set_unreported(job->failure, job->workspace);
 }
 
-// A call that was cancelled, or found its queue closed, had nothing more to do.
+// A call that was cancelled, or found its queue closed, had nothing more to do. One with details
+// has its handler's error instead, whatever the code.
 static void note_failed_call(ferry_job *job) {
     ferry_status code = job->failure->error.code;
-    if (code == FERRY_CANCELLED || code == FERRY_OUT_OF_RANGE) {
+    if ((code == FERRY_CANCELLED || code == FERRY_OUT_OF_RANGE) && !job->failure->details) {
         return;
     }
     // The end of a workspace counts the calls that it stops. A worker may be making the program.

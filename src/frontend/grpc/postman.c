@@ -241,7 +241,10 @@ static bool encode_failure(const ferry_grpc_exchange *exchange, ferry_error *cau
     if (!exchange->memo) {
         return false;
     }
-    const char *type = ferry_string_get(ferry_map_find(details, "type"), NULL);
+    // Its clients know none of our classes, so the code stands for those.
+    const char *type = cause->code == FERRY_UNKNOWN
+                           ? ferry_string_get(ferry_map_find(details, "type"), NULL)
+                           : NULL;
     const char *text = ferry_string_get(ferry_map_find(details, "message"), NULL);
     ferry_proto_writer *out = &reply->fields;
     size_t error = ferry_proto_begin(out, RESPONSE_ERROR);

@@ -4,6 +4,7 @@
 
 #include "base/table.h"
 #include "call/call.h"
+#include "ferry/context.h"
 #include "ferry/server.h"
 
 #define FERRY_RESERVED_PREFIX "ferry."
@@ -60,9 +61,6 @@ void ferry_methods_clear(ferry_methods *methods);
 
 // Runs, queues or fails an open call.
 void ferry_method_dispatch(ferry_method *method, ferry_call *call);
-
-// The batch of the `ferry_handler_fn` that calls this.
-ferry_batch *ferry_handled_batch(void);
 
 // Starts the threads of a method that has a handler and lacks some. They end when its queue closes.
 ferry_status ferry_method_start_threads(ferry_method *method, ferry_error *error);

@@ -74,8 +74,9 @@ static ferry_status rest(ferry_job *job, ferry_error *error) {
 static void lose_client(ferry_job *job, bool is_tolerated) {
     ferry_lane *self = job->lane;
     ferry_failure *failure = job->failure;
-    bool is_aborted =
-        job->is_published || job->workspace->end || failure->error.code == FERRY_CANCELLED;
+    // With details it is the error of the client's handler, whatever the code.
+    bool is_cancelled = failure->error.code == FERRY_CANCELLED && !failure->details;
+    bool is_aborted = job->is_published || job->workspace->end || is_cancelled;
     if (self->job && is_aborted) {
         ferry_fold_fail(self->fold, failure);
     } else if (self->job &&

@@ -1,0 +1,192 @@
+// A batch's context.
+//
+// A batch and its context point at each other, and neither owns the other. So a context that was
+// let go before the answer costs nothing more. One that is still held then is detached: it takes a
+// copy of what it read from the calls, and so keeps no arguments and no connection alive.
+#include "ferry/context.h"
+
+#include "batch/entry.h"
+#include "call/peer.h"
+#include "value/node.h"
+
+typedef struct call_view {
+    ferry_call_info info;
+    // Set when the context is detached:
+    bool was_cancelled;
+    ferry_value *specs;
+} call_view;
+
+struct ferry_context {
+    size_t references;
+    ferry_batch *batch; // NULL once detached.
+    size_t call_count;
+    call_view calls[];
+};
+
+static uint64_t caller_of(ferry_peer *peer) {
+    static uint64_t caller_count;
+    if (peer->serial == 0) {
+        peer->serial = ++caller_count;
+    }
+    return peer->serial;
+}
+
+static ferry_status attach(ferry_batch *batch, ferry_error *error) {
+    if (batch->is_answered) {
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION, "the batch was answered already");
+    }
+    if (batch->context) {
+        batch->context->references++;
+        return FERRY_OK;
+    }
+    ferry_context *context = malloc(sizeof *context + batch->part_count * sizeof(call_view));
+    if (!context) {
+        return ferry_fail_memory(error, "a batch's context");
+    }
+    *context = (ferry_context){.references = 1, .batch = batch, .call_count = batch->part_count};
+    for (size_t index = 0, row = 0; index < batch->part_count; row += batch->parts[index++].rows) {
+        const ferry_call *call = batch->parts[index].entry->call;
+        context->calls[index] = (call_view){
+            .info = {row, batch->parts[index].rows, caller_of(call->peer), call->deadline_ns}};
+    }
+    batch->context = context;
+    return FERRY_OK;
+}
+
+ferry_status ferry_batch_context(ferry_batch *batch, ferry_context **out_context,
+                                 ferry_error *error) {
+    ferry_lock();
+    ferry_status status = attach(batch, error);
+    if (status == FERRY_OK) {
+        *out_context = batch->context;
+    }
+    ferry_unlock();
+    return status;
+}
+
+ferry_context *ferry_context_retain(ferry_context *context) {
+    ferry_lock();
+    context->references++;
+    ferry_unlock();
+    return context;
+}
+
+void ferry_context_release(ferry_context *context) {
+    ferry_lock();
+    if (context && --context->references == 0) {
+        if (context->batch) {
+            context->batch->context = NULL;
+        }
+        for (size_t index = 0; index < context->call_count; index++) {
+            ferry_value_release(context->calls[index].specs);
+        }
+        free(context);
+    }
+    ferry_unlock();
+}
+
+size_t ferry_context_call_count(const ferry_context *context) {
+    return context->call_count;
+}
+
+const ferry_call_info *ferry_context_call(const ferry_context *context, size_t index) {
+    return &context->calls[index].info;
+}
+
+// Shares nothing with `value` that could lie in its message.
+static ferry_value *specs_of(const ferry_value *value) {
+    switch (value->kind) {
+    case FERRY_KIND_TENSOR:
+        return ferry_spec_create(value->dtype, value->rank, value->shape);
+    case FERRY_KIND_BOOL:
+        return ferry_spec_create(FERRY_DTYPE_BOOL, 0, NULL);
+    case FERRY_KIND_INT:
+        return ferry_spec_create(FERRY_DTYPE_INT64, 0, NULL);
+    case FERRY_KIND_FLOAT:
+        return ferry_spec_create(FERRY_DTYPE_FLOAT64, 0, NULL);
+    case FERRY_KIND_STRING:
+        return ferry_string_create("");
+    case FERRY_KIND_BYTES:
+        return ferry_bytes_create("", 0);
+    default:
+        break;
+    }
+    if (!ferry_is_container(value)) {
+        return ferry_value_retain(value);
+    }
+    ferry_value *specs = ferry_container_create_like(value);
+    for (size_t index = 0; specs && index < value->size; index++) {
+        *ferry_item_place(specs, index) = specs_of(*ferry_item_place(value, index));
+    }
+    return ferry_container_finish(specs);
+}
+
+static ferry_call *call_at(const ferry_context *context, size_t index) {
+    return context->batch->parts[index].entry->call;
+}
+
+static ferry_value *describe(const ferry_call *call) {
+    return FERRY_TUPLE(specs_of(call->args),
+                       call->kwargs ? specs_of(call->kwargs) : ferry_map_create(0, NULL));
+}
+
+ferry_value *ferry_context_call_specs(const ferry_context *context, size_t index) {
+    ferry_lock();
+    ferry_value *specs = context->batch ? describe(call_at(context, index))
+                                        : ferry_value_retain(context->calls[index].specs);
+    ferry_unlock();
+    return specs;
+}
+
+static bool is_cancelled(const ferry_context *context, size_t index) {
+    if (!context->batch) {
+        return context->calls[index].was_cancelled;
+    }
+    // The timer of a deadline may be a little late.
+    const ferry_call *call = call_at(context, index);
+    return call->is_complete ||
+           (call->deadline_ns != FERRY_FOREVER && ferry_now_ns() >= call->deadline_ns);
+}
+
+bool ferry_context_call_is_cancelled(const ferry_context *context, size_t index) {
+    ferry_lock();
+    bool has_gone = is_cancelled(context, index);
+    ferry_unlock();
+    return has_gone;
+}
+
+bool ferry_context_is_cancelled(const ferry_context *context) {
+    ferry_lock();
+    size_t index = 0;
+    while (index < context->call_count && is_cancelled(context, index)) {
+        index++;
+    }
+    ferry_unlock();
+    return index == context->call_count;
+}
+
+ferry_status ferry_context_fail_call(ferry_context *context, size_t index, const ferry_error *cause,
+                                     const ferry_value *details, ferry_error *error) {
+    ferry_lock_pin();
+    bool is_attached = context->batch != NULL;
+    if (is_attached) {
+        ferry_entry *entry = context->batch->parts[index].entry;
+        ferry_call_fail(entry->call, cause, details);
+        ferry_entry_withdraw(entry);
+        ferry_batches_check_callers();
+    }
+    ferry_lock_unpin();
+    return is_attached
+               ? FERRY_OK
+               : ferry_fail(error, FERRY_FAILED_PRECONDITION, "the batch was answered already");
+}
+
+void ferry_batch_detach_context(ferry_batch *batch) {
+    ferry_context *context = batch->context;
+    for (size_t index = 0; index < context->call_count; index++) {
+        context->calls[index].was_cancelled = is_cancelled(context, index);
+        context->calls[index].specs = describe(call_at(context, index));
+    }
+    context->batch = NULL;
+    batch->context = NULL;
+}
