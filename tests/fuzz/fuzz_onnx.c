@@ -54,7 +54,9 @@ static ferry_value *describe(const uint8_t *bytes, size_t size_bytes, ferry_erro
 
 static void follow_rows(ferry_proto_span model) {
     ferry_value *spec = ferry_spec_create(FERRY_DTYPE_FLOAT32, 2, (int64_t[]){FERRY_ANY_LENGTH, 4});
-    ferry_flow inputs[] = {ferry_flow_of_spec(spec, true), ferry_flow_of_spec(spec, true)};
+    ferry_flow inputs[] = {ferry_flow_of_spec(spec, 0), ferry_flow_of_spec(spec, 0)};
+    inputs[1].shape[1] = length_padded(0);
+    inputs[1].padding.tails[1].is_known = true;
     ferry_flow output;
     ferry_onnx_follow_rows(model, inputs, LENGTH(inputs), &output, 1);
     require(output.kind != FERRY_FLOW_MIXED || output.how);

@@ -111,13 +111,22 @@ def test_sum_over_time_starts_afresh_for_each_call(site, session, save, lines):
     assert client.f(np.ones((9, 1, 1), np.float32)).ravel().tolist() == list(range(1, 10))
     (line,) = lines()
     assert "one call at a time" in line
-    assert "its CumSum works along the first axis" in line
+    assert "its CumSum works along the batch axis" in line
 
 
 def test_unchecked_model_is_batched_as_it_is(local, save, lines):
     _, client = serve(local, save("y = CumSum(x, zero)"), 2, check_rows=False)
     assert together(client, np.ones((2, 4), np.float32))[1].tolist() == [2] * 4
     assert lines() == []
+
+
+@pytest.mark.parametrize("collate", ["stack", "concat"])
+def test_model_with_a_fixed_batch_of_one_runs_unbatched(local, save, lines, collate):
+    path = save("y = Neg(x)", "float[1, 4] x", "float[1, 4] y")
+    _, client = serve(local, path, 8, collate=collate)
+    calls = random(3, 4) if collate == "stack" else random(3, 2, 4)
+    assert_same(np.stack(together(client, calls)), -calls)
+    assert lines() == ['"f" runs unbatched, since its batch axis has a fixed length of 1']
 
 
 FUNCTION = """<domain: "local", opset_import: ["": 18]>

@@ -5,27 +5,27 @@
 
 #include <stdio.h>
 
-#define ALONG_ROWS "works along the first axis of the arguments"
+#define ALONG_ROWS "works along the batch axis of the arguments"
 
-ferry_flow ferry_flow_of_spec(const ferry_value *spec, bool is_batch) {
+ferry_flow ferry_flow_of_spec(const ferry_value *spec, int rows_axis) {
     if (spec->kind != FERRY_KIND_SPEC || spec->rank > FERRY_FLOW_MAX_RANK) {
-        return (ferry_flow){is_batch ? FERRY_FLOW_UNKNOWN : FERRY_FLOW_SHARED, .rank = -1};
+        return (ferry_flow){rows_axis >= 0 ? FERRY_FLOW_UNKNOWN : FERRY_FLOW_SHARED, .rank = -1};
     }
     ferry_flow flow = {.rank = spec->rank, .run = length_of(1)};
     for (int axis = 0; axis < flow.rank; axis++) {
         bool is_fixed = spec->shape[axis] != FERRY_ANY_LENGTH;
         flow.shape[axis] = is_fixed ? length_of(spec->shape[axis]) : length_unknown(false);
     }
-    if (is_batch && flow.rank > 0) {
+    if (rows_axis >= 0 && rows_axis < flow.rank) {
         flow.kind = FERRY_FLOW_ROWS;
-        flow.shape[0] = (ferry_length){1, 1, FERRY_LENGTH_PER_ROW};
+        flow.shape[rows_axis] = (ferry_length){1, 1, FERRY_LENGTH_PER_ROW};
     }
     return flow;
 }
 
-bool ferry_flow_leads_with_rows(const ferry_flow *flow) {
-    return flow->rank > 0 && flow->shape[0].rows == FERRY_LENGTH_PER_ROW &&
-           (flow->shape[0].factor == 1 || flow->shape[0].symbol != 1);
+bool ferry_flow_has_rows_on(const ferry_flow *flow, int axis) {
+    return axis >= 0 && axis < flow->rank && flow->shape[axis].rows == FERRY_LENGTH_PER_ROW &&
+           (flow->shape[axis].factor == 1 || flow->shape[axis].symbol != 1);
 }
 
 int ferry_flow_rows_axis(const ferry_flow *flow) {
@@ -70,6 +70,9 @@ ferry_flow ferry_flow_of_tensor(ferry_proto_span tensor) {
     ferry_flow flow = {0};
     flow.rank = read_integers(tensor, ONNX_TENSOR_DIMS, flow.shape, FERRY_FLOW_MAX_RANK);
     flow.rank = flow.rank > FERRY_FLOW_MAX_RANK ? -1 : flow.rank;
+    if (flow.rank >= 0 && length_is(length_product(flow.shape, 0, flow.rank), 1)) {
+        flow.constant = ferry_flow_read_number(tensor);
+    }
     int64_t count = flow.rank == 0 ? 1 : flow.rank == 1 ? flow.shape[0].factor : 0;
     ferry_dtype dtype = ferry_onnx_dtype_of(ferry_onnx_integer(tensor, ONNX_TENSOR_ELEMENT));
     bool is_long = dtype == FERRY_DTYPE_INT64;
@@ -97,10 +100,12 @@ ferry_flow ferry_flow_of_attribute(ferry_proto_span attribute) {
     case ONNX_HOLDS_TENSOR:
         return ferry_flow_of_tensor(ferry_onnx_bytes(attribute, ONNX_ATTRIBUTE_TENSOR));
     case ONNX_HOLDS_FLOAT:
+        flow.constant = ferry_flow_read_float(attribute);
         return flow;
     case ONNX_HOLDS_INT:
         flow.element_count = 1;
         flow.elements[0] = length_of((int64_t)ferry_onnx_integer(attribute, ONNX_ATTRIBUTE_INT));
+        flow.constant = (ferry_flow_number){true, (double)flow.elements[0].factor};
         return flow;
     case ONNX_HOLDS_INTS:
         flow.rank = 1;
@@ -120,7 +125,7 @@ bool ferry_flow_is_op(const ferry_flow_node *node, const char *op) {
 }
 
 static ferry_proto_span find_attribute(ferry_proto_span node, ferry_proto_span name) {
-    FERRY_ONNX_EACH (attribute, node, ONNX_NODE_ATTRIBUTE) {
+    FERRY_ONNX_EACH(attribute, node, ONNX_NODE_ATTRIBUTE) {
         if (ferry_proto_span_equal(ferry_onnx_bytes(attribute, ONNX_ATTRIBUTE_NAME), name)) {
             return attribute;
         }
@@ -182,7 +187,14 @@ uint32_t ferry_flow_axes(ferry_flow_node *node, const ferry_flow *list, int rank
     return mask;
 }
 
+void ferry_flow_note_along(ferry_flow_node *node, const ferry_flow *operand, uint32_t mask) {
+    for (size_t index = 0; index < FERRY_MIN(node->input_count, FERRY_FLOW_NOTED_INPUTS); index++) {
+        node->along[index] |= operand == &node->inputs[index] ? mask : 0;
+    }
+}
+
 void ferry_flow_work_along(ferry_flow_node *node, const ferry_flow *operand, uint32_t mask) {
+    ferry_flow_note_along(node, operand, mask);
     int axis = operand ? ferry_flow_rows_axis(operand) : -1;
     if (axis >= 0 && (mask >> axis & 1)) {
         node->how = ALONG_ROWS;
@@ -209,7 +221,9 @@ void ferry_flow_broadcast(ferry_flow_node *node, const ferry_length *shape, int 
         if (length_is(*own, 1) || length_is(shape[axis], 1)) {
             *own = length_is(*own, 1) ? shape[axis] : *own;
         } else if (!own->rows == !shape[axis].rows) {
-            *own = length_is_fixed(shape[axis]) ? shape[axis] : *own;
+            bool tells_more = length_is_fixed(shape[axis]) ||
+                              (length_is_padded(shape[axis]) && !length_is_fixed(*own));
+            *own = tells_more ? shape[axis] : *own;
         } else if (length_is_fixed(*own) || length_is_fixed(shape[axis])) {
             node->how = "lines the rows up with an axis that is not theirs";
         } else {
@@ -237,6 +251,7 @@ static void raise_kind(ferry_flow *flow, ferry_flow_kind kind, const ferry_flow 
 }
 
 void ferry_flow_blur(ferry_flow *flow, const ferry_flow *source) {
+    ferry_flow_blur_padding(&flow->padding, source);
     if (source->kind != FERRY_FLOW_SHARED) {
         raise_kind(flow, later(source->kind, FERRY_FLOW_UNKNOWN), source);
     }
@@ -342,7 +357,9 @@ void ferry_flow_apply(ferry_flow_node *node) {
     node->rule = is_standard ? find_rule(op) : NULL;
     node->is_unknown = false;
     node->how = NULL;
-    if (!apply_rule(node)) {
+    memset(node->along, 0, sizeof node->along);
+    bool has_rule = apply_rule(node);
+    if (!has_rule) {
         *output = (ferry_flow){.rank = -1};
         for (size_t index = 0; index < node->input_count; index++) {
             ferry_flow_blur(output, &node->inputs[index]);
@@ -353,6 +370,7 @@ void ferry_flow_apply(ferry_flow_node *node) {
     for (int index = 0; index < output->element_count; index++) {
         output->kind = output->elements[index].rows ? FERRY_FLOW_COUNTED : output->kind;
     }
+    ferry_flow_follow_padding(node, has_rule);
     // These take their inputs whole, wherever the rows are.
     bool has_rows = false;
     for (size_t index = 0; index < node->input_count; index++) {

@@ -7,6 +7,10 @@
 
 #include "compute/engine/onnx/rows.h"
 
+enum {
+    FERRY_FLOW_NOTED_INPUTS = 8
+};
+
 typedef struct ferry_flow_node ferry_flow_node;
 
 typedef struct ferry_flow_rule {
@@ -29,9 +33,10 @@ struct ferry_flow_node {
     size_t input_count;
     ferry_flow *inputs; // One that is left out has the rank FERRY_FLOW_ABSENT.
     size_t output_index;
-    ferry_flow output; // Starts with the shape of the first input.
-    bool is_unknown;   // The rule could not tell.
-    const char *how;   // NULL unless the rule found that it mixes rows.
+    ferry_flow output;                       // Starts with the shape of the first input.
+    bool is_unknown;                         // The rule could not tell.
+    const char *how;                         // NULL unless the rule found that it mixes rows.
+    uint32_t along[FERRY_FLOW_NOTED_INPUTS]; // The axes of each input that it works along.
 };
 
 #define FERRY_FLOW_ABSENT (-2)
@@ -46,10 +51,7 @@ static inline bool ferry_flow_is_in(uint32_t mask, size_t index) {
     return mask >> FERRY_MIN(index, 31) & 1;
 }
 
-// The first axis whose length depends on the rows, or -1.
-int ferry_flow_rows_axis(const ferry_flow *flow);
-
-// How much of that axis each row has.
+// How much of the rows' axis each row has.
 ferry_length ferry_flow_per_row(const ferry_flow *flow);
 
 // Empty if the node has none of that name.
@@ -64,6 +66,18 @@ void ferry_flow_apply(ferry_flow_node *node);
 
 // Raises `flow` to the kind of `source`, as if an op without a rule computed it from that.
 void ferry_flow_blur(ferry_flow *flow, const ferry_flow *source);
+
+// flow_padding.c
+
+// The element of a TensorProto that has just one, and that of an attribute that holds a float.
+ferry_flow_number ferry_flow_read_number(ferry_proto_span tensor);
+ferry_flow_number ferry_flow_read_float(ferry_proto_span attribute);
+
+// Sets what padding does to the output, whose shape a rule gave if `has_rule`.
+void ferry_flow_follow_padding(ferry_flow_node *node, bool has_rule);
+
+// Raises `padding` as if an op without a rule computed its tensor from `source`.
+void ferry_flow_blur_padding(ferry_flow_padding *padding, const ferry_flow *source);
 
 // The rules, which end with an empty one.
 extern const ferry_flow_rule ferry_flow_math_rules[];
@@ -84,6 +98,9 @@ uint32_t ferry_flow_axes(ferry_flow_node *node, const ferry_flow *list, int rank
 
 // Notes that the node combines or picks elements of `operand` along the axes in `mask`.
 void ferry_flow_work_along(ferry_flow_node *node, const ferry_flow *operand, uint32_t mask);
+
+// The same, for a rule whose output's shape shows what that does to the rows.
+void ferry_flow_note_along(ferry_flow_node *node, const ferry_flow *operand, uint32_t mask);
 
 // Broadcasts the output with the first `rank` of `shape`.
 void ferry_flow_broadcast(ferry_flow_node *node, const ferry_length *shape, int rank);

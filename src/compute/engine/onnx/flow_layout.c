@@ -46,11 +46,17 @@ static void fill(ferry_flow_node *node) {
     ferry_flow value = ferry_flow_of_attribute(ferry_flow_attribute(node, "value"));
     set_shape(node, &shape);
     copy_elements(node, &value, 0, 0);
+    node->output.constant = value.constant;
 }
 
 // One that counts the rows tells them apart by their places, which only running it can judge.
 static void range(ferry_flow_node *node) {
-    ferry_flow_append(node, length_unknown(false));
+    const ferry_flow *inputs = node->inputs;
+    bool counts_places = node->input_count == 3 && inputs[0].element_count == 1 &&
+                         length_is(inputs[0].elements[0], 0) && inputs[2].element_count == 1 &&
+                         length_is(inputs[2].elements[0], 1) && inputs[1].element_count == 1 &&
+                         length_is_padded(inputs[1].elements[0]);
+    ferry_flow_append(node, counts_places ? inputs[1].elements[0] : length_unknown(false));
     for (size_t index = 0; index < node->input_count; index++) {
         node->is_unknown |= node->inputs[index].kind != FERRY_FLOW_SHARED;
     }
@@ -263,6 +269,9 @@ static void slice(ferry_flow_node *node) {
             *length = length_of(FERRY_MAX(clamp(end.factor, length->factor) - first, 0));
             node->output.element_count = 0;
             copy_elements(node, node->inputs, first, 1);
+        } else if (has_all && length_is(start, 0) && length_is_padded(end) &&
+                   length_is_fixed(*length) && length->factor > 1) {
+            *length = end; // As from a table of positions, which no call may outgrow.
         } else if (!has_all || !length_is(start, 0) ||
                    !(length_equal(end, *length) || end.factor >= INT32_MAX)) {
             node->is_unknown |= start.rows || end.rows;

@@ -108,7 +108,7 @@ static void accumulate(ferry_flow_node *node) {
 static void normalize_batch(ferry_flow_node *node) {
     // Before that attribute, it was more outputs that meant training.
     size_t output_count = 0;
-    FERRY_ONNX_EACH (name, node->bytes, ONNX_NODE_OUTPUT) {
+    FERRY_ONNX_EACH(name, node->bytes, ONNX_NODE_OUTPUT) {
         output_count += name.size_bytes > 0;
     }
     bool is_training = ferry_flow_integer(node, "training_mode", 0) || output_count > 1;
@@ -124,6 +124,7 @@ static void normalize_axes(ferry_flow_node *node) {
 static void reduce_along(ferry_flow_node *node, uint32_t mask) {
     const ferry_flow *input = node->inputs;
     bool keeps_axes = ferry_flow_integer(node, "keepdims", 1);
+    ferry_flow_note_along(node, input, mask);
     node->output.rank = 0;
     for (int axis = 0; axis < input->rank; axis++) {
         if (!(mask >> axis & 1) || keeps_axes) {

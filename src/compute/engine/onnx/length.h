@@ -32,6 +32,23 @@ static inline ferry_length length_unknown(bool depends_on_rows) {
                           depends_on_rows ? FERRY_LENGTH_OTHER : FERRY_LENGTH_FREE};
 }
 
+// The unknowns that stand for padded lengths are numbered.
+#define FERRY_LENGTH_FIRST_PADDED UINT64_C(0x9e3779b97f4a7c15)
+
+static inline ferry_length length_padded(uint16_t number) {
+    return (ferry_length){1, FERRY_LENGTH_FIRST_PADDED + 2 * (uint64_t)number, FERRY_LENGTH_FREE};
+}
+
+// -1 unless it is just one of those.
+static inline int length_padded_number(ferry_length length) {
+    uint64_t number = (length.symbol - FERRY_LENGTH_FIRST_PADDED) / 2;
+    return length.factor == 1 && !length.rows && number <= UINT16_MAX ? (int)number : -1;
+}
+
+static inline bool length_is_padded(ferry_length length) {
+    return length_padded_number(length) >= 0;
+}
+
 static inline bool length_is_fixed(ferry_length length) {
     return length.symbol == 1 && !length.rows;
 }

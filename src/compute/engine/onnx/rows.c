@@ -80,17 +80,17 @@ static void follow_nodes(walk *self, frame *here, ferry_proto_span body, uint32_
 // Inputs beyond `input_count` are unknown.
 static void follow_graph(walk *self, frame *here, ferry_proto_span graph, const ferry_flow *inputs,
                          size_t input_count) {
-    FERRY_ONNX_EACH (item, graph, ONNX_GRAPH_INITIALIZER) {
+    FERRY_ONNX_EACH(item, graph, ONNX_GRAPH_INITIALIZER) {
         ferry_flow flow = ferry_flow_of_tensor(item);
         define(here, ferry_onnx_bytes(item, ONNX_TENSOR_NAME), &flow);
         self->steps_left--;
     }
-    FERRY_ONNX_EACH (item, graph, ONNX_GRAPH_SPARSE_INITIALIZER) {
+    FERRY_ONNX_EACH(item, graph, ONNX_GRAPH_SPARSE_INITIALIZER) {
         define(here, ferry_onnx_bytes(ferry_onnx_bytes(item, ONNX_SPARSE_VALUES), ONNX_TENSOR_NAME),
                &(ferry_flow){.rank = -1});
     }
     size_t index = 0;
-    FERRY_ONNX_EACH (item, graph, ONNX_GRAPH_INPUT) {
+    FERRY_ONNX_EACH(item, graph, ONNX_GRAPH_INPUT) {
         ferry_proto_span name = ferry_onnx_bytes(item, ONNX_VALUE_NAME);
         const ferry_onnx_symbol *symbol = ferry_onnx_scope_enter(&here->names, name);
         if (symbol && symbol->definitions == 0) {
@@ -125,7 +125,7 @@ static bool follow_subgraphs(walk *self, frame *here, ferry_flow_node *node, fer
         ferry_flow_blur(&common, &node->inputs[index]);
     }
     size_t count = 0;
-    FERRY_ONNX_EACH (item, node->bytes, ONNX_NODE_ATTRIBUTE) {
+    FERRY_ONNX_EACH(item, node->bytes, ONNX_NODE_ATTRIBUTE) {
         ferry_proto_span graph = ferry_onnx_bytes(item, ONNX_ATTRIBUTE_GRAPH);
         if (graph.size_bytes == 0 ||
             (is_decided && ferry_onnx_is(ferry_onnx_bytes(item, ONNX_ATTRIBUTE_NAME), skipped))) {
@@ -142,6 +142,11 @@ static bool follow_subgraphs(walk *self, frame *here, ferry_flow_node *node, fer
             } else if (count == 0) {
                 outputs[index] = flow;
             } else if (is_alike(&outputs[index], &flow)) {
+                ferry_flow_padding either = {0};
+                ferry_flow_blur_padding(&either, &outputs[index]);
+                ferry_flow_blur_padding(&either, &flow);
+                outputs[index].padding = either;
+                outputs[index].constant.is_known = false;
                 outputs[index].element_count = 0;
             } else {
                 ferry_flow either = {.rank = -1};

@@ -1,4 +1,5 @@
-// Following a batch's rows through an ONNX graph, to tell whether they stay apart.
+// Following a batch's rows through an ONNX graph, to tell whether they stay apart, and whether
+// padding reaches them.
 #ifndef FERRY_COMPUTE_ENGINE_ONNX_ROWS_H
 #define FERRY_COMPUTE_ENGINE_ONNX_ROWS_H
 
@@ -19,6 +20,25 @@ typedef enum ferry_flow_kind {
     FERRY_FLOW_MIXED, // Some element depends on more than one row.
 } ferry_flow_kind;
 
+// Whether a call's part of a tensor is what it would be without padding.
+typedef enum ferry_padding_effect {
+    FERRY_PADDING_IGNORED,
+    FERRY_PADDING_UNKNOWN,
+    FERRY_PADDING_SEEN, // It changes, or may for some values only, which no comparison rules out.
+} ferry_padding_effect;
+
+// A number that all of some elements are.
+typedef struct ferry_flow_number {
+    bool is_known;
+    double value;
+} ferry_flow_number;
+
+typedef struct ferry_flow_padding {
+    ferry_padding_effect effect;
+    char op[32];                                  // That saw the padding.
+    ferry_flow_number tails[FERRY_FLOW_MAX_RANK]; // Past a call's own length, on each padded axis.
+} ferry_flow_padding;
+
 // What can be told of a tensor without running anything.
 typedef struct ferry_flow {
     ferry_flow_kind kind;
@@ -30,13 +50,21 @@ typedef struct ferry_flow {
     bool holds_finds; // It comes from an op such as NonZero, which gives as many as it finds.
     char op[32];      // That mixed the rows,
     const char *how;  // and a static phrase for what it does.
+    ferry_flow_number constant;
+    ferry_flow_padding padding;
 } ferry_flow;
 
-// A tensor that fits `spec`, which may be any value. With `is_batch` its first axis is the rows.
-ferry_flow ferry_flow_of_spec(const ferry_value *spec, bool is_batch);
+// A tensor that fits `spec`, which may be any value. The rows are on `rows_axis`, or -1 for none.
+ferry_flow ferry_flow_of_spec(const ferry_value *spec, int rows_axis);
 
-// Whether the first axis is the rows', with one entry for each or a number that only a run tells.
-bool ferry_flow_leads_with_rows(const ferry_flow *flow);
+// Whether `axis` is the rows', with one entry for each or a number that only a run tells.
+bool ferry_flow_has_rows_on(const ferry_flow *flow, int axis);
+
+// The first axis whose length depends on the rows, or -1.
+int ferry_flow_rows_axis(const ferry_flow *flow);
+
+// Whether it is a shape, or a part of one, with a padded length in it.
+bool ferry_flow_holds_padded_length(const ferry_flow *flow);
 
 // Tells of a model's outputs, given its inputs in the order of `ferry_model_inputs`. What
 // it cannot read, also for lack of memory, is FERRY_FLOW_UNKNOWN.

@@ -16,7 +16,7 @@ typedef struct reading {
 
 static void add_specs(reading *self, const ferry_value *specs, bool is_batch) {
     if (!ferry_is_container(specs) && specs->kind != FERRY_KIND_NONE) {
-        self->flows[self->count++] = ferry_flow_of_spec(specs, is_batch);
+        self->flows[self->count++] = ferry_flow_of_spec(specs, is_batch ? 0 : -1);
         self->has_fixed_rows |= is_batch && specs->kind == FERRY_KIND_SPEC && specs->rank > 0 &&
                                 specs->shape[0] != FERRY_ANY_LENGTH;
     }
@@ -34,7 +34,7 @@ static ferry_status add_graph(reading *self, const ferry_step *step, ferry_error
     for (size_t index = 0; index < input_count; index++) {
         const ferry_value *input = step->inputs->items[index];
         inputs[index] = input->kind == FERRY_KIND_INT ? self->flows[input->integer]
-                                                      : ferry_flow_of_spec(input, true);
+                                                      : ferry_flow_of_spec(input, 0);
     }
     const char *path = ferry_string_get(step->operand, NULL);
     ferry_proto_span file = {0};
@@ -53,10 +53,10 @@ static ferry_status add_graph(reading *self, const ferry_step *step, ferry_error
 
 // Whether a tensor's first axis is known to be neither the batch's nor what is left of that.
 static bool lacks_axis(const ferry_flow *flow, const ferry_value *spec) {
-    if (ferry_flow_leads_with_rows(flow) || flow->kind == FERRY_FLOW_UNKNOWN) {
+    if (ferry_flow_has_rows_on(flow, 0) || flow->kind == FERRY_FLOW_UNKNOWN) {
         return false;
     }
-    ferry_flow known = flow->rank < 0 && spec ? ferry_flow_of_spec(spec, false) : *flow;
+    ferry_flow known = flow->rank < 0 && spec ? ferry_flow_of_spec(spec, -1) : *flow;
     if (flow->holds_finds || known.rank <= 0) {
         return flow->holds_finds || known.rank == 0;
     }
@@ -77,7 +77,7 @@ static void judge(reading *self, const ferry_value *registers, const ferry_value
         snprintf(self->reason, sizeof self->reason, "its %s %s", flow->op, flow->how);
     } else if (flow->kind == FERRY_FLOW_UNKNOWN || flow->rank < 0) {
         verdict = FERRY_ROWS_UNKNOWN;
-    } else if (ferry_flow_leads_with_rows(flow)) {
+    } else if (ferry_flow_has_rows_on(flow, 0)) {
         verdict = FERRY_ROWS_INDEPENDENT;
     } else if (!self->reason[0]) {
         snprintf(self->reason, sizeof self->reason, FERRY_ROWS_OTHER_AXIS);

@@ -221,21 +221,21 @@ static ferry_status prepare(served *self, bool runs_here, ferry_error *error) {
     return status;
 }
 
-// Fails unless every batch that can form fits the first axes of `specs`.
-static ferry_status check_batch_axis(const ferry_value *specs, size_t batch_size,
-                                     const ferry_path *path, ferry_error *error) {
+// Fails unless the first axes of `specs` take any number of rows, or just one.
+static ferry_status check_batch_axis(const ferry_value *specs, const ferry_path *path,
+                                     bool *takes_one_row, ferry_error *error) {
     if (specs->kind == FERRY_KIND_SPEC &&
-        (specs->rank == 0 ||
-         (specs->shape[0] != FERRY_ANY_LENGTH && (specs->shape[0] != 1 || batch_size != 1)))) {
+        (specs->rank == 0 || (specs->shape[0] != FERRY_ANY_LENGTH && specs->shape[0] != 1))) {
         return ferry_fail_at(error, path,
                              "is %s, but a computation that is served in batches needs a first "
                              "axis of any length",
                              ferry_phrase_of(specs).text);
     }
+    *takes_one_row |= specs->kind == FERRY_KIND_SPEC && specs->shape[0] == 1;
     ferry_status status = FERRY_OK;
     for (size_t index = 0; status == FERRY_OK && index < ferry_value_count(specs); index++) {
         ferry_path step = {.parent = path, .container = specs, .index = index};
-        status = check_batch_axis(*ferry_item_place(specs, index), batch_size, &step, error);
+        status = check_batch_axis(*ferry_item_place(specs, index), &step, takes_one_row, error);
     }
     return status;
 }
@@ -323,8 +323,8 @@ static bool joins_or_splits_calls(const ferry_method_options *options) {
                : options->collate == FERRY_COLLATE_CONCAT && options->batch_size > 0;
 }
 
-static ferry_status check_batching(const ferry_program *program,
-                                   const ferry_method_options *options, ferry_error *error) {
+static ferry_status check_batching(const char *name, const ferry_program *program,
+                                   ferry_method_options *options, ferry_error *error) {
     if (options->batch_size == 0 || options->collate == FERRY_COLLATE_NONE) {
         return FERRY_OK;
     }
@@ -333,8 +333,17 @@ static ferry_status check_batching(const ferry_program *program,
                           "a computation takes tensors, so its calls are stacked or joined, not "
                           "collated as lists");
     }
-    return check_batch_axis(program->signature, options->batch_size, &(ferry_path){.root = "args"},
-                            error);
+    bool takes_one_row = false;
+    FERRY_TRY(
+        check_batch_axis(program->signature, &(ferry_path){.root = "args"}, &takes_one_row, error));
+    if (takes_one_row && options->batch_size > 1) {
+        ferry_log(FERRY_LOG_WARNING,
+                  "\"%s\" runs unbatched, since its batch axis has a fixed length of 1",
+                  name ?: "");
+        options->batch_size = 1;
+        options->max_wait_ns = 0;
+    }
+    return FERRY_OK;
 }
 
 ferry_status ferry_server_bind_computation(ferry_server *server, const char *name,
@@ -367,13 +376,14 @@ ferry_status ferry_server_bind_computation(ferry_server *server, const char *nam
     if (may_run_again && chosen.retry_alone == FERRY_TOGGLE_DEFAULT) {
         chosen.retry_alone = FERRY_TOGGLE_ON;
     }
-    status = check_batching(program, &chosen, error);
-    if (status == FERRY_OK) {
-        status = prepare(self, runs_here, error);
-    }
+    status = check_batching(name, program, &chosen, error);
     if (status == FERRY_OK && may_run_again && chosen.check_rows != FERRY_TOGGLE_OFF &&
         joins_or_splits_calls(&chosen)) {
         status = ferry_independence_read(&self->rows, name, program, &chosen, error);
+    }
+    // After the reading, so that a model's file and its compiled form are not in memory together.
+    if (status == FERRY_OK) {
+        status = prepare(self, runs_here, error);
     }
     if (status == FERRY_OK) {
         status = bind_served(server, name, self, chosen, error);
