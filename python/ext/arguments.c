@@ -47,12 +47,25 @@ bool parse_deadline(PyObject *timeout, int64_t default_ns, int64_t *out_deadline
     return true;
 }
 
-bool parse_count(PyObject *number, const char *name, size_t *out_count) {
-    if (PyBool_Check(number) || !PyIndex_Check(number)) {
-        PyErr_Format(PyExc_TypeError, "%s must be an int, not %s", name, Py_TYPE(number)->tp_name);
-        return false;
+// A new reference to an int, for one or for a float without a fraction.
+static PyObject *as_whole_number(PyObject *number, const char *name) {
+    if (PyFloat_Check(number)) {
+        double real = PyFloat_AS_DOUBLE(number);
+        return isfinite(real) && real == floor(real)
+                   ? PyLong_FromDouble(real)
+                   : PyErr_Format(PyExc_TypeError, "%s must be an int, not %R", name, number);
     }
-    Py_ssize_t count = PyNumber_AsSsize_t(number, NULL);
+    if (PyBool_Check(number) || !PyIndex_Check(number)) {
+        return PyErr_Format(PyExc_TypeError, "%s must be an int, not %s", name,
+                            Py_TYPE(number)->tp_name);
+    }
+    return PyNumber_Index(number);
+}
+
+bool parse_count(PyObject *number, const char *name, size_t *out_count) {
+    PyObject *whole = as_whole_number(number, name);
+    Py_ssize_t count = whole ? PyNumber_AsSsize_t(whole, NULL) : -1;
+    Py_XDECREF(whole);
     if (count == -1 && PyErr_Occurred()) {
         return false;
     }

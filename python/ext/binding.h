@@ -23,6 +23,7 @@
     X(record_call)                                                                                 \
     X(ref_type)                                                                                    \
     X(restore_specs)                                                                               \
+    X(sent_keys)                                                                                   \
     X(start_callback_thread)
 
 typedef struct binding_hooks {
@@ -93,7 +94,7 @@ bool parse_timeout(PyObject *timeout, int64_t *out_ns);
 // The deadline for `timeout`. With NULL or None, that for `default_ns`.
 bool parse_deadline(PyObject *timeout, int64_t default_ns, int64_t *out_deadline_ns);
 
-// An int of at least 1.
+// An int of at least 1, or such a float, as 1e6 is.
 bool parse_count(PyObject *number, const char *name, size_t *out_count);
 
 // A str with no zero byte. `*out_text` lives as long as `text`.

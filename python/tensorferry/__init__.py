@@ -50,6 +50,7 @@ from tensorferry._replay.replay import Replay
 from tensorferry._server.queue import BatchQueue
 from tensorferry._server.server import Server
 from tensorferry._value.files import load, save
+from tensorferry._value.like import like
 from tensorferry._value.spec import Spec
 from tensorferry._variables.optimizers import Adam, Sgd
 from tensorferry._variables.sets import (
@@ -108,6 +109,7 @@ __all__ = [
     "engines",
     "features",
     "federated",
+    "like",
     "load",
     "meters",
     "ops",

@@ -9,6 +9,7 @@ from tensorferry._executor.defaults import choose_session
 from tensorferry._executor.ref import Ref
 from tensorferry._graph import dispatch
 from tensorferry._graph.traced_calls import record_call
+from tensorferry._value.pytrees import sent_keys
 from tensorferry._value.spec import Spec, restore_specs
 from tensorferry._value.tensors import adapt
 
@@ -26,5 +27,6 @@ def install() -> None:
         record_call=record_call,
         ref_type=Ref,
         restore_specs=restore_specs,
+        sent_keys=sent_keys,
         start_callback_thread=callbacks.start,
     )

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, Self, TypeVar, final, overload
 
 from tensorferry._base.errors import Error
@@ -14,6 +14,7 @@ from tensorferry._value.spec import Spec
 VERSION: str
 DTYPES: tuple[str, ...]
 GROUP_ENVELOPE_BYTES: int
+MAX_DEPTH: int
 MAX_RANK: int
 METHOD_HISTOGRAMS: str
 METHOD_METHODS: str
@@ -64,6 +65,7 @@ def set_hooks(
     ],
     ref_type: type[Handle],
     restore_specs: Callable[[object], object],
+    sent_keys: Callable[[Iterable[object]], tuple[str | int, ...]],
     start_callback_thread: Callable[[], object],
 ) -> None: ...
 def set_option_names(*pairs: tuple[str, str]) -> None: ...
@@ -264,7 +266,7 @@ class Replay:
     def __len__(self) -> int: ...
     def _connect(self, channel: Channel, name: str, /) -> None: ...
     def _create(
-        self, capacity: int, alpha: float, beta: float, min_size: int, seed: int | None, /
+        self, capacity: float, alpha: float, beta: float, min_size: float, seed: int | None, /
     ) -> None: ...
     def _load(self, path: bytes, timeout: float | None, /) -> None: ...
     def _mount(self, listener: Listener, name: str, /) -> None: ...
@@ -446,7 +448,7 @@ class Session:
     ) -> _Kind: ...
     def list_variables(self, timeout: float | None, /) -> dict[str, Spec]: ...
     def delete_variable(self, name: str, timeout: float | None, /) -> None: ...
-    def fifo(self, facade: Place, capacity: int, /) -> Handle: ...
+    def fifo(self, facade: Place, capacity: float, /) -> Handle: ...
     def bind(
         self,
         listener: Listener,

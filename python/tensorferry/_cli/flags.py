@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import decimal
 import json
 import logging
 import math
@@ -13,6 +14,7 @@ from typing import Any
 
 import tensorferry as ferry
 from tensorferry._base.log import logger
+from tensorferry._base.options import read_size
 from tensorferry._cli.text import Failure, UsageError
 
 # Far below the library's, because somebody is watching.
@@ -47,21 +49,17 @@ SERVER_NAMES = {
 
 
 def count(text: str) -> int:
-    with contextlib.suppress(ValueError):
-        if 0 < int(text) < 2**63:
-            return int(text)
+    """Takes 1000, 1_000 and 1e3."""
+    with contextlib.suppress(ArithmeticError):
+        number = decimal.Decimal(text)
+        if 0 < number < 2**63 and number == int(number):
+            return int(number)
     raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
 
 
 def size(text: str) -> int:
-    """Bytes. K and KiB are 1,024 of them, and KB is 1,000."""
-    match = re.fullmatch(r"(.+?)(?:([kmgt])(b|ib)?|b)?", text.strip().lower())
-    if match:
-        number, prefix, unit = match.groups()
-        scale = (1000 if unit == "b" else 1024) ** ("kmgt".index(prefix) + 1 if prefix else 0)
-        with contextlib.suppress(ValueError):
-            if 1 <= float(number) * scale < 2**63:
-                return int(float(number) * scale)
+    if number := int(read_size(text) or 0):
+        return number
     raise argparse.ArgumentTypeError(f"expected a size, such as 512MiB, not {text!r}")
 
 

@@ -9,7 +9,13 @@ from tensorferry import _native
 from tensorferry._base import callbacks
 from tensorferry._base.closing import GRACE, Stage, at_exit
 from tensorferry._base.errors import Error, printable
-from tensorferry._base.options import CONNECT_TIMEOUT, MAX_MESSAGE_BYTES, PEER_TIMEOUT, pack_dialing
+from tensorferry._base.options import (
+    CONNECT_TIMEOUT,
+    MAX_MESSAGE_BYTES,
+    PEER_TIMEOUT,
+    Size,
+    pack_dialing,
+)
 from tensorferry._base.tls import Tls
 from tensorferry._client.origin import Origin
 from tensorferry._value.converters import choose_converter, converter_for_library
@@ -57,7 +63,7 @@ class Client:
         token: str | None = None,
         tls: Tls | None = None,
         shared_memory: bool = True,
-        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        max_message_bytes: Size = MAX_MESSAGE_BYTES,
         peer_timeout: float = PEER_TIMEOUT,
         tensors: str | None = None,
         device: object = None,

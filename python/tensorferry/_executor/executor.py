@@ -10,11 +10,11 @@ from tensorferry._base.closing import GRACE, Stage, at_exit
 from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import DeadlineExceeded
 from tensorferry._base.log import logger
-from tensorferry._base.options import pack_dialing
+from tensorferry._base.options import Size, check_size, pack_dialing
 from tensorferry._base.tls import Tls
 from tensorferry._executor.events import TraceDispatcher, TraceEvent
 from tensorferry.engines import Engine
-from tensorferry.engines._onnxruntime import count_or_zero, native_engine
+from tensorferry.engines._onnxruntime import native_engine
 
 _executors: weakref.WeakSet["Executor"] = weakref.WeakSet()
 
@@ -46,8 +46,8 @@ class Executor:
     def __init__(
         self,
         engine: Engine | None = None,
-        max_bytes: int | None = None,
-        cache_bytes: int = 0,
+        max_bytes: Size | None = None,
+        cache_bytes: Size = 0,
         trace: Callable[[TraceEvent], object] | None = None,
         *,
         token: str | None = None,
@@ -55,14 +55,13 @@ class Executor:
     ) -> None:
         if trace is not None and not callable(trace):
             raise TypeError(f"trace must be callable or None, not {type(trace).__name__}")
-        max_bytes = count_or_zero(max_bytes, "max_bytes")
-        if cache_bytes != 0:
-            cache_bytes = _native.check_count(cache_bytes, "cache_bytes")
+        max_bytes = 0 if max_bytes is None else check_size(max_bytes, "max_bytes")
+        cache_bytes = check_size(cache_bytes, "cache_bytes", may_be_zero=True)
         self._dispatcher = None if trace is None else TraceDispatcher(trace)
         self._core = _native.Executor(
             native_engine(engine, max_bytes),
             max_bytes,
-            int(cache_bytes),
+            cache_bytes,
             -1 if self._dispatcher is None else self._dispatcher.wake_fd,
             pack_dialing(token=token, tls=tls),
         )

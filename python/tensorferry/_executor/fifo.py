@@ -26,7 +26,7 @@ class FifoQueue:
         session: Where it lives. By default where `ferry.device` says, or the default session.
     """
 
-    def __init__(self, capacity: int, *, session: Session | None = None) -> None:
+    def __init__(self, capacity: float, *, session: Session | None = None) -> None:
         if tracing.current():
             raise TypeError("make a FifoQueue outside the computation that uses it")
         self._session: Session = (

@@ -28,6 +28,7 @@ from tensorferry._base.options import (
     CONNECT_TIMEOUT,
     MAX_MESSAGE_BYTES,
     PEER_TIMEOUT,
+    Size,
     check_timeout,
     pack_dialing,
 )
@@ -93,7 +94,7 @@ class Session:
         token: str | None = None,
         tls: Tls | None = None,
         shared_memory: bool = True,
-        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        max_message_bytes: Size = MAX_MESSAGE_BYTES,
         peer_timeout: float = PEER_TIMEOUT,
         tensors: str | None = None,
         device: object = None,

@@ -27,11 +27,11 @@ class Replay(Service, _native.Replay):
 
     def __init__(
         self,
-        capacity: int,
+        capacity: float,
         *,
         alpha: float = _native.DEFAULT_REPLAY_ALPHA,
         beta: float = _native.DEFAULT_REPLAY_BETA,
-        min_size: int = 1,
+        min_size: float = 1,
         seed: int | None = None,
     ) -> None:
         self._create(capacity, alpha, beta, min_size or 1, seed)

@@ -17,7 +17,9 @@ from tensorferry._base.options import (
     MAX_MESSAGE_BYTES,
     MAX_PENDING,
     PEER_TIMEOUT,
+    Size,
     check_choice,
+    check_size,
 )
 from tensorferry._base.sigterm import Terminated, raising_on_sigterm
 from tensorferry._base.tls import Tls, unpack_tls
@@ -91,8 +93,8 @@ class Server:
         insecure: bool = False,
         advertise: str | os.PathLike[str] | None = None,
         grpc: bool | None = None,
-        max_message_bytes: int = MAX_MESSAGE_BYTES,
-        max_buffered_bytes: int = MAX_BUFFERED_BYTES,
+        max_message_bytes: Size = MAX_MESSAGE_BYTES,
+        max_buffered_bytes: Size = MAX_BUFFERED_BYTES,
         peer_timeout: float = PEER_TIMEOUT,
         tensors: str | None = None,
         device: object = None,
@@ -107,8 +109,8 @@ class Server:
             address,
             token=token,
             insecure=insecure,
-            max_message_bytes=max_message_bytes,
-            max_buffered_bytes=max_buffered_bytes,
+            max_message_bytes=check_size(max_message_bytes, "max_message_bytes"),
+            max_buffered_bytes=check_size(max_buffered_bytes, "max_buffered_bytes"),
             peer_timeout=peer_timeout,
             advertise=advertise,
             tls=unpack_tls(tls),

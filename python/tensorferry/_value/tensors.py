@@ -169,9 +169,14 @@ def _learn_torch_dtype(tensor: Any) -> bool:
     return bool(dtype.is_complex)
 
 
+def is_jax_key(array: Any) -> bool:
+    dtypes = sys.modules["jax"].dtypes
+    return not isinstance(array.dtype, np.dtype) and dtypes.issubdtype(array.dtype, dtypes.prng_key)
+
+
 def _export_jax(array: Any) -> object:
     try:
-        return np.asarray(array)
+        return np.asarray(sys.modules["jax"].random.key_data(array) if is_jax_key(array) else array)
     except RuntimeError:
         if not array.is_deleted():
             raise

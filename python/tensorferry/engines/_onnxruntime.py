@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorferry import _native
+from tensorferry._base.options import Size, check_size
 from tensorferry.engines._engine import Adapter, Arrays, CancelToken, Engine, Graph
 
 
@@ -38,15 +39,17 @@ class OnnxRuntime(Engine):
         provider: str = "cpu",
         *,
         num_threads: int | None = None,
-        max_bytes: int | None = None,
+        max_bytes: Size | None = None,
         library: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(provider, str):
             raise TypeError(f"provider must be a str, not {type(provider).__name__}")
         self._provider = provider
         self._library = os.fsencode(find_library() if library is None else library)
-        self._num_threads = count_or_zero(num_threads, "num_threads")
-        self._max_bytes = count_or_zero(max_bytes, "max_bytes")
+        self._num_threads = (
+            0 if num_threads is None else _native.check_count(num_threads, "num_threads")
+        )
+        self._max_bytes = 0 if max_bytes is None else check_size(max_bytes, "max_bytes")
         self._native = self._make_native(0)
 
     def _make_native(self, default_max_bytes: int) -> _native.Engine:
@@ -63,10 +66,6 @@ class OnnxRuntime(Engine):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._provider!r})"
-
-
-def count_or_zero(number: int | None, name: str) -> int:
-    return 0 if number is None else _native.check_count(number, name)
 
 
 def native_engine(engine: Engine | None, max_bytes: int = 0) -> _native.Engine:

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ from tensorferry._base.options import (
     CONNECT_TIMEOUT,
     MAX_MESSAGE_BYTES,
     PEER_TIMEOUT,
+    Size,
     check_timeout,
 )
 from tensorferry._base.tls import Tls
@@ -86,18 +86,18 @@ class Runtime(Operators):
         token: str | None = None,
         tls: Tls | None = None,
         shared_memory: bool = True,
-        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        max_message_bytes: Size = MAX_MESSAGE_BYTES,
         peer_timeout: float = PEER_TIMEOUT,
     ) -> None:
-        if operator.index(default_num_clients) < 0:
-            raise InvalidArgument(f"default_num_clients cannot be {default_num_clients}")
+        if default_num_clients != 0:
+            default_num_clients = _native.check_count(default_num_clients, "default_num_clients")
         clients_per_thread = _native.check_count(clients_per_thread, "clients_per_thread")
         if max_threads is not None:
             max_threads = _native.check_count(max_threads, "max_threads")
         self._timeout = check_timeout(timeout)
         super().__init__(strategy or {})
         self._population: Cohort | None = None  # If the workers have the data.
-        self._default = Cohort(range(default_num_clients))
+        self._default = Cohort(range(int(default_num_clients)))
         self._backend: Pool | Workers
         if workers is None or isinstance(workers, concurrent.futures.Executor):
             self._backend = Pool(workers, clients_per_thread, max_threads)
