@@ -83,8 +83,9 @@ class OwnError(Exception):
         (NotImplementedError(), NotImplementedError, ""),
         (OwnError("mine"), RuntimeError, "OwnError: mine"),
         (SystemExit(3), RuntimeError, "SystemExit: 3"),
+        (ferry.InvalidArgument("too long"), ValueError, "too long"),
     ],
-    ids=["builtin", "empty", "own", "exit"],
+    ids=["builtin", "empty", "own", "exit", "ours"],
 )
 def test_an_exception_keeps_its_type_and_the_stream_goes_on(rig, error, kind, message):
     server, _, queue = rig.serve_queue(1)

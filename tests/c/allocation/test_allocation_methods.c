@@ -63,6 +63,40 @@ static void test_batches_with_keywords_in_every_collate_mode(void **state) {
     }
 }
 
+// The context is kept past the answer, which fails the call.
+static void call_with_context(void) {
+    ferry_future *future = try_submit(
+        (ferry_request){.method = "batched", .args = SPARED(FERRY_TUPLE(rows_create(0)))});
+    while (future && !ferry_future_is_done(future)) {
+        ferry_batch *batch;
+        ferry_status status = ferry_queue_get(
+            rig.queue, 0, ferry_deadline_after(FERRY_MILLISECOND / 10), &batch, &last_error);
+        if (status == FERRY_DEADLINE_EXCEEDED || !went_well(status)) {
+            continue;
+        }
+        ferry_context *context = NULL;
+        went_well(ferry_batch_context(batch, &context, &last_error));
+        ferry_error cause = {.code = FERRY_ABORTED, .message = "as asked"};
+        const ferry_value *details = ferry_batch_args(batch);
+        ferry_value *result =
+            FERRY_LIST(FERRY_TUPLE(ferry_batch_failure_create(batch, &cause, details),
+                                   ferry_batch_failure_create(batch, &cause, NULL)));
+        went_well(ferry_batch_reply(batch, result, &last_error));
+        ferry_value_release(result);
+        ferry_batch_destroy(batch);
+        ferry_value *specs = context ? ferry_context_call_specs(context, 0) : NULL;
+        assert_true(specs || famine_has_struck());
+        ferry_value_release(specs);
+        ferry_context_release(context);
+    }
+    expect_failure(future, FERRY_ABORTED);
+}
+
+static void test_context_and_failures_in_a_result(void **state) {
+    collate = FERRY_COLLATE_LIST;
+    sweep((scenario){bind_batched, call_with_context, NULL});
+}
+
 // The number becomes a tensor, and the keys are not in the signature's order.
 static void bind_typed(void) {
     ferry_value *signature =
@@ -210,6 +244,7 @@ int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
         sweep_test(test_batches_with_keywords_in_every_collate_mode),
+        sweep_test(test_context_and_failures_in_a_result),
         sweep_test(test_signature_on_a_paused_method),
         sweep_test(test_errors_with_details),
         sweep_test(test_cancel_and_deadline),

@@ -100,6 +100,23 @@ def test_more_calls_than_streams_all_get_through_a_small_budget(local):
         assert_echoed(future, block)
 
 
+def test_a_handlers_error_keeps_its_code_and_may_fail_one_call(local):
+    def handler(rows):
+        if len(set(rows.flat)) == 1:
+            raise ferry.NotFound("no such item")
+        ferry.context().calls[list(rows.flat).index(ord("a"))].fail(
+            ferry.ResourceExhausted("quota")
+        )
+        return rows
+
+    _, channel = serve(local, handler, batch_size=2, max_wait=float("inf"))
+    for future in [submit(channel, "f"), submit(channel, "f")]:
+        assert (future.code(), future.details()) == (StatusCode.NOT_FOUND, "no such item")
+    refused, served = submit(channel, "f", b"a"), submit(channel, "f", b"b")
+    assert (refused.code(), refused.details()) == (StatusCode.RESOURCE_EXHAUSTED, "quota")
+    assert_echoed(served, b"b")
+
+
 def test_a_handlers_error_arrives_as_text(local):
     def fail(value):
         raise ValueError("100% é\r\ngrpc-status: 0\x1b[2J")
