@@ -18,7 +18,8 @@ FERRY_BEGIN_DECLS
 #define FERRY_MAX_RANK 32
 #define FERRY_MAX_LEAVES 1048576
 
-// Enumerator, name, bytes an element. The order is the wire format's.
+// Enumerator, name, bytes an element. The order is the wire format's. The last two are those of
+// text tensors, whose entries have no fixed size.
 #define FERRY_DTYPES(X)                                                                            \
     X(BOOL, "bool", 1)                                                                             \
     X(INT8, "int8", 1)                                                                             \
@@ -34,7 +35,18 @@ FERRY_BEGIN_DECLS
     X(FLOAT32, "float32", 4)                                                                       \
     X(FLOAT64, "float64", 8)                                                                       \
     X(COMPLEX64, "complex64", 8)                                                                   \
-    X(COMPLEX128, "complex128", 16)
+    X(COMPLEX128, "complex128", 16)                                                                \
+    X(FLOAT8_E4M3FN, "float8_e4m3fn", 1)                                                           \
+    X(FLOAT8_E4M3FNUZ, "float8_e4m3fnuz", 1)                                                       \
+    X(FLOAT8_E5M2, "float8_e5m2", 1)                                                               \
+    X(FLOAT8_E5M2FNUZ, "float8_e5m2fnuz", 1)                                                       \
+    X(FLOAT8_E8M0FNU, "float8_e8m0fnu", 1)                                                         \
+    X(FLOAT8_E3M4, "float8_e3m4", 1)                                                               \
+    X(FLOAT8_E4M3, "float8_e4m3", 1)                                                               \
+    X(FLOAT8_E4M3B11FNUZ, "float8_e4m3b11fnuz", 1)                                                 \
+    X(FLOAT8_E5M3FNU, "float8_e5m3fnu", 1)                                                         \
+    X(STRING, "str", 0)                                                                            \
+    X(BYTES, "bytes", 0)
 
 // FERRY_DTYPE_BOOL and so on, one for each row above.
 typedef enum ferry_dtype {
@@ -62,6 +74,7 @@ typedef enum ferry_kind {
     FERRY_KIND_TUPLE,
     FERRY_KIND_MAP,
     FERRY_KIND_SPEC,
+    FERRY_KIND_WIDE_INT,
 } ferry_kind;
 
 // A leaf or a container. Any number of threads may read, retain and release one at once.
@@ -106,6 +119,16 @@ FERRY_API int64_t ferry_int_get(const ferry_value *value);
 FERRY_API double ferry_float_get(const ferry_value *value);
 FERRY_API ferry_handle ferry_handle_get(const ferry_value *value);
 
+// An int of up to 256 bits and a sign, such as the state of a random generator.
+typedef struct ferry_wide_int {
+    uint64_t magnitude[4]; // The lowest word first.
+    bool is_negative;
+} ferry_wide_int;
+
+// The value is of FERRY_KIND_INT if the number fits one. The getter reads both kinds.
+FERRY_API ferry_value *ferry_wide_int_create(ferry_wide_int number);
+FERRY_API ferry_wide_int ferry_wide_int_get(const ferry_value *value);
+
 // Strings (UTF-8) and bytes.
 
 // These copy. Only the first stops at a zero byte.
@@ -129,7 +152,8 @@ FERRY_API ferry_value *ferry_tensor_create(ferry_dtype dtype, size_t rank, const
 FERRY_API ferry_value *ferry_tensor_borrow(ferry_dtype dtype, size_t rank, const int64_t *shape,
                                            const void *data);
 
-// For NULL or another kind these return FERRY_DTYPE_COUNT, zero or NULL.
+// For NULL or another kind these return FERRY_DTYPE_COUNT, zero or NULL. So do the last two for a
+// text tensor.
 FERRY_API ferry_dtype ferry_tensor_dtype(const ferry_value *value);
 FERRY_API size_t ferry_tensor_rank(const ferry_value *value);
 FERRY_API const int64_t *ferry_tensor_shape(const ferry_value *value);
@@ -141,6 +165,27 @@ FERRY_API void *ferry_tensor_data(const ferry_value *value);
 // numbers.
 FERRY_API bool ferry_tensor_is_from_numbers(const ferry_value *value);
 
+// A tensor of no axes that stands for its one element, as a NumPy scalar does and an array of no
+// axes does not. A row of a batch's result of one axis is one. Only a binding tells them apart.
+FERRY_API ferry_value *ferry_scalar_create(ferry_dtype dtype, const void *element);
+FERRY_API bool ferry_tensor_is_scalar(const ferry_value *value);
+
+// Text tensors: those of FERRY_DTYPE_STRING and FERRY_DTYPE_BYTES. Each entry has its own length,
+// may hold zero bytes, and costs 8 bytes more than its text. Only these functions make and read
+// them, and they never change.
+
+typedef struct ferry_text {
+    const char *data; // No zero byte follows it.
+    size_t size_bytes;
+} ferry_text;
+
+// Copies an entry for each element, in row-major order. Strings must be UTF-8, with no surrogates.
+FERRY_API ferry_value *ferry_text_tensor_create(ferry_dtype dtype, size_t rank,
+                                                const int64_t *shape, const ferry_text *entries);
+
+// Lives as long as the tensor. Its `data` is NULL for another value, or an index past the end.
+FERRY_API ferry_text ferry_tensor_text(const ferry_value *tensor, size_t index);
+
 // Specs: a tensor's dtype and shape with no elements, for signatures. `ferry_tensor_dtype`,
 // `ferry_tensor_rank` and `ferry_tensor_shape` read a spec too.
 
@@ -149,6 +194,15 @@ FERRY_API bool ferry_tensor_is_from_numbers(const ferry_value *value);
 
 // Copies `shape`, whose lengths may be FERRY_ANY_LENGTH.
 FERRY_API ferry_value *ferry_spec_create(ferry_dtype dtype, size_t rank, const int64_t *shape);
+
+// Also copies `names`, which has an entry for each axis: UTF-8, or NULL or "" for no name. A named
+// axis has FERRY_ANY_LENGTH, whatever `shape` says. A method refuses a call whose axes of one name
+// differ in length. `names` may be NULL.
+FERRY_API ferry_value *ferry_spec_create_named(ferry_dtype dtype, size_t rank, const int64_t *shape,
+                                               const char *const *names);
+
+// Lives as long as the spec. NULL for an axis without a name, or another value.
+FERRY_API const char *ferry_spec_axis_name(const ferry_value *spec, size_t axis);
 
 // Containers. The constructors take over every reference in the array, on failure too.
 
@@ -173,6 +227,13 @@ FERRY_API size_t ferry_value_count(const ferry_value *container);
 FERRY_API const ferry_value *ferry_value_item(const ferry_value *container, size_t index);
 FERRY_API const ferry_value *ferry_map_key(const ferry_value *map, size_t index);
 FERRY_API const ferry_value *ferry_map_find(const ferry_value *map, const char *key);
+
+// A map may carry a value that is none of its items, as a torch `state_dict` has `_metadata`. That
+// is sent, saved and copied with the map, and no walk over the leaves sees it. Takes over both.
+FERRY_API ferry_value *ferry_map_with_metadata(ferry_value *map, ferry_value *metadata);
+
+// Lives as long as the map. NULL if it has none.
+FERRY_API const ferry_value *ferry_map_metadata(const ferry_value *map);
 
 FERRY_END_DECLS
 

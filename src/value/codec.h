@@ -2,7 +2,7 @@
 #ifndef FERRY_VALUE_CODEC_H
 #define FERRY_VALUE_CODEC_H
 
-#include "value/node.h"
+#include "value/text.h"
 
 // Data of this size or more is padded to FERRY_BUFFER_ALIGNMENT, so that it can arrive as a view.
 #define FERRY_MIN_ALIGNED_BYTES (4 * FERRY_KIB)
@@ -15,6 +15,9 @@
 
 // Containers take memory too, so they have a limit beside the leaves'.
 #define FERRY_MAX_CONTAINERS (2 * (size_t)FERRY_MAX_LEAVES)
+
+// Added to a kind on the wire: a tensor is a scalar, a spec has names, or a map has metadata.
+#define FERRY_KIND_MARK 0x80
 
 typedef struct ferry_extent {
     size_t size_bytes; // Of the whole encoding.
@@ -47,9 +50,6 @@ ferry_status ferry_value_decode(const uint8_t *bytes, size_t size_bytes, ferry_b
 ferry_status ferry_value_decode_counting(const uint8_t *bytes, size_t size_bytes,
                                          ferry_buffer *owner, ferry_value **out_value,
                                          size_t *out_node_count, ferry_error *error);
-
-// UTF-8, with surrogates allowed because a Python string may hold them. `text` ends in a zero byte.
-bool ferry_is_text(const uint8_t *text, size_t size_bytes);
 
 // Counts a node of `kind` at `depth`, and fails once there are too many or they go too deep.
 typedef struct ferry_census {

@@ -1,4 +1,5 @@
 #include "value/codec.h"
+#include "value/spec.h"
 
 // A view keeps its whole message alive, so a leaf that is a small part of one is copied instead.
 #define ALWAYS_VIEWED_BYTES (256 * FERRY_KIB)
@@ -52,29 +53,7 @@ static bool is_worth_viewing(const decoder *self, size_t size_bytes) {
            size_bytes >= FERRY_MIN(ALWAYS_VIEWED_BYTES, self->size_bytes / MIN_VIEWED_FRACTION);
 }
 
-// Checked on arrival so that one call's bad text cannot fail the batch that it joins.
-bool ferry_is_text(const uint8_t *text, size_t size_bytes) {
-    static const uint32_t least[] = {0, 0x80, 0x800, 0x10000};
-    for (const uint8_t *end = text + size_bytes; text < end;) {
-        uint8_t lead = *text++;
-        if (lead < 0x80) {
-            continue;
-        }
-        int trailing = (lead >= 0xc0) + (lead >= 0xe0) + (lead >= 0xf0);
-        uint32_t point = lead & (0x7fU >> (trailing + 1));
-        for (int index = 0; index < trailing; index++) {
-            if ((*text & 0xc0) != 0x80) {
-                return false;
-            }
-            point = point << 6 | (*text++ & 0x3f);
-        }
-        if (trailing == 0 || lead > 0xf4 || point < least[trailing] || point > 0x10ffff) {
-            return false;
-        }
-    }
-    return true;
-}
-
+// Text is checked on arrival, so that one call's bad text cannot fail the batch that it joins.
 static ferry_value *decode_string_or_bytes(decoder *self, ferry_kind kind) {
     size_t size_bytes;
     const uint8_t *data = copy_out(self, &size_bytes, 8) ? take_data(self, size_bytes) : NULL;
@@ -93,7 +72,22 @@ static ferry_value *decode_string_or_bytes(decoder *self, ferry_kind kind) {
     return string;
 }
 
-static ferry_value *decode_tensor_or_spec(decoder *self, ferry_kind kind) {
+// A text tensor, or a spec with names. Its data is copied before it is checked.
+static ferry_value *decode_checked(decoder *self, ferry_value model, const int64_t *shape) {
+    const uint8_t *data = copy_out(self, &model.size, 8) ? take_data(self, model.size) : NULL;
+    ferry_value *value = data ? ferry_leaf_create(model, shape, data) : NULL;
+    bool is_spec = model.kind == FERRY_KIND_SPEC;
+    if (value && !(is_spec ? ferry_spec_is_sound(value) : ferry_text_tensor_is_sound(value))) {
+        ferry_value_release(value);
+        return refuse(self,
+                      is_spec ? "bad names of axes of size"
+                              : "bad ends or UTF-8 in a text tensor of size",
+                      model.size);
+    }
+    return value;
+}
+
+static ferry_value *decode_tensor_or_spec(decoder *self, ferry_kind kind, bool is_marked) {
     uint8_t head[2];
     if (!copy_out(self, head, sizeof head)) {
         return NULL;
@@ -113,13 +107,28 @@ static ferry_value *decode_tensor_or_spec(decoder *self, ferry_kind kind) {
         }
     }
     if (kind == FERRY_KIND_SPEC) {
-        return ferry_spec_is_possible(dtype, rank, shape)
-                   ? ferry_spec_create(dtype, rank, shape)
-                   : refuse(self, "a negative length in a spec of rank", rank);
+        if (!ferry_spec_is_possible(dtype, rank, shape)) {
+            return refuse(self, "a negative length in a spec of rank", rank);
+        }
+        ferry_value model = {.kind = kind, .dtype = dtype, .rank = rank, .data = NULL};
+        return is_marked ? decode_checked(self, model, shape)
+                         : ferry_spec_create(dtype, rank, shape);
+    }
+    if (is_marked && rank > 0) {
+        return refuse(self, "a scalar of rank", rank);
     }
     size_t size_bytes;
     if (!ferry_tensor_measure(dtype, rank, shape, &size_bytes)) {
         return refuse(self, "a negative or overflowing shape of rank", rank);
+    }
+    ferry_value model = {.kind = kind,
+                         .dtype = dtype,
+                         .rank = rank,
+                         .is_scalar = is_marked,
+                         .size = size_bytes,
+                         .data = NULL};
+    if (ferry_is_text_dtype(dtype)) {
+        return decode_checked(self, model, shape);
     }
     const uint8_t *data = take_data(self, size_bytes);
     if (!data) {
@@ -127,7 +136,7 @@ static ferry_value *decode_tensor_or_spec(decoder *self, ferry_kind kind) {
     }
     return is_worth_viewing(self, size_bytes)
                ? ferry_tensor_view(dtype, rank, shape, data, self->owner)
-               : ferry_tensor_create(dtype, rank, shape, data);
+               : ferry_leaf_create(model, shape, data);
 }
 
 static ferry_value *decode(decoder *self, size_t depth, bool is_key);
@@ -155,6 +164,19 @@ static ferry_value *decode_container(decoder *self, ferry_kind kind, size_t dept
     return container;
 }
 
+static ferry_value *decode_map_with_metadata(decoder *self, size_t depth) {
+    ferry_value *map = decode_container(self, FERRY_KIND_MAP, depth);
+    // With no owner nothing in it is a view of shared memory, which no walk would find there.
+    ferry_buffer *owner = self->owner;
+    self->owner = NULL;
+    if (map && !(map->metadata = decode(self, depth + 1, false))) {
+        ferry_value_release(map);
+        map = NULL;
+    }
+    self->owner = owner;
+    return map;
+}
+
 // NULL with the status still FERRY_OK means that memory ran out.
 FERRY_HOT static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
     uint8_t kind;
@@ -166,7 +188,7 @@ FERRY_HOT static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
     }
     self->key_count += is_key;
     if (!is_key) {
-        self->status = ferry_census_add(&self->census, kind, depth, self->error);
+        self->status = ferry_census_add(&self->census, kind & ~FERRY_KIND_MARK, depth, self->error);
         if (self->status != FERRY_OK) {
             return NULL;
         }
@@ -175,6 +197,7 @@ FERRY_HOT static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
     int64_t integer;
     double real;
     ferry_handle handle;
+    uint8_t wide[FERRY_WIDE_INT_BYTES];
     switch (kind) {
     case FERRY_KIND_NONE:
         return ferry_none_create();
@@ -191,7 +214,13 @@ FERRY_HOT static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
         return decode_string_or_bytes(self, kind);
     case FERRY_KIND_TENSOR:
     case FERRY_KIND_SPEC:
-        return decode_tensor_or_spec(self, kind);
+    case FERRY_KIND_TENSOR | FERRY_KIND_MARK:
+    case FERRY_KIND_SPEC | FERRY_KIND_MARK:
+        return decode_tensor_or_spec(self, kind & ~FERRY_KIND_MARK, kind & FERRY_KIND_MARK);
+    case FERRY_KIND_WIDE_INT:
+        return copy_out(self, wide, sizeof wide) ? ferry_wide_int_parse(wide) : NULL;
+    case FERRY_KIND_MAP | FERRY_KIND_MARK:
+        return decode_map_with_metadata(self, depth);
     case FERRY_KIND_LIST:
     case FERRY_KIND_TUPLE:
     case FERRY_KIND_MAP:

@@ -9,7 +9,7 @@
 #define PREFETCH_BYTES (2 * FERRY_KIB)
 
 enum {
-    MAX_HEAD_BYTES = 3 + FERRY_MAX_RANK * sizeof(int64_t)
+    MAX_HEAD_BYTES = 3 + (FERRY_MAX_RANK + 1) * sizeof(int64_t)
 };
 
 FERRY_HOT ferry_status ferry_census_add(ferry_census *census, ferry_kind kind, size_t depth,
@@ -32,11 +32,28 @@ FERRY_HOT ferry_status ferry_census_add(ferry_census *census, ferry_kind kind, s
     return FERRY_OK;
 }
 
+static size_t write_shape(const ferry_value *value, uint8_t *out) {
+    bool has_names = value->kind == FERRY_KIND_SPEC && value->size > 0;
+    out[0] |= value->is_scalar || has_names ? FERRY_KIND_MARK : 0;
+    out[1] = value->dtype;
+    out[2] = value->rank;
+    for (size_t axis = 0; axis < value->rank; axis++) {
+        memcpy(out + 3 + 8 * axis, &value->shape[axis], 8);
+    }
+    size_t size_bytes = 3 + 8 * (size_t)value->rank;
+    if (value->kind == FERRY_KIND_SPEC ? has_names : ferry_is_text_dtype(value->dtype)) {
+        memcpy(out + size_bytes, &value->size, 8);
+        size_bytes += 8;
+    }
+    return size_bytes;
+}
+
 // Writes all of a node but its data and its items, and returns the size of that.
 static size_t write_head(const ferry_value *value, uint8_t *out) {
     out[0] = value->kind;
     switch ((ferry_kind)value->kind) {
     case FERRY_KIND_NONE:
+    case FERRY_KIND_WIDE_INT:
         return 1;
     case FERRY_KIND_BOOL:
         out[1] = (uint8_t)value->integer;
@@ -54,13 +71,9 @@ static size_t write_head(const ferry_value *value, uint8_t *out) {
         return 9;
     case FERRY_KIND_TENSOR:
     case FERRY_KIND_SPEC:
-        out[1] = value->dtype;
-        out[2] = value->rank;
-        for (size_t axis = 0; axis < value->rank; axis++) {
-            memcpy(out + 3 + 8 * axis, &value->shape[axis], 8);
-        }
-        return 3 + 8 * (size_t)value->rank;
+        return write_shape(value, out);
     default:
+        out[0] |= value->metadata ? FERRY_KIND_MARK : 0;
         memcpy(out + 1, &value->size, 4);
         return 5;
     }
@@ -95,7 +108,8 @@ static ferry_status measure(measurer *self, const ferry_value *value, size_t dep
         }
         status = measure(self, *ferry_item_place(value, index), depth + 1);
     }
-    return status;
+    bool has_metadata = value->kind == FERRY_KIND_MAP && value->metadata;
+    return status == FERRY_OK && has_metadata ? measure(self, value->metadata, depth + 1) : status;
 }
 
 FERRY_HOT ferry_status ferry_value_measure(const ferry_value *value, ferry_extent *out_extent,
@@ -167,6 +181,9 @@ FERRY_HOT static void encode(encoder *self, const ferry_value *value) {
     } else if (ferry_is_container(value)) {
         for (size_t index = 0; index < value->size * ferry_item_stride(value); index++) {
             encode(self, value->items[index]);
+        }
+        if (value->metadata) {
+            encode(self, value->metadata);
         }
     }
 }

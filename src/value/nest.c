@@ -82,6 +82,26 @@ const ferry_value *ferry_map_find(const ferry_value *map, const char *key) {
     return NULL;
 }
 
+ferry_value *ferry_map_with_metadata(ferry_value *map, ferry_value *metadata) {
+    // Owned at once, since no walk would find a borrowed tensor in it later.
+    ferry_value *owned = ferry_value_kind(map) == FERRY_KIND_MAP ? ferry_value_own(metadata) : NULL;
+    ferry_value *result = owned ? ferry_container_create_like(map) : NULL;
+    if (result) {
+        for (size_t index = 0; index < map->size; index++) {
+            *ferry_item_place(result, index) = ferry_value_retain(*ferry_item_place(map, index));
+        }
+        result->metadata = ferry_value_retain(owned);
+    }
+    ferry_value_release(owned);
+    ferry_value_release(metadata);
+    ferry_value_release(map);
+    return result;
+}
+
+const ferry_value *ferry_map_metadata(const ferry_value *map) {
+    return ferry_value_kind(map) == FERRY_KIND_MAP ? map->metadata : NULL;
+}
+
 bool ferry_value_equal(const ferry_value *left, const ferry_value *right) {
     if (!left || !right || left == right) {
         return left == right;
@@ -95,9 +115,9 @@ bool ferry_value_equal(const ferry_value *left, const ferry_value *right) {
                 return false;
             }
         }
-        return true;
+        return ferry_value_equal(left->metadata, right->metadata);
     }
-    if (ferry_has_data(left) || left->kind == FERRY_KIND_SPEC) {
+    if (ferry_has_data(left)) {
         return left->dtype == right->dtype && left->rank == right->rank &&
                memcmp(left->shape, right->shape, left->rank * sizeof(int64_t)) == 0 &&
                (left->size == 0 || memcmp(left->data, right->data, left->size) == 0);
@@ -115,6 +135,7 @@ ferry_value *ferry_value_map(const ferry_value *value,
         return value ? convert(value, context) : NULL;
     }
     ferry_value *result = ferry_container_create_like(value);
+    ferry_container_inherit(result, value);
     for (size_t index = 0; result && index < value->size; index++) {
         ferry_value *item = ferry_value_map(*ferry_item_place(value, index), convert, context);
         if (!item) {
@@ -126,19 +147,25 @@ ferry_value *ferry_value_map(const ferry_value *value,
     return result;
 }
 
+static ferry_value *duplicate(const ferry_value *leaf) {
+    ferry_value model = {.kind = leaf->kind,
+                         .dtype = leaf->dtype,
+                         .rank = leaf->rank,
+                         .is_scalar = leaf->is_scalar,
+                         .size = leaf->size,
+                         .data = NULL};
+    return ferry_leaf_create(model, leaf->shape, leaf->data);
+}
+
 static ferry_value *own_leaf(const ferry_value *leaf, const void *context) {
     if (!leaf->is_borrowed && !(ferry_has_data(leaf) && leaf->buffer && leaf->buffer->is_shared)) {
         return ferry_value_retain(leaf);
     }
-    return leaf->kind == FERRY_KIND_TENSOR
-               ? ferry_tensor_create(leaf->dtype, leaf->rank, leaf->shape, leaf->data)
-               : ferry_bytes_create(leaf->data, leaf->size);
+    return duplicate(leaf);
 }
 
 static ferry_value *copy_leaf(const ferry_value *leaf, const void *context) {
-    return leaf->kind == FERRY_KIND_TENSOR
-               ? ferry_tensor_create(leaf->dtype, leaf->rank, leaf->shape, leaf->data)
-               : own_leaf(leaf, context);
+    return leaf->kind == FERRY_KIND_TENSOR ? duplicate(leaf) : own_leaf(leaf, context);
 }
 
 ferry_value *ferry_value_own(const ferry_value *value) {

@@ -6,6 +6,10 @@
 #include "ferry/value.h"
 
 // A node is one allocation, with its shape, items or small data behind it.
+//
+// Data holds no pointers, so it can be compared, hashed and written as it is. A text tensor's is
+// where each entry ends, in 8 bytes, and then the entries. A spec's is empty, or a name for each
+// axis with a zero byte after it. A wide int's is its magnitude and a byte for its sign.
 struct ferry_value {
     atomic_uint references;
     uint8_t kind;
@@ -13,12 +17,17 @@ struct ferry_value {
     uint8_t rank;
     bool is_borrowed : 1;
     bool is_from_numbers : 1;
-    size_t size; // Bytes of data, or a container's count.
+    bool is_scalar : 1;      // Only at rank 0.
+    bool has_loose_axes : 1; // Of a spec: its axes of one name may differ in length.
+    size_t size;             // Bytes of data, or a container's count.
     union {
         int64_t integer; // A bool too.
         double real;
         ferry_handle handle;
-        ferry_value **items; // A map's are key, item, key, item.
+        struct {
+            ferry_value **items;   // A map's are key, item, key, item.
+            ferry_value *metadata; // Of a map, or NULL.
+        };
         struct {
             uint8_t *data;
             ferry_buffer *buffer; // Holds `data`, unless that is borrowed or behind the node.
@@ -59,7 +68,36 @@ static inline bool ferry_has_shape(const ferry_value *value) {
 }
 
 static inline bool ferry_has_data(const ferry_value *value) {
-    return value->kind >= FERRY_KIND_STRING && value->kind <= FERRY_KIND_TENSOR;
+    const unsigned kinds = 1U << FERRY_KIND_STRING | 1U << FERRY_KIND_BYTES |
+                           1U << FERRY_KIND_TENSOR | 1U << FERRY_KIND_SPEC |
+                           1U << FERRY_KIND_WIDE_INT;
+    return kinds >> value->kind & 1;
+}
+
+static inline bool ferry_is_complex(ferry_dtype dtype) {
+    return dtype == FERRY_DTYPE_COMPLEX64 || dtype == FERRY_DTYPE_COMPLEX128;
+}
+
+static inline bool ferry_is_float8(ferry_dtype dtype) {
+    return dtype > FERRY_DTYPE_COMPLEX128 && dtype < FERRY_DTYPE_STRING;
+}
+
+static inline bool ferry_is_text_dtype(ferry_dtype dtype) {
+    return dtype == FERRY_DTYPE_STRING || dtype == FERRY_DTYPE_BYTES;
+}
+
+// Whether the library computes with `dtype`. The others are only carried.
+static inline bool ferry_has_arithmetic(ferry_dtype dtype) {
+    return dtype <= FERRY_DTYPE_COMPLEX128;
+}
+
+// The elements of a tensor, or 1 for any other value.
+static inline size_t ferry_element_count(const ferry_value *value) {
+    size_t count = 1;
+    for (size_t axis = 0; value->kind == FERRY_KIND_TENSOR && axis < value->rank; axis++) {
+        count *= (size_t)value->shape[axis];
+    }
+    return count;
 }
 
 // How many entries of `items` each of a container's items takes.
@@ -74,8 +112,15 @@ static inline ferry_value **ferry_item_place(const ferry_value *container, size_
 // A container whose `items` are all NULL, for the caller to fill before anybody sees it.
 ferry_value *ferry_container_create(ferry_kind kind, size_t count);
 
-// The same with the kind, count and keys of `model`.
+// The same with the kind, count and keys of `model`, but not its metadata.
 ferry_value *ferry_container_create_like(const ferry_value *model);
+
+// Gives such a container the metadata of `model`, which is of its kind. Accepts NULL.
+static inline void ferry_container_inherit(ferry_value *container, const ferry_value *model) {
+    if (container && model->metadata) {
+        container->metadata = ferry_value_retain(model->metadata);
+    }
+}
 
 // Takes over such a container once it is filled. Returns it, or NULL if it or any item is NULL.
 ferry_value *ferry_container_finish(ferry_value *container);
@@ -85,11 +130,23 @@ static inline ferry_value *ferry_vector_create(ferry_dtype dtype, size_t length)
     return ferry_tensor_create(dtype, 1, &(int64_t){(int64_t)length}, NULL);
 }
 
-// Whether a tensor of this form can exist, and its bytes.
+// Whether a tensor of this form can exist, and its bytes. A text tensor has its text besides.
 bool ferry_tensor_measure(ferry_dtype dtype, size_t rank, const int64_t *shape, size_t *out_bytes);
 
 // Whether a spec of this form can exist.
 bool ferry_spec_is_possible(ferry_dtype dtype, size_t rank, const int64_t *shape);
+
+// A leaf like `model`, which has its kind and the dtype, rank and size that apply. It copies
+// `data`, unless that is NULL. Nothing is checked. A zero byte may be written after the data of a
+// string.
+ferry_value *ferry_leaf_create(ferry_value model, const int64_t *shape, const void *data);
+
+enum {
+    FERRY_WIDE_INT_BYTES = 33
+};
+
+// The same from a wide int's data, which may be any bytes.
+ferry_value *ferry_wide_int_parse(const uint8_t *data);
 
 // A tensor or bytes whose data lies in `buffer`, which it retains.
 ferry_value *ferry_tensor_view(ferry_dtype dtype, size_t rank, const int64_t *shape,

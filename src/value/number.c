@@ -4,6 +4,57 @@
 
 #include <math.h>
 
+ferry_value *ferry_wide_int_create(ferry_wide_int number) {
+    const uint64_t *words = number.magnitude;
+    if (!(words[1] | words[2] | words[3]) && words[0] <= (uint64_t)INT64_MAX + number.is_negative) {
+        return ferry_int_create((int64_t)(number.is_negative ? -words[0] : words[0]));
+    }
+    uint8_t data[FERRY_WIDE_INT_BYTES];
+    memcpy(data, words, sizeof number.magnitude);
+    data[sizeof number.magnitude] = number.is_negative;
+    ferry_value model = {.kind = FERRY_KIND_WIDE_INT, .size = sizeof data, .data = NULL};
+    return ferry_leaf_create(model, NULL, data);
+}
+
+static ferry_wide_int wide_int_of(const uint8_t *data) {
+    ferry_wide_int number;
+    memcpy(number.magnitude, data, sizeof number.magnitude);
+    number.is_negative = data[sizeof number.magnitude] != 0;
+    return number;
+}
+
+ferry_value *ferry_wide_int_parse(const uint8_t *data) {
+    return ferry_wide_int_create(wide_int_of(data));
+}
+
+ferry_wide_int ferry_wide_int_get(const ferry_value *value) {
+    if (ferry_value_kind(value) == FERRY_KIND_WIDE_INT) {
+        return wide_int_of(value->data);
+    }
+    int64_t integer = ferry_int_get(value);
+    return (ferry_wide_int){{integer < 0 ? -(uint64_t)integer : (uint64_t)integer}, integer < 0};
+}
+
+// Rounded once: the highest two words that are in use, with the lowest bit set if any below is.
+static double real_of_wide(const ferry_wide_int *number) {
+    const uint64_t *words = number->magnitude;
+    int low = words[3] ? 2 : words[2] != 0;
+    bool has_more = (low > 0 && words[0]) || (low > 1 && words[1]);
+    unsigned __int128 top = (unsigned __int128)words[low + 1] << 64 | words[low] | has_more;
+    return ldexp(number->is_negative ? -(double)top : (double)top, 64 * low);
+}
+
+static bool store_wide_int(const ferry_value *number, ferry_dtype dtype, void *out_element) {
+    ferry_wide_int wide = ferry_wide_int_get(number);
+    if (dtype > FERRY_DTYPE_UINT64) {
+        ferry_value real = {.kind = FERRY_KIND_FLOAT, .real = real_of_wide(&wide)};
+        return ferry_number_store(&real, dtype, out_element);
+    }
+    const uint64_t *words = wide.magnitude;
+    memcpy(out_element, words, ferry_dtype_size(dtype));
+    return dtype == FERRY_DTYPE_UINT64 && !wide.is_negative && !(words[1] | words[2] | words[3]);
+}
+
 static bool store_integer(const ferry_value *number, size_t size_bytes, bool is_signed, void *out) {
     __int128 integer = number->integer;
     if (number->kind == FERRY_KIND_FLOAT) {
@@ -39,8 +90,15 @@ static bool store_half(double real, int fraction_bits, void *out) {
 }
 
 bool ferry_number_store(const ferry_value *number, ferry_dtype dtype, void *out_element) {
-    if ((number->kind == FERRY_KIND_BOOL) != (dtype == FERRY_DTYPE_BOOL)) {
+    if ((number->kind == FERRY_KIND_BOOL) != (dtype == FERRY_DTYPE_BOOL) ||
+        ferry_is_text_dtype(dtype)) {
         return false;
+    }
+    if (number->kind == FERRY_KIND_WIDE_INT) {
+        return store_wide_int(number, dtype, out_element);
+    }
+    if (ferry_is_float8(dtype)) {
+        return ferry_float8_narrow(dtype, ferry_real_of(number), out_element);
     }
     size_t size_bytes = ferry_dtype_size(dtype);
     double real = ferry_real_of(number);
@@ -99,7 +157,10 @@ void ferry_reals_read(const ferry_value *tensor, size_t first, size_t count, dou
         READ(uint16_t, ferry_widen_bfloat16(element));
     case FERRY_DTYPE_FLOAT32:
         READ(float, element);
-    default:
+    case FERRY_DTYPE_FLOAT64:
         READ(double, element);
+    default:
+        READ(uint8_t,
+             ferry_is_float8(tensor->dtype) ? ferry_float8_widen(tensor->dtype, element) : NAN);
     }
 }

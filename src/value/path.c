@@ -47,7 +47,7 @@ static void append_shape(ferry_phrase *phrase, const ferry_value *value) {
     for (size_t axis = 0; axis < value->rank; axis++) {
         append(phrase, "%s", axis > 0 ? ", " : "");
         if (value->shape[axis] == FERRY_ANY_LENGTH) {
-            append(phrase, "?");
+            append(phrase, "%.64s", ferry_spec_axis_name(value, axis) ?: "?");
         } else {
             append(phrase, "%" PRId64, value->shape[axis]);
         }

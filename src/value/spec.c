@@ -1,5 +1,6 @@
 #include "value/spec.h"
 
+#include "value/assembly.h"
 #include "value/codec.h"
 #include "value/number.h"
 #include "value/pairing.h"
@@ -7,7 +8,7 @@
 
 static ferry_status validate(const ferry_value *specs, const ferry_path *path, ferry_error *error) {
     if (ferry_is_plain_number(specs) || specs->kind == FERRY_KIND_TENSOR ||
-        specs->kind == FERRY_KIND_HANDLE) {
+        specs->kind == FERRY_KIND_HANDLE || specs->kind == FERRY_KIND_WIDE_INT) {
         return ferry_fail_at(error, path, "must be a spec, not %s", ferry_phrase_of(specs).text);
     }
     ferry_status status = FERRY_OK;
@@ -40,14 +41,30 @@ static bool tensor_fits(const ferry_value *tensor, const ferry_value *spec) {
     return fits;
 }
 
-// Writes nested lists of numbers at `*place` and moves it on. With no `place` it only checks.
+// Writes a string or bytes as the `ferry_text` of an unfinished tensor.
+static bool store_text(const ferry_value *value, ferry_dtype dtype, uint8_t *out_element) {
+    bool fits = dtype == FERRY_DTYPE_BYTES ? value->kind == FERRY_KIND_BYTES
+                                           : value->kind == FERRY_KIND_STRING &&
+                                                 ferry_is_strict_text(value->data, value->size);
+    if (fits) {
+        memcpy(out_element, &(ferry_text){(const char *)value->data, value->size},
+               sizeof(ferry_text));
+    }
+    return fits;
+}
+
+// Writes nested lists of numbers or text at `*place` and moves it on. With no `place` it only
+// checks.
 static bool store_rows(const ferry_value *value, ferry_dtype dtype, size_t rank,
                        const int64_t *shape, uint8_t **place) {
     if (rank == 0) {
         uint8_t element[FERRY_MAX_ELEMENT_BYTES];
-        bool fits = ferry_is_plain_number(value) && ferry_number_store(value, dtype, element);
+        bool is_number = ferry_is_plain_number(value) || value->kind == FERRY_KIND_WIDE_INT;
+        bool fits = ferry_is_text_dtype(dtype)
+                        ? store_text(value, dtype, element)
+                        : is_number && ferry_number_store(value, dtype, element);
         if (fits && place) {
-            *place = mempcpy(*place, element, ferry_dtype_size(dtype));
+            *place = mempcpy(*place, element, ferry_dtype_size(dtype) ?: sizeof(ferry_text));
         }
         return fits;
     }
@@ -58,10 +75,10 @@ static bool store_rows(const ferry_value *value, ferry_dtype dtype, size_t rank,
     return fits;
 }
 
-// A number, or with a spec that has axes, lists of them.
-static ferry_status convert_numbers(const ferry_value *value, const ferry_value *spec,
-                                    const ferry_path *path, ferry_value **out_converted,
-                                    ferry_error *error) {
+// A number or text, or with a spec that has axes, lists of them.
+static ferry_status convert(const ferry_value *value, const ferry_value *spec,
+                            const ferry_path *path, ferry_value **out_converted,
+                            ferry_error *error) {
     int64_t shape[FERRY_MAX_RANK];
     const ferry_value *row = value;
     for (size_t axis = 0; axis < spec->rank; axis++) {
@@ -72,11 +89,16 @@ static ferry_status convert_numbers(const ferry_value *value, const ferry_value 
     if (!store_rows(value, spec->dtype, spec->rank, shape, NULL)) {
         return fail_unlike(value, spec, path, error);
     }
-    *out_converted = ferry_tensor_create(spec->dtype, spec->rank, shape, NULL);
+    ferry_value *tensor = ferry_tensor_begin(spec->dtype, spec->rank, shape);
+    if (tensor) {
+        store_rows(value, spec->dtype, spec->rank, shape, &(uint8_t *){tensor->data});
+    }
+    *out_converted = ferry_tensor_finish(tensor);
     if (!*out_converted) {
         return ferry_fail_memory(error, spec->rank > 0 ? "a tensor" : "a scalar");
     }
-    store_rows(value, spec->dtype, spec->rank, shape, &(uint8_t *){(*out_converted)->data});
+    // A string stays one for a Python handler.
+    (*out_converted)->is_scalar = spec->rank == 0 && ferry_is_text_dtype(spec->dtype);
     return FERRY_OK;
 }
 
@@ -89,6 +111,7 @@ static ferry_status replace_item(const ferry_value *container, size_t index, fer
             ferry_value_release(item);
             return ferry_fail_memory(error, "a converted value");
         }
+        ferry_container_inherit(*copy, container);
         for (size_t each = 0; each < container->size; each++) {
             *ferry_item_place(*copy, each) = ferry_value_retain(*ferry_item_place(container, each));
         }
@@ -106,8 +129,8 @@ static ferry_status conform(const ferry_value *value, const ferry_value *specs, 
         if (value->kind == FERRY_KIND_TENSOR && tensor_fits(value, specs)) {
             return FERRY_OK;
         }
-        return takes_lists || specs->rank == 0
-                   ? convert_numbers(value, specs, path, out_converted, error)
+        return takes_lists || specs->rank == 0 || ferry_is_text_dtype(specs->dtype)
+                   ? convert(value, specs, path, out_converted, error)
                    : fail_unlike(value, specs, path, error);
     }
     size_t count = ferry_value_count(specs);

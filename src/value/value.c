@@ -24,9 +24,19 @@ size_t ferry_dtype_size(ferry_dtype dtype) {
 }
 
 const char *ferry_kind_phrase(ferry_kind kind) {
-    static const char *const phrases[] = {"None",     "a bool",  "an int",   "a float",
-                                          "a string", "bytes",   "a tensor", "a handle",
-                                          "a list",   "a tuple", "a map",    "a spec"};
+    static const char *const phrases[] = {"None",
+                                          "a bool",
+                                          "an int",
+                                          "a float",
+                                          "a string",
+                                          "bytes",
+                                          "a tensor",
+                                          "a handle",
+                                          "a list",
+                                          "a tuple",
+                                          "a map",
+                                          "a spec",
+                                          "an int of over 64 bits"};
     return phrases[kind];
 }
 
@@ -63,6 +73,9 @@ FERRY_HOT void ferry_value_release(ferry_value *value) {
     if (ferry_is_container(value)) {
         for (size_t index = 0; index < value->size * ferry_item_stride(value); index++) {
             ferry_value_release(value->items[index]);
+        }
+        if (value->metadata) {
+            ferry_value_release(value->metadata);
         }
     } else if (ferry_has_data(value)) {
         ferry_buffer_release(value->buffer);
@@ -129,9 +142,8 @@ FERRY_HOT static ferry_value *create_over(ferry_value model, const int64_t *shap
     return value;
 }
 
-// A node with data of its own, and room for a zero byte after it.
-FERRY_HOT static ferry_value *create_owning(ferry_value model, const int64_t *shape,
-                                            const void *data) {
+FERRY_HOT ferry_value *ferry_leaf_create(ferry_value model, const int64_t *shape,
+                                         const void *data) {
     ferry_value *value = NULL;
     if (model.size <= MAX_INLINE_BYTES) {
         value = create_over(model, shape, model.size + 1);
@@ -155,7 +167,7 @@ ferry_value *ferry_string_create(const char *text) {
 
 ferry_value *ferry_string_create_sized(const char *text, size_t size_bytes) {
     ferry_value model = {.kind = FERRY_KIND_STRING, .size = size_bytes, .data = NULL};
-    ferry_value *value = create_owning(model, NULL, text);
+    ferry_value *value = ferry_leaf_create(model, NULL, text);
     if (value) {
         value->data[size_bytes] = 0;
     }
@@ -164,7 +176,7 @@ ferry_value *ferry_string_create_sized(const char *text, size_t size_bytes) {
 
 ferry_value *ferry_bytes_create(const void *data, size_t size_bytes) {
     ferry_value model = {.kind = FERRY_KIND_BYTES, .size = size_bytes, .data = NULL};
-    return create_owning(model, NULL, data);
+    return ferry_leaf_create(model, NULL, data);
 }
 
 ferry_value *ferry_bytes_view(const void *data, size_t size_bytes, ferry_buffer *buffer) {
@@ -191,11 +203,11 @@ const void *ferry_bytes_get(const ferry_value *value, size_t *out_size_bytes) {
 FERRY_HOT bool ferry_tensor_measure(ferry_dtype dtype, size_t rank, const int64_t *shape,
                                     size_t *out_bytes) {
     // The other axes of an empty tensor must not overflow either, or its strides would.
-    int64_t bytes = (int64_t)ferry_dtype_size(dtype);
-    bool is_empty = false;
-    if (bytes == 0 || rank > FERRY_MAX_RANK) {
+    if ((size_t)dtype >= FERRY_DTYPE_COUNT || rank > FERRY_MAX_RANK) {
         return false;
     }
+    int64_t bytes = (int64_t)(dtypes[dtype].size_bytes ?: sizeof(uint64_t));
+    bool is_empty = false;
     for (size_t axis = 0; axis < rank; axis++) {
         is_empty |= shape[axis] == 0;
         if (shape[axis] < 0 || __builtin_mul_overflow(bytes, FERRY_MAX(shape[axis], 1), &bytes)) {
@@ -209,20 +221,21 @@ FERRY_HOT bool ferry_tensor_measure(ferry_dtype dtype, size_t rank, const int64_
 FERRY_HOT ferry_value *ferry_tensor_create(ferry_dtype dtype, size_t rank, const int64_t *shape,
                                            const void *data) {
     ferry_value model = {.kind = FERRY_KIND_TENSOR, .dtype = dtype, .rank = rank, .data = NULL};
-    if (!ferry_tensor_measure(dtype, rank, shape, &model.size)) {
+    if (ferry_is_text_dtype(dtype) || !ferry_tensor_measure(dtype, rank, shape, &model.size)) {
         return NULL;
     }
-    return create_owning(model, shape, data);
+    return ferry_leaf_create(model, shape, data);
 }
 
 ferry_value *ferry_tensor_view(ferry_dtype dtype, size_t rank, const int64_t *shape,
                                const void *data, ferry_buffer *buffer) {
     ferry_value model = {.kind = FERRY_KIND_TENSOR, .dtype = dtype, .rank = rank, .data = NULL};
-    if (!ferry_tensor_measure(dtype, rank, shape, &model.size) || (!data && model.size > 0)) {
+    if (ferry_is_text_dtype(dtype) || !ferry_tensor_measure(dtype, rank, shape, &model.size) ||
+        (!data && model.size > 0)) {
         return NULL;
     }
     if (model.size == 0) {
-        return create_owning(model, shape, NULL);
+        return ferry_leaf_create(model, shape, NULL);
     }
     model.data = (uint8_t *)data;
     model.buffer = buffer;
@@ -235,17 +248,16 @@ ferry_value *ferry_tensor_borrow(ferry_dtype dtype, size_t rank, const int64_t *
     return ferry_tensor_view(dtype, rank, shape, data, NULL);
 }
 
-bool ferry_spec_is_possible(ferry_dtype dtype, size_t rank, const int64_t *shape) {
-    bool is_possible = ferry_dtype_size(dtype) > 0 && rank <= FERRY_MAX_RANK;
-    for (size_t axis = 0; is_possible && axis < rank; axis++) {
-        is_possible = shape[axis] >= FERRY_ANY_LENGTH;
+ferry_value *ferry_scalar_create(ferry_dtype dtype, const void *element) {
+    ferry_value *scalar = ferry_tensor_create(dtype, 0, NULL, element);
+    if (scalar) {
+        scalar->is_scalar = true;
     }
-    return is_possible;
+    return scalar;
 }
 
-ferry_value *ferry_spec_create(ferry_dtype dtype, size_t rank, const int64_t *shape) {
-    ferry_value model = {.kind = FERRY_KIND_SPEC, .dtype = dtype, .rank = rank, .data = NULL};
-    return ferry_spec_is_possible(dtype, rank, shape) ? create_over(model, shape, 0) : NULL;
+bool ferry_tensor_is_scalar(const ferry_value *value) {
+    return value && value->is_scalar;
 }
 
 static bool has_shape(const ferry_value *value) {
@@ -264,12 +276,16 @@ const int64_t *ferry_tensor_shape(const ferry_value *value) {
     return has_shape(value) ? value->shape : NULL;
 }
 
+static bool has_elements(const ferry_value *value) {
+    return is_kind(value, FERRY_KIND_TENSOR) && !ferry_is_text_dtype(value->dtype);
+}
+
 size_t ferry_tensor_size_bytes(const ferry_value *value) {
-    return is_kind(value, FERRY_KIND_TENSOR) ? value->size : 0;
+    return has_elements(value) ? value->size : 0;
 }
 
 void *ferry_tensor_data(const ferry_value *value) {
-    return data_of(value, FERRY_KIND_TENSOR, NULL);
+    return has_elements(value) ? value->data : NULL;
 }
 
 bool ferry_tensor_is_from_numbers(const ferry_value *value) {
@@ -285,6 +301,7 @@ ferry_value *ferry_container_create(ferry_kind kind, size_t count) {
     ferry_value *value = create(model, entries * sizeof(ferry_value *));
     if (value) {
         value->items = (ferry_value **)value->shape;
+        value->metadata = NULL;
         for (size_t index = 0; index < entries; index++) {
             value->items[index] = NULL;
         }

@@ -15,8 +15,10 @@ bool arrays_init(void) {
         return false;
     }
     for (ferry_dtype dtype = 0; dtype < FERRY_DTYPE_COUNT; dtype++) {
-        if (dtype != FERRY_DTYPE_BFLOAT16 &&
-            !load_descriptor(dtype, PyUnicode_FromString(ferry_dtype_name(dtype)))) {
+        const char *name = dtype == FERRY_DTYPE_STRING  ? "T"
+                           : dtype == FERRY_DTYPE_BYTES ? "O"
+                                                        : ferry_dtype_name(dtype);
+        if (!is_of_ml_dtypes(dtype) && !load_descriptor(dtype, PyUnicode_FromString(name))) {
             return false;
         }
     }
@@ -24,28 +26,37 @@ bool arrays_init(void) {
 }
 
 // Not at import: ml_dtypes takes longer to load than NumPy, and most programs never need it.
-static bool load_bfloat16(void) {
+static bool load_from_ml_dtypes(ferry_dtype dtype) {
+    const char *name = ferry_dtype_name(dtype);
     PyObject *module = PyImport_ImportModule("ml_dtypes");
-    bool is_loaded =
-        module && load_descriptor(FERRY_DTYPE_BFLOAT16, PyObject_GetAttrString(module, "bfloat16"));
+    bool is_there = module && PyObject_HasAttrString(module, name);
+    if (module && !is_there) {
+        PyErr_Format(PyExc_TypeError, "the dtype %s needs a newer ml_dtypes", name);
+    }
+    bool is_loaded = is_there && load_descriptor(dtype, PyObject_GetAttrString(module, name));
     Py_XDECREF(module);
     return is_loaded;
 }
 
 PyArray_Descr *dtype_to_numpy(ferry_dtype dtype) {
-    return descriptors[dtype] || load_bfloat16() ? (PyArray_Descr *)Py_NewRef(descriptors[dtype])
-                                                 : NULL;
+    return descriptors[dtype] || load_from_ml_dtypes(dtype)
+               ? (PyArray_Descr *)Py_NewRef(descriptors[dtype])
+               : NULL;
 }
 
-static bool is_bfloat16(const PyArray_Descr *descriptor) {
-    if (!PyTypeNum_ISUSERDEF(descriptor->type_num)) {
-        return false;
+static ferry_dtype dtype_from_ml_dtypes(const PyArray_Descr *descriptor) {
+    const char *name = descriptor->typeobj ? strrchr(descriptor->typeobj->tp_name, '.') : NULL;
+    for (ferry_dtype dtype = 0; name && dtype < FERRY_DTYPE_COUNT; dtype++) {
+        if (!is_of_ml_dtypes(dtype) || strcmp(name + 1, ferry_dtype_name(dtype)) != 0) {
+            continue;
+        }
+        if (!descriptors[dtype] && !load_from_ml_dtypes(dtype)) {
+            PyErr_Clear(); // Without ml_dtypes, this dtype is somebody else's.
+        } else if (descriptor->typeobj == descriptors[dtype]->typeobj) {
+            return dtype;
+        }
     }
-    if (!descriptors[FERRY_DTYPE_BFLOAT16] && !load_bfloat16()) {
-        PyErr_Clear(); // Without ml_dtypes, this dtype is somebody else's.
-        return false;
-    }
-    return descriptor->type_num == descriptors[FERRY_DTYPE_BFLOAT16]->type_num;
+    return FERRY_DTYPE_COUNT;
 }
 
 ferry_dtype dtype_from_numpy(const PyArray_Descr *descriptor) {
@@ -81,6 +92,6 @@ ferry_dtype dtype_from_numpy(const PyArray_Descr *descriptor) {
     case NPY_COMPLEX128:
         return FERRY_DTYPE_COMPLEX128;
     default:
-        return is_bfloat16(descriptor) ? FERRY_DTYPE_BFLOAT16 : FERRY_DTYPE_COUNT;
+        return dtype_from_ml_dtypes(descriptor);
     }
 }

@@ -17,10 +17,16 @@ _Static_assert(sizeof(npy_intp) == sizeof(int64_t), "shapes pass between the two
 // Loads NumPy.
 bool arrays_init(void);
 
-// A new reference to the dtype in the machine's byte order. It can fail for bfloat16.
+// Whether NumPy has the dtype only through ml_dtypes: bfloat16 and the 8-bit floats.
+static inline bool is_of_ml_dtypes(ferry_dtype dtype) {
+    return dtype == FERRY_DTYPE_BFLOAT16 ||
+           (dtype > FERRY_DTYPE_COMPLEX128 && dtype < FERRY_DTYPE_STRING);
+}
+
+// A new reference to the dtype in the machine's byte order. It can fail for those of ml_dtypes.
 PyArray_Descr *dtype_to_numpy(ferry_dtype dtype);
 
-// FERRY_DTYPE_COUNT, with no exception, for a dtype that cannot be sent.
+// FERRY_DTYPE_COUNT, with no exception, for text and for a dtype that cannot be sent.
 ferry_dtype dtype_from_numpy(const PyArray_Descr *descriptor);
 
 #endif

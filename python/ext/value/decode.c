@@ -1,5 +1,5 @@
 #include "value/decode.h"
-#include "value/arrays.h"
+#include "value/texts.h"
 
 // A view pins the whole message that its tensor came in, which small tensors are not worth.
 #define MAX_COPIED_BYTES 1024
@@ -7,7 +7,7 @@
 // The fields of a `Converter`.
 enum {
     CONVERT_TENSOR,
-    CONVERT_BFLOAT16,
+    CONVERT_ML_DTYPE,
     CONVERT_NUMBERS
 };
 
@@ -68,14 +68,30 @@ static PyObject *decode_array(const ferry_value *tensor, ferry_dtype dtype) {
     return array;
 }
 
+static PyObject *decode_scalar(const ferry_value *tensor, ferry_dtype dtype) {
+    PyArray_Descr *descriptor = dtype_to_numpy(dtype);
+    // A borrowed element need not be aligned.
+    _Alignas(max_align_t) uint8_t element[2 * sizeof(double)];
+    memcpy(element, ferry_tensor_data(tensor), ferry_dtype_size(dtype));
+    PyObject *scalar = descriptor ? PyArray_Scalar(element, descriptor, NULL) : NULL;
+    Py_XDECREF(descriptor);
+    return scalar;
+}
+
 static PyObject *decode_tensor(const ferry_value *tensor, PyObject *converter) {
     ferry_dtype dtype = ferry_tensor_dtype(tensor);
+    if (dtype == FERRY_DTYPE_STRING || dtype == FERRY_DTYPE_BYTES) {
+        return decode_texts(tensor);
+    }
+    if (converter == Py_None && ferry_tensor_is_scalar(tensor)) {
+        return decode_scalar(tensor, dtype);
+    }
     PyObject *array = decode_array(tensor, dtype);
     if (!array || converter == Py_None) {
         return array;
     }
     int field = ferry_tensor_is_from_numbers(tensor) ? CONVERT_NUMBERS
-                : dtype == FERRY_DTYPE_BFLOAT16      ? CONVERT_BFLOAT16
+                : is_of_ml_dtypes(dtype)             ? CONVERT_ML_DTYPE
                                                      : CONVERT_TENSOR;
     PyObject *converted = PyObject_CallOneArg(PyTuple_GET_ITEM(converter, field), array);
     Py_DECREF(array);
@@ -96,13 +112,25 @@ static PyObject *decode_sequence(const ferry_value *value, bool is_list, PyObjec
     return sequence;
 }
 
+// An OrderedDict, as torch makes it, since a plain dict takes no attribute.
+static PyObject *create_state_dict(const ferry_value *metadata, PyObject *converter) {
+    PyObject *attribute = decode_value(metadata, converter);
+    PyObject *dict = attribute ? PyODict_New() : NULL;
+    if (dict && PyObject_SetAttrString(dict, "_metadata", attribute) < 0) {
+        Py_CLEAR(dict);
+    }
+    Py_XDECREF(attribute);
+    return dict;
+}
+
 static PyObject *decode_map(const ferry_value *map, PyObject *converter) {
     size_t count = ferry_value_count(map);
-    PyObject *dict = PyDict_New();
+    const ferry_value *metadata = ferry_map_metadata(map);
+    PyObject *dict = metadata ? create_state_dict(metadata, converter) : PyDict_New();
     for (size_t index = 0; dict && index < count; index++) {
         PyObject *key = decode_value(ferry_map_key(map, index), converter);
         PyObject *item = key ? decode_value(ferry_value_item(map, index), converter) : NULL;
-        if (!item || PyDict_SetItem(dict, key, item) < 0) {
+        if (!item || (metadata ? PyObject_SetItem : PyDict_SetItem)(dict, key, item) < 0) {
             Py_CLEAR(dict);
         }
         Py_XDECREF(key);
@@ -112,10 +140,29 @@ static PyObject *decode_map(const ferry_value *map, PyObject *converter) {
 }
 
 static PyObject *decode_spec(const ferry_value *spec) {
-    const npy_intp *shape = (const npy_intp *)ferry_tensor_shape(spec);
-    return PyObject_CallFunction(hooks.make_spec, "Ns",
-                                 PyArray_IntTupleFromIntp((int)ferry_tensor_rank(spec), shape),
+    size_t rank = ferry_tensor_rank(spec);
+    PyObject *shape = PyTuple_New((Py_ssize_t)rank);
+    for (size_t axis = 0; shape && axis < rank; axis++) {
+        const char *name = ferry_spec_axis_name(spec, axis);
+        PyObject *entry =
+            name ? PyUnicode_FromString(name) : PyLong_FromLongLong(ferry_tensor_shape(spec)[axis]);
+        if (entry) {
+            PyTuple_SET_ITEM(shape, axis, entry);
+        } else {
+            Py_CLEAR(shape);
+        }
+    }
+    return PyObject_CallFunction(hooks.make_spec, "Ns", shape,
                                  ferry_dtype_name(ferry_tensor_dtype(spec)));
+}
+
+static PyObject *decode_wide_int(const ferry_value *value) {
+    ferry_wide_int number = ferry_wide_int_get(value);
+    const uint64_t *words = number.magnitude;
+    char digits[2 + 2 * sizeof number.magnitude];
+    snprintf(digits, sizeof digits, "%s%016" PRIx64 "%016" PRIx64 "%016" PRIx64 "%016" PRIx64,
+             number.is_negative ? "-" : "", words[3], words[2], words[1], words[0]);
+    return PyLong_FromString(digits, NULL, 16);
 }
 
 HOT PyObject *decode_value(const ferry_value *value, PyObject *converter) {
@@ -147,6 +194,8 @@ HOT PyObject *decode_value(const ferry_value *value, PyObject *converter) {
         return decode_map(value, converter);
     case FERRY_KIND_SPEC:
         return decode_spec(value);
+    case FERRY_KIND_WIDE_INT:
+        return decode_wide_int(value);
     case FERRY_KIND_HANDLE:
         break;
     }

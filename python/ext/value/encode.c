@@ -1,7 +1,7 @@
 // Scalars and containers as values, and the path to whatever cannot be sent.
 #include "value/encode.h"
 #include "compute/handle.h"
-#include "value/arrays.h"
+#include "value/texts.h"
 
 // The library enforces FERRY_MAX_LEAVES on each message. This only ends the walk over a nest whose
 // shared parts would unfold to more than memory holds.
@@ -119,11 +119,31 @@ static ferry_value *items_finish(item_list *list, ferry_kind kind) {
     return check_created(value);
 }
 
+// Through int's own methods, which a subclass cannot have replaced.
+static ferry_value *encode_wide_int(encoder *state, PyObject *object, bool is_negative) {
+    ferry_wide_int number = {.is_negative = is_negative};
+    PyObject *magnitude = PyLong_Type.tp_as_number->nb_absolute(object);
+    PyObject *bytes = magnitude ? PyObject_CallMethod(magnitude, "to_bytes", "is",
+                                                      (int)sizeof number.magnitude, "little")
+                                : NULL;
+    Py_XDECREF(magnitude);
+    if (!bytes) {
+        if (!PyErr_ExceptionMatches(PyExc_OverflowError)) {
+            return NULL;
+        }
+        PyErr_Clear();
+        return refuse_type(state, "cannot send an int that does not fit in 256 bits");
+    }
+    memcpy(number.magnitude, PyBytes_AS_STRING(bytes), sizeof number.magnitude);
+    Py_DECREF(bytes);
+    return check_created(ferry_wide_int_create(number));
+}
+
 static ferry_value *encode_int(encoder *state, PyObject *object) {
     int overflow = 0;
     long long number = PyLong_AsLongLongAndOverflow(object, &overflow);
     if (overflow) {
-        return refuse_type(state, "cannot send an int that does not fit in 64 bits");
+        return encode_wide_int(state, object, overflow < 0);
     }
     return check_created(ferry_int_create(number));
 }
@@ -156,7 +176,10 @@ static ferry_value *encode_key(encoder *state, PyObject *key) {
         return encode_string(state, key);
     }
     if (PyLong_Check(key) && !PyBool_Check(key)) {
-        return encode_int(state, key);
+        int overflow = 0;
+        long long number = PyLong_AsLongLongAndOverflow(key, &overflow);
+        return overflow ? refuse_type(state, "a key that is an int must fit in 64 bits")
+                        : check_created(ferry_int_create(number));
     }
     return refuse_type(state, "keys must be str or int, not %s", Py_TYPE(key)->tp_name);
 }
@@ -242,24 +265,45 @@ static ferry_value *encode_dict(encoder *state, PyObject *dict, int levels_left)
     return items_finish(&list, FERRY_KIND_MAP);
 }
 
-static ferry_value *encode_numpy_scalar(encoder *state, PyObject *scalar) {
-    PyObject *array = PyArray_FromScalar(scalar, NULL);
-    if (!array) {
-        return NULL;
+// `form` is a tuple of the dtype's number and then each axis' length or name.
+static ferry_value *encode_spec(PyObject *form) {
+    int64_t shape[FERRY_MAX_RANK] = {0};
+    const char *names[FERRY_MAX_RANK] = {0};
+    size_t rank = (size_t)Py_MIN(PyTuple_GET_SIZE(form) - 1, FERRY_MAX_RANK);
+    for (size_t axis = 0; axis < rank; axis++) {
+        PyObject *entry = PyTuple_GET_ITEM(form, axis + 1);
+        if (!PyUnicode_Check(entry)) {
+            shape[axis] = PyLong_AsLongLong(entry);
+        } else if (!(names[axis] = PyUnicode_AsUTF8(entry))) {
+            return NULL;
+        }
     }
-    ferry_value *value = encode_array(state, array, LIBRARY_NUMPY);
-    Py_DECREF(array);
-    return value;
+    ferry_dtype dtype = (ferry_dtype)PyLong_AsLong(PyTuple_GET_ITEM(form, 0));
+    return check_created(ferry_spec_create_named(dtype, rank, shape, names));
 }
 
-// `numbers` is a tuple of the dtype's number and then the lengths.
-static ferry_value *encode_spec(PyObject *numbers) {
-    int64_t form[1 + FERRY_MAX_RANK] = {0};
-    Py_ssize_t count = Py_MIN(PyTuple_GET_SIZE(numbers), 1 + FERRY_MAX_RANK);
-    for (Py_ssize_t index = 0; index < count; index++) {
-        form[index] = PyLong_AsLongLong(PyTuple_GET_ITEM(numbers, index));
+// Takes over `map`, which was made of `dict`, and adds the `_metadata` of a torch `state_dict`.
+static ferry_value *add_metadata(encoder *state, ferry_value *map, PyObject *dict,
+                                 int levels_left) {
+    PyObject *attributes = PyObject_GenericGetDict(dict, NULL);
+    PyObject *metadata =
+        attributes ? Py_XNewRef(PyDict_GetItemString(attributes, "_metadata")) : NULL;
+    Py_XDECREF(attributes);
+    if (metadata && PyDict_Check(metadata)) {
+        // Its tensors, if it has any, do not choose the library of the result.
+        bool had_tensor = state->has_tensor;
+        ferry_value *value = encode(state, metadata, levels_left - 1);
+        state->has_tensor = had_tensor;
+        if (!value && state->refusal) {
+            Py_XSETREF(state->path, PyUnicode_FromFormat("._metadata%V", state->path, ""));
+        }
+        map = ferry_map_with_metadata(map, value);
+        map = value ? check_created(map) : NULL;
+    } else if (!attributes) {
+        PyErr_Clear();
     }
-    return check_created(ferry_spec_create((ferry_dtype)form[0], (size_t)count - 1, form + 1));
+    Py_XDECREF(metadata);
+    return map;
 }
 
 // Has the Python layer turn `object` into a dict, an array, a spec's numbers or a DLPack capsule.
@@ -280,12 +324,16 @@ static ferry_value *encode_adapted(encoder *state, PyObject *object, int levels_
                          : PyTuple_Check(adapted) ? encode_spec(adapted)
                                                   : encode_dlpack(state, adapted, library);
     Py_DECREF(pair);
-    return value;
+    bool may_have_metadata = ferry_value_kind(value) == FERRY_KIND_MAP && PyDict_Check(object);
+    return may_have_metadata ? add_metadata(state, value, object, levels_left) : value;
 }
 
 HOT static ferry_value *encode(encoder *state, PyObject *object, int levels_left) {
     if (PyArray_CheckExact(object)) {
-        return encode_array(state, object, LIBRARY_NUMPY);
+        PyArrayObject *array = (PyArrayObject *)object;
+        return PyArray_TYPE(array) == NPY_OBJECT && text_dtype_of(array) == FERRY_DTYPE_COUNT
+                   ? encode_adapted(state, object, levels_left)
+                   : encode_array(state, object, LIBRARY_NUMPY);
     }
     if (PyFloat_CheckExact(object)) {
         return check_created(ferry_float_create(PyFloat_AS_DOUBLE(object)));

@@ -69,6 +69,11 @@ static inline ferry_value *check_created(ferry_value *value) {
     return value;
 }
 
+// Counts `size_bytes` that are about to be copied, and raises if that passes `max_bytes`. A view
+// can stand for far more than there is memory for.
+bool encoder_reserve(encoder *state, size_t size_bytes);
+
+ferry_value *encode_numpy_scalar(encoder *state, PyObject *scalar);
 ferry_value *encode_array(encoder *state, PyObject *object, tensor_library library);
 ferry_value *encode_dlpack(encoder *state, PyObject *capsule, tensor_library library);
 

@@ -2,6 +2,7 @@
 #include "value/arrays.h"
 #include "value/dlpack.h"
 #include "value/encode.h"
+#include "value/texts.h"
 
 #include <errno.h>
 #include <sys/mman.h>
@@ -14,14 +15,29 @@ static const struct {
     uint8_t type_code;
     ferry_dtype dtype;
 } dlpack_dtypes[] = {
-    {DLPACK_FLOAT, FERRY_DTYPE_FLOAT32},      {DLPACK_INT, FERRY_DTYPE_INT64},
-    {DLPACK_FLOAT, FERRY_DTYPE_FLOAT64},      {DLPACK_FLOAT, FERRY_DTYPE_FLOAT16},
-    {DLPACK_BFLOAT, FERRY_DTYPE_BFLOAT16},    {DLPACK_BOOL, FERRY_DTYPE_BOOL},
-    {DLPACK_INT, FERRY_DTYPE_INT8},           {DLPACK_INT, FERRY_DTYPE_INT16},
-    {DLPACK_INT, FERRY_DTYPE_INT32},          {DLPACK_UINT, FERRY_DTYPE_UINT8},
-    {DLPACK_UINT, FERRY_DTYPE_UINT16},        {DLPACK_UINT, FERRY_DTYPE_UINT32},
-    {DLPACK_UINT, FERRY_DTYPE_UINT64},        {DLPACK_COMPLEX, FERRY_DTYPE_COMPLEX64},
+    {DLPACK_FLOAT, FERRY_DTYPE_FLOAT32},
+    {DLPACK_INT, FERRY_DTYPE_INT64},
+    {DLPACK_FLOAT, FERRY_DTYPE_FLOAT64},
+    {DLPACK_FLOAT, FERRY_DTYPE_FLOAT16},
+    {DLPACK_BFLOAT, FERRY_DTYPE_BFLOAT16},
+    {DLPACK_BOOL, FERRY_DTYPE_BOOL},
+    {DLPACK_INT, FERRY_DTYPE_INT8},
+    {DLPACK_INT, FERRY_DTYPE_INT16},
+    {DLPACK_INT, FERRY_DTYPE_INT32},
+    {DLPACK_UINT, FERRY_DTYPE_UINT8},
+    {DLPACK_UINT, FERRY_DTYPE_UINT16},
+    {DLPACK_UINT, FERRY_DTYPE_UINT32},
+    {DLPACK_UINT, FERRY_DTYPE_UINT64},
+    {DLPACK_COMPLEX, FERRY_DTYPE_COMPLEX64},
     {DLPACK_COMPLEX, FERRY_DTYPE_COMPLEX128},
+    {DLPACK_FLOAT8_E3M4, FERRY_DTYPE_FLOAT8_E3M4},
+    {DLPACK_FLOAT8_E4M3, FERRY_DTYPE_FLOAT8_E4M3},
+    {DLPACK_FLOAT8_E4M3B11FNUZ, FERRY_DTYPE_FLOAT8_E4M3B11FNUZ},
+    {DLPACK_FLOAT8_E4M3FN, FERRY_DTYPE_FLOAT8_E4M3FN},
+    {DLPACK_FLOAT8_E4M3FNUZ, FERRY_DTYPE_FLOAT8_E4M3FNUZ},
+    {DLPACK_FLOAT8_E5M2, FERRY_DTYPE_FLOAT8_E5M2},
+    {DLPACK_FLOAT8_E5M2FNUZ, FERRY_DTYPE_FLOAT8_E5M2FNUZ},
+    {DLPACK_FLOAT8_E8M0FNU, FERRY_DTYPE_FLOAT8_E8M0FNU},
 };
 
 static ferry_value *refuse_rank(encoder *state, int rank) {
@@ -48,24 +64,8 @@ HOT static ferry_value *encode_contiguous(encoder *state, PyArrayObject *array, 
     return tensor;
 }
 
-HOT ferry_value *encode_array(encoder *state, PyObject *object, tensor_library library) {
-    PyArrayObject *array = (PyArrayObject *)object;
-    ferry_dtype dtype = dtype_from_numpy(PyArray_DESCR(array));
-    if (dtype == FERRY_DTYPE_COUNT) {
-        return refuse_type(state, "cannot send a tensor of dtype %S", PyArray_DESCR(array));
-    }
-    if (PyArray_NDIM(array) > FERRY_MAX_RANK) {
-        return refuse_rank(state, PyArray_NDIM(array));
-    }
-    if (!state->has_tensor) {
-        state->has_tensor = true;
-        state->library = library;
-    }
-    if (PyArray_IS_C_CONTIGUOUS(array) && PyArray_ISNOTSWAPPED(array)) {
-        return encode_contiguous(state, array, dtype);
-    }
-    // A view can stand for far more than there is memory for.
-    size_t size_bytes = state->size_bytes + (size_t)PyArray_NBYTES(array);
+static bool is_within_limit(const encoder *state, size_t more_bytes) {
+    size_t size_bytes = state->size_bytes + more_bytes;
     if (state->max_bytes > 0 && size_bytes > state->max_bytes) {
         ferry_error error;
         ferry_fail(&error, FERRY_RESOURCE_EXHAUSTED,
@@ -73,6 +73,60 @@ HOT ferry_value *encode_array(encoder *state, PyObject *object, tensor_library l
                    "max_message_bytes",
                    size_bytes, state->max_bytes);
         raise_error(&error, NULL);
+        return false;
+    }
+    return true;
+}
+
+bool encoder_reserve(encoder *state, size_t size_bytes) {
+    bool is_within = is_within_limit(state, size_bytes);
+    state->size_bytes += size_bytes;
+    return is_within;
+}
+
+static void note_library(encoder *state, tensor_library library) {
+    if (!state->has_tensor) {
+        state->has_tensor = true;
+        state->library = library;
+    }
+}
+
+static ferry_value *refuse_dtype(encoder *state, PyArray_Descr *descriptor) {
+    return refuse_type(state, "cannot send a tensor of dtype %S", descriptor);
+}
+
+ferry_value *encode_numpy_scalar(encoder *state, PyObject *scalar) {
+    PyArrayObject *array = (PyArrayObject *)PyArray_FromScalar(scalar, NULL);
+    if (!array) {
+        return NULL;
+    }
+    ferry_dtype dtype = dtype_from_numpy(PyArray_DESCR(array));
+    note_library(state, LIBRARY_NUMPY);
+    state->size_bytes += ferry_dtype_size(dtype);
+    ferry_value *value = dtype == FERRY_DTYPE_COUNT
+                             ? refuse_dtype(state, PyArray_DESCR(array))
+                             : check_created(ferry_scalar_create(dtype, PyArray_DATA(array)));
+    Py_DECREF(array);
+    return value;
+}
+
+HOT ferry_value *encode_array(encoder *state, PyObject *object, tensor_library library) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    ferry_dtype dtype = dtype_from_numpy(PyArray_DESCR(array));
+    if (PyArray_NDIM(array) > FERRY_MAX_RANK) {
+        return refuse_rank(state, PyArray_NDIM(array));
+    }
+    // Only NumPy has arrays of text, so they say nothing of the library that the sender uses.
+    if (dtype == FERRY_DTYPE_COUNT) {
+        dtype = text_dtype_of(array);
+        return dtype == FERRY_DTYPE_COUNT ? refuse_dtype(state, PyArray_DESCR(array))
+                                          : encode_texts(state, array, dtype);
+    }
+    note_library(state, library);
+    if (PyArray_IS_C_CONTIGUOUS(array) && PyArray_ISNOTSWAPPED(array)) {
+        return encode_contiguous(state, array, dtype);
+    }
+    if (!is_within_limit(state, (size_t)PyArray_NBYTES(array))) {
         return NULL;
     }
     PyObject *copy = PyArray_FromArray(array, dtype_to_numpy(dtype), NPY_ARRAY_C_CONTIGUOUS);

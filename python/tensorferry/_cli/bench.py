@@ -94,7 +94,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _make_sample(spec: Any, length: int) -> Any:
     if isinstance(spec, ferry.Spec):
-        shape = [length if each is None else each for each in spec.shape]
+        shape = [each if isinstance(each, int) else length for each in spec.shape]
         try:
             if spec.dtype.kind in "biu":  # Zero is a valid index and a valid label.
                 return np.zeros(shape, spec.dtype)

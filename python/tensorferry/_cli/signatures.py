@@ -1,4 +1,4 @@
-"""Signatures as text, such as `float32[?, 128], {mask: bool[8], text: str}`."""
+"""Signatures as text, such as `float32[?, 128], {mask: bool[tokens], text: str}`."""
 
 import ast
 import re
@@ -14,7 +14,7 @@ from tensorferry._value.spec import format_specs
 _PLAIN_LEAVES = {"str": str, "bytes": bytes, "none": None}
 
 # With these replaced, a signature is a Python expression. Quoted keys are matched to be kept.
-_SHORTHAND = re.compile(r"""("[^"]*"|'[^']*')|(?<=\w)\s*\[\s*\]|([?*]|-1\b)""")
+_SHORTHAND = re.compile(r"""("[^"]*"|'[^']*')|(?<=\w)\s*(\[\s*\])|([?*]|-1\b)""")
 
 
 def parse_dtype(name: str) -> np.dtype[Any]:
@@ -26,7 +26,7 @@ def parse_dtype(name: str) -> np.dtype[Any]:
 
 def parse_signature(text: str) -> tuple[Any, ...]:
     """A nest of specs for each of the comma-separated arguments."""
-    source = _SHORTHAND.sub(lambda match: match[1] or ("None" if match[2] else ""), text)
+    source = _SHORTHAND.sub(lambda match: match[1] or ("[()]" if match[2] else "None"), text)
     try:
         tree = ast.parse(f"[{source}]", mode="eval").body
         if isinstance(tree, ast.List):
@@ -56,9 +56,9 @@ def _nest(node: ast.expr | None) -> Any:
     raise ValueError
 
 
-def _length(node: ast.expr) -> int | None:
+def _length(node: ast.expr) -> int | str | None:
     match node:
-        case ast.Constant(value=int() | None as length):
+        case ast.Name(id=length) | ast.Constant(value=int() | str() | None as length):
             return length
     raise ValueError
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorferry._graph import dispatch
-from tensorferry._value.spec import Spec
+from tensorferry._value.spec import Spec, lengths_of
 
 
 def _is_operand(value: object) -> bool:
@@ -67,7 +67,7 @@ class LazyValue:
 
         A traced value has None for a length that is known only when the computation runs.
         """
-        return self._tensor_spec().shape
+        return lengths_of(self._tensor_spec())
 
     @property
     def dtype(self) -> np.dtype[Any]:

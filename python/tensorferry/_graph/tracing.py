@@ -13,7 +13,7 @@ from tensorferry._graph import dispatch
 from tensorferry._graph.lazy import LazyValue
 from tensorferry._graph.traced import Traced, describe_leaf
 from tensorferry._value.nests import leaves, map_leaves
-from tensorferry._value.spec import Spec, format_specs
+from tensorferry._value.spec import Spec, format_specs, lengths_of
 from tensorferry._value.tensors import NUMBERS
 
 
@@ -193,7 +193,7 @@ def _fits(given: object, expected: object) -> bool:
         and len(given.shape) == len(expected.shape)
         and all(
             None in pair or pair[0] == pair[1]
-            for pair in zip(given.shape, expected.shape, strict=True)
+            for pair in zip(lengths_of(given), lengths_of(expected), strict=True)
         )
     )
 

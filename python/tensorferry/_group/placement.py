@@ -24,9 +24,13 @@ def _converter_for(leaf: Any) -> Converter | None:
 
 
 def _convert(converter: Converter | None, leaf: object) -> object:
-    if converter is None or not isinstance(leaf, np.ndarray):
+    if converter is None or not isinstance(leaf, np.ndarray | np.generic):
         return leaf
-    return converter.bfloat16(leaf) if leaf.dtype.kind == "V" else converter.tensor(leaf)
+    array = np.asarray(leaf)
+    if array.dtype.kind in "OSTU":  # Only NumPy has arrays of text.
+        return leaf
+    is_of_ml_dtypes = array.dtype.type.__module__ != "numpy"
+    return converter.ml_dtype(array) if is_of_ml_dtypes else converter.tensor(array)
 
 
 def find_converter(value: object, tensors: str | None, device: object) -> Converter | None:

@@ -17,7 +17,7 @@ class Converter(NamedTuple):
     """What the extension calls on each array. It relies on the order of the fields."""
 
     tensor: Callable[[NDArray[Any]], object]
-    bfloat16: Callable[[NDArray[Any]], object]
+    ml_dtype: Callable[[NDArray[Any]], object]  # For bfloat16 and the 8-bit floats.
     numbers: Callable[[NDArray[Any]], object]  # For a batch of Python numbers.
 
 
@@ -69,15 +69,19 @@ def _torch_converter(device: Any) -> Converter:
 
     tensor = torch.from_numpy if target.type == "cpu" else move
 
-    def bfloat16(array: NDArray[Any]) -> object:
-        return tensor(array.view(np.int16)).view(torch.bfloat16)
+    def ml_dtype(array: NDArray[Any]) -> object:
+        name = array.dtype.type.__name__
+        if not hasattr(torch, name):
+            raise InvalidArgument(f'torch has no dtype {name}; use tensors="numpy"')
+        bits = array.view(np.int16 if array.itemsize == 2 else np.uint8)
+        return tensor(bits).view(getattr(torch, name))
 
     def numbers(array: NDArray[Any]) -> object:
         if array.dtype == np.float64:
             return torch.from_numpy(array).to(target, torch.get_default_dtype())
         return tensor(array)
 
-    return Converter(tensor, bfloat16, numbers)
+    return Converter(tensor, ml_dtype, numbers)
 
 
 def _jax_converter(device: Any) -> Converter:

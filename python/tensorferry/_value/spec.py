@@ -3,6 +3,7 @@
 import dataclasses
 import keyword
 import operator
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex
 
@@ -15,20 +16,23 @@ from tensorferry._value.nests import map_leaves
 # In a signature these types stand for any of their values, and travel as an empty one.
 _TEXT_TYPES = (str, bytes)
 
+_TEXT_KINDS = {"U": "str", "T": "str", "S": "bytes"}
+
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Spec:
     """The shape and dtype of a tensor. `str()` gives the short form, such as float32[?, 4].
 
     Args:
-        shape: The length of each axis, where None is any length. A scalar's shape is ().
-        dtype: A name such as "float32", or a dtype of NumPy, torch or JAX.
+        shape: The length of each axis, where None is any length. So is a str, which names the axis:
+            the axes of one name in a call have one length. A scalar's shape is ().
+        dtype: A name such as "float32", "str" or "bytes", or a dtype of NumPy, torch or JAX.
     """
 
-    shape: tuple[int | None, ...]
+    shape: tuple[int | str | None, ...]
     dtype: np.dtype[Any]
 
-    def __init__(self, shape: Iterable[SupportsIndex | None] | int, dtype: object) -> None:
+    def __init__(self, shape: Iterable[SupportsIndex | str | None] | int, dtype: object) -> None:
         object.__setattr__(self, "shape", _check_shape(shape))
         object.__setattr__(self, "dtype", check_dtype(dtype, "a Spec's dtype"))
 
@@ -36,36 +40,58 @@ class Spec:
         return f"Spec({self.shape}, {self.dtype.name!r})"
 
     def __str__(self) -> str:
-        lengths = ("?" if length is None else str(length) for length in self.shape)
-        return f"{self.dtype.name}[{', '.join(lengths)}]"
+        return f"{self.dtype.name}[{', '.join(map(_format_axis, self.shape))}]"
 
 
-def _check_shape(shape: Any) -> tuple[int | None, ...]:
+def lengths_of(spec: Spec) -> tuple[int | None, ...]:
+    """The shape without its names."""
+    return tuple(None if isinstance(axis, str) else axis for axis in spec.shape)
+
+
+def _check_shape(shape: Any) -> tuple[int | str | None, ...]:
     try:
-        lengths = [
-            -1 if length is None else operator.index(length)
-            for length in ((shape,) if isinstance(shape, int) else shape)
-        ]
+        axes = tuple(map(_check_axis, (shape,) if isinstance(shape, int | str) else shape))
     except TypeError:
-        raise TypeError(f"a Spec's shape must be a tuple of int or None, not {shape!r}") from None
-    if len(lengths) > _native.MAX_RANK or not all(-1 <= length < 2**63 for length in lengths):
+        raise TypeError(
+            f"a Spec's shape must be a tuple of int, str or None, not {shape!r}"
+        ) from None
+    lengths = (axis for axis in axes if isinstance(axis, int))
+    if len(axes) > _native.MAX_RANK or not all(0 <= length < 2**63 for length in lengths):
         raise InvalidArgument(
             f"a Spec's shape has up to {_native.MAX_RANK} lengths of 0 or more, not {shape!r}"
         )
-    return tuple(None if length == -1 else length for length in lengths)
+    return axes
+
+
+def _check_axis(axis: Any) -> int | str | None:
+    if not isinstance(axis, str):
+        length = -1 if axis is None else operator.index(axis)
+        return None if length == -1 else length
+    if not axis or re.search("[\0\ud800-\udfff]", axis):
+        raise InvalidArgument(f"an axis cannot have the name {axis!r}; None is one without a name")
+    return None if axis == "?" else str.__str__(axis)
+
+
+def _format_axis(axis: int | str | None) -> str:
+    return "?" if axis is None else str(axis) if _is_name(axis) else repr(axis)
 
 
 def check_dtype(dtype: Any, what: str) -> np.dtype[Any]:
+    """The dtype of a name, or of a library's. All of strings are `np.dtype(str)`, and so on."""
     name = str(dtype).strip().lower().removeprefix("torch.")
     if name not in _native.DTYPES:
         try:
-            name = "" if dtype is None else np.dtype(dtype).name
+            given = np.dtype(object if dtype is None else dtype)
+            name = _TEXT_KINDS.get(given.kind, given.name)
         except TypeError:
             name = ""
     if name not in _native.DTYPES:
         raise InvalidArgument(f"{what} must be one of {', '.join(_native.DTYPES)}, not {dtype!r}")
-    if name == "bfloat16":
-        import ml_dtypes  # noqa: F401 (teaches NumPy the name)
+    if name == "bfloat16" or name.startswith("float8"):
+        import ml_dtypes  # It teaches NumPy the names.
+
+        if not hasattr(ml_dtypes, name):
+            raise InvalidArgument(f"{what} is {name}, which needs a newer ml_dtypes")
     return np.dtype(name)
 
 

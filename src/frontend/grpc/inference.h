@@ -20,7 +20,7 @@ typedef struct ferry_inference_type {
     uint8_t config_code;
 } ferry_inference_type;
 
-extern const ferry_inference_type ferry_inference_types[FERRY_GRPC_TEXT + 1];
+extern const ferry_inference_type ferry_inference_types[FERRY_DTYPE_COUNT];
 
 typedef struct ferry_port {
     const ferry_value *leaf; // Specs, or a part of a result.

@@ -4,14 +4,14 @@
 
 #include <stdio.h>
 
-const ferry_inference_type ferry_inference_types[FERRY_GRPC_TEXT + 1] = {
+const ferry_inference_type ferry_inference_types[FERRY_DTYPE_COUNT] = {
     [FERRY_DTYPE_BOOL] = {"BOOL", 1, 1},      [FERRY_DTYPE_INT8] = {"INT8", 2, 6},
     [FERRY_DTYPE_INT16] = {"INT16", 2, 7},    [FERRY_DTYPE_INT32] = {"INT32", 2, 8},
     [FERRY_DTYPE_INT64] = {"INT64", 3, 9},    [FERRY_DTYPE_UINT8] = {"UINT8", 4, 2},
     [FERRY_DTYPE_UINT16] = {"UINT16", 4, 3},  [FERRY_DTYPE_UINT32] = {"UINT32", 4, 4},
     [FERRY_DTYPE_UINT64] = {"UINT64", 5, 5},  [FERRY_DTYPE_FLOAT16] = {"FP16", 0, 10},
     [FERRY_DTYPE_BFLOAT16] = {"BF16", 0, 14}, [FERRY_DTYPE_FLOAT32] = {"FP32", 6, 11},
-    [FERRY_DTYPE_FLOAT64] = {"FP64", 7, 12},  [FERRY_GRPC_TEXT] = {"BYTES", 8, 13},
+    [FERRY_DTYPE_FLOAT64] = {"FP64", 7, 12},  [FERRY_DTYPE_BYTES] = {"BYTES", 8, 13},
 };
 
 typedef struct walk {
@@ -70,8 +70,7 @@ static ferry_status add_ports(const walk *self, const ferry_value *value, const 
     ferry_grpc_layout layout;
     bool is_leaf =
         ferry_grpc_layout_of(value, !self->holds_specs && !self->method->returns, &layout);
-    if (value->kind == FERRY_KIND_HANDLE ||
-        (value->kind == FERRY_KIND_SPEC && !self->holds_specs) ||
+    if (ferry_grpc_is_foreign(value) || (value->kind == FERRY_KIND_SPEC && !self->holds_specs) ||
         (is_leaf && !ferry_inference_types[layout.dtype].name)) {
         return ferry_fail_at(self->error, path, "is %s, which the inference protocol cannot carry",
                              ferry_phrase_of(value).text);

@@ -103,7 +103,7 @@ static bool read_texts(ferry_grpc_decoder *decoder, input *self, const ferry_grp
 
 static bool read_raw(ferry_grpc_decoder *decoder, input *self, const ferry_grpc_layout *layout,
                      ferry_proto_span raw) {
-    if (layout->dtype == FERRY_GRPC_TEXT) {
+    if (layout->dtype == FERRY_DTYPE_BYTES) {
         return read_texts(decoder, self, layout, (ferry_grpc_texts){.reader.rest = raw});
     }
     self->elements = raw.data;
@@ -120,7 +120,7 @@ static bool read_typed(ferry_grpc_decoder *decoder, input *self, const ferry_grp
     if (type->contents_field == 0) {
         return ferry_grpc_refuse(decoder, "%s must be sent in raw_input_contents", type->name);
     }
-    if (layout->dtype == FERRY_GRPC_TEXT) {
+    if (layout->dtype == FERRY_DTYPE_BYTES) {
         return read_texts(
             decoder, self, layout,
             (ferry_grpc_texts){.reader.rest = contents, .number = type->contents_field});
@@ -197,7 +197,7 @@ static bool read_inputs(request *self) {
 }
 
 static ferry_value *take_part(ferry_grpc_decoder *decoder, input *self, const ferry_value *specs) {
-    if (self->part.dtype == FERRY_GRPC_TEXT) {
+    if (self->part.dtype == FERRY_DTYPE_BYTES) {
         return ferry_grpc_texts_take(decoder, &self->texts, specs, self->part.rank,
                                      self->part.shape);
     }

@@ -15,14 +15,23 @@ typedef struct response {
     bool *is_written; // For each port of the first row.
 } response;
 
+static void append_text(ferry_proto_writer *out, const void *data, size_t size_bytes) {
+    ferry_proto_append(out, &(uint32_t){(uint32_t)size_bytes}, sizeof(uint32_t));
+    ferry_proto_append(out, data, size_bytes);
+}
+
 static void append_elements(ferry_proto_writer *out, const ferry_value *leaf) {
     if (leaf->kind == FERRY_KIND_LIST) {
         for (size_t index = 0; index < leaf->size; index++) {
             append_elements(out, leaf->items[index]);
         }
     } else if (leaf->kind == FERRY_KIND_STRING || leaf->kind == FERRY_KIND_BYTES) {
-        ferry_proto_append(out, &(uint32_t){(uint32_t)leaf->size}, sizeof(uint32_t));
-        ferry_proto_append(out, leaf->data, leaf->size);
+        append_text(out, leaf->data, leaf->size);
+    } else if (ferry_is_text_dtype(ferry_tensor_dtype(leaf))) {
+        for (size_t index = 0; index < ferry_element_count(leaf); index++) {
+            ferry_text text = ferry_tensor_text(leaf, index);
+            append_text(out, text.data, text.size_bytes);
+        }
     } else {
         ferry_proto_span elements = ferry_grpc_elements_of(leaf);
         ferry_proto_append(out, elements.data, elements.size_bytes);
@@ -66,7 +75,7 @@ static ferry_status put_output(const response *self, ferry_proto_span name, size
         ferry_inference_add_axis(&whole, (int64_t)self->row_count);
     }
     ferry_inference_put_tensor(&self->reply->fields, RESPONSE_OUTPUTS, name, &whole);
-    if (self->row_count > 1 || part.dtype == FERRY_GRPC_TEXT) {
+    if (self->row_count > 1 || part.dtype == FERRY_DTYPE_BYTES) {
         return put_rows(self, name, port, &part);
     }
     ferry_proto_span elements = ferry_grpc_elements_of(self->rows->list[port].leaf);

@@ -15,12 +15,31 @@ enum { ARRAY_TYPE = 1, ARRAY_SHAPE = 2, ARRAY_DATA = 3, ARRAY_FIELDS };
 
 // torch's ScalarType.
 static const uint8_t scalar_types[FERRY_DTYPE_COUNT] = {
-    [FERRY_DTYPE_BOOL] = 11,   [FERRY_DTYPE_INT8] = 1,      [FERRY_DTYPE_INT16] = 2,
-    [FERRY_DTYPE_INT32] = 3,   [FERRY_DTYPE_INT64] = 4,     [FERRY_DTYPE_UINT8] = 0,
-    [FERRY_DTYPE_UINT16] = 27, [FERRY_DTYPE_UINT32] = 28,   [FERRY_DTYPE_UINT64] = 29,
-    [FERRY_DTYPE_FLOAT16] = 5, [FERRY_DTYPE_BFLOAT16] = 15, [FERRY_DTYPE_FLOAT32] = 6,
-    [FERRY_DTYPE_FLOAT64] = 7, [FERRY_DTYPE_COMPLEX64] = 9, [FERRY_DTYPE_COMPLEX128] = 10,
+    [FERRY_DTYPE_BOOL] = 11,
+    [FERRY_DTYPE_INT8] = 1,
+    [FERRY_DTYPE_INT16] = 2,
+    [FERRY_DTYPE_INT32] = 3,
+    [FERRY_DTYPE_INT64] = 4,
+    [FERRY_DTYPE_UINT8] = 0,
+    [FERRY_DTYPE_UINT16] = 27,
+    [FERRY_DTYPE_UINT32] = 28,
+    [FERRY_DTYPE_UINT64] = 29,
+    [FERRY_DTYPE_FLOAT16] = 5,
+    [FERRY_DTYPE_BFLOAT16] = 15,
+    [FERRY_DTYPE_FLOAT32] = 6,
+    [FERRY_DTYPE_FLOAT64] = 7,
+    [FERRY_DTYPE_COMPLEX64] = 9,
+    [FERRY_DTYPE_COMPLEX128] = 10,
+    [FERRY_DTYPE_FLOAT8_E5M2] = 23,
+    [FERRY_DTYPE_FLOAT8_E4M3FN] = 24,
+    [FERRY_DTYPE_FLOAT8_E5M2FNUZ] = 25,
+    [FERRY_DTYPE_FLOAT8_E4M3FNUZ] = 26,
+    [FERRY_DTYPE_FLOAT8_E8M0FNU] = 44,
 };
+
+static bool has_scalar_type(ferry_dtype dtype) {
+    return scalar_types[dtype] != 0 || dtype == FERRY_DTYPE_UINT8;
+}
 
 static bool read_dtype(ferry_grpc_decoder *decoder, uint64_t code, ferry_grpc_layout *layout) {
     for (layout->dtype = 0; layout->dtype < FERRY_DTYPE_COUNT; layout->dtype++) {
@@ -176,9 +195,13 @@ static ferry_status put_item(ferry_grpc_reply *reply, const ferry_path *path, fe
 static ferry_status put_nest(ferry_grpc_reply *reply, uint32_t number, const ferry_value *value,
                              const ferry_path *path, ferry_error *error) {
     if (value->kind == FERRY_KIND_STRING || value->kind == FERRY_KIND_BYTES ||
-        value->kind == FERRY_KIND_HANDLE || value->kind == FERRY_KIND_SPEC) {
+        ferry_grpc_is_foreign(value) || value->kind == FERRY_KIND_SPEC) {
         return ferry_fail_at(error, path, "is %s, which postman cannot carry",
                              ferry_kind_phrase(value->kind));
+    }
+    if (value->kind == FERRY_KIND_TENSOR && !has_scalar_type(value->dtype)) {
+        return ferry_fail_at(error, path, "is %s, which postman cannot carry",
+                             ferry_phrase_of(value).text);
     }
     size_t nest = ferry_grpc_begin(reply, number);
     if (value->kind != FERRY_KIND_NONE && !ferry_is_container(value)) {

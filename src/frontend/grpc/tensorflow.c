@@ -7,6 +7,7 @@
 enum { CALL_METHOD = 1, CALL_TENSORS = 2, CALL_FIELDS };
 enum { RESPONSE_TENSORS = 1 };
 enum { TENSOR_DTYPE = 1, TENSOR_SHAPE = 2, TENSOR_CONTENT = 4, TENSOR_STRINGS = 8, TENSOR_FIELDS };
+enum { TENSOR_FLOAT8 = 18 };
 enum { SHAPE_AXES = 2, SHAPE_IS_UNKNOWN = 3, SHAPE_FIELDS };
 enum { AXIS_LENGTH = 1, AXIS_FIELDS };
 enum { LIST_METHODS = 1 };
@@ -23,20 +24,30 @@ enum { ENTRY_KEY = 1, ENTRY_ITEM = 2 };
 static const struct {
     uint8_t code;
     uint8_t field; // That holds the elements, unless they are raw.
-} types[FERRY_GRPC_TEXT + 1] = {
-    [FERRY_DTYPE_BOOL] = {10, 11},       [FERRY_DTYPE_INT8] = {6, 7},
-    [FERRY_DTYPE_INT16] = {5, 7},        [FERRY_DTYPE_INT32] = {3, 7},
-    [FERRY_DTYPE_INT64] = {9, 10},       [FERRY_DTYPE_UINT8] = {4, 7},
-    [FERRY_DTYPE_UINT16] = {17, 7},      [FERRY_DTYPE_UINT32] = {22, 16},
-    [FERRY_DTYPE_UINT64] = {23, 17},     [FERRY_DTYPE_FLOAT16] = {19, 13},
-    [FERRY_DTYPE_BFLOAT16] = {14, 13},   [FERRY_DTYPE_FLOAT32] = {1, 5},
-    [FERRY_DTYPE_FLOAT64] = {2, 6},      [FERRY_DTYPE_COMPLEX64] = {8, 9},
-    [FERRY_DTYPE_COMPLEX128] = {18, 12}, [FERRY_GRPC_TEXT] = {7, TENSOR_STRINGS},
+} types[FERRY_DTYPE_COUNT] = {
+    [FERRY_DTYPE_BOOL] = {10, 11},
+    [FERRY_DTYPE_INT8] = {6, 7},
+    [FERRY_DTYPE_INT16] = {5, 7},
+    [FERRY_DTYPE_INT32] = {3, 7},
+    [FERRY_DTYPE_INT64] = {9, 10},
+    [FERRY_DTYPE_UINT8] = {4, 7},
+    [FERRY_DTYPE_UINT16] = {17, 7},
+    [FERRY_DTYPE_UINT32] = {22, 16},
+    [FERRY_DTYPE_UINT64] = {23, 17},
+    [FERRY_DTYPE_FLOAT16] = {19, 13},
+    [FERRY_DTYPE_BFLOAT16] = {14, 13},
+    [FERRY_DTYPE_FLOAT32] = {1, 5},
+    [FERRY_DTYPE_FLOAT64] = {2, 6},
+    [FERRY_DTYPE_COMPLEX64] = {8, 9},
+    [FERRY_DTYPE_COMPLEX128] = {18, 12},
+    [FERRY_DTYPE_BYTES] = {7, TENSOR_STRINGS},
+    [FERRY_DTYPE_FLOAT8_E5M2] = {24, TENSOR_FLOAT8},
+    [FERRY_DTYPE_FLOAT8_E4M3FN] = {25, TENSOR_FLOAT8},
 };
 
 static bool read_dtype(ferry_grpc_decoder *decoder, uint64_t code, ferry_grpc_layout *layout) {
-    for (layout->dtype = 0; layout->dtype <= FERRY_GRPC_TEXT; layout->dtype++) {
-        if (types[layout->dtype].code == code) {
+    for (layout->dtype = 0; layout->dtype < FERRY_DTYPE_COUNT; layout->dtype++) {
+        if (code != 0 && types[layout->dtype].code == code) {
             return true;
         }
     }
@@ -109,10 +120,10 @@ static ferry_value *read_tensor(ferry_grpc_decoder *decoder, ferry_proto_reader 
         return NULL;
     }
     ferry_proto_span content = tensor[TENSOR_CONTENT].bytes;
-    if (layout.dtype != FERRY_GRPC_TEXT && content.size_bytes == 0) {
+    if (layout.dtype != FERRY_DTYPE_BYTES && content.size_bytes == 0) {
         return ferry_grpc_argument(decoder, read_numbers(decoder, message, &layout, size));
     }
-    if (layout.dtype != FERRY_GRPC_TEXT) {
+    if (layout.dtype != FERRY_DTYPE_BYTES) {
         return ferry_grpc_check_size(decoder, &layout, content.size_bytes)
                    ? ferry_grpc_argument(decoder, ferry_grpc_tensor(decoder, &layout, content.data,
                                                                     decoder->exchange->buffer))
@@ -202,7 +213,12 @@ static void put_shape(ferry_proto_writer *out, uint32_t number, const ferry_grpc
 }
 
 static void put_texts(ferry_grpc_reply *reply, const ferry_value *texts) {
-    if (texts->kind != FERRY_KIND_LIST) {
+    if (texts->kind == FERRY_KIND_TENSOR) {
+        for (size_t index = 0; index < ferry_element_count(texts); index++) {
+            ferry_text text = ferry_tensor_text(texts, index);
+            ferry_grpc_put_data(reply, TENSOR_STRINGS, (const uint8_t *)text.data, text.size_bytes);
+        }
+    } else if (texts->kind != FERRY_KIND_LIST) {
         ferry_grpc_put_data(reply, TENSOR_STRINGS, texts->data, texts->size);
     }
     for (size_t index = 0; index < ferry_value_count(texts); index++) {
@@ -215,7 +231,7 @@ static void put_tensor(ferry_grpc_reply *reply, const ferry_value *leaf,
     size_t mark = ferry_grpc_begin(reply, RESPONSE_TENSORS);
     ferry_proto_put_varint(&reply->fields, TENSOR_DTYPE, types[layout->dtype].code);
     put_shape(&reply->fields, TENSOR_SHAPE, layout);
-    if (layout->dtype == FERRY_GRPC_TEXT) {
+    if (layout->dtype == FERRY_DTYPE_BYTES) {
         put_texts(reply, leaf);
     } else {
         ferry_proto_span elements = ferry_grpc_elements_of(leaf);
@@ -227,11 +243,14 @@ static void put_tensor(ferry_grpc_reply *reply, const ferry_value *leaf,
 static ferry_status flatten(ferry_grpc_reply *reply, const ferry_value *value, bool is_guess,
                             const ferry_path *path, ferry_error *error) {
     ferry_grpc_layout layout;
-    if (value->kind == FERRY_KIND_HANDLE || value->kind == FERRY_KIND_SPEC) {
+    bool is_leaf = ferry_grpc_layout_of(value, is_guess, &layout);
+    if (ferry_grpc_is_foreign(value) || value->kind == FERRY_KIND_SPEC ||
+        (is_leaf && types[layout.dtype].code == 0)) {
         return ferry_fail_at(error, path, "is %s, which TensorFlow RPC cannot carry",
-                             ferry_kind_phrase(value->kind));
+                             value->kind == FERRY_KIND_TENSOR ? ferry_phrase_of(value).text
+                                                              : ferry_kind_phrase(value->kind));
     }
-    if (ferry_grpc_layout_of(value, is_guess, &layout)) {
+    if (is_leaf) {
         put_tensor(reply, value, &layout);
         return FERRY_OK;
     }
@@ -284,6 +303,7 @@ static bool put_specs(ferry_proto_writer *out, uint32_t number, const ferry_valu
         content = ferry_proto_begin(out, NEST_NONE);
     } else if (ferry_grpc_layout_of(specs, false, &layout)) {
         content = ferry_proto_begin(out, NEST_SPEC);
+        is_held &= types[layout.dtype].code != 0;
         put_shape(out, SPEC_SHAPE, &layout);
         ferry_proto_put_varint(out, SPEC_DTYPE, types[layout.dtype].code);
     } else if (specs->kind == FERRY_KIND_MAP) {

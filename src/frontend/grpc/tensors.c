@@ -42,12 +42,12 @@ bool ferry_grpc_layout_of(const ferry_value *value, bool is_guess, ferry_grpc_la
         return true;
     case FERRY_KIND_TENSOR:
     case FERRY_KIND_SPEC:
-        out_layout->dtype = value->dtype;
+        out_layout->dtype = ferry_is_text_dtype(value->dtype) ? FERRY_DTYPE_BYTES : value->dtype;
         out_layout->rank = value->rank;
         memcpy(out_layout->shape, value->shape, value->rank * sizeof *value->shape);
         return true;
     default:
-        out_layout->dtype = FERRY_GRPC_TEXT;
+        out_layout->dtype = FERRY_DTYPE_BYTES;
         return lay_out_texts(value, is_guess, out_layout);
     }
 }
@@ -114,7 +114,8 @@ static bool write_number(element_writer *self, uint64_t number) {
 
 static bool write_packed(element_writer *self, ferry_proto_span packed) {
     ferry_proto_reader reader = {.rest = packed};
-    if (wire_type_of(self->dtype) == FERRY_PROTO_VARINT) {
+    // TensorFlow lists 8-bit floats as the bytes of one field.
+    if (wire_type_of(self->dtype) == FERRY_PROTO_VARINT && !ferry_is_float8(self->dtype)) {
         for (uint64_t number; ferry_proto_next_varint(&reader, &number);) {
             if (!write_number(self, number)) {
                 return false;
@@ -131,7 +132,7 @@ static bool write_packed(element_writer *self, ferry_proto_span packed) {
 
 bool ferry_grpc_read_numbers(ferry_grpc_decoder *decoder, ferry_grpc_numbers numbers,
                              uint8_t *out_elements, size_t *out_bytes) {
-    size_t parts = numbers.dtype >= FERRY_DTYPE_COMPLEX64 ? 2 : 1;
+    size_t parts = ferry_is_complex(numbers.dtype) ? 2 : 1;
     element_writer self = {decoder, numbers.dtype, ferry_dtype_size(numbers.dtype) / parts,
                            out_elements, 0};
     ferry_proto_reader reader = {.rest = numbers.message};
@@ -172,7 +173,7 @@ void ferry_grpc_put_shape(ferry_proto_writer *out, uint32_t number, size_t rank,
 
 bool ferry_grpc_measure(ferry_grpc_decoder *decoder, const ferry_grpc_layout *layout,
                         size_t *out_size) {
-    ferry_dtype unit = layout->dtype == FERRY_GRPC_TEXT ? FERRY_DTYPE_UINT8 : layout->dtype;
+    ferry_dtype unit = layout->dtype == FERRY_DTYPE_BYTES ? FERRY_DTYPE_UINT8 : layout->dtype;
     return ferry_tensor_measure(unit, layout->rank, layout->shape, out_size) ||
            ferry_grpc_refuse(decoder, "no tensor can have the shape %s",
                              ferry_grpc_format_shape(layout).text);
@@ -184,7 +185,7 @@ bool ferry_grpc_check_size(ferry_grpc_decoder *decoder, const ferry_grpc_layout 
     if (!ferry_grpc_measure(decoder, layout, &size)) {
         return false;
     }
-    bool has_texts = layout->dtype == FERRY_GRPC_TEXT;
+    bool has_texts = layout->dtype == FERRY_DTYPE_BYTES;
     return size == given_size ||
            ferry_grpc_refuse(decoder, "a tensor of %s%s needs %zu %s, but has %zu",
                              has_texts ? "string" : ferry_dtype_name(layout->dtype),
@@ -258,11 +259,52 @@ bool ferry_grpc_texts_next(ferry_grpc_texts *texts) {
     return true;
 }
 
+// The decoder is charged for an entry before memory is taken for it, since one can be repeated.
+static ferry_value *take_text_tensor(ferry_grpc_decoder *decoder, ferry_grpc_texts *texts,
+                                     ferry_dtype dtype, size_t rank, const int64_t *shape) {
+    size_t ends_bytes;
+    if (!ferry_tensor_measure(dtype, rank, shape, &ends_bytes)) {
+        (void)ferry_grpc_refuse(decoder, "a tensor of strings has too many elements");
+        return NULL;
+    }
+    if (!ferry_grpc_charge(decoder, ends_bytes)) {
+        return NULL;
+    }
+    size_t count = ends_bytes / sizeof(uint64_t);
+    ferry_text *entries = calloc(count + 1, sizeof *entries);
+    if (!entries) {
+        return ferry_grpc_made(decoder, NULL);
+    }
+    size_t text_bytes = 0;
+    for (size_t index = 0; index < count; index++) {
+        ferry_grpc_texts_next(texts);
+        entries[index] = (ferry_text){(const char *)texts->last.data, texts->last.size_bytes};
+        text_bytes += FERRY_MIN(texts->last.size_bytes, SIZE_MAX / 2 - text_bytes);
+    }
+    ferry_value *tensor =
+        ferry_grpc_charge(decoder, text_bytes)
+            ? ferry_grpc_made(decoder, ferry_text_tensor_pack(dtype, rank, shape, entries))
+            : NULL;
+    free(entries);
+    if (tensor && !ferry_text_tensor_is_sound(tensor)) {
+        ferry_value_release(tensor);
+        (void)ferry_grpc_refuse(decoder, "an element of a tensor of strings is not UTF-8");
+        return NULL;
+    }
+    return tensor;
+}
+
 ferry_value *ferry_grpc_texts_take(ferry_grpc_decoder *decoder, ferry_grpc_texts *texts,
                                    const ferry_value *specs, size_t rank, const int64_t *shape) {
+    bool has_strings = ferry_tensor_dtype(specs) == FERRY_DTYPE_STRING;
+    if (rank > 0 && ferry_value_kind(specs) == FERRY_KIND_SPEC) {
+        return take_text_tensor(decoder, texts,
+                                has_strings ? FERRY_DTYPE_STRING : FERRY_DTYPE_BYTES, rank, shape);
+    }
     if (rank == 0) {
         ferry_grpc_texts_next(texts);
-        return ferry_grpc_text(decoder, ferry_value_kind(specs), texts->last);
+        return ferry_grpc_text(decoder, has_strings ? FERRY_KIND_STRING : ferry_value_kind(specs),
+                               texts->last);
     }
     ferry_value *list = ferry_grpc_container(decoder, FERRY_KIND_LIST, (size_t)shape[0], 0);
     for (size_t index = 0; list && index < list->size; index++) {

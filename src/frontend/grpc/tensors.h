@@ -1,14 +1,12 @@
 // Tensors as the dialects carry them.
 //
-// Their tensors may also hold strings, which ours cannot. There a string or bytes is a scalar, and
-// a list of them, or of like lists, is a tensor with axes.
+// They have one dtype for strings and bytes, which a layout calls FERRY_DTYPE_BYTES. It carries
+// text tensors. A string or bytes is a scalar of it too, and a list of them, or of like lists, has
+// axes.
 #ifndef FERRY_FRONTEND_GRPC_TENSORS_H
 #define FERRY_FRONTEND_GRPC_TENSORS_H
 
 #include "frontend/grpc/decoder.h"
-
-// One more dtype for a dialect's table, after those of ours.
-#define FERRY_GRPC_TEXT FERRY_DTYPE_COUNT
 
 typedef struct ferry_grpc_layout {
     ferry_dtype dtype;
@@ -21,7 +19,12 @@ typedef struct ferry_grpc_layout {
 // a result that has no specs.
 bool ferry_grpc_layout_of(const ferry_value *value, bool is_guess, ferry_grpc_layout *out_layout);
 
-// The elements of a tensor or a number.
+// Whether `value` is of a kind that no dialect has anything for.
+static inline bool ferry_grpc_is_foreign(const ferry_value *value) {
+    return value->kind == FERRY_KIND_HANDLE || value->kind == FERRY_KIND_WIDE_INT;
+}
+
+// The elements of a number, or of a tensor that holds no text.
 ferry_proto_span ferry_grpc_elements_of(const ferry_value *value);
 
 // Such as "[3, -1]".
@@ -77,8 +80,9 @@ typedef struct ferry_grpc_texts {
 // Sets `last`. False at the end, or where the rest is no string.
 bool ferry_grpc_texts_next(ferry_grpc_texts *texts);
 
-// Takes a tensor's strings, and repeats the last if they run out. They are bytes except where
-// `specs`, which may be NULL, has a string.
+// Takes a tensor's strings, and repeats the last if they run out. They make a text tensor if
+// `specs` is a spec, and otherwise lists. They are bytes except where `specs`, which may be NULL,
+// has strings.
 ferry_value *ferry_grpc_texts_take(ferry_grpc_decoder *decoder, ferry_grpc_texts *texts,
                                    const ferry_value *specs, size_t rank, const int64_t *shape);
 

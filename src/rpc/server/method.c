@@ -94,6 +94,7 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
     method->parameters = tuple_of_names(options->parameters);
     method->result_name = ferry_string_create(options->result_name ?: "");
     method->signature = ferry_value_retain(options->signature);
+    method->axis_name_count = options->signature ? ferry_specs_count_names(options->signature) : 0;
     method->returns = ferry_value_retain(options->returns);
     method->keeps_keywords = options->keeps_keywords && !options->signature;
     method->max_pending = options->max_pending ?: FERRY_DEFAULT_MAX_PENDING;

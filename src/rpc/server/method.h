@@ -19,6 +19,7 @@ typedef struct ferry_method {
     ferry_value *result_name; // A string, which may be empty.
     ferry_value *signature;   // These two may be NULL.
     ferry_value *returns;
+    size_t axis_name_count; // In the signature, of those that each call is held to.
     bool keeps_keywords;
     size_t max_pending;
 

@@ -1,8 +1,19 @@
 // Many values into one batch.
+#include "value/assembly.h"
 #include "value/collate/collate.h"
 #include "value/keys.h"
 
 // NOLINTBEGIN(clang-analyzer-core.*): it cannot tell that `transpose` fills every column.
+
+static ferry_value *join_texts(const ferry_value *const *values, size_t count, size_t rank,
+                               const int64_t *shape) {
+    ferry_value *joined = ferry_tensor_begin(values[0]->dtype, rank, shape);
+    for (size_t index = 0, place = 0; joined && index < count; index++) {
+        ferry_tensor_put(joined, place, values[index], 0, ferry_element_count(values[index]));
+        place += ferry_element_count(values[index]);
+    }
+    return ferry_tensor_finish(joined);
+}
 
 static ferry_value *join_tensors(const ferry_value *const *values, size_t count,
                                  ferry_collate collate) {
@@ -13,6 +24,9 @@ static ferry_value *join_tensors(const ferry_value *const *values, size_t count,
     shape[0] = 0;
     for (size_t index = 0; index < count; index++) {
         shape[0] += collate == FERRY_COLLATE_STACK ? 1 : values[index]->shape[0];
+    }
+    if (ferry_is_text_dtype(first->dtype)) {
+        return join_texts(values, count, rank, shape);
     }
     if (count == 1 && first->buffer) {
         return ferry_tensor_view(first->dtype, rank, shape, first->data, first->buffer);

@@ -1,4 +1,5 @@
 // One batch into its callers' rows.
+#include "value/assembly.h"
 #include "value/collate/collate.h"
 
 typedef struct cut {
@@ -12,14 +13,18 @@ static ferry_value *slice_leaf(const ferry_value *leaf, const void *context) {
     if (leaf->kind != FERRY_KIND_TENSOR) {
         return ferry_value_retain(leaf);
     }
-    const uint8_t *data = leaf->data + leaf->size / (size_t)leaf->shape[0] * rows->first;
+    size_t first = ferry_element_count(leaf) / (size_t)leaf->shape[0] * rows->first;
     if (!rows->keeps_axis) {
-        return ferry_tensor_borrow(leaf->dtype, leaf->rank - 1U, leaf->shape + 1, data);
+        ferry_value *row = ferry_tensor_part(leaf, first, leaf->rank - 1U, leaf->shape + 1);
+        if (row) {
+            row->is_scalar = row->rank == 0;
+        }
+        return row;
     }
     int64_t shape[FERRY_MAX_RANK];
     memcpy(shape, leaf->shape, leaf->rank * sizeof *shape);
     shape[0] = (int64_t)rows->count;
-    return ferry_tensor_borrow(leaf->dtype, leaf->rank, shape, data);
+    return ferry_tensor_part(leaf, first, leaf->rank, shape);
 }
 
 ferry_value *ferry_value_slice(const ferry_value *value, size_t first, size_t count,

@@ -1,6 +1,7 @@
 #include "random.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -38,6 +39,22 @@ ferry_value *random_block(uint64_t seed, size_t size_bytes) {
     return block;
 }
 
+static ferry_value *random_text_tensor(uint64_t *state, ferry_dtype dtype, size_t rank,
+                                       const int64_t *shape) {
+    static const ferry_text choices[] = {{"", 0}, {"obs", 3}, {"zero\0", 5}, {"\xe2\x98\x83", 3}};
+    size_t count = 1;
+    for (size_t axis = 0; axis < rank; axis++) {
+        count *= (size_t)shape[axis];
+    }
+    ferry_text *entries = calloc(count + 1, sizeof *entries);
+    for (size_t i = 0; entries && i < count; i++) {
+        entries[i] = choices[random_below(state, sizeof choices / sizeof *choices)];
+    }
+    ferry_value *tensor = ferry_text_tensor_create(dtype, rank, shape, entries);
+    free(entries);
+    return tensor;
+}
+
 static ferry_value *random_tensor(uint64_t *state, size_t max_axis) {
     ferry_dtype dtype = (ferry_dtype)random_below(state, FERRY_DTYPE_COUNT);
     int64_t shape[3] = {0};
@@ -45,7 +62,12 @@ static ferry_value *random_tensor(uint64_t *state, size_t max_axis) {
     for (size_t axis = 0; axis < rank; axis++) {
         shape[axis] = (int64_t)random_below(state, max_axis + 1);
     }
-    ferry_value *tensor = ferry_tensor_create(dtype, rank, shape, NULL);
+    if (ferry_dtype_size(dtype) == 0) {
+        return random_text_tensor(state, dtype, rank, shape);
+    }
+    bool is_scalar = rank == 0 && random_below(state, 2);
+    ferry_value *tensor = is_scalar ? ferry_scalar_create(dtype, NULL)
+                                    : ferry_tensor_create(dtype, rank, shape, NULL);
     uint8_t *data = ferry_tensor_data(tensor);
     size_t size_bytes = ferry_tensor_size_bytes(tensor);
     random_fill(state, data, size_bytes);

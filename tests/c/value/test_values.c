@@ -58,7 +58,7 @@ static void test_getters_give_zero_for_null_or_another_kind(void **state) {
 }
 
 static void test_tensor_size_follows_dtype_and_shape(void **state) {
-    for (ferry_dtype dtype = 0; dtype < FERRY_DTYPE_COUNT; dtype++) {
+    for (ferry_dtype dtype = 0; dtype < FERRY_DTYPE_STRING; dtype++) {
         ferry_value *tensor = ferry_tensor_create(dtype, SHAPE(2, 3), NULL);
         assert_int_equal(ferry_tensor_dtype(tensor), dtype);
         assert_int_equal(ferry_tensor_rank(tensor), 2);

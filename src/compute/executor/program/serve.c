@@ -4,6 +4,7 @@
 #include "compute/executor/session/session.h"
 #include "rpc/server/method.h"
 #include "value/path.h"
+#include "value/spec.h"
 
 typedef struct served {
     ferry_session *session;
@@ -278,7 +279,8 @@ static ferry_status bind_served(ferry_server *server, const char *name, served *
                                 ferry_method_options options, ferry_error *error) {
     const ferry_program *program = self->program;
     const char **parameters = calloc(program->parameters->size + 1, sizeof(char *));
-    ferry_value *signature = ferry_value_map(program->signature, unbatch, &options);
+    ferry_value *signature =
+        ferry_specs_loosen(ferry_value_map(program->signature, unbatch, &options));
     ferry_handler_fn handler = choose_handler(self, &options);
     ferry_value *batch_returns =
         handler == run_stacked_alone

@@ -75,7 +75,7 @@ static size_t count_elements(const ferry_value *tensor) {
     return tensor->size / ferry_dtype_size(tensor->dtype);
 }
 
-void ferry_tensor_fill(ferry_value *out, const ferry_value *scalar) {
+void ferry_tensor_set_all(ferry_value *out, const ferry_value *scalar) {
     size_t filled = FERRY_MIN(scalar->size, out->size);
     memcpy(out->data, scalar->data, filled);
     for (; filled < out->size; filled *= 2) {

@@ -7,7 +7,7 @@
 // Each function writes `out`, which has the dtype and shape of `before` and may be `before`. The
 // other tensor has that dtype, and that shape or else one element that stands for all.
 
-void ferry_tensor_fill(ferry_value *out, const ferry_value *scalar);
+void ferry_tensor_set_all(ferry_value *out, const ferry_value *scalar);
 
 // Integers wrap around. Not for bools.
 void ferry_tensor_add(ferry_value *out, const ferry_value *before, const ferry_value *addend);

@@ -255,7 +255,7 @@ static void update(ferry_job *job, ferry_work *work) {
 
 static ferry_status fill(ferry_job *job, ferry_error *error) {
     FERRY_TRY(make_output(job, error));
-    ferry_tensor_fill(job->output, job->input);
+    ferry_tensor_set_all(job->output, job->input);
     return FERRY_OK;
 }
 
