@@ -3,12 +3,39 @@
 // is still being sent. The claimer's reference keeps it alive until then.
 #include "call/call.h"
 
+#include <stdio.h>
+
 #include "value/spec.h"
 
+#define WAITED_APART "it waited for a full batch, and "
+
 static void on_expiry(ferry_timer *timer) {
+    ferry_call *call = FERRY_OWNER(timer, ferry_call, expiry);
+    bool is_apart = call->waits_apart && !call->has_started;
     ferry_error cause;
-    ferry_fail(&cause, FERRY_DEADLINE_EXCEEDED, "the call's deadline passed on the server");
-    ferry_call_cancel(FERRY_OWNER(timer, ferry_call, expiry), &cause);
+    ferry_fail(&cause, FERRY_DEADLINE_EXCEEDED, "the call's deadline passed on the server%s%s",
+               is_apart ? "; " WAITED_APART : "", is_apart ? call->stats->split.reason : "");
+    ferry_call_cancel(call, &cause);
+}
+
+// A remote caller gives up a moment before the server does, so it has to hear the reason earlier.
+// Most calls have run by half time, and cost no message.
+FERRY_PINNED static void on_half_time(ferry_timer *timer) {
+    ferry_call *call = FERRY_OWNER(timer, ferry_call, expiry);
+    ferry_timer_start(timer, call->deadline_ns, on_expiry);
+    if (!call->has_started) {
+        char text[sizeof WAITED_APART + sizeof call->stats->split.reason];
+        snprintf(text, sizeof text, WAITED_APART "%s", call->stats->split.reason);
+        call->frontend->note(call, text);
+    }
+}
+
+void ferry_call_wait_apart(ferry_call *call) {
+    if (!call->waits_apart && call->frontend->note && ferry_timer_is_running(&call->expiry)) {
+        int64_t now_ns = ferry_now_ns();
+        ferry_timer_start(&call->expiry, now_ns + (call->deadline_ns - now_ns) / 2, on_half_time);
+    }
+    call->waits_apart = true;
 }
 
 void ferry_call_open(ferry_call *call) {

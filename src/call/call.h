@@ -6,6 +6,15 @@
 #include "base/histogram.h"
 #include "base/lock.h"
 
+// What last kept a method's waiting calls from sharing a batch. The texts are empty until then.
+typedef struct ferry_split {
+    const char *method;            // Its name and its tuple of parameters, for the texts.
+    const ferry_value *parameters; // They live as long as the statistics.
+    char leaf[128];                // Such as `obs["prompt"]`.
+    char reason[384];              // How calls differ there, and what would join them.
+    int64_t found_ns;
+} ferry_split;
+
 typedef struct ferry_method_stats {
     uint64_t calls;
     uint64_t errors;
@@ -17,6 +26,7 @@ typedef struct ferry_method_stats {
     ferry_histogram queue_time_ns;
     ferry_histogram handler_time_ns;
     size_t rows_in_forming_batch; // A temporary count, since a batch can mix methods.
+    ferry_split split;
 } ferry_method_stats;
 
 // The part of a frontend's table that takes answers back. A call sees exactly one successful
@@ -30,6 +40,8 @@ typedef struct ferry_call_ops {
     // The call is parked, and should stop counting against its sender. May be repeated.
     void (*release_credit)(ferry_call *call);
     void (*destroy)(ferry_call *call);
+    // May be NULL. Tells a caller that keeps its own time what to say if the deadline passes.
+    void (*note)(ferry_call *call, const char *text) FERRY_PINNED;
 } ferry_call_ops;
 
 // A frontend embeds this, and keeps `peer` and `stats` alive until `destroy`.
@@ -54,6 +66,7 @@ struct ferry_call {
     bool is_idle;
     bool has_started;
     bool is_complete;
+    bool waits_apart;         // See `ferry_call_wait_apart`.
     bool awaits_confirmation; // Its frontend has sent the reply, and will settle the call.
 };
 
@@ -63,6 +76,10 @@ void ferry_call_open(ferry_call *call);
 
 // Notes that a handler has the call, so that a later failure says `may_have_run`. May be repeated.
 void ferry_call_start(ferry_call *call, int64_t now_ns);
+
+// Notes that a call with a deadline waits for a full batch beside calls that it cannot join. If the
+// deadline passes, its error gives the reason of the method's split.
+void ferry_call_wait_apart(ferry_call *call);
 
 // Like `ferry_call_reply`, under the lock. It may let go of that, unless it is pinned.
 bool ferry_call_reply_locked(ferry_call *call, const ferry_value *result);

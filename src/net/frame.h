@@ -37,6 +37,7 @@ enum {
     FERRY_FLAG_ERROR = 1 << 4,        // Reply: the value is (code, may_have_run, message, details).
     FERRY_FLAG_ALL_ANSWERED = 1 << 5, // Goodbye: a call that has no reply yet never ran.
     FERRY_FLAG_DELIVERY = 1 << 6,     // Reply: the server awaits a confirm or a cancel frame.
+    FERRY_FLAG_NOTE = 1 << 7, // Reply: no answer yet, but bytes that say why the call waits.
 };
 
 typedef struct ferry_frame {

@@ -54,6 +54,7 @@ static void save_reply(uint8_t flags, ferry_value *reply) {
 
 void fuzz_make_seeds(void) {
     save_reply(0, FERRY_TUPLE(VECTOR(1, 2), TEXT("three")));
+    save_reply(FERRY_FLAG_NOTE, ferry_bytes_create("a\nreason", 8));
     save_reply(0, zeros_create(2, 40 * KIB));
     save_reply(FERRY_FLAG_ERROR, FERRY_TUPLE(INT(FERRY_ABORTED), ferry_bool_create(true),
                                              ferry_bytes_create("a\ncause", 7), VECTOR(1)));

@@ -96,6 +96,15 @@ def _table(methods: dict[str, Reading], width: int, trends: dict[str, str]) -> I
         yield line(one_line(name), cells, trend, "dim" if is_idle else "")
 
 
+def _splits(methods: dict[str, Reading]) -> list[Text]:
+    """A line for each method whose calls could not all share batches."""
+    return [
+        Text(one_line(f"{name}: batches are split by {row['split_by']}"), "yellow")
+        for name, row in methods.items()
+        if row["split_by"]
+    ]
+
+
 def _title(address: str, reading: Reading | None) -> Text:
     title = Text.assemble((one_line(address.strip()), "bold"), time.strftime("  %H:%M:%S"))
     if reading:
@@ -108,7 +117,8 @@ def _title(address: str, reading: Reading | None) -> Text:
 def print_reading(reading: Reading, address: str) -> None:
     console = Console()
     width = console.width if console.is_terminal else sys.maxsize
-    lines = [_title(address, reading), *_table(reading["methods"], width, {}), Text()]
+    methods = reading["methods"]
+    lines = [_title(address, reading), *_table(methods, width, {}), *_splits(methods), Text()]
     with console.capture() as capture:  # Or else rich would handle a closed pipe in its own way.
         console.print(Text("\n").join(lines), soft_wrap=True)
     print(capture.get(), end="", flush=True)
@@ -155,6 +165,7 @@ class _Screen:
                 notice = Text(f"and {len(methods) - room + 1} quieter methods", "dim")
                 methods = {name: methods[name] for name in busiest[: room - 1]}
             lines += _table(methods, options.max_width, {} if options.ascii_only else trends)
+            lines += _splits(methods)[: max(console.height - len(lines) - 1, 0)]
         for line in lines:
             line.truncate(options.max_width, overflow="crop")
             yield line

@@ -58,6 +58,7 @@ def _compare_method(before: _Stats, after: _Stats, seconds: float) -> Reading:
         "calls": after["calls"],
         "errors": after["errors"],
         "pending": after["pending"],
+        "split_by": after["split_by"],
         **{f"{key}_per_second": (after[key] - before[key]) / seconds for key in _COUNTERS},
         "busy": totals["handler_time"] / seconds,
         **{

@@ -17,7 +17,8 @@ HELP = """\
 The figures cover the latest interval. `batch` is the mean number of rows in a
 run of the handler, `queue` a call's wait for that run, and `handler` the run
 itself. `busy` is the share of the time in the handler, 100% for each thread.
-A narrow terminal shows fewer columns. Press q to leave.
+A line below the table names the argument that kept a method's calls from
+sharing a batch. A narrow terminal shows fewer columns. Press q to leave.
 
 examples:
   ferry top 127.0.0.1:7000

@@ -157,6 +157,15 @@ static ferry_status send_error(const remote_call *self, const ferry_error *cause
     return status;
 }
 
+static void note(ferry_call *call, const char *text) {
+    ferry_value *value = ferry_bytes_create(text, strlen(text));
+    ferry_error ignored; // The deadline passes without it too.
+    if (value && remote_of(call)->is_awaited) {
+        send_reply(remote_of(call), FERRY_FLAG_NOTE, value, &ignored);
+    }
+    ferry_value_release(value);
+}
+
 // At most one line a second, since a client can send any number of these.
 static void log_failure(const ferry_error *cause) {
     static int64_t quiet_until_ns;
@@ -365,7 +374,7 @@ static void close_connection(ferry_server_connection *base, const ferry_error *c
 }
 
 static const ferry_frontend frontend = {
-    .calls = {reply, fail, release_credit, destroy},
+    .calls = {reply, fail, release_credit, destroy, note},
     .open = open_connection,
     .say_goodbye = say_goodbye,
     .close = close_connection,

@@ -119,6 +119,7 @@ FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
         future->status = cause->code;
         future->generation = ferry_fork_generation();
         future->may_have_run = cause->may_have_run;
+        free(future->message);
         future->message = strdup(cause->message);
         ferry_list_append(&failed, &future->in_failed);
     }
@@ -146,8 +147,20 @@ static bool receive_delivery(ferry_future *future, const ferry_message *reply) {
     return is_running;
 }
 
+__attribute__((cold, noinline)) static void keep_note(ferry_future *future, ferry_value *note) {
+    size_t size_bytes;
+    const char *text = ferry_bytes_get(note, &size_bytes);
+    free(future->message);
+    future->message = text ? strndup(text, FERRY_MIN(size_bytes, sizeof(ferry_error))) : NULL;
+    ferry_value_release(note);
+}
+
 void ferry_client_on_reply(ferry_attempt *attempt, const ferry_message *reply) {
     ferry_future *future = FERRY_OWNER(attempt, ferry_future, attempt);
+    if (reply->frame.flags & FERRY_FLAG_NOTE) {
+        keep_note(future, reply->value);
+        return;
+    }
     if (reply->frame.flags & FERRY_FLAG_DELIVERY && !receive_delivery(future, reply)) {
         ferry_value_release(reply->value);
         return;
@@ -200,8 +213,9 @@ static void on_timer(ferry_timer *timer) {
     if (has_ended(future)) {
         // Just in time.
     } else if (sent_on(future)) {
-        ferry_fail(&cause, FERRY_DEADLINE_EXCEEDED, "the deadline passed before %s answered",
-                   sent_on(future)->address_text);
+        ferry_fail(&cause, FERRY_DEADLINE_EXCEEDED, "the deadline passed before %s answered%s%s",
+                   sent_on(future)->address_text, future->message ? "; " : "",
+                   future->message ?: "");
         give_up(future, &cause);
     } else if (ferry_now_ns() >= future->deadline_ns) {
         ferry_client_fail_unsent(client, FERRY_DEADLINE_EXCEEDED, &cause);

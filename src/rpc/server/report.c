@@ -44,12 +44,14 @@ static ferry_value *summarize(const ferry_histogram *histogram, double unit, boo
 
 static ferry_value *summarize_method(const ferry_method *method, bool with_buckets) {
     const ferry_method_stats *stats = &method->stats;
+    const char *leaf = stats->split.leaf;
     // clang-format off
     return FERRY_MAP(KEY("calls"), count(stats->calls),
                      KEY("errors"), count(stats->errors),
                      KEY("batches"), count(stats->batches),
                      KEY("rows"), count(stats->rows),
                      KEY("pending"), count(stats->pending),
+                     KEY("split_by"), *leaf ? ferry_string_create(leaf) : ferry_none_create(),
                      KEY("batch_size"), summarize(&stats->batch_size, 1, with_buckets),
                      KEY("queue_time"),
                      summarize(&stats->queue_time_ns, FERRY_SECOND, with_buckets),
