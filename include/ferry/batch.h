@@ -24,6 +24,26 @@ typedef enum ferry_collate {
     FERRY_COLLATE_NONE,   // One call, as it was sent.
 } ferry_collate;
 
+// How "stack" and "concat" join calls that differ, or have their rows elsewhere. The values are
+// shaped as in Python (docs/batching.md), and NULL or None is the default. Lists serve for tuples,
+// and a string of digits for an int key. Binding checks them, and keeps what it needs.
+typedef struct ferry_collate_options {
+    // A fill value, or a nest of them by parameter, where None pads nothing. Such tensors may
+    // differ on the axes that the signature names, or else on a row's first. It needs the method's
+    // `returns`, whose axes of those names are cut back to each caller's length.
+    const ferry_value *pad;
+    // The batch axis of every argument, or a nest of axes by parameter. An entry covers all that is
+    // below it. One that is None is not batched: calls agree in it, and the handler gets it once.
+    const ferry_value *in_axes;
+    const ferry_value *out_axes; // The same for the result.
+    // The lengths that padded axes are rounded up to: a list, or a map of lists by axis name.
+    const ferry_value *buckets;
+    // A list of sizes. A batch's last row is repeated up to the next of them.
+    const ferry_value *allowed_batch_sizes;
+    uint64_t max_batch_elements; // Of a batch's largest padded tensor. Default: no limit.
+    uint64_t reserved[6];
+} ferry_collate_options;
+
 // On FERRY_OK the caller owns a reference to `*out_queue`.
 FERRY_API ferry_status ferry_queue_create(size_t batch_size, ferry_queue **out_queue,
                                           ferry_error *error);
@@ -67,14 +87,15 @@ FERRY_API void ferry_queue_close(ferry_queue *queue);
 FERRY_API const ferry_value *ferry_batch_args(const ferry_batch *batch);
 FERRY_API const ferry_value *ferry_batch_kwargs(const ferry_batch *batch);
 
-// Rows under FERRY_COLLATE_CONCAT, otherwise calls.
+// Rows under FERRY_COLLATE_CONCAT, otherwise calls. Those that `allowed_batch_sizes` added count.
 FERRY_API size_t ferry_batch_size(const ferry_batch *batch);
 
 // Gives each caller its part of `result`, which may be changed once this returns. A result with the
-// wrong rows fails the batch and this function with FERRY_INVALID_ARGUMENT. So does one with a
-// list, or a tuple without tensors, that is as long as the batch and so may be meant as rows,
-// unless the method's `returns` or the result of a batch of another size tells. A batch is answered
-// once: after that, this and `ferry_batch_fail` return FERRY_FAILED_PRECONDITION.
+// wrong rows fails the batch and this function with FERRY_INVALID_ARGUMENT. A list that holds no
+// tensor has an entry for each row. It also fails with a list of tensors, or a tuple without any,
+// that is as long as the batch and so may be meant as rows, unless the method's `returns` or the
+// result of a batch of another size tells. A batch is answered once: after that, this and
+// `ferry_batch_fail` return FERRY_FAILED_PRECONDITION.
 FERRY_API ferry_status ferry_batch_reply(ferry_batch *batch, const ferry_value *result,
                                          ferry_error *error);
 

@@ -60,7 +60,8 @@ typedef struct ferry_method_options {
     // Whether a pure computation whose rows are not independent runs one call at a time. Default:
     // on.
     ferry_toggle check_rows;
-    uint64_t reserved[7];
+    const ferry_collate_options *collating; // For batches. Default: none of them.
+    uint64_t reserved[6];
 } ferry_method_options;
 
 // Runs on one of its method's threads, and may block. On FERRY_OK the library takes over

@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from typing import Any, Self, TypeVar, final, overload
+from typing import Any, Self, TypedDict, TypeVar, Unpack, final, overload, type_check_only
 
 from tensorferry._base.errors import Error
 from tensorferry._client import future as _future
@@ -216,6 +216,27 @@ class Queue:
     def __iter__(self) -> Self: ...
     def __next__(self) -> Batch: ...
 
+@type_check_only
+class _MethodOptions(TypedDict, total=False):
+    batch_size: int | None
+    collate: int
+    max_wait: float
+    num_threads: int
+    max_pending: int
+    parameters: tuple[str, ...]
+    keeps_keywords: bool
+    doc: str
+    signature: object
+    returns: object
+    retry_alone: bool | None
+    check_rows: bool
+    pad: object
+    in_axes: object
+    out_axes: object
+    buckets: object
+    allowed_batch_sizes: object
+    max_batch_elements: float | None
+
 @final
 class Listener:
     def __new__(
@@ -230,19 +251,7 @@ class Listener:
         tls: tuple[object, ...] | None,
         grpc: bool | None,
     ) -> Self: ...
-    def bind_queue(
-        self,
-        name: str,
-        queue: Queue,
-        collate: int,
-        max_pending: int,
-        parameters: tuple[str, ...],
-        keeps_keywords: bool,
-        doc: str,
-        signature: object,
-        returns: object,
-        retry_alone: bool,
-    ) -> None: ...
+    def bind_queue(self, name: str, queue: Queue, /, **options: Unpack[_MethodOptions]) -> None: ...
     def start(self) -> None: ...
     def stop(self, grace: float, /) -> None: ...
     def wait(self, timeout: float | None, /) -> None: ...
@@ -454,16 +463,8 @@ class Session:
         listener: Listener,
         name: str,
         computation: object,
-        batch_size: int | None,
-        collate: int,
-        max_wait: float,
-        num_threads: int,
-        max_pending: int,
-        doc: str,
-        signature: object,
-        returns: object,
-        retry_alone: bool | None,
-        check_rows: bool,
+        /,
+        **options: Unpack[_MethodOptions],
     ) -> None: ...
     def clear(self) -> None: ...
     def end_waits(self, timeout: float | None, /) -> None: ...

@@ -27,7 +27,8 @@ void ferry_entry_release(ferry_entry *entry) {
 ferry_batch *ferry_batch_create(ferry_queue *queue, ferry_collate collate, size_t part_count) {
     ferry_batch *batch = malloc(sizeof *batch + part_count * sizeof(ferry_part));
     if (batch) {
-        *batch = (ferry_batch){.queue = queue, .collate = collate};
+        *batch =
+            (ferry_batch){.queue = queue, .collate = collate, .skips_buckets = queue->runs_alone};
         queue->references++;
     }
     return batch;
@@ -134,20 +135,60 @@ static ferry_value *join(const ferry_batch *batch,
     return joined;
 }
 
+// Joins the parts' arguments as their plan says.
+static ferry_status join_planned(ferry_batch *batch, ferry_error *error) {
+    size_t count = batch->part_count;
+    const ferry_value **inputs = malloc(count * (sizeof(ferry_value *) + sizeof(ferry_span)));
+    if (!inputs) {
+        return ferry_fail_memory(error, "joining a batch");
+    }
+    ferry_span *spans = (ferry_span *)(inputs + count);
+    for (size_t index = 0; index < count; index++) {
+        inputs[index] = batch->parts[index].entry->call->args;
+        spans[index] = (ferry_span){batch->parts[index].first_row, batch->parts[index].rows};
+    }
+    const ferry_plan *plan = ferry_batch_plan(batch);
+    ferry_joining joining = {plan, spans, ferry_batch_size(batch), batch->skips_buckets};
+    ferry_status status =
+        ferry_values_join_under(inputs, count, &joining, &plan->args, &batch->args, error);
+    if (status == FERRY_OK && batch->parts[0].entry->call->kwargs) {
+        for (size_t index = 0; index < count; index++) {
+            inputs[index] = batch->parts[index].entry->call->kwargs;
+        }
+        status =
+            ferry_values_join_under(inputs, count, &joining, &plan->kwargs, &batch->kwargs, error);
+    }
+    free(inputs);
+    return status;
+}
+
+static ferry_status join_arguments(ferry_batch *batch, ferry_error *error) {
+    if (ferry_batch_plan(batch)) {
+        return join_planned(batch, error);
+    }
+    bool has_keywords = batch->parts[0].entry->call->kwargs != NULL;
+    batch->args = join(batch, ferry_call_args);
+    batch->kwargs = has_keywords ? join(batch, ferry_call_kwargs) : NULL;
+    return batch->args && (batch->kwargs || !has_keywords)
+               ? FERRY_OK
+               : ferry_fail_memory(error, "joining a batch");
+}
+
 static void count_batch(ferry_batch *batch, int64_t now_ns) {
     for (size_t index = 0; index < batch->part_count; index++) {
         ferry_part *part = &batch->parts[index];
         ferry_call *call = part->entry->call;
         ferry_call_start(call, now_ns);
+        // The count starts at one, since a part may have no rows.
         part->counts_for_method = call->stats->rows_in_forming_batch == 0;
-        call->stats->rows_in_forming_batch += part->rows;
+        call->stats->rows_in_forming_batch += part->rows + part->counts_for_method;
     }
     for (size_t index = 0; index < batch->part_count; index++) {
         if (batch->parts[index].counts_for_method) {
             ferry_method_stats *stats = batch->parts[index].entry->call->stats;
             stats->batches++;
-            stats->rows += stats->rows_in_forming_batch;
-            ferry_histogram_add(&stats->batch_size, stats->rows_in_forming_batch);
+            stats->rows += stats->rows_in_forming_batch - 1;
+            ferry_histogram_add(&stats->batch_size, stats->rows_in_forming_batch - 1);
             stats->rows_in_forming_batch = 0;
         }
     }
@@ -156,22 +197,22 @@ static void count_batch(ferry_batch *batch, int64_t now_ns) {
 bool ferry_batch_start(ferry_batch *batch, int64_t now_ns) {
     batch->started_ns = now_ns;
     count_batch(batch, now_ns);
-    const ferry_call *first = batch->parts[0].entry->call;
     if (batch->collate == FERRY_COLLATE_NONE) {
         return true;
     }
-    bool was_suspended = ferry_lock_suspend();
-    batch->args = join(batch, ferry_call_args);
-    batch->kwargs = first->kwargs ? join(batch, ferry_call_kwargs) : NULL;
-    ferry_lock_resume(was_suspended);
-    if (batch->args && (batch->kwargs || !first->kwargs)) {
-        return true;
+    const ferry_plan *plan = ferry_batch_plan(batch);
+    if (plan && !batch->queue->runs_alone) {
+        batch->repeated_rows = ferry_plan_round_rows(plan, batch->rows) - batch->rows;
     }
     ferry_error cause;
-    ferry_fail_memory(&cause, "joining a batch");
-    ferry_batch_fail(batch, &cause, NULL, NULL);
-    ferry_batch_destroy(batch);
-    return false;
+    bool was_suspended = ferry_lock_suspend();
+    ferry_status status = join_arguments(batch, &cause);
+    ferry_lock_resume(was_suspended);
+    if (status != FERRY_OK) {
+        ferry_batch_fail(batch, &cause, NULL, NULL);
+        ferry_batch_destroy(batch);
+    }
+    return status == FERRY_OK;
 }
 
 const ferry_value *ferry_batch_args(const ferry_batch *batch) {
@@ -183,7 +224,11 @@ const ferry_value *ferry_batch_kwargs(const ferry_batch *batch) {
 }
 
 size_t ferry_batch_size(const ferry_batch *batch) {
-    return batch->rows;
+    return batch->rows + batch->repeated_rows;
+}
+
+const ferry_plan *ferry_batch_plan(const ferry_batch *batch) {
+    return batch->parts[0].entry->plan;
 }
 
 size_t ferry_batch_call_count(const ferry_batch *batch) {
@@ -193,12 +238,19 @@ size_t ferry_batch_call_count(const ferry_batch *batch) {
 ferry_batch_call ferry_batch_call_at(const ferry_batch *batch, size_t index) {
     const ferry_part *part = &batch->parts[index];
     const ferry_entry *entry = part->entry;
-    return (ferry_batch_call){entry->call->args, entry->call->kwargs, entry->rows, part->first_row,
-                              part->rows};
+    return (ferry_batch_call){
+        entry->call->args, entry->call->kwargs,
+        entry->rows,       part->first_row,
+        part->rows,        ferry_entry_is_padded(entry) ? entry->lengths : NULL};
 }
 
 bool ferry_batch_is_alone(const ferry_batch *batch) {
-    return batch->part_count == 1 && ferry_part_is_whole(batch->parts);
+    if (batch->part_count != 1 || !ferry_part_is_whole(batch->parts) || batch->repeated_rows > 0) {
+        return false;
+    }
+    const ferry_entry *entry = batch->parts[0].entry;
+    return !ferry_entry_is_padded(entry) || batch->skips_buckets ||
+           memcmp(entry->lengths->own, entry->lengths->padded, sizeof entry->lengths->own) == 0;
 }
 
 void ferry_batch_run_alone(ferry_batch *batch) {
@@ -220,23 +272,18 @@ static ferry_status join_answers(const ferry_entry *entry, ferry_value **out_res
     if (!results) {
         return ferry_fail_memory(error, "joining a split call");
     }
-    ferry_error difference;
     size_t count = 0;
     FERRY_LIST_EACH (node, &entry->answers) {
-        results[count] = FERRY_OWNER(node, part_result, node)->result;
-        ferry_status status = ferry_values_agree(results[0], results[count], FERRY_COLLATE_CONCAT,
-                                                 "result", &difference);
-        if (status != FERRY_OK) {
-            free(results);
-            return ferry_fail(error, status,
-                              "the call was split, and its parts' results cannot be joined: %s",
-                              difference.message);
-        }
-        count++;
+        results[count++] = FERRY_OWNER(node, part_result, node)->result;
     }
-    *out_result = ferry_values_join(results, count, FERRY_COLLATE_CONCAT);
+    ferry_error cause;
+    ferry_status status = ferry_results_join(entry->plan, results, count, out_result, &cause);
     free(results);
-    return FERRY_OK;
+    return status == FERRY_OK
+               ? status
+               : ferry_fail(error, status,
+                            "the call was split, and its parts' results cannot be joined: %s",
+                            cause.message);
 }
 
 // Keeps a copy of one part's result, and replies once the call has all of them.
@@ -275,6 +322,9 @@ static ferry_status answer_part(const ferry_part *part, const ferry_value *resul
 // The specs of each caller's result, if they all have the same.
 static const ferry_value *common_returns(const ferry_batch *batch) {
     const ferry_value *returns = batch->parts[0].entry->call->returns;
+    if (ferry_batch_plan(batch)) {
+        return returns; // Plans that agree have equal specs.
+    }
     for (size_t index = 1; returns && index < batch->part_count; index++) {
         returns = batch->parts[index].entry->call->returns == returns ? returns : NULL;
     }
@@ -284,6 +334,36 @@ static const ferry_value *common_returns(const ferry_batch *batch) {
 // Fails the part's call instead of replying, if the handler put a failure in its `rows`.
 static bool fails_alone(const ferry_batch *batch, const ferry_part *part, const ferry_value *rows) {
     return batch->failures && ferry_batch_failures_apply(batch->failures, part->entry, rows);
+}
+
+// `rows` are the part's of the result, and may be NULL. With `longest` they are still padded.
+static void reply_to_part(const ferry_part *part, const ferry_value *rows,
+                          const ferry_lengths *longest) {
+    ferry_entry *entry = part->entry;
+    ferry_error cause;
+    ferry_value *trimmed = NULL;
+    ferry_status status = rows && longest ? ferry_result_trim(rows, entry->plan, entry->lengths,
+                                                              longest, &trimmed, &cause)
+                                          : FERRY_OK;
+    if (status == FERRY_OK && ferry_part_is_whole(part)) {
+        ferry_call_reply_locked(entry->call, trimmed ?: rows);
+    } else if (status != FERRY_OK || answer_part(part, trimmed ?: rows, &cause) != FERRY_OK) {
+        fail_entry(entry, &cause, NULL);
+    }
+    ferry_value_release(trimmed);
+}
+
+// The lengths that the batch was padded to, in `storage`. NULL if no axis of a result can have one.
+static const ferry_lengths *find_longest(const ferry_batch *batch, ferry_lengths *storage) {
+    const ferry_entry *first = batch->parts[0].entry;
+    if (!ferry_entry_is_padded(first) || first->plan->name_count == 0 || batch->skips_buckets) {
+        return NULL;
+    }
+    *storage = *first->lengths;
+    for (size_t index = 1; index < batch->part_count; index++) {
+        ferry_lengths_widen(storage, batch->parts[index].entry->lengths);
+    }
+    return storage;
 }
 
 // On failure nobody has been answered.
@@ -300,35 +380,30 @@ static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *
         return FERRY_OK;
     }
     ferry_queue *queue = batch->queue;
-    ferry_rows_check check = {.rows = batch->rows,
+    ferry_rows_check check = {.rows = ferry_batch_size(batch),
                               .collate = batch->collate,
                               .is_one_call = ferry_batch_is_alone(batch),
                               .specs = common_returns(batch),
+                              .plan = ferry_batch_plan(batch),
                               .history = &queue->history};
     ferry_status status = ferry_result_check(result, &check, error);
     queue->starts_alone = false;
     queue->ambiguous_rows = check.has_doubt ? batch->rows : 0;
+    ferry_lengths storage;
+    const ferry_lengths *longest = find_longest(batch, &storage);
     for (size_t index = 0, row = 0; status == FERRY_OK && index < batch->part_count;
          row += batch->parts[index++].rows) {
         const ferry_part *part = &batch->parts[index];
         if (part->entry->call->is_complete) {
             continue;
         }
-        ferry_value *rows = check.has_entries
-                                ? ferry_result_row(result, check.specs, row)
-                                : ferry_value_slice(result, row, part->rows, batch->collate);
-        if (fails_alone(batch, part, rows)) {
-            ferry_value_release(rows);
-            continue;
-        }
-        ferry_error cause;
-        if (ferry_part_is_whole(part)) {
-            ferry_call_reply_locked(part->entry->call, rows);
-        } else if (answer_part(part, rows, &cause) != FERRY_OK) {
-            fail_entry(part->entry, &cause, NULL);
+        ferry_value *rows = ferry_result_cut(result, &check, row, part->rows);
+        if (!fails_alone(batch, part, rows)) {
+            reply_to_part(part, rows, longest);
         }
         ferry_value_release(rows);
     }
+    ferry_rows_check_clear(&check);
     return status;
 }
 

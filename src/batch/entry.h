@@ -59,6 +59,7 @@ typedef struct ferry_entry {
     ferry_queue *queue;
     ferry_entry_group *group;
     ferry_call *call;
+    const ferry_plan *plan; // Or NULL.
     ferry_collate collate;
     bool retries_alone;
     bool has_run_alone; // As a whole, so any other part of it is discarded.
@@ -66,10 +67,11 @@ typedef struct ferry_entry {
     uint64_t variant; // Calls of one group share a batch only if this is equal too.
     int64_t serial;   // Counts up in the order of arrival.
     size_t references;
-    size_t rows;
+    size_t rows; // May be 0.
     size_t rows_handed_out;
     size_t rows_answered;
-    ferry_list answers; // Of a split call's parts, by first row.
+    ferry_list answers;      // Of a split call's parts, by first row.
+    ferry_lengths lengths[]; // One if its plan pads, and otherwise none.
 } ferry_entry;
 
 // Rows of one call in one batch.
@@ -98,6 +100,8 @@ struct ferry_batch {
     void *abandoned_context;
     unsigned generation; // Of the process that set the hook. A forked child does not run it.
     size_t rows;
+    size_t repeated_rows; // Behind those of the parts.
+    bool skips_buckets;
     size_t part_count;
     ferry_part parts[];
 };
@@ -113,6 +117,10 @@ static inline size_t ferry_entry_waiting_rows(const ferry_entry *entry) {
 static inline size_t ferry_queue_capacity(const ferry_queue *queue,
                                           const ferry_entry_group *group) {
     return ferry_first_entry(group)->collate == FERRY_COLLATE_NONE ? 1 : queue->batch_size;
+}
+
+static inline bool ferry_entry_is_padded(const ferry_entry *entry) {
+    return entry->plan && entry->plan->pads;
 }
 
 static inline bool ferry_part_is_whole(const ferry_part *part) {

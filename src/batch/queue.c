@@ -82,16 +82,22 @@ void ferry_queue_settle_group(ferry_queue *queue, ferry_entry_group *group) {
 static bool entries_agree(const ferry_entry *first, const ferry_entry *second) {
     const ferry_call *left = first->call;
     const ferry_call *right = second->call;
+    const ferry_plan *plan = first->plan;
     ferry_collate collate = first->collate;
     if (collate != second->collate || collate == FERRY_COLLATE_NONE) {
         return collate == second->collate;
     }
+    if (!ferry_plans_agree(plan, second->plan)) {
+        return false;
+    }
     if (left->kwargs && right->kwargs
-            ? ferry_values_agree(left->kwargs, right->kwargs, collate, "", NULL) != FERRY_OK
+            ? ferry_values_agree_under(left->kwargs, right->kwargs, collate,
+                                       plan ? &plan->kwargs : NULL, "", NULL) != FERRY_OK
             : left->kwargs != right->kwargs) {
         return false;
     }
-    return ferry_values_agree(left->args, right->args, collate, "", NULL) == FERRY_OK;
+    return ferry_values_agree_under(left->args, right->args, collate, plan ? &plan->args : NULL, "",
+                                    NULL) == FERRY_OK;
 }
 
 // The group that `entry` agrees with, which may be new and empty. NULL when memory runs out.
@@ -177,34 +183,39 @@ static void resume(ferry_task *task) {
     enqueue(entry, true);
 }
 
-static ferry_status describe(const ferry_call *call, ferry_collate collate, ferry_form *form,
-                             ferry_error *error) {
-    *form = (ferry_form){.hash = collate, .rows = collate != FERRY_COLLATE_CONCAT};
-    if (collate == FERRY_COLLATE_NONE) {
-        return FERRY_OK;
+// Fills in what the entry's call brings to a batch.
+static ferry_status describe(ferry_entry *entry, ferry_error *error) {
+    const ferry_call *call = entry->call;
+    const ferry_plan *plan = entry->plan;
+    ferry_collate collate = entry->collate;
+    ferry_form form = {.hash = collate, .rows = 1, .plan = plan, .lengths = entry->lengths};
+    if (ferry_entry_is_padded(entry)) {
+        *entry->lengths = (ferry_lengths){0};
     }
-    ferry_status status = ferry_form_add(form, call->args, collate, "args", error);
-    if (status == FERRY_OK && call->kwargs) {
-        status = ferry_form_add(form, call->kwargs, collate, "kwargs", error);
+    if (collate != FERRY_COLLATE_NONE) {
+        FERRY_TRY(
+            ferry_form_add(&form, call->args, collate, plan ? &plan->args : NULL, "args", error));
     }
-    if (status == FERRY_OK && (form->rows == 0 || form->rows > INT32_MAX)) {
+    if (collate != FERRY_COLLATE_NONE && call->kwargs) {
+        FERRY_TRY(ferry_form_add(&form, call->kwargs, collate, plan ? &plan->kwargs : NULL,
+                                 "kwargs", error));
+    }
+    if (collate == FERRY_COLLATE_CONCAT && (!form.has_rows || form.rows > INT32_MAX)) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "this method joins calls by their rows, so a call needs a tensor with 1 "
+                          "this method joins calls by their rows, so a call needs a tensor with up "
                           "to %d rows",
                           INT32_MAX);
     }
-    return status;
+    entry->hash = form.hash;
+    entry->variant = form.variant;
+    entry->rows = form.rows;
+    return FERRY_OK;
 }
 
 void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate,
-                     bool retries_alone) {
-    ferry_form form;
+                     const ferry_plan *plan, bool retries_alone) {
     ferry_error cause;
-    if (describe(call, collate, &form, &cause) != FERRY_OK) {
-        ferry_call_fail(call, &cause, NULL);
-        return;
-    }
-    ferry_entry *entry = malloc(sizeof *entry);
+    ferry_entry *entry = malloc(sizeof *entry + (plan && plan->pads ? sizeof(ferry_lengths) : 0));
     if (!entry) {
         ferry_fail_memory(&cause, "a queued call");
         ferry_call_fail(call, &cause, NULL);
@@ -213,13 +224,16 @@ void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate
     *entry = (ferry_entry){.resume.run = resume,
                            .queue = queue,
                            .call = call,
+                           .plan = plan,
                            .collate = collate,
                            .retries_alone = retries_alone,
-                           .hash = form.hash,
-                           .variant = form.variant,
                            .serial = queue->entry_count++,
-                           .references = 1,
-                           .rows = form.rows};
+                           .references = 1};
+    if (describe(entry, &cause) != FERRY_OK) {
+        free(entry);
+        ferry_call_fail(call, &cause, NULL);
+        return;
+    }
     queue->references++;
     call->references++;
     call->on_cancel = on_cancel;

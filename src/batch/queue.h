@@ -4,11 +4,12 @@
 
 #include "ferry/batch.h"
 #include "ferry/service.h"
+#include "value/collate/lengths.h"
 
 // Queues `call`, or fails it if it cannot be batched this way. With `retries_alone` it fails with a
-// batch only if it is alone in it.
+// batch only if it is alone in it. `plan` may be NULL, and lives as long as the call.
 void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate,
-                     bool retries_alone);
+                     const ferry_plan *plan, bool retries_alone);
 
 // Stops the calls that wait now from waiting for their batches to fill.
 void ferry_queue_hurry(ferry_queue *queue);
@@ -30,19 +31,24 @@ typedef struct ferry_batch_call {
     size_t total_rows;
     size_t first_row;
     size_t rows;
+    const ferry_lengths *lengths; // NULL unless the plan pads.
 } ferry_batch_call;
 
 // The calls that have rows in the batch, in order.
 size_t ferry_batch_call_count(const ferry_batch *batch);
 ferry_batch_call ferry_batch_call_at(const ferry_batch *batch, size_t index);
 
-// Whether the batch is all of one call, and nothing else.
+// That of its calls, or NULL.
+const ferry_plan *ferry_batch_plan(const ferry_batch *batch);
+
+// Whether the batch is all of one call, and nothing else: no padding, and no repeated rows.
 bool ferry_batch_is_alone(const ferry_batch *batch);
 
 // For a handler without effects that finds that a call's result depends on the rest of the batch.
 // From here on, the queue of this unanswered batch hands out one whole call at a time. The answer
 // of any other kind of batch, this one too, is discarded, and its calls run again, each alone and
-// from its first row. Under FERRY_COLLATE_CONCAT such a call gets its result as it is.
+// from its first row. Under FERRY_COLLATE_CONCAT such a call gets its result as it is. Nothing is
+// padded or repeated for it.
 void ferry_batch_run_alone(ferry_batch *batch);
 
 #endif

@@ -106,7 +106,8 @@ static void check_batch(const ferry_value *const values[2], ferry_collate collat
     ferry_error error;
     for (size_t index = 0; index < 2; index++) {
         forms[index] = (ferry_form){.rows = collate != FERRY_COLLATE_CONCAT};
-        if (ferry_form_add(&forms[index], values[index], collate, "args", &error) != FERRY_OK) {
+        if (ferry_form_add(&forms[index], values[index], collate, NULL, "args", &error) !=
+            FERRY_OK) {
             require_plain_text(error.message);
             return;
         }
@@ -125,6 +126,7 @@ static void check_batch(const ferry_value *const values[2], ferry_collate collat
     const ferry_value *result = collate == FERRY_COLLATE_LIST ? ferry_value_item(batch, 0) : batch;
     ferry_rows_check check = {.rows = rows, .collate = collate};
     bool has_rows = result && check_result(result, &check, &error) == FERRY_OK;
+    ferry_rows_check_clear(&check);
     for (size_t index = 0; has_rows && index < 2; index++) {
         ferry_value *row =
             ferry_value_slice(result, index * forms[0].rows, forms[index].rows, collate);
@@ -162,11 +164,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
         ferry_rows_check check = {
             .rows = 2, .collate = collate, .specs = has_specs ? second : NULL};
         if (check_result(first, &check, &error) == FERRY_OK) {
-            ferry_value_release(check.has_entries ? ferry_result_row(first, second, 1)
-                                                  : ferry_value_slice(first, 1, 1, collate));
+            ferry_value_release(ferry_result_cut(first, &check, 1, 1));
         } else {
             require_plain_text(error.message);
         }
+        ferry_rows_check_clear(&check);
     }
     if (first) {
         check_signature(first, second);

@@ -3,6 +3,7 @@
 #include "compute/handle.h"
 #include "notices.h"
 #include "rpc/listener.h"
+#include "rpc/method_options.h"
 #include "value/decode.h"
 
 static PyObject *session_wrap(ferry_session *session, size_t max_message_bytes, int64_t timeout_ns,
@@ -227,51 +228,27 @@ static PyObject *session_fifo(session_object *self, PyObject *args) {
 }
 
 static PyObject *session_bind(session_object *self, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"listener", "name",        "computation", "batch_size", "collate",
-                            "max_wait", "num_threads", "max_pending", "doc",        "signature",
-                            "returns",  "retry_alone", "check_rows",  NULL};
     listener_object *listener = NULL;
     PyObject *name = NULL;
     PyObject *computation = NULL;
-    PyObject *batch_size = NULL;
-    int collate = 0;
-    PyObject *max_wait = NULL;
-    PyObject *num_threads = NULL;
-    PyObject *max_pending = NULL;
-    PyObject *signature = NULL;
-    PyObject *returns = NULL;
-    PyObject *retry_alone = Py_None;
-    int check_rows = 1;
     const char *name_text = NULL;
-    ferry_method_options options = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!OOOiOOOsOO|Op", names, &listener_type,
-                                     &listener, &name, &computation, &batch_size, &collate,
-                                     &max_wait, &num_threads, &max_pending, &options.doc,
-                                     &signature, &returns, &retry_alone, &check_rows) ||
-        !parse_text(name, "a method's name", &name_text) ||
-        (batch_size != Py_None && !parse_count(batch_size, "batch_size", &options.batch_size)) ||
-        !parse_duration(max_wait, "max_wait", &options.max_wait_ns) ||
-        !parse_count(num_threads, "num_threads", &options.num_threads) ||
-        !parse_count(max_pending, "max_pending", &options.max_pending)) {
+    if (!PyArg_ParseTuple(args, "O!OO", &listener_type, &listener, &name, &computation) ||
+        !parse_text(name, "a method's name", &name_text)) {
         return NULL;
     }
-    options.collate = (ferry_collate)collate;
-    if (retry_alone != Py_None) {
-        options.retry_alone = retry_alone == Py_True ? FERRY_TOGGLE_ON : FERRY_TOGGLE_OFF;
+    method_options parsed;
+    PyObject *result = NULL;
+    if (method_options_parse(&parsed, kwargs)) {
+        operation op;
+        operation_begin(&op, self, Py_None);
+        const ferry_value *value = operation_encode(&op, computation, "computation");
+        OPERATION_SEND(&op,
+                       ferry_server_bind_computation(listener->server, name_text, self->session,
+                                                     value, &parsed.options, &op.error));
+        result = operation_end(&op);
     }
-    options.check_rows = check_rows ? FERRY_TOGGLE_ON : FERRY_TOGGLE_OFF;
-    operation op;
-    operation_begin(&op, self, Py_None);
-    const ferry_value *value = operation_encode(&op, computation, "computation");
-    if (!PyErr_Occurred() && signature != Py_None) {
-        options.signature = operation_encode(&op, signature, "signature");
-    }
-    if (!PyErr_Occurred() && returns != Py_None) {
-        options.returns = operation_encode(&op, returns, "returns");
-    }
-    OPERATION_SEND(&op, ferry_server_bind_computation(listener->server, name_text, self->session,
-                                                      value, &options, &op.error));
-    return operation_end(&op);
+    method_options_clear(&parsed);
+    return result;
 }
 
 static PyObject *session_clear(session_object *self, PyObject *unused) {

@@ -1,8 +1,8 @@
 #include "rpc/listener.h"
 #include "batch/queue.h"
 #include "notices.h"
+#include "rpc/method_options.h"
 #include "value/decode.h"
-#include "value/encode.h"
 
 // None asks for it where the build has it.
 static bool install_grpc(ferry_server *server, PyObject *choice) {
@@ -80,74 +80,21 @@ static void listener_dealloc(PyObject *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-// An array that ends in NULL, for PyMem_Free. Its strings belong to the tuple `names`.
-static const char **parse_parameter_names(PyObject *names) {
-    Py_ssize_t count = PyTuple_GET_SIZE(names);
-    const char **texts = (const char **)PyMem_Calloc((size_t)count + 1, sizeof *texts);
-    if (!texts) {
-        PyErr_NoMemory();
-        return NULL;
-    }
-    for (Py_ssize_t index = 0; index < count; index++) {
-        if (!parse_text(PyTuple_GET_ITEM(names, index), "a parameter's name", &texts[index])) {
-            PyMem_Free((void *)texts);
-            return NULL;
-        }
-    }
-    return texts;
-}
-
-// None gives NULL.
-static bool parse_specs(PyObject *specs, ferry_value **out_specs) {
-    encoder state = {0};
-    *out_specs = specs == Py_None ? NULL : encode_value(&state, specs, "specs");
-    encoder_clear(&state);
-    return *out_specs || specs == Py_None;
-}
-
 static PyObject *listener_bind_queue(listener_object *self, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"name",       "queue",          "collate", "max_pending",
-                            "parameters", "keeps_keywords", "doc",     "signature",
-                            "returns",    "retry_alone",    NULL};
     PyObject *name = NULL;
     queue_object *queue = NULL;
-    int collate = 0;
-    PyObject *max_pending = NULL;
-    PyObject *parameters = NULL;
-    int keeps_keywords = 0;
-    int retry_alone = 0;
-    PyObject *signature = NULL;
-    PyObject *returns = NULL;
     const char *name_text = NULL;
-    ferry_method_options options = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!iOO!psOOp", names, &name, &queue_type,
-                                     &queue, &collate, &max_pending, &PyTuple_Type, &parameters,
-                                     &keeps_keywords, &options.doc, &signature, &returns,
-                                     &retry_alone) ||
-        !parse_text(name, "a method's name", &name_text) ||
-        !parse_count(max_pending, "max_pending", &options.max_pending)) {
+    if (!PyArg_ParseTuple(args, "OO!", &name, &queue_type, &queue) ||
+        !parse_text(name, "a method's name", &name_text)) {
         return NULL;
     }
-    const char **parameter_names = parse_parameter_names(parameters);
-    ferry_value *signature_specs = NULL;
-    ferry_value *result_specs = NULL;
-    bool is_bound = parameter_names && parse_specs(signature, &signature_specs) &&
-                    parse_specs(returns, &result_specs);
-    if (is_bound) {
-        options.collate = (ferry_collate)collate;
-        options.parameters = parameter_names;
-        options.keeps_keywords = keeps_keywords;
-        options.retry_alone = retry_alone ? FERRY_TOGGLE_ON : FERRY_TOGGLE_OFF;
-        options.signature = signature_specs;
-        options.returns = result_specs;
-        ferry_error error;
-        is_bound = check_status(
-            ferry_server_bind_queue(self->server, name_text, queue->queue, &options, &error),
-            &error);
-    }
-    PyMem_Free((void *)parameter_names);
-    ferry_value_release(signature_specs);
-    ferry_value_release(result_specs);
+    method_options parsed;
+    ferry_error error;
+    bool is_bound = method_options_parse(&parsed, kwargs) &&
+                    check_status(ferry_server_bind_queue(self->server, name_text, queue->queue,
+                                                         &parsed.options, &error),
+                                 &error);
+    method_options_clear(&parsed);
     return is_bound ? Py_NewRef(Py_None) : NULL;
 }
 

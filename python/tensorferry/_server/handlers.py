@@ -65,6 +65,13 @@ def check_function(function: object) -> None:
             )
 
 
+def declared_signature(function: Callable[..., object]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(_body_of(function))
+    except (TypeError, ValueError):
+        return None
+
+
 def parameters_of(function: Callable[..., object]) -> Parameters:
     body = _body_of(function)
     if is_torch_callable(body) and hasattr(body, "schema"):
@@ -73,10 +80,10 @@ def parameters_of(function: Callable[..., object]) -> Parameters:
             tuple(argument.name for argument in arguments if not argument.kwarg_only),
             any(argument.kwarg_only or argument.has_default_value() for argument in arguments),
         )
-    try:
-        parameters = inspect.signature(body).parameters.values()
-    except (TypeError, ValueError):
+    declared = declared_signature(function)
+    if declared is None:
         return Parameters((), True)
+    parameters = declared.parameters.values()
     return Parameters(
         tuple(
             "" if parameter.kind is Parameter.POSITIONAL_ONLY else parameter.name

@@ -4,7 +4,7 @@ import contextlib
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self, cast
 
@@ -24,6 +24,7 @@ from tensorferry._base.options import (
 from tensorferry._base.sigterm import Terminated, raising_on_sigterm
 from tensorferry._base.tls import Tls, unpack_tls
 from tensorferry._client.client import Client
+from tensorferry._server.collating import Buckets, check_parameters, pack_collating
 from tensorferry._server.handlers import (
     Handler,
     Parameters,
@@ -131,6 +132,12 @@ class Server:
         max_pending: int = MAX_PENDING,
         signature: Sequence[object] | None = None,
         returns: object = None,
+        pad: object = None,
+        buckets: Buckets | None = None,
+        max_batch_elements: int | None = None,
+        in_axes: object = None,
+        out_axes: object = None,
+        allowed_batch_sizes: Iterable[int] | None = None,
         tensors: str | None = None,
         device: object = None,
         session: object = None,
@@ -156,6 +163,19 @@ class Server:
             signature: A nest of `Spec` for each argument of one call. `str`, `bytes` and None may
                 be leaves too. Any other call is `InvalidArgument`, and does not reach `fn`.
             returns: Such a nest for the result of one call, which is checked likewise.
+            pad: A fill value, or a mapping from parameters to them, nested as the arguments are.
+                Those tensors may differ in length on their named axes, or else on a row's first.
+                It needs `returns`, whose axes of those names are cut back for each caller.
+            buckets: Lengths that padded axes are rounded up to, or a mapping from axis names to
+                such lengths. A longer call keeps its own.
+            max_batch_elements: A budget for the largest padded tensor of a batch. A call above it
+                runs alone.
+            in_axes: The batch axis of each parameter, nested likewise. An entry covers all below
+                it. One that is None is not batched: calls agree in it, and `fn` gets it once. A 0
+                makes a list of a `str`, and under "concat" repeats a number for each row.
+            out_axes: The same for the result. An entry that is None goes to every caller.
+            allowed_batch_sizes: The last row is repeated up to the next of these sizes, for a
+                compiled handler that has no effects. The extra results are dropped.
             tensors: "numpy", "torch" or "jax", for the arguments. By default a torch Module gets
                 torch's tensors and anything else NumPy's. A Module runs without autograd.
             device: Where the arguments go, such as "cuda". It implies torch in place of NumPy.
@@ -173,6 +193,14 @@ class Server:
         collation = _check_collate(collate)
         if batch_size is None and (collation != _native.COLLATE_STACK or max_wait):
             warnings.warn("collate and max_wait do nothing without batch_size", stacklevel=2)
+        collating = pack_collating(
+            pad=pad,
+            buckets=buckets,
+            max_batch_elements=max_batch_elements,
+            in_axes=in_axes,
+            out_axes=out_axes,
+            allowed_batch_sizes=allowed_batch_sizes,
+        )
         if hasattr(type(fn), "_bind_to"):
             compiled = cast(_Compiled, fn)
             runner = compiled._bind_to(
@@ -189,6 +217,7 @@ class Server:
                 returns=check_specs(returns, "returns"),
                 retry_alone=None if retry_alone is None else bool(retry_alone),
                 check_rows=check_rows,
+                **collating,
             )
             self._lifecycle.services += (fn, runner)
             _warn_if_timeout_is_taken(name, compiled.parameters)
@@ -216,6 +245,7 @@ class Server:
             _native.check_count(num_threads, "num_threads"),
         )
         parameters = parameters_of(fn)
+        check_parameters(fn, collating)
         if isinstance(signature, tuple | list):
             check_argument_count(fn, len(signature))
         _warn_if_timeout_is_taken(name, parameters.names)
@@ -235,6 +265,7 @@ class Server:
                 signature=check_signature(signature),
                 returns=check_specs(returns, "returns"),
                 retry_alone=bool(retry_alone),
+                **collating,
             )
             self._lifecycle.handlers.append(handler)
         _warn_if_shadowed(name)
@@ -248,25 +279,38 @@ class Server:
         max_pending: int = MAX_PENDING,
         signature: Sequence[object] | None = None,
         returns: object = None,
+        pad: object = None,
+        buckets: Buckets | None = None,
+        max_batch_elements: int | None = None,
+        in_axes: object = None,
+        out_axes: object = None,
+        allowed_batch_sizes: Iterable[int] | None = None,
         retry_alone: bool = False,
     ) -> None:
         """Sends the calls of `name` to `queue`, which the server never closes.
 
-        The calls take no keywords. The other arguments are those of `bind`.
+        The calls take no keywords, so `pad` and `in_axes` go by position, in a tuple or with int
+        keys. The other arguments are those of `bind`.
         """
         if not isinstance(queue, BatchQueue):
             raise TypeError(f"queue must be a BatchQueue, not {type(queue).__name__}")
+        collating = pack_collating(
+            pad=pad,
+            buckets=buckets,
+            max_batch_elements=max_batch_elements,
+            in_axes=in_axes,
+            out_axes=out_axes,
+            allowed_batch_sizes=allowed_batch_sizes,
+        )
         self._listener.bind_queue(
             name,
             queue,
             collate=_check_collate(collate),
             max_pending=max_pending,
-            parameters=(),
-            keeps_keywords=False,
-            doc="",
             signature=check_signature(signature),
             returns=check_specs(returns, "returns"),
             retry_alone=retry_alone,
+            **collating,
         )
         _warn_if_shadowed(name)
 

@@ -51,15 +51,17 @@ ferry_status ferry_server_bind(ferry_server *server, const char *name, ferry_han
 
 ferry_status ferry_server_bind_queue(ferry_server *server, const char *name, ferry_queue *queue,
                                      const ferry_method_options *options, ferry_error *error) {
-    return bind_method(server, name, queue, NULL, NULL, NULL,
-                       options ? options : &default_method_options, error);
+    ferry_method_options chosen = options ? *options : default_method_options;
+    chosen.batch_size = ferry_queue_batch_size(queue);
+    return bind_method(server, name, queue, NULL, NULL, NULL, &chosen, error);
 }
 
 ferry_status ferry_server_bind_inline(ferry_server *server, const char *name,
                                       ferry_inline_fn method, void *context,
                                       const ferry_method_options *options, ferry_error *error) {
-    return bind_method(server, name, NULL, method, NULL, context,
-                       options ? options : &default_method_options, error);
+    ferry_method_options chosen = options ? *options : default_method_options;
+    chosen.batch_size = 0;
+    return bind_method(server, name, NULL, method, NULL, context, &chosen, error);
 }
 
 static ferry_status find_queue(ferry_server *server, const char *name, ferry_queue **out_queue,

@@ -100,7 +100,7 @@ void ferry_method_dispatch(ferry_method *method, ferry_call *call) {
     if (admit(method, call, &cause) != FERRY_OK) {
         ferry_call_fail(call, &cause, NULL);
     } else if (method->queue) {
-        ferry_queue_put(method->queue, call, method->collate, method->retries_alone);
+        ferry_queue_put(method->queue, call, method->collate, method->plan, method->retries_alone);
     } else {
         ferry_call_start(call, call->arrived_ns);
         method->run_inline(method->context, call);

@@ -31,6 +31,7 @@ static void destroy(ferry_method *method) {
         ferry_unlock();
     }
     ferry_queue_release(method->queue);
+    ferry_plan_destroy(method->plan);
     ferry_value_release(method->doc);
     ferry_value_release(method->parameters);
     ferry_value_release(method->result_name);
@@ -98,9 +99,12 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
     method->returns = ferry_value_retain(options->returns);
     method->keeps_keywords = options->keeps_keywords && !options->signature;
     method->max_pending = options->max_pending ?: FERRY_DEFAULT_MAX_PENDING;
-    if (!method->name || !method->doc || !method->parameters || !method->result_name) {
+    ferry_status status = method->name && method->doc && method->parameters && method->result_name
+                              ? ferry_plan_create(options, &method->plan, error)
+                              : ferry_fail_memory(error, "a method");
+    if (status != FERRY_OK) {
         destroy(method);
-        return ferry_fail_memory(error, "a method");
+        return status;
     }
     ferry_list_append(&methods->list, &method->node);
     ferry_table_insert(&methods->by_name, &method->slot, ferry_hash_bytes(0, name, name_bytes));

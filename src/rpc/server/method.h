@@ -6,6 +6,7 @@
 #include "call/call.h"
 #include "ferry/context.h"
 #include "ferry/server.h"
+#include "value/collate/plan.h"
 
 #define FERRY_RESERVED_PREFIX "ferry."
 
@@ -30,6 +31,7 @@ typedef struct ferry_method {
     // or a queue,
     ferry_queue *queue;
     ferry_collate collate;
+    ferry_plan *plan; // Or NULL.
     bool retries_alone;
     // which may be the method's own, with a handler and its threads.
     ferry_handler_fn handler;

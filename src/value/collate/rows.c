@@ -1,8 +1,5 @@
 #include "value/collate/rows.h"
 
-#include "value/pairing.h"
-#include "value/path.h"
-
 #define MAX_LENGTHS 4096
 
 // The length that a list or a tuple once had at some place in a result.
@@ -65,32 +62,74 @@ static bool is_declared_as_rows(const ferry_value *value, const ferry_value *spe
 
 typedef struct walk {
     ferry_rows_check *check;
-    size_t tensor_count;
+    size_t batched_count; // Tensors, and lists of rows.
+    size_t sequence_count;
     ferry_error *error;
 } walk;
 
-static ferry_status check_tensor(walk *self, const ferry_value *tensor, const ferry_path *path) {
-    self->tensor_count++;
-    size_t rows = self->check->rows;
-    if (tensor->rank > 0 && (size_t)tensor->shape[0] == rows) {
-        return FERRY_OK;
-    }
-    const char *advice = "";
-    const char *option = "";
+// For what has the wrong rows: notes each list or tuple around it that could be the rows instead,
+// and returns whether there is one.
+static bool suspect_sequences(walk *self, const ferry_path *path) {
+    bool has_any = false;
     for (const ferry_path *step = path; step->parent; step = step->parent) {
-        if (ferry_is_sequence(step->container) && step->container->size == rows) {
-            remember(self->check->history, per_row_key(step->parent), rows);
-            advice = "; a list or a tuple is not cut into rows, so return rows stacked in one "
-                     "tensor, or bind with ";
-            option = ferry_option("collate=\"list\"");
+        if (ferry_is_sequence(step->container) && step->container->size == self->check->rows) {
+            remember(self->check->history, per_row_key(step->parent), self->check->rows);
+            has_any = true;
         }
     }
+    return has_any;
+}
+
+static ferry_status check_tensor(walk *self, const ferry_value *tensor, const ferry_rule *rule,
+                                 const ferry_path *path) {
+    self->batched_count++;
+    size_t rows = self->check->rows;
+    size_t axis = ferry_rule_axis(rule, tensor->rank);
+    if (axis < tensor->rank && (size_t)tensor->shape[axis] == rows) {
+        return FERRY_OK;
+    }
+    FERRY_TRY(ferry_rule_check_axis(rule, tensor->rank, path, self->error));
+    if (axis > 0) {
+        return ferry_fail_at(self->error, path,
+                             "has %" PRId64 " rows on axis %zu, but the batch has %zu",
+                             tensor->shape[axis], axis, rows);
+    }
+    bool may_be_row = suspect_sequences(self, path);
+    const char *advice = may_be_row ? "; a list or a tuple of tensors is not cut into rows, so "
+                                      "return rows stacked in one tensor, or bind with "
+                                    : "";
+    const char *option = may_be_row ? ferry_option("collate=\"list\"") : "";
     if (tensor->rank == 0) {
         return ferry_fail_at(self->error, path, "has no first axis, but the batch has %zu rows%s%s",
                              rows, advice, option);
     }
     return ferry_fail_at(self->error, path, "has %" PRId64 " rows, but the batch has %zu%s%s",
                          tensor->shape[0], rows, advice, option);
+}
+
+// For the list or the tuple that the walk has counted last.
+static ferry_status check_entries(walk *self, const ferry_value *sequence, const ferry_rule *rule,
+                                  const ferry_path *path) {
+    ferry_rows_check *check = self->check;
+    FERRY_TRY(ferry_rule_check_axis(rule, 1, path, self->error));
+    if (sequence->size != check->rows) {
+        suspect_sequences(self, path);
+        return ferry_fail_at(self->error, path,
+                             "has %zu entries, but the batch has %zu rows; a list that holds no "
+                             "tensor is rows, and one for every caller needs None in %s",
+                             sequence->size, check->rows, ferry_option("out_axes"));
+    }
+    size_t count = check->row_list_count;
+    if ((count & (count - 1)) == 0) {
+        size_t *grown = realloc(check->row_lists, FERRY_MAX(2 * count, 1) * sizeof *grown);
+        if (!grown) {
+            return ferry_fail_memory(self->error, "cutting a result");
+        }
+        check->row_lists = grown;
+    }
+    check->row_lists[check->row_list_count++] = self->sequence_count;
+    self->batched_count++;
+    return FERRY_OK;
 }
 
 // For a list or a tuple that has no specs, and whose entries have passed.
@@ -128,51 +167,47 @@ static ferry_status check_length(walk *self, const ferry_value *sequence, bool h
 }
 
 // `may_be_rows` is false inside a list, which could itself be what holds the rows.
-static ferry_status check_value(walk *self, const ferry_value *value, const ferry_value *specs,
+static ferry_status check_value(walk *self, const ferry_value *value, ferry_rule rule,
                                 bool may_be_rows, const ferry_path *path) {
+    if (ferry_rule_is_shared(&rule)) {
+        return FERRY_OK;
+    }
+    bool is_nested = ferry_rule_is_nested(&rule);
+    if (is_nested) {
+        FERRY_TRY(ferry_rule_check(&rule, value, path, self->error));
+    }
     if (value->kind == FERRY_KIND_TENSOR) {
-        return check_tensor(self, value, path);
+        return check_tensor(self, value, &rule, path);
     }
     if (!ferry_is_container(value)) {
         return FERRY_OK;
     }
-    if (may_be_rows && is_declared_as_rows(value, specs)) {
-        self->check->has_entries = true;
-        return value->size == self->check->rows
-                   ? FERRY_OK
-                   : ferry_fail_at(self->error, path, "has %zu entries, but the batch has %zu rows",
-                                   value->size, self->check->rows);
+    self->sequence_count += ferry_is_sequence(value);
+    if (!is_nested &&
+        ((may_be_rows && is_declared_as_rows(value, rule.specs)) || ferry_is_list_of_rows(value))) {
+        return check_entries(self, value, &rule, path);
     }
-    ferry_pairing paired = {0};
-    bool has_specs =
-        is_declared(value, specs) && ferry_pairing_init(&paired, value, specs, NULL) == FERRY_OK;
-    size_t tensors_before = self->tensor_count;
-    ferry_status status = FERRY_OK;
-    for (size_t index = 0; status == FERRY_OK && index < value->size; index++) {
+    rule.specs = is_declared(value, rule.specs) ? rule.specs : NULL;
+    size_t batched_before = self->batched_count;
+    for (size_t index = 0; index < value->size; index++) {
         ferry_path step = {.parent = path, .container = value, .index = index};
-        status = check_value(self, *ferry_item_place(value, index),
-                             has_specs ? ferry_pairing_item(&paired, index) : NULL,
-                             may_be_rows && value->kind != FERRY_KIND_LIST, &step);
+        FERRY_TRY(check_value(self, *ferry_item_place(value, index),
+                              ferry_rule_item(&rule, value, index),
+                              may_be_rows && value->kind != FERRY_KIND_LIST, &step));
     }
-    ferry_pairing_clear(&paired);
-    if (status != FERRY_OK || !ferry_is_sequence(value) || value->size == 0) {
-        return status;
-    }
-    bool has_tensors = self->tensor_count > tensors_before;
-    if (value->kind == FERRY_KIND_LIST && !has_tensors) {
-        return ferry_fail_at(self->error, path,
-                             "is a list that holds no tensor, so it cannot be cut into rows; "
-                             "return a tensor, or bind with %s",
-                             ferry_option("collate=\"list\""));
-    }
-    return has_specs ? FERRY_OK : check_length(self, value, has_tensors, path);
+    return !ferry_is_sequence(value) || value->size == 0 || rule.specs || is_nested
+               ? FERRY_OK
+               : check_length(self, value, self->batched_count > batched_before, path);
 }
 
 ferry_status ferry_result_check(const ferry_value *result, ferry_rows_check *check,
                                 ferry_error *error) {
     ferry_path root = {.root = "result"};
     if (check->collate != FERRY_COLLATE_LIST) {
-        return check_value(&(walk){.check = check, .error = error}, result, check->specs,
+        ferry_rule rule = {.axes = check->plan ? check->plan->result.axes : NULL,
+                           .specs = check->specs,
+                           .is_result = true};
+        return check_value(&(walk){.check = check, .error = error}, result, rule,
                            check->collate == FERRY_COLLATE_STACK, &root);
     }
     if (!ferry_is_sequence(result)) {
@@ -185,28 +220,4 @@ ferry_status ferry_result_check(const ferry_value *result, ferry_rows_check *che
                              result->size, check->rows);
     }
     return FERRY_OK;
-}
-
-ferry_value *ferry_result_row(const ferry_value *result, const ferry_value *specs, size_t row) {
-    if (is_declared_as_rows(result, specs)) {
-        return ferry_value_retain(result->items[row]);
-    }
-    ferry_pairing paired;
-    if (!ferry_is_container(result) || result->kind == FERRY_KIND_LIST ||
-        !is_declared(result, specs) ||
-        ferry_pairing_init(&paired, result, specs, NULL) != FERRY_OK) {
-        return ferry_value_slice(result, row, 1, FERRY_COLLATE_STACK);
-    }
-    ferry_value *cut = ferry_container_create_like(result);
-    for (size_t index = 0; cut && index < result->size; index++) {
-        ferry_value **place = ferry_item_place(cut, index);
-        *place = ferry_result_row(*ferry_item_place(result, index),
-                                  ferry_pairing_item(&paired, index), row);
-        if (!*place) {
-            ferry_value_release(cut);
-            cut = NULL;
-        }
-    }
-    ferry_pairing_clear(&paired);
-    return cut;
 }

@@ -13,7 +13,7 @@ static ferry_value *slice_leaf(const ferry_value *leaf, const void *context) {
     if (leaf->kind != FERRY_KIND_TENSOR) {
         return ferry_value_retain(leaf);
     }
-    size_t first = ferry_element_count(leaf) / (size_t)leaf->shape[0] * rows->first;
+    size_t first = ferry_element_count(leaf) / (size_t)FERRY_MAX(leaf->shape[0], 1) * rows->first;
     if (!rows->keeps_axis) {
         ferry_value *row = ferry_tensor_part(leaf, first, leaf->rank - 1U, leaf->shape + 1);
         if (row) {

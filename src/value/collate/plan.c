@@ -1,0 +1,421 @@
+// Reading a method's collate options into a plan.
+#include "value/collate/plan.h"
+
+#include "value/codec.h"
+
+#include <stdio.h>
+
+// The items of a plan's `source`, each None if it was not given.
+enum {
+    SOURCE_ARGS_AXES,
+    SOURCE_KWARGS_AXES,
+    SOURCE_ARGS_FILL,
+    SOURCE_KWARGS_FILL,
+    SOURCE_OUT_AXES,
+    SOURCE_BUCKETS,
+    SOURCE_BATCH_SIZES,
+    SOURCE_MAX_ELEMENTS,
+    SOURCE_SIGNATURE,
+    SOURCE_RETURNS,
+    SOURCE_COUNT
+};
+
+static const ferry_value *given(const ferry_value *option) {
+    return ferry_value_kind(option) == FERRY_KIND_NONE ? NULL : option;
+}
+
+// Nests of axes and of fill values.
+
+typedef ferry_status (*leaf_check)(const ferry_value *leaf, const ferry_path *path,
+                                   ferry_error *error);
+
+static ferry_status check_axis(const ferry_value *leaf, const ferry_path *path,
+                               ferry_error *error) {
+    if (leaf->kind != FERRY_KIND_INT) {
+        return ferry_fail_at(error, path, "must be an int or None, not %s",
+                             ferry_phrase_of(leaf).text);
+    }
+    if (leaf->integer < -FERRY_MAX_RANK || leaf->integer >= FERRY_MAX_RANK) {
+        return ferry_fail_at(error, path,
+                             "is the axis %" PRId64 ", which is out of range for any tensor",
+                             leaf->integer);
+    }
+    return FERRY_OK;
+}
+
+static ferry_status check_fill(const ferry_value *leaf, const ferry_path *path,
+                               ferry_error *error) {
+    bool is_text = leaf->kind == FERRY_KIND_STRING || leaf->kind == FERRY_KIND_BYTES;
+    return is_text || ferry_is_plain_number(leaf)
+               ? FERRY_OK
+               : ferry_fail_at(error, path, "must be a number, a bool, a string or None, not %s",
+                               ferry_phrase_of(leaf).text);
+}
+
+static ferry_status check_leaves(const ferry_value *nest, leaf_check check, const ferry_path *path,
+                                 ferry_error *error) {
+    if (!ferry_is_container(nest)) {
+        return nest->kind == FERRY_KIND_NONE ? FERRY_OK : check(nest, path, error);
+    }
+    for (size_t index = 0; index < nest->size; index++) {
+        ferry_path step = {.parent = path, .container = nest, .index = index};
+        FERRY_TRY(check_leaves(*ferry_item_place(nest, index), check, &step, error));
+    }
+    return FERRY_OK;
+}
+
+static ferry_status check_nest(const ferry_value *nest, const char *option, leaf_check check,
+                               ferry_error *error) {
+    if (!nest) {
+        return FERRY_OK;
+    }
+    FERRY_TRY(ferry_value_measure(nest, &(ferry_extent){0}, error));
+    return check_leaves(nest, check, &(ferry_path){.root = ferry_option(option)}, error);
+}
+
+// Parameters.
+
+static size_t count_parameters(const ferry_method_options *options) {
+    size_t count = 0;
+    while (options->parameters && options->parameters[count]) {
+        count++;
+    }
+    return count;
+}
+
+static ferry_status fail_unknown(const ferry_method_options *options, const char *option,
+                                 const char *name, ferry_error *error) {
+    char known[256] = "";
+    for (size_t index = 0; index < count_parameters(options); index++) {
+        size_t size = strlen(known);
+        if (options->parameters[index][0] != '\0') {
+            snprintf(known + size, sizeof known - size, "%s\"%s\"", size > 0 ? ", " : "",
+                     options->parameters[index]);
+        }
+    }
+    return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                      "%s names \"%.64s\", which is no parameter; %s%s", ferry_option(option), name,
+                      known[0] ? "the method has "
+                               : "the method's have no names, so give positions, from 0",
+                      known);
+}
+
+// The position of the parameter that `key` means, or -1 for a keyword that has none.
+static ferry_status find_position(const ferry_method_options *options, const char *option,
+                                  const ferry_value *key, int64_t *out_position,
+                                  ferry_error *error) {
+    const char *name = ferry_string_get(key, NULL);
+    for (size_t index = 0; name && key->size > 0 && index < count_parameters(options); index++) {
+        if (strcmp(options->parameters[index], name) == 0) {
+            *out_position = (int64_t)index;
+            return FERRY_OK;
+        }
+    }
+    if (!ferry_key_to_index(key, out_position)) {
+        *out_position = -1;
+        return options->keeps_keywords && !options->signature
+                   ? FERRY_OK
+                   : fail_unknown(options, option, name, error);
+    }
+    size_t count = options->signature ? options->signature->size : SIZE_MAX;
+    if (*out_position < 0 || (size_t)*out_position >= count) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "%s names the position %" PRId64 ", at which the method has no parameter",
+                          ferry_option(option), *out_position);
+    }
+    return FERRY_OK;
+}
+
+// The pairs of a map that is being made.
+typedef struct pair_list {
+    ferry_value **pairs;
+    size_t count;
+} pair_list;
+
+// Takes over `key`. False if the list has it already.
+static bool add_pair(pair_list *list, ferry_value *key, const ferry_value *item) {
+    bool is_new = true;
+    for (size_t index = 0; key && index < list->count; index++) {
+        is_new &= !ferry_value_equal(list->pairs[2 * index], key);
+    }
+    list->pairs[2 * list->count] = key;
+    list->pairs[2 * list->count++ + 1] = ferry_value_retain(item);
+    return is_new;
+}
+
+static ferry_status place_entry(const ferry_method_options *options, const char *option,
+                                const ferry_value *nest, size_t index, pair_list *by_position,
+                                pair_list *by_name, ferry_error *error) {
+    const ferry_value *key = ferry_map_key(nest, index);
+    const ferry_value *item = ferry_value_item(nest, index);
+    int64_t position = (int64_t)index;
+    if (key) {
+        FERRY_TRY(find_position(options, option, key, &position, error));
+    }
+    if (position < 0) {
+        add_pair(by_name, ferry_value_retain(key), item);
+        return FERRY_OK;
+    }
+    if (!add_pair(by_position, ferry_int_create(position), item)) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s names args[%" PRId64 "] twice",
+                          ferry_option(option), position);
+    }
+    // It stays a keyword in a call that leaves an earlier parameter to its default.
+    if ((size_t)position < count_parameters(options) && options->parameters[position][0] != '\0') {
+        add_pair(by_name, ferry_string_create(options->parameters[position]), item);
+    }
+    return FERRY_OK;
+}
+
+// Makes an option's two nests: for a call's tuple, and for its map of keywords.
+static ferry_status place_arguments(const ferry_method_options *options, const char *option,
+                                    const ferry_value *nest, ferry_value **out_nests,
+                                    ferry_error *error) {
+    if (!nest || !ferry_is_container(nest)) {
+        out_nests[0] = ferry_value_retain(nest ?: ferry_none_create());
+        out_nests[1] = ferry_value_retain(out_nests[0]);
+        return FERRY_OK;
+    }
+    if (ferry_is_sequence(nest) && options->signature && nest->size != options->signature->size) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "%s has %zu entries, but the method takes %zu arguments",
+                          ferry_option(option), nest->size, options->signature->size);
+    }
+    ferry_value **pairs = calloc(4 * nest->size + 1, sizeof(ferry_value *));
+    if (!pairs) {
+        return ferry_fail_memory(error, "a method's options");
+    }
+    pair_list by_position = {pairs, 0};
+    pair_list by_name = {pairs + 2 * nest->size, 0};
+    ferry_status status = FERRY_OK;
+    for (size_t index = 0; status == FERRY_OK && index < nest->size; index++) {
+        status = place_entry(options, option, nest, index, &by_position, &by_name, error);
+    }
+    out_nests[0] = ferry_map_create(by_position.count, by_position.pairs);
+    out_nests[1] = ferry_map_create(by_name.count, by_name.pairs);
+    free(pairs);
+    return status;
+}
+
+// Lists of sizes.
+
+static int compare_sizes(const void *left, const void *right) {
+    int64_t first = (*(ferry_value *const *)left)->integer;
+    int64_t second = (*(ferry_value *const *)right)->integer;
+    return (first > second) - (first < second);
+}
+
+// A number stands for a list of one. `*out_sizes` is the caller's on failure too.
+static ferry_status sort_sizes(const ferry_value *sizes, const ferry_path *path,
+                               ferry_value **out_sizes, ferry_error *error) {
+    bool is_list = ferry_is_sequence(sizes);
+    if (is_list ? sizes->size == 0 : !ferry_is_number(sizes)) {
+        return ferry_fail_at(error, path, "must be a list of one or more ints, not %s",
+                             ferry_phrase_of(sizes).text);
+    }
+    size_t count = is_list ? sizes->size : 1;
+    *out_sizes = ferry_container_create(FERRY_KIND_TUPLE, count);
+    for (size_t index = 0; *out_sizes && index < count; index++) {
+        const ferry_value *size = is_list ? sizes->items[index] : sizes;
+        double real = ferry_is_number(size) ? ferry_real_of(size) : 0;
+        if (!(real >= 1 && real <= INT32_MAX && real == (double)(int64_t)real)) {
+            return ferry_fail_at(error, path, "must hold ints from 1 to %d, not %s", INT32_MAX,
+                                 ferry_phrase_of(size).text);
+        }
+        (*out_sizes)->items[index] = ferry_int_create((int64_t)real);
+    }
+    *out_sizes = ferry_container_finish(*out_sizes);
+    if (!*out_sizes) {
+        return ferry_fail_memory(error, "a method's options");
+    }
+    qsort((void *)(*out_sizes)->items, count, sizeof(ferry_value *), compare_sizes);
+    return FERRY_OK;
+}
+
+// With `may_be_map` it may be a map of lists. `*out_sizes` is the caller's on failure too.
+static ferry_status read_sizes(const ferry_value *sizes, const char *option, bool may_be_map,
+                               ferry_value **out_sizes, ferry_error *error) {
+    ferry_path root = {.root = ferry_option(option)};
+    if (!sizes) {
+        *out_sizes = ferry_none_create();
+        return FERRY_OK;
+    }
+    if (!may_be_map || sizes->kind != FERRY_KIND_MAP) {
+        return sort_sizes(sizes, &root, out_sizes, error);
+    }
+    *out_sizes = ferry_container_create_like(sizes);
+    for (size_t index = 0; *out_sizes && index < sizes->size; index++) {
+        ferry_path step = {.parent = &root, .container = sizes, .index = index};
+        FERRY_TRY(sort_sizes(*ferry_item_place(sizes, index), &step,
+                             ferry_item_place(*out_sizes, index), error));
+    }
+    return FERRY_OK;
+}
+
+static int64_t round_up(const ferry_value *sizes, int64_t size) {
+    size_t low = 0;
+    size_t high = ferry_value_count(sizes);
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (sizes->items[middle]->integer < size) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low < ferry_value_count(sizes) ? sizes->items[low]->integer : size;
+}
+
+// Once the padded axes' names are known.
+static ferry_status assign_buckets(ferry_plan *plan, const ferry_value *buckets,
+                                   ferry_error *error) {
+    bool is_map = ferry_value_kind(buckets) == FERRY_KIND_MAP;
+    for (size_t name = 0; !is_map && name <= FERRY_MAX_PADDED_NAMES; name++) {
+        plan->buckets[name] = buckets;
+    }
+    for (size_t index = 0; is_map && index < buckets->size; index++) {
+        size_t name =
+            ferry_plan_find_name(plan, ferry_string_get(ferry_map_key(buckets, index), NULL));
+        if (name == FERRY_MAX_PADDED_NAMES) {
+            ferry_path root = {.root = ferry_option("buckets")};
+            return ferry_fail_at(
+                error, &(ferry_path){.parent = &root, .container = buckets, .index = index},
+                "names no padded axis of the signature");
+        }
+        plan->buckets[name] = ferry_value_item(buckets, index);
+    }
+    return FERRY_OK;
+}
+
+// The plan.
+
+// The name of one option that is set, or NULL.
+static const char *first_option(const ferry_collate_options *set) {
+    const struct {
+        bool is_set;
+        const char *name;
+    } options[] = {{set->pad, "pad"},
+                   {set->buckets, "buckets"},
+                   {set->max_batch_elements, "max_batch_elements"},
+                   {set->in_axes, "in_axes"},
+                   {set->out_axes, "out_axes"},
+                   {set->allowed_batch_sizes, "allowed_batch_sizes"}};
+    for (size_t index = 0; index < sizeof options / sizeof *options; index++) {
+        if (options[index].is_set) {
+            return options[index].name;
+        }
+    }
+    return NULL;
+}
+
+static ferry_status check_combination(const ferry_method_options *options,
+                                      const ferry_collate_options *set, ferry_error *error) {
+    const char *option = ferry_option(first_option(set));
+    if (options->batch_size == 0 || options->collate == FERRY_COLLATE_NONE) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s is for batches, so it needs %s",
+                          option, ferry_option("batch_size"));
+    }
+    if (options->collate == FERRY_COLLATE_LIST) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "%s is for calls that are stacked or joined, but under %s they stay as "
+                          "they are",
+                          option, ferry_option("collate=\"list\""));
+    }
+    if (!set->pad && (set->buckets || set->max_batch_elements)) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s is for padded axes, so it needs %s",
+                          option, ferry_option("pad"));
+    }
+    FERRY_TRY(check_nest(set->pad, "pad", check_fill, error));
+    FERRY_TRY(check_nest(set->in_axes, "in_axes", check_axis, error));
+    return check_nest(set->out_axes, "out_axes", check_axis, error);
+}
+
+// Leaves NULL where memory runs out.
+static ferry_status fill_source(const ferry_method_options *options,
+                                const ferry_collate_options *set, ferry_value **items,
+                                ferry_error *error) {
+    ferry_value *none = ferry_none_create();
+    items[SOURCE_OUT_AXES] = ferry_value_retain(set->out_axes ?: none);
+    items[SOURCE_MAX_ELEMENTS] = ferry_int_create((int64_t)set->max_batch_elements);
+    items[SOURCE_SIGNATURE] = ferry_value_retain(options->signature ?: none);
+    items[SOURCE_RETURNS] = ferry_value_retain(options->returns ?: none);
+    FERRY_TRY(place_arguments(options, "in_axes", set->in_axes, items + SOURCE_ARGS_AXES, error));
+    FERRY_TRY(place_arguments(options, "pad", set->pad, items + SOURCE_ARGS_FILL, error));
+    FERRY_TRY(read_sizes(set->buckets, "buckets", true, items + SOURCE_BUCKETS, error));
+    return read_sizes(set->allowed_batch_sizes, "allowed_batch_sizes", false,
+                      items + SOURCE_BATCH_SIZES, error);
+}
+
+static ferry_status build(ferry_plan *plan, const ferry_method_options *options,
+                          const ferry_collate_options *set, ferry_error *error) {
+    plan->source = ferry_container_create(FERRY_KIND_TUPLE, SOURCE_COUNT);
+    if (plan->source) {
+        FERRY_TRY(fill_source(options, set, plan->source->items, error));
+    }
+    plan->source = ferry_container_finish(plan->source);
+    if (!plan->source) {
+        return ferry_fail_memory(error, "a method's options");
+    }
+    ferry_value *const *items = plan->source->items;
+    plan->collate = options->collate;
+    plan->args = (ferry_rule){.axes = given(items[SOURCE_ARGS_AXES]),
+                              .fill = given(items[SOURCE_ARGS_FILL]),
+                              .specs = options->signature};
+    plan->kwargs = (ferry_rule){.axes = given(items[SOURCE_KWARGS_AXES]),
+                                .fill = given(items[SOURCE_KWARGS_FILL])};
+    plan->result =
+        (ferry_rule){.axes = set->out_axes, .specs = options->returns, .is_result = true};
+    plan->pads = set->pad != NULL;
+    plan->max_batch_elements = set->max_batch_elements;
+    const ferry_value *sizes = plan->allowed_batch_sizes = given(items[SOURCE_BATCH_SIZES]);
+    if (sizes && (size_t)sizes->items[sizes->size - 1]->integer < options->batch_size) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "%s ends at %" PRId64 ", but a batch may have %zu rows; add that size, "
+                          "or lower %s",
+                          ferry_option("allowed_batch_sizes"),
+                          sizes->items[sizes->size - 1]->integer, options->batch_size,
+                          ferry_option("batch_size"));
+    }
+    FERRY_TRY(ferry_plan_read_specs(plan, set->buckets != NULL, error));
+    return assign_buckets(plan, given(items[SOURCE_BUCKETS]), error);
+}
+
+ferry_status ferry_plan_create(const ferry_method_options *options, ferry_plan **out_plan,
+                               ferry_error *error) {
+    *out_plan = NULL;
+    ferry_collate_options set =
+        options->collating ? *options->collating : (ferry_collate_options){0};
+    set.pad = given(set.pad);
+    set.in_axes = given(set.in_axes);
+    set.out_axes = given(set.out_axes);
+    set.buckets = given(set.buckets);
+    set.allowed_batch_sizes = given(set.allowed_batch_sizes);
+    if (!first_option(&set)) {
+        return FERRY_OK;
+    }
+    FERRY_TRY(check_combination(options, &set, error));
+    ferry_plan *plan = calloc(1, sizeof *plan);
+    ferry_status status =
+        plan ? build(plan, options, &set, error) : ferry_fail_memory(error, "a method's options");
+    if (status != FERRY_OK) {
+        ferry_plan_destroy(plan);
+        return status;
+    }
+    *out_plan = plan;
+    return FERRY_OK;
+}
+
+void ferry_plan_destroy(ferry_plan *plan) {
+    if (plan) {
+        ferry_value_release(plan->source);
+        free(plan);
+    }
+}
+
+size_t ferry_plan_round_rows(const ferry_plan *plan, size_t rows) {
+    return plan && rows > 0 ? (size_t)round_up(plan->allowed_batch_sizes, (int64_t)rows) : rows;
+}
+
+int64_t ferry_plan_round_length(const ferry_plan *plan, size_t name, int64_t length) {
+    return round_up(plan->buckets[name], length);
+}
