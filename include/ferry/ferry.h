@@ -27,6 +27,7 @@
 #include "ferry/service.h"
 #include "ferry/session.h"
 #include "ferry/status.h"
+#include "ferry/stream.h"
 #include "ferry/tls.h"
 #include "ferry/value.h"
 

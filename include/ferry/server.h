@@ -61,7 +61,10 @@ typedef struct ferry_method_options {
     // on.
     ferry_toggle check_rows;
     const ferry_collate_options *collating; // For batches. Default: none of them.
-    uint64_t reserved[6];
+    // The method answers with items (see stream.h), and `returns` is for each of them. Its open
+    // calls count against `max_pending` too.
+    bool streams;
+    uint64_t reserved[5];
 } ferry_method_options;
 
 // Runs on one of its method's threads, and may block. On FERRY_OK the library takes over

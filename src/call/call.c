@@ -5,6 +5,7 @@
 
 #include <stdio.h>
 
+#include "call/items.h"
 #include "value/spec.h"
 
 #define WAITED_APART "it waited for a full batch, and "
@@ -70,6 +71,9 @@ static bool claim(ferry_call *call) {
     call->is_complete = true;
     end_pending(call);
     ferry_timer_stop(&call->expiry);
+    if (call->items) {
+        ferry_items_close(call->items);
+    }
     if (call->in_wait_list.list) {
         ferry_node_unlink(&call->in_wait_list); // Its reference passes to the claimer.
         ferry_call_set_idle(call, false);
@@ -98,6 +102,9 @@ static void send_failure(ferry_call *call, const ferry_error *cause, const ferry
 }
 
 static ferry_status send_result(ferry_call *call, const ferry_value *result, ferry_error *error) {
+    if (call->items) {
+        return ferry_items_finish(call->items, result, error);
+    }
     if (!call->returns) {
         return call->frontend->reply(call, result, error);
     }
@@ -110,6 +117,16 @@ static ferry_status send_result(ferry_call *call, const ferry_value *result, fer
     return status;
 }
 
+// For the claimer of a call that was to succeed, once it has tried to say so.
+static inline void conclude(ferry_call *call, ferry_status status, const ferry_error *error) {
+    if (status != FERRY_OK) {
+        send_failure(call, error, NULL);
+    } else if (call->on_settled && !call->awaits_confirmation) {
+        ferry_call_settle(call, true);
+    }
+    ferry_call_release(call);
+}
+
 bool ferry_call_reply_locked(ferry_call *call, const ferry_value *result) {
     if (!claim(call)) {
         return false;
@@ -118,18 +135,28 @@ bool ferry_call_reply_locked(ferry_call *call, const ferry_value *result) {
     ferry_error error;
     ferry_status status =
         result ? send_result(call, result, &error) : ferry_fail_memory(&error, "a result");
-    if (status != FERRY_OK) {
-        send_failure(call, &error, NULL);
-    } else if (call->on_settled && !call->awaits_confirmation) {
-        ferry_call_settle(call, true);
-    }
-    ferry_call_release(call);
+    conclude(call, status, &error);
     return true;
 }
 
 bool ferry_call_reply(ferry_call *call, const ferry_value *result) {
     ferry_lock();
     bool did_complete = ferry_call_reply_locked(call, result);
+    ferry_unlock();
+    return did_complete;
+}
+
+bool ferry_call_end(ferry_call *call) {
+    ferry_lock();
+    bool did_complete = claim(call);
+    if (did_complete) {
+        call->has_started = true;
+        ferry_error error;
+        ferry_status status = ferry_items_are_declared(call)
+                                  ? ferry_items_finish(call->items, NULL, &error)
+                                  : ferry_fail_undeclared_items(&error);
+        conclude(call, status, &error);
+    }
     ferry_unlock();
     return did_complete;
 }
@@ -177,6 +204,9 @@ void ferry_call_release(ferry_call *call) {
     if (--call->references == 0) {
         ferry_value_release(call->args);
         ferry_value_release(call->kwargs);
+        if (call->items) {
+            ferry_items_destroy(call->items);
+        }
         call->frontend->destroy(call);
     }
     ferry_unlock();

@@ -20,8 +20,10 @@ typedef struct ferry_method_stats {
     uint64_t errors;
     uint64_t batches;
     uint64_t rows;
-    size_t pending; // Calls that have not started, or are parked.
-    size_t idle;    // Those of them that were parked as idle.
+    size_t pending;        // Calls that have not started, or are parked.
+    size_t idle;           // Those of them that were parked as idle.
+    size_t streams;        // The open calls of a method that streams.
+    uint64_t listed_bytes; // What those that are plain calls have collected.
     ferry_histogram batch_size;
     ferry_histogram queue_time_ns;
     ferry_histogram handler_time_ns;
@@ -42,7 +44,19 @@ typedef struct ferry_call_ops {
     void (*destroy)(ferry_call *call);
     // May be NULL. Tells a caller that keeps its own time what to say if the deadline passes.
     void (*note)(ferry_call *call, const char *text) FERRY_PINNED;
+
+    // For a call that `takes_items`, and otherwise they may be NULL. Such a stream ends with
+    // `fail`, or with a `reply` whose result is the number of its items. How many items may be sent
+    // now. It is above 0 at first, and only the call's own items lower it. When it rises from 0,
+    // the frontend calls `ferry_call_notify_room`.
+    size_t (*room)(const ferry_call *call);
+    // May let go of the lock, and the call may fail meanwhile. On failure nothing was sent.
+    ferry_status (*send_item)(ferry_call *call, const ferry_value *item, ferry_error *error);
+    // May be NULL. The caller's own limit, which ends a plain call's list of items early.
+    uint64_t (*max_reply_bytes)(const ferry_call *call);
 } ferry_call_ops;
+
+typedef struct ferry_items ferry_items;
 
 // A frontend embeds this, and keeps `peer` and `stats` alive until `destroy`.
 struct ferry_call {
@@ -53,6 +67,7 @@ struct ferry_call {
     ferry_value *args;
     ferry_value *kwargs;
     const ferry_value *returns; // The specs of its result, or NULL. They live as long as `stats`.
+    ferry_items *items; // See items.h. NULL for a plain call of a method that does not stream.
     int64_t arrived_ns;
     int64_t deadline_ns;
     ferry_timer expiry;
@@ -62,6 +77,7 @@ struct ferry_call {
     void *settled_context;
     ferry_node in_peer;
     ferry_node in_wait_list;
+    bool takes_items; // Its caller reads a stream. The frontend sets this.
     bool is_pending;
     bool is_idle;
     bool has_started;

@@ -25,6 +25,8 @@ typedef enum ferry_frame_type {
     FERRY_FRAME_PING,
     FERRY_FRAME_CREDIT,
     FERRY_FRAME_CONFIRM,
+    FERRY_FRAME_ITEM, // A message too.
+    FERRY_FRAME_WINDOW,
 } ferry_frame_type;
 
 enum {
@@ -37,14 +39,16 @@ enum {
     FERRY_FLAG_ERROR = 1 << 4,        // Reply: the value is (code, may_have_run, message, details).
     FERRY_FLAG_ALL_ANSWERED = 1 << 5, // Goodbye: a call that has no reply yet never ran.
     FERRY_FLAG_DELIVERY = 1 << 6,     // Reply: the server awaits a confirm or a cancel frame.
-    FERRY_FLAG_NOTE = 1 << 7, // Reply: no answer yet, but bytes that say why the call waits.
+    FERRY_FLAG_NOTE = 1 << 7,   // Reply: no answer yet, but bytes that say why the call waits.
+    FERRY_FLAG_STREAM = 1 << 7, // Call: it is answered with items.
+    FERRY_FLAG_FILLS_WINDOW = 1 << 7, // Item: there is no room after it.
 };
 
 typedef struct ferry_frame {
     uint8_t type;
     uint8_t flags;
     uint8_t name_bytes; // Of a call's method, which starts the payload.
-    uint8_t node_bits;  // Call: its value has fewer than 2^node_bits nodes.
+    uint8_t node_bits;  // Call, item: its value has fewer than 2^node_bits nodes.
     uint32_t payload_bytes;
     union {
         uint64_t id;
@@ -52,14 +56,26 @@ typedef struct ferry_frame {
     };
     union {
         uint64_t value_bytes;
-        uint64_t byte_limit; // Credit: it may start a call while it has sent a lower cost.
+        uint64_t byte_limit; // Credit, window: the cost below which more may be sent.
     };
-    int64_t timeout_ns; // Call. FERRY_FOREVER for none.
+    union {
+        int64_t timeout_ns;  // Call. FERRY_FOREVER for none.
+        uint64_t item_limit; // Window: how many items the stream may have sent in all.
+    };
 } ferry_frame;
 
 _Static_assert(sizeof(ferry_frame) == 32, "the wire format");
 
-// The bytes of credit that a call takes. It waits decoded, where a node of a few bytes takes many.
+static inline bool ferry_frame_is_message(const ferry_frame *frame) {
+    return frame->type < FERRY_FRAME_CHUNK || frame->type == FERRY_FRAME_ITEM;
+}
+
+static inline uint8_t ferry_node_bits(size_t node_count) {
+    return (uint8_t)(64 - __builtin_clzll(node_count | 1));
+}
+
+// The bytes of credit that a call takes, or of its window that an item does. It waits decoded,
+// where a node of a few bytes takes many.
 static inline uint64_t ferry_call_cost(uint64_t value_bytes, uint8_t node_bits) {
     uint64_t nodes = (uint64_t)1 << FERRY_MIN(node_bits, FERRY_MAX_NODE_BITS);
     return value_bytes + FERRY_NODE_COST_BYTES * FERRY_MIN(nodes, value_bytes);

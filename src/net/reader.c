@@ -9,7 +9,7 @@ static bool has_right_size(const ferry_reader *reader, const ferry_frame *frame)
         return frame->payload_bytes > 0 &&
                frame->payload_bytes <= FERRY_MIN(FERRY_MAX_CHUNK_BYTES, reader->missing_bytes);
     }
-    if (frame->type > FERRY_FRAME_CHUNK) {
+    if (!ferry_frame_is_message(frame)) {
         return frame->payload_bytes == 0 && frame->name_bytes == 0;
     }
     switch (frame->flags & (FERRY_FLAG_IN_CHUNKS | FERRY_FLAG_IN_BLOCK)) {
@@ -28,9 +28,9 @@ static bool has_right_size(const ferry_reader *reader, const ferry_frame *frame)
 static ferry_status check(const ferry_reader *reader, const ferry_frame *frame,
                           ferry_error *error) {
     const char *problem = NULL;
-    if (frame->type < FERRY_FRAME_CALL || frame->type > FERRY_FRAME_CONFIRM) {
+    if (frame->type < FERRY_FRAME_CALL || frame->type > FERRY_FRAME_WINDOW) {
         problem = "an unknown type";
-    } else if (frame->type < FERRY_FRAME_CHUNK && reader->missing_bytes > 0) {
+    } else if (reader->missing_bytes > 0 && ferry_frame_is_message(frame)) {
         problem = "a message inside another";
     } else if (!has_right_size(reader, frame)) {
         problem = "impossible sizes";
@@ -84,7 +84,7 @@ static ferry_status take_frame(ferry_reader *reader, const ferry_frame *frame,
         reader->chunk_bytes = frame->payload_bytes;
         return FERRY_OK;
     }
-    if (frame->type > FERRY_FRAME_CHUNK) {
+    if (!ferry_frame_is_message(frame)) {
         return report(reader, &(ferry_message){.frame = *frame});
     }
     if (frame->flags & FERRY_FLAG_IN_CHUNKS) {

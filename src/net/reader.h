@@ -14,6 +14,23 @@ typedef struct ferry_message {
     const ferry_error *error; // Instead of a value that was malformed or too large.
 } ferry_message;
 
+// Fails unless a call or an item has its value. It is charged for the nodes that its frame
+// declares, so it may not have more.
+static inline ferry_status ferry_message_check(const ferry_message *message, ferry_error *error) {
+    if (message->error) {
+        return ferry_fail_with(error, message->error);
+    }
+    unsigned bits = FERRY_MIN(message->frame.node_bits, FERRY_MAX_NODE_BITS);
+    size_t bound = (size_t)1 << FERRY_MAX(bits, FERRY_MIN_NODE_BITS);
+    if (message->node_count >= bound) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "%s has %zu nodes, but its frame declares fewer than %zu",
+                          message->frame.type == FERRY_FRAME_CALL ? "a call" : "an item",
+                          message->node_count, bound);
+    }
+    return FERRY_OK;
+}
+
 // Zeroed memory is a new reader, once the first four fields are set.
 typedef struct ferry_reader {
     // Returns whether to go on. It is not called for chunks.

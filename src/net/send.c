@@ -8,7 +8,8 @@
 FERRY_HOT static uint8_t *append_frame(ferry_outbox *outbox, ferry_frame *frame, const char *name,
                                        size_t extra_bytes) {
     frame->payload_bytes = (uint32_t)(frame->name_bytes + extra_bytes);
-    bool is_urgent = frame->type == FERRY_FRAME_PING || frame->type == FERRY_FRAME_CREDIT;
+    bool is_urgent = frame->type == FERRY_FRAME_PING || frame->type == FERRY_FRAME_CREDIT ||
+                     frame->type == FERRY_FRAME_WINDOW;
     uint8_t *bytes = ferry_outbox_append(outbox, sizeof *frame + frame->payload_bytes, is_urgent);
     if (!bytes) {
         return NULL;

@@ -9,7 +9,7 @@ execute_process(
           -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -out ${cert_file} -keyout ${key_file}
   ERROR_QUIET COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(ferry_test_support STATIC support/support.c support/random.c support/rig.c support/computations.c support/executor_rig.c)
+add_library(ferry_test_support STATIC support/support.c support/random.c support/rig.c support/producer.c support/computations.c support/executor_rig.c)
 target_include_directories(ferry_test_support PUBLIC support)
 target_include_directories(ferry_test_support SYSTEM PUBLIC ${CMOCKA_INCLUDE_DIR})
 target_compile_definitions(ferry_test_support PRIVATE
@@ -42,6 +42,7 @@ ferry_add_test(calls LINKS ${every_link})
 ferry_add_test(futures LINKS ${every_link})
 ferry_add_test(lifecycle LINKS ${every_link})
 ferry_add_test(limits LINKS ${every_link})
+ferry_add_test(streams LINKS ${every_link})
 ferry_add_test(collate LINKS shm tcp4)
 ferry_add_test(queue LINKS shm tcp4)
 ferry_add_test(context LINKS shm tcp4)

@@ -52,7 +52,26 @@ static void save_reply(uint8_t flags, ferry_value *reply) {
     seed_save(&seed);
 }
 
+// A stream of `count` items, which are sent whether they have room or not.
+static void save_stream(uint8_t count, size_t size_bytes) {
+    stream seed = {0};
+    PUT(&seed, CALLER, CALLER_STREAM, count, 0, SUBMIT_DEADLINE, CONNECT, 0, 255);
+    for (uint8_t index = 0; index < count; index++) {
+        PUT(&seed, PEER, MOCK_SEND);
+        ferry_frame frame = {.type = FERRY_FRAME_ITEM, .flags = FERRY_FLAG_FILLS_WINDOW, .id = 1};
+        put_message(&seed, frame, "", zeros_create(1, size_bytes));
+        PUT(&seed, CALLER, CALLER_READ, index == 2 ? 9 : 0);
+    }
+    PUT(&seed, PEER, MOCK_SEND);
+    put_message(&seed, (ferry_frame){.type = FERRY_FRAME_REPLY, .id = 1}, "", INT(count));
+    PUT(&seed, CALLER, CALLER_READ, 255);
+    seed_save(&seed);
+}
+
 void fuzz_make_seeds(void) {
+    save_stream(4, 8);
+    save_stream(24, 8);
+    save_stream(8, 100 * KIB);
     save_reply(0, FERRY_TUPLE(VECTOR(1, 2), TEXT("three")));
     save_reply(FERRY_FLAG_NOTE, ferry_bytes_create("a\nreason", 8));
     save_reply(0, zeros_create(2, 40 * KIB));

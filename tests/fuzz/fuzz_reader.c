@@ -7,7 +7,7 @@ static bool record(void *context, const ferry_message *message) {
     stream *shown = context;
     stream_add_frame(shown, message->frame);
     stream_add(shown, message->name, message->frame.name_bytes);
-    require(!message->value + !message->error == 1 + (message->frame.type > FERRY_FRAME_GOODBYE));
+    require(!message->value + !message->error == 2 - ferry_frame_is_message(&message->frame));
     if (message->value) {
         stream encoding = encoding_of(message->value);
         require(encoding.size_bytes == message->frame.value_bytes);
@@ -82,6 +82,8 @@ void fuzz_make_seeds(void) {
         put_message(&seed, (ferry_frame){.type = FERRY_FRAME_REPLY}, "",
                     zeros_create(1, sizes[index]));
         put_bare_frame(&seed, (ferry_frame){.type = FERRY_FRAME_CREDIT});
+        put_message(&seed, (ferry_frame){.type = FERRY_FRAME_ITEM}, "", INT(1));
+        put_bare_frame(&seed, (ferry_frame){.type = FERRY_FRAME_WINDOW});
         if (index == 1) {
             put_raw_frames(&seed, raw.bytes, sizeof(ferry_frame) + strlen("echo"));
         }

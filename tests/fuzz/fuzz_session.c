@@ -1,5 +1,6 @@
 // A real server, and a client that sends any frames in any pieces and reads when it likes.
 #include "mock.h"
+#include "producer.h"
 #include "service.h"
 
 enum {
@@ -95,7 +96,28 @@ static void save_misplaced_keywords(void) {
     seed_save(&seed);
 }
 
+// Windows that open a little and then without end, for a client that reads or does not.
+static void save_streams(size_t size_bytes, uint8_t room) {
+    stream seed = {0};
+    PUT(&seed, 0, 255, PEER, MOCK_SET_ROOM, 0, 0, room);
+    put_call(&seed, 1, METHOD_STREAM, FERRY_FLAG_STREAM, producer_args(60, size_bytes, false));
+    put_call(&seed, 2, METHOD_STREAM, FERRY_FLAG_STREAM, producer_args(-1, size_bytes, false));
+    put_call(&seed, 3, METHOD_STREAM, 0, producer_args(5, size_bytes, true));
+    put_call(&seed, 4, METHOD_STACK, FERRY_FLAG_STREAM, FERRY_TUPLE(VECTOR(1, 2)));
+    for (uint64_t limit = 20; limit <= 80; limit *= 4) {
+        PUT(&seed, PEER, MOCK_SEND);
+        put_bare_frame(&seed, (ferry_frame){.type = FERRY_FRAME_WINDOW,
+                                            .id = 1,
+                                            .byte_limit = UINT64_MAX,
+                                            .item_limit = limit});
+    }
+    PUT(&seed, SERVICE, SERVICE_ANSWER_BATCHES, PEER, MOCK_SET_ROOM, 0, 0, 255, CLOCK, 40);
+    seed_save(&seed);
+}
+
 void fuzz_make_seeds(void) {
+    save_streams(0, 255);
+    save_streams(20 * KIB, 0);
     for (service_method method = 0; method < METHOD_COUNT; method++) {
         save_small_calls(method, SERVICE_ANSWER_BATCHES);
     }

@@ -5,40 +5,12 @@
 // call awaited. Calls that need no reply are never awaited, and run on after their client has gone.
 //
 // Any send may close the connection, and sending a result may let go of the lock.
-#include "frontend/native/credit.h"
-#include "rpc/server/server.h"
+#include "frontend/native/remote.h"
 #include "value/codec.h"
-
-// Lives until its connection has closed and its calls are gone.
-typedef struct remote_client {
-    ferry_server_connection base;
-    size_t references;
-    ferry_server *server;
-    ferry_connection *connection; // NULL once closed.
-    ferry_peer peer;
-    ferry_account account;
-    ferry_table calls_by_id;
-    uint64_t unconfirmed_bytes;
-} remote_client;
-
-typedef struct remote_call {
-    ferry_call call;
-    remote_client *client;
-    ferry_slot slot; // Its key is the call's id.
-    uint64_t size_bytes;
-    uint64_t unconfirmed_bytes; // The memory that it holds until its reply is confirmed.
-    bool is_awaited;
-    bool holds_credit;
-    bool needs_no_reply;
-} remote_call;
 
 static const ferry_frontend frontend;
 
-static remote_call *remote_of(ferry_call *call) {
-    return FERRY_OWNER(call, remote_call, call);
-}
-
-static void release_client(remote_client *client) {
+static void release_client(ferry_remote_client *client) {
     if (--client->references == 0) {
         ferry_table_clear(&client->calls_by_id);
         ferry_server_remove_peer(client->server, &client->peer);
@@ -47,7 +19,7 @@ static void release_client(remote_client *client) {
 }
 
 static void release_credit(ferry_call *call) {
-    remote_call *self = remote_of(call);
+    ferry_remote_call *self = ferry_remote_of(call);
     if (self->holds_credit) {
         self->holds_credit = false;
         ferry_account_refund(&self->client->account, self->size_bytes);
@@ -56,7 +28,7 @@ static void release_credit(ferry_call *call) {
 }
 
 // Returns whether the call was awaited.
-static bool stop_awaiting(remote_call *self) {
+static bool stop_awaiting(ferry_remote_call *self) {
     bool was_awaited = self->is_awaited;
     if (was_awaited) {
         self->is_awaited = false;
@@ -65,14 +37,14 @@ static bool stop_awaiting(remote_call *self) {
     return was_awaited;
 }
 
-static void end_call(remote_call *self) {
+static void end_call(ferry_remote_call *self) {
     stop_awaiting(self);
     ferry_server_end_call(self->client->server, &self->call);
     release_credit(&self->call);
 }
 
-static ferry_status send_reply(const remote_call *self, uint8_t flags, const ferry_value *value,
-                               ferry_error *error) {
+static ferry_status send_reply(const ferry_remote_call *self, uint8_t flags,
+                               const ferry_value *value, ferry_error *error) {
     ferry_connection *connection = self->client->connection;
     ferry_extent extent;
     FERRY_TRY(ferry_value_measure(value, &extent, error));
@@ -86,8 +58,9 @@ static ferry_status send_reply(const remote_call *self, uint8_t flags, const fer
 
 // Sends a reply that the client has to confirm. The call does not end before that, so a stop gives
 // it the grace. The confirmation may come while the reply is still being sent.
-static ferry_status deliver(remote_call *self, const ferry_value *result, ferry_error *error) {
-    remote_client *client = self->client;
+static ferry_status deliver(ferry_remote_call *self, const ferry_value *result,
+                            ferry_error *error) {
+    ferry_remote_client *client = self->client;
     ferry_extent extent;
     ferry_status status =
         ferry_budget_check_reply(&client->server->budget, client->unconfirmed_bytes, error)
@@ -107,7 +80,7 @@ static ferry_status deliver(remote_call *self, const ferry_value *result, ferry_
 }
 
 // The client has confirmed or cancelled the call, or has gone. Before the reply, each is a cancel.
-static void settle(remote_call *self, bool is_confirmed) {
+static void settle(ferry_remote_call *self, bool is_confirmed) {
     ferry_call *call = &self->call;
     if (!call->is_complete) {
         ferry_call_cancel(call, NULL);
@@ -123,7 +96,7 @@ static void settle(remote_call *self, bool is_confirmed) {
 }
 
 static ferry_status reply(ferry_call *call, const ferry_value *result, ferry_error *error) {
-    remote_call *self = remote_of(call);
+    ferry_remote_call *self = ferry_remote_of(call);
     ferry_status status = FERRY_OK;
     if (self->is_awaited) {
         status = ferry_account_check_reply(&self->client->account, error);
@@ -143,7 +116,7 @@ static ferry_status reply(ferry_call *call, const ferry_value *result, ferry_err
     return status;
 }
 
-static ferry_status send_error(const remote_call *self, const ferry_error *cause,
+static ferry_status send_error(const ferry_remote_call *self, const ferry_error *cause,
                                const ferry_value *details, ferry_error *error) {
     // As bytes, since a message may quote what is not text.
     size_t message_bytes = strnlen(cause->message, sizeof cause->message);
@@ -160,8 +133,8 @@ static ferry_status send_error(const remote_call *self, const ferry_error *cause
 static void note(ferry_call *call, const char *text) {
     ferry_value *value = ferry_bytes_create(text, strlen(text));
     ferry_error ignored; // The deadline passes without it too.
-    if (value && remote_of(call)->is_awaited) {
-        send_reply(remote_of(call), FERRY_FLAG_NOTE, value, &ignored);
+    if (value && ferry_remote_of(call)->is_awaited) {
+        send_reply(ferry_remote_of(call), FERRY_FLAG_NOTE, value, &ignored);
     }
     ferry_value_release(value);
 }
@@ -176,8 +149,8 @@ static void log_failure(const ferry_error *cause) {
 }
 
 static void fail(ferry_call *call, const ferry_error *cause, const ferry_value *details) {
-    remote_call *self = remote_of(call);
-    remote_client *client = self->client;
+    ferry_remote_call *self = ferry_remote_of(call);
+    ferry_remote_client *client = self->client;
     ferry_error error;
     // A service that needs every call notices a missing one, and tells its client.
     if (self->needs_no_reply && cause && !client->peer.needs_every_call) {
@@ -192,28 +165,13 @@ static void fail(ferry_call *call, const ferry_error *cause, const ferry_value *
 }
 
 static void destroy(ferry_call *call) {
-    release_client(remote_of(call)->client);
-    free(remote_of(call));
-}
-
-// A call is charged for the nodes that its frame declares, so it may not have more.
-static ferry_status check_nodes(const ferry_message *message, ferry_error *error) {
-    unsigned bits = FERRY_MIN(message->frame.node_bits, FERRY_MAX_NODE_BITS);
-    size_t bound = (size_t)1 << FERRY_MAX(bits, FERRY_MIN_NODE_BITS);
-    if (message->node_count >= bound) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "a call has %zu nodes, but its frame declares fewer than %zu",
-                          message->node_count, bound);
-    }
-    return FERRY_OK;
+    release_client(ferry_remote_of(call)->client);
+    free(ferry_remote_of(call));
 }
 
 // Takes a call's arguments out of its message's value.
 static ferry_status unpack(const ferry_message *message, ferry_call *call, ferry_error *error) {
-    if (message->error) {
-        return ferry_fail_with(error, message->error);
-    }
-    FERRY_TRY(check_nodes(message, error));
+    FERRY_TRY(ferry_message_check(message, error));
     const ferry_value *args = message->value;
     const ferry_value *kwargs = NULL;
     bool is_valid = true;
@@ -246,11 +204,13 @@ static ferry_status route(ferry_server *server, const ferry_message *message, fe
     return unpack(message, call, error);
 }
 
-static void receive_call(remote_client *client, const ferry_message *message) {
+static void receive_call(ferry_remote_client *client, const ferry_message *message) {
     const ferry_frame *frame = &message->frame;
     ferry_server *server = client->server;
     ferry_error cause;
-    remote_call *self = malloc(sizeof *self);
+    bool takes_items =
+        (frame->flags & (FERRY_FLAG_STREAM | FERRY_FLAG_NO_REPLY)) == FERRY_FLAG_STREAM;
+    ferry_remote_call *self = malloc(sizeof *self + takes_items * sizeof *self->window);
     uint64_t size_bytes = ferry_call_cost(
         FERRY_MIN(frame->value_bytes, server->party.terms.max_message_bytes), frame->node_bits);
     if (!self || !ferry_account_charge(&client->account, size_bytes)) {
@@ -261,7 +221,7 @@ static void receive_call(remote_client *client, const ferry_message *message) {
         return;
     }
     int64_t now_ns = ferry_now_ns();
-    *self = (remote_call){
+    *self = (ferry_remote_call){
         .call = {.frontend = &frontend.calls,
                  .peer = &client->peer,
                  .stats = &server->methods.strays,
@@ -273,6 +233,10 @@ static void receive_call(remote_client *client, const ferry_message *message) {
         .holds_credit = true,
         .needs_no_reply = frame->flags & FERRY_FLAG_NO_REPLY,
     };
+    if (takes_items) {
+        self->call.takes_items = true;
+        *self->window = FERRY_FIRST_WINDOW;
+    }
     client->references++;
     if (self->is_awaited) {
         ferry_table_insert(&client->calls_by_id, &self->slot, frame->id);
@@ -293,7 +257,7 @@ static void receive_call(remote_client *client, const ferry_message *message) {
 }
 
 static void on_message(void *context, const ferry_message *message) {
-    remote_client *client = context;
+    ferry_remote_client *client = context;
     ferry_error cause;
     ferry_slot *slot;
     switch (message->frame.type) {
@@ -304,9 +268,12 @@ static void on_message(void *context, const ferry_message *message) {
     case FERRY_FRAME_CONFIRM:
         slot = ferry_table_find(&client->calls_by_id, message->frame.id);
         if (slot) {
-            settle(FERRY_OWNER(slot, remote_call, slot),
+            settle(FERRY_OWNER(slot, ferry_remote_call, slot),
                    message->frame.type == FERRY_FRAME_CONFIRM);
         }
+        break;
+    case FERRY_FRAME_WINDOW:
+        ferry_remote_widen(client, &message->frame);
         break;
     case FERRY_FRAME_GOODBYE:
         ferry_fail(&cause, FERRY_CANCELLED, "the client said goodbye");
@@ -321,7 +288,7 @@ static void on_message(void *context, const ferry_message *message) {
 }
 
 static void on_close(void *context, const ferry_error *cause) {
-    remote_client *client = context;
+    ferry_remote_client *client = context;
     ferry_server_remove_connection(client->server, &client->base);
     ferry_account_close(&client->account);
     // Newest first, so that no call starts because the one before it has gone.
@@ -329,8 +296,8 @@ static void on_close(void *context, const ferry_error *cause) {
         ferry_call *last = FERRY_OWNER(client->peer.calls.last, ferry_call, in_peer);
         ferry_node_unlink(&last->in_peer);
         ferry_list_prepend(&client->peer.calls, &last->in_peer);
-        if (stop_awaiting(remote_of(last))) {
-            settle(remote_of(last), false);
+        if (stop_awaiting(ferry_remote_of(last))) {
+            settle(ferry_remote_of(last), false);
         }
     }
     ferry_connection_release(client->connection);
@@ -342,12 +309,12 @@ static void on_close(void *context, const ferry_error *cause) {
 static void open_connection(void *context, ferry_link *link, const ferry_terms *terms) {
     static const ferry_connection_handlers handlers = {on_message, on_close};
     ferry_server *server = context;
-    remote_client *client = malloc(sizeof *client);
+    ferry_remote_client *client = malloc(sizeof *client);
     if (!client) {
         ferry_link_discard(link);
         return;
     }
-    *client = (remote_client){.base.frontend = &frontend, .references = 1, .server = server};
+    *client = (ferry_remote_client){.base.frontend = &frontend, .references = 1, .server = server};
     client->connection =
         ferry_connection_create(link, &server->party.terms, terms, &handlers, client);
     if (!client->connection) {
@@ -360,7 +327,7 @@ static void open_connection(void *context, ferry_link *link, const ferry_terms *
 }
 
 static bool say_goodbye(ferry_server_connection *base) {
-    const remote_client *client = FERRY_OWNER(base, remote_client, base);
+    const ferry_remote_client *client = FERRY_OWNER(base, ferry_remote_client, base);
     ferry_connection *connection = client->connection;
     bool has_backlog =
         connection->outbox.size_bytes > 0 || ferry_link_has_unsent(connection->driver.link);
@@ -370,11 +337,12 @@ static bool say_goodbye(ferry_server_connection *base) {
 }
 
 static void close_connection(ferry_server_connection *base, const ferry_error *cause) {
-    ferry_connection_close(FERRY_OWNER(base, remote_client, base)->connection, cause);
+    ferry_connection_close(FERRY_OWNER(base, ferry_remote_client, base)->connection, cause);
 }
 
 static const ferry_frontend frontend = {
-    .calls = {reply, fail, release_credit, destroy, note},
+    .calls = {reply, fail, release_credit, destroy, note, ferry_remote_room, ferry_remote_send_item,
+              ferry_remote_max_reply_bytes},
     .open = open_connection,
     .say_goodbye = say_goodbye,
     .close = close_connection,

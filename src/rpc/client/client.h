@@ -7,6 +7,7 @@
 #define FERRY_RPC_CLIENT_CLIENT_H
 
 #include "base/fork.h"
+#include "ferry/stream.h"
 #include "rpc/client/subchannel.h"
 
 // How long closing waits at least for calls that need no reply to arrive.
@@ -43,15 +44,16 @@ struct ferry_future {
     size_t references;
     ferry_client *client; // NULL once the call has ended.
     ferry_attempt attempt;
+    ferry_stream *stream; // Takes its items until it ends, or NULL for a plain call.
     ferry_node in_backlog;
     ferry_outgoing *queued; // In the backlog. It owns its method and value.
     int64_t deadline_ns;
     ferry_timer timer;
     bool is_eager;
-    bool is_submitted; // By a program, so no thread need be waiting for it.
-    bool is_reported;  // Somebody knows that it failed, or will be told.
-    bool has_grace;    // A stop or the exit waits for it.
-    ferry_condition ended;
+    bool is_submitted;     // By a program, so no thread need be waiting for it.
+    bool is_reported;      // Somebody knows that it failed, or will be told.
+    bool has_grace;        // A stop or the exit waits for it.
+    ferry_condition ended; // Or an item has come.
     void (*on_done)(void *context, ferry_future *future) FERRY_PINNED;
     void *context;
 
@@ -127,6 +129,20 @@ ferry_status ferry_future_send(ferry_future *future, const ferry_outgoing *outgo
 
 // Ends a future that has not ended. It takes over `result`, which with a `cause` is its details.
 void ferry_future_end(ferry_future *future, const ferry_error *cause, ferry_value *result);
+
+// Ends a future that has not ended and that the caller holds, and tells the server.
+void ferry_future_give_up(ferry_future *future, ferry_error *cause);
+
+// Says whether the loop has to read the answer of a future that has not ended.
+void ferry_future_set_eager(ferry_future *future, bool is_eager);
+
+// `ferry_wait` on `ended`, for a future that has not.
+FERRY_LETS_GO ferry_status ferry_future_wait_once(ferry_future *future, int64_t deadline_ns);
+
+// `ferry_client_submit` for the future of `stream`, whose items may come before this returns.
+ferry_status ferry_client_start_stream(ferry_client *client, const ferry_request *request,
+                                       ferry_stream *stream, ferry_future **out_future,
+                                       ferry_error *error);
 
 // For the exit. Logs the failures of submitted calls whose futures are held, but were never read.
 void ferry_futures_log_unread(void);

@@ -196,7 +196,7 @@ static bool has_ended(ferry_future *future) {
     return !future->client;
 }
 
-static void give_up(ferry_future *future, ferry_error *cause) {
+void ferry_future_give_up(ferry_future *future, ferry_error *cause) {
     cause->may_have_run = sent_on(future) != NULL;
     if (sent_on(future)) {
         ferry_subchannel_cancel(sent_on(future), &future->attempt);
@@ -216,13 +216,13 @@ static void on_timer(ferry_timer *timer) {
         ferry_fail(&cause, FERRY_DEADLINE_EXCEEDED, "the deadline passed before %s answered%s%s",
                    sent_on(future)->address_text, future->message ? "; " : "",
                    future->message ?: "");
-        give_up(future, &cause);
+        ferry_future_give_up(future, &cause);
     } else if (ferry_now_ns() >= future->deadline_ns) {
         ferry_client_fail_unsent(client, FERRY_DEADLINE_EXCEEDED, &cause);
-        give_up(future, &cause);
+        ferry_future_give_up(future, &cause);
     } else if (!client->subchannel.connection) {
         ferry_client_fail_unsent(client, FERRY_UNAVAILABLE, &cause);
-        give_up(future, &cause);
+        ferry_future_give_up(future, &cause);
     } else {
         ferry_future_start_timer(future);
     }
@@ -244,28 +244,31 @@ bool ferry_future_cancel(ferry_future *future) {
     if (is_running) {
         ferry_error cause;
         ferry_fail(&cause, FERRY_CANCELLED, "the call was cancelled");
-        give_up(future, &cause);
+        ferry_future_give_up(future, &cause);
     }
     ferry_unlock();
     return is_running;
 }
 
-static void make_eager(ferry_future *future) {
-    future->client->eager_count += !future->is_eager;
-    future->is_eager = true;
+void ferry_future_set_eager(ferry_future *future, bool is_eager) {
+    future->client->eager_count += (size_t)is_eager - future->is_eager;
+    future->is_eager = is_eager;
     ferry_client_update(future->client);
+}
+
+FERRY_HOT ferry_status ferry_future_wait_once(ferry_future *future, int64_t deadline_ns) {
+    if (sent_on(future)) {
+        return ferry_subchannel_wait(sent_on(future), &future->ended, deadline_ns);
+    }
+    ferry_future_set_eager(future, true);
+    return ferry_wait(&future->ended, NULL, deadline_ns);
 }
 
 FERRY_HOT ferry_status ferry_future_await(ferry_future *future, int64_t deadline_ns,
                                           ferry_error *error) {
     ferry_status status = FERRY_OK;
     while (future->client && status == FERRY_OK) {
-        if (sent_on(future)) {
-            status = ferry_subchannel_wait(sent_on(future), &future->ended, deadline_ns);
-        } else {
-            make_eager(future);
-            status = ferry_wait(&future->ended, NULL, deadline_ns);
-        }
+        status = ferry_future_wait_once(future, deadline_ns);
     }
     if (status == FERRY_OK || (status != FERRY_CANCELLED && has_ended(future))) {
         return FERRY_OK;
@@ -330,7 +333,7 @@ ferry_status ferry_future_on_done(ferry_future *future,
         future->on_done = callback;
         future->context = context;
         if (future->client) {
-            make_eager(future);
+            ferry_future_set_eager(future, true);
         } else {
             ferry_lock_pin();
             callback(context, future);

@@ -14,14 +14,17 @@ static void on_close(void *context, const ferry_error *reason) {
                          has_unsent_no_reply);
 }
 
-FERRY_HOT static void on_message(void *context, const ferry_message *message) {
+FERRY_HOT FERRY_PINNED static void on_message(void *context, const ferry_message *message) {
     ferry_subchannel *self = context;
     const ferry_frame *frame = &message->frame;
-    ferry_slot *slot = frame->type == FERRY_FRAME_REPLY
-                           ? ferry_table_find(&self->attempts_by_id, frame->id)
-                           : NULL;
-    if (slot) {
+    bool is_answer = frame->type == FERRY_FRAME_REPLY || frame->type == FERRY_FRAME_ITEM;
+    ferry_slot *slot = is_answer ? ferry_table_find(&self->attempts_by_id, frame->id) : NULL;
+    if (slot && frame->type == FERRY_FRAME_REPLY) {
         ferry_client_on_reply(FERRY_OWNER(slot, ferry_attempt, slot), message);
+        return;
+    }
+    if (slot) {
+        ferry_client_on_item(FERRY_OWNER(slot, ferry_attempt, slot), message);
         return;
     }
     ferry_error cause;
@@ -33,7 +36,7 @@ FERRY_HOT static void on_message(void *context, const ferry_message *message) {
         self->has_goodbye_for_all = frame->flags & FERRY_FLAG_ALL_ANSWERED;
         ferry_fail(&cause, FERRY_UNAVAILABLE, "%s", ferry_string_get(message->value, NULL) ?: "");
         ferry_connection_close(self->connection, &cause);
-    } else if (frame->type != FERRY_FRAME_REPLY) {
+    } else if (!is_answer) {
         ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "malformed frame: a client takes no type %u",
                    frame->type);
         ferry_connection_refuse(self->connection, &cause);

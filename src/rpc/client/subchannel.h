@@ -1,6 +1,6 @@
 // A client's connection to one address: dialling, credit, and the calls on the wire. It outlives
 // each `ferry_connection` that it makes. It never queues a call or times one, and dials only when
-// it is asked to. That is left to the client, which hears from it through the three functions at
+// it is asked to. That is left to the client, which hears from it through the four functions at
 // the end of this file.
 #ifndef FERRY_RPC_CLIENT_SUBCHANNEL_H
 #define FERRY_RPC_CLIENT_SUBCHANNEL_H
@@ -101,6 +101,8 @@ void ferry_attempt_settle(ferry_attempt *attempt, ferry_frame_type type);
 
 // Ends the attempt with what a reply says. Takes over the reply's value.
 void ferry_client_on_reply(ferry_attempt *attempt, const ferry_message *reply);
+// Queues an item of the attempt's stream, or ends the attempt. Takes over the item's value.
+FERRY_PINNED void ferry_client_on_item(ferry_attempt *attempt, const ferry_message *item);
 // There is more credit, or a dial has ended. After a refusal another dial would fail too.
 void ferry_client_on_change(ferry_client *client, bool is_refused);
 // The connection has closed, and the client must end its attempts. The server cannot have run one

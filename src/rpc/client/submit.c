@@ -33,7 +33,7 @@ static ferry_status prepare(const ferry_client *client, const ferry_request *req
     if (status == FERRY_OK && out->extent.size_bytes > limit_bytes) {
         return ferry_fail_oversized(error, out->extent.size_bytes, limit_bytes, "client");
     }
-    out->frame.node_bits = (uint8_t)(64 - __builtin_clzll(out->extent.node_count | 1));
+    out->frame.node_bits = ferry_node_bits(out->extent.node_count);
     return status;
 }
 
@@ -84,7 +84,7 @@ static bool is_outcome(ferry_status status) {
 // Returns with the lock, also when it fails.
 FERRY_HOT FERRY_LOCKS static ferry_status
 submit_and_lock(ferry_client *client, const ferry_request *request, wait_policy policy,
-                ferry_future **out_future, ferry_error *error) {
+                ferry_stream *stream, ferry_future **out_future, ferry_error *error) {
     ferry_outgoing outgoing;
     ferry_value *owned = NULL;
     ferry_status status = prepare(client, request, &outgoing, &owned, error);
@@ -104,6 +104,10 @@ submit_and_lock(ferry_client *client, const ferry_request *request, wait_policy 
     }
     if (status == FERRY_OK) {
         future->attempt.confirms_later = request->confirms_later;
+        if (stream) {
+            future->stream = stream;
+            outgoing.frame.flags |= FERRY_FLAG_STREAM;
+        }
         // The future may end, and let go of the client, while the lock is let go.
         client->references++;
         status =
@@ -126,11 +130,22 @@ submit_and_lock(ferry_client *client, const ferry_request *request, wait_policy 
 
 ferry_status ferry_client_submit(ferry_client *client, const ferry_request *request,
                                  ferry_future **out_future, ferry_error *error) {
-    ferry_status status = submit_and_lock(
-        client, request, request->no_wait ? WAIT_FOR_NOTHING : WAIT_FOR_CREDIT, out_future, error);
+    ferry_status status =
+        submit_and_lock(client, request, request->no_wait ? WAIT_FOR_NOTHING : WAIT_FOR_CREDIT,
+                        NULL, out_future, error);
     if (status == FERRY_OK) {
         (*out_future)->is_submitted = !client->is_internal;
     }
+    ferry_unlock();
+    return status;
+}
+
+ferry_status ferry_client_start_stream(ferry_client *client, const ferry_request *request,
+                                       ferry_stream *stream, ferry_future **out_future,
+                                       ferry_error *error) {
+    ferry_status status =
+        submit_and_lock(client, request, request->no_wait ? WAIT_FOR_NOTHING : WAIT_FOR_CREDIT,
+                        stream, out_future, error);
     ferry_unlock();
     return status;
 }
@@ -145,7 +160,7 @@ FERRY_HOT ferry_status ferry_client_call(ferry_client *client, const ferry_reque
         return ferry_fail_wait(error, FERRY_FAILED_PRECONDITION, "a reply");
     }
     ferry_future *future;
-    ferry_status status = submit_and_lock(client, request, WAIT_FOR_ALL, &future, error);
+    ferry_status status = submit_and_lock(client, request, WAIT_FOR_ALL, NULL, &future, error);
     if (status != FERRY_OK) {
         ferry_unlock();
         return status;

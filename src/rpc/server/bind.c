@@ -24,6 +24,9 @@ static ferry_status bind_method(ferry_server *server, const char *name, ferry_qu
         method->collate =
             handler && options->batch_size == 0 ? FERRY_COLLATE_NONE : options->collate;
         method->retries_alone = options->retry_alone == FERRY_TOGGLE_ON;
+        method->streams = options->streams;
+        method->item_limits =
+            (ferry_item_limits){server->party.terms.max_message_bytes, server->budget.max_bytes};
         method->run_inline = run_inline;
         method->handler = handler;
         method->context = context;

@@ -84,11 +84,23 @@ static ferry_status check_signature(const ferry_method *method, ferry_call *call
     return status;
 }
 
+static ferry_status open_items(const ferry_method *method, ferry_call *call, ferry_error *error) {
+    if (method->stats.streams >= method->max_pending) {
+        return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
+                          "\"%s\" has its limit of %zu open streams; raise %s", method->name,
+                          method->max_pending, ferry_option("max_pending"));
+    }
+    return ferry_items_open(call, method->streams ? &method->item_limits : NULL, error);
+}
+
 static ferry_status admit(const ferry_method *method, ferry_call *call, ferry_error *error) {
     if (method->stats.pending > method->max_pending) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                           "\"%s\" has its limit of %zu calls waiting; raise %s", method->name,
                           method->max_pending, ferry_option("max_pending"));
+    }
+    if (method->streams | call->takes_items) {
+        FERRY_TRY(open_items(method, call, error));
     }
     call->returns = method->returns;
     ferry_status status = call->kwargs ? bind_keywords(method, call, error) : FERRY_OK;

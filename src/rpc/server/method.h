@@ -3,7 +3,7 @@
 #define FERRY_RPC_SERVER_METHOD_H
 
 #include "base/table.h"
-#include "call/call.h"
+#include "call/items.h"
 #include "ferry/context.h"
 #include "ferry/server.h"
 #include "value/collate/plan.h"
@@ -23,6 +23,8 @@ typedef struct ferry_method {
     size_t axis_name_count; // In the signature, of those that each call is held to.
     bool keeps_keywords;
     size_t max_pending;
+    bool streams;
+    ferry_item_limits item_limits;
 
     // Either an inline function,
     ferry_inline_fn run_inline;

@@ -3,6 +3,7 @@
 #include "base/workers.h"
 #include "frames.h"
 #include "net/handshake/dialer.h"
+#include "producer.h"
 
 static struct caller {
     ferry_client *client;
@@ -11,6 +12,8 @@ static struct caller {
     ferry_future *latest[4];
     size_t submitted;
     size_t ended;
+    ferry_stream *stream;
+    int64_t unread_items;
     bool expects_lies;
     bool has_flooded;
 } caller;
@@ -122,6 +125,35 @@ void put_submit(stream *seed, service_method method, uint8_t flags, uint8_t rows
     PUT(seed, CALLER_SUBMIT, method, flags, rows, row_kib);
 }
 
+static void take_stream(fuzz_input *input) {
+    ferry_stream_destroy(caller.stream);
+    caller.stream = NULL;
+    caller.unread_items = (int64_t)take_number(input, 1);
+    ferry_value *args = producer_args(caller.unread_items, take_number(input, 1) % 32 * KIB, false);
+    ferry_request request = {.method = method_names[METHOD_STREAM], .args = args, .no_wait = true};
+    if (take_number(input, 1) & SUBMIT_DEADLINE) {
+        request.deadline_ns = ferry_deadline_after(FERRY_SECOND);
+    }
+    ferry_client_stream(caller.client, &request, &caller.stream, NULL);
+    ferry_value_release(args);
+}
+
+static void read_items(uint64_t count) {
+    for (; caller.stream && count > 0 && ferry_stream_is_ready(caller.stream); count--) {
+        ferry_value *item;
+        ferry_error error;
+        if (ferry_stream_next(caller.stream, &item, NULL, &error) != FERRY_OK) {
+            require_plain_text(error.message);
+        } else if (item) {
+            caller.unread_items--;
+            ferry_value_release(ferry_value_copy(item));
+            ferry_value_release(item);
+        } else {
+            require(caller.unread_items == 0 || caller.expects_lies);
+        }
+    }
+}
+
 void caller_act(fuzz_input *input) {
     ferry_future *future;
     switch (take_number(input, 1) % CALLER_ACTION_COUNT) {
@@ -141,6 +173,12 @@ void caller_act(fuzz_input *input) {
         }
         caller.has_flooded = true;
         break;
+    case CALLER_STREAM:
+        take_stream(input);
+        break;
+    case CALLER_READ:
+        read_items(take_number(input, 1));
+        break;
     default:
         ferry_lock();
         ferry_client_close(caller.client);
@@ -153,6 +191,8 @@ void caller_close(void) {
     ferry_client_close(caller.client);
     ferry_client_destroy(caller.client);
     ferry_unlock();
+    require(!caller.stream || ferry_stream_is_ready(caller.stream));
+    ferry_stream_destroy(caller.stream);
     require(caller.ended == caller.submitted && !caller.on_dialed);
     for (size_t index = 0; index < LENGTH(caller.latest); index++) {
         ferry_future_release(caller.latest[index]);

@@ -8,6 +8,8 @@ typedef enum caller_action {
     CALLER_SUBMIT, // As `put_submit` writes it.
     CALLER_CANCEL, // A byte: which of the latest calls.
     CALLER_FLOOD,  // More small calls than the first credit allows.
+    CALLER_STREAM, // Replaces its stream. Three bytes: how many items, their KiB, and flags.
+    CALLER_READ,   // A byte: how many of the items that have come.
     CALLER_CLOSE,
     CALLER_ACTION_COUNT
 } caller_action;

@@ -7,8 +7,17 @@ enum {
     FORM_COUNT
 };
 
+static const uint8_t message_types[] = {FERRY_FRAME_CALL, FERRY_FRAME_REPLY, FERRY_FRAME_GOODBYE,
+                                        FERRY_FRAME_ITEM};
+static const uint8_t bare_types[] = {FERRY_FRAME_CANCEL, FERRY_FRAME_PING, FERRY_FRAME_CREDIT,
+                                     FERRY_FRAME_CONFIRM, FERRY_FRAME_WINDOW};
+
+#define TAKE_TYPE(input, types) ((types)[take_number(input, 1) % sizeof(types)])
+#define PUT_TYPE(seed, types, type)                                                                \
+    put_number(seed, (uint64_t)((const uint8_t *)memchr(types, type, sizeof(types)) - (types)), 1)
+
 static void take_message(fuzz_input *input, stream *out) {
-    ferry_frame frame = {.type = FERRY_FRAME_CALL + take_number(input, 1) % 3};
+    ferry_frame frame = {.type = TAKE_TYPE(input, message_types)};
     frame.flags = (uint8_t)take_number(input, 1);
     frame.node_bits = (uint8_t)take_number(input, 1);
     frame.id = take_number(input, 1);
@@ -44,9 +53,10 @@ void take_frames(fuzz_input *input, stream *out) {
         stream_add(out, blob.bytes, blob.size_bytes);
         stream_clear(&blob);
     } else if (form == BARE) {
-        ferry_frame frame = {.type = FERRY_FRAME_CANCEL + take_number(input, 1) % 4};
+        ferry_frame frame = {.type = TAKE_TYPE(input, bare_types)};
         frame.id = take_number(input, 8);
         frame.value_bytes = take_number(input, 8);
+        frame.item_limit = take_number(input, 8);
         stream_add_frame(out, frame);
     } else {
         take_message(input, out);
@@ -60,14 +70,15 @@ void put_raw_frames(stream *seed, const void *bytes, size_t size_bytes) {
 
 void put_bare_frame(stream *seed, ferry_frame frame) {
     put_number(seed, BARE, 1);
-    put_number(seed, frame.type - FERRY_FRAME_CANCEL, 1);
+    PUT_TYPE(seed, bare_types, frame.type);
     put_number(seed, frame.id, 8);
     put_number(seed, frame.value_bytes, 8);
+    put_number(seed, frame.item_limit, 8);
 }
 
 void put_message(stream *seed, ferry_frame frame, const char *name, ferry_value *value) {
     put_number(seed, MESSAGE, 1);
-    put_number(seed, frame.type - FERRY_FRAME_CALL, 1);
+    PUT_TYPE(seed, message_types, frame.type);
     put_number(seed, frame.flags, 1);
     put_number(seed, frame.node_bits ?: 6, 1);
     put_number(seed, frame.id, 1);

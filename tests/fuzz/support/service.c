@@ -1,6 +1,7 @@
 #include "service.h"
 
 #include "frames.h"
+#include "producer.h"
 #include "rpc/server/server.h"
 
 const char *const method_names[METHOD_COUNT] = {
@@ -14,6 +15,7 @@ static ferry_queue *queue;
 static ferry_wait_list *parked;
 static ferry_batch *held;
 static bool is_paused;
+static producer_counts streams;
 
 static void echo(void *context, ferry_call *call) {
     ferry_call_reply(call, ferry_call_args(call));
@@ -54,6 +56,8 @@ ferry_server *service_open(void) {
     bind_inline(METHOD_ECHO, echo);
     bind_inline(METHOD_PARK, park);
     bind_inline(METHOD_FAIL, refuse);
+    require_ok(producer_bind(server, method_names[METHOD_STREAM], &streams,
+                             &(ferry_method_options){.max_pending = 8}, NULL));
     bind_queue(METHOD_STACK, FERRY_COLLATE_STACK, NULL);
     bind_queue(METHOD_CONCAT, FERRY_COLLATE_CONCAT, NULL);
     bind_queue(METHOD_LIST, FERRY_COLLATE_LIST, NULL);
@@ -133,9 +137,10 @@ void service_close(void) {
     require(!next_batch() && ferry_wait_list_count(parked) == 0);
     require(server->budget.used.calls == 0 && server->budget.used.bytes == 0);
     require(server->references == 1);
-    require(server->call_count == 0 && !server->peers.first);
+    require(server->call_count == 0 && !server->peers.first && streams.open == 0);
     FERRY_LIST_EACH (node, &server->methods.list) {
-        require(ferry_method_at(node)->stats.pending == 0);
+        const ferry_method_stats *stats = &ferry_method_at(node)->stats;
+        require(stats->pending == 0 && stats->streams == 0 && stats->listed_bytes == 0);
     }
     ferry_server_destroy(server);
     ferry_queue_release(queue);

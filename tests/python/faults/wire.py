@@ -14,7 +14,8 @@ on_sockets = pytest.mark.parametrize("link", SOCKET_LINKS)
 
 HELLO = struct.pack("<8s4HQqQ24x", b"\x89FERRY\r\n", 1, 2, 1, 4, 1 << 32, 30 * 10**9, 0)
 CALL, REPLY, GOODBYE, CHUNK, CANCEL, PING, CREDIT = range(1, 8)
-IN_CHUNKS, IS_ERROR = 1, 16
+ITEM, WINDOW = 9, 10
+IN_CHUNKS, IS_ERROR, AS_STREAM = 1, 16, 128
 NONE = b"\0"
 
 _HEADER = struct.Struct("<BBBxIQQq")
@@ -39,6 +40,16 @@ def tensor_head(*shape):
 
 def integer(number):
     return struct.pack("<Bq", 2, number)
+
+
+def frame(kind, number, value=b"", *, flags=0, name=b""):
+    """One that holds its value."""
+    sizes = (len(name), len(name + value), number, len(value))
+    return _HEADER.pack(kind, flags, *sizes, 2**63 - 1) + name + value
+
+
+def window(number, items, cost):
+    return _HEADER.pack(WINDOW, 0, 0, 0, number, cost, items)
 
 
 def dial(rig, address):
