@@ -179,5 +179,6 @@ size_t ferry_cost_of(const ferry_value *value) {
          index++) {
         cost_bytes += ferry_cost_of(*ferry_item_place(value, index));
     }
-    return cost_bytes;
+    return cost_bytes +
+           (value->kind == FERRY_KIND_MAP && value->metadata ? ferry_cost_of(value->metadata) : 0);
 }

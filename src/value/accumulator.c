@@ -50,8 +50,28 @@ static ferry_value *zero_of(const ferry_value *leaf, const void *accumulator) {
                                           : ferry_int_create(0);
 }
 
+static ferry_status fail_to_add(ferry_error *error, const ferry_path *path,
+                                const ferry_value *leaf) {
+    return ferry_fail_at(error, path, "is %s, which cannot be added up%s",
+                         ferry_phrase_of(leaf).text, ferry_reduction_advice(leaf));
+}
+
+// Later values agree with the first, so only its dtypes need a look.
+static ferry_status check_dtypes(const ferry_value *model, const ferry_path *path,
+                                 ferry_error *error) {
+    if (ferry_has_shape(model) && !ferry_has_arithmetic(model->dtype)) {
+        return fail_to_add(error, path, model);
+    }
+    for (size_t index = 0; index < ferry_value_count(model); index++) {
+        ferry_path step = {.parent = path, .container = model, .index = index};
+        FERRY_TRY(check_dtypes(*ferry_item_place(model, index), &step, error));
+    }
+    return FERRY_OK;
+}
+
 static ferry_status start(ferry_accumulator *self, const ferry_value *model, ferry_error *error) {
     if (!self->form) {
+        FERRY_TRY(check_dtypes(model, &(ferry_path){.root = "value"}, error));
         self->form = ferry_value_map(model, form_of, NULL);
         self->totals = ferry_value_map(self->form, zero_of, self);
     }
@@ -93,8 +113,7 @@ static ferry_status add_leaf(const walk *state, ferry_value **total, const ferry
     }
     return leaf->kind == FERRY_KIND_NONE || (leaf->kind == FERRY_KIND_SPEC && state->takes_specs)
                ? FERRY_OK
-               : ferry_fail_at(state->error, path, "is %s, which cannot be added up",
-                               ferry_phrase_of(leaf).text);
+               : fail_to_add(state->error, path, leaf);
 }
 
 static ferry_status fail_to_agree(const walk *state, const ferry_value *model,
@@ -140,9 +159,10 @@ static bool read_real(const ferry_value *value, double *out_real) {
 
 static ferry_status check_finite(const ferry_value *value, const ferry_path *path,
                                  ferry_error *error) {
-    double real = value->kind == FERRY_KIND_FLOAT    ? value->real
-                  : value->kind == FERRY_KIND_TENSOR ? ferry_tensor_find_non_finite(value)
-                                                     : 0;
+    double real = value->kind == FERRY_KIND_FLOAT ? value->real
+                  : value->kind == FERRY_KIND_TENSOR && ferry_has_arithmetic(value->dtype)
+                      ? ferry_tensor_find_non_finite(value)
+                      : 0;
     if (!isfinite(real)) {
         return ferry_fail_at(error, path, "holds %s", isnan(real) ? "NaN" : "an infinity");
     }
@@ -254,6 +274,7 @@ static ferry_status finish(const ferry_accumulator *self, const ferry_value *for
         }
     } else if (ferry_is_container(form)) {
         *out = ferry_container_create_like(form);
+        ferry_container_inherit(*out, form);
     } else {
         *out = total->kind == FERRY_KIND_FLOAT ? ferry_float_create(total->real / divisor)
                                                : ferry_value_retain(total);

@@ -17,15 +17,21 @@ const char *ferry_reduction_name(ferry_reduction op) {
     return names[op];
 }
 
+const char *ferry_reduction_advice(const ferry_value *leaf) {
+    return ferry_is_float8(ferry_tensor_dtype(leaf)) ? "; convert it to a wider float first" : "";
+}
+
 static ferry_status check_leaf(const ferry_value *value, ferry_reduction op, const ferry_path *path,
                                ferry_error *error) {
     bool needs_order = op == FERRY_REDUCE_MIN || op == FERRY_REDUCE_MAX;
-    bool applies = ferry_has_shape(value)
-                       ? !needs_order || value->dtype < FERRY_DTYPE_COMPLEX64
-                       : ferry_is_plain_number(value) || value->kind == FERRY_KIND_NONE;
-    return applies ? FERRY_OK
-                   : ferry_fail_at(error, path, "is %s, which has no %s",
-                                   ferry_phrase_of(value).text, ferry_reduction_name(op));
+    bool applies =
+        ferry_has_shape(value)
+            ? ferry_has_arithmetic(value->dtype) && !(needs_order && ferry_is_complex(value->dtype))
+            : ferry_is_plain_number(value) || value->kind == FERRY_KIND_NONE;
+    return applies
+               ? FERRY_OK
+               : ferry_fail_at(error, path, "is %s, which has no %s%s", ferry_phrase_of(value).text,
+                               ferry_reduction_name(op), ferry_reduction_advice(value));
 }
 
 static ferry_status check(const ferry_value *value, ferry_reduction op, const ferry_path *path,
@@ -147,6 +153,7 @@ static ferry_status reduce_items(const reducer *state, const ferry_value *const 
     const ferry_value *first = values[0];
     const ferry_value **items = calloc(first->size * state->count + 1, sizeof(ferry_value *));
     ferry_value *result = items ? ferry_container_create_like(first) : NULL;
+    ferry_container_inherit(result, first);
     ferry_status status = result ? line_up(state, values, path, items)
                                  : ferry_fail_memory(state->error, "a reduction");
     for (size_t index = 0; status == FERRY_OK && index < first->size; index++) {

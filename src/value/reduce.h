@@ -12,6 +12,9 @@ const char *ferry_reduction_name(ferry_reduction op);
 ferry_status ferry_value_check_reducible(const ferry_value *value, ferry_reduction op,
                                          ferry_error *error);
 
+// What to add to a message that `leaf` cannot be reduced, or "".
+const char *ferry_reduction_advice(const ferry_value *leaf);
+
 // Whether two nodes can be combined. It looks no deeper than a container's count.
 bool ferry_nodes_agree(const ferry_value *first, const ferry_value *second);
 

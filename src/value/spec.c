@@ -121,17 +121,52 @@ static ferry_status replace_item(const ferry_value *container, size_t index, fer
     return FERRY_OK;
 }
 
+// What becomes a tensor besides lists of text. Numbers and text for scalars are checked anyway.
+typedef enum conversion {
+    NO_SCALARS,
+    SCALARS,
+    SCALARS_AND_LISTS
+} conversion;
+
+static ferry_status conform_tensor(const ferry_value *value, const ferry_value *spec,
+                                   conversion converts, const ferry_path *path,
+                                   ferry_value **out_converted, ferry_error *error) {
+    if (value->kind == FERRY_KIND_TENSOR && tensor_fits(value, spec)) {
+        return FERRY_OK;
+    }
+    if (spec->rank == 0 && converts == NO_SCALARS) {
+        return store_rows(value, spec->dtype, 0, NULL, NULL)
+                   ? FERRY_OK
+                   : fail_unlike(value, spec, path, error);
+    }
+    return converts == SCALARS_AND_LISTS || spec->rank == 0 || ferry_is_text_dtype(spec->dtype)
+               ? convert(value, spec, path, out_converted, error)
+               : fail_unlike(value, spec, path, error);
+}
+
+// A row of a text tensor is as good as the string or bytes that it holds.
+static ferry_status conform_text(const ferry_value *scalar, const ferry_value *specs,
+                                 const ferry_path *path, ferry_value **out_converted,
+                                 ferry_error *error) {
+    bool is_string = scalar->dtype == FERRY_DTYPE_STRING;
+    if (specs->kind != (is_string ? FERRY_KIND_STRING : FERRY_KIND_BYTES)) {
+        return fail_unlike(scalar, specs, path, error);
+    }
+    ferry_text text = ferry_tensor_text(scalar, 0);
+    *out_converted = is_string ? ferry_string_create_sized(text.data, text.size_bytes)
+                               : ferry_bytes_create(text.data, text.size_bytes);
+    return *out_converted ? FERRY_OK : ferry_fail_memory(error, "a string");
+}
+
 // `*out_converted` starts as NULL, and is the caller's on failure too.
-static ferry_status conform(const ferry_value *value, const ferry_value *specs, bool takes_lists,
+static ferry_status conform(const ferry_value *value, const ferry_value *specs, conversion converts,
                             const ferry_path *path, ferry_value **out_converted,
                             ferry_error *error) {
     if (specs->kind == FERRY_KIND_SPEC) {
-        if (value->kind == FERRY_KIND_TENSOR && tensor_fits(value, specs)) {
-            return FERRY_OK;
-        }
-        return takes_lists || specs->rank == 0 || ferry_is_text_dtype(specs->dtype)
-                   ? convert(value, specs, path, out_converted, error)
-                   : fail_unlike(value, specs, path, error);
+        return conform_tensor(value, specs, converts, path, out_converted, error);
+    }
+    if (value->is_scalar && ferry_is_text_dtype(value->dtype)) {
+        return conform_text(value, specs, path, out_converted, error);
     }
     size_t count = ferry_value_count(specs);
     if (value->kind != specs->kind || ferry_value_count(value) != count) {
@@ -146,7 +181,7 @@ static ferry_status conform(const ferry_value *value, const ferry_value *specs, 
         ferry_path step = {.parent = path, .container = value, .index = index};
         ferry_value *item = NULL;
         status = conform(*ferry_item_place(value, index), ferry_pairing_item(&paired, index),
-                         takes_lists, &step, &item, error);
+                         converts, &step, &item, error);
         if (status != FERRY_OK) {
             ferry_value_release(item);
         } else if (item) {
@@ -158,11 +193,11 @@ static ferry_status conform(const ferry_value *value, const ferry_value *specs, 
 }
 
 static ferry_status conform_root(const ferry_value *value, const ferry_value *specs,
-                                 bool takes_lists, const char *root, ferry_value **out_converted,
+                                 conversion converts, const char *root, ferry_value **out_converted,
                                  ferry_error *error) {
     *out_converted = NULL;
     ferry_status status =
-        conform(value, specs, takes_lists, &(ferry_path){.root = root}, out_converted, error);
+        conform(value, specs, converts, &(ferry_path){.root = root}, out_converted, error);
     if (status != FERRY_OK) {
         ferry_value_release(*out_converted);
         *out_converted = NULL;
@@ -173,11 +208,17 @@ static ferry_status conform_root(const ferry_value *value, const ferry_value *sp
 ferry_status ferry_value_conform(const ferry_value *value, const ferry_value *specs,
                                  const char *root, ferry_value **out_converted,
                                  ferry_error *error) {
-    return conform_root(value, specs, false, root, out_converted, error);
+    return conform_root(value, specs, SCALARS, root, out_converted, error);
+}
+
+ferry_status ferry_value_conform_rows(const ferry_value *value, const ferry_value *specs,
+                                      const char *root, ferry_value **out_converted,
+                                      ferry_error *error) {
+    return conform_root(value, specs, NO_SCALARS, root, out_converted, error);
 }
 
 ferry_status ferry_value_conform_lists(const ferry_value *value, const ferry_value *specs,
                                        const char *root, ferry_value **out_converted,
                                        ferry_error *error) {
-    return conform_root(value, specs, true, root, out_converted, error);
+    return conform_root(value, specs, SCALARS_AND_LISTS, root, out_converted, error);
 }

@@ -13,7 +13,12 @@ ferry_status ferry_specs_validate(const ferry_value *specs, const char *root, fe
 ferry_status ferry_value_conform(const ferry_value *value, const ferry_value *specs,
                                  const char *root, ferry_value **out_converted, ferry_error *error);
 
-// The same, and it also makes tensors of lists and tuples of numbers.
+// The same for a value that is joined by its rows, which a scalar would lack: none is made.
+ferry_status ferry_value_conform_rows(const ferry_value *value, const ferry_value *specs,
+                                      const char *root, ferry_value **out_converted,
+                                      ferry_error *error);
+
+// As the first, and it also makes tensors of lists and tuples of numbers.
 ferry_status ferry_value_conform_lists(const ferry_value *value, const ferry_value *specs,
                                        const char *root, ferry_value **out_converted,
                                        ferry_error *error);

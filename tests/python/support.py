@@ -52,8 +52,17 @@ def results(futures):
 
 
 def assert_same(got, expected):
-    """Compares types, key order and bits, so that NaN equals NaN and -0.0 differs from 0.0."""
+    """Compares types, key order and bits, so that NaN equals NaN and -0.0 differs from 0.0.
+
+    A NumPy scalar counts as an array of no axes, on either side.
+    """
+    if isinstance(expected, np.ndarray) and expected.dtype.kind in "OT":
+        assert type(got) is np.ndarray
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+        assert got.tolist() == expected.tolist()
+        return
     if isinstance(expected, np.ndarray | np.generic):
+        got = np.asarray(got) if isinstance(got, np.generic) else got
         expected = np.asarray(expected)
         if not expected.dtype.isnative:
             expected = expected.byteswap().view(expected.dtype.newbyteorder())

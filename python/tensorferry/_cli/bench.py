@@ -96,6 +96,8 @@ def _make_sample(spec: Any, length: int) -> Any:
     if isinstance(spec, ferry.Spec):
         shape = [each if isinstance(each, int) else length for each in spec.shape]
         try:
+            if spec.dtype.kind in "SU":
+                return np.full(shape, "a" * length, f"{spec.dtype.kind}{max(length, 1)}")
             if spec.dtype.kind in "biu":  # Zero is a valid index and a valid label.
                 return np.zeros(shape, spec.dtype)
             return np.random.default_rng(0).random(shape, np.float32).astype(spec.dtype)

@@ -25,7 +25,8 @@ class Conformer:
 
     def conform(self, value: Any, spec: Any, path: str) -> Any:
         if isinstance(spec, ferry.Spec):
-            return _to_tensor(value, spec.dtype, path)
+            convert = self._to_texts if spec.dtype.kind in "SU" else _to_tensor
+            return convert(value, spec.dtype, path)
         if isinstance(value, dict):
             return self._conform_mapping(value, spec, path)
         if isinstance(value, list | tuple):
@@ -35,6 +36,20 @@ class Conformer:
         if isinstance(value, str) and spec is bytes:
             return value.encode(errors="surrogateescape")
         return value
+
+    def _to_texts(self, value: Any, dtype: np.dtype[Any], path: str) -> Any:
+        """Lists of str or bytes, of which the server makes a tensor."""
+        if isinstance(value, np.ndarray):
+            return (
+                value
+                if value.dtype.kind == dtype.kind
+                else self._to_texts(value.tolist(), dtype, path)
+            )
+        if isinstance(value, list | tuple):
+            return [
+                self._to_texts(item, dtype, f"{path}[{index}]") for index, item in enumerate(value)
+            ]
+        return self.conform(value, bytes if dtype.kind == "S" else str, path)
 
     def _conform_mapping(self, value: dict[Any, Any], spec: Any, path: str) -> Any:
         if value.keys() == {"base64"} and not isinstance(spec, dict):

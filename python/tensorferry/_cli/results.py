@@ -25,7 +25,10 @@ def to_json(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | np.generic):
+        value = np.asarray(value)
+        if value.dtype.kind in "OSTU":
+            return map_leaves(_plain, value.tolist())
         if value.dtype.kind in "biu":
             return value.tolist()
         wide = np.complex128 if value.dtype.kind == "c" else np.float64
@@ -58,8 +61,15 @@ def _to_array(leaf: Any) -> NDArray[Any]:
     if isinstance(leaf, bytes):
         return np.frombuffer(leaf, np.uint8)
     array = np.asarray(leaf)
-    # The format has no bfloat16, and a float32 holds each one exactly.
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    if isinstance(leaf, int) and array.dtype == object:
+        raise ValueError("an int of over 64 bits needs .json")
+    if array.dtype.kind in "OT":  # Without pickles, the format has only text of one length.
+        fixed = np.array(array.tolist(), bytes if array.dtype == object else str)
+        if fixed.tolist() != array.tolist():
+            raise ValueError("text that ends in a zero byte needs .json")
+        return fixed.reshape(array.shape)
+    # The format has no bfloat16 or 8-bit floats, and a float32 holds each one exactly.
+    return array.astype(np.float32) if array.dtype.type.__module__ != "numpy" else array
 
 
 def _to_npz(value: Any) -> bytes:

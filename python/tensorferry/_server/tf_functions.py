@@ -51,8 +51,10 @@ class TfFunction:
     def _value_of(self, leaf: Any) -> object:
         if not isinstance(leaf, self._tf.Tensor):
             return leaf
-        has_strings = leaf.dtype == self._tf.string and leaf.ndim > 0
-        return leaf.numpy().tolist() if has_strings else leaf.numpy()
+        array = leaf.numpy()
+        # An array of no objects does not say that it is one of bytes.
+        is_empty_text = leaf.dtype == self._tf.string and 0 in leaf.shape.as_list()
+        return array.astype(bytes) if is_empty_text else array
 
     def _signature_of(self, inputs: object) -> object:
         try:
@@ -80,4 +82,5 @@ class TfFunction:
             raise InvalidArgument("a scalar has no rows")
         if leaf.dtype == tf.string and not shape:
             return bytes
-        return Spec(shape[self._is_stacked :], leaf.dtype.name)
+        dtype = bytes if leaf.dtype == tf.string else leaf.dtype.name
+        return Spec(shape[self._is_stacked :], dtype)

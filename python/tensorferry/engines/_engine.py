@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 
 from tensorferry import _native
@@ -84,6 +85,13 @@ class Engine(abc.ABC):
         """Frees the engine. Its executor calls this once, after the last `release`."""
 
 
+def _as_array(given: Any) -> Any:
+    """A scalar as an array of no axes."""
+    if isinstance(given, str | bytes):
+        return np.array(given, "T" if isinstance(given, str) else object)
+    return np.asarray(given) if isinstance(given, np.generic) else given
+
+
 # The token of each thread that is in a run.
 _running: dict[int, CancelToken] = {}
 
@@ -103,6 +111,7 @@ class Adapter:
             return self._engine.compile(Graph(data, os.fsdecode(path) if path else None, *specs))
 
     def run(self, program: Any, inputs: Arrays, cancel: CancelToken) -> tuple[Any, ...]:
+        inputs = tuple(map(_as_array, inputs))
         # They may be values that the executor keeps.
         for array in inputs:
             array.flags.writeable = False

@@ -5,7 +5,7 @@
 
 static void add(SHA256_CTX *context, const ferry_value *value) {
     bool has_shape = ferry_has_shape(value);
-    uint64_t head[4] = {value->kind, value->size};
+    uint64_t head[4] = {value->kind | (uint64_t)value->is_scalar << 8, value->size};
     if (has_shape) {
         head[2] = value->dtype;
         head[3] = value->rank;
@@ -13,6 +13,8 @@ static void add(SHA256_CTX *context, const ferry_value *value) {
         memcpy(&head[2], &value->handle, sizeof value->handle);
     } else if (value->kind <= FERRY_KIND_FLOAT) {
         head[2] = (uint64_t)value->integer;
+    } else {
+        head[2] = ferry_map_metadata(value) != NULL;
     }
     SHA256_Update(context, head, sizeof head);
     SHA256_Update(context, value->shape, head[3] * has_shape * sizeof(int64_t));
@@ -22,6 +24,9 @@ static void add(SHA256_CTX *context, const ferry_value *value) {
     size_t count = ferry_is_container(value) ? value->size * ferry_item_stride(value) : 0;
     for (size_t index = 0; index < count; index++) {
         add(context, value->items[index]);
+    }
+    if (ferry_map_metadata(value)) {
+        add(context, value->metadata);
     }
 }
 

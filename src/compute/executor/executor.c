@@ -157,7 +157,10 @@ static ferry_status weigh(const ferry_value *value, size_t depth, ferry_census *
         }
         status = weigh(*ferry_item_place(value, index), depth + 1, census, size_bytes, error);
     }
-    return status;
+    bool has_metadata = value->kind == FERRY_KIND_MAP && value->metadata;
+    return status == FERRY_OK && has_metadata
+               ? weigh(value->metadata, depth + 1, census, size_bytes, error)
+               : status;
 }
 
 ferry_status ferry_value_weigh(const ferry_value *value, size_t *out_bytes, ferry_error *error) {

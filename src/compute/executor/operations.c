@@ -9,6 +9,7 @@
 #include "compute/executor/transfer/exchange.h"
 #include "compute/executor/variable/names.h"
 #include "ferry/graph.h"
+#include "value/collate/collate.h"
 #include "value/path.h"
 
 static ferry_status prepare(ferry_job *job, ferry_error *error) {
@@ -70,8 +71,9 @@ static ferry_status copy_row(ferry_job *job, ferry_error *error) {
                           ferry_phrase_of(tensor).text);
     }
     size_t row = (size_t)(index < 0 ? index + tensor->shape[0] : index);
-    job->output = ferry_tensor_create(tensor->dtype, tensor->rank - 1U, tensor->shape + 1,
-                                      tensor->data + tensor->size / (size_t)tensor->shape[0] * row);
+    ferry_value *borrowed = ferry_value_slice(tensor, row, 1, FERRY_COLLATE_STACK);
+    job->output = ferry_value_own(borrowed);
+    ferry_value_release(borrowed);
     return FERRY_OK;
 }
 

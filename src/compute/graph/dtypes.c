@@ -105,7 +105,7 @@ static const ferry_value *find_misfit(const ferry_op_use *use) {
     return NULL;
 }
 
-static ferry_status refuse_complex(const ferry_op_use *use, ferry_dtype dtype) {
+static ferry_status refuse_dtype(const ferry_op_use *use, ferry_dtype dtype) {
     return ferry_fail(use->error, FERRY_UNIMPLEMENTED, "%s: the engine has no kernel for %s",
                       use->op->name, ferry_dtype_name(dtype));
 }
@@ -182,7 +182,7 @@ ferry_status ferry_use_check_dtypes(ferry_op_use *use) {
     for (size_t index = 0; index < use->count; index++) {
         ferry_dtype dtype = ferry_dtype_of(use->operands[index]);
         if (dtype >= FERRY_DTYPE_COMPLEX64) {
-            return refuse_complex(use, dtype);
+            return refuse_dtype(use, dtype);
         }
         if (role_of(use, index) == 'I' && category_of(dtype) != 1) {
             return ferry_use_fail(use, "indices must be ints, not %s", ferry_dtype_name(dtype));
@@ -191,7 +191,7 @@ ferry_status ferry_use_check_dtypes(ferry_op_use *use) {
     needs values = gather_values(use);
     use->dtype = ferry_use_has(use, FERRY_KEYWORD_DTYPE) ? use->attributes.dtype : promote(&values);
     if (use->dtype >= FERRY_DTYPE_COMPLEX64) {
-        return refuse_complex(use, use->dtype);
+        return refuse_dtype(use, use->dtype);
     }
     ferry_status status = apply_typing(use, &values);
     use->result_dtype = use->dtype;

@@ -193,6 +193,14 @@ static ferry_status write_op(const ferry_graph *graph, ferry_graph_node node, pl
     return status;
 }
 
+// Ops check their own operands, but an input or a constant may be an output as it is.
+static ferry_status check_dtype(const ferry_value *spec, ferry_error *error) {
+    return ferry_has_arithmetic(spec->dtype)
+               ? FERRY_OK
+               : ferry_fail(error, FERRY_UNIMPLEMENTED, "a graph of ops cannot hold %s",
+                            ferry_phrase_of(spec).text);
+}
+
 static ferry_status write_node(const ferry_graph *graph, ferry_graph_node node, placement *places,
                                ferry_onnx *onnx, ferry_error *error) {
     const entry *self = &graph->entries[node];
@@ -203,6 +211,7 @@ static ferry_status write_node(const ferry_graph *graph, ferry_graph_node node, 
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "the outputs need node %" PRIu32 ", which is not among the inputs", node);
     }
+    FERRY_TRY(check_dtype(self->spec, error));
     const ferry_value *value = self->constant;
     places[node].wire = ferry_onnx_constant(
         onnx, self->spec->dtype, self->spec->rank, self->spec->shape,
@@ -219,6 +228,7 @@ static ferry_status write_inputs(const ferry_graph *graph, size_t count,
             return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                               "node %" PRIu32 " is among the inputs twice", inputs[index]);
         }
+        FERRY_TRY(check_dtype(spec, error));
         places[inputs[index]].wire = ferry_onnx_input(onnx, spec->dtype, spec->rank, spec->shape);
     }
     return FERRY_OK;

@@ -31,6 +31,12 @@ static ferry_status check_first(const ferry_value *value, bool is_stacked, const
     if (is_stacked && ferry_is_field(value) && (!is_tensor || value->rank == 0)) {
         return fail_unstacked(value, path, error);
     }
+    if (is_tensor && ferry_is_text_dtype(value->dtype)) {
+        return ferry_fail_at(error, path,
+                             "is %s, which a replay buffer cannot hold, since its items have one "
+                             "size; store ids, or bytes as uint8",
+                             ferry_phrase_of(value).text);
+    }
     if (!is_stacked && is_tensor && value->rank == FERRY_MAX_RANK) {
         return ferry_fail_at(error, path, "has the limit of %d axes, and stacking adds one",
                              FERRY_MAX_RANK);
@@ -62,10 +68,22 @@ static ferry_value *model_leaf(const ferry_value *leaf, const void *context) {
     }
 }
 
+// Rows of many items are no `state_dict`, and the first item's metadata need not be theirs.
+static void drop_metadata(ferry_value *model) {
+    for (size_t index = 0; index < ferry_value_count(model); index++) {
+        drop_metadata(*ferry_item_place(model, index));
+    }
+    if (ferry_map_metadata(model)) {
+        ferry_value_release(model->metadata);
+        model->metadata = NULL;
+    }
+}
+
 // Checks a model, and counts its fields.
 static ferry_status survey(const ferry_value *model, const ferry_path *path, size_t depth,
                            ferry_census *census, size_t *field_count, ferry_error *error) {
     if (model->kind == FERRY_KIND_HANDLE || model->kind == FERRY_KIND_SPEC ||
+        model->kind == FERRY_KIND_WIDE_INT || ferry_is_text_dtype(ferry_tensor_dtype(model)) ||
         (model->kind == FERRY_KIND_TENSOR && (model->rank == 0 || model->shape[0] != 0))) {
         return ferry_fail_at(error, path, "is %s, which a replay buffer cannot hold",
                              ferry_kind_phrase(model->kind));
@@ -130,6 +148,7 @@ ferry_status ferry_layout_create_for(const ferry_value *items, bool is_stacked,
                                      ferry_layout **out_layout, ferry_error *error) {
     FERRY_TRY(check_first(items, is_stacked, root_of(is_stacked), error));
     ferry_value *model = ferry_value_map(items, model_leaf, &is_stacked);
+    drop_metadata(model);
     ferry_status status = model ? ferry_layout_create(model, out_layout, error)
                                 : ferry_fail_memory(error, "an item's layout");
     ferry_value_release(model);
@@ -226,7 +245,8 @@ static ferry_status check_ints(const matcher *self, const ferry_field *field, si
     }
     for (size_t row = 0; dtype != FERRY_DTYPE_INT64 && row < rows; row++) {
         int64_t integer = ferry_number_at(field->given, row).integer;
-        if (!ferry_int_has_bits(integer, significant_bits(dtype))) {
+        if (ferry_is_float8(dtype) ? ferry_float8_widen(dtype, field->element[0]) != (double)integer
+                                   : !ferry_int_has_bits(integer, significant_bits(dtype))) {
             return ferry_fail_at(self->error, path,
                                  "has the int %" PRId64 ", which the buffer's %s there would "
                                  "round; give it a field of ints, or convert it to a float",

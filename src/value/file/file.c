@@ -10,13 +10,16 @@ enum {
     TAG_FALSE = 'F',
     TAG_TRUE = 'T',
     TAG_INT = 'i',
+    TAG_WIDE_INT = 'w',
     TAG_FLOAT = 'f',
     TAG_STRING = 's',
     TAG_BYTES = 'b',
     TAG_TENSOR = 'x',
+    TAG_SCALAR = 'e',
     TAG_LIST = '[',
     TAG_TUPLE = '(',
     TAG_MAP = '{',
+    TAG_MAP_WITH_METADATA = 'm',
 };
 
 static void write_byte(ferry_file_writer *writer, uint8_t byte) {
@@ -30,11 +33,14 @@ static void write_word(ferry_file_writer *writer, uint8_t tag, uint64_t word) {
 
 static void write_tensor_head(ferry_file_writer *writer, const ferry_value *tensor) {
     const char *dtype = ferry_dtype_name(tensor->dtype);
-    write_byte(writer, TAG_TENSOR);
+    write_byte(writer, tensor->is_scalar ? TAG_SCALAR : TAG_TENSOR);
     write_byte(writer, (uint8_t)strlen(dtype));
     ferry_file_write(writer, dtype, strlen(dtype));
     write_byte(writer, tensor->rank);
     ferry_file_write(writer, tensor->shape, tensor->rank * sizeof(int64_t));
+    if (ferry_is_text_dtype(tensor->dtype)) {
+        ferry_file_write(writer, &(uint64_t){tensor->size}, sizeof(uint64_t));
+    }
 }
 
 // Writes all of a node but its items.
@@ -52,6 +58,9 @@ static void write_node(ferry_file_writer *writer, const ferry_value *value,
     case FERRY_KIND_FLOAT:
         write_word(writer, value->kind == FERRY_KIND_INT ? TAG_INT : TAG_FLOAT,
                    (uint64_t)value->integer);
+        break;
+    case FERRY_KIND_WIDE_INT:
+        write_byte(writer, TAG_WIDE_INT);
         break;
     case FERRY_KIND_STRING:
         if (stream->status == FERRY_OK && !ferry_is_text(value->data, value->size)) {
@@ -72,7 +81,7 @@ static void write_node(ferry_file_writer *writer, const ferry_value *value,
         write_word(writer, TAG_TUPLE, value->size);
         break;
     case FERRY_KIND_MAP:
-        write_word(writer, TAG_MAP, value->size);
+        write_word(writer, value->metadata ? TAG_MAP_WITH_METADATA : TAG_MAP, value->size);
         break;
     default:
         stream->status = stream->status
@@ -93,6 +102,9 @@ static void write_nest(ferry_file_writer *writer, const ferry_value *value,
         }
         write_nest(writer, ferry_value_item(value, index),
                    &(ferry_path){.parent = path, .container = value, .index = index});
+    }
+    if (ferry_map_metadata(value)) {
+        write_nest(writer, value->metadata, &(ferry_path){.root = "a map's metadata"});
     }
 }
 
@@ -161,19 +173,33 @@ static ferry_dtype read_dtype(ferry_file_reader *reader) {
     return dtype;
 }
 
-static ferry_value *read_tensor(parser *self) {
+static ferry_value *read_tensor(parser *self, bool is_scalar) {
     ferry_dtype dtype = read_dtype(self->reader);
     uint8_t rank;
     int64_t shape[FERRY_MAX_RANK];
     size_t size_bytes;
-    if (!ferry_file_read(self->reader, &rank, 1) || rank > FERRY_MAX_RANK ||
+    if (!ferry_file_read(self->reader, &rank, 1) || rank > (is_scalar ? 0 : FERRY_MAX_RANK) ||
         !ferry_file_read(self->reader, shape, rank * sizeof *shape) ||
         !ferry_tensor_measure(dtype, rank, shape, &size_bytes)) {
         return refuse(self, "a tensor has an impossible dtype or shape");
     }
-    return size_bytes > self->reader->left_bytes
-               ? refuse(self, "it is cut short")
-               : fill(self, ferry_tensor_create(dtype, rank, shape, NULL));
+    bool is_text = ferry_is_text_dtype(dtype);
+    if ((is_text && !ferry_file_read(self->reader, &size_bytes, sizeof size_bytes)) ||
+        size_bytes > self->reader->left_bytes) {
+        return refuse(self, "it is cut short");
+    }
+    ferry_value model = {.kind = FERRY_KIND_TENSOR,
+                         .dtype = dtype,
+                         .rank = rank,
+                         .is_scalar = is_scalar,
+                         .size = size_bytes,
+                         .data = NULL};
+    ferry_value *tensor = fill(self, ferry_leaf_create(model, shape, NULL));
+    if (tensor && is_text && !ferry_text_tensor_is_sound(tensor)) {
+        ferry_value_release(tensor);
+        return refuse(self, "a tensor of text has impossible ends, or is not UTF-8");
+    }
+    return tensor;
 }
 
 static ferry_value *read_nest(parser *self, size_t depth, bool is_key);
@@ -199,6 +225,7 @@ static ferry_value *read_container(parser *self, ferry_kind kind, size_t depth) 
 static ferry_value *read_leaf(parser *self, uint8_t tag) {
     int64_t integer;
     double real;
+    uint8_t wide[FERRY_WIDE_INT_BYTES];
     switch (tag) {
     case TAG_NONE:
         return ferry_none_create();
@@ -207,13 +234,16 @@ static ferry_value *read_leaf(parser *self, uint8_t tag) {
         return ferry_bool_create(tag == TAG_TRUE);
     case TAG_INT:
         return ferry_file_read(self->reader, &integer, 8) ? ferry_int_create(integer) : NULL;
+    case TAG_WIDE_INT:
+        return ferry_file_read(self->reader, wide, sizeof wide) ? ferry_wide_int_parse(wide) : NULL;
     case TAG_FLOAT:
         return ferry_file_read(self->reader, &real, 8) ? ferry_float_create(real) : NULL;
     case TAG_STRING:
     case TAG_BYTES:
         return read_string_or_bytes(self, tag);
     case TAG_TENSOR:
-        return read_tensor(self);
+    case TAG_SCALAR:
+        return read_tensor(self, tag == TAG_SCALAR);
     default:
         return refuse(self, "a value has an unknown tag");
     }
@@ -228,14 +258,21 @@ static ferry_value *read_nest(parser *self, size_t depth, bool is_key) {
         return tag == TAG_STRING || tag == TAG_INT ? read_leaf(self, tag)
                                                    : refuse(self, "a key is no string or int");
     }
-    ferry_kind kind = tag == TAG_LIST    ? FERRY_KIND_LIST
-                      : tag == TAG_TUPLE ? FERRY_KIND_TUPLE
-                      : tag == TAG_MAP   ? FERRY_KIND_MAP
-                                         : FERRY_KIND_NONE;
+    ferry_kind kind = tag == TAG_LIST                                  ? FERRY_KIND_LIST
+                      : tag == TAG_TUPLE                               ? FERRY_KIND_TUPLE
+                      : tag == TAG_MAP || tag == TAG_MAP_WITH_METADATA ? FERRY_KIND_MAP
+                                                                       : FERRY_KIND_NONE;
     if (ferry_census_add(&self->census, kind, depth, NULL) != FERRY_OK) {
         return refuse(self, "a value is over the limits of nesting or leaves");
     }
-    return kind == FERRY_KIND_NONE ? read_leaf(self, tag) : read_container(self, kind, depth);
+    ferry_value *value =
+        kind == FERRY_KIND_NONE ? read_leaf(self, tag) : read_container(self, kind, depth);
+    if (value && tag == TAG_MAP_WITH_METADATA &&
+        !(value->metadata = read_nest(self, depth + 1, false))) {
+        ferry_value_release(value);
+        return NULL;
+    }
+    return value;
 }
 
 ferry_value *ferry_file_read_value(ferry_file_reader *reader) {

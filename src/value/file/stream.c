@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #define MAGIC "\211FERRY\r\n"
-#define VERSION 1
+#define VERSION 2 // It only adds to version 1, so one reader serves both.
 #define BLOCK_BYTES FERRY_MIB
 #define CHECKSUM_BYTES ((size_t)32)
 

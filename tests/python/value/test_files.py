@@ -1,5 +1,6 @@
 """Values and replay buffers in files, and what damage, faults and other threads do to them."""
 
+import collections
 import hashlib
 import os
 import resource
@@ -20,12 +21,46 @@ MIB = 1 << 20
 MAGIC = b"\x89FERRY\r\n"
 DTYPES = [*"?bhiqBHIQefdFD", ml_dtypes.bfloat16]
 
-# What `data/value-v1.ferry` holds. Neither may ever change.
+# What `data/value-v1.ferry` holds, where the scalar is an array. Neither may ever change.
 VALUE = {
     "scalars": (None, True, False, -(2**63), -0.0, "é\ud800\0", b"\xff\0"),
     7: [np.arange(6).reshape(2, 3).astype(dtype) for dtype in DTYPES],
     "odd": [np.float32(1.5), np.zeros((2, 0)), [], (), {}],
 }
+
+
+FLOAT8 = [
+    "e3m4",
+    "e4m3",
+    "e4m3b11fnuz",
+    "e4m3fn",
+    "e4m3fnuz",
+    "e5m2",
+    "e5m2fnuz",
+    "e5m3fnu",
+    "e8m0fnu",
+]
+
+
+def value_of_version_2():
+    """What `data/value-v2.ferry` holds. Neither may ever change."""
+    state_dict = collections.OrderedDict(eps=np.float32([2**-12]))
+    state_dict._metadata = {"": {"version": 3}}
+    return {
+        **VALUE,
+        "wide": [2**63, -(2**63) - 1, 2**256 - 1],
+        "float8": [
+            np.uint8([0, 56, 255]).view(getattr(ml_dtypes, f"float8_{name}")) for name in FLOAT8
+        ],
+        "str": np.array([["", "é\0"], ["two words", "\0"]], "T"),
+        "bytes": np.array([b"\xff\0", b""], object),
+        "rank 0": (np.int8(-3), np.array(-3, np.int8)),
+        "state_dict": state_dict,
+    }
+
+
+def body_of(path):
+    return path.read_bytes()[48:-32]
 
 
 def step(number):
@@ -34,7 +69,7 @@ def step(number):
 
 
 def wrapped_replay():
-    """What `data/replay-v1.ferry` was saved from."""
+    """What `data/replay-v1.ferry` was saved from. `-v2` is that file, loaded and saved."""
     replay = ferry.Replay(5, alpha=0.7, beta=0.5, min_size=2, seed=11)
     for number, priority in enumerate([9, 1, 1, 2, 0, 0.1, 3]):
         replay.add(step(number), priority)
@@ -43,7 +78,7 @@ def wrapped_replay():
     return replay
 
 
-def sealed(body, version=1, kind=1):
+def sealed(body, version=2, kind=1):
     """A file made by the words of docs/files.md."""
     blocks = [body[start : start + MIB] for start in range(0, len(body) + 1, MIB)]
     checksum, parts = bytes(32), []
@@ -86,10 +121,29 @@ def test_file_is_as_the_manual_says(path, size):
     assert hashlib.sha1(path.read_bytes()).digest() == hashlib.sha1(sealed(body)).digest()
 
 
-def test_version_1_value_file_opens_and_is_still_what_is_written(path):
-    assert_same(ferry.load(HERE / "data/value-v1.ferry"), VALUE)
-    ferry.save(path, VALUE)
-    assert path.read_bytes() == (HERE / "data/value-v1.ferry").read_bytes()
+def test_what_version_2_adds_is_as_the_manual_says(path):
+    state_dict = collections.OrderedDict()
+    state_dict._metadata = {}
+    ferry.save(path, (-(2**64), np.int8(7), np.array(["ab", "", "é"]), state_dict))
+    wide = b"w" + (2**64).to_bytes(32, "little") + b"\1"
+    texts = b"x\3str\1" + struct.pack("<5Q", 3, 28, 2, 2, 4) + "abé".encode()
+    metadata = counted(b"m", 0) + counted(b"{", 0)
+    assert path.read_bytes() == sealed(counted(b"(", 4) + wide + b"e\4int8\0\7" + texts + metadata)
+
+
+def test_version_1_value_file_opens():
+    loaded = ferry.load(HERE / "data/value-v1.ferry")
+    assert_same(loaded, VALUE)
+    assert type(loaded["odd"][0]) is np.ndarray
+
+
+def test_version_2_value_file_opens_and_is_still_what_is_written(path):
+    loaded = ferry.load(HERE / "data/value-v2.ferry")
+    assert_same(loaded, value_of_version_2())
+    assert list(map(type, loaded["rank 0"])) == [np.int8, np.ndarray]
+    assert loaded["state_dict"]._metadata == {"": {"version": 3}}
+    ferry.save(path, value_of_version_2())
+    assert path.read_bytes() == (HERE / "data/value-v2.ferry").read_bytes()
 
 
 def snapshot(value, kind=None, steps=0, *moments):
@@ -97,7 +151,7 @@ def snapshot(value, kind=None, steps=0, *moments):
     return {"value": value, "optimizer": state}
 
 
-# What `data/checkpoint-v1.ferry` holds. Neither may ever change.
+# What `data/checkpoint-v1.ferry` and `-v2` hold. None may ever change.
 SNAPSHOTS = {
     "count": snapshot(np.array(7, np.int64)),
     "sgd": snapshot(np.float16([1, 2]), "sgd", 3, np.float32([4, -4])),
@@ -105,22 +159,24 @@ SNAPSHOTS = {
 }
 
 
-def test_version_1_checkpoint_resumes_and_is_still_what_is_written(path):
-    kept = HERE / "data/checkpoint-v1.ferry"
+@pytest.mark.parametrize("version", [1, 2])
+def test_checkpoint_of_each_version_resumes_and_is_still_what_is_written(path, version):
+    kept = HERE / f"data/checkpoint-v{version}.ferry"
     assert_same(ferry.load(kept), {"ferry.checkpoint": 1, "variables": SNAPSHOTS})
     with ferry.Session():
         model = {name: ferry.Variable(0 * each["value"]) for name, each in SNAPSHOTS.items()}
         ferry.restore_variables(kept, model)
         ferry.save_variables(path, model)
-        assert path.read_bytes() == kept.read_bytes()
+        assert body_of(path) == body_of(kept)
         model["sgd"].apply_gradient(0, ferry.Sgd(1, momentum=0.5))
         model["adam"].apply_gradient(1, ferry.Adam(1, betas=(0.5, 0.5), eps=0))
         assert model["sgd"].numpy().tolist() == [-1, 4]
         assert model["adam"].numpy().tolist() == [0]
 
 
-def test_version_1_replay_file_opens():
-    replay = ferry.Replay.load(HERE / "data/replay-v1.ferry")
+@pytest.mark.parametrize("version", [1, 2])
+def test_replay_file_of_each_version_opens(version):
+    replay = ferry.Replay.load(HERE / f"data/replay-v{version}.ferry")
     assert replay.stats() == {
         "size": 4,
         "capacity": 5,
@@ -221,7 +277,17 @@ def test_missing_or_swapped_blocks_are_data_loss(path):
     [
         (b"PK\3\4" + bytes(100), ferry.DataLoss, "not a tensorferry file"),
         (b"{}", ferry.DataLoss, "not a tensorferry file"),
-        (sealed(b"?", version=2), ferry.FailedPrecondition, "version 2 .* newer .* version 1"),
+        (sealed(b"?", version=3), ferry.FailedPrecondition, "version 3 .* newer .* version 2"),
+        (sealed(counted(b"e\4int8\1", 1) + b"\0"), ferry.DataLoss, "impossible dtype or shape"),
+        (sealed(counted(b"x\3str\0", 2**60)), ferry.DataLoss, "cut short"),
+        (sealed(counted(b"x\3str\1", 2**50) + bytes(8)), ferry.DataLoss, "impossible ends"),
+        (
+            sealed(b"x\5bytes\0" + struct.pack("<2Q", 9, 2) + b"a"),
+            ferry.DataLoss,
+            "impossible ends",
+        ),
+        (sealed(b"x\3str\0" + struct.pack("<2Q", 9, 1) + b"\xff"), ferry.DataLoss, "not UTF-8"),
+        (sealed(counted(b"m", 0) * 10_000 + b"N"), ferry.DataLoss, "nesting"),
         (sealed(b"N", kind=9), ferry.DataLoss, "kind 9"),
         (sealed(b"N", kind=2), ferry.InvalidArgument, r"read it with Replay\.load"),
         (sealed(b"NN"), ferry.DataLoss, "past its end"),

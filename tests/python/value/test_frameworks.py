@@ -59,13 +59,13 @@ def test_torch_views_arrive_equal(local, view):
     assert_same_torch(client.f(tensor), tensor)
 
 
-@pytest.mark.parametrize("kind", ["sparse", "meta", "float8"])
+@pytest.mark.parametrize("kind", ["sparse", "meta", "float4"])
 def test_torch_tensor_that_cannot_be_sent_is_a_type_error(local, kind):
     _, client = local.serve()
     tensor = {
         "sparse": torch.eye(2).to_sparse(),
         "meta": torch.empty(2, device="meta"),
-        "float8": torch.zeros(2, dtype=torch.float8_e4m3fn),
+        "float4": torch.empty(2, dtype=torch.float4_e2m1fn_x2),
     }[kind]
     with pytest.raises(TypeError, match=r"args\[0\]\[1\]"):
         client.f([0, tensor])

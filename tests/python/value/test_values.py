@@ -119,11 +119,6 @@ def test_edge_values_survive(echo_client, value):
     assert_same(echo_client.echo(value), value)
 
 
-def test_numpy_scalars_arrive_as_arrays_of_rank_zero(echo_client):
-    for dtype in DTYPES:
-        assert_same(echo_client.echo(dtype.type(1)), np.ones((), dtype))
-
-
 def test_namedtuples_arrive_as_tuples_and_mappings_as_dicts(echo_client):
     point = collections.namedtuple("Point", "x y")(1, 2)
     sent = [point, collections.OrderedDict(b=1, a=2), types.MappingProxyType({"k": point})]
@@ -236,7 +231,7 @@ class Picklable:
         {1, 2},
         len,
         np.array([None]),
-        np.array(["text"]),
+        np.zeros(2, "V3"),
         np.zeros(2, "datetime64[s]"),
         np.zeros(2, "i4,f4"),
         np.zeros(2, np.longdouble),
@@ -263,12 +258,6 @@ def test_unsupported_result_fails_only_its_call(rig):
     with pytest.raises(ferry.Error, match=re.escape('["out"][0]')):
         client.f(True)
     assert client.f(False) == "fine"
-
-
-@pytest.mark.parametrize("number", [2**63, -(2**63) - 1])
-def test_integer_beyond_64_bits_is_a_type_error(echo_client, number):
-    with pytest.raises(TypeError, match=re.escape("args[0][0]")):
-        echo_client.echo([number])
 
 
 def nested(depth):

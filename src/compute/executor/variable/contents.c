@@ -73,6 +73,11 @@ ferry_status ferry_contents_parse(const ferry_value *value, ferry_contents *out_
                           "a snapshot's \"value\" must be a tensor, not %s",
                           ferry_phrase_of(out_contents->tensor).text);
     }
+    if (ferry_is_text_dtype(out_contents->tensor->dtype)) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a variable holds numbers or bools, not %s",
+                          ferry_phrase_of(out_contents->tensor).text);
+    }
     const ferry_value *state = ferry_map_find(value, "optimizer");
     return ferry_value_kind(state) == FERRY_KIND_NONE
                ? FERRY_OK

@@ -35,8 +35,20 @@ static ferry_status make_scalar(ferry_job *job, const ferry_value *name, ferry_d
     return job->input ? FERRY_OK : ferry_fail_memory(error, "a scalar");
 }
 
+// A variable reads as an array, whether or not it was last given a scalar that stands for a number.
+static ferry_status make_array(ferry_job *job, ferry_error *error) {
+    ferry_value *scalar = job->input;
+    if (!scalar->is_scalar || ferry_is_text_dtype(scalar->dtype)) {
+        return FERRY_OK;
+    }
+    job->input = ferry_tensor_create(scalar->dtype, 0, NULL, scalar->data);
+    ferry_value_release(scalar);
+    return job->input ? FERRY_OK : ferry_fail_memory(error, "a scalar");
+}
+
 ferry_status ferry_variable_check_start(ferry_job *job, const ferry_value *name,
                                         const ferry_variable *variable, ferry_error *error) {
+    FERRY_TRY(make_array(job, error));
     ferry_kind kind = job->input->kind;
     ferry_status status = FERRY_OK;
     if (ferry_is_plain_number(job->input)) {
@@ -208,7 +220,7 @@ static ferry_status check_input(ferry_job *job, ferry_error *error) {
                           title_of(job->resource->variable->name).text,
                           ferry_phrase_of(tensor).text, ferry_phrase_of(input).text);
     }
-    return FERRY_OK;
+    return make_array(job, error);
 }
 
 static bool is_sole_owner(const ferry_value *tensor) {
@@ -286,10 +298,12 @@ void ferry_variable_assign_add(ferry_job *job) {
         return;
     }
     ferry_error cause;
+    ferry_dtype dtype = job->resource->variable->tensor->dtype;
     ferry_status status =
-        job->resource->variable->tensor->dtype == FERRY_DTYPE_BOOL
-            ? ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "%s holds bools, which cannot be added to",
-                         title_of(job->resource->variable->name).text)
+        dtype == FERRY_DTYPE_BOOL || !ferry_has_arithmetic(dtype)
+            ? ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "%s holds %s, which cannot be added to",
+                         title_of(job->resource->variable->name).text,
+                         dtype == FERRY_DTYPE_BOOL ? "bools" : ferry_dtype_name(dtype))
             : check_input(job, &cause);
     if (status == FERRY_OK) {
         update(job, add);
@@ -303,7 +317,7 @@ static ferry_status add_moments(ferry_variable *variable, size_t count, ferry_er
     ferry_dtype dtype = ferry_moment_dtype(tensor->dtype);
     if (dtype == FERRY_DTYPE_COUNT) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "%s holds %s, and only floats take gradients",
+                          "%s holds %s, and only floats of 16 bits or more take gradients",
                           title_of(variable->name).text, ferry_dtype_name(tensor->dtype));
     }
     ferry_value **moments = variable->state.moments;
