@@ -96,6 +96,10 @@ def test_a_server_of_tf_functions_moves_with_no_change_to_its_clients(tensorflow
     tensorflow.run("move_a_server", sysconfig.get_path("platlib"), str(directory))
 
 
+def test_tensorflows_tensors_travel(tensorflow):
+    tensorflow.run("send_tensors", sysconfig.get_path("platlib"))
+
+
 def test_the_log_says_once_why_a_client_misses_a_result(tensorflow, caplog):
     with Rig("tcp") as rig:
         server = rig.server()

@@ -1,5 +1,6 @@
 // Scalars and containers as values, and the path to whatever cannot be sent.
 #include "value/encode.h"
+#include "batch/failure.h"
 #include "compute/handle.h"
 #include "value/texts.h"
 
@@ -171,17 +172,29 @@ static ferry_value *encode_bytes(encoder *state, PyObject *object) {
     return check_created(ferry_bytes_create(PyBytes_AS_STRING(object), size_bytes));
 }
 
-static ferry_value *encode_key(encoder *state, PyObject *key) {
+// Calls a function of the Python layer, whose TypeError is a refusal.
+static PyObject *call_hook(encoder *state, PyObject *hook, PyObject *object) {
+    PyObject *result = PyObject_CallOneArg(hook, object);
+    if (!result && PyErr_ExceptionMatches(PyExc_TypeError)) {
+        PyObject *exception = take_exception();
+        refuse_type(state, "%S", exception);
+        Py_DECREF(exception);
+    }
+    return result;
+}
+
+static bool is_plain_key(PyObject *key) {
+    return PyUnicode_Check(key) || (PyLong_Check(key) && !PyBool_Check(key));
+}
+
+static ferry_value *encode_plain_key(encoder *state, PyObject *key) {
     if (PyUnicode_Check(key)) {
         return encode_string(state, key);
     }
-    if (PyLong_Check(key) && !PyBool_Check(key)) {
-        int overflow = 0;
-        long long number = PyLong_AsLongLongAndOverflow(key, &overflow);
-        return overflow ? refuse_type(state, "a key that is an int must fit in 64 bits")
-                        : check_created(ferry_int_create(number));
-    }
-    return refuse_type(state, "keys must be str or int, not %s", Py_TYPE(key)->tp_name);
+    int overflow = 0;
+    long long number = PyLong_AsLongLongAndOverflow(key, &overflow);
+    return overflow ? refuse_type(state, "a key that is an int must fit in 64 bits")
+                    : check_created(ferry_int_create(number));
 }
 
 static ferry_value *refuse_depth(encoder *state) {
@@ -189,17 +202,17 @@ static ferry_value *refuse_depth(encoder *state) {
                         FERRY_MAX_DEPTH);
 }
 
-static ferry_value *abandon_changed(item_list *list, PyObject *container) {
+static bool raise_changed(PyObject *container) {
     PyErr_Format(PyExc_RuntimeError, "a %s changed while it was being sent",
                  Py_TYPE(container)->tp_name);
-    return items_abandon(list);
+    return false;
 }
 
 // Encoding an item can run Python code and other threads, so the two functions below hold each item
 // and look at their container afresh after it.
 
 static ferry_value *encode_sequence(encoder *state, PyObject *sequence, int levels_left) {
-    if (levels_left == 0) {
+    if (levels_left <= 0) {
         return refuse_depth(state);
     }
     Py_ssize_t count = PySequence_Fast_GET_SIZE(sequence);
@@ -216,7 +229,8 @@ static ferry_value *encode_sequence(encoder *state, PyObject *sequence, int leve
             return items_abandon(&list);
         }
         if (PySequence_Fast_GET_SIZE(sequence) != count) {
-            return abandon_changed(&list, sequence);
+            raise_changed(sequence);
+            return items_abandon(&list);
         }
     }
     return items_finish(&list, PyList_Check(sequence) ? FERRY_KIND_LIST : FERRY_KIND_TUPLE);
@@ -224,7 +238,7 @@ static ferry_value *encode_sequence(encoder *state, PyObject *sequence, int leve
 
 static bool append_pair(encoder *state, item_list *list, PyObject *key, PyObject *item,
                         int levels_left) {
-    if (!items_append(list, encode_key(state, key))) {
+    if (!items_append(list, encode_plain_key(state, key))) {
         return false;
     }
     if (!items_append(list, encode(state, item, levels_left))) {
@@ -234,35 +248,48 @@ static bool append_pair(encoder *state, item_list *list, PyObject *key, PyObject
     return true;
 }
 
-static ferry_value *encode_dict(encoder *state, PyObject *dict, int levels_left) {
-    if (levels_left == 0) {
-        return refuse_depth(state);
-    }
+// `*sent_keys` is a tuple of what the keys travel as, from the first that is not plain on.
+static bool append_pairs(encoder *state, item_list *list, PyObject *dict, PyObject **sent_keys,
+                         int levels_left) {
     Py_ssize_t count = PyDict_GET_SIZE(dict);
-    item_list list;
-    if (!items_init(state, &list, 2 * (size_t)count)) {
-        return NULL;
-    }
     Py_ssize_t position = 0;
     for (Py_ssize_t index = 0; index < count; index++) {
         PyObject *key = NULL;
         PyObject *item = NULL;
         if (!PyDict_Next(dict, &position, &key, &item)) {
-            return abandon_changed(&list, dict);
+            return raise_changed(dict);
         }
-        Py_INCREF(key);
         Py_INCREF(item);
-        bool is_added = append_pair(state, &list, key, item, levels_left - 1);
-        Py_DECREF(key);
+        if (!is_plain_key(key)) {
+            *sent_keys = *sent_keys ?: call_hook(state, hooks.sent_keys, dict);
+            key = *sent_keys ? PyTuple_GetItem(*sent_keys, index) : NULL;
+        }
+        Py_XINCREF(key);
+        bool is_added = key && append_pair(state, list, key, item, levels_left);
+        Py_XDECREF(key);
         Py_DECREF(item);
         if (!is_added) {
-            return items_abandon(&list);
+            return false;
         }
         if (PyDict_GET_SIZE(dict) != count) {
-            return abandon_changed(&list, dict);
+            return raise_changed(dict);
         }
     }
-    return items_finish(&list, FERRY_KIND_MAP);
+    return true;
+}
+
+static ferry_value *encode_dict(encoder *state, PyObject *dict, int levels_left) {
+    if (levels_left <= 0) {
+        return refuse_depth(state);
+    }
+    item_list list;
+    if (!items_init(state, &list, 2 * (size_t)PyDict_GET_SIZE(dict))) {
+        return NULL;
+    }
+    PyObject *sent_keys = NULL;
+    bool is_whole = append_pairs(state, &list, dict, &sent_keys, levels_left - 1);
+    Py_XDECREF(sent_keys);
+    return is_whole ? items_finish(&list, FERRY_KIND_MAP) : items_abandon(&list);
 }
 
 // `form` is a tuple of the dtype's number and then each axis' length or name.
@@ -306,20 +333,27 @@ static ferry_value *add_metadata(encoder *state, ferry_value *map, PyObject *dic
     return map;
 }
 
-// Has the Python layer turn `object` into a dict, an array, a spec's numbers or a DLPack capsule.
+// One that is no container counts as a level, so that a chain of them ends too.
+static ferry_value *encode_substitute(encoder *state, PyObject *object, int levels_left) {
+    if (levels_left < 0) {
+        return refuse_depth(state);
+    }
+    bool is_container = PyDict_CheckExact(object) || PyList_Check(object) || PyTuple_Check(object);
+    return encode(state, object, is_container ? levels_left : levels_left - 1);
+}
+
+// Has the Python layer turn `object` into a dict, an array, a spec's numbers or a DLPack capsule,
+// or, with a library below 0, into any other value.
 static ferry_value *encode_adapted(encoder *state, PyObject *object, int levels_left) {
-    PyObject *pair = PyObject_CallOneArg(hooks.adapt, object);
+    PyObject *pair = call_hook(state, hooks.adapt, object);
     if (!pair) {
-        if (PyErr_ExceptionMatches(PyExc_TypeError)) {
-            PyObject *exception = take_exception();
-            refuse_type(state, "%S", exception);
-            Py_DECREF(exception);
-        }
         return NULL;
     }
     PyObject *adapted = PyTuple_GET_ITEM(pair, 0);
-    tensor_library library = (tensor_library)PyLong_AsLong(PyTuple_GET_ITEM(pair, 1));
-    ferry_value *value = PyDict_Check(adapted)    ? encode_dict(state, adapted, levels_left)
+    long number = PyLong_AsLong(PyTuple_GET_ITEM(pair, 1));
+    tensor_library library = (tensor_library)Py_MAX(number, 0);
+    ferry_value *value = number < 0               ? encode_substitute(state, adapted, levels_left)
+                         : PyDict_Check(adapted)  ? encode_dict(state, adapted, levels_left)
                          : PyArray_Check(adapted) ? encode_array(state, adapted, library)
                          : PyTuple_Check(adapted) ? encode_spec(adapted)
                                                   : encode_dlpack(state, adapted, library);
@@ -368,6 +402,9 @@ HOT static ferry_value *encode(encoder *state, PyObject *object, int levels_left
     }
     if (PyFloat_Check(object)) {
         return check_created(ferry_float_create(PyFloat_AS_DOUBLE(object)));
+    }
+    if (state->batch && PyExceptionInstance_Check(object)) {
+        return encode_failure(state->batch, object);
     }
     return encode_adapted(state, object, levels_left);
 }

@@ -26,8 +26,8 @@ typedef struct encoder {
     struct session_object *session;
     int64_t deadline_ns;
     bool must_not_wait;
-    ferry_batch
-        *batch; // Whose result this is, or NULL. An exception in it fails the call that it is for.
+    // Whose result this is, or NULL. An exception in it fails the call that it is for.
+    ferry_batch *batch;
     // While a refusal unwinds: why, whether a limit or a type is at fault, and the path so far.
     PyObject *refusal;
     bool is_over_limit;

@@ -11,6 +11,7 @@ from typing import Any
 from tensorferry import _native
 from tensorferry._base.deadline import Deadline
 from tensorferry._value.nests import map_leaves
+from tensorferry._value.pytrees import as_plain
 
 
 class _Watcher:
@@ -73,7 +74,7 @@ async def fetch(nest: object, timeout: float) -> Any:
     def run() -> None:
         if outcome.set_running_or_notify_cancel():
             try:
-                outcome.set_result(map_leaves(fetch_leaf, nest))
+                outcome.set_result(map_leaves(fetch_leaf, as_plain(nest)))
             except BaseException as error:
                 outcome.set_exception(error)
 

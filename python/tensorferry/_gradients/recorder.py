@@ -7,6 +7,7 @@ from tensorferry import _native
 from tensorferry._graph import dispatch, tracing
 from tensorferry._graph.lazy import LazyValue
 from tensorferry._value.nests import leaves
+from tensorferry._value.pytrees import as_plain
 from tensorferry._variables.variable import Variable
 
 # Entries that are not ops.
@@ -113,7 +114,7 @@ class Recorder:
 
 
 def _lazy_leaves(nest: object) -> tuple[LazyValue, ...]:
-    return tuple(leaf for leaf in leaves(nest) if isinstance(leaf, LazyValue))
+    return tuple(leaf for leaf in leaves(as_plain(nest)) if isinstance(leaf, LazyValue))
 
 
 def _is_plain_tensor(operand: object) -> bool:

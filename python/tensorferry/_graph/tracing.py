@@ -13,6 +13,7 @@ from tensorferry._graph import dispatch
 from tensorferry._graph.lazy import LazyValue
 from tensorferry._graph.traced import Traced, describe_leaf
 from tensorferry._value.nests import leaves, map_leaves
+from tensorferry._value.pytrees import as_plain, take_apart
 from tensorferry._value.spec import Spec, format_specs, lengths_of
 from tensorferry._value.tensors import NUMBERS
 
@@ -100,10 +101,11 @@ class Trace:
 
     def lift(self, nest: object) -> Any:
         """The same nest with a traced value for each leaf."""
-        return map_leaves(self._lift_leaf, nest)
+        return map_leaves(self._lift_leaf, as_plain(nest))
 
     def conform(self, value: Any, specs: Any, path: str) -> Any:
         """Lifts `value` into the structure of `specs`, as far as it can be checked before a run."""
+        value = take_apart(value)
         if isinstance(value, LazyValue):
             value = value._capture(self)
         if isinstance(specs, dict) and isinstance(value, Mapping) and specs.keys() == value.keys():

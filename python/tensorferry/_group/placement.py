@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorferry._value.converters import Converter, cached_converter
 from tensorferry._value.nests import leaves, map_leaves
+from tensorferry._value.pytrees import as_plain, sent_keys, take_apart
 
 
 def _is_a(leaf: object, module: str, name: str) -> bool:
@@ -35,7 +36,7 @@ def _convert(converter: Converter | None, leaf: object) -> object:
 
 def find_converter(value: object, tensors: str | None, device: object) -> Converter | None:
     """The converter for `tensors=` and `device=`, which default to those of the first tensor."""
-    first = next((leaf for leaf in leaves(value) if hasattr(leaf, "shape")), None)
+    first = next((leaf for leaf in leaves(as_plain(value)) if hasattr(leaf, "shape")), None)
     if tensors is None and device is None:
         return _converter_for(first)
     is_jax = _is_a(first, "jax", "Array")
@@ -57,7 +58,9 @@ def place_like(result: object, given: object) -> object:
 
 def map_pairs(function: Callable[[Any, Any], object], result: Any, given: Any) -> Any:
     """Maps the leaves of two nests that differ only in the order of keys, in `result`'s order."""
+    given = take_apart(given)
     if isinstance(given, Mapping):
+        given = dict(zip(sent_keys(given.keys()), given.values(), strict=True))
         return {key: map_pairs(function, item, given[key]) for key, item in result.items()}
     if isinstance(given, tuple | list):
         return type(result)(map(functools.partial(map_pairs, function), result, given))

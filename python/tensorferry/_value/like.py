@@ -16,7 +16,6 @@ from tensorferry._base.errors import InvalidArgument
 from tensorferry._value import pytrees
 from tensorferry._value.like_tensors import Path, library_of, like_tensor, mismatch, other_kind
 from tensorferry._value.nests import leaves
-from tensorferry._value.spec import Spec
 from tensorferry._value.tensors import NUMBERS
 
 T = TypeVar("T")
@@ -58,7 +57,7 @@ def _like(template: Any, value: Any, path: Path) -> Any:
         return _like_sequence(template, value, path)
     if isinstance(template, Mapping):
         return _like_mapping(template, value, path)
-    if pytrees.is_dataclass_instance(template) and not isinstance(template, Spec):
+    if pytrees.is_dataclass_instance(template):
         return _like_dataclass(template, value, path)
     if node := pytrees.find_node(template):
         return node.rebuild(_like_children(template, node, value, path))
@@ -173,13 +172,8 @@ def _accepts(kind: type, arguments: dict[str, Any]) -> bool:
 
 def _like_tensordict(module: Any, template: Any, value: Any, path: Path) -> object:
     if pytrees.is_non_tensor(template):
-        if pytrees.is_non_tensor(value):
-            return value
-        if isinstance(template, module.NonTensorData):
-            return module.NonTensorData(value)
-        if not isinstance(value, list):
-            raise other_kind(template, value, path)
-        return module.NonTensorStack.from_list(value, ndim=template.ndim)
+        is_stack = isinstance(template, module.NonTensorStack)
+        return _wrap_non_tensor(module, value, template.ndim if is_stack else 0, path)
     if module.is_tensorclass(template):
         if type(value) is type(template):
             value = value.to_tensordict(retain_none=True)
@@ -197,6 +191,17 @@ def _like_tensordict(module: Any, template: Any, value: Any, path: Path) -> obje
         return module.TensorDict(entries, lengths, device=device, names=names)
     except RuntimeError as error:
         raise mismatch(path, f"does not make a TensorDict: {error}") from None
+
+
+def _wrap_non_tensor(module: Any, value: Any, rank: int, path: Path) -> object:
+    if pytrees.is_non_tensor(value):
+        return value
+    if rank == 0:
+        return module.NonTensorData(value)
+    if not isinstance(value, list) or not value:
+        raise mismatch(path, "must be a list with an entry for each row, as in the template")
+    rows = (_wrap_non_tensor(module, row, rank - 1, (*path, at)) for at, row in enumerate(value))
+    return module.NonTensorStack(*rows)
 
 
 def _like_enum(template: enum.Enum, value: Any, path: Path) -> object:

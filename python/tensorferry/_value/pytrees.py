@@ -7,12 +7,13 @@ import collections
 import dataclasses
 import enum
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorferry._value.nests import leaves
+from tensorferry._value.nests import keep_metadata, leaves
+from tensorferry._value.spec import Spec
 
 
 class Node(NamedTuple):
@@ -26,6 +27,36 @@ class Node(NamedTuple):
         if self.names is None:
             return tuple(self.children)
         return dict(zip(self.names, self.children, strict=True))
+
+
+def take_apart(value: Any) -> object:
+    """What is sent in the place of one level of such a class. Anything else stays as it is."""
+    if isinstance(value, np.ndarray):
+        is_tensor = value.dtype != object or set(map(type, value.flat)) in ({str}, {bytes})
+        return value if is_tensor else value.tolist()
+    if isinstance(value, enum.Enum):
+        return value.value
+    if is_non_tensor(value):
+        is_stack = isinstance(value, sys.modules["tensordict"].NonTensorStack)
+        return value.tolist() if is_stack else value.data
+    if value is None or isinstance(value, Mapping | tuple | list):  # The frameworks register these.
+        return value
+    if is_dataclass_instance(value):
+        return sent_fields(value)
+    node = find_node(value)
+    return value if node is None else node.as_sent()
+
+
+def as_plain(nest: object) -> Any:
+    """The same nest with all such classes taken apart, for code that has to see every leaf."""
+    if (parts := take_apart(nest)) is not nest:
+        return as_plain(parts)
+    if isinstance(nest, tuple | list):
+        items = map(as_plain, nest)
+        return tuple(items) if isinstance(nest, tuple) else list(items)
+    if not isinstance(nest, Mapping):
+        return nest
+    return keep_metadata({key: as_plain(item) for key, item in nest.items()}, nest)
 
 
 def sent_keys(keys: Iterable[object]) -> tuple[str | int, ...]:
@@ -47,7 +78,7 @@ def _sent_key(key: object) -> str | int:
 
 
 def is_dataclass_instance(value: object) -> bool:
-    return dataclasses.is_dataclass(type(value))
+    return dataclasses.is_dataclass(type(value)) and not isinstance(value, Spec)
 
 
 def sent_fields(value: Any) -> dict[str, Any]:
@@ -70,11 +101,6 @@ def is_non_tensor(value: object) -> bool:
     return hasattr(module, "NonTensorStack") and isinstance(
         value, (module.NonTensorData, module.NonTensorStack)
     )
-
-
-def unwrap_non_tensor(wrapper: Any) -> object:
-    is_stack = isinstance(wrapper, sys.modules["tensordict"].NonTensorStack)
-    return wrapper.tolist() if is_stack else wrapper.data
 
 
 def find_node(value: object) -> Node | None:

@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _native
+from tensorferry._value import pytrees
 from tensorferry._value.spec import Spec
 
 # The order is that of `tensor_library` in the extension.
 LIBRARIES = ("numpy", "torch", "jax")
 _NUMPY, _TORCH, _JAX = range(len(LIBRARIES))
+_IN_ITS_PLACE = -1  # Instead of a library, with any value.
 
 NUMBERS = (bool, int, float)  # Python's own, which stand for scalars.
 
@@ -39,14 +41,17 @@ _real_torch_dtypes: set[object] = set()
 def adapt(value: Any) -> tuple[object, int]:
     """Turns `value` into a dict, an array, a spec's numbers or a capsule, and names its library.
 
-    The extension puts the path in front of a TypeError's message.
+    Or it gives another value to send in its place. The extension puts the path in front of a
+    TypeError's message.
     """
     torch = sys.modules.get("torch")
     if isinstance(value, getattr(torch, "Tensor", ())):
         return _export_torch(value, torch), _TORCH
     if isinstance(value, np.ndarray):
         _refuse_masks([value])
-        return value, _NUMPY
+        return (value.tolist(), _IN_ITS_PLACE) if value.dtype == object else (value, _NUMPY)
+    if pytrees.is_non_tensor(value):  # One kind is a mapping that seems empty.
+        return pytrees.take_apart(value), _IN_ITS_PLACE
     if isinstance(value, Mapping):
         return dict(value.items()), _NUMPY
     if isinstance(value, getattr(sys.modules.get("jax"), "Array", ())):
@@ -56,18 +61,26 @@ def adapt(value: Any) -> tuple[object, int]:
         return (_native.DTYPES.index(value.dtype.name), *lengths), _NUMPY
     if hasattr(type(value), "_as_value"):
         return value._as_value(), _NUMPY
+    tf: Any = sys.modules.get("tensorflow")
+    if hasattr(tf, "is_tensor") and tf.is_tensor(value):
+        return _export_tensorflow(value, tf), _IN_ITS_PLACE
     if hasattr(type(value), "__dlpack__"):
         return _export_dlpack(value), _NUMPY
+    if (parts := pytrees.take_apart(value)) is not value:
+        return parts, _IN_ITS_PLACE
     raise TypeError(
         f"cannot send a value of type {type(value).__name__}; send None, bool, int, float, str, "
-        "bytes or tensors, in lists, tuples and mappings"
+        "bytes or tensors, in lists, tuples, mappings and dataclasses"
     )
 
 
 def join_list(items: Sequence[object]) -> NDArray[Any]:
     """One array of nested lists and tuples. `np.asarray` alone would drop masks."""
     _refuse_masks(items)
-    return np.asarray(items)
+    array = np.asarray(items)
+    if array.dtype == object:  # It would be sent as lists.
+        raise TypeError("cannot make a tensor of a list that holds other things than numbers")
+    return array
 
 
 def _refuse_masks(items: Sequence[Any]) -> None:
@@ -181,6 +194,24 @@ def _export_jax(array: Any) -> object:
         if not array.is_deleted():
             raise
     raise TypeError("cannot send a deleted JAX array; call copy() before it is donated")
+
+
+def _export_tensorflow(tensor: Any, tf: Any) -> object:
+    """An array, or bytes for one string."""
+    name = type(tensor).__name__
+    if isinstance(tensor, tf.SparseTensor):
+        raise TypeError(f"cannot send a {name}; call tf.sparse.to_dense() first")
+    if isinstance(tensor, tf.IndexedSlices):
+        raise TypeError(f"cannot send {name}; call tf.convert_to_tensor() first")
+    if isinstance(tensor, tf.RaggedTensor):
+        raise TypeError(f"cannot send a {name}; call to_tensor() or to_list() first")
+    dense = tf.convert_to_tensor(tensor)
+    if tf.is_symbolic_tensor(dense):
+        raise TypeError("cannot send a tensor from inside a tf.function; return it, and send that")
+    if dense.dtype in (tf.resource, tf.variant) or dense.dtype.is_quantized:
+        raise TypeError(f"cannot send a tensor of dtype {dense.dtype.name}")
+    data = dense.numpy()
+    return np.asarray(data) if isinstance(data, np.generic) else data
 
 
 def _export_dlpack(tensor: Any) -> object:

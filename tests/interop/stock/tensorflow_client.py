@@ -232,6 +232,38 @@ def move_a_server(site_packages, directory):
             assert native.add(amount=1) is None and native.read() == 6
 
 
+def send_tensors(site_packages):
+    """As values of our own client."""
+    site.addsitedir(site_packages)
+    import tensorferry as ferry
+
+    with ferry.Server("127.0.0.1:0") as server:
+        server.bind("echo", lambda value: value)
+        server.bind("double", lambda rows: tf.constant(rows) * 2, batch_size=4)
+        server.start()
+        with ferry.Client(server.address, timeout=TIMEOUT_MS / 1000) as client:
+            for dtype in DTYPES:
+                for shape in [(), (0, 2), (300, 3)]:
+                    sent = tf.ones(shape, dtype)
+                    arrived = client.echo(sent)
+                    assert (type(arrived), arrived.dtype.name) == (np.ndarray, dtype)
+                    assert_same(ferry.like(sent, arrived), sent)
+            assert client.double(tf.Variable([1.0, 2.0])).tolist() == [2, 4]
+            texts = Span(tf.constant(b"\xff\0"), tf.constant([[b"a\0"], [b""]]))
+            one, several = client.echo(texts)
+            assert (one, several.tolist()) == (b"\xff\0", [[b"a\0"], [b""]])
+            assert_same(ferry.like(texts, (one, several)), texts)
+            for value, advice in [
+                (tf.ragged.constant([[1], []]), "to_tensor"),
+                (tf.sparse.from_dense([1, 0]), "to_dense"),
+                (tf.Variable(1).handle, "dtype resource"),
+            ]:
+                with expect.assertRaisesRegex(TypeError, rf"args\[0\]: cannot send .*{advice}"):
+                    client.echo(value)
+            with expect.assertRaisesRegex(TypeError, "inside a tf.function"):
+                tf.function(lambda x: client.echo(x), autograph=False)(tf.ones(1))
+
+
 def miss_a_result(address):
     client = connect(address)
     for _ in range(2):

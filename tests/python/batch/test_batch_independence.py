@@ -156,6 +156,31 @@ def test_each_caller_gets_what_it_would_get_alone(scene):
                 assert_same(future.result(), expected)
 
 
+@settings(max_examples=100)
+@given(batching("stack", "concat", "list"), st.booleans(), st.data())
+def test_failing_one_call_leaves_the_others_what_they_would_get_alone(options, is_in_result, data):
+    calls = data.draw(
+        st.lists(tensors(st.tuples(st.integers(1, 7)), st.just("int64")), min_size=2, max_size=10)
+    )
+
+    def handler(rows):
+        if is_in_result:
+            return [KeyError("bad") if np.any(row == BAD) else str(row) for row in rows]
+        for call in ferry.context().calls:
+            if any(np.any(row == BAD) for row in rows[call.rows]):
+                call.fail(KeyError("bad"))
+        return [*map(str, rows)]
+
+    with Rig("shm") as rig:
+        for call, future in zip(calls, serve_together(rig, handler, options, calls), strict=True):
+            if BAD in call:
+                assert future.exception(PATIENCE).type_name == "KeyError"
+            elif options["collate"] == "concat":
+                assert future.result(PATIENCE) == [*map(str, call)]
+            else:
+                assert future.result(PATIENCE) == str(call)
+
+
 # The steps of a model from int64[rows, 2] to the same: nodes from $x to $y, and what they compute.
 # A sequence hides from `bind` what follows it, so that only comparing batches finds those that mix.
 TABLE = np.arange(BAD) ** 2
