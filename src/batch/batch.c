@@ -1,7 +1,7 @@
 // A batch from its start to its answer.
 #include "base/fork.h"
 #include "batch/entry.h"
-#include "batch/queue.h"
+#include "batch/trial.h"
 
 // A part's result, kept until the others are there.
 typedef struct part_result {
@@ -27,8 +27,9 @@ void ferry_entry_release(ferry_entry *entry) {
 ferry_batch *ferry_batch_create(ferry_queue *queue, ferry_collate collate, size_t part_count) {
     ferry_batch *batch = malloc(sizeof *batch + part_count * sizeof(ferry_part));
     if (batch) {
-        *batch =
-            (ferry_batch){.queue = queue, .collate = collate, .skips_buckets = queue->runs_alone};
+        *batch = (ferry_batch){.queue = queue,
+                               .collate = collate,
+                               .skips_buckets = queue->runs_alone || queue->stops_padding};
         queue->references++;
     }
     return batch;
@@ -245,12 +246,8 @@ ferry_batch_call ferry_batch_call_at(const ferry_batch *batch, size_t index) {
 }
 
 bool ferry_batch_is_alone(const ferry_batch *batch) {
-    if (batch->part_count != 1 || !ferry_part_is_whole(batch->parts) || batch->repeated_rows > 0) {
-        return false;
-    }
-    const ferry_entry *entry = batch->parts[0].entry;
-    return !ferry_entry_is_padded(entry) || batch->skips_buckets ||
-           memcmp(entry->lengths->own, entry->lengths->padded, sizeof entry->lengths->own) == 0;
+    return batch->part_count == 1 && !ferry_batch_has_other_rows(batch) &&
+           !(ferry_entry_is_padded(batch->parts[0].entry) && ferry_batch_has_padding(batch));
 }
 
 void ferry_batch_run_alone(ferry_batch *batch) {
@@ -353,17 +350,12 @@ static void reply_to_part(const ferry_part *part, const ferry_value *rows,
     ferry_value_release(trimmed);
 }
 
-// The lengths that the batch was padded to, in `storage`. NULL if no axis of a result can have one.
-static const ferry_lengths *find_longest(const ferry_batch *batch, ferry_lengths *storage) {
-    const ferry_entry *first = batch->parts[0].entry;
-    if (!ferry_entry_is_padded(first) || first->plan->name_count == 0 || batch->skips_buckets) {
-        return NULL;
+static void reply_by_call(const ferry_batch *batch, const ferry_value *results) {
+    for (size_t index = 0; index < batch->part_count; index++) {
+        if (!batch->parts[index].entry->call->is_complete) {
+            reply_to_part(&batch->parts[index], ferry_value_item(results, index), NULL);
+        }
     }
-    *storage = *first->lengths;
-    for (size_t index = 1; index < batch->part_count; index++) {
-        ferry_lengths_widen(storage, batch->parts[index].entry->lengths);
-    }
-    return storage;
 }
 
 // On failure nobody has been answered.
@@ -371,6 +363,10 @@ static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *
                                    ferry_error *error) {
     if (!result) {
         return ferry_fail_memory(error, "a result");
+    }
+    if (batch->replies_by_call) {
+        reply_by_call(batch, result);
+        return FERRY_OK;
     }
     if (batch->collate == FERRY_COLLATE_NONE ||
         (batch->collate == FERRY_COLLATE_CONCAT && batch->queue->runs_alone)) {
@@ -390,7 +386,9 @@ static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *
     queue->starts_alone = false;
     queue->ambiguous_rows = check.has_doubt ? batch->rows : 0;
     ferry_lengths storage;
-    const ferry_lengths *longest = find_longest(batch, &storage);
+    const ferry_lengths *longest =
+        check.plan && check.plan->name_count > 0 && ferry_batch_longest(batch, &storage) ? &storage
+                                                                                         : NULL;
     for (size_t index = 0, row = 0; status == FERRY_OK && index < batch->part_count;
          row += batch->parts[index++].rows) {
         const ferry_part *part = &batch->parts[index];
@@ -408,13 +406,15 @@ static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *
 }
 
 static bool must_run_again(const ferry_batch *batch) {
-    return batch->queue->runs_alone && !ferry_batch_is_alone(batch);
+    const ferry_queue *queue = batch->queue;
+    return queue->runs_alone ? !ferry_batch_is_alone(batch)
+                             : queue->stops_padding && ferry_batch_has_padding(batch);
 }
 
 // Fails the calls that do not get another run.
 static void fail_parts(const ferry_batch *batch, const ferry_error *cause,
                        const ferry_value *details, bool allows_retry) {
-    bool is_retried = allows_retry && may_retry(batch) && ferry_remainder_add_retries(batch);
+    bool is_retried = allows_retry && may_retry(batch) && ferry_remainder_add_retries(batch, false);
     for (size_t index = 0; index < batch->part_count; index++) {
         if (!is_retried || !batch->parts[index].entry->retries_alone) {
             fail_entry(batch->parts[index].entry, cause, details);
@@ -457,10 +457,10 @@ static ferry_status answer(ferry_batch *batch, const ferry_value *result, const 
     ferry_error refusal;
     ferry_status status = FERRY_OK;
     if (must_run_again(batch)) {
-        if (!ferry_remainder_add_retries(batch)) {
+        if (!ferry_remainder_add_retries(batch, true)) {
             ferry_fail(&refusal,
                        batch->queue->is_closed ? FERRY_UNAVAILABLE : FERRY_RESOURCE_EXHAUSTED,
-                       "the call has to run again alone, and could not be queued");
+                       "the call has to run again, and could not be queued");
             fail_parts(batch, &refusal, NULL, false);
         }
     } else if (cause) {

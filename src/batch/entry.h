@@ -28,6 +28,7 @@ struct ferry_queue {
     bool is_closed;
     bool starts_alone;   // See `ferry_queue_start_alone`. Until a result has been checked.
     bool runs_alone;     // See `ferry_batch_run_alone`.
+    bool stops_padding;  // See `ferry_batch_stop_padding`.
     int64_t entry_count; // So far.
     ferry_list groups;
     ferry_heap_node *oldest; // Groups, by the serials of their first calls.
@@ -102,6 +103,7 @@ struct ferry_batch {
     size_t rows;
     size_t repeated_rows; // Behind those of the parts.
     bool skips_buckets;
+    bool replies_by_call; // See `ferry_batch_reply_by_call`.
     size_t part_count;
     ferry_part parts[];
 };
@@ -121,6 +123,14 @@ static inline size_t ferry_queue_capacity(const ferry_queue *queue,
 
 static inline bool ferry_entry_is_padded(const ferry_entry *entry) {
     return entry->plan && entry->plan->pads;
+}
+
+// For two that agree.
+static inline bool ferry_entries_run_together(const ferry_queue *queue, const ferry_entry *first,
+                                              const ferry_entry *second) {
+    return first->variant == second->variant &&
+           (!queue->stops_padding || !ferry_entry_is_padded(first) ||
+            memcmp(first->lengths->own, second->lengths->own, sizeof first->lengths->own) == 0);
 }
 
 static inline bool ferry_part_is_whole(const ferry_part *part) {
@@ -151,9 +161,9 @@ void ferry_queue_wake_pausers(ferry_queue *queue);
 // Makes a remainder of a batch that has not started, and owns it from here on.
 void ferry_remainder_add(ferry_batch *batch, size_t max_parts);
 
-// Puts those of a failed batch's parts that retry, or all of them if the queue runs calls alone,
-// into a remainder. Returns whether it did.
-bool ferry_remainder_add_retries(const ferry_batch *batch);
+// Puts those of a failed batch's parts that retry, or with `takes_all` all of a batch whose answer
+// is discarded, into a remainder. Returns whether it did.
+bool ferry_remainder_add_retries(const ferry_batch *batch, bool takes_all);
 
 // The next remainder, or NULL. In a paused queue, only one that holds a part of a split call.
 ferry_batch *ferry_remainder_find(const ferry_queue *queue);
@@ -177,6 +187,11 @@ bool ferry_batch_failures_apply(const ferry_batch_failures *failures, ferry_entr
                                 const ferry_value *result);
 
 void ferry_batch_failures_destroy(ferry_batch_failures *failures);
+
+// trial.c
+
+// Whether anything was filled in for any of its calls.
+bool ferry_batch_has_padding(const ferry_batch *batch);
 
 // batch.c
 

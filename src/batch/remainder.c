@@ -31,7 +31,7 @@ void ferry_remainder_add(ferry_batch *batch, size_t max_parts) {
     ferry_batch_on_abandoned(batch, drop, batch);
 }
 
-bool ferry_remainder_add_retries(const ferry_batch *batch) {
+bool ferry_remainder_add_retries(const ferry_batch *batch, bool takes_all) {
     ferry_queue *queue = batch->queue;
     ferry_batch *remainder =
         queue->is_closed ? NULL : ferry_batch_create(queue, batch->collate, batch->part_count);
@@ -40,11 +40,11 @@ bool ferry_remainder_add_retries(const ferry_batch *batch) {
     }
     for (size_t index = 0; index < batch->part_count; index++) {
         const ferry_part *part = &batch->parts[index];
-        if (part->entry->retries_alone || queue->runs_alone) {
+        if (part->entry->retries_alone || takes_all) {
             ferry_batch_add_part(remainder, part->entry, part->first_row, part->rows);
         }
     }
-    ferry_remainder_add(remainder, (batch->part_count + 1) / 2);
+    ferry_remainder_add(remainder, takes_all ? batch->part_count : (batch->part_count + 1) / 2);
     return true;
 }
 
@@ -88,9 +88,9 @@ ferry_batch *ferry_remainder_take(ferry_batch *remainder) {
     size_t kept_count = 0;
     for (size_t index = 0; index < remainder->part_count; index++) {
         ferry_part part = remainder->parts[index];
-        bool fits =
-            batch->part_count == 0 || (batch->part_count < max_parts &&
-                                       part.entry->variant == batch->parts[0].entry->variant);
+        bool fits = batch->part_count == 0 ||
+                    (batch->part_count < max_parts &&
+                     ferry_entries_run_together(queue, part.entry, batch->parts[0].entry));
         if (is_live(&part) && !fits) {
             remainder->parts[kept_count++] = part;
             continue;

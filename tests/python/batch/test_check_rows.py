@@ -2,11 +2,8 @@
 
 import logging
 import math
-import threading
 
-import graphs
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 from remote import Site
@@ -14,71 +11,19 @@ from support import PATIENCE, assert_same, method_stats, results
 
 import tensorferry as ferry
 from tensorferry import ops
-from tensorferry._base import callbacks
+
+from .models import CountingEngine, random, serve
 
 ROWS = ferry.Spec((None, 4), "float32")
-CONSTANTS = """
-    zero = Constant <value = int64 {0}> ()
-    one = Constant <value = int64 {1}> ()
-    first = Constant <value = int64[1] {0}> ()
-    second = Constant <value = int64[1] {1}> ()
-    open = Constant <value = int64[1] {-1}> ()
-    low = Constant <value = int64[1] {-9999}> ()
-    limit = Constant <value = float {100}> ()
-    w = Constant <value = float[4] {1, 1, 1, 1}> ()
-"""
 # Sequences have no rule, so only running these shows what they do.
 HIDE = "held = SequenceConstruct(x)\n h = SequenceAt(held, zero)\n"
 CENTRED = "m = ReduceMean(h, first)\n y = Sub(h, m)"
-
-
-class CountingEngine(ferry.engines.OnnxRuntime):
-    def __init__(self):
-        super().__init__()
-        self.runs = []
-
-    def run(self, program, inputs, cancel):
-        self.runs.append(len(inputs[0]))
-        return super().run(program, inputs, cancel)
 
 
 @pytest.fixture(params=["local", "shm"])
 def site(request):
     with Site(request.param) as site:
         yield site
-
-
-@pytest.fixture
-def lines(caplog, local):
-    """Gives what has been logged about rows, at a level."""
-    caplog.set_level(logging.INFO, "tensorferry")
-    _, client = local.serve()
-
-    def at(level=logging.WARNING):
-        # The thread that passes lines on also runs callbacks, in one order.
-        passed = threading.Event()
-        callbacks.start().when_done(client.f.submit(0), passed.set)
-        assert passed.wait(PATIENCE)
-        return [text for _, rank, text in caplog.record_tuples if rank == level and '"f"' in text]
-
-    return at
-
-
-@pytest.fixture
-def save(tmp_path):
-    def save(body, inputs="float[n, 4] x", outputs="float[?, ?] y", more=""):
-        path = tmp_path / "model.onnx"
-        onnx.save(
-            graphs.parse(f"g ({inputs}) => ({outputs}) {{ {CONSTANTS} {body} }} {more}"), path
-        )
-        return path
-
-    return save
-
-
-def serve(rig, path, batch_size=4, **options):
-    options.setdefault("max_wait", math.inf)
-    return rig.serve(ferry.Computation.load(path), batch_size, **options)
 
 
 def alone(path, *args):
@@ -90,10 +35,6 @@ def alone(path, *args):
 
 def together(client, calls):
     return results([client.f.submit(call) for call in calls])
-
-
-def random(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
 def assert_each_gets_its_own(client, path, calls):

@@ -2,135 +2,32 @@
 //
 // The callers of a batch that is compared get what they got alone, or run again, so a wrong
 // judgement here gives none of them a wrong value. Agreement counts only if the batch could have
-// shown a difference, and a difference only if the batch gives the same a second time.
-#include "batch/queue.h"
+// shown a difference, and a difference only if the batch gives the same a second time. A difference
+// in a padded batch is laid to the padding, and the rows are then judged anew without it.
+#include "batch/trial.h"
 #include "compute/executor/program/independence.h"
-#include "value/collate/collate.h"
-#include "value/halves.h"
+#include "compute/executor/program/likeness.h"
 
 enum {
-    // How many batches are compared if the graph shows independent rows.
+    // How many batches are compared if the graph shows that they agree.
     CONFIRMING_BATCHES = 2,
     // If it does not, how many must agree, and how many may fail to repeat before that.
     PROVING_BATCHES = 8,
 };
+
+// What rounding may explain where the graph shows agreement, and where an odd call may break that.
+#define SLACK 0.1
+#define ODD_SLACK 0.01
 
 typedef struct trial {
     ferry_independence *rows;
     ferry_batch *batch;
     ferry_handler_fn run;
     void *context;
+    const ferry_lengths *longest; // NULL unless it pads.
+    size_t filled;                // The most thousandths of a padded length that any call lacks.
+    uint64_t oddities;            // Of its padded calls.
 } trial;
-
-// Comparing values.
-
-typedef struct spread {
-    double scale;      // The largest finite magnitude.
-    double difference; // Infinite if a NaN or an infinity has no equal.
-} spread;
-
-static bool is_real(const ferry_value *tensor) {
-    return tensor->dtype >= FERRY_DTYPE_FLOAT16;
-}
-
-static double real_at(const uint8_t *data, ferry_dtype dtype) {
-    union {
-        uint16_t half;
-        float single;
-        double real;
-    } element = {0};
-    memcpy(&element, data, ferry_dtype_size(dtype));
-    switch (dtype) {
-    case FERRY_DTYPE_FLOAT16:
-        return ferry_widen_float16(element.half);
-    case FERRY_DTYPE_BFLOAT16:
-        return ferry_widen_bfloat16(element.half);
-    default:
-        return dtype == FERRY_DTYPE_FLOAT32 ? element.single : element.real;
-    }
-}
-
-// Of two tensors of one form, with floats or complex numbers.
-static spread measure(const ferry_value *left, const ferry_value *right) {
-    ferry_dtype dtype = left->dtype == FERRY_DTYPE_COMPLEX64    ? FERRY_DTYPE_FLOAT32
-                        : left->dtype == FERRY_DTYPE_COMPLEX128 ? FERRY_DTYPE_FLOAT64
-                                                                : left->dtype;
-    spread found = {0};
-    for (size_t offset = 0; offset < left->size; offset += ferry_dtype_size(dtype)) {
-        double one = real_at(left->data + offset, dtype);
-        double other = real_at(right->data + offset, dtype);
-        if (isfinite(one) && isfinite(other)) {
-            found.scale = FERRY_MAX(found.scale, fabs(one));
-            found.difference = FERRY_MAX(found.difference, fabs(one - other));
-        } else if (one != other && !(isnan(one) && isnan(other))) {
-            found.difference = INFINITY;
-        }
-    }
-    return found;
-}
-
-// About half of the dtype's digits.
-static double tolerance_of(ferry_dtype dtype) {
-    if (dtype == FERRY_DTYPE_FLOAT64 || dtype == FERRY_DTYPE_COMPLEX128) {
-        return 1e-8;
-    }
-    return dtype == FERRY_DTYPE_FLOAT16 ? 2e-2 : dtype == FERRY_DTYPE_BFLOAT16 ? 6e-2 : 2e-4;
-}
-
-// For two results of one program. Where the graph shows independent rows, rounding explains more:
-// a step in less precision than the result's, or a tie that gives another index.
-static bool are_close(const ferry_value *left, const ferry_value *right, bool is_lenient) {
-    if (left->kind == FERRY_KIND_TENSOR) {
-        if (ferry_values_agree(left, right, FERRY_COLLATE_STACK, "", NULL) != FERRY_OK) {
-            return false;
-        }
-        if (!is_real(left)) {
-            return is_lenient || ferry_value_equal(left, right);
-        }
-        spread found = measure(left, right);
-        return found.difference <= found.scale * (is_lenient ? 0.1 : tolerance_of(left->dtype));
-    }
-    bool are = true;
-    for (size_t index = 0; are && index < ferry_value_count(left); index++) {
-        are = are_close(ferry_value_item(left, index), ferry_value_item(right, index), is_lenient);
-    }
-    return are;
-}
-
-// Whether it holds anything but zeros, NaNs and infinities.
-static bool has_content(const ferry_value *value) {
-    bool has = false;
-    if (value->kind == FERRY_KIND_TENSOR && is_real(value)) {
-        return measure(value, value).scale > 0;
-    }
-    for (size_t index = 0; !has && value->kind == FERRY_KIND_TENSOR && index < value->size;
-         index++) {
-        has = value->data[index] != 0;
-    }
-    for (size_t index = 0; !has && index < ferry_value_count(value); index++) {
-        has = has_content(*ferry_item_place(value, index));
-    }
-    return has;
-}
-
-// Whether a batch could have shown a difference: two of its rows hold something, and give different
-// results. Many ways to mix rows leave equal ones, or one among zeros, as they are.
-static bool is_telling(const ferry_batch *batch, const ferry_value *result) {
-    ferry_value *first = NULL;
-    bool is = false;
-    for (size_t row = 0; !is && row < ferry_batch_size(batch); row++) {
-        ferry_value *args = ferry_value_slice(ferry_batch_args(batch), row, 1, FERRY_COLLATE_STACK);
-        ferry_value *own = ferry_value_slice(result, row, 1, FERRY_COLLATE_STACK);
-        if (args && own && has_content(args) && has_content(own)) {
-            is = first && !are_close(first, own, false);
-            first = first ?: ferry_value_retain(own);
-        }
-        ferry_value_release(args);
-        ferry_value_release(own);
-    }
-    ferry_value_release(first);
-    return is;
-}
 
 // Running.
 
@@ -140,11 +37,15 @@ static bool is_incidental(ferry_status status) {
            status == FERRY_UNAVAILABLE;
 }
 
-static bool has_rows(const ferry_value *result, size_t count) {
-    bool has = result->kind != FERRY_KIND_TENSOR ||
-               (result->rank > 0 && (size_t)result->shape[0] == count);
+static bool has_rows(const ferry_value *result, const ferry_rule *rule, size_t count) {
+    bool has = true;
+    if (result->kind == FERRY_KIND_TENSOR && !ferry_rule_is_shared(rule)) {
+        int axis = ferry_rows_axis_of(rule, result->rank);
+        has = axis >= 0 && (size_t)result->shape[axis] == count;
+    }
     for (size_t index = 0; has && index < ferry_value_count(result); index++) {
-        has = has_rows(*ferry_item_place(result, index), count);
+        ferry_rule inner = ferry_rule_item(rule, result, index);
+        has = has_rows(*ferry_item_place(result, index), &inner, count);
     }
     return has;
 }
@@ -155,29 +56,17 @@ static ferry_status run_batch(const trial *self, ferry_value **out_result, ferry
     return status != FERRY_OK || *out_result ? status : ferry_fail_memory(error, "a result");
 }
 
-// Runs `count` rows of a call from `first` on, as a batch of their own.
-static ferry_status run_rows(const trial *self, const ferry_batch_call *call, size_t first,
-                             size_t count, ferry_value **out_result, ferry_error *error) {
-    ferry_collate collate = self->rows->collate;
-    ferry_value *given = FERRY_TUPLE(ferry_value_retain(call->args),
-                                     ferry_value_retain(call->kwargs) ?: ferry_none_create());
-    ferry_value *part = given && count < call->total_rows
-                            ? ferry_value_slice(given, first, count, collate)
-                            : ferry_value_retain(given);
-    ferry_value *joined = part ? ferry_values_join((const ferry_value **)&part, 1, collate) : NULL;
-    ferry_status status = joined
-                              ? self->run(self->context, joined->items[0],
-                                          call->kwargs ? joined->items[1] : NULL, out_result, error)
-                              : FERRY_OK;
-    ferry_value_release(joined);
-    ferry_value_release(part);
-    ferry_value_release(given);
-    if (status == FERRY_OK && !*out_result) {
-        return ferry_fail_memory(error, "running a call alone");
-    }
-    return status != FERRY_OK || has_rows(*out_result, count)
-               ? status
-               : ferry_fail(error, FERRY_INVALID_ARGUMENT, "a result lacks the call's rows");
+// Runs some rows of the call at `index` as a batch of their own.
+static ferry_status run_rows(const trial *self, size_t index, ferry_span rows,
+                             ferry_value **out_result, ferry_error *error) {
+    ferry_value *args = NULL;
+    ferry_value *kwargs = NULL;
+    FERRY_TRY(ferry_batch_join_alone(self->batch, index, rows, &args, &kwargs, error));
+    ferry_status status = self->run(self->context, args, kwargs, out_result, error);
+    ferry_value_release(args);
+    ferry_value_release(kwargs);
+    return status != FERRY_OK || *out_result ? status
+                                             : ferry_fail_memory(error, "running a call alone");
 }
 
 static void keep_split(ferry_independence *rows, const ferry_value *args,
@@ -190,62 +79,79 @@ static void keep_split(ferry_independence *rows, const ferry_value *args,
     ferry_unlock();
 }
 
-// A part's share of what its whole call gives. That is kept, so that the call runs once for all its
-// parts.
-static ferry_status run_whole(const trial *self, const ferry_batch_call *call,
-                              ferry_value **out_result, ferry_error *error) {
+// What the call at `index` gets alone, for its rows in the batch. If rows may mix, that is a share
+// of what the whole call gives, which is kept so that the call runs once for all its parts.
+static ferry_status run_call(const trial *self, size_t index, ferry_value **out_result,
+                             ferry_error *error) {
     ferry_independence *rows = self->rows;
+    ferry_batch_call call = ferry_batch_call_at(self->batch, index);
+    bool is_share = call.rows < call.total_rows && rows->verdict == FERRY_ROWS_UNKNOWN;
+    ferry_span span =
+        is_share ? (ferry_span){0, call.total_rows} : (ferry_span){call.first_row, call.rows};
     ferry_lock();
     ferry_value *whole =
-        rows->split_args == call->args ? ferry_value_retain(rows->split_result) : NULL;
+        is_share && rows->split_args == call.args ? ferry_value_retain(rows->split_result) : NULL;
     ferry_unlock();
-    ferry_status status =
-        whole ? FERRY_OK : run_rows(self, call, 0, call->total_rows, &whole, error);
+    ferry_status status = whole ? FERRY_OK : run_rows(self, index, span, &whole, error);
     if (status == FERRY_OK) {
-        ferry_value *share =
-            ferry_value_slice(whole, call->first_row, call->rows, FERRY_COLLATE_CONCAT);
-        *out_result = share ? ferry_value_copy(share) : NULL;
-        ferry_value_release(share);
-        status = *out_result ? FERRY_OK : ferry_fail_memory(error, "running a call alone");
+        status = ferry_batch_copy_part(self->batch, index, whole, span.count,
+                                       (ferry_span){call.first_row - span.first, call.rows}, NULL,
+                                       out_result, error);
     }
-    bool keeps = status == FERRY_OK && call->first_row + call->rows < call->total_rows;
-    keep_split(rows, keeps ? call->args : NULL, keeps ? whole : NULL);
+    if (is_share) {
+        bool keeps = status == FERRY_OK && call.first_row + call.rows < call.total_rows;
+        keep_split(rows, keeps ? call.args : NULL, keeps ? whole : NULL);
+    }
     ferry_value_release(whole);
     return status;
 }
 
-// The results of the batch's calls run alone, joined.
-static ferry_status run_calls(const trial *self, ferry_value **out_result, ferry_error *error) {
-    size_t count = ferry_batch_call_count(self->batch);
-    ferry_value **results = calloc(count, sizeof(ferry_value *));
+// A list of the results of the batch's calls run alone.
+static ferry_status run_calls(const trial *self, ferry_value **out_results, ferry_error *error) {
+    ferry_value *results =
+        ferry_container_create(FERRY_KIND_LIST, ferry_batch_call_count(self->batch));
     ferry_status status = results ? FERRY_OK : ferry_fail_memory(error, "running calls alone");
-    for (size_t index = 0; status == FERRY_OK && index < count; index++) {
-        ferry_batch_call call = ferry_batch_call_at(self->batch, index);
-        status = call.rows < call.total_rows && self->rows->verdict == FERRY_ROWS_UNKNOWN
-                     ? run_whole(self, &call, &results[index], error)
-                     : run_rows(self, &call, call.first_row, call.rows, &results[index], error);
-        if (status == FERRY_OK) {
-            status = ferry_values_agree(results[0], results[index], FERRY_COLLATE_CONCAT, "result",
-                                        error);
-        }
+    for (size_t index = 0; status == FERRY_OK && index < results->size; index++) {
+        status = run_call(self, index, &results->items[index], error);
     }
-    if (status == FERRY_OK) {
-        *out_result = ferry_values_join((const ferry_value **)results, count, FERRY_COLLATE_CONCAT);
-        status = *out_result ? FERRY_OK : ferry_fail_memory(error, "joining results");
-    }
-    for (size_t index = 0; results && index < count; index++) {
-        ferry_value_release(results[index]);
-    }
-    free(results);
+    *out_results = ferry_container_finish(results);
     return status;
 }
 
 // Judging.
 
+static bool is_padded(const trial *self) {
+    return self->filled > 0;
+}
+
+static bool doubts_padding(const trial *self) {
+    return is_padded(self) && self->rows->padding == FERRY_PADDING_UNKNOWN;
+}
+
 static void give_up(const trial *self, const char *reason) {
     ferry_batch_run_alone(self->batch);
     ferry_independence_give_up(self->rows, reason);
     keep_split(self->rows, NULL, NULL);
+}
+
+static void stop_padding(const trial *self, const char *reason) {
+    ferry_batch_stop_padding(self->batch);
+    ferry_independence_stop_padding(self->rows, reason);
+    self->rows->of_rows.batch_count = 0;
+}
+
+// Whether too many batches have failed to repeat before enough have agreed.
+static bool is_unsteady(ferry_evidence *evidence) {
+    return evidence->agreed_count < PROVING_BATCHES &&
+           ++evidence->unsteady_count >= PROVING_BATCHES;
+}
+
+// Whether the batch has a kind of odd call that has not agreed yet, of a model that is known to
+// ignore padding otherwise. Such batches are always compared, so they need not end the padding.
+static bool is_exception(const trial *self) {
+    const ferry_independence *rows = self->rows;
+    return (self->oddities & ~rows->agreed_oddities) &&
+           (!doubts_padding(self) || rows->of_padding.agreed_count >= PROVING_BATCHES);
 }
 
 // `together` is the batch's result, or NULL if it failed. Random ops, or a variable that changed
@@ -257,59 +163,175 @@ static void judge_difference(const trial *self, const ferry_value *together) {
         return;
     }
     ferry_independence *rows = self->rows;
-    if (together && again ? ferry_value_equal(together, again) : together == again) {
+    const char *unsteady = "its results change from run to run, so that batches cannot be checked";
+    bool repeats = together && again ? ferry_value_equal(together, again) : together == again;
+    ferry_value_release(again);
+    if (repeats && !is_padded(self)) {
         give_up(self, together ? "a batch gave other results than its calls did alone"
                                : "a batch failed whose calls succeed alone");
-    } else if (rows->verdict == FERRY_ROWS_UNKNOWN && rows->agreed_count < PROVING_BATCHES &&
-               ++rows->unsteady_count >= PROVING_BATCHES) {
-        give_up(self, "its results change from run to run, so that batches cannot be checked");
+    } else if (repeats && !(together && is_exception(self))) {
+        stop_padding(self, together ? "a padded batch gave other results than its calls did alone"
+                                    : "a padded batch failed whose calls succeed alone");
+    } else if (repeats) {
+        return;
+    } else if (rows->verdict == FERRY_ROWS_UNKNOWN && is_unsteady(&rows->of_rows)) {
+        give_up(self, unsteady);
+    } else if (doubts_padding(self) && is_unsteady(&rows->of_padding)) {
+        stop_padding(self, unsteady);
+    } else if (!doubts_padding(self)) {
+        rows->agreed_oddities |= self->oddities; // No comparison will ever tell.
     }
-    ferry_value_release(again);
+}
+
+// Whether each call's part of `together` is close to what it got alone.
+static bool agrees(const trial *self, const ferry_value *together, const ferry_value *alone,
+                   double slack) {
+    bool does = true;
+    ferry_span span = {0};
+    for (size_t index = 0; does && index < alone->size; index++) {
+        span = (ferry_span){span.first + span.count, ferry_batch_call_at(self->batch, index).rows};
+        ferry_value *own = NULL;
+        does = ferry_batch_copy_part(self->batch, index, together, ferry_batch_size(self->batch),
+                                     span, self->longest, &own, NULL) == FERRY_OK &&
+               ferry_results_are_close(alone->items[index], own, slack);
+        ferry_value_release(own);
+    }
+    return does;
+}
+
+static bool row_has_content(const trial *self, size_t index, size_t row) {
+    ferry_value *args = NULL;
+    ferry_value *kwargs = NULL;
+    bool has = ferry_batch_join_alone(self->batch, index, (ferry_span){row, 1}, &args, &kwargs,
+                                      NULL) == FERRY_OK &&
+               ferry_value_has_content(args);
+    ferry_value_release(args);
+    ferry_value_release(kwargs);
+    return has;
+}
+
+// Whether a batch could have shown that rows mix: two of them hold something, and give different
+// results. Many ways to mix rows leave equal ones, or one among zeros, as they are.
+static bool tells_of_rows(const trial *self, const ferry_value *together) {
+    ferry_value *first = NULL;
+    bool does = false;
+    for (size_t index = 0, place = 0; !does && index < ferry_batch_call_count(self->batch);
+         index++) {
+        ferry_batch_call call = ferry_batch_call_at(self->batch, index);
+        for (size_t row = 0; !does && row < call.rows; row++, place++) {
+            ferry_value *own = NULL;
+            if (row_has_content(self, index, call.first_row + row) &&
+                ferry_batch_copy_part(self->batch, index, together, ferry_batch_size(self->batch),
+                                      (ferry_span){place, 1}, NULL, &own, NULL) == FERRY_OK &&
+                ferry_value_has_content(own)) {
+                does = first && !ferry_results_are_close(first, own, 0);
+                first = first ?: ferry_value_retain(own);
+            }
+            ferry_value_release(own);
+        }
+    }
+    ferry_value_release(first);
+    return does;
+}
+
+static void count_agreement(ferry_evidence *evidence, size_t extent) {
+    evidence->agreed_count++;
+    evidence->most_agreed = FERRY_MAX(evidence->most_agreed, extent);
+}
+
+static void learn(const trial *self, const ferry_value *together, const ferry_value *alone) {
+    ferry_independence *rows = self->rows;
+    if (rows->verdict == FERRY_ROWS_UNKNOWN && tells_of_rows(self, together)) {
+        count_agreement(&rows->of_rows, ferry_batch_size(self->batch));
+    }
+    // Padding could have shown only in a call that had some, and whose result holds something.
+    size_t filled = 0;
+    for (size_t index = 0; is_padded(self) && index < alone->size; index++) {
+        if (ferry_value_has_content(alone->items[index])) {
+            filled = FERRY_MAX(filled, ferry_batch_filled(self->batch, index, self->longest));
+        }
+    }
+    if (filled > 0) {
+        count_agreement(&rows->of_padding, filled);
+    }
+    rows->agreed_oddities |= self->oddities;
 }
 
 // Takes the outcome of the batch, and gives that for its callers.
 static ferry_status compare(const trial *self, ferry_status status, ferry_value **result,
                             ferry_error *error) {
-    ferry_independence *rows = self->rows;
     ferry_value *alone = NULL;
     ferry_error cause;
     ferry_status alone_status = run_calls(self, &alone, &cause);
     if (!alone && (!*result || is_incidental(alone_status))) {
-        return status;
+        // A result that is in doubt goes to nobody unchecked.
+        bool had_result = *result != NULL;
+        ferry_value_release(*result);
+        *result = NULL;
+        return had_result ? ferry_fail_with(error, &cause) : status;
     }
-    if (!alone || !*result || !are_close(alone, *result, rows->verdict != FERRY_ROWS_UNKNOWN)) {
+    bool is_lenient = self->rows->verdict != FERRY_ROWS_UNKNOWN && !doubts_padding(self);
+    if (alone && *result && agrees(self, *result, alone, 0)) {
+        learn(self, *result, alone);
+    } else if (alone && *result && is_lenient &&
+               agrees(self, *result, alone, is_exception(self) ? ODD_SLACK : SLACK)) {
+        self->rows->agreed_oddities |= self->oddities;
+    } else {
         judge_difference(self, *result);
-    } else if (is_telling(self->batch, alone)) {
-        rows->agreed_count++;
-        rows->most_agreed_rows = FERRY_MAX(rows->most_agreed_rows, ferry_batch_size(self->batch));
     }
     ferry_value_release(*result);
     *result = alone;
-    return alone ? FERRY_OK : ferry_fail_with(error, &cause);
+    if (!alone) {
+        return ferry_fail_with(error, &cause);
+    }
+    ferry_batch_reply_by_call(self->batch);
+    return FERRY_OK;
 }
 
-// Beyond the early batches, the largest so far and ever fewer others.
-static bool is_in_doubt(ferry_independence *rows, const ferry_batch *batch) {
-    size_t number = ++rows->batch_count;
-    if (rows->verdict == FERRY_ROWS_INDEPENDENT) {
+// Beyond the early batches, that of the largest `extent` so far and ever fewer others.
+static bool is_in_doubt(ferry_evidence *evidence, bool is_shown, size_t extent) {
+    size_t number = ++evidence->batch_count;
+    if (is_shown) {
         return number <= CONFIRMING_BATCHES;
     }
-    return rows->agreed_count < PROVING_BATCHES ||
-           ferry_batch_size(batch) > rows->most_agreed_rows || (number & (number - 1)) == 0;
+    return evidence->agreed_count < PROVING_BATCHES || extent > evidence->most_agreed ||
+           (number & (number - 1)) == 0;
+}
+
+// Each kind of doubt counts the batch, so neither is skipped.
+static bool must_compare(const trial *self, bool has_failed) {
+    ferry_independence *rows = self->rows;
+    bool is_shown = rows->verdict == FERRY_ROWS_INDEPENDENT;
+    bool must = ferry_batch_has_other_rows(self->batch) && !(has_failed && is_shown) &&
+                is_in_doubt(&rows->of_rows, is_shown, ferry_batch_size(self->batch));
+    return must |
+           (is_padded(self) &&
+            (has_failed || is_in_doubt(&rows->of_padding, !doubts_padding(self), self->filled) ||
+             (self->oddities & ~rows->agreed_oddities)));
 }
 
 ferry_status ferry_independence_run(ferry_independence *rows, ferry_batch *batch,
                                     ferry_handler_fn run, void *context, ferry_value **out_result,
                                     ferry_error *error) {
-    trial self = {rows, batch, run, context};
+    const ferry_plan *plan = ferry_batch_plan(batch);
+    ferry_lengths longest;
+    trial self = {rows, batch, run, context,
+                  .longest = ferry_batch_longest(batch, &longest) ? &longest : NULL};
+    for (size_t index = 0; self.longest && index < ferry_batch_call_count(batch); index++) {
+        size_t filled = ferry_batch_filled(batch, index, &longest);
+        self.filled = FERRY_MAX(self.filled, filled);
+        self.oddities |=
+            filled > 0 ? ferry_call_oddities(plan, ferry_batch_call_at(batch, index).args) : 0;
+    }
     ferry_status status = run_batch(&self, out_result, error);
-    if (rows->runs_alone || is_incidental(status) ||
-        (status != FERRY_OK && rows->verdict == FERRY_ROWS_INDEPENDENT)) {
+    if (rows->of_rows.has_ended || (is_padded(&self) && rows->of_padding.has_ended) ||
+        is_incidental(status)) {
         return status;
     }
-    if (status == FERRY_OK && !has_rows(*out_result, ferry_batch_size(batch))) {
-        give_up(&self, FERRY_ROWS_OTHER_AXIS);
-    } else if (!ferry_batch_is_alone(batch) && is_in_doubt(rows, batch)) {
+    const ferry_rule *rule = plan ? &plan->result : NULL;
+    if (status == FERRY_OK && !has_rows(*out_result, rule, ferry_batch_size(batch))) {
+        give_up(&self, rule && rule->axes ? FERRY_ROWS_OTHER_OUT_AXIS : FERRY_ROWS_OTHER_AXIS);
+    } else if (must_compare(&self, status != FERRY_OK)) {
         status = compare(&self, status, out_result, error);
     } else if (rows->verdict == FERRY_ROWS_UNKNOWN) {
         keep_split(rows, NULL, NULL); // The doubt may have ended before the call's last part.

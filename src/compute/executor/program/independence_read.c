@@ -1,27 +1,43 @@
-// Following a batch's rows through the steps of a program.
+// Following a batch's rows, and its padding, through the steps of a program.
 #include "compute/engine/engine.h"
-#include "compute/engine/onnx/rows.h"
+#include "compute/executor/program/axis_names.h"
 #include "compute/executor/program/independence.h"
-#include "value/collate/collate.h"
+#include "compute/executor/program/likeness.h"
+#include "value/assembly.h"
+#include "value/spec.h"
 
 #include <stdio.h>
 
 typedef struct reading {
     ferry_independence *rows;
+    ferry_binding *binding;
+    ferry_axis_names names;
     ferry_flow *flows; // One for each register.
     size_t count;
-    bool has_fixed_rows;
-    char reason[160];
+    char reason[200];
+    char padding_reason[200];
 } reading;
 
-static void add_specs(reading *self, const ferry_value *specs, bool is_batch) {
+static void add_arguments(reading *self, const ferry_value *specs, const ferry_rule *rule) {
     if (!ferry_is_container(specs) && specs->kind != FERRY_KIND_NONE) {
-        self->flows[self->count++] = ferry_flow_of_spec(specs, is_batch ? 0 : -1);
-        self->has_fixed_rows |= is_batch && specs->kind == FERRY_KIND_SPEC && specs->rank > 0 &&
-                                specs->shape[0] != FERRY_ANY_LENGTH;
+        bool is_open = specs->kind != FERRY_KIND_SPEC && !ferry_rule_is_shared(rule);
+        ferry_flow *flow = &self->flows[self->count++];
+        int rank = specs->kind == FERRY_KIND_SPEC ? specs->rank : 0;
+        *flow = ferry_flow_of_spec(specs, is_open ? 0 : ferry_rows_axis_of(rule, rank));
+        ferry_axis_names_add(&self->names, rule, flow);
     }
     for (size_t index = 0; index < ferry_value_count(specs); index++) {
-        add_specs(self, *ferry_item_place(specs, index), is_batch);
+        ferry_rule inner = ferry_rule_item(rule, specs, index);
+        add_arguments(self, *ferry_item_place(specs, index), &inner);
+    }
+}
+
+static void add_shared(reading *self, const ferry_value *specs) {
+    if (!ferry_is_container(specs) && specs->kind != FERRY_KIND_NONE) {
+        self->flows[self->count++] = ferry_flow_of_spec(specs, -1);
+    }
+    for (size_t index = 0; index < ferry_value_count(specs); index++) {
+        add_shared(self, *ferry_item_place(specs, index));
     }
 }
 
@@ -51,78 +67,183 @@ static ferry_status add_graph(reading *self, const ferry_step *step, ferry_error
     return status;
 }
 
-// Whether a tensor's first axis is known to be neither the batch's nor what is left of that.
-static bool lacks_axis(const ferry_flow *flow, const ferry_value *spec) {
-    if (ferry_flow_has_rows_on(flow, 0) || flow->kind == FERRY_FLOW_UNKNOWN) {
-        return false;
+static ferry_status follow(reading *self, const ferry_program *program, ferry_error *error) {
+    add_arguments(self, program->signature, &self->binding->args);
+    for (size_t index = 0; index < program->step_count; index++) {
+        const ferry_step *step = &program->steps[index];
+        if (step->kind->is_graph) {
+            FERRY_TRY(add_graph(self, step, error));
+        } else {
+            add_shared(self, step->outputs);
+        }
     }
-    ferry_flow known = flow->rank < 0 && spec ? ferry_flow_of_spec(spec, -1) : *flow;
-    if (flow->holds_finds || known.rank <= 0) {
-        return flow->holds_finds || known.rank == 0;
-    }
-    return !length_is(known.shape[0], 1) &&
-           (flow->kind != FERRY_FLOW_MIXED || length_is_fixed(known.shape[0]));
+    return FERRY_OK;
 }
 
-static void judge(reading *self, const ferry_value *registers, const ferry_value *specs) {
+// Judging.
+
+// Whether the axis that should be the batch's is known to be neither that nor what is left of it.
+static bool lacks_axis(const ferry_flow *flow, const ferry_value *spec, const ferry_rule *rule) {
+    ferry_flow known = flow->rank < 0 && spec ? ferry_flow_of_spec(spec, -1) : *flow;
+    int axis = ferry_rows_axis_of(rule, known.rank);
+    if (ferry_rule_is_shared(rule) || ferry_flow_has_rows_on(flow, axis) ||
+        flow->kind == FERRY_FLOW_UNKNOWN) {
+        return false;
+    }
+    if (flow->holds_finds || axis < 0) {
+        return flow->holds_finds || known.rank == 0;
+    }
+    return !length_is(known.shape[axis], 1) &&
+           (flow->kind != FERRY_FLOW_MIXED || length_is_fixed(known.shape[axis]));
+}
+
+static ferry_rows_verdict judge_rows(reading *self, const ferry_flow *flow,
+                                     const ferry_rule *rule) {
+    if (flow->kind == FERRY_FLOW_MIXED) {
+        snprintf(self->reason, sizeof self->reason, "its %s %s", flow->op, flow->how);
+        return FERRY_ROWS_MIXED;
+    }
+    if (ferry_rule_is_shared(rule) && flow->kind == FERRY_FLOW_SHARED) {
+        return FERRY_ROWS_INDEPENDENT;
+    }
+    if (flow->kind == FERRY_FLOW_UNKNOWN || flow->rank < 0) {
+        return FERRY_ROWS_UNKNOWN;
+    }
+    if (ferry_flow_has_rows_on(flow, ferry_rows_axis_of(rule, flow->rank))) {
+        return FERRY_ROWS_INDEPENDENT;
+    }
+    int axis = ferry_flow_rows_axis(flow);
+    const char *option = ferry_option("out_axes");
+    if (self->reason[0]) {
+        return FERRY_ROWS_MIXED;
+    }
+    if (rule->axes) {
+        snprintf(self->reason, sizeof self->reason, FERRY_ROWS_OTHER_OUT_AXIS);
+    } else if (ferry_flow_has_rows_on(flow, axis)) {
+        snprintf(self->reason, sizeof self->reason,
+                 FERRY_ROWS_OTHER_AXIS ". Its rows are on axis %d, which %s can say", axis, option);
+    } else {
+        snprintf(self->reason, sizeof self->reason, FERRY_ROWS_OTHER_AXIS);
+    }
+    return FERRY_ROWS_MIXED;
+}
+
+static ferry_padding_effect judge_padding(reading *self, const ferry_flow *flow,
+                                          const ferry_value *spec) {
+    char *reason = self->padding_reason;
+    size_t size = sizeof self->padding_reason;
+    bool is_whole =
+        ferry_value_kind(spec) == FERRY_KIND_SPEC && !ferry_is_inexact_dtype(spec->dtype);
+    if (flow->padding.effect == FERRY_PADDING_SEEN) {
+        snprintf(reason, size, "padding would reach its %s", flow->padding.op);
+    } else if (ferry_flow_holds_padded_length(flow)) {
+        snprintf(reason, size, "a result holds the padded length");
+    } else if (flow->padding.effect == FERRY_PADDING_UNKNOWN && is_whole) {
+        // Labels and counts agree for most calls even then, so no comparison would prove anything.
+        snprintf(reason, size, "padding may reach a result of %s", ferry_dtype_name(spec->dtype));
+    } else {
+        return flow->padding.effect;
+    }
+    return FERRY_PADDING_SEEN;
+}
+
+static void judge(reading *self, const ferry_value *registers, const ferry_value *specs,
+                  const ferry_rule *rule) {
     for (size_t index = 0; index < ferry_value_count(registers); index++) {
-        judge(self, *ferry_item_place(registers, index), ferry_value_item(specs, index));
+        ferry_rule inner = ferry_rule_item(rule, registers, index);
+        judge(self, *ferry_item_place(registers, index), ferry_value_item(specs, index), &inner);
     }
     if (registers->kind != FERRY_KIND_INT) {
         return;
     }
+    ferry_independence *rows = self->rows;
     const ferry_flow *flow = &self->flows[registers->integer];
-    ferry_rows_verdict verdict = FERRY_ROWS_MIXED;
-    if (flow->kind == FERRY_FLOW_MIXED) {
-        snprintf(self->reason, sizeof self->reason, "its %s %s", flow->op, flow->how);
-    } else if (flow->kind == FERRY_FLOW_UNKNOWN || flow->rank < 0) {
-        verdict = FERRY_ROWS_UNKNOWN;
-    } else if (ferry_flow_has_rows_on(flow, 0)) {
-        verdict = FERRY_ROWS_INDEPENDENT;
-    } else if (!self->reason[0]) {
-        snprintf(self->reason, sizeof self->reason, FERRY_ROWS_OTHER_AXIS);
-    }
-    if (verdict > self->rows->verdict) {
-        self->rows->verdict = verdict;
-    }
-    self->rows->lacks_axis[registers->integer] = lacks_axis(flow, specs);
+    ferry_rows_verdict verdict = judge_rows(self, flow, rule);
+    ferry_padding_effect effect = judge_padding(self, flow, specs);
+    rows->verdict = verdict > rows->verdict ? verdict : rows->verdict;
+    rows->padding = effect > rows->padding ? effect : rows->padding;
+    rows->lacks_axis[registers->integer] = lacks_axis(flow, specs, rule);
 }
 
-ferry_status ferry_independence_read(ferry_independence *rows, const char *name,
-                                     const ferry_program *program,
-                                     const ferry_method_options *options, ferry_error *error) {
-    reading self = {rows, .flows = calloc(program->register_count + 1, sizeof(ferry_flow))};
-    rows->name = strdup(name ?: "");
-    rows->collate = options->collate;
-    rows->lacks_axis = calloc(program->register_count + 1, sizeof(bool));
-    if (!self.flows || !rows->name || !rows->lacks_axis) {
-        free(self.flows);
-        return ferry_fail_memory(error, "reading a computation");
+// Acting on the verdicts.
+
+// A call's `returns`, with those of the batch where it gets a result whole.
+static ferry_value *keep_whole(const ferry_independence *rows, const ferry_value *registers,
+                               const ferry_value *of_call, const ferry_value *of_batch) {
+    if (!ferry_is_container(of_call) || ferry_value_count(registers) != of_call->size) {
+        bool is_whole = registers->kind == FERRY_KIND_INT && rows->lacks_axis[registers->integer];
+        return ferry_value_retain(is_whole ? of_batch : of_call);
     }
-    add_specs(&self, program->signature, true);
-    // A graph that takes just one row gives a longer call no meaning but row by row.
-    bool is_checked = !self.has_fixed_rows;
-    ferry_status status = FERRY_OK;
-    for (size_t index = 0; is_checked && status == FERRY_OK && index < program->step_count;
-         index++) {
-        const ferry_step *step = &program->steps[index];
-        if (step->kind->is_graph) {
-            status = add_graph(&self, step, error);
-        } else {
-            add_specs(&self, step->outputs, false);
-        }
+    ferry_value *copy = ferry_container_create_like(of_call);
+    for (size_t index = 0; copy && index < of_call->size; index++) {
+        *ferry_item_place(copy, index) =
+            keep_whole(rows, *ferry_item_place(registers, index), *ferry_item_place(of_call, index),
+                       *ferry_item_place(of_batch, index));
     }
-    if (is_checked && status == FERRY_OK) {
-        rows->verdict = FERRY_ROWS_INDEPENDENT;
-        judge(&self, program->result, program->returns);
+    return ferry_container_finish(copy);
+}
+
+static ferry_status run_alone(reading *self, const ferry_program *program, ferry_error *error) {
+    ferry_binding *binding = self->binding;
+    ferry_independence_give_up(self->rows, self->reason);
+    ferry_binding_run_alone(binding);
+    if (!binding->derives_returns || binding->options.collate != FERRY_COLLATE_STACK) {
+        return FERRY_OK;
     }
+    ferry_value *returns = ferry_specs_loosen(
+        keep_whole(self->rows, program->result, binding->returns, program->returns));
+    ferry_binding_set_specs(binding, NULL, returns);
+    return returns ? FERRY_OK : ferry_fail_memory(error, "a method");
+}
+
+static ferry_status conclude(reading *self, const ferry_program *program, ferry_error *error) {
+    ferry_independence *rows = self->rows;
     if (rows->verdict == FERRY_ROWS_MIXED) {
-        ferry_independence_give_up(rows, self.reason);
-    } else if (rows->verdict == FERRY_ROWS_UNKNOWN) {
+        return run_alone(self, program, error);
+    }
+    if (rows->verdict == FERRY_ROWS_UNKNOWN) {
         ferry_log(FERRY_LOG_INFO,
                   "the graph of \"%s\" does not show whether its rows are independent, so its "
                   "early batches will tell",
                   rows->name);
+    }
+    if (!self->binding->collating.pad) {
+        return FERRY_OK;
+    }
+    if (rows->padding != FERRY_PADDING_SEEN) {
+        FERRY_TRY(ferry_axis_names_apply(&self->names, program->result, self->flows, error));
+    }
+    if (rows->padding == FERRY_PADDING_SEEN || self->names.has_stray_length) {
+        ferry_independence_stop_padding(
+            rows, rows->padding == FERRY_PADDING_SEEN
+                      ? self->padding_reason
+                      : "a result has an axis that cannot be cut back to each caller's length");
+        ferry_binding_stop_padding(self->binding);
+    } else if (rows->padding == FERRY_PADDING_UNKNOWN) {
+        ferry_log(FERRY_LOG_INFO,
+                  "the graph of \"%s\" does not show whether padding changes its results, so its "
+                  "early batches will tell",
+                  rows->name);
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_independence_read(ferry_independence *rows, const char *name,
+                                     const ferry_program *program, ferry_binding *binding,
+                                     bool judges, ferry_error *error) {
+    reading self = {rows, binding, .names.binding = binding,
+                    .flows = calloc(program->register_count + 1, sizeof(ferry_flow))};
+    rows->name = strdup(name ?: "");
+    rows->lacks_axis = calloc(program->register_count + 1, sizeof(bool));
+    ferry_status status = self.flows && rows->name && rows->lacks_axis
+                              ? follow(&self, program, error)
+                              : ferry_fail_memory(error, "reading a computation");
+    if (status == FERRY_OK && judges) {
+        rows->verdict = FERRY_ROWS_INDEPENDENT;
+        judge(&self, program->result, program->returns, &binding->result);
+    }
+    if (status == FERRY_OK) {
+        status = conclude(&self, program, error);
     }
     free(self.flows);
     return status;
@@ -136,31 +257,43 @@ void ferry_independence_clear(ferry_independence *rows) {
 }
 
 void ferry_independence_give_up(ferry_independence *rows, const char *reason) {
-    if (!atomic_exchange(&rows->runs_alone, true)) {
+    if (!atomic_exchange(&rows->of_rows.has_ended, true)) {
         ferry_log(FERRY_LOG_WARNING,
                   "\"%s\" runs one call at a time, so that no result depends on another call: %s",
                   rows->name, reason);
     }
 }
 
+void ferry_independence_stop_padding(ferry_independence *rows, const char *reason) {
+    if (!atomic_exchange(&rows->of_padding.has_ended, true)) {
+        ferry_log(FERRY_LOG_WARNING,
+                  "\"%s\" is not padded, so only calls of equal lengths share a batch: %s",
+                  rows->name, reason);
+    }
+}
+
 ferry_value *ferry_independence_add_axes(const ferry_independence *rows,
-                                         const ferry_value *registers, const ferry_value *nest) {
-    if (ferry_is_container(nest) && ferry_value_count(registers) == nest->size) {
-        ferry_value *copy = ferry_container_create_like(nest);
-        for (size_t index = 0; copy && index < nest->size; index++) {
-            *ferry_item_place(copy, index) = ferry_independence_add_axes(
-                rows, *ferry_item_place(registers, index), *ferry_item_place(nest, index));
+                                         const ferry_value *registers, const ferry_value *result,
+                                         const ferry_rule *rule) {
+    if (ferry_is_container(result) && ferry_value_count(registers) == result->size) {
+        ferry_value *copy = ferry_container_create_like(result);
+        for (size_t index = 0; copy && index < result->size; index++) {
+            ferry_rule inner = ferry_rule_item(rule, result, index);
+            *ferry_item_place(copy, index) =
+                ferry_independence_add_axes(rows, *ferry_item_place(registers, index),
+                                            *ferry_item_place(result, index), &inner);
         }
         return ferry_container_finish(copy);
     }
-    if (registers->kind != FERRY_KIND_INT || !rows->lacks_axis[registers->integer] ||
-        !ferry_has_shape(nest) || nest->rank == FERRY_MAX_RANK) {
-        return ferry_value_retain(nest);
+    bool lacks = registers->kind == FERRY_KIND_INT && rows->lacks_axis[registers->integer] &&
+                 result->kind == FERRY_KIND_TENSOR && result->rank < FERRY_MAX_RANK;
+    int rows_axis = lacks ? ferry_rows_axis_of(rule, result->rank + 1) : -1;
+    if (rows_axis < 0) {
+        return ferry_value_retain(result);
     }
-    if (nest->kind == FERRY_KIND_TENSOR) {
-        return ferry_values_join(&nest, 1, FERRY_COLLATE_STACK);
+    int64_t shape[FERRY_MAX_RANK];
+    for (int axis = 0; axis <= result->rank; axis++) {
+        shape[axis] = axis == rows_axis ? 1 : result->shape[axis - (axis > rows_axis)];
     }
-    int64_t shape[FERRY_MAX_RANK] = {1};
-    memcpy(shape + 1, nest->shape, nest->rank * sizeof *shape);
-    return ferry_spec_create(nest->dtype, nest->rank + 1U, shape);
+    return ferry_tensor_part(result, 0, result->rank + 1U, shape);
 }

@@ -3,8 +3,6 @@
 #include "compute/executor/program/independence.h"
 #include "compute/executor/session/session.h"
 #include "rpc/server/method.h"
-#include "value/path.h"
-#include "value/spec.h"
 
 typedef struct served {
     ferry_session *session;
@@ -166,8 +164,10 @@ static ferry_status run_stacked_alone(void *context, const ferry_value *args,
     served *self = context;
     ferry_value *result = NULL;
     ferry_status status = self->run(self, args, kwargs, &result, error);
-    *out_result =
-        result ? ferry_independence_add_axes(&self->rows, self->program->result, result) : NULL;
+    const ferry_plan *plan = ferry_batch_plan(ferry_handled_batch());
+    *out_result = result ? ferry_independence_add_axes(&self->rows, self->program->result, result,
+                                                       plan ? &plan->result : NULL)
+                         : NULL;
     ferry_value_release(result);
     return status;
 }
@@ -222,93 +222,6 @@ static ferry_status prepare(served *self, bool runs_here, ferry_error *error) {
     return status;
 }
 
-// Fails unless the first axes of `specs` take any number of rows, or just one.
-static ferry_status check_batch_axis(const ferry_value *specs, const ferry_path *path,
-                                     bool *takes_one_row, ferry_error *error) {
-    if (specs->kind == FERRY_KIND_SPEC &&
-        (specs->rank == 0 || (specs->shape[0] != FERRY_ANY_LENGTH && specs->shape[0] != 1))) {
-        return ferry_fail_at(error, path,
-                             "is %s, but a computation that is served in batches needs a first "
-                             "axis of any length",
-                             ferry_phrase_of(specs).text);
-    }
-    *takes_one_row |= specs->kind == FERRY_KIND_SPEC && specs->shape[0] == 1;
-    ferry_status status = FERRY_OK;
-    for (size_t index = 0; status == FERRY_OK && index < ferry_value_count(specs); index++) {
-        ferry_path step = {.parent = path, .container = specs, .index = index};
-        status = check_batch_axis(*ferry_item_place(specs, index), &step, takes_one_row, error);
-    }
-    return status;
-}
-
-// One call's spec from a batch's.
-static ferry_value *unbatch(const ferry_value *spec, const void *context) {
-    const ferry_method_options *options = context;
-    if (spec->kind != FERRY_KIND_SPEC || options->batch_size == 0 || spec->rank == 0 ||
-        options->collate == FERRY_COLLATE_NONE) {
-        return ferry_value_retain(spec);
-    }
-    int64_t shape[FERRY_MAX_RANK];
-    memcpy(shape, spec->shape, spec->rank * sizeof *shape);
-    shape[0] = FERRY_ANY_LENGTH;
-    size_t dropped = options->collate == FERRY_COLLATE_STACK;
-    return ferry_spec_create(spec->dtype, spec->rank - dropped, shape + dropped);
-}
-
-static bool has_full_signature(const ferry_program *program) {
-    for (size_t index = 0; index < program->signature->size; index++) {
-        if (program->signature->items[index]->kind == FERRY_KIND_BOOL) {
-            return false;
-        }
-    }
-    return true;
-}
-
-// The handler for what is known of the rows. If they mix, `options` become those of single calls.
-static ferry_handler_fn choose_handler(const served *self, ferry_method_options *options) {
-    if (self->rows.verdict != FERRY_ROWS_MIXED) {
-        return self->rows.verdict == FERRY_ROWS_UNCHECKED ? self->run : run_checked;
-    }
-    bool is_stacked = options->collate == FERRY_COLLATE_STACK;
-    options->batch_size = is_stacked ? 1 : 0;
-    options->max_wait_ns = 0;
-    return is_stacked ? run_stacked_alone : self->run;
-}
-
-static ferry_status bind_served(ferry_server *server, const char *name, served *self,
-                                ferry_method_options options, ferry_error *error) {
-    const ferry_program *program = self->program;
-    const char **parameters = calloc(program->parameters->size + 1, sizeof(char *));
-    ferry_value *signature =
-        ferry_specs_loosen(ferry_value_map(program->signature, unbatch, &options));
-    ferry_handler_fn handler = choose_handler(self, &options);
-    ferry_value *batch_returns =
-        handler == run_stacked_alone
-            ? ferry_independence_add_axes(&self->rows, program->result, program->returns)
-            : ferry_value_retain(program->returns);
-    ferry_value *returns = batch_returns ? ferry_value_map(batch_returns, unbatch, &options) : NULL;
-    ferry_value_release(batch_returns);
-    ferry_status status =
-        parameters && signature && returns ? FERRY_OK : ferry_fail_memory(error, "a method");
-    if (status == FERRY_OK) {
-        for (size_t index = 0; index < program->parameters->size; index++) {
-            parameters[index] = ferry_string_get(program->parameters->items[index], NULL);
-        }
-        options.parameters = options.parameters ?: parameters;
-        options.signature = options.signature ?: has_full_signature(program) ? signature : NULL;
-        options.returns = options.returns ?: returns->kind != FERRY_KIND_NONE ? returns : NULL;
-        options.result_name =
-            options.result_name
-                ?: ferry_string_get(ferry_map_find(program->value, "result_name"), NULL);
-        options.release = destroy;
-        status = ferry_server_bind(server, name, handler, self, &options, error);
-    }
-    free(parameters);
-    ferry_value_release(signature);
-    ferry_value_release(returns);
-    return status;
-}
-
 static bool has_effects(const ferry_program *program) {
     for (size_t index = 0; index < program->step_count; index++) {
         const ferry_step_kind *kind = program->steps[index].kind;
@@ -319,40 +232,39 @@ static bool has_effects(const ferry_program *program) {
     return false;
 }
 
-static bool joins_or_splits_calls(const ferry_method_options *options) {
-    return options->collate == FERRY_COLLATE_STACK
-               ? options->batch_size > 1
-               : options->collate == FERRY_COLLATE_CONCAT && options->batch_size > 0;
+static ferry_handler_fn choose_handler(const served *self, const ferry_method_options *options) {
+    if (self->rows.verdict != FERRY_ROWS_MIXED) {
+        return self->rows.verdict == FERRY_ROWS_UNCHECKED ? self->run : run_checked;
+    }
+    return options->collate == FERRY_COLLATE_STACK ? run_stacked_alone : self->run;
 }
 
-static ferry_status check_batching(const char *name, const ferry_program *program,
-                                   ferry_method_options *options, ferry_error *error) {
-    if (options->batch_size == 0 || options->collate == FERRY_COLLATE_NONE) {
-        return FERRY_OK;
+// The server owns `self` on FERRY_OK.
+static ferry_status bind_served(ferry_server *server, const char *name, served *self,
+                                ferry_binding *binding, ferry_error *error) {
+    const ferry_program *program = self->program;
+    ferry_method_options *options = &binding->options;
+    bool runs_here = !self->session->client && program->is_pure && !holds_handle(program->value);
+    self->run = runs_here ? run_here : run_in_session;
+    bool may_run_again = !has_effects(program);
+    self->holds_items = !may_run_again && !program->has_effects;
+    if (may_run_again && options->retry_alone == FERRY_TOGGLE_DEFAULT) {
+        options->retry_alone = FERRY_TOGGLE_ON;
     }
-    if (options->collate == FERRY_COLLATE_LIST) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "a computation takes tensors, so its calls are stacked or joined, not "
-                          "collated as lists");
+    bool judges = may_run_again && options->check_rows != FERRY_TOGGLE_OFF;
+    if (ferry_binding_changes_calls(binding) && (judges || binding->collating.pad)) {
+        FERRY_TRY(ferry_independence_read(&self->rows, name, program, binding, judges, error));
     }
-    bool takes_one_row = false;
-    FERRY_TRY(
-        check_batch_axis(program->signature, &(ferry_path){.root = "args"}, &takes_one_row, error));
-    if (takes_one_row && options->batch_size > 1) {
-        ferry_log(FERRY_LOG_WARNING,
-                  "\"%s\" runs unbatched, since its batch axis has a fixed length of 1",
-                  name ?: "");
-        options->batch_size = 1;
-        options->max_wait_ns = 0;
-    }
-    return FERRY_OK;
+    // After the reading, so that a model's file and its compiled form are not in memory together.
+    FERRY_TRY(prepare(self, runs_here, error));
+    options->release = destroy;
+    return ferry_server_bind(server, name, choose_handler(self, options), self, options, error);
 }
 
 ferry_status ferry_server_bind_computation(ferry_server *server, const char *name,
                                            ferry_session *session, const ferry_value *computation,
                                            const ferry_method_options *options,
                                            ferry_error *error) {
-    ferry_method_options chosen = options ? *options : (ferry_method_options){0};
     ferry_value *copy = ferry_value_copy(computation);
     ferry_program *program = NULL;
     ferry_status status =
@@ -371,25 +283,12 @@ ferry_status ferry_server_bind_computation(ferry_server *server, const char *nam
     }
     self->session = ferry_session_retain(session);
     self->program = program;
-    bool runs_here = !session->client && program->is_pure && !holds_handle(program->value);
-    self->run = runs_here ? run_here : run_in_session;
-    bool may_run_again = !has_effects(program);
-    self->holds_items = !may_run_again && !program->has_effects;
-    if (may_run_again && chosen.retry_alone == FERRY_TOGGLE_DEFAULT) {
-        chosen.retry_alone = FERRY_TOGGLE_ON;
-    }
-    status = check_batching(name, program, &chosen, error);
-    if (status == FERRY_OK && may_run_again && chosen.check_rows != FERRY_TOGGLE_OFF &&
-        joins_or_splits_calls(&chosen)) {
-        status = ferry_independence_read(&self->rows, name, program, &chosen, error);
-    }
-    // After the reading, so that a model's file and its compiled form are not in memory together.
+    ferry_binding binding;
+    status = ferry_binding_init(&binding, name, program, options, error);
     if (status == FERRY_OK) {
-        status = prepare(self, runs_here, error);
+        status = bind_served(server, name, self, &binding, error);
     }
-    if (status == FERRY_OK) {
-        status = bind_served(server, name, self, chosen, error);
-    }
+    ferry_binding_clear(&binding);
     if (status != FERRY_OK) {
         destroy(self);
     }

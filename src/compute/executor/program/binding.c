@@ -1,0 +1,217 @@
+#include "compute/executor/program/binding.h"
+
+#include "value/spec.h"
+
+static bool is_batched(const ferry_method_options *options) {
+    return options->batch_size > 0 && options->collate != FERRY_COLLATE_NONE;
+}
+
+// Fails unless the batch axes of `specs` take any number of rows, or just one.
+static ferry_status check_batch_axes(ferry_binding *self, const ferry_value *specs,
+                                     const ferry_rule *rule, const ferry_path *path,
+                                     ferry_error *error) {
+    if (specs->kind == FERRY_KIND_SPEC && !ferry_rule_is_shared(rule)) {
+        if (ferry_rule_has_axis(rule)) {
+            FERRY_TRY(ferry_rule_check_axis(rule, specs->rank, path, error));
+        }
+        int axis = ferry_rows_axis_of(rule, specs->rank);
+        if (axis < 0 || (specs->shape[axis] != FERRY_ANY_LENGTH && specs->shape[axis] != 1)) {
+            return ferry_fail_at(error, path,
+                                 "is %s, but a computation that is served in batches needs %s of "
+                                 "any length. %s can name another axis, or none",
+                                 ferry_phrase_of(specs).text,
+                                 axis > 0 ? "a batch axis" : "a first axis",
+                                 ferry_option("in_axes"));
+        }
+        self->takes_one_row |= specs->shape[axis] == 1;
+    }
+    ferry_status status = FERRY_OK;
+    for (size_t index = 0; status == FERRY_OK && index < ferry_value_count(specs); index++) {
+        ferry_path step = {.parent = path, .container = specs, .index = index};
+        ferry_rule inner = ferry_rule_item(rule, specs, index);
+        status = check_batch_axes(self, *ferry_item_place(specs, index), &inner, &step, error);
+    }
+    return status;
+}
+
+// One call's specs from a batch's. NULL when memory runs out.
+static ferry_value *unbatch(const ferry_value *specs, const ferry_rule *rule,
+                            const ferry_method_options *options) {
+    if (ferry_is_container(specs)) {
+        ferry_value *copy = ferry_container_create_like(specs);
+        for (size_t index = 0; copy && index < specs->size; index++) {
+            ferry_rule inner = ferry_rule_item(rule, specs, index);
+            *ferry_item_place(copy, index) =
+                unbatch(*ferry_item_place(specs, index), &inner, options);
+        }
+        return ferry_container_finish(copy);
+    }
+    bool has_rows = specs->kind == FERRY_KIND_SPEC && is_batched(options);
+    int rows_axis = has_rows ? ferry_rows_axis_of(rule, specs->rank) : -1;
+    if (rows_axis < 0) {
+        return ferry_value_retain(specs);
+    }
+    int64_t shape[FERRY_MAX_RANK];
+    const char *names[FERRY_MAX_RANK];
+    size_t rank = 0;
+    for (int axis = 0; axis < specs->rank; axis++) {
+        if (axis != rows_axis || options->collate != FERRY_COLLATE_STACK) {
+            shape[rank] = axis == rows_axis ? FERRY_ANY_LENGTH : specs->shape[axis];
+            names[rank++] = ferry_spec_axis_name(specs, (size_t)axis);
+        }
+    }
+    return ferry_spec_create_named(specs->dtype, rank, shape, names);
+}
+
+static bool has_full_signature(const ferry_program *program) {
+    for (size_t index = 0; index < program->signature->size; index++) {
+        if (program->signature->items[index]->kind == FERRY_KIND_BOOL) {
+            return false;
+        }
+    }
+    return true;
+}
+
+void ferry_binding_set_specs(ferry_binding *binding, ferry_value *signature, ferry_value *returns) {
+    if (signature) {
+        ferry_value_release(binding->signature);
+        binding->options.signature = binding->signature = signature;
+    }
+    if (returns) {
+        ferry_value_release(binding->returns);
+        binding->options.returns = binding->returns = returns;
+    }
+}
+
+static ferry_status derive_specs(ferry_binding *self, const ferry_program *program,
+                                 ferry_error *error) {
+    const ferry_method_options *options = &self->options;
+    bool derives_signature = !options->signature && has_full_signature(program);
+    self->derives_returns = !options->returns && program->returns->kind != FERRY_KIND_NONE;
+    ferry_value *signature =
+        derives_signature ? ferry_specs_loosen(unbatch(program->signature, &self->args, options))
+                          : NULL;
+    ferry_value *returns =
+        self->derives_returns
+            ? ferry_specs_loosen(unbatch(program->returns, &self->result, options))
+            : NULL;
+    ferry_binding_set_specs(self, signature, returns);
+    return derives_signature == !!signature && self->derives_returns == !!returns
+               ? FERRY_OK
+               : ferry_fail_memory(error, "a method");
+}
+
+// The specs depend on the axes, so those are read first and without them.
+static ferry_status read_axes(ferry_binding *self, ferry_error *error) {
+    ferry_method_options options = self->options;
+    options.collating = &(ferry_collate_options){.in_axes = self->collating.in_axes,
+                                                 .out_axes = self->collating.out_axes};
+    options.signature = options.returns = NULL;
+    FERRY_TRY(ferry_plan_create(&options, &self->axes_plan, error));
+    if (self->axes_plan) {
+        self->args = self->axes_plan->args;
+        self->result = self->axes_plan->result;
+    }
+    return FERRY_OK;
+}
+
+// Checks all that concerns the arguments, so that a mistake is refused even if the option turns out
+// to go unused. What the results need is known only once the graph has been read.
+static ferry_status read_padding(ferry_binding *self, ferry_error *error) {
+    ferry_method_options options = self->options;
+    ferry_collate_options collating = self->collating;
+    collating.out_axes = NULL;
+    options.collating = &collating;
+    ferry_value *anything = ferry_bool_create(true);
+    options.returns = anything;
+    ferry_status status = ferry_plan_create(&options, &self->pad_plan, error);
+    ferry_value_release(anything);
+    if (self->pad_plan) {
+        self->args = self->pad_plan->args;
+    }
+    if (!self->pad_plan || !self->pad_plan->pads) {
+        ferry_binding_stop_padding(self);
+    }
+    return status;
+}
+
+void ferry_binding_stop_padding(ferry_binding *binding) {
+    binding->collating.pad = NULL;
+    binding->collating.buckets = NULL;
+    binding->collating.max_batch_elements = 0;
+}
+
+static void keep_only_axes(ferry_binding *self) {
+    self->collating = (ferry_collate_options){.in_axes = self->collating.in_axes,
+                                              .out_axes = self->collating.out_axes};
+    self->options.batch_size = 1;
+    self->options.max_wait_ns = 0;
+}
+
+void ferry_binding_run_alone(ferry_binding *binding) {
+    keep_only_axes(binding);
+    if (binding->options.collate != FERRY_COLLATE_STACK) {
+        binding->options.batch_size = 0;
+        binding->options.collating = NULL;
+    }
+}
+
+bool ferry_binding_changes_calls(const ferry_binding *binding) {
+    const ferry_method_options *options = &binding->options;
+    return is_batched(options) && !binding->takes_one_row &&
+           (options->collate == FERRY_COLLATE_CONCAT || options->batch_size > 1 ||
+            binding->collating.pad || binding->collating.allowed_batch_sizes);
+}
+
+ferry_status ferry_binding_init(ferry_binding *binding, const char *name,
+                                const ferry_program *program, const ferry_method_options *options,
+                                ferry_error *error) {
+    *binding = (ferry_binding){
+        .options = options ? *options : (ferry_method_options){0},
+        .parameters = calloc(program->parameters->size + 1, sizeof(char *)),
+    };
+    if (!binding->parameters) {
+        return ferry_fail_memory(error, "a method");
+    }
+    for (size_t index = 0; index < program->parameters->size; index++) {
+        binding->parameters[index] = ferry_string_get(program->parameters->items[index], NULL);
+    }
+    ferry_method_options *own = &binding->options;
+    own->parameters = own->parameters ?: binding->parameters;
+    own->result_name =
+        own->result_name ?: ferry_string_get(ferry_map_find(program->value, "result_name"), NULL);
+    if (own->collating) {
+        binding->collating = *own->collating;
+        own->collating = &binding->collating;
+    }
+    if (!is_batched(own)) {
+        return derive_specs(binding, program, error);
+    }
+    if (own->collate == FERRY_COLLATE_LIST) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a computation takes tensors, so its calls are stacked or joined, not "
+                          "collated as lists");
+    }
+    FERRY_TRY(read_axes(binding, error));
+    FERRY_TRY(check_batch_axes(binding, program->signature, &binding->args,
+                               &(ferry_path){.root = "args"}, error));
+    FERRY_TRY(derive_specs(binding, program, error));
+    FERRY_TRY(read_padding(binding, error));
+    if (binding->takes_one_row && own->batch_size > 1) {
+        ferry_log(FERRY_LOG_WARNING,
+                  "\"%s\" runs unbatched, since its batch axis has a fixed length of 1",
+                  name ?: "");
+    }
+    if (binding->takes_one_row) {
+        keep_only_axes(binding);
+    }
+    return FERRY_OK;
+}
+
+void ferry_binding_clear(ferry_binding *binding) {
+    ferry_plan_destroy(binding->axes_plan);
+    ferry_plan_destroy(binding->pad_plan);
+    free(binding->parameters);
+    ferry_value_release(binding->signature);
+    ferry_value_release(binding->returns);
+}
