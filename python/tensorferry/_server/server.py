@@ -149,7 +149,8 @@ class Server:
 
         Args:
             name: What clients call.
-            fn: The handler. What it raises reaches its callers as a `RemoteError`. A
+            fn: The handler. What it raises reaches its callers as a `RemoteError`, and an
+                `Error` keeps its class too. `context()` gives it the calls that it runs for. A
                 `Computation` runs in C and describes a batch. By default it gives the `signature`
                 and `returns`, and it ignores `tensors` and `device`. A `tf.function` with an
                 `input_signature` gives them too.
