@@ -24,7 +24,8 @@
     X(ref_type)                                                                                    \
     X(restore_specs)                                                                               \
     X(sent_keys)                                                                                   \
-    X(start_callback_thread)
+    X(start_callback_thread)                                                                       \
+    X(stream_type)
 
 typedef struct binding_hooks {
 #define HOOK_FIELD(name) PyObject *name;

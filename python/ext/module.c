@@ -13,6 +13,7 @@
 #include "rpc/channel.h"
 #include "rpc/future.h"
 #include "rpc/listener.h"
+#include "rpc/stream.h"
 #include "service/service.h"
 #include "value/arrays.h"
 #include "value/decode.h"
@@ -184,11 +185,11 @@ static bool add_constants(PyObject *module) {
 
 static bool add_contents(PyObject *module) {
     PyTypeObject *types[] = {
-        &batch_type,  &cancel_type,   &engine_type,   &model_type,        &channel_type,
-        &future_type, &graph_type,    &listener_type, &notice_queue_type, &memory_type,
-        &method_type, &queue_type,    &meter_type,    &model_store_type,  &replay_type,
-        &group_type,  &executor_type, &handle_type,   &session_type,      &accumulator_type,
-        &call_type,   &context_type};
+        &batch_type,       &cancel_type, &engine_type,   &model_type,    &channel_type,
+        &future_type,      &stream_type, &graph_type,    &listener_type, &notice_queue_type,
+        &memory_type,      &method_type, &queue_type,    &meter_type,    &model_store_type,
+        &replay_type,      &group_type,  &executor_type, &handle_type,   &session_type,
+        &accumulator_type, &call_type,   &context_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;

@@ -80,9 +80,8 @@ static void on_log(void *context, ferry_log_level level, const char *line) {
     }
 }
 
-// `context` is the first of the notices that waited for `future`.
-static void on_done(void *context, ferry_future *future) {
-    for (notice *entry = context, *next = NULL; entry; entry = next) {
+static void post_chain(notice *first) {
+    for (notice *entry = first, *next = NULL; entry; entry = next) {
         next = entry->next;
         queue_state *state = entry->destination;
         post(state, entry);
@@ -90,8 +89,17 @@ static void on_done(void *context, ferry_future *future) {
     }
 }
 
-bool notice_queue_subscribe(PyObject *queue, long long ticket, ferry_future *future,
-                            notice **last) {
+static void on_done(void *first_notice, ferry_future *future) {
+    post_chain(first_notice);
+}
+
+static void on_ready(void *first_notice, ferry_stream *stream) {
+    post_chain(first_notice);
+}
+
+// For either a future or a stream.
+static bool subscribe(PyObject *queue, long long ticket, ferry_future *future, ferry_stream *stream,
+                      notice **last) {
     notice *entry = calloc(1, sizeof *entry);
     if (!entry) {
         PyErr_NoMemory();
@@ -103,15 +111,24 @@ bool notice_queue_subscribe(PyObject *queue, long long ticket, ferry_future *fut
     *last = entry;
     ferry_lock();
     entry->destination->references++;
-    if (ferry_future_is_done(future)) {
-        on_done(entry, future);
-    } else if (previous) {
-        previous->next = entry;
-    } else {
-        ferry_future_on_done(future, on_done, entry, NULL);
+    if (future && ferry_future_is_done(future)) {
+        post_chain(entry);
+    } else if ((future ? ferry_future_on_done(future, on_done, entry, NULL)
+                       : ferry_stream_on_ready(stream, on_ready, entry, NULL)) != FERRY_OK) {
+        previous->next = entry; // An earlier notice has the callback, which has yet to run.
     }
     ferry_unlock();
     return true;
+}
+
+bool notice_queue_subscribe(PyObject *queue, long long ticket, ferry_future *future,
+                            notice **last) {
+    return subscribe(queue, ticket, future, NULL, last);
+}
+
+bool notice_queue_subscribe_stream(PyObject *queue, long long ticket, ferry_stream *stream,
+                                   notice **last) {
+    return subscribe(queue, ticket, NULL, stream, last);
 }
 
 static PyObject *notice_queue_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {

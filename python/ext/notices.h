@@ -15,6 +15,10 @@ typedef struct notice notice;
 // that future's latest notice. It needs no release, and is not read once the future has ended.
 bool notice_queue_subscribe(PyObject *queue, long long ticket, ferry_future *future, notice **last);
 
+// The same for when `stream` is ready. Cancel it before it is destroyed.
+bool notice_queue_subscribe_stream(PyObject *queue, long long ticket, ferry_stream *stream,
+                                   notice **last);
+
 // Whether this process has a notice queue for the library's log.
 extern bool has_log_queue;
 

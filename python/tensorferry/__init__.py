@@ -32,6 +32,7 @@ from tensorferry._base.public import publish as _publish
 from tensorferry._base.tls import Tls
 from tensorferry._client.client import Client
 from tensorferry._client.future import Future
+from tensorferry._client.stream import Stream
 from tensorferry._cluster.cluster import Cluster
 from tensorferry._cluster.devices import device
 from tensorferry._cluster.parameter_servers import parameter_servers
@@ -96,6 +97,7 @@ __all__ = [
     "Session",
     "Sgd",
     "Spec",
+    "Stream",
     "Tls",
     "TraceEvent",
     "Unauthenticated",

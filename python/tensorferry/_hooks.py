@@ -5,6 +5,7 @@ from tensorferry._base import callbacks
 from tensorferry._base.errors import describe_failure, make_error
 from tensorferry._client.client import describe_method
 from tensorferry._client.future import Future, call_async
+from tensorferry._client.stream import Stream
 from tensorferry._executor.defaults import choose_session
 from tensorferry._executor.ref import Ref
 from tensorferry._graph import dispatch
@@ -29,4 +30,5 @@ def install() -> None:
         restore_specs=restore_specs,
         sent_keys=sent_keys,
         start_callback_thread=callbacks.start,
+        stream_type=Stream,
     )

@@ -2,6 +2,7 @@
 #include "compute/graph.h"
 #include "notices.h"
 #include "rpc/future.h"
+#include "rpc/stream.h"
 #include "value/decode.h"
 #include "value/encode.h"
 
@@ -51,6 +52,25 @@ static PyObject *submit(channel_object *self, const ferry_request *request, PyOb
     return future_wrap(future, converter);
 }
 
+// Nobody knows yet whether a coroutine will read it, so it waits only when the queue of calls is
+// full.
+static PyObject *open_stream(channel_object *self, ferry_request request, PyObject *converter) {
+    ferry_stream *stream = NULL;
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    request.no_wait = true;
+    WITHOUT_GIL(status = ferry_client_stream(self->client, &request, &stream, &error));
+    if (status == FERRY_ABORTED) {
+        request.no_wait = false;
+        WITHOUT_GIL(status = ferry_client_stream(self->client, &request, &stream, &error));
+    }
+    if (!check_status(status, &error)) {
+        ferry_stream_destroy(stream);
+        return NULL;
+    }
+    return stream_wrap(stream, converter);
+}
+
 // NotImplemented unless this thread is tracing.
 __attribute__((cold)) static PyObject *record(PyObject *channel, const invocation *call,
                                               send_mode mode) {
@@ -94,8 +114,9 @@ HOT PyObject *channel_send(PyObject *channel, const invocation *call, send_mode 
     if (converter) {
         request.args = args;
         request.kwargs = kwargs;
-        result = mode == SEND_CALL ? call_and_wait(self, &request, converter)
-                                   : submit(self, &request, converter);
+        result = mode == SEND_CALL     ? call_and_wait(self, &request, converter)
+                 : mode == SEND_STREAM ? open_stream(self, request, converter)
+                                       : submit(self, &request, converter);
     }
     ferry_value_release(args);
     ferry_value_release(kwargs);

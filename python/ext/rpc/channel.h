@@ -19,9 +19,10 @@ extern PyTypeObject channel_type;
 extern PyTypeObject method_type;
 
 typedef enum send_mode {
-    SEND_CALL,          // Returns the result.
-    SEND_SUBMIT,        // Returns a future.
-    SEND_SUBMIT_NO_WAIT // Returns a future, and never waits for credit.
+    SEND_CALL,           // Returns the result.
+    SEND_SUBMIT,         // Returns a future.
+    SEND_SUBMIT_NO_WAIT, // Returns a future, and never waits for credit.
+    SEND_STREAM,         // Returns a stream.
 } send_mode;
 
 // A call as vectorcall lays it out.

@@ -36,6 +36,11 @@ static PyObject *method_submit(method_object *self, PyObject *const *args, Py_ss
     return invoke(self, args, count, keywords, SEND_SUBMIT);
 }
 
+static PyObject *method_stream(method_object *self, PyObject *const *args, Py_ssize_t count,
+                               PyObject *keywords) {
+    return invoke(self, args, count, keywords, SEND_STREAM);
+}
+
 static PyObject *method_aio(method_object *self, PyObject *args, PyObject *kwargs) {
     return PyObject_CallFunction(hooks.call_async, "OOON", self->channel, self->name, args,
                                  kwargs ? PyDict_Copy(kwargs) : PyDict_New());
@@ -84,6 +89,10 @@ static PyMethodDef method_methods[] = {
      "submit($self, /, *args, timeout=None, **kwargs)\n--\n\n"
      "Starts the call and returns its Future.\n\n"
      "Waits only if the server is behind. The arguments may be changed once this returns."},
+    {"stream", AS_METHOD(method_stream), METH_FASTCALL | METH_KEYWORDS,
+     "stream($self, /, *args, timeout=None, **kwargs)\n--\n\n"
+     "Starts the call and returns the Stream of its items. `timeout` is for all of them.\n\n"
+     "A method that does not stream gives its result as the only item."},
     {"aio", AS_METHOD(method_aio), METH_VARARGS | METH_KEYWORDS,
      "aio($self, /, *args, timeout=None, **kwargs)\n--\n\n"
      "The call as a coroutine, which never blocks the event loop.\n\n"
@@ -99,7 +108,8 @@ static PyGetSetDef method_properties[] = {
 
 PyTypeObject method_type = {
     TYPE_HEAD(method, "_native.Method", Py_TPFLAGS_HAVE_VECTORCALL),
-    .tp_doc = "A server's method. Call it, `submit` it or await its `aio`; each takes `timeout=`.",
+    .tp_doc =
+        "A server's method. Call it, or its `submit`, `stream` or `aio`; each takes `timeout=`.",
     .tp_new = method_new,
     .tp_vectorcall_offset = offsetof(method_object, vectorcall),
     .tp_call = PyVectorcall_Call,

@@ -1,4 +1,4 @@
-"""Waiting for futures in asyncio. Each event loop watches a notice queue itself, with no thread."""
+"""Waiting in asyncio. Each event loop watches a notice queue itself, with no thread."""
 
 import asyncio
 import concurrent.futures
@@ -6,6 +6,7 @@ import itertools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from tensorferry import _native
@@ -45,17 +46,17 @@ def _watcher_of(loop: asyncio.AbstractEventLoop) -> _Watcher:
     return watcher
 
 
-async def wait(future: _native.Future) -> None:
-    """Returns once the call has ended. Cancelling this cancels the call."""
+async def wait(awaited: _native.Future | _native.Stream, cancel: Callable[[], object]) -> None:
+    """Returns once a call has ended, or a stream can be read. Cancelling this calls `cancel`."""
     loop = asyncio.get_running_loop()
     watcher = _watcher_of(loop)
     ticket = next(_tickets)
     watcher.waiters[ticket] = waiter = loop.create_future()
     try:
-        future._subscribe(watcher.notices, ticket)
+        awaited._subscribe(watcher.notices, ticket)
         await waiter
     except asyncio.CancelledError:
-        future.cancel()
+        cancel()
         raise
     finally:
         del watcher.waiters[ticket]

@@ -31,6 +31,7 @@ class Client:
         client.act(obs, timeout=1.0)     # Or client["act"], for any name.
         future = client.act.submit(obs)
         await client.act.aio(obs)
+        for token in client.generate.stream(prompt): ...
 
     It connects when first used, so it may be made before its server exists, and it reconnects
     after a restart or a fork. A call runs at most once. It is thread-safe and pickles, with its
@@ -137,8 +138,8 @@ class Client:
 
     def methods(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
         """Maps each of the server's names to its "signature", "returns", "batch_size", "collate"
-        and "doc", as they were given to `Server.bind`, and to the "parameters" that the server
-        places keywords by.
+        and "doc", as they were given to `Server.bind`, to the "parameters" that the server
+        places keywords by, and to whether it "streams".
         """
         return _list_methods(self._channel, timeout)
 
@@ -211,6 +212,8 @@ def _format_method(name: str, entry: dict[str, Any]) -> str:
     text = name + ("(...)" if entry["signature"] is None else format_specs(entry["signature"]))
     if entry["returns"] is not None:
         text += f" -> {format_specs(entry['returns'])}"
+    if entry.get("streams"):
+        text += ", as a stream"
     if entry.get("batch_size"):
         text += f", in batches of up to {entry['batch_size']} ({entry.get('collate')})"
     for line in (entry.get("doc") or "").splitlines():

@@ -48,7 +48,7 @@ class Future(_native.Future):
             # Not at the top, because loading asyncio would slow every program's start.
             from tensorferry._client import aio
 
-            yield from aio.wait(self).__await__()
+            yield from aio.wait(self, self.cancel).__await__()
         return self.result()
 
     def __repr__(self) -> str:

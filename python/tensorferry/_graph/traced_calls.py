@@ -46,8 +46,8 @@ def record_call(
         return NotImplemented
     if not waits or timeout is not None:
         raise InvalidArgument(
-            f"a computation calls {name!r} plainly, with no submit, aio or timeout: it waits for "
-            "the result within its own deadline"
+            f"a computation calls {name!r} plainly, with no submit, stream, aio or timeout: it "
+            "waits for the result within its own deadline"
         )
     address = channel.origin.address
     methods = channel.call(_native.METHOD_METHODS, (), (), None)

@@ -18,7 +18,11 @@ def counters(server):
 def test_unused_method_has_only_zeros(local):
     server, _ = local.serve()
     summary = dict.fromkeys(["count", "mean", "p50", "p90", "p99", "max"], 0)
-    zeros = dict.fromkeys(COUNTERS, 0) | dict.fromkeys(SUMMARIES, summary) | {"split_by": None}
+    zeros = (
+        dict.fromkeys(COUNTERS, 0)
+        | dict.fromkeys(SUMMARIES, summary)
+        | {"split_by": None, "streams": 0}
+    )
     assert server.stats() == {"connections": 1, "methods": {"echo": zeros, "f": zeros}}
 
 

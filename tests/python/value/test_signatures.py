@@ -244,6 +244,7 @@ def test_methods_and_help_show_the_signature(local):
         "returns": Spec((), "int64"),
         "batch_size": 8,
         "collate": "stack",
+        "streams": False,
         "doc": "Picks an action.",
     }
     shown = (
