@@ -91,9 +91,11 @@ FERRY_PINNED void ferry_client_on_item(ferry_attempt *attempt, const ferry_messa
     *place = (queued_item){item->value, ferry_window_charge(&self->window, &item->frame),
                            item->frame.flags & FERRY_FLAG_FILLS_WINDOW};
     ferry_condition_broadcast(&future->ended);
-    if (future->on_done) {
-        // Unless the callback asks again, the next items can wait until they are wanted.
+    // Whoever waited has its item. The next ones wake nobody until somebody asks again.
+    if (future->is_eager) {
         ferry_future_set_eager(future, false);
+    }
+    if (future->on_done) {
         run_callback(self, future);
     }
 }
