@@ -296,3 +296,31 @@ def test_padding_and_repeated_rows_belong_to_no_call(local):
     assert results(futures[::2]) == ["mine", "last"]
     assert futures[1].exception(PATIENCE).message == "'second'"
     assert seen == [((8, 42), [(slice(row, row + 1), (40 + row,)) for row in range(3)])]
+
+
+def test_a_handlers_cancelled_costs_a_round_only_that_client(local):
+    def train(client):
+        if client == 1:
+            raise ferry.Cancelled("opted out")
+        return 1.0
+
+    server = local.server()
+    server.bind("train", train)
+    server.mount("executor", local.enter_context(ferry.Executor()))
+    server.start()
+    with ferry.federated.Runtime([server.address], default_num_clients=3, timeout=PATIENCE) as fed:
+        total = fed.sum(fed.map("train", fed.client_ids()), min_clients=2)
+        assert (total.get(), total.missing) == (2, [1])
+        assert isinstance(total.errors[1], ferry.Cancelled)
+
+
+@pytest.mark.parametrize("kind", [ferry.Cancelled, ferry.QueueClosed])
+def test_a_handlers_error_that_no_ref_reads_is_logged_whatever_its_class(local, caplog, kind):
+    server = local.server()
+    server.bind("f", raiser(kind(f"an unread {kind.__name__}")))
+    server.mount("executor", local.enter_context(ferry.Executor()))
+    server.start()
+    with ferry.Session(server.address) as session:
+        session.call("f")
+        eventually(lambda: method_stats(server, "f")["errors"] == 1)
+    eventually(lambda: f"an unread {kind.__name__}" in caplog.text)
