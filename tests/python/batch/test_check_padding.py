@@ -114,6 +114,11 @@ UNREADABLE = {
         "s = Shape <start = 1, end = 2> (x)\n c = Cast <to = 1> (s)\n y = Div(x, c)",
         "tokens",
     ),
+    "lowered without a mask": (
+        "c = Constant <value = float {-1e4}> ()\n s = Cos(x)\n l = Add(s, c)\n"
+        "y = Softmax <axis = 1> (l)",
+        "tokens",
+    ),
     "reversed": ("y = Slice(x, open, low, second, open)", "tokens"),
     "misnamed": ("y = Concat <axis = 1> (x, x)", "tokens"),
 }
@@ -164,6 +169,16 @@ def test_call_whose_mask_is_all_zeros_gets_its_own_and_does_not_end_the_padding(
         calls[0][1][:] = seed < 4
         assert_each_gets_its_own(served, path, calls)
     assert (method_stats(served[0], "f")["batches"], lines()) == (6, [])
+
+
+def test_lengths_that_agree_only_once_padded_fail_as_they_do_alone(local, save):
+    path = save("y = Add(x, z)", "float[n, a] x, float[n, b] z", "float[n, a] y")
+    _, client = pad(local, path, buckets=(8,))
+    for length in (3, 4, 5):
+        assert_close(client.f(*np.ones((2, length), np.float32)), np.full(length, 2, np.float32))
+    with pytest.raises(ferry.Error, match="broadcast"):
+        client.f(random(5), random(7))
+    assert_close(client.f(np.float32([1]), np.float32([1, 2, 3])), np.float32([2, 3, 4]))
 
 
 def test_fill_value_decides_whether_a_maximum_is_padded(local, save, lines):

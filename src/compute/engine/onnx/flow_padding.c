@@ -103,10 +103,14 @@ static double cast(ferry_flow_node *node, double value) {
     return isnan(value) ? NAN : dtype == FERRY_DTYPE_BOOL ? 1 : is_float ? value : NAN;
 }
 
-static double add(double left, double right) {
-    // A masked score stays one, whatever is added.
+// A masked score stays one, whatever is added. A constant lowers all scores, and so masks none.
+static double add(const ferry_flow_node *node, double left, double right) {
+    bool has_constant = false;
+    for (size_t index = 0; index < node->input_count; index++) {
+        has_constant |= node->inputs[index].constant.is_known;
+    }
     double either = isnan(left) ? right : left;
-    return (isnan(left) || isnan(right)) && either <= MASKED_SCORE ? either : left + right;
+    return isnan(left + right) && !has_constant && either <= MASKED_SCORE ? either : left + right;
 }
 
 static double compare(const ferry_flow_node *node, double left, double right) {
@@ -126,7 +130,7 @@ static double evaluate(ferry_flow_node *node, const double *operands) {
         return cast(node, first);
     }
     if (is_among(node, " Add Sub ")) {
-        return add(first, ferry_flow_is_op(node, "Add") ? second : -second);
+        return add(node, first, ferry_flow_is_op(node, "Add") ? second : -second);
     }
     if (is_among(node, " And Mul ")) {
         return first == 0 || second == 0 ? 0 : first * second;
@@ -255,7 +259,7 @@ static ferry_padding_effect judge_along(ferry_flow_node *node) {
     }
     if (is_among(node, " LogSoftmax ReduceLogSumExp Softmax ")) {
         for (int axis = 0; ferry_flow_is_op(node, "Softmax") && axis < node->output.rank; axis++) {
-            bool is_zero = tail <= MASKED_SCORE && (node->along[0] >> axis & 1);
+            bool is_zero = tail <= MASKED_SCORE && count_padded(node->inputs, node->along[0] & 1U << axis) > 0;
             node->output.padding.tails[axis] = number_of(is_zero ? 0 : NAN);
         }
         return judge_tail(tail, tail <= MASKED_SCORE);
@@ -317,7 +321,13 @@ bool ferry_flow_holds_padded_length(const ferry_flow *flow) {
 static bool keeps_lengths(const ferry_flow_node *node, size_t index) {
     const ferry_flow *output = &node->output;
     if (ferry_flow_is_in(node->rule->shapes, index) || ferry_flow_is_op(node, "Range")) {
-        return count_padded(output, ~0U) > 0;
+        bool cuts = is_among(node, " Resize Slice Tile ");
+        bool keeps = count_padded(output, ~0U) > 0;
+        for (int axis = 0; cuts && axis < output->rank; axis++) {
+            keeps &= length_is_padded(output->shape[axis]) ||
+                     length_equal(output->shape[axis], node->inputs[0].shape[axis]);
+        }
+        return keeps;
     }
     bool are_known = output->element_count > 0;
     for (int place = 0; place < output->element_count; place++) {
@@ -329,13 +339,14 @@ static bool keeps_lengths(const ferry_flow_node *node, size_t index) {
 
 static ferry_padding_effect judge_rule(ferry_flow_node *node) {
     bool is_plain = follow_tails(node);
+    bool is_measured = ferry_flow_is_op(node, "Shape") && node->output.element_count > 0;
     bool works_along = false;
     int kept_count = count_padded(&node->output, ~0U);
     for (size_t index = 0; index < node->input_count; index++) {
         const ferry_flow *input = &node->inputs[index];
         uint32_t along = index < FERRY_FLOW_NOTED_INPUTS ? node->along[index] : 0;
         works_along |= count_padded(input, along) > 0;
-        is_plain &= count_padded(input, ~along) <= kept_count || ferry_flow_is_op(node, "Shape");
+        is_plain &= count_padded(input, ~along) <= kept_count || is_measured;
         is_plain &= !ferry_flow_holds_padded_length(input) || keeps_lengths(node, index);
     }
     ferry_padding_effect effect = works_along ? judge_along(node) : FERRY_PADDING_IGNORED;

@@ -139,26 +139,43 @@ static bool has_blank_row(const ferry_value *tensor, const ferry_rule *rule,
     return is_blank;
 }
 
-static uint64_t find_oddities(const ferry_value *value, const ferry_rule *rule,
-                              ferry_collate collate, unsigned *tensor_count) {
+enum {
+    ODD_ROW = 1,
+    ODD_SHORT = 2,
+    ODD_UNEQUAL = 4,
+    ODD_BITS = 3,
+};
+
+typedef struct search {
+    ferry_collate collate;
+    unsigned tensor_count;
+    int64_t last_length;
+} search;
+
+static uint64_t find_oddities(search *self, const ferry_value *value, const ferry_rule *rule) {
     uint64_t found = 0;
     for (size_t index = 0; index < ferry_value_count(value); index++) {
         ferry_rule inner = ferry_rule_item(rule, value, index);
-        found |= find_oddities(*ferry_item_place(value, index), &inner, collate, tensor_count);
+        found |= find_oddities(self, *ferry_item_place(value, index), &inner);
     }
     uint32_t axes = value->kind == FERRY_KIND_TENSOR && !ferry_rule_is_shared(rule)
-                        ? ferry_rule_padded_axes(rule, value->rank, collate)
+                        ? ferry_rule_padded_axes(rule, value->rank, self->collate)
                         : 0;
     if (axes == 0) {
         return found;
     }
-    found = has_blank_row(value, rule, collate);
+    found = has_blank_row(value, rule, self->collate) ? ODD_ROW : 0;
     for (size_t axis = 0; axis < value->rank; axis++) {
-        found |= (axes >> axis & 1) && value->shape[axis] <= 1 ? 2 : 0;
+        if (axes >> axis & 1) {
+            int64_t length = value->shape[axis];
+            found |= length <= 1 ? ODD_SHORT : 0;
+            found |= self->tensor_count > 0 && length != self->last_length ? ODD_UNEQUAL : 0;
+            self->last_length = length;
+        }
     }
-    return found << 2 * ((*tensor_count)++ % 32);
+    return found << ODD_BITS * (self->tensor_count++ % (64 / ODD_BITS));
 }
 
 uint64_t ferry_call_oddities(const ferry_plan *plan, const ferry_value *args) {
-    return find_oddities(args, &plan->args, plan->collate, &(unsigned){0});
+    return find_oddities(&(search){.collate = plan->collate}, args, &plan->args);
 }

@@ -17,8 +17,9 @@ bool ferry_results_are_close(const ferry_value *left, const ferry_value *right, 
 bool ferry_value_has_content(const ferry_value *value);
 
 // A bit for each padded tensor of a call that has a row of nothing but the fill value, and one for
-// each that has a padded length of 1 or 0. A model may ignore padding for all calls but these: a
-// softmax under a mask of zeros spreads over the padding too, and a length of 1 broadcasts.
+// each that has a padded length of 1 or 0, or another than the tensor before. A model may ignore
+// padding for all calls but these: a softmax under a mask of zeros spreads over the padding too, a
+// length of 1 broadcasts, and lengths that should be equal may be so only once they are padded.
 uint64_t ferry_call_oddities(const ferry_plan *plan, const ferry_value *args);
 
 #endif
