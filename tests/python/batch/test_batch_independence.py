@@ -5,6 +5,7 @@ feature joins by adding to one of those. The expected result is worked out here,
 """
 
 import dataclasses
+import functools
 import math
 
 import graphs
@@ -98,14 +99,14 @@ def batching(*collates):
     )
 
 
-def serve_together(rig, served, options, calls):
+def serve_together(rig, served, options, calls, *, spreads=False):
     """The futures of calls from two clients, which all waited before any ran."""
     server, first_client = rig.serve(served, **options)
     clients = [first_client, rig.connect(server.address)]
     with server.paused("f"):
         futures = []
         for index, call in enumerate(calls):
-            futures.append(clients[index % 2].f.submit(call))
+            futures.append(clients[index % 2].f.submit(*(call if spreads else [call])))
             wait_for_pending(server, "f", index + 1)
     server.stop(PATIENCE)  # Runs the batches that never fill.
     return futures
@@ -154,31 +155,6 @@ def test_each_caller_gets_what_it_would_get_alone(scene):
                 assert error.message == "a bad row"
             else:
                 assert_same(future.result(), expected)
-
-
-@settings(max_examples=100)
-@given(batching("stack", "concat", "list"), st.booleans(), st.data())
-def test_failing_one_call_leaves_the_others_what_they_would_get_alone(options, is_in_result, data):
-    calls = data.draw(
-        st.lists(tensors(st.tuples(st.integers(1, 7)), st.just("int64")), min_size=2, max_size=10)
-    )
-
-    def handler(rows):
-        if is_in_result:
-            return [KeyError("bad") if np.any(row == BAD) else str(row) for row in rows]
-        for call in ferry.context().calls:
-            if any(np.any(row == BAD) for row in rows[call.rows]):
-                call.fail(KeyError("bad"))
-        return [*map(str, rows)]
-
-    with Rig("shm") as rig:
-        for call, future in zip(calls, serve_together(rig, handler, options, calls), strict=True):
-            if BAD in call:
-                assert future.exception(PATIENCE).type_name == "KeyError"
-            elif options["collate"] == "concat":
-                assert future.result(PATIENCE) == [*map(str, call)]
-            else:
-                assert future.result(PATIENCE) == str(call)
 
 
 # The steps of a model from int64[rows, 2] to the same: nodes from $x to $y, and what they compute.
@@ -245,3 +221,206 @@ def test_each_caller_of_a_model_gets_what_it_would_get_alone(scene):
                 assert "out of data bounds" in str(future.exception(PATIENCE))
             else:
                 assert_same(future.result(PATIENCE), rows.reshape(call.shape))
+
+
+# Padding, axes and repeated rows. Calls are drawn as [rows, tokens, 2], and then rearranged.
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where a batch has its rows, and whether a call has that axis."""
+
+    axis: int
+    collate: str
+
+    def of_call(self, rows_first):
+        return rows_first[0] if self.collate == "stack" else np.moveaxis(rows_first, 0, self.axis)
+
+    def spec(self, *row):
+        shape = list(row)
+        if self.collate != "stack":
+            shape.insert(self.axis % (len(row) + 1), None)
+        return ferry.Spec(tuple(shape), "int64")
+
+
+@st.composite
+def padded_batching(draw):
+    options = draw(batching("stack", "concat"))
+    options["pad"] = draw(st.sampled_from([None, 0, 0, 5]))
+    if options["pad"] is not None:
+        options["buckets"] = draw(st.sampled_from([None, None, (3,), (2, 8)]))
+        options["max_batch_elements"] = draw(st.sampled_from([None, None, 8, 30]))
+    options["allowed_batch_sizes"] = draw(st.sampled_from([None, None, (5,), (2, 4, 8)]))
+    return options
+
+
+def token_rows(collate, least_rows):
+    rows = st.just(1) if collate == "stack" else st.integers(least_rows, 6)
+    return tensors(st.tuples(rows, st.integers(1, 6), st.just(2)), st.just("int64"))
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenHandler:
+    """Gives each token, each row and each caller something of its own, wherever its rows are."""
+
+    given: Layout
+    returned: Layout
+    failure: str | None
+
+    def __call__(self, x, gain, name, serial):
+        x = np.moveaxis(x, self.given.axis, 0)
+        is_bad = x[:, 0, 0] == BAD
+        if self.failure == "raises" and is_bad.any():
+            raise ValueError("a bad row")
+        if self.failure == "fails the call":
+            for call in ferry.context().calls:
+                if is_bad[call.rows].any():
+                    call.fail(ValueError("a bad row"))
+        return {
+            "tokens": np.moveaxis(x.cumsum(1) * gain, 0, self.returned.axis),
+            "first": x[:, 0, 0] + serial,
+            "names": np.array([f"{each}!" for each in name], str),
+            "gain": gain,
+        }
+
+    def alone(self, rows_first, gain, name, serial):
+        if self.failure and (rows_first[:, 0, 0] == BAD).any():
+            raise ValueError("a bad row")
+        own = Layout(0, self.given.collate).of_call
+        return {
+            "tokens": self.returned.of_call(rows_first.cumsum(1) * gain),
+            "first": own(rows_first[:, 0, 0] + serial),
+            "names": own(np.array([f"{name}!"] * len(rows_first), str)),
+            "gain": gain,
+        }
+
+
+@st.composite
+def padded_scenes(draw):
+    options = draw(padded_batching())
+    collate = options["collate"]
+    given, returned = (Layout(draw(st.integers(-3, 2)), collate) for _ in range(2))
+    failure = draw(st.sampled_from([None, "raises", "fails the call"]))
+    each = Layout(0, collate).spec()
+    options |= {
+        "retry_alone": failure == "raises",
+        "pad": None if options["pad"] is None else {"x": options["pad"]},
+        "in_axes": {"x": given.axis, "gain": None, "name": 0, "serial": 0},
+        "out_axes": {"tokens": returned.axis, "gain": None},
+        "returns": {
+            "tokens": returned.spec("tokens", 2),
+            "first": each,
+            "names": ferry.Spec(each.shape, "str"),
+            "gain": ferry.Spec((2,), "int64"),
+        },
+    }
+    gains = st.sampled_from([np.array([1, 2]), np.array([3, 1])][: draw(st.integers(1, 2))])
+    call = st.tuples(
+        token_rows(collate, 0), gains, st.sampled_from(["a", "bc"]), st.integers(0, 99)
+    )
+    return (
+        TokenHandler(given, returned, failure),
+        options,
+        draw(st.lists(call, min_size=2, max_size=10)),
+    )
+
+
+@settings(max_examples=300)
+@given(padded_scenes())
+def test_each_caller_gets_its_own_under_padding_axes_and_repeats(scene):
+    handler, options, calls = scene
+    sent = [(handler.given.of_call(x), *rest) for x, *rest in calls]
+    with Rig("shm") as rig:
+        futures = serve_together(rig, handler, options, sent, spreads=True)
+        for call, future in zip(calls, futures, strict=True):
+            try:
+                expected = handler.alone(*call)
+            except ValueError:
+                assert future.exception(PATIENCE).message == "a bad row"
+                continue
+            got = future.result(PATIENCE)
+            assert np.asarray(got.pop("names")).tolist() == expected.pop("names").tolist()
+            assert_same(got, expected)
+
+
+# As STEPS, on int64[rows, tokens, 2].
+TOKEN_STEPS = {
+    "plus one": ("$y = Add($x, one)", lambda x: x + 1),
+    "negated": ("$y = Neg($x)", lambda x: -x),
+    "hidden": STEPS["hidden"],
+    "along the tokens": STEPS["along a row"],
+    "along the rows": STEPS["along the rows"],
+    "plus the sum of the rows": STEPS["plus the sum of the rows"],
+    "plus the size": STEPS["plus the size"],
+    "backwards": ("$y = CumSum <reverse = 1> ($x, one)", lambda x: x[:, ::-1].cumsum(1)[:, ::-1]),
+    "plus the sum of the tokens": (
+        "$y_sum = ReduceSum($x, second)\n $y = Add($x, $y_sum)",
+        lambda x: x + x.sum(1, keepdims=True),
+    ),
+    "the largest token": ("$y = ReduceMax($x, second)", lambda x: x.max(1, keepdims=True)),
+    "the first token": ("$y = Gather <axis = 1> ($x, first)", lambda x: x[:, :1]),
+    "the last token": ("$y = Gather <axis = 1> ($x, last)", lambda x: x[:, -1:]),
+    "twice as long": ("$y = Concat <axis = 1> ($x, $x)", lambda x: np.concatenate([x, x], 1)),
+    "every second token": ("$y = Slice($x, first, far, second, two)", lambda x: x[:, ::2]),
+    "plus the length": (
+        "$y_length = Shape <start = 1, end = 2> ($x)\n $y = Add($x, $y_length)",
+        lambda x: x + x.shape[1],
+    ),
+}
+
+
+def token_model_of(steps, given, returned, element, result_name):
+    def declare(layout, tokens):
+        shape = [tokens, "2"]
+        shape.insert(layout.axis % 3, "n")
+        return f"{element}[{', '.join(shape)}]"
+
+    def order(source, target):
+        return list(np.moveaxis(np.empty((0, 1, 2)), source, target).shape)
+
+    nodes = "\n".join(
+        TOKEN_STEPS[step][0].replace("$x", f"v{index}").replace("$y", f"v{index + 1}")
+        for index, step in enumerate(steps)
+    )
+    constants = {"first": 0, "second": 1, "two": 2, "last": -1, "far": 99}
+    lists = "\n".join(f"{name} = Constant <value_ints = [{n}]> ()" for name, n in constants.items())
+    ports = f"({declare(given, 'tokens')} x) => ({declare(returned, result_name)} y)"
+    return graphs.parse(f"""g {ports} {{
+        zero = Constant <value = int64 {{0}}> ()
+        one = Constant <value = int64 {{1}}> ()
+        {lists}
+        whole = Cast <to = 7> (x)
+        v0 = Transpose <perm = {order(given.axis, 0)}> (whole)
+        {nodes}
+        moved = Transpose <perm = {order(0, returned.axis)}> (v{len(steps)})
+        y = CastLike(moved, x)
+    }}""")
+
+
+@st.composite
+def padded_model_scenes(draw):
+    options = draw(padded_batching())
+    collate = options["collate"]
+    layouts = [Layout(draw(st.sampled_from([0, 0, 1, -1])), collate) for _ in range(2)]
+    options |= {"in_axes": layouts[0].axis or None, "out_axes": layouts[1].axis or None}
+    options = {key: option for key, option in options.items() if option is not None}
+    steps = draw(st.lists(st.sampled_from(list(TOKEN_STEPS)), min_size=1, max_size=3))
+    element = draw(st.sampled_from(["int64", "double"]))
+    result_name = draw(st.sampled_from(["tokens", "steps", "?"]))
+    calls = draw(st.lists(token_rows(collate, 1), min_size=2, max_size=12))
+    return (steps, *layouts, element, result_name), options, calls
+
+
+@settings(max_examples=300)
+@given(padded_model_scenes())
+def test_each_caller_of_a_model_gets_its_own_under_padding_axes_and_repeats(scene):
+    model, options, calls = scene
+    steps, given, returned, dtype, _ = model
+    with Rig("shm") as rig:
+        path = rig.directory / "model.onnx"
+        onnx.save(token_model_of(*model), path)
+        sent = [given.of_call(call).astype(dtype) for call in calls]
+        futures = serve_together(rig, ferry.Computation.load(path), options, sent)
+        for rows, future in zip(calls, futures, strict=True):
+            expected = functools.reduce(lambda x, step: TOKEN_STEPS[step][1](x), steps, rows)
+            assert_same(future.result(PATIENCE), returned.of_call(expected).astype(dtype))

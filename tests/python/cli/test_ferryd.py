@@ -90,6 +90,18 @@ def test_rows_are_checked_and_bad_calls_fail_alone_unless_flags_say_no(program, 
 
 
 @both
+def test_model_with_a_fixed_batch_starts_beside_one_that_is_batched(program):
+    Path("one.onnx").write_bytes(
+        graphs.build("g (float[1, 4] x) => (float[1, 4] y) { y = Neg(x) }")
+    )
+    arguments = ("linear.onnx", "one.onnx", "--batch-size", "8", "--max-wait", "inf")
+    with serving(*arguments, program=program) as (server, client):
+        assert_same(results([client.linear.submit(row) for row in ROWS]), list(ROWS @ WEIGHTS))
+        assert_same(client.one(ROWS[1]), -ROWS[1])
+        eventually(lambda: '"one" runs unbatched' in server.errors)
+
+
+@both
 def test_models_take_their_names_from_files_or_from_the_user(program):
     os.mkdir("lr=0.1")
     shutil.copy("linear.onnx", "lr=0.1/Best.ONNX")

@@ -259,7 +259,8 @@ static ferry_padding_effect judge_along(ferry_flow_node *node) {
     }
     if (is_among(node, " LogSoftmax ReduceLogSumExp Softmax ")) {
         for (int axis = 0; ferry_flow_is_op(node, "Softmax") && axis < node->output.rank; axis++) {
-            bool is_zero = tail <= MASKED_SCORE && count_padded(node->inputs, node->along[0] & 1U << axis) > 0;
+            bool is_zero =
+                tail <= MASKED_SCORE && count_padded(node->inputs, node->along[0] & 1U << axis) > 0;
             node->output.padding.tails[axis] = number_of(is_zero ? 0 : NAN);
         }
         return judge_tail(tail, tail <= MASKED_SCORE);
