@@ -13,9 +13,6 @@ bool ferry_spec_is_possible(ferry_dtype dtype, size_t rank, const int64_t *shape
 }
 
 bool ferry_spec_is_sound(const ferry_value *spec) {
-    if (spec->size == 0) {
-        return true;
-    }
     size_t offset = 0;
     for (size_t axis = 0; axis < spec->rank; axis++) {
         size_t name_bytes = strnlen((const char *)spec->data + offset, spec->size - offset);

@@ -139,6 +139,16 @@ static ferry_value *decode_tensor_or_spec(decoder *self, ferry_kind kind, bool i
                : ferry_leaf_create(model, shape, data);
 }
 
+static ferry_value *decode_wide_int(decoder *self) {
+    uint8_t data[FERRY_WIDE_INT_BYTES];
+    ferry_value *number = copy_out(self, data, sizeof data) ? ferry_wide_int_parse(data) : NULL;
+    if (ferry_value_kind(number) == FERRY_KIND_INT) {
+        ferry_value_release(number);
+        return refuse(self, "a wide int that fits in bits:", 64);
+    }
+    return number;
+}
+
 static ferry_value *decode(decoder *self, size_t depth, bool is_key);
 
 static ferry_value *decode_container(decoder *self, ferry_kind kind, size_t depth) {
@@ -197,7 +207,6 @@ FERRY_HOT static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
     int64_t integer;
     double real;
     ferry_handle handle;
-    uint8_t wide[FERRY_WIDE_INT_BYTES];
     switch (kind) {
     case FERRY_KIND_NONE:
         return ferry_none_create();
@@ -218,7 +227,7 @@ FERRY_HOT static ferry_value *decode(decoder *self, size_t depth, bool is_key) {
     case FERRY_KIND_SPEC | FERRY_KIND_MARK:
         return decode_tensor_or_spec(self, kind & ~FERRY_KIND_MARK, kind & FERRY_KIND_MARK);
     case FERRY_KIND_WIDE_INT:
-        return copy_out(self, wide, sizeof wide) ? ferry_wide_int_parse(wide) : NULL;
+        return decode_wide_int(self);
     case FERRY_KIND_MAP | FERRY_KIND_MARK:
         return decode_map_with_metadata(self, depth);
     case FERRY_KIND_LIST:

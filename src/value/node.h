@@ -145,7 +145,7 @@ enum {
     FERRY_WIDE_INT_BYTES = 33
 };
 
-// The same from a wide int's data, which may be any bytes.
+// As `ferry_wide_int_create`, from a wide int's data, which may be any bytes.
 ferry_value *ferry_wide_int_parse(const uint8_t *data);
 
 // A tensor or bytes whose data lies in `buffer`, which it retains.

@@ -41,11 +41,12 @@ static bool tensor_fits(const ferry_value *tensor, const ferry_value *spec) {
     return fits;
 }
 
-// Writes a string or bytes as the `ferry_text` of an unfinished tensor.
+// Writes a string or bytes as the `ferry_text` of an unfinished tensor. A string's UTF-8 is bytes
+// too.
 static bool store_text(const ferry_value *value, ferry_dtype dtype, uint8_t *out_element) {
-    bool fits = dtype == FERRY_DTYPE_BYTES ? value->kind == FERRY_KIND_BYTES
-                                           : value->kind == FERRY_KIND_STRING &&
-                                                 ferry_is_strict_text(value->data, value->size);
+    bool fits = value->kind == FERRY_KIND_STRING
+                    ? ferry_is_strict_text(value->data, value->size)
+                    : value->kind == FERRY_KIND_BYTES && dtype == FERRY_DTYPE_BYTES;
     if (fits) {
         memcpy(out_element, &(ferry_text){(const char *)value->data, value->size},
                sizeof(ferry_text));

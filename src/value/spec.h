@@ -23,7 +23,7 @@ ferry_status ferry_value_conform_lists(const ferry_value *value, const ferry_val
                                        const char *root, ferry_value **out_converted,
                                        ferry_error *error);
 
-// Whether names that came from outside are those of a spec of this shape.
+// Whether data that came from outside names at least one axis of a spec of this shape.
 bool ferry_spec_is_sound(const ferry_value *spec);
 
 // Takes over `specs`, which may be NULL, and returns them with names that say what belongs
