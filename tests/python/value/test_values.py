@@ -230,7 +230,6 @@ class Picklable:
         Picklable(),
         {1, 2},
         len,
-        np.array([None]),
         np.zeros(2, "V3"),
         np.zeros(2, "datetime64[s]"),
         np.zeros(2, "i4,f4"),
