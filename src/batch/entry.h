@@ -12,14 +12,19 @@
 #include "ferry/context.h"
 #include "value/collate/rows.h"
 
-// Calls that agree, first in first out.
+// Calls that agree, in order of arrival. They leave in that order too, unless they are padded.
+//
+// Padded calls that fill a batch together may run as several. So their rows become due when they
+// have filled one, and the group counts as full until those have left.
 typedef struct ferry_entry_group {
     ferry_node in_queue;
     ferry_heap_node by_age;
     ferry_heap_node by_age_if_full;
     ferry_slot slot;
     ferry_list entries;
-    size_t rows; // That wait.
+    size_t rows;     // That wait.
+    size_t due_rows; // The first of them.
+    double elements; // In the largest padded tensors of them all, if there is a budget for those.
 } ferry_entry_group;
 
 struct ferry_queue {
@@ -145,6 +150,9 @@ void ferry_entry_withdraw(ferry_entry *entry);
 // The caller then updates the group.
 void ferry_entry_leave_group(ferry_entry_group *group, ferry_entry *entry);
 
+// Moves that many of the rows that wait into `batch`. The caller then updates the group.
+void ferry_entry_hand_out(ferry_entry *entry, size_t rows, ferry_batch *batch);
+
 // Frees an empty group, and otherwise sorts it into the queue's heaps again.
 void ferry_queue_settle_group(ferry_queue *queue, ferry_entry_group *group);
 
@@ -155,6 +163,22 @@ ferry_status ferry_queue_fail_closed(ferry_error *error);
 
 // Wakes the threads in `ferry_queue_pause`, so that they check whether the queue has drained.
 void ferry_queue_wake_pausers(ferry_queue *queue);
+
+// mates.c
+
+// Takes a padded call, and up to `max_parts` less one of like length from behind it. NULL when
+// memory runs out.
+ferry_batch *ferry_take_like_calls(ferry_queue *queue, ferry_entry *first, size_t max_parts,
+                                   int64_t max_wait_ns);
+
+// How many rows of that size, up to `max_rows`, the plan's `max_batch_elements` allows. May be 0.
+size_t ferry_rows_within_budget(const ferry_plan *plan, uint64_t row_elements, size_t max_rows);
+
+// split.c
+
+// For an entry that has just joined one of several groups. Keeps the reason in its method's
+// statistics, logs the first, and has the calls that wait give it at their deadlines.
+void ferry_split_notice(const ferry_queue *queue, const ferry_entry *entry);
 
 // remainder.c
 

@@ -21,7 +21,8 @@ ferry_status ferry_queue_create(size_t batch_size, ferry_queue **out_queue, ferr
     if (!*out_queue) {
         return ferry_fail_memory(error, "a queue");
     }
-    **out_queue = (ferry_queue){.references = 1, .batch_size = batch_size};
+    **out_queue =
+        (ferry_queue){.references = 1, .batch_size = batch_size, .last_max_wait_ns = FERRY_FOREVER};
     return FERRY_OK;
 }
 
@@ -47,8 +48,36 @@ static ferry_entry_group *group_at(const ferry_node *node) {
     return FERRY_OWNER(node, ferry_entry_group, in_queue);
 }
 
+// Calls without rows have a group of their own, which would never fill.
 static bool is_full(const ferry_queue *queue, const ferry_entry_group *group) {
-    return group->rows >= ferry_queue_capacity(queue, group);
+    return group->rows >= ferry_queue_capacity(queue, group) || group->due_rows > 0 ||
+           group->rows == 0;
+}
+
+// A row counts for no more than a whole batch.
+static double budgeted_elements(const ferry_entry *entry, size_t rows) {
+    uint64_t budget = entry->plan->max_batch_elements;
+    return budget ? (double)rows *
+                        (double)FERRY_MIN(ferry_lengths_row_elements(entry->lengths), budget)
+                  : 0;
+}
+
+// For a group of padded calls. Under a budget, a batch is full with fewer rows of the mean size.
+static void make_full_batches_due(const ferry_queue *queue, ferry_entry_group *group) {
+    const ferry_plan *plan = ferry_first_entry(group)->plan;
+    double mean = group->elements / (double)FERRY_MAX(group->rows, 1);
+    uint64_t row_elements = mean < (double)plan->max_batch_elements ? (uint64_t)FERRY_MAX(mean, 0)
+                                                                    : plan->max_batch_elements;
+    size_t capacity = FERRY_MAX(ferry_rows_within_budget(plan, row_elements, queue->batch_size), 1);
+    group->due_rows += (group->rows - group->due_rows) / capacity * capacity;
+}
+
+static void subtract_rows(ferry_entry_group *group, const ferry_entry *entry, size_t rows) {
+    group->rows -= rows;
+    if (ferry_entry_is_padded(entry)) {
+        group->elements -= budgeted_elements(entry, rows);
+        group->due_rows = FERRY_MIN(group->due_rows, group->rows);
+    }
 }
 
 void ferry_queue_wake_getters(ferry_queue *queue) {
@@ -73,6 +102,9 @@ void ferry_queue_settle_group(ferry_queue *queue, ferry_entry_group *group) {
         queue->spare_group = group;
         return;
     }
+    if (ferry_entry_is_padded(ferry_first_entry(group))) {
+        make_full_batches_due(queue, group);
+    }
     ferry_heap_add(&queue->oldest, &group->by_age, ferry_first_entry(group)->serial);
     if (is_full(queue, group)) {
         ferry_heap_add(&queue->oldest_full, &group->by_age_if_full, group->by_age.key);
@@ -87,7 +119,7 @@ static bool entries_agree(const ferry_entry *first, const ferry_entry *second) {
     if (collate != second->collate || collate == FERRY_COLLATE_NONE) {
         return collate == second->collate;
     }
-    if (!ferry_plans_agree(plan, second->plan)) {
+    if (!ferry_plans_agree(plan, second->plan) || (first->rows == 0) != (second->rows == 0)) {
         return false;
     }
     if (left->kwargs && right->kwargs
@@ -136,19 +168,40 @@ static void enqueue(ferry_entry *entry, bool is_returning) {
     entry->group = group;
     ferry_list_insert(&group->entries, is_returning ? NULL : group->entries.last, &entry->in_group);
     group->rows += ferry_entry_waiting_rows(entry);
+    if (ferry_entry_is_padded(entry)) {
+        group->elements += budgeted_elements(entry, ferry_entry_waiting_rows(entry));
+        make_full_batches_due(queue, group);
+    }
     bool is_first = !entry->in_group.previous;
     if (is_first || (!group->by_age_if_full.place && is_full(queue, group))) {
         ferry_queue_settle_group(queue, group);
     }
-    if (is_first || group->rows >= queue->batch_size) {
+    if (is_first || group->by_age_if_full.place) {
         ferry_queue_wake_getters(queue);
+    }
+    if (queue->groups.count > 1) {
+        ferry_split_notice(queue, entry);
     }
 }
 
 void ferry_entry_leave_group(ferry_entry_group *group, ferry_entry *entry) {
     ferry_node_unlink(&entry->in_group);
-    group->rows -= ferry_entry_waiting_rows(entry);
+    subtract_rows(group, entry, ferry_entry_waiting_rows(entry));
     entry->group = NULL;
+}
+
+void ferry_entry_hand_out(ferry_entry *entry, size_t rows, ferry_batch *batch) {
+    ferry_entry_group *group = entry->group;
+    ferry_batch_add_part(batch, entry, entry->rows_handed_out, rows);
+    entry->rows_handed_out += rows;
+    group->due_rows -= FERRY_MIN(rows, group->due_rows);
+    subtract_rows(group, entry, rows);
+    if (ferry_entry_waiting_rows(entry) == 0) {
+        ferry_entry_leave_group(group, entry);
+        ferry_entry_withdraw(entry);
+    } else if (!entry->in_begun.list) {
+        ferry_list_append(&batch->queue->begun, &entry->in_begun);
+    }
 }
 
 void ferry_entry_withdraw(ferry_entry *entry) {
@@ -244,8 +297,10 @@ void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate
 ferry_status ferry_queue_set_batch_size(ferry_queue *queue, size_t batch_size, ferry_error *error) {
     FERRY_TRY(check_batch_size(batch_size, error));
     ferry_lock();
+    bool is_new = queue->batch_size != batch_size;
     queue->batch_size = batch_size;
     FERRY_LIST_EACH (node, &queue->groups) {
+        group_at(node)->due_rows = is_new ? 0 : group_at(node)->due_rows;
         ferry_queue_settle_group(queue, group_at(node));
     }
     ferry_queue_wake_getters(queue);

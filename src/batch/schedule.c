@@ -48,23 +48,13 @@ static bool hold_back_congested(ferry_queue *queue, ferry_entry_group *group) {
     return has_changed;
 }
 
-// The caller updates the group.
-static void hand_out(ferry_batch *batch, ferry_entry *entry, size_t rows) {
-    ferry_batch_add_part(batch, entry, entry->rows_handed_out, rows);
-    entry->rows_handed_out += rows;
-    entry->group->rows -= rows;
-    if (ferry_entry_waiting_rows(entry) == 0) {
-        ferry_entry_leave_group(entry->group, entry);
-        ferry_entry_withdraw(entry);
-    } else if (!entry->in_begun.list) {
-        ferry_list_append(&batch->queue->begun, &entry->in_begun);
-    }
-}
-
 // Takes up to `max_parts` calls of a group, from `entry` on. A call that would fit a batch of its
 // own is split only for a getter that wants full batches. NULL when memory runs out.
 static ferry_batch *take_calls(ferry_queue *queue, ferry_entry *entry, size_t max_parts,
                                int64_t max_wait_ns) {
+    if (ferry_entry_is_padded(entry) && entry->rows > 0) {
+        return ferry_take_like_calls(queue, entry, max_parts, max_wait_ns);
+    }
     ferry_entry_group *group = entry->group;
     size_t capacity = ferry_queue_capacity(queue, group);
     max_parts = FERRY_MIN(max_parts, FERRY_MIN(capacity, group->entries.count));
@@ -82,7 +72,7 @@ static ferry_batch *take_calls(ferry_queue *queue, ferry_entry *entry, size_t ma
         if (batch->rows > 0 && (is_ambiguous || (is_cut && max_wait_ns != FERRY_FOREVER))) {
             break;
         }
-        hand_out(batch, entry, rows);
+        ferry_entry_hand_out(entry, rows, batch);
     }
     ferry_queue_settle_group(queue, group);
     return batch;

@@ -2,17 +2,31 @@
 
 #include <stdio.h>
 
-static void print_path(const ferry_path *path, char *text, size_t capacity) {
+// Appends up to `max_bytes` of `more`, as far as there is room for whole UTF-8 sequences.
+static void append_text(char *text, size_t capacity, const char *more, size_t max_bytes) {
+    size_t size = strlen(text);
+    size_t added = strnlen(more, FERRY_MIN(max_bytes, capacity - size - 1));
+    while (added > 0 && (more[added] & 0xc0) == 0x80) {
+        added--;
+    }
+    memcpy(text + size, more, added);
+    text[size + added] = '\0';
+}
+
+void ferry_path_print(const ferry_path *path, char *text, size_t capacity) {
     if (!path->parent) {
-        snprintf(text, capacity, "%s", path->root);
+        *text = '\0';
+        append_text(text, capacity, path->root, capacity);
         return;
     }
-    print_path(path->parent, text, capacity);
-    size_t size = strlen(text);
+    ferry_path_print(path->parent, text, capacity);
     const ferry_value *key = ferry_map_key(path->container, path->index);
     if (ferry_value_kind(key) == FERRY_KIND_STRING) {
-        snprintf(text + size, capacity - size, "[\"%.64s\"]", ferry_string_get(key, NULL));
+        append_text(text, capacity, "[\"", capacity);
+        append_text(text, capacity, ferry_string_get(key, NULL), 64);
+        append_text(text, capacity, "\"]", capacity);
     } else {
+        size_t size = strlen(text);
         snprintf(text + size, capacity - size, "[%" PRId64 "]",
                  key ? key->integer : (int64_t)path->index);
     }
@@ -21,7 +35,7 @@ static void print_path(const ferry_path *path, char *text, size_t capacity) {
 ferry_status ferry_fail_at(ferry_error *error, const ferry_path *path, const char *format, ...) {
     char place[256];
     char problem[2 * sizeof(ferry_phrase) + 64];
-    print_path(path, place, sizeof place);
+    ferry_path_print(path, place, sizeof place);
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(problem, sizeof problem, format, arguments);

@@ -12,6 +12,9 @@ typedef struct ferry_path {
     size_t index;
 } ferry_path;
 
+// Long keys are cut, and so is the text if there is no room, but only between characters.
+void ferry_path_print(const ferry_path *path, char *text, size_t capacity) __attribute__((cold));
+
 // Fails with FERRY_INVALID_ARGUMENT and the message "<path> <format>".
 ferry_status ferry_fail_at(ferry_error *error, const ferry_path *path, const char *format, ...)
     __attribute__((cold, format(printf, 3, 4)));

@@ -106,6 +106,7 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
         destroy(method);
         return status;
     }
+    method->stats.split = (ferry_split){.method = method->name, .parameters = method->parameters};
     ferry_list_append(&methods->list, &method->node);
     ferry_table_insert(&methods->by_name, &method->slot, ferry_hash_bytes(0, name, name_bytes));
     *out_method = method;
