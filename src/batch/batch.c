@@ -139,14 +139,14 @@ static ferry_value *join(const ferry_batch *batch,
 // Joins the parts' arguments as their plan says.
 static ferry_status join_planned(ferry_batch *batch, ferry_error *error) {
     size_t count = batch->part_count;
-    const ferry_value **inputs = malloc(count * (sizeof(ferry_value *) + sizeof(ferry_span)));
+    const ferry_value **inputs = malloc(count * (sizeof(ferry_value *) + sizeof(ferry_row_range)));
     if (!inputs) {
         return ferry_fail_memory(error, "joining a batch");
     }
-    ferry_span *spans = (ferry_span *)(inputs + count);
+    ferry_row_range *spans = (ferry_row_range *)(inputs + count);
     for (size_t index = 0; index < count; index++) {
         inputs[index] = batch->parts[index].entry->call->args;
-        spans[index] = (ferry_span){batch->parts[index].first_row, batch->parts[index].rows};
+        spans[index] = (ferry_row_range){batch->parts[index].first_row, batch->parts[index].rows};
     }
     const ferry_plan *plan = ferry_batch_plan(batch);
     ferry_joining joining = {plan, spans, ferry_batch_size(batch), batch->skips_buckets};
@@ -382,13 +382,13 @@ static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *
                               .specs = common_returns(batch),
                               .plan = ferry_batch_plan(batch),
                               .history = &queue->history};
+    ferry_lengths longest;
+    if (check.plan && check.plan->name_count > 0 && ferry_batch_longest(batch, &longest)) {
+        check.longest = &longest;
+    }
     ferry_status status = ferry_result_check(result, &check, error);
     queue->starts_alone = false;
     queue->ambiguous_rows = check.has_doubt ? batch->rows : 0;
-    ferry_lengths storage;
-    const ferry_lengths *longest =
-        check.plan && check.plan->name_count > 0 && ferry_batch_longest(batch, &storage) ? &storage
-                                                                                         : NULL;
     for (size_t index = 0, row = 0; status == FERRY_OK && index < batch->part_count;
          row += batch->parts[index++].rows) {
         const ferry_part *part = &batch->parts[index];
@@ -397,7 +397,7 @@ static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *
         }
         ferry_value *rows = ferry_result_cut(result, &check, row, part->rows);
         if (!fails_alone(batch, part, rows)) {
-            reply_to_part(part, rows, longest);
+            reply_to_part(part, rows, check.longest);
         }
         ferry_value_release(rows);
     }

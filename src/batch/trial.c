@@ -44,7 +44,7 @@ bool ferry_batch_has_padding(const ferry_batch *batch) {
     return false;
 }
 
-ferry_status ferry_batch_join_alone(const ferry_batch *batch, size_t index, ferry_span rows,
+ferry_status ferry_batch_join_alone(const ferry_batch *batch, size_t index, ferry_row_range rows,
                                     ferry_value **out_args, ferry_value **out_kwargs,
                                     ferry_error *error) {
     const ferry_call *call = batch->parts[index].entry->call;
@@ -65,9 +65,9 @@ ferry_status ferry_batch_join_alone(const ferry_batch *batch, size_t index, ferr
 }
 
 ferry_status ferry_batch_copy_part(const ferry_batch *batch, size_t index,
-                                   const ferry_value *result, size_t row_count, ferry_span rows,
-                                   const ferry_lengths *longest, ferry_value **out_part,
-                                   ferry_error *error) {
+                                   const ferry_value *result, size_t row_count,
+                                   ferry_row_range rows, const ferry_lengths *longest,
+                                   ferry_value **out_part, ferry_error *error) {
     const ferry_entry *entry = batch->parts[index].entry;
     ferry_result_history history = {0};
     ferry_rows_check check = {.rows = row_count,

@@ -18,16 +18,16 @@ size_t ferry_batch_filled(const ferry_batch *batch, size_t index, const ferry_le
 
 // The arguments of a batch that has just `rows` of the call, with no padding. On FERRY_OK the
 // caller owns both, of which the keywords may be NULL.
-ferry_status ferry_batch_join_alone(const ferry_batch *batch, size_t index, ferry_span rows,
+ferry_status ferry_batch_join_alone(const ferry_batch *batch, size_t index, ferry_row_range rows,
                                     ferry_value **out_args, ferry_value **out_kwargs,
                                     ferry_error *error);
 
 // A copy of what a caller with `rows` of `result` would get, which has `row_count`. With `longest`
 // it is cut back from those lengths to the call's. On FERRY_OK the caller owns `*out_part`.
 ferry_status ferry_batch_copy_part(const ferry_batch *batch, size_t index,
-                                   const ferry_value *result, size_t row_count, ferry_span rows,
-                                   const ferry_lengths *longest, ferry_value **out_part,
-                                   ferry_error *error);
+                                   const ferry_value *result, size_t row_count,
+                                   ferry_row_range rows, const ferry_lengths *longest,
+                                   ferry_value **out_part, ferry_error *error);
 
 // Says that the batch's result will be a list of such parts, one for each call.
 void ferry_batch_reply_by_call(ferry_batch *batch);

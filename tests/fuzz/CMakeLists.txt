@@ -33,6 +33,7 @@ set(world clock_gettime ferry_thread_start)
 set(caller ${world} ferry_dialer_start ferry_dialer_cancel ferry_pool_submit)
 
 ferry_add_fuzzer(codec 50000)
+ferry_add_fuzzer(collate 30000)
 ferry_add_fuzzer(file 10000)
 ferry_add_fuzzer(graph 30000)
 ferry_add_fuzzer(replay 5000)

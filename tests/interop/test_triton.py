@@ -35,6 +35,14 @@ def address():
         )
         server.bind("weigh", lambda x, k: x * k[:, None], 4, signature=(PAIR, FLOAT))
         server.bind("joined", lambda x: x * 2, 4, collate="concat", signature=(ROWS,), returns=ROWS)
+        steps = ferry.Spec((None, None), "float32")
+        options = {"in_axes": 1, "out_axes": 1, "signature": (steps,), "returns": steps}
+        server.bind("time_major", lambda x: x.cumsum(0), 4, collate="concat", **options)
+        options = {"in_axes": 1, "signature": (PAIR,), "returns": FLOAT}
+        server.bind("columns", lambda x: x[0] - x[1], 4, **options)
+        words = ferry.Spec(("words",), "float32")
+        options = {"pad": 0, "buckets": [8], "signature": (words,), "returns": words}
+        server.bind("padded", lambda x: x + x.shape[1], 4, **options)
         server.bind(
             "shout",
             lambda text: [each.upper() for each in text],

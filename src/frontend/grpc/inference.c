@@ -113,11 +113,13 @@ static void put_config_ports(ferry_proto_writer *out, uint32_t number, uint32_t 
     }
 }
 
-// With a batch size, Triton's configuration leaves the batch axis out of every shape.
+// With a batch size, Triton's configuration leaves the batch axis out of every shape. So it has one
+// only if that is the first axis of all.
 static void put_config(ferry_proto_writer *out, const ferry_inference_model *model) {
     const ferry_method *method = model->method;
     bool joins_rows = method->queue && method->collate == FERRY_COLLATE_CONCAT &&
-                      all_have_rows(&model->inputs) && all_have_rows(&model->outputs);
+                      all_have_rows(&model->inputs) && all_have_rows(&model->outputs) &&
+                      (!method->plan || ferry_plan_has_rows_first(method->plan));
     size_t mark = ferry_proto_begin(out, ANSWER);
     ferry_proto_put_string(out, INFERENCE_MODEL_NAME, method->name);
     ferry_proto_put_string(out, CONFIG_PLATFORM, PLATFORM);

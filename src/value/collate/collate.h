@@ -41,15 +41,15 @@ ferry_value *ferry_values_join(const ferry_value *const *values, size_t count,
                                ferry_collate collate);
 
 // Some rows of a call. Under FERRY_COLLATE_STACK it has one.
-typedef struct ferry_span {
+typedef struct ferry_row_range {
     size_t first;
     size_t count;
-} ferry_span;
+} ferry_row_range;
 
 typedef struct ferry_joining {
     const ferry_plan *plan;
-    const ferry_span *spans; // One for each value.
-    size_t rows;             // The last row is repeated until there are this many.
+    const ferry_row_range *spans; // One for each value.
+    size_t rows;                  // The last row is repeated until there are this many.
     bool skips_buckets;
 } ferry_joining;
 

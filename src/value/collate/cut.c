@@ -5,7 +5,7 @@
 
 typedef struct cutting {
     const ferry_rows_check *check;
-    ferry_span rows;
+    ferry_row_range rows;
     size_t sequence_count;
     size_t row_list_count; // That the walk has passed.
 } cutting;
@@ -87,12 +87,8 @@ static ferry_status trim_tensor(const trimming *self, const ferry_value *tensor,
             shape[axis] == self->own->own[name]) {
             continue;
         }
-        if (shape[axis] != self->longest->padded[name]) {
-            return ferry_fail_at(self->error, path,
-                                 "has the length %" PRId64 " on its axis \"%.64s\", but the "
-                                 "arguments were padded to %" PRId64 " there",
-                                 shape[axis], self->plan->names[name], self->longest->padded[name]);
-        }
+        FERRY_TRY(
+            ferry_lengths_check(self->longest, self->plan, name, shape[axis], path, self->error));
         shape[axis] = self->own->own[name];
         is_longer = true;
     }

@@ -53,11 +53,11 @@ static void shape_in_batch(const layout *self, const ferry_value *tensor, int64_
     }
 }
 
-static ferry_span span_of(const job *self, const layout *target, const ferry_value *tensor,
-                          size_t index) {
+static ferry_row_range span_of(const job *self, const layout *target, const ferry_value *tensor,
+                               size_t index) {
     return self->joining
                ? self->joining->spans[index]
-               : (ferry_span){0, target->is_new ? 1 : (size_t)tensor->shape[target->axis]};
+               : (ferry_row_range){0, target->is_new ? 1 : (size_t)tensor->shape[target->axis]};
 }
 
 static void lay_out(const job *self, const ferry_value *const *values, const ferry_rule *rule,
@@ -95,8 +95,8 @@ static void lay_out(const job *self, const ferry_value *const *values, const fer
 }
 
 // Puts `span` of a tensor at the batch's row `*row`, `times` over, and moves that on.
-static void put_rows(const layout *target, const ferry_value *tensor, ferry_span span, size_t times,
-                     size_t *row, ferry_value *joined) {
+static void put_rows(const layout *target, const ferry_value *tensor, ferry_row_range span,
+                     size_t times, size_t *row, ferry_value *joined) {
     int64_t own_shape[FERRY_MAX_RANK];
     int64_t shape[FERRY_MAX_RANK];
     shape_in_batch(target, tensor, own_shape);
@@ -114,9 +114,9 @@ static void put_column(const job *self, const layout *target, const ferry_value 
                        ferry_value *joined) {
     size_t row = 0;
     const ferry_value *last = NULL;
-    ferry_span last_row = {0, 1};
+    ferry_row_range last_row = {0, 1};
     for (size_t index = 0; index < self->count; index++) {
-        ferry_span span = span_of(self, target, values[index], index);
+        ferry_row_range span = span_of(self, target, values[index], index);
         if (span.count == 0) {
             continue;
         }

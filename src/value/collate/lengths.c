@@ -79,6 +79,18 @@ void ferry_lengths_widen(ferry_lengths *longest, const ferry_lengths *other) {
     }
 }
 
+ferry_status ferry_lengths_check(const ferry_lengths *longest, const ferry_plan *plan, size_t name,
+                                 int64_t length, const ferry_path *path, ferry_error *error) {
+    if (name == FERRY_MAX_PADDED_NAMES || !(longest->present >> name & 1) ||
+        length == longest->padded[name]) {
+        return FERRY_OK;
+    }
+    return ferry_fail_at(error, path,
+                         "has the length %" PRId64 " on its axis \"%.64s\", but the arguments were "
+                         "padded to %" PRId64 " there",
+                         length, plan->names[name], longest->padded[name]);
+}
+
 uint64_t ferry_lengths_row_elements(const ferry_lengths *lengths) {
     uint64_t most = 0;
     for (size_t index = 0; index < lengths->term_count; index++) {

@@ -36,6 +36,10 @@ ferry_status ferry_lengths_add(ferry_lengths *lengths, const ferry_plan *plan,
 // Makes `longest` those of a batch that also has a call with `other`.
 void ferry_lengths_widen(ferry_lengths *longest, const ferry_lengths *other);
 
+// Fails unless a result's `length` on the axis with that index of a name is the batch's.
+ferry_status ferry_lengths_check(const ferry_lengths *longest, const ferry_plan *plan, size_t name,
+                                 int64_t length, const ferry_path *path, ferry_error *error);
+
 // The elements in one row of the largest padded tensor, up to UINT64_MAX. 0 if there is none.
 uint64_t ferry_lengths_row_elements(const ferry_lengths *lengths);
 

@@ -80,13 +80,30 @@ static bool suspect_sequences(walk *self, const ferry_path *path) {
     return has_any;
 }
 
+// An axis that does not follow the padding could happen to be as long as one of the calls.
+static ferry_status check_named_axes(const walk *self, const ferry_value *tensor, size_t batch_axis,
+                                     const ferry_value *spec, const ferry_path *path) {
+    const ferry_rows_check *check = self->check;
+    bool is_stacked = check->collate == FERRY_COLLATE_STACK;
+    bool has_spec =
+        spec && spec->kind == FERRY_KIND_SPEC && spec->rank + is_stacked == tensor->rank;
+    for (size_t axis = 0; has_spec && axis < spec->rank; axis++) {
+        size_t name = ferry_plan_find_name(check->plan, ferry_spec_axis_name(spec, axis));
+        FERRY_TRY(ferry_lengths_check(check->longest, check->plan, name,
+                                      tensor->shape[axis + (is_stacked && axis >= batch_axis)],
+                                      path, self->error));
+    }
+    return FERRY_OK;
+}
+
 static ferry_status check_tensor(walk *self, const ferry_value *tensor, const ferry_rule *rule,
                                  const ferry_path *path) {
     self->batched_count++;
     size_t rows = self->check->rows;
     size_t axis = ferry_rule_axis(rule, tensor->rank);
     if (axis < tensor->rank && (size_t)tensor->shape[axis] == rows) {
-        return FERRY_OK;
+        return self->check->longest ? check_named_axes(self, tensor, axis, rule->specs, path)
+                                    : FERRY_OK;
     }
     FERRY_TRY(ferry_rule_check_axis(rule, tensor->rank, path, self->error));
     if (axis > 0) {

@@ -30,6 +30,7 @@ typedef struct ferry_rows_check {
     bool is_one_call;              // The batch is one whole call.
     const ferry_value *specs;      // Of one call's result, or NULL.
     const ferry_plan *plan;        // Or NULL.
+    const ferry_lengths *longest;  // Of a padded batch, or NULL.
     ferry_result_history *history; // Which the check adds to.
     // Set by the check:
     bool has_doubt; // The result passed only because it all goes to one caller.

@@ -63,6 +63,78 @@ static void test_batches_with_keywords_in_every_collate_mode(void **state) {
     }
 }
 
+// The batch axis is the second, the first is padded, and the label is repeated for each row.
+static ferry_status try_bind_planned(const char *name) {
+    ferry_value *spec = SPARED(ferry_spec_create_named(
+        FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH, FERRY_ANY_LENGTH), (const char *[]){"t", NULL}));
+    ferry_value *values = SPARED(FERRY_TUPLE(
+        FERRY_MAP(TEXT("x"), INT(0)), FERRY_LIST(INT(1), INT(0), INT(0), ferry_none_create()),
+        FERRY_LIST(INT(1), INT(0)), FERRY_MAP(TEXT("t"), FERRY_LIST(INT(4), INT(2))),
+        FERRY_LIST(INT(2), INT(3)),
+        FERRY_TUPLE(ferry_value_retain(spec), TEXT(""),
+                    ferry_spec_create(FERRY_DTYPE_INT8, 0, NULL),
+                    ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(1))),
+        FERRY_TUPLE(ferry_value_retain(spec),
+                    ferry_spec_create(FERRY_DTYPE_STRING, SHAPE(FERRY_ANY_LENGTH)))));
+    ferry_collate_options collating = {.pad = ferry_value_item(values, 0),
+                                       .in_axes = ferry_value_item(values, 1),
+                                       .out_axes = ferry_value_item(values, 2),
+                                       .buckets = ferry_value_item(values, 3),
+                                       .allowed_batch_sizes = ferry_value_item(values, 4)};
+    ferry_method_options options = {.collate = FERRY_COLLATE_CONCAT,
+                                    .parameters = (const char *[]){"x", "label", NULL},
+                                    .signature = ferry_value_item(values, 5),
+                                    .returns = ferry_value_item(values, 6),
+                                    .collating = &collating};
+    ferry_status status =
+        ferry_server_bind_queue(rig.server, name, rig.queue, &options, &last_error);
+    ferry_value_release(values);
+    ferry_value_release(spec);
+    return status;
+}
+
+static void prepare_nothing(void) {
+}
+
+static void bind_planned_in_famine(void) {
+    went_well(try_bind_planned("planned"));
+}
+
+static void bind_planned(void) {
+    assert_ok(ferry_queue_set_batch_size(rig.queue, 2, &last_error));
+    assert_ok(try_bind_planned("planned"));
+    start_and_connect();
+}
+
+// It is split, and its second part gets a repeated row.
+static void call_planned(void) {
+    ferry_value *rows = SPARED(TENSOR(SHAPE(3, 3), 1, 2, 3, 4, 5, 6, 7, 8, 9));
+    ferry_future *future = try_submit((ferry_request){
+        .method = "planned",
+        .args = SPARED(FERRY_TUPLE(ferry_value_retain(rows), TEXT("a"), INT(1), VECTOR(1)))});
+    while (future && !ferry_future_is_done(future)) {
+        ferry_batch *batch;
+        ferry_status status = ferry_queue_get(
+            rig.queue, 0, ferry_deadline_after(FERRY_MILLISECOND / 10), &batch, &last_error);
+        if (status != FERRY_DEADLINE_EXCEEDED && went_well(status)) {
+            const ferry_value *args = ferry_batch_args(batch);
+            ferry_value *result = FERRY_TUPLE(ferry_value_retain(ferry_value_item(args, 0)),
+                                              ferry_value_retain(ferry_value_item(args, 1)));
+            went_well(ferry_batch_reply(batch, result, &last_error));
+            ferry_value_release(result);
+            ferry_batch_destroy(batch);
+        }
+    }
+    const ferry_text labels[] = {{"a", 1}, {"a", 1}, {"a", 1}};
+    expect_result(future, SPARED(FERRY_TUPLE(rows, ferry_text_tensor_create(FERRY_DTYPE_STRING,
+                                                                            SHAPE(3), labels))));
+}
+
+static void test_binding_and_calling_with_collate_options(void **state) {
+    sweep((scenario){prepare_nothing, bind_planned_in_famine, start_and_connect});
+    sweep((scenario){bind_planned, call_planned, NULL});
+}
+
 // The context is kept past the answer, which fails the call.
 static void call_with_context(void) {
     ferry_future *future = try_submit(
@@ -244,6 +316,7 @@ int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
         sweep_test(test_batches_with_keywords_in_every_collate_mode),
+        sweep_test(test_binding_and_calling_with_collate_options),
         sweep_test(test_context_and_failures_in_a_result),
         sweep_test(test_signature_on_a_paused_method),
         sweep_test(test_errors_with_details),

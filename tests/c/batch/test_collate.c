@@ -143,7 +143,8 @@ static void test_result_with_the_wrong_rows_fails_the_batch(void **state) {
         {"stack", VECTOR(1, 2, 3)},
         {"stack", FERRY_TUPLE(VECTOR(1, 2), VECTOR(1))},
         {"stack", ferry_tensor_create(FERRY_DTYPE_INT32, 0, NULL, &(int32_t){1})},
-        {"stack", FERRY_LIST(INT(1), INT(2))},
+        {"stack", FERRY_LIST(INT(1), INT(2), INT(3))},
+        {"concat", FERRY_MAP(TEXT("labels"), ferry_list_create(0, NULL))},
         {"concat", VECTOR(1)},
         {"list", FERRY_LIST(INT(1))},
         {"list", INT(1)},
@@ -181,7 +182,7 @@ static void test_concat_refuses_calls_without_one_row_count(void **state) {
     start_collating(8);
     ferry_value *refused[] = {
         FERRY_TUPLE(VECTOR(1, 2), VECTOR(1)),
-        FERRY_TUPLE(ferry_tensor_create(FERRY_DTYPE_INT32, SHAPE(0, 3), NULL)),
+        FERRY_TUPLE(ferry_tensor_create(FERRY_DTYPE_INT32, SHAPE(0), NULL), VECTOR(1)),
         FERRY_TUPLE(ferry_tensor_create(FERRY_DTYPE_INT32, 0, NULL, &(int32_t){1})),
         FERRY_TUPLE(INT(1)),
     };
@@ -237,6 +238,40 @@ static void test_split_call_fails_if_its_results_cannot_be_joined(void **state) 
     assert_ok(answer(rig_next_batch(), TENSOR(SHAPE(1, 1), 1)));
     answer(rig_next_batch(), TENSOR(SHAPE(1, 2), 1, 2));
     assert_fails(future, FERRY_INVALID_ARGUMENT);
+}
+
+static void test_list_without_tensors_has_an_entry_for_each_row(void **state) {
+    start_collating(2);
+    ferry_future *futures[] = {submit_one("stack", VECTOR(0)), submit_one("stack", VECTOR(0))};
+    assert_ok(answer(rig_next_batch(), FERRY_TUPLE(FERRY_LIST(TEXT("a"), INT(1)), VECTOR(5, 6))));
+    assert_returns(futures[0], FERRY_TUPLE(TEXT("a"), ferry_tensor_create(FERRY_DTYPE_INT32, 0,
+                                                                          NULL, &(int32_t){5})));
+    assert_returns(futures[1], FERRY_TUPLE(INT(1), ferry_tensor_create(FERRY_DTYPE_INT32, 0, NULL,
+                                                                       &(int32_t){6})));
+
+    ferry_future *split = submit_one("concat", VECTOR(1, 2, 3));
+    assert_ok(answer(rig_next_batch(), FERRY_LIST(TEXT("a"), TEXT("b"))));
+    assert_ok(answer(rig_next_batch(), FERRY_LIST(TEXT("c"))));
+    assert_returns(split, FERRY_LIST(TEXT("a"), TEXT("b"), TEXT("c")));
+}
+
+static ferry_value *no_rows_create(void) {
+    return ferry_tensor_create(FERRY_DTYPE_INT32, SHAPE(0, 2), NULL);
+}
+
+static void test_call_of_no_rows_gets_none_alone_or_in_company(void **state) {
+    start_collating(4);
+    ferry_future *alone = submit_one("concat", no_rows_create());
+    assert_next_batch(0, no_rows_create());
+    assert_returns(alone, no_rows_create());
+
+    ferry_future *first = submit_one("concat", no_rows_create());
+    ferry_future *second = submit_one("concat", TENSOR(SHAPE(1, 2), 1, 2));
+    assert_next_batch(1, TENSOR(SHAPE(1, 2), 1, 2));
+    assert_returns(first, no_rows_create());
+    assert_returns(second, TENSOR(SHAPE(1, 2), 1, 2));
+    assert_int_equal(rig_stat("concat", "batches"), 2);
+    assert_int_equal(rig_stat("concat", "rows"), 1);
 }
 
 static void test_list_takes_ragged_calls(void **state) {
@@ -304,6 +339,8 @@ int main(int argc, char **argv) {
         rig_test(test_concat_splits_a_small_call_only_to_fill_a_batch),
         rig_test(test_split_call_fails_with_its_first_failing_part),
         rig_test(test_split_call_fails_if_its_results_cannot_be_joined),
+        rig_test(test_list_without_tensors_has_an_entry_for_each_row),
+        rig_test(test_call_of_no_rows_gets_none_alone_or_in_company),
         rig_test(test_list_takes_ragged_calls),
         rig_test(test_many_clients_get_back_exactly_their_own_rows),
     };

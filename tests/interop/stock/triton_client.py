@@ -99,6 +99,7 @@ def check_the_configuration_has_the_batch_size(address):
             ("plain", 0, [-1, 2]),
             ("stacked", 4, [2]),
             ("joined", 4, [2]),
+            ("time_major", 0, [-1, -1]),
         ]:
             config = client.get_model_config(name).config
             assert (config.name, config.max_batch_size) == (name, batch_size)
@@ -106,6 +107,15 @@ def check_the_configuration_has_the_batch_size(address):
             assert list(config.input[0].dims) == list(config.output[-1].dims) == dims
         config = client.get_model_config("shout", as_json=True)["config"]
         assert config["input"][0]["data_type"] == "TYPE_STRING"
+
+
+def check_batch_axes_and_padding_are_the_servers_business(address):
+    with connect(address) as client:
+        assert ports(client.get_model_metadata("columns").inputs) == [("x", "FP32", [-1, 2])]
+        assert_same(infer(client, "columns", x=ROWS), OUTPUT0=ROWS[:, 0] - ROWS[:, 1])
+        steps = ROWS.reshape(2, 6)
+        assert_same(infer(client, "time_major", x=steps), OUTPUT0=steps.cumsum(0))
+        assert_same(infer(client, "padded", x=ROWS), OUTPUT0=ROWS + 8)
 
 
 def check_inputs_go_by_name_and_outputs_can_be_chosen(address):

@@ -40,7 +40,7 @@ def test_stack_adds_an_axis_even_for_a_batch_size_of_one(rig):
 @pytest.mark.parametrize("width", [0, 3, 20_000])
 def test_stack_keeps_nests_and_gives_each_caller_its_row(rig, width):
     def call(tag):
-        return {"obs": (np.full((2, width), tag, np.int16), [np.array(tag)]), "mode": "train"}
+        return {"obs": (np.full((2, width), tag, np.int16), [np.int64(tag)]), "mode": "train"}
 
     handler = Recorder()
     _, client = rig.serve(handler, 4, max_wait=math.inf)
@@ -174,10 +174,10 @@ def test_keywords_and_positions_share_a_batch(rig):
 
 
 def test_other_leaves_of_a_result_go_to_every_caller(rig):
-    extras = {"version": 7, "name": "net", "none": None, "empty": [], "shape": (1, 2, 3)}
+    extras = {"version": 7, "name": "net", "none": None, "shape": (1, 2, 3)}
     _, client = rig.serve(lambda x: (x, extras), 2, max_wait=math.inf)
     got = results([client.f.submit(0), client.f.submit(1)])
-    assert_same(got, [(np.array(0), extras), (np.array(1), extras)])
+    assert_same(got, [(np.int64(0), extras), (np.int64(1), extras)])
 
 
 @pytest.mark.parametrize("collate", ["stack", "concat"])
@@ -188,9 +188,10 @@ def test_other_leaves_of_a_result_go_to_every_caller(rig):
         (np.zeros((1, 2)), r"1.*2|2.*1"),
         (np.array(0.0), "row"),
         ({"ok": np.zeros(2), "short": np.zeros(1)}, "short"),
-        ([1, 2], "list"),
+        ([1, 2, 3], "3 entries.*None in out_axes"),
+        ({"labels": []}, "0 entries"),
     ],
-    ids=["more", "fewer", "scalar", "nested", "list"],
+    ids=["more", "fewer", "scalar", "nested", "list", "empty list"],
 )
 def test_result_with_wrong_rows_fails_its_batch(rig, collate, wrong, message):
     _, client = rig.serve(lambda x: x if x.all() else wrong, 2, collate=collate, max_wait=math.inf)
@@ -238,7 +239,7 @@ def test_concat_passes_numbers_as_they_are_when_they_agree(rig):
 
 @pytest.mark.parametrize(
     "bad",
-    [(np.ones(2), np.ones(3)), np.ones((0, 3)), np.array(1.0), "no tensor"],
+    [(np.ones(2), np.ones(3)), (np.ones(0), np.ones(1)), np.array(1.0), "no tensor"],
     ids=["unequal", "empty", "scalar", "text"],
 )
 def test_concat_refuses_a_call_without_a_row_count(rig, bad):

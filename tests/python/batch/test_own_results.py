@@ -50,7 +50,7 @@ def test_returns_makes_rows_of_tuples_and_lists(local):
     returns = (str, ferry.Spec((), "float64")), {"same": pair, "tens": pair}
     _, client = local.serve(handler, 2, max_wait=math.inf, returns=returns)
     for call, got in zip(PAIRS, results([client.f.submit(call) for call in PAIRS]), strict=True):
-        own = f"label {call[0]}", np.array(call[1] / 2)
+        own = f"label {call[0]}", call[1] / 2
         assert_same(got, (own, {"tens": call * 10, "same": call}))
 
 
@@ -62,7 +62,7 @@ def test_rows_that_returns_declares_need_an_entry_each(local):
 def test_list_of_pairs_is_not_cut_the_wrong_way_round(local):
     returns = [ferry.Spec((), "int64")] * 2
     _, client = local.serve(lambda x: x.tolist(), 2, max_wait=math.inf, returns=returns)
-    assert_refused([client.f.submit(call) for call in PAIRS], "return a tensor")
+    assert results([client.f.submit(call) for call in PAIRS]) == [[1, 2], [3, 4]]
 
 
 def test_list_as_long_as_the_batch_is_refused_when_nothing_tells_its_kind(local):
@@ -126,7 +126,9 @@ def test_int_is_not_made_a_float_by_its_batch_mate(rig):
 def test_ints_and_floats_fill_one_batch_and_run_as_two(local):
     server, client = local.serve(echo, 4, max_wait=math.inf)
     calls = [2**53 + 1, 0.5, 7, 1.5]
-    assert_same(results([client.f.submit(call) for call in calls]), [*map(np.array, calls)])
+    assert_same(
+        results([client.f.submit(call) for call in calls]), [np.array(call)[()] for call in calls]
+    )
     assert method_stats(server, "f")["batches"] == 2
 
 

@@ -57,7 +57,7 @@ static ferry_status run_batch(const trial *self, ferry_value **out_result, ferry
 }
 
 // Runs some rows of the call at `index` as a batch of their own.
-static ferry_status run_rows(const trial *self, size_t index, ferry_span rows,
+static ferry_status run_rows(const trial *self, size_t index, ferry_row_range rows,
                              ferry_value **out_result, ferry_error *error) {
     ferry_value *args = NULL;
     ferry_value *kwargs = NULL;
@@ -86,8 +86,8 @@ static ferry_status run_call(const trial *self, size_t index, ferry_value **out_
     ferry_independence *rows = self->rows;
     ferry_batch_call call = ferry_batch_call_at(self->batch, index);
     bool is_share = call.rows < call.total_rows && rows->verdict == FERRY_ROWS_UNKNOWN;
-    ferry_span span =
-        is_share ? (ferry_span){0, call.total_rows} : (ferry_span){call.first_row, call.rows};
+    ferry_row_range span = is_share ? (ferry_row_range){0, call.total_rows}
+                                    : (ferry_row_range){call.first_row, call.rows};
     ferry_lock();
     ferry_value *whole =
         is_share && rows->split_args == call.args ? ferry_value_retain(rows->split_result) : NULL;
@@ -95,8 +95,8 @@ static ferry_status run_call(const trial *self, size_t index, ferry_value **out_
     ferry_status status = whole ? FERRY_OK : run_rows(self, index, span, &whole, error);
     if (status == FERRY_OK) {
         status = ferry_batch_copy_part(self->batch, index, whole, span.count,
-                                       (ferry_span){call.first_row - span.first, call.rows}, NULL,
-                                       out_result, error);
+                                       (ferry_row_range){call.first_row - span.first, call.rows},
+                                       NULL, out_result, error);
     }
     if (is_share) {
         bool keeps = status == FERRY_OK && call.first_row + call.rows < call.total_rows;
@@ -187,9 +187,10 @@ static void judge_difference(const trial *self, const ferry_value *together) {
 static bool agrees(const trial *self, const ferry_value *together, const ferry_value *alone,
                    double slack) {
     bool does = true;
-    ferry_span span = {0};
+    ferry_row_range span = {0};
     for (size_t index = 0; does && index < alone->size; index++) {
-        span = (ferry_span){span.first + span.count, ferry_batch_call_at(self->batch, index).rows};
+        span = (ferry_row_range){span.first + span.count,
+                                 ferry_batch_call_at(self->batch, index).rows};
         ferry_value *own = NULL;
         does = ferry_batch_copy_part(self->batch, index, together, ferry_batch_size(self->batch),
                                      span, self->longest, &own, NULL) == FERRY_OK &&
@@ -202,7 +203,7 @@ static bool agrees(const trial *self, const ferry_value *together, const ferry_v
 static bool row_has_content(const trial *self, size_t index, size_t row) {
     ferry_value *args = NULL;
     ferry_value *kwargs = NULL;
-    bool has = ferry_batch_join_alone(self->batch, index, (ferry_span){row, 1}, &args, &kwargs,
+    bool has = ferry_batch_join_alone(self->batch, index, (ferry_row_range){row, 1}, &args, &kwargs,
                                       NULL) == FERRY_OK &&
                ferry_value_has_content(args);
     ferry_value_release(args);
@@ -222,7 +223,7 @@ static bool tells_of_rows(const trial *self, const ferry_value *together) {
             ferry_value *own = NULL;
             if (row_has_content(self, index, call.first_row + row) &&
                 ferry_batch_copy_part(self->batch, index, together, ferry_batch_size(self->batch),
-                                      (ferry_span){place, 1}, NULL, &own, NULL) == FERRY_OK &&
+                                      (ferry_row_range){place, 1}, NULL, &own, NULL) == FERRY_OK &&
                 ferry_value_has_content(own)) {
                 does = first && !ferry_results_are_close(first, own, 0);
                 first = first ?: ferry_value_retain(own);
