@@ -56,7 +56,10 @@ typedef struct ferry_engine_ops {
                         ferry_cancel *cancel, ferry_value **out_outputs, ferry_error *error);
     void (*release)(void *context, void *program); // Once for each program. May be NULL.
     void (*close)(void *context);                  // Once, after the last release. May be NULL.
-    uint64_t reserved[8];
+    // Whether `run` takes and gives all that `ferry_model_run` does. Otherwise a graph with a
+    // sequence, a map or an optional is refused, and so is a run that replaces a default.
+    bool takes_any_type;
+    uint64_t reserved[7];
 } ferry_engine_ops;
 
 // Copies `ops`. On FERRY_OK the caller owns a reference to `*out_engine`. On failure `close` does
@@ -108,7 +111,8 @@ FERRY_API ferry_model *ferry_model_retain(ferry_model *model);
 FERRY_API void ferry_model_release(ferry_model *model);
 
 // Maps from name to spec, in the graph's order, which live as long as the model. An item is None
-// where the graph does not give the rank. Inputs that have an initializer are left out.
+// for anything but a tensor of known rank. Inputs that have a default, an initializer, are left
+// out.
 FERRY_API const ferry_value *ferry_model_inputs(const ferry_model *model);
 FERRY_API const ferry_value *ferry_model_outputs(const ferry_model *model);
 
@@ -118,11 +122,13 @@ FERRY_API ferry_status ferry_model_describe(const char *path, const void *data, 
                                             ferry_value **out_inputs, ferry_value **out_outputs,
                                             bool *out_has_external_data, ferry_error *error);
 
-// Runs on the calling thread, so not under the library's lock. `inputs` is a tuple with a tensor
-// for each input, or a number that fits a scalar's spec; anything else is FERRY_INVALID_ARGUMENT.
-// On FERRY_OK the caller owns `*out_outputs`, a tuple of tensors that share no memory with the
-// inputs and may outlive the model. After a request on `cancel`, which may be NULL, the run ends
-// with FERRY_CANCELLED at its next op.
+// Runs on the calling thread, so not under the library's lock. `inputs` is a tuple with a value for
+// each input: a tensor, or a number, a string or lists of them that fit its spec; a list for a
+// sequence; a map for a map; and None for an optional that has no value. Anything else is
+// FERRY_INVALID_ARGUMENT. The inputs that have a default may follow in the graph's order, where
+// None keeps the default. On FERRY_OK the caller owns `*out_outputs`, a tuple of such values, which
+// share no memory with the inputs and may outlive the model. After a request on `cancel`, which may
+// be NULL, the run ends with FERRY_CANCELLED at its next op.
 FERRY_API ferry_status ferry_model_run(ferry_model *model, const ferry_value *inputs,
                                        ferry_cancel *cancel, ferry_value **out_outputs,
                                        ferry_error *error);

@@ -6,14 +6,16 @@
 //     "ferry.computation"  1
 //     "parameters"         a tuple with a name for each argument, or an empty one
 //     "signature"          a tuple with a nest of specs for each argument
+//     "defaults"           optional: a map from name to spec, of arguments that may be left out
 //     "returns"            a nest of specs, or None. Only `ferry_server_bind_computation` reads it.
 //     "steps"              a list of (kind, operand, inputs, outputs), which run in order
 //     "result"             a nest of registers
 //
 // Registers count from 0 and are written once. The arguments' leaves come first, in the signature's
-// order, and then the leaves of each step's `outputs`, a nest of specs. In such a nest an empty
-// string or bytes stands for any of its kind. In any nest None takes no register and stays None.
-// `inputs` is a nest of earlier registers.
+// order, then one for each of "defaults", which holds None if it was left out, and then the leaves
+// of each step's `outputs`, a nest of specs. In such a nest an empty string or bytes stands for any
+// of its kind. In any nest None takes no register and stays None. `inputs` is a nest of earlier
+// registers.
 //
 //     kind              operand               inputs                   outputs
 //     "graph"           ONNX bytes            a tuple, one an input    a tuple, one an output
@@ -28,9 +30,10 @@
 //     "dequeue"         a queue               None                     the item's specs
 //     "call"            {"address", "method"} the tuple of arguments   the result's specs, or None
 //
-// A graph's outputs are only counted, so one of unknown rank may have any leaf, None too. Likewise
-// the bool true in the signature stands for a tensor of any form. "model" is refused unless the
-// session is in the executor's process, and so is a "call" of a "file:" address that
+// A graph's outputs are only counted, so one that is no tensor of known rank may have any leaf,
+// None too. Likewise a bool in the signature or in "defaults" stands for any value, which its graph
+// then checks, and false for one that may be left out. "model" is refused unless the session is in
+// the executor's process, and so is a "call" of a "file:" address that
 // `ferry_executor_set_client_options` has not named.
 #ifndef FERRY_EXECUTOR_H
 #define FERRY_EXECUTOR_H

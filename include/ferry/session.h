@@ -251,6 +251,22 @@ FERRY_API ferry_status ferry_session_close_fifo(ferry_session *session, ferry_ha
 FERRY_API ferry_status ferry_computation_load(const char *path, ferry_value **out_computation,
                                               ferry_error *error);
 
+// What to take from a model's file.
+typedef struct ferry_load_options {
+    // The name of an output, or a list of names in the order of the result. Default: all of them.
+    const ferry_value *outputs;
+    const void *data; // The file's bytes, if the caller has read them already.
+    size_t size_bytes;
+    uint64_t reserved[8];
+} ferry_load_options;
+
+// The same with `options`, which may be NULL. An output that the model lacks is
+// FERRY_INVALID_ARGUMENT, with the names of those that it has.
+FERRY_API ferry_status ferry_computation_load_with(const char *path,
+                                                   const ferry_load_options *options,
+                                                   ferry_value **out_computation,
+                                                   ferry_error *error);
+
 // Serves `computation` as `ferry_server_bind` would a handler, and retains `session`, whose refs it
 // may hold. The computation describes a batch. Unless `options` has them, the method's parameters,
 // signature and result specs come from it, without the first axis under FERRY_COLLATE_STACK.

@@ -64,15 +64,33 @@ static void follow_rows(ferry_proto_span model) {
     ferry_value_release(spec);
 }
 
+// A model's step takes each of its arguments.
+static void load(ferry_proto_span model) {
+    ferry_load_options options = {.data = model.data ?: (const void *)"",
+                                  .size_bytes = model.size_bytes};
+    ferry_value *computation = NULL;
+    ferry_error error;
+    if (ferry_computation_load_with("/model", &options, &computation, &error) != FERRY_OK) {
+        require(error.code == FERRY_INVALID_ARGUMENT);
+        return;
+    }
+    const ferry_value *step = ferry_value_item(ferry_map_find(computation, "steps"), 0);
+    require(ferry_value_count(ferry_value_item(step, 2)) ==
+            ferry_value_count(ferry_map_find(computation, "signature")) +
+                ferry_value_count(ferry_map_find(computation, "defaults")));
+    ferry_value_release(computation);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     ferry_proto_span model = {bytes, size_bytes};
     check_fields(model);
     follow_rows(model);
+    load(model);
     ferry_error error;
     ferry_value *before = describe(bytes, size_bytes, &error);
     ferry_proto_writer guarded = {0};
     if (before) {
-        require_ok(ferry_onnx_guard(model, &guarded, NULL));
+        require_ok(ferry_onnx_guard(model, true, &guarded, NULL));
     }
     if (guarded.size_bytes > 0) {
         // A guard's constants lie two messages below its node.
@@ -109,12 +127,15 @@ void fuzz_make_seeds(void) {
     static const char *const ops[] = {"Cast", "Constant", "Where", "Split", "Sqrt", "Mod"};
     static const uint32_t data_numbers[] = {ONNX_TENSOR_RAW_DATA, ONNX_TENSOR_INT32_DATA,
                                             ONNX_TENSOR_EXTERNAL_DATA};
+    static const uint32_t variants[] = {ONNX_TYPE_OPTIONAL, ONNX_TYPE_SEQUENCE, ONNX_TYPE_MAP, 0};
     for (size_t index = 0; index < 12; index++) {
         ferry_proto_writer out = {0};
         size_t graph = begin_binary_model(&out, "Div", (ferry_dtype)index);
         put_node_with(&out, ops[index % LENGTH(ops)], data_numbers[index % 3]);
         put_vector(&out, ONNX_GRAPH_VALUE_INFO, "z", FERRY_DTYPE_INT32);
         put_nested_graphs(&out, ONNX_GRAPH_NODE, (int)index % 3);
+        put_nested(&out, ONNX_GRAPH_INPUT, "nested", variants + index % LENGTH(variants),
+                   FERRY_DTYPE_STRING);
         if (index % 2 == 1) {
             put_tensor(&out, ONNX_GRAPH_INITIALIZER, data_numbers[index % 3]);
         }

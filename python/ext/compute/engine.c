@@ -7,23 +7,28 @@ typedef struct model_object {
     ferry_model *model;
 } model_object;
 
-PyObject *describe_model(PyObject *module, PyObject *model) {
-    char *data = NULL;
+PyObject *load_model(PyObject *module, PyObject *args) {
+    const char *path = NULL;
+    const char *data = NULL;
     Py_ssize_t size_bytes = 0;
-    if (PyBytes_AsStringAndSize(model, &data, &size_bytes) < 0) {
+    PyObject *outputs = NULL;
+    if (!PyArg_ParseTuple(args, "yy#O", &path, &data, &size_bytes, &outputs)) {
         return NULL;
     }
-    ferry_value *inputs = NULL;
-    ferry_value *outputs = NULL;
-    bool has_external_data = false;
-    ferry_error error;
-    ferry_status status = FERRY_OK;
-    WITHOUT_GIL(status = ferry_model_describe(NULL, data, (size_t)size_bytes, &inputs, &outputs,
-                                              &has_external_data, &error));
-    if (status != FERRY_OK) {
-        return raise_error(&error, NULL);
+    encoder state = {0};
+    ferry_value *names = encode_value(&state, outputs, "outputs");
+    PyObject *result = NULL;
+    if (names) {
+        ferry_load_options options = {names, data, .size_bytes = (size_t)size_bytes};
+        ferry_value *computation = NULL;
+        ferry_error error;
+        ferry_status status = FERRY_OK;
+        WITHOUT_GIL(status = ferry_computation_load_with(path, &options, &computation, &error));
+        result = decode_outcome(status, &error, computation, Py_None);
+        ferry_value_release(names);
     }
-    return decode_and_release(FERRY_TUPLE(inputs, outputs, ferry_bool_create(has_external_data)));
+    encoder_clear(&state);
+    return result;
 }
 
 static PyObject *cancel_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {

@@ -18,7 +18,7 @@ extern PyTypeObject cancel_type;
 extern PyTypeObject engine_type;
 extern PyTypeObject model_type;
 
-PyObject *describe_model(PyObject *module, PyObject *model);
+PyObject *load_model(PyObject *module, PyObject *args);
 
 // python_engine.c
 

@@ -3,12 +3,13 @@
 import contextlib
 import inspect
 import os
-from collections.abc import Callable, Mapping
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Never, Self, overload
 
 from tensorferry import _native
-from tensorferry._base.errors import Error, InvalidArgument
+from tensorferry._base.errors import InvalidArgument
 from tensorferry._client.origin import Origin
 from tensorferry._graph import dispatch, tracing
 from tensorferry._graph.steps import cut_into_steps
@@ -53,33 +54,27 @@ class Computation:
         return made
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    def load(cls, path: str | os.PathLike[str], outputs: str | Iterable[str] | None = None) -> Self:
         """Reads an ONNX file, without compiling it yet.
 
-        The arguments are the graph's inputs, in order or by name. The result is its only output,
-        or else a dict of them by name. A model with external data stays on disk, and so runs only
-        in this process. A file that cannot be read fails as in `tensorferry.load`.
+        The arguments are the graph's inputs, in order or by name. Those with a default come last,
+        and may be left out. The result is its only output, or else a dict of them by name, where
+        `outputs` may pick some. A model with external data stays on disk, and so runs only in this
+        process. A file that cannot be read fails as in `tensorferry.load`.
         """
+        return cls._load(path, outputs, keeps_bytes=True)
+
+    @classmethod
+    def _load(cls, path: str | os.PathLike[str], outputs: object, keeps_bytes: bool) -> Self:
+        """Without `keeps_bytes` it stays on disk, which suits binding it at once, here."""
         file = Path(path).expanduser().absolute()
         stamp = _stamp(file)
         model = read_file(file)
-        try:
-            inputs, outputs, has_external_data = _native.describe_model(model)
-        except Error as error:
-            raise type(error)(f"{file}: {error}") from None
-        signature = tuple(spec or True for spec in inputs.values())
-        specs = tuple(spec or True for spec in outputs.values())
-        source = ("model", str(file)) if has_external_data else ("graph", model)
-        registers = {name: len(inputs) + index for index, name in enumerate(outputs)}
-        returns = outputs if len(outputs) != 1 else specs[0]
-        value = {
-            "parameters": tuple(inputs),
-            "signature": signature,
-            "returns": None if True in specs else returns,
-            "steps": [(*source, tuple(range(len(inputs))), specs)],
-            "result": registers if len(outputs) != 1 else len(inputs),
-            "result_name": None if len(outputs) != 1 else next(iter(outputs)),
-        }
+        if isinstance(outputs, Iterable) and not isinstance(outputs, str | bytes | Mapping):
+            outputs = list(outputs)
+        value = _native.load_model(os.fsencode(file), model, outputs)
+        if not value["has_external_data"] and (keeps_bytes or not file.is_file()):
+            value["steps"] = [("graph", model, *value["steps"][0][2:])]
         loaded = cls._make(file.stem, f"The ONNX model {file.name}.", value)
         loaded._file = file, stamp
         return loaded
@@ -91,12 +86,20 @@ class Computation:
 
     @property
     def signature(self) -> tuple[Any, ...]:
-        """A nest of Spec for each argument. True is a model's input of unknown rank."""
+        """A nest of Spec for each argument.
+
+        True is a model's input that no Spec describes, such as a sequence, and False an optional.
+        """
         return tuple(map(restore_specs, self._value["signature"]))
 
     @property
+    def defaults(self) -> dict[str, Any]:
+        """The Spec of each input that a model has a default for. They follow `parameters`."""
+        return dict(self._value.get("defaults", {}))
+
+    @property
     def returns(self) -> Any:
-        """The result's nest of Spec. None if there is no result, or a model leaves a rank open."""
+        """The result's nest of Spec. None if there is no result, or no Spec describes an output."""
         return restore_specs(self._value["returns"])
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
@@ -150,29 +153,45 @@ class Computation:
     def _place_keywords(
         self, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> tuple[object, ...]:
-        count = len(self._value["signature"])
-        if not kwargs and len(args) == count:
+        """An argument for each of `_all_specs`, with None for those that were left out."""
+        specs = self._all_specs()
+        if not kwargs and len(args) == len(specs):
             return args
-        rest = self.parameters[len(args) :]
-        if len(args) + len(kwargs) != count or kwargs.keys() != set(rest):
+        rest = dict(zip((*self.parameters, *self.defaults), specs, strict=False))
+        rest = dict(list(rest.items())[len(args) :])
+        needed = {name for name, spec in rest.items() if spec is not False} - self.defaults.keys()
+        if len(args) + len(rest) != len(specs) or not needed <= kwargs.keys() <= rest.keys():
+            count = len(self._value["signature"])
             expected = f": {', '.join(self.parameters)}" if self.parameters else ""
+            if self.defaults:
+                expected += f" (and optionally {textwrap.shorten(', '.join(self.defaults), 200)})"
             named = f" and the keywords {', '.join(kwargs)}" if kwargs else ""
             raise InvalidArgument(
                 f"{self.__name__} takes {count} argument{'s' * (count != 1)}{expected}; "
                 f"it got {len(args)} by position{named}"
             )
-        return (*args, *(kwargs[name] for name in rest))
+        return (*args, *map(kwargs.get, rest))
+
+    def _all_specs(self) -> tuple[Any, ...]:
+        return (*self._value["signature"], *self._value.get("defaults", {}).values())
 
     def _prepare(
         self, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> tuple[object, ...]:
         """The arguments as they are sent."""
-        return tuple(map(_fit_lists, self._place_keywords(args, kwargs), self._value["signature"]))
+        return tuple(map(_fit_lists, self._place_keywords(args, kwargs), self._all_specs()))
 
     def _record(self, trace: tracing.Trace, args: tuple[object, ...]) -> Any:
         """Repeats the steps in `trace`."""
         path = f"{self.__name__}: args"
-        registers = list(leaves(trace.conform(args, self._value["signature"], path)))
+        registers: list[Any] = []
+        for index, (given, specs) in enumerate(zip(args, self._all_specs(), strict=True)):
+            if given is None and (specs is False or index >= len(self._value["signature"])):
+                registers.append(None)
+            elif isinstance(specs, bool):  # Only its graph knows what fits, a list or a dict too.
+                registers.append(trace.lift(given))
+            else:
+                registers += leaves(trace.conform(given, specs, f"{path}[{index}]"))
         for owner in self._owners:
             trace.adopt(owner)
         trace.homes.update(self._homes)
@@ -190,7 +209,8 @@ def _fit_lists(value: Any, specs: Any) -> object:
     NumPy's scalars, and travel as one tensor rather than as a value for each element.
     """
     if isinstance(specs, Spec):
-        return dispatch.as_tensor(value, specs.dtype)
+        # NumPy's fixed-width text would drop zeros at the end.
+        return value if specs.dtype.kind in "US" else dispatch.as_tensor(value, specs.dtype)
     if isinstance(specs, dict) and isinstance(value, Mapping):
         return {key: _fit_lists(item, specs.get(key)) for key, item in value.items()}
     is_pair = isinstance(specs, tuple | list) and isinstance(value, tuple | list)

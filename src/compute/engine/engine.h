@@ -3,8 +3,8 @@
 #define FERRY_COMPUTE_ENGINE_ENGINE_H
 
 #include "base/list.h"
+#include "compute/engine/onnx/describe.h"
 #include "ferry/engine.h"
-#include "proto/wire.h"
 
 #include <stdatomic.h>
 
@@ -19,6 +19,19 @@ void ferry_teardown_start(ferry_teardown *teardown);
 
 // Reads a model's file whole. The caller frees the data of `*out_file`, on failure too.
 ferry_status ferry_model_read(const char *path, ferry_proto_span *out_file, ferry_error *error);
+
+// What an engine's `compile` is given, with what only our own engine uses.
+typedef struct ferry_compilation {
+    ferry_model_source given;
+    const ferry_onnx_ports *ports; // They live until the program has been released.
+} ferry_compilation;
+
+static inline ferry_compilation *ferry_compilation_of(const ferry_model_source *given) {
+    return FERRY_OWNER(given, ferry_compilation, given);
+}
+
+// Frees the bytes now if they were read from a file, which an engine can read again.
+void ferry_compilation_drop_file(ferry_compilation *source);
 
 struct ferry_engine {
     atomic_size_t references;

@@ -1,10 +1,8 @@
-// A compiled graph, and the checks around it that are the same for every engine.
+// A compiled graph.
 #include "base/fork.h"
 #include "base/lock.h"
 #include "compute/engine/engine.h"
-#include "compute/engine/onnx/onnx.h"
-#include "value/path.h"
-#include "value/spec.h"
+#include "compute/engine/ports.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -15,7 +13,8 @@ struct ferry_model {
     atomic_size_t references;
     ferry_engine *engine; // NULL until it is compiled.
     void *program;
-    ferry_value *inputs;
+    ferry_onnx_ports ports;
+    ferry_value *inputs; // As specs.
     ferry_value *outputs;
     unsigned generation; // Of forks.
     ferry_teardown teardown;
@@ -65,36 +64,47 @@ ferry_status ferry_model_read(const char *path, ferry_proto_span *out_file, ferr
     return status;
 }
 
-// `path` may be NULL, and only names the model in messages.
-static ferry_status inspect(const char *path, ferry_proto_span bytes, ferry_value **out_inputs,
-                            ferry_value **out_outputs, bool *out_has_external_data,
-                            ferry_error *error) {
-    ferry_error cause;
-    ferry_status status = ferry_onnx_check(bytes, out_has_external_data, &cause);
-    if (status == FERRY_OK) {
-        status = ferry_onnx_describe(bytes, out_inputs, out_outputs, &cause);
+// On FERRY_OK the caller owns both maps.
+static ferry_status list_specs(const ferry_onnx_ports *ports, ferry_value **out_inputs,
+                               ferry_value **out_outputs, ferry_error *error) {
+    ferry_value *inputs = ferry_onnx_specs_of(ports->inputs);
+    ferry_value *outputs = inputs ? ferry_onnx_specs_of(ports->outputs) : NULL;
+    if (!outputs) {
+        ferry_value_release(inputs);
+        return ferry_fail_memory(error, "a graph's specs");
     }
-    if (status == FERRY_OK) {
-        return status;
-    }
-    return ferry_fail(error, status, "%s%s%s", path ? path : "", path ? ": " : "", cause.message);
+    *out_inputs = inputs;
+    *out_outputs = outputs;
+    return FERRY_OK;
 }
 
 ferry_status ferry_model_describe(const char *path, const void *data, size_t size_bytes,
                                   ferry_value **out_inputs, ferry_value **out_outputs,
                                   bool *out_has_external_data, ferry_error *error) {
     ferry_proto_span file = {0};
-    bool has_external_data = false;
+    ferry_onnx_ports ports = {0};
     ferry_status status = path ? ferry_model_read(path, &file, error) : FERRY_OK;
     if (status == FERRY_OK) {
-        status = inspect(path, path ? file : (ferry_proto_span){data, size_bytes}, out_inputs,
-                         out_outputs, &has_external_data, error);
+        status = ferry_onnx_describe(path, path ? file : (ferry_proto_span){data, size_bytes},
+                                     &ports, error);
+    }
+    if (status == FERRY_OK) {
+        status = list_specs(&ports, out_inputs, out_outputs, error);
     }
     if (status == FERRY_OK && out_has_external_data) {
-        *out_has_external_data = has_external_data;
+        *out_has_external_data = ports.has_external_data;
     }
+    ferry_onnx_ports_clear(&ports);
     free((void *)file.data);
     return status;
+}
+
+void ferry_compilation_drop_file(ferry_compilation *source) {
+    if (source->given.path) {
+        free((void *)source->given.data);
+        source->given.data = NULL;
+        source->given.size_bytes = 0;
+    }
 }
 
 static void destroy(ferry_teardown *teardown) {
@@ -104,6 +114,7 @@ static void destroy(ferry_teardown *teardown) {
         engine->ops.release(engine->context, model->program);
     }
     ferry_engine_release(engine);
+    ferry_onnx_ports_clear(&model->ports);
     ferry_value_release(model->inputs);
     ferry_value_release(model->outputs);
     free(model);
@@ -114,7 +125,40 @@ static ferry_status refuse_under_lock(ferry_error *error) {
                       "a model cannot be compiled or run under the library's lock");
 }
 
-static ferry_status compile(ferry_engine *engine, const char *path, ferry_proto_span bytes,
+static ferry_status check_only_tensors(const ferry_value *types, ferry_error *error) {
+    for (size_t index = 0; index < types->size; index++) {
+        if (ferry_onnx_type_dtype(*ferry_item_place(types, index)) == FERRY_DTYPE_COUNT) {
+            return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                              "the graph's \"%.200s\" is not declared as a tensor, and this engine "
+                              "runs nothing else",
+                              ferry_string_get(ferry_map_key(types, index), NULL));
+        }
+    }
+    return FERRY_OK;
+}
+
+static ferry_status fill(ferry_model *model, const ferry_engine *engine, ferry_compilation *source,
+                         ferry_error *error) {
+    ferry_model_source *given = &source->given;
+    FERRY_TRY(ferry_onnx_describe(given->path, (ferry_proto_span){given->data, given->size_bytes},
+                                  &model->ports, error));
+    if (model->ports.has_external_data && !given->path) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "the graph names external files, which only a model that is loaded "
+                          "from a path may do");
+    }
+    if (!engine->ops.takes_any_type) {
+        FERRY_TRY(check_only_tensors(model->ports.inputs, error));
+        FERRY_TRY(check_only_tensors(model->ports.outputs, error));
+    }
+    FERRY_TRY(list_specs(&model->ports, &model->inputs, &model->outputs, error));
+    source->ports = &model->ports;
+    given->inputs = model->inputs;
+    given->outputs = model->outputs;
+    return engine->ops.compile(engine->context, given, &model->program, error);
+}
+
+static ferry_status compile(ferry_engine *engine, ferry_compilation *source,
                             ferry_model **out_model, ferry_error *error) {
     if (ferry_lock_is_held()) {
         return refuse_under_lock(error);
@@ -125,20 +169,8 @@ static ferry_status compile(ferry_engine *engine, const char *path, ferry_proto_
     }
     *model = (ferry_model){.generation = ferry_fork_generation(), .teardown.run = destroy};
     atomic_init(&model->references, 1);
-    bool has_external_data = false;
     ferry_error cause = {.message = "the engine gave no reason"};
-    ferry_status status =
-        inspect(path, bytes, &model->inputs, &model->outputs, &has_external_data, &cause);
-    if (status == FERRY_OK && has_external_data && !path) {
-        status = ferry_fail(&cause, FERRY_INVALID_ARGUMENT,
-                            "the graph names external files, which only a model that is loaded "
-                            "from a path may do");
-    }
-    if (status == FERRY_OK) {
-        ferry_model_source source = {bytes.data, bytes.size_bytes, path, model->inputs,
-                                     model->outputs};
-        status = engine->ops.compile(engine->context, &source, &model->program, &cause);
-    }
+    ferry_status status = fill(model, engine, source, &cause);
     if (status != FERRY_OK) {
         destroy(&model->teardown);
         cause.code = status;
@@ -152,17 +184,20 @@ static ferry_status compile(ferry_engine *engine, const char *path, ferry_proto_
 
 ferry_status ferry_model_compile(ferry_engine *engine, const void *data, size_t size_bytes,
                                  ferry_model **out_model, ferry_error *error) {
-    return compile(engine, NULL, (ferry_proto_span){data, size_bytes}, out_model, error);
+    ferry_compilation source = {.given = {.data = data, .size_bytes = size_bytes}};
+    return compile(engine, &source, out_model, error);
 }
 
 ferry_status ferry_model_load(ferry_engine *engine, const char *path, ferry_model **out_model,
                               ferry_error *error) {
     ferry_proto_span file = {0};
     ferry_status status = ferry_model_read(path, &file, error);
+    ferry_compilation source = {
+        .given = {.data = file.data, .size_bytes = file.size_bytes, .path = path}};
     if (status == FERRY_OK) {
-        status = compile(engine, path, file, out_model, error);
+        status = compile(engine, &source, out_model, error);
     }
-    free((void *)file.data);
+    ferry_compilation_drop_file(&source);
     return status;
 }
 
@@ -187,112 +222,6 @@ const ferry_value *ferry_model_outputs(const ferry_model *model) {
     return model->outputs;
 }
 
-static const char *name_at(const ferry_value *map, size_t index) {
-    return ferry_string_get(ferry_map_key(map, index), NULL);
-}
-
-// A peer could change an index or a divisor between an op's check and its use.
-static bool must_be_owned(const ferry_value *tensor) {
-    return tensor->buffer && tensor->buffer->is_shared && tensor->dtype < FERRY_DTYPE_FLOAT16;
-}
-
-// Leaves `*out_input` NULL if `given` will do as it is.
-static ferry_status prepare_input(const ferry_model *model, size_t index, const ferry_value *given,
-                                  ferry_value **out_input, ferry_error *error) {
-    const ferry_value *spec = *ferry_item_place(model->inputs, index);
-    ferry_error cause;
-    ferry_status status = FERRY_OK;
-    if (spec->kind == FERRY_KIND_SPEC) {
-        status = ferry_value_conform(given, spec, "", out_input, &cause);
-    } else if (given->kind != FERRY_KIND_TENSOR) {
-        status = ferry_fail(&cause, FERRY_INVALID_ARGUMENT, " must be a tensor, not %s",
-                            ferry_phrase_of(given).text);
-    }
-    if (status != FERRY_OK) {
-        return ferry_fail(error, status, "the input \"%s\"%s", name_at(model->inputs, index),
-                          cause.message);
-    }
-    if (given->kind == FERRY_KIND_TENSOR && must_be_owned(given)) {
-        *out_input = ferry_value_own(given);
-        return *out_input ? FERRY_OK : ferry_fail_memory(error, "an input");
-    }
-    return FERRY_OK;
-}
-
-// Takes over `item` and puts it in `*copy` of `tuple`, which it makes when first needed.
-static ferry_status replace(const ferry_value *tuple, size_t index, ferry_value *item,
-                            ferry_value **copy, ferry_error *error) {
-    if (item && !*copy) {
-        *copy = ferry_container_create(FERRY_KIND_TUPLE, tuple->size);
-        for (size_t each = 0; *copy && each < tuple->size; each++) {
-            (*copy)->items[each] = ferry_value_retain(tuple->items[each]);
-        }
-    }
-    if (!item || !*copy) {
-        ferry_value_release(item);
-        return ferry_fail_memory(error, "a model's tensors");
-    }
-    ferry_value_release((*copy)->items[index]);
-    (*copy)->items[index] = item;
-    return FERRY_OK;
-}
-
-// `*out_changed` stays NULL if `inputs` will do as it is, and is the caller's on failure too.
-static ferry_status prepare_inputs(const ferry_model *model, const ferry_value *inputs,
-                                   ferry_value **out_changed, ferry_error *error) {
-    if (ferry_value_kind(inputs) != FERRY_KIND_TUPLE || inputs->size != model->inputs->size) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "the model takes a tuple of %zu, not %s",
-                          model->inputs->size,
-                          ferry_phrase_of(inputs ? inputs : ferry_none_create()).text);
-    }
-    ferry_status status = FERRY_OK;
-    for (size_t index = 0; status == FERRY_OK && index < inputs->size; index++) {
-        ferry_value *input = NULL;
-        status = prepare_input(model, index, inputs->items[index], &input, error);
-        if (input) {
-            status = replace(inputs, index, input, out_changed, error);
-        }
-    }
-    return status;
-}
-
-static bool overlaps_any(const ferry_value *tensor, const ferry_value *others) {
-    for (size_t index = 0; index < others->size; index++) {
-        const ferry_value *other = others->items[index];
-        if ((uintptr_t)tensor->data - (uintptr_t)other->data < other->size) {
-            return true;
-        }
-    }
-    return false;
-}
-
-// `*out_changed` is as above. Declared shapes are too often wrong to hold outputs to them.
-static ferry_status accept_outputs(const ferry_model *model, const ferry_value *inputs,
-                                   const ferry_value *outputs, ferry_value **out_changed,
-                                   ferry_error *error) {
-    if (!outputs) {
-        return ferry_fail_memory(error, "a model's outputs");
-    }
-    if (outputs->kind != FERRY_KIND_TUPLE || outputs->size != model->outputs->size) {
-        return ferry_fail(error, FERRY_INTERNAL, "the engine must give a tuple of %zu, not %s",
-                          model->outputs->size, ferry_phrase_of(outputs).text);
-    }
-    ferry_status status = FERRY_OK;
-    for (size_t index = 0; status == FERRY_OK && index < outputs->size; index++) {
-        const ferry_value *output = outputs->items[index];
-        const ferry_value *spec = *ferry_item_place(model->outputs, index);
-        bool has_spec = spec->kind == FERRY_KIND_SPEC;
-        if (output->kind != FERRY_KIND_TENSOR || (has_spec && output->dtype != spec->dtype)) {
-            status = ferry_fail(error, FERRY_INTERNAL, "the engine gave %s for \"%s\", not %s",
-                                ferry_phrase_of(output).text, name_at(model->outputs, index),
-                                has_spec ? ferry_phrase_of(spec).text : "a tensor");
-        } else if (output->is_borrowed || overlaps_any(output, inputs)) {
-            status = replace(outputs, index, ferry_value_copy(output), out_changed, error);
-        }
-    }
-    return status;
-}
-
 static ferry_status fail_cancelled(ferry_error *error) {
     return ferry_fail(error, FERRY_CANCELLED, "the graph's run was cancelled");
 }
@@ -310,7 +239,7 @@ static ferry_status run(ferry_model *model, const ferry_value *inputs, ferry_can
                                                  : ferry_fail(error, status, "%s", cause.message);
     }
     ferry_value *changed = NULL;
-    status = accept_outputs(model, inputs, outputs, &changed, error);
+    status = ferry_model_accept_outputs(&model->ports, inputs, outputs, &changed, error);
     if (changed) {
         ferry_value_release(outputs);
         outputs = changed;
@@ -321,6 +250,31 @@ static ferry_status run(ferry_model *model, const ferry_value *inputs, ferry_can
     }
     *out_outputs = outputs;
     return FERRY_OK;
+}
+
+// For an engine that knows of no defaults, and must not ignore one in silence.
+static ferry_status run_without_defaults(ferry_model *model, const ferry_value *inputs,
+                                         ferry_cancel *cancel, ferry_value **out_outputs,
+                                         ferry_error *error) {
+    size_t count = model->inputs->size;
+    for (size_t index = count; index < inputs->size; index++) {
+        if (inputs->items[index]->kind != FERRY_KIND_NONE) {
+            const ferry_value *name = ferry_map_key(model->ports.defaults, index - count);
+            return ferry_fail(error, FERRY_UNIMPLEMENTED,
+                              "this engine cannot replace the default of the input \"%s\"",
+                              ferry_string_get(name, NULL));
+        }
+    }
+    ferry_value *fewer = ferry_container_create(FERRY_KIND_TUPLE, count);
+    if (!fewer) {
+        return ferry_fail_memory(error, "a model's tensors");
+    }
+    for (size_t index = 0; index < count; index++) {
+        fewer->items[index] = ferry_value_retain(inputs->items[index]);
+    }
+    ferry_status status = run(model, fewer, cancel, out_outputs, error);
+    ferry_value_release(fewer);
+    return status;
 }
 
 ferry_status ferry_model_run(ferry_model *model, const ferry_value *inputs, ferry_cancel *cancel,
@@ -336,9 +290,11 @@ ferry_status ferry_model_run(ferry_model *model, const ferry_value *inputs, ferr
         return fail_cancelled(error);
     }
     ferry_value *changed = NULL;
-    ferry_status status = prepare_inputs(model, inputs, &changed, error);
+    ferry_status status = ferry_model_prepare_inputs(&model->ports, inputs, &changed, error);
     if (status == FERRY_OK) {
-        status = run(model, changed ? changed : inputs, cancel, out_outputs, error);
+        status = inputs->size == model->inputs->size || model->engine->ops.takes_any_type
+                     ? run(model, changed ?: inputs, cancel, out_outputs, error)
+                     : run_without_defaults(model, changed ?: inputs, cancel, out_outputs, error);
     }
     ferry_value_release(changed);
     return status;

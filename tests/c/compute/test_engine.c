@@ -58,7 +58,7 @@ static ferry_model *mirror_model(mirror *self) {
     return compile_binary(engine, "Add");
 }
 
-static ferry_model *onnxruntime_model(const char *op, uint64_t max_bytes) {
+static ferry_engine *onnxruntime_create(uint64_t max_bytes) {
     if (strlen(WHEEL_LIBRARY) == 0) {
         skip();
     }
@@ -66,7 +66,11 @@ static ferry_model *onnxruntime_model(const char *op, uint64_t max_bytes) {
         .library_path = WHEEL_LIBRARY, .num_threads = 1, .max_bytes = max_bytes};
     ferry_engine *engine = NULL;
     assert_ok(ferry_onnxruntime_create(&options, &engine, &last_error));
-    return compile_binary(engine, op);
+    return engine;
+}
+
+static ferry_model *onnxruntime_model(const char *op, uint64_t max_bytes) {
+    return compile_binary(onnxruntime_create(max_bytes), op);
 }
 
 // Takes over `x` and `y`.
@@ -139,12 +143,12 @@ static void test_graphs_may_not_nest_without_limit(void **state) {
 
 // Guards around floats would keep ONNX Runtime from fusing ops.
 static void test_only_integer_divisions_are_rewritten(void **state) {
-    for (ferry_dtype dtype = FERRY_DTYPE_INT8; dtype < FERRY_DTYPE_COUNT; dtype++) {
+    for (ferry_dtype dtype = FERRY_DTYPE_INT8; dtype <= FERRY_DTYPE_COMPLEX128; dtype++) {
         ferry_proto_writer out = {0};
         ferry_proto_writer guarded;
         ferry_proto_end(&out, begin_binary_model(&out, "Div", dtype));
-        assert_ok(
-            ferry_onnx_guard((ferry_proto_span){out.data, out.size_bytes}, &guarded, &last_error));
+        assert_ok(ferry_onnx_guard((ferry_proto_span){out.data, out.size_bytes}, true, &guarded,
+                                   &last_error));
         assert_int_equal(guarded.size_bytes > 0, dtype < FERRY_DTYPE_FLOAT16);
         free(guarded.data);
         free(out.data);
@@ -210,6 +214,66 @@ static void test_only_memory_in_use_counts_against_max_bytes(void **state) {
     ferry_model_release(model);
 }
 
+// Takes over both tuples.
+static void assert_runs(ferry_model *model, ferry_value *inputs, ferry_value *expected) {
+    ferry_value *outputs = NULL;
+    assert_ok(ferry_model_run(model, inputs, NULL, &outputs, &last_error));
+    ferry_value_release(inputs);
+    assert_value(outputs, expected);
+    ferry_value_release(outputs);
+}
+
+static ferry_value *empty_map(void) {
+    return ferry_map_create(0, NULL);
+}
+
+static void test_defaults_sequences_strings_and_maps_pass_through_onnxruntime(void **state) {
+    ferry_engine *engine = onnxruntime_create(0);
+    ferry_proto_writer out = {0};
+    put_mixed_model(&out);
+    ferry_model *model = NULL;
+    assert_ok(ferry_model_compile(engine, out.data, out.size_bytes, &model, &last_error));
+    ferry_engine_release(engine);
+    free(out.data);
+    ferry_value *texts = ferry_text_tensor_create(FERRY_DTYPE_STRING, SHAPE(2),
+                                                  (ferry_text[]){{"a\0b", 3}, {"", 0}});
+    assert_runs(
+        model,
+        FERRY_TUPLE(VECTOR(1, 2),
+                    FERRY_LIST(FERRY_LIST(ferry_string_create_sized("a\0b", 3), TEXT(""))),
+                    FERRY_MAP(INT(7), INT(2))),
+        FERRY_TUPLE(VECTOR(6, 7), FERRY_LIST(texts), FERRY_MAP(INT(7), ferry_float_create(2))));
+    assert_runs(model,
+                FERRY_TUPLE(VECTOR(1, 2), ferry_list_create(0, NULL), empty_map(), VECTOR(10)),
+                FERRY_TUPLE(VECTOR(11, 12), ferry_list_create(0, NULL), empty_map()));
+    assert_runs(
+        model, FERRY_TUPLE(VECTOR(1), ferry_list_create(0, NULL), empty_map(), ferry_none_create()),
+        FERRY_TUPLE(VECTOR(6), ferry_list_create(0, NULL), empty_map()));
+    ferry_model_release(model);
+}
+
+static void test_computation_gives_the_outputs_that_were_picked(void **state) {
+    ferry_proto_writer out = {0};
+    put_mixed_model(&out);
+    ferry_value *names = FERRY_LIST(TEXT("scores"), TEXT("z"));
+    ferry_load_options options = {names, out.data, .size_bytes = out.size_bytes};
+    ferry_value *computation = NULL;
+    assert_ok(ferry_computation_load_with("/mixed.onnx", &options, &computation, &last_error));
+    assert_value(ferry_map_find(computation, "parameters"),
+                 FERRY_TUPLE(TEXT("x"), TEXT("texts"), TEXT("scores")));
+    assert_non_null(ferry_map_find(ferry_map_find(computation, "defaults"), "y"));
+    assert_value(ferry_map_find(computation, "result"),
+                 FERRY_MAP(TEXT("scores"), INT(6), TEXT("z"), INT(4)));
+    ferry_value_release(computation);
+    ferry_value_release(names);
+    options.outputs = names = TEXT("x");
+    assert_status(ferry_computation_load_with("/mixed.onnx", &options, &computation, &last_error),
+                  FERRY_INVALID_ARGUMENT);
+    assert_mentions("no output \"x\"; it has \"z\", \"texts\", \"scores\"");
+    ferry_value_release(names);
+    free(out.data);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_output_that_is_an_input_is_copied),
@@ -221,6 +285,8 @@ int main(void) {
         cmocka_unit_test(test_model_lists_its_inputs_and_outputs_in_order),
         cmocka_unit_test(test_large_output_outlives_its_model),
         cmocka_unit_test(test_only_memory_in_use_counts_against_max_bytes),
+        cmocka_unit_test(test_defaults_sequences_strings_and_maps_pass_through_onnxruntime),
+        cmocka_unit_test(test_computation_gives_the_outputs_that_were_picked),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -16,7 +16,6 @@ from onnx import helper, numpy_helper
 from support import PATIENCE, Child, assert_same, isolated
 
 import tensorferry as ferry
-from tensorferry import _native
 from tensorferry.engines import CancelToken, OnnxRuntime
 from tensorferry.engines._onnxruntime import native_engine
 
@@ -225,8 +224,8 @@ def test_op_without_a_kernel_for_its_dtype_says_so():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("g (string[1] x) => (string[1] y) { y = Identity(x) }", 'input "x" has elements'),
-        ("g (float[1] x) => (seq(float[1]) y) { y = SequenceConstruct(x) }", 'output "y" is not'),
+        ("g (int4[2] x) => (int4[2] y) { y = Identity(x) }", 'input "x" has elements'),
+        ("g (sparse_tensor(float[1]) x) => (float[1] y) { y = Neg(x) }", 'input "x" is not'),
         ("g (float[1] x) => (float[1] y, float[1] y) { y = Neg(x) }", "listed twice"),
         ("g (float[1] x) => () { y = Neg(x) }", "no outputs"),
     ],
@@ -234,14 +233,6 @@ def test_op_without_a_kernel_for_its_dtype_says_so():
 def test_interface_that_tensors_cannot_carry_is_refused(text, message):
     with pytest.raises(ferry.InvalidArgument, match=message):
         compile_graph(graphs.build(text))
-
-
-def test_description_leaves_out_weights_and_marks_what_is_unknown():
-    text = """g (float[n, 3] x, int8[] any, float[3] w = {1, 2, 3}) => (float[n, 3] y) {
-        y = Add(x, w) }"""
-    spec = ferry.Spec((None, 3), "float32")
-    description = _native.describe_model(graphs.build(text))
-    assert description == ({"x": spec, "any": None}, {"y": spec}, False)
 
 
 def test_file_that_is_no_model_is_named(tmp_path):

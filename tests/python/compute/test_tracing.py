@@ -338,8 +338,9 @@ def test_loaded_model_takes_inputs_by_name_and_names_its_outputs(tmp_path):
     text = "g (float[n, 2] a, float[n, 2] b) => (float[n, 2] c, float[n, 2] d) {\n"
     path = save(tmp_path / "two.onnx", text + "c = Add(a, b)\nd = Sub(a, b) }")
     model = ferry.Computation.load(path)
-    assert (model.parameters, model.signature) == (("a", "b"), (ROWS, ROWS))
-    assert model.returns == {"c": ROWS, "d": ROWS}
+    rows = ferry.Spec(("n", 2), "float32")
+    assert (model.parameters, model.signature) == (("a", "b"), (rows, rows))
+    assert model.returns == {"c": rows, "d": rows}
     x = np.ones((3, 2), "f")
     assert_same(run(model, b=x, a=3 * x), {"c": 4 * x, "d": 2 * x})
     assert_same(run(ferry.computation(ROWS)(lambda x: model(x, x * 2)["d"] + 5), x), 4 * x)

@@ -123,13 +123,23 @@ def test_both_agree_on_damaged_messages(wire, fields, changes):
     assert read_ours(wire, data) == (None if has_group else expected)
 
 
+def name_of(dim):
+    name = dim.dim_param
+    return name if isinstance(name, str) and name and "\0" not in name else None
+
+
 def describe_googles(values):
     described = {}
     for value in values:
         tensor = value.type.tensor_type
-        shape = [dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim]
+        shape = [
+            dim.dim_value if dim.HasField("dim_value") else name_of(dim) for dim in tensor.shape.dim
+        ]
+        if not tensor.HasField("shape"):
+            described[value.name] = True
+            continue
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        described[value.name] = ferry.Spec(shape, dtype) if tensor.HasField("shape") else None
+        described[value.name] = ferry.Spec(shape, "str" if dtype.kind == "O" else dtype)
     return described
 
 
@@ -149,11 +159,15 @@ def has_external_data(parsed):
 def test_model_that_both_accept_is_the_same_to_both(data, changes):
     data = edited(data, changes)
     try:
-        inputs, outputs, is_external = _native.describe_model(data)
+        loaded = _native.load_model(b"model", data, None)
         model = onnx.ModelProto.FromString(data)
     except (ferry.InvalidArgument, message.DecodeError, UnicodeError):
         assume(not changes)
         raise
-    assert inputs == describe_googles(model.graph.input)
-    assert outputs == describe_googles(model.graph.output)
-    assert is_external or not has_external_data(model)
+    assert dict(zip(loaded["parameters"], loaded["signature"], strict=True)) == describe_googles(
+        model.graph.input
+    )
+    outputs = describe_googles(model.graph.output)
+    returns = {loaded["result_name"]: loaded["returns"]} if len(outputs) == 1 else loaded["returns"]
+    assert loaded["returns"] is None if True in outputs.values() else returns == outputs
+    assert loaded["has_external_data"] or not has_external_data(model)

@@ -17,6 +17,8 @@ typedef enum message_kind {
     VALUE,
     TYPE,
     TENSOR_TYPE,
+    OUTER_TYPE, // A sequence's or an optional's.
+    MAP_TYPE,
     SHAPE,
     DIM,
 } message_kind;
@@ -54,6 +56,11 @@ static const struct edge {
     {SPARSE_TENSOR, ONNX_SPARSE_INDICES, TENSOR, true},
     {VALUE, ONNX_VALUE_TYPE, TYPE, true},
     {TYPE, ONNX_TYPE_TENSOR, TENSOR_TYPE, true},
+    {TYPE, ONNX_TYPE_SEQUENCE, OUTER_TYPE, true},
+    {TYPE, ONNX_TYPE_OPTIONAL, OUTER_TYPE, true},
+    {TYPE, ONNX_TYPE_MAP, MAP_TYPE, true},
+    {OUTER_TYPE, ONNX_INNER_TYPE, TYPE, true},
+    {MAP_TYPE, ONNX_MAP_TYPE_VALUE, TYPE, true},
     {TENSOR_TYPE, ONNX_TENSOR_TYPE_SHAPE, SHAPE, true},
     {SHAPE, ONNX_SHAPE_DIM, DIM, false},
 };

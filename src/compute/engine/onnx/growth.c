@@ -30,8 +30,7 @@ static double weigh_body(estimate *self, ferry_proto_span body, uint32_t node_nu
 static double weigh_sparse(ferry_proto_span tensor) {
     ferry_dtype dtype = ferry_onnx_dtype_of(
         ferry_onnx_integer(ferry_onnx_bytes(tensor, ONNX_SPARSE_VALUES), ONNX_TENSOR_ELEMENT));
-    double size_bytes =
-        dtype == FERRY_DTYPE_COUNT ? MAX_ELEMENT_BYTES : (double)ferry_dtype_size(dtype);
+    double size_bytes = (double)(ferry_dtype_size(dtype) ?: MAX_ELEMENT_BYTES);
     ferry_proto_reader reader = {.rest = tensor};
     ferry_proto_field field;
     while (ferry_proto_next(&reader, &field)) {
@@ -51,7 +50,7 @@ static double weigh_sparse(ferry_proto_span tensor) {
 static double weigh_attributes(estimate *self, ferry_proto_span owner, uint32_t number,
                                bool is_copy) {
     double size_bytes = 0;
-    FERRY_ONNX_EACH (attribute, owner, number) {
+    FERRY_ONNX_EACH(attribute, owner, number) {
         ferry_proto_reader reader = {.rest = attribute};
         ferry_proto_field field;
         while (ferry_proto_next(&reader, &field)) {
@@ -146,7 +145,7 @@ ferry_status ferry_onnx_check_growth(ferry_proto_span model, uint64_t max_bytes,
     }
     estimate self = {0};
     function *each = functions;
-    FERRY_ONNX_EACH (body, model, ONNX_MODEL_FUNCTION) {
+    FERRY_ONNX_EACH(body, model, ONNX_MODEL_FUNCTION) {
         *each = (function){.body = body,
                            .identity = {ferry_onnx_bytes(body, ONNX_FUNCTION_NAME),
                                         ferry_onnx_bytes(body, ONNX_FUNCTION_DOMAIN),

@@ -11,11 +11,12 @@
 
 typedef struct rewriter {
     ferry_proto_writer *out;
-    uint32_t node_number; // The field that holds the nodes of the graph or function at hand.
+    uint32_t node_number; // The field that holds the nodes of the body at hand, or 0.
     uint64_t opset;
     size_t names_made;
     bool is_dry; // It only looks for a node that needs a guard.
     bool has_found;
+    bool omits_weights; // Of the model's own graph.
 } rewriter;
 
 // A name in the model, or else the number of one that we made.
@@ -206,6 +207,7 @@ static void rewrite_body(rewriter *self, ferry_onnx_scope *outer, const ferry_pr
     ferry_onnx_scope scope = {.outer = outer};
     ferry_onnx_scope_fill(&scope, body->bytes, is_function);
     uint32_t outer_node_number = self->node_number;
+    bool omits_weights = self->omits_weights && !is_function && outer_node_number == 0;
     self->node_number = is_function ? ONNX_FUNCTION_NODE : ONNX_GRAPH_NODE;
     size_t mark = ferry_proto_begin(self->out, body->number);
     ferry_proto_reader reader = {.rest = body->bytes};
@@ -215,7 +217,7 @@ static void rewrite_body(rewriter *self, ferry_onnx_scope *outer, const ferry_pr
             rewrite_node(self, &scope, field.bytes);
         } else if (is_function && is_message(&field, ONNX_FUNCTION_ATTRIBUTE)) {
             rewrite_attribute(self, NULL, &field);
-        } else {
+        } else if (!omits_weights || !is_message(&field, ONNX_GRAPH_INITIALIZER)) {
             copy(self, &field);
         }
     }
@@ -241,15 +243,15 @@ static void rewrite_model(rewriter *self, ferry_proto_span model) {
     }
 }
 
-ferry_status ferry_onnx_guard(ferry_proto_span model, ferry_proto_writer *out_model,
-                              ferry_error *error) {
+ferry_status ferry_onnx_guard(ferry_proto_span model, bool keeps_weights,
+                              ferry_proto_writer *out_model, ferry_error *error) {
     // Most models need nothing, and a dry pass finds that out without copying their weights.
     *out_model = (ferry_proto_writer){0};
     rewriter dry = {.out = out_model, .is_dry = true};
     rewrite_model(&dry, model);
     out_model->size_bytes = 0;
     if (dry.has_found) {
-        rewrite_model(&(rewriter){.out = out_model}, model);
+        rewrite_model(&(rewriter){.out = out_model, .omits_weights = !keeps_weights}, model);
     }
     if (out_model->has_failed) {
         free(out_model->data);
@@ -257,4 +259,23 @@ ferry_status ferry_onnx_guard(ferry_proto_span model, ferry_proto_writer *out_mo
         return ferry_fail_memory(error, "a guarded graph");
     }
     return FERRY_OK;
+}
+
+// Protobuf merges a second graph into the first.
+bool ferry_onnx_write_weights(ferry_proto_span model, FILE *file) {
+    ferry_proto_writer head = {0};
+    bool is_written = true;
+    ferry_proto_reader reader = {.rest = ferry_onnx_bytes(model, ONNX_MODEL_GRAPH)};
+    ferry_proto_field field;
+    while (is_written && ferry_proto_next(&reader, &field)) {
+        if (is_message(&field, ONNX_GRAPH_INITIALIZER)) {
+            head.size_bytes = 0;
+            ferry_proto_append_varint(&head, ONNX_MODEL_GRAPH << 3 | FERRY_PROTO_BYTES);
+            ferry_proto_append_varint(&head, field.whole.size_bytes);
+            is_written = !head.has_failed && fwrite(head.data, head.size_bytes, 1, file) == 1 &&
+                         fwrite(field.whole.data, field.whole.size_bytes, 1, file) == 1;
+        }
+    }
+    free(head.data);
+    return is_written;
 }

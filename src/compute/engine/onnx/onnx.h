@@ -5,6 +5,8 @@
 #include "ferry/value.h"
 #include "proto/wire.h"
 
+#include <stdio.h>
+
 enum {
     ONNX_MODEL_IR_VERSION = 1,
     ONNX_MODEL_PRODUCER = 2,
@@ -66,6 +68,13 @@ enum {
     ONNX_VALUE_NAME = 1,
     ONNX_VALUE_TYPE = 2,
     ONNX_TYPE_TENSOR = 1,
+    ONNX_TYPE_SEQUENCE = 4,
+    ONNX_TYPE_MAP = 5,
+    ONNX_TYPE_DENOTATION = 6,
+    ONNX_TYPE_OPTIONAL = 9,
+    ONNX_INNER_TYPE = 1, // Of a sequence or an optional.
+    ONNX_MAP_TYPE_KEY = 1,
+    ONNX_MAP_TYPE_VALUE = 2,
     ONNX_TENSOR_TYPE_ELEMENT = 1,
     ONNX_TENSOR_TYPE_SHAPE = 2,
     ONNX_SHAPE_DIM = 1,
@@ -83,7 +92,7 @@ enum {
     ONNX_HOLDS_INTS = 7,
 };
 
-// Between dtypes and ONNX's element types. FERRY_DTYPE_COUNT for one that has no dtype.
+// Between dtypes and ONNX's element types. 0 and FERRY_DTYPE_COUNT where there is none.
 int ferry_onnx_element_of(ferry_dtype dtype);
 ferry_dtype ferry_onnx_dtype_of(uint64_t element);
 
@@ -146,10 +155,6 @@ void ferry_onnx_rewrite_external_data(ferry_proto_span model, ferry_onnx_entry_w
 ferry_status ferry_onnx_follow_links(ferry_proto_span model, const char *path,
                                      ferry_proto_writer *out_model, ferry_error *error);
 
-// The maps of `ferry_model_inputs` and `ferry_model_outputs`, for a checked model.
-ferry_status ferry_onnx_describe(ferry_proto_span model, ferry_value **out_inputs,
-                                 ferry_value **out_outputs, ferry_error *error);
-
 // Fails if a checked model would grow by more than about `max_bytes` as it is loaded, which no
 // allocator bounds and no cancel stops.
 ferry_status ferry_onnx_check_growth(ferry_proto_span model, uint64_t max_bytes,
@@ -162,7 +167,11 @@ ferry_status ferry_onnx_check_growth(ferry_proto_span model, uint64_t max_bytes,
 
 // Writes a checked model again, so that an integer Div or Mod that would trap fails its run
 // instead. Leaves `*out_model` empty if no node needs that. The caller frees its data.
-ferry_status ferry_onnx_guard(ferry_proto_span model, ferry_proto_writer *out_model,
-                              ferry_error *error);
+ferry_status ferry_onnx_guard(ferry_proto_span model, bool keeps_weights,
+                              ferry_proto_writer *out_model, ferry_error *error);
+
+// Appends to such a model the initializers that it lacks without `keeps_weights`. Only an engine
+// can read the whole, which `ferry_onnx_check` would refuse. Returns whether all was written.
+bool ferry_onnx_write_weights(ferry_proto_span model, FILE *file);
 
 #endif

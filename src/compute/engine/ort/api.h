@@ -20,6 +20,9 @@
     X(ORT_NOT_IMPLEMENTED, 9)                                                                      \
     X(ORT_EP_FAIL, 11)                                                                             \
     X(ORT_LOGGING_LEVEL_FATAL, 4)                                                                  \
+    X(ONNX_TYPE_TENSOR, 1)                                                                         \
+    X(ONNX_TYPE_SEQUENCE, 2)                                                                       \
+    X(ONNX_TYPE_MAP, 3)                                                                            \
     X(OrtDeviceAllocator, 0)                                                                       \
     X(OrtMemTypeDefault, 0)
 
@@ -39,14 +42,23 @@
     X(22, OrtStatus *, SetSessionLogSeverityLevel, OrtSessionOptions *, int)                       \
     X(39, OrtStatus *, CreateRunOptions, OrtRunOptions **)                                         \
     X(46, OrtStatus *, RunOptionsSetTerminate, OrtRunOptions *)                                    \
+    X(48, OrtStatus *, CreateTensorAsOrtValue, OrtAllocator *, const int64_t *, size_t, unsigned,  \
+      OrtValue **)                                                                                 \
     X(49, OrtStatus *, CreateTensorWithDataAsOrtValue, const OrtMemoryInfo *, void *, size_t,      \
       const int64_t *, size_t, unsigned, OrtValue **)                                              \
     X(51, OrtStatus *, GetTensorMutableData, OrtValue *, void **)                                  \
+    X(53, OrtStatus *, GetStringTensorDataLength, const OrtValue *, size_t *)                      \
+    X(54, OrtStatus *, GetStringTensorContent, const OrtValue *, void *, size_t, size_t *, size_t) \
     X(60, OrtStatus *, GetTensorElementType, const OrtTensorTypeAndShapeInfo *, unsigned *)        \
     X(61, OrtStatus *, GetDimensionsCount, const OrtTensorTypeAndShapeInfo *, size_t *)            \
     X(62, OrtStatus *, GetDimensions, const OrtTensorTypeAndShapeInfo *, int64_t *, size_t)        \
     X(65, OrtStatus *, GetTensorTypeAndShape, const OrtValue *, OrtTensorTypeAndShapeInfo **)      \
+    X(67, OrtStatus *, GetValueType, const OrtValue *, unsigned *)                                 \
     X(69, OrtStatus *, CreateCpuMemoryInfo, int, int, OrtMemoryInfo **)                            \
+    X(78, OrtStatus *, GetAllocatorWithDefaultOptions, OrtAllocator **)                            \
+    X(80, OrtStatus *, GetValue, const OrtValue *, int, OrtAllocator *, OrtValue **)               \
+    X(81, OrtStatus *, GetValueCount, const OrtValue *, size_t *)                                  \
+    X(82, OrtStatus *, CreateValue, const OrtValue *const *, size_t, unsigned, OrtValue **)        \
     X(93, void, ReleaseStatus, OrtStatus *)                                                        \
     X(95, void, ReleaseSession, OrtSession *)                                                      \
     X(96, void, ReleaseValue, OrtValue *)                                                          \
@@ -66,12 +78,14 @@
     X(149, OrtStatus *, SetGlobalSpinControl, OrtThreadingOptions *, int)                          \
     X(176, OrtStatus *, RegisterAllocator, OrtEnv *, OrtAllocator *)                               \
     X(177, OrtStatus *, UnregisterAllocator, OrtEnv *, const OrtMemoryInfo *)                      \
+    X(192, OrtStatus *, HasValue, const OrtValue *, int *)                                         \
     X(204, OrtStatus *, SessionOptionsAppendExecutionProvider_CUDA_V2, OrtSessionOptions *,        \
       const OrtCUDAProviderOptionsV2 *)                                                            \
     X(205, OrtStatus *, CreateCUDAProviderOptions, OrtCUDAProviderOptionsV2 **)                    \
     X(206, OrtStatus *, UpdateCUDAProviderOptions, OrtCUDAProviderOptionsV2 *,                     \
       const char *const *, const char *const *, size_t)                                            \
-    X(208, void, ReleaseCUDAProviderOptions, OrtCUDAProviderOptionsV2 *)
+    X(208, void, ReleaseCUDAProviderOptions, OrtCUDAProviderOptionsV2 *)                           \
+    X(252, OrtStatus *, GetResizedStringTensorElementBuffer, OrtValue *, size_t, size_t, char **)
 
 typedef struct OrtAllocator OrtAllocator;
 typedef struct OrtCUDAProviderOptionsV2 OrtCUDAProviderOptionsV2;

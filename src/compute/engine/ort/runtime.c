@@ -100,6 +100,7 @@ static OrtStatus *create_env(size_t num_threads) {
                                                             threads, &ferry_ort.env);
     api->ReleaseThreadingOptions(threads);
     failure = failure ? failure : api->DisableTelemetryEvents(ferry_ort.env);
+    failure = failure ? failure : api->GetAllocatorWithDefaultOptions(&ferry_ort.heap);
     return failure ? failure
                    : api->CreateCpuMemoryInfo(FERRY_OrtDeviceAllocator, FERRY_OrtMemTypeDefault,
                                               &ferry_ort.host_memory);

@@ -10,6 +10,7 @@ typedef struct ferry_ort_runtime {
     ferry_ort_api api;
     OrtEnv *env;
     OrtMemoryInfo *host_memory;
+    OrtAllocator *heap;            // Its own, for what is copied into or out of a run.
     void (*throw_bad_alloc)(void); // From its C++ library.
     bool has_cuda;
 } ferry_ort_runtime;
@@ -23,6 +24,11 @@ ferry_status ferry_ort_load(const char *library_path, size_t num_threads, ferry_
 // the process exits, which waits a moment for those inside before it destroys the library's state.
 bool ferry_ort_enter(void);
 void ferry_ort_leave(void);
+
+// Takes over `failure`, which may be NULL, and says it in our words. The second is for a compile or
+// a run, whose memory has a limit.
+ferry_status ferry_ort_check(OrtStatus *failure, ferry_error *error);
+ferry_status ferry_ort_check_within(uint64_t max_bytes, OrtStatus *failure, ferry_error *error);
 
 // Sessions that are created between the two share `max_bytes` for their runs with all others of
 // that limit. The second follows only a first that returned FERRY_OK.

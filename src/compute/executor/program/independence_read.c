@@ -69,6 +69,7 @@ static ferry_status add_graph(reading *self, const ferry_step *step, ferry_error
 
 static ferry_status follow(reading *self, const ferry_program *program, ferry_error *error) {
     add_arguments(self, program->signature, &self->binding->args);
+    self->count += ferry_value_count(program->defaults); // Their graph knows them as its weights.
     for (size_t index = 0; index < program->step_count; index++) {
         const ferry_step *step = &program->steps[index];
         if (step->kind->is_graph) {

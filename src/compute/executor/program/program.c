@@ -188,9 +188,28 @@ static ferry_status parse_signature(ferry_program *program, ferry_error *error) 
     return status;
 }
 
+static ferry_status parse_defaults(ferry_program *program, ferry_error *error) {
+    const ferry_value *defaults = ferry_map_find(program->value, "defaults");
+    bool fits = !defaults || defaults->kind == FERRY_KIND_MAP;
+    for (size_t index = 0; fits && index < ferry_value_count(defaults); index++) {
+        ferry_kind kind = ferry_value_item(defaults, index)->kind;
+        fits = ferry_map_key(defaults, index)->kind == FERRY_KIND_STRING &&
+               (kind == FERRY_KIND_SPEC || kind == FERRY_KIND_BOOL) &&
+               program->parameters->size == program->signature->size;
+    }
+    if (!fits) {
+        return refuse(error, "a computation's \"defaults\" must be a map from name to spec, and "
+                             "need \"parameters\"");
+    }
+    program->defaults = ferry_value_count(defaults) > 0 ? defaults : NULL;
+    program->register_count += ferry_value_count(defaults);
+    return FERRY_OK;
+}
+
 static ferry_status parse(ferry_program *program, const ferry_value *steps,
                           ferry_program_options options, ferry_error *error) {
-    ferry_status status = parse_signature(program, error);
+    FERRY_TRY(parse_signature(program, error));
+    ferry_status status = parse_defaults(program, error);
     for (size_t index = 0; status == FERRY_OK && index < steps->size; index++) {
         ferry_error cause;
         status = parse_step(program, steps->items[index], options, &cause);

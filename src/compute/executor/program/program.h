@@ -38,6 +38,7 @@ struct ferry_program {
     ferry_value *value;
     const ferry_value *parameters;
     const ferry_value *signature;
+    const ferry_value *defaults; // NULL if there are none.
     const ferry_value *returns;
     const ferry_value *result;
     bool is_pure;

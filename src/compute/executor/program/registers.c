@@ -1,4 +1,5 @@
 // The registers of one call of a program.
+#include "call/parameters.h"
 #include "compute/executor/program/program.h"
 #include "value/pairing.h"
 #include "value/path.h"
@@ -26,13 +27,9 @@ static ferry_status scatter(ferry_registers *registers, const ferry_value *value
 static ferry_status store(ferry_registers *registers, const ferry_value *value,
                           const ferry_value *specs, const char *root, ferry_error *error) {
     ferry_value *converted = NULL;
-    ferry_status status = FERRY_OK;
-    if (specs->kind != FERRY_KIND_BOOL) {
-        status = ferry_value_conform_lists(value, specs, root, &converted, error);
-    } else if (value->kind != FERRY_KIND_TENSOR) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s must be a tensor, not %s", root,
-                          ferry_phrase_of(value).text);
-    }
+    ferry_status status = specs->kind == FERRY_KIND_BOOL
+                              ? FERRY_OK
+                              : ferry_value_conform_lists(value, specs, root, &converted, error);
     if (status == FERRY_OK) {
         status = scatter(registers, converted ?: value, specs, error);
     }
@@ -40,49 +37,114 @@ static ferry_status store(ferry_registers *registers, const ferry_value *value,
     return status;
 }
 
+// The arguments: those of the signature, and then those with defaults.
+
+static size_t count_parameters(const ferry_program *program) {
+    return program->signature->size + ferry_value_count(program->defaults);
+}
+
+// NULL for one that has none.
+static const char *name_at(const ferry_program *program, size_t index) {
+    size_t least = program->signature->size;
+    return ferry_string_get(index < least ? ferry_value_item(program->parameters, index)
+                                          : ferry_map_key(program->defaults, index - least),
+                            NULL);
+}
+
+static const ferry_value *specs_at(const ferry_program *program, size_t index) {
+    size_t least = program->signature->size;
+    return index < least ? program->signature->items[index]
+                         : ferry_value_item(program->defaults, index - least);
+}
+
+// NULL if it was not given.
 static const ferry_value *find_argument(const ferry_program *program, const ferry_value *args,
                                         const ferry_value *kwargs, size_t index) {
-    const char *name = ferry_string_get(ferry_value_item(program->parameters, index), NULL);
+    const char *name = kwargs ? name_at(program, index) : NULL;
     return ferry_value_item(args, index) ?: name ? ferry_map_find(kwargs, name) : NULL;
 }
 
-static ferry_status check_count(const ferry_program *program, const ferry_value *args,
-                                const ferry_value *kwargs, ferry_error *error) {
-    size_t wanted = program->signature->size;
-    size_t given = args->size + ferry_value_count(kwargs);
-    if (given != wanted) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "the computation takes %zu argument%s, not %zu", wanted,
-                          wanted == 1 ? "" : "s", given);
-    }
-    for (size_t index = args->size; index < wanted; index++) {
-        if (!find_argument(program, args, kwargs, index)) {
+static bool is_optional(const ferry_program *program, size_t index) {
+    const ferry_value *specs = specs_at(program, index);
+    return index >= program->signature->size || (specs->kind == FERRY_KIND_BOOL && !specs->integer);
+}
+
+// Fails for the first keyword that is not the name of a parameter after the positional ones.
+static ferry_status refuse_keyword(const ferry_program *program, const ferry_value *args,
+                                   const ferry_value *kwargs, ferry_error *error) {
+    size_t count = count_parameters(program);
+    for (size_t each = 0; each < kwargs->size; each++) {
+        const char *keyword = ferry_string_get(ferry_map_key(kwargs, each), NULL) ?: "";
+        size_t index = 0;
+        while (index < count && strcmp(name_at(program, index) ?: "?", keyword) != 0) {
+            index++;
+        }
+        if (index < args->size || index == count) {
             return ferry_fail(
-                error, FERRY_INVALID_ARGUMENT, "the computation is missing args[%zu], \"%.64s\"",
-                index, ferry_string_get(ferry_value_item(program->parameters, index), NULL) ?: "");
+                error, FERRY_INVALID_ARGUMENT, "the computation %s \"%.64s\"%s",
+                index < count ? "got a second value for" : "cannot take the keyword", keyword,
+                ferry_parameters_phrase_of(program->parameters, program->defaults).text);
         }
     }
-    return FERRY_OK;
+    return ferry_fail(error, FERRY_INVALID_ARGUMENT, "the computation cannot take these keywords");
+}
+
+static ferry_status check_arguments(const ferry_program *program, const ferry_value *args,
+                                    const ferry_value *kwargs, ferry_error *error) {
+    size_t count = count_parameters(program);
+    size_t found = FERRY_MIN(args->size, count);
+    size_t missing = count;
+    for (size_t index = args->size; index < count; index++) {
+        bool is_given = find_argument(program, args, kwargs, index);
+        found += is_given;
+        missing = is_given || is_optional(program, index) ? missing : FERRY_MIN(missing, index);
+    }
+    size_t given = args->size + ferry_value_count(kwargs);
+    if (found == given && missing == count) {
+        return FERRY_OK;
+    }
+    if (args->size <= count && found < given) {
+        return refuse_keyword(program, args, kwargs, error);
+    }
+    ferry_parameters_phrase names =
+        ferry_parameters_phrase_of(program->parameters, program->defaults);
+    size_t least = program->signature->size;
+    if (missing < count && given >= least) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "the computation is missing args[%zu], \"%.64s\"%s", missing,
+                          name_at(program, missing) ?: "", names.text);
+    }
+    return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                      "the computation takes %zu argument%s, not %zu%s", least,
+                      least == 1 ? "" : "s", given, names.text);
 }
 
 ferry_status ferry_registers_init(ferry_registers *registers, const ferry_program *program,
                                   const ferry_value *args, const ferry_value *kwargs,
                                   ferry_error *error) {
     *registers = (ferry_registers){0};
-    FERRY_TRY(check_count(program, args, kwargs, error));
+    FERRY_TRY(check_arguments(program, args, kwargs, error));
     registers->values = malloc((program->register_count + 1) * sizeof(ferry_value *));
     if (!registers->values) {
         return ferry_fail_memory(error, "a computation's registers");
     }
-    for (size_t index = 0; index < program->signature->size; index++) {
+    for (size_t index = 0; index < count_parameters(program); index++) {
+        const ferry_value *given = find_argument(program, args, kwargs, index);
+        if (ferry_value_kind(given) == FERRY_KIND_NONE && is_optional(program, index)) {
+            registers->values[registers->count++] = ferry_none_create();
+            continue;
+        }
         // The path is printed only for a failure, whose message goes on from the empty root.
         ferry_error cause;
-        ferry_status status = store(registers, find_argument(program, args, kwargs, index),
-                                    program->signature->items[index], "", &cause);
-        if (status != FERRY_OK) {
-            return ferry_fail(error, status, "args[%zu]%s%s", index,
-                              status == FERRY_INVALID_ARGUMENT ? "" : ": ", cause.message);
+        ferry_status status = store(registers, given, specs_at(program, index), "", &cause);
+        if (status == FERRY_OK) {
+            continue;
         }
+        const char *joint = status == FERRY_INVALID_ARGUMENT ? "" : ": ";
+        return index < program->signature->size
+                   ? ferry_fail(error, status, "args[%zu]%s%s", index, joint, cause.message)
+                   : ferry_fail(error, status, "kwargs[\"%.64s\"]%s%s", name_at(program, index),
+                                joint, cause.message);
     }
     return FERRY_OK;
 }
