@@ -259,6 +259,11 @@ static ferry_status describe(ferry_entry *entry, ferry_error *error) {
                           "to %d rows",
                           INT32_MAX);
     }
+    for (size_t axis = 0;
+         entry->queue->stops_padding && ferry_entry_is_padded(entry) && axis < entry->lengths->count;
+         axis++) {
+        form.hash = ferry_hash_word(form.hash, (uint64_t)entry->lengths->own[axis]);
+    }
     entry->hash = form.hash;
     entry->variant = form.variant;
     entry->rows = form.rows;

@@ -80,7 +80,7 @@ static ferry_batch *take_calls(ferry_queue *queue, ferry_entry *entry, size_t ma
 
 static bool can_run_as_one(const ferry_batch *batch) {
     for (size_t index = 1; index < batch->part_count; index++) {
-        if (batch->parts[index].entry->variant != batch->parts[0].entry->variant) {
+        if (!ferry_entries_run_together(batch->queue, batch->parts[index].entry, batch->parts[0].entry)) {
             return false;
         }
     }

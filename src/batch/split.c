@@ -12,6 +12,7 @@
 typedef struct comparison {
     ferry_collate collate;
     ferry_split *split;
+    bool may_pad;
 } comparison;
 
 // Whether padding could make the shapes equal, given no more names for axes.
@@ -55,6 +56,13 @@ static void record(const comparison *self, const ferry_value *first, const ferry
         snprintf(remedy, sizeof remedy, "axis 0 for it in %s", ferry_option("in_axes"));
     } else if (are_tensors && first->dtype == second->dtype && first->rank == second->rank) {
         aspect = "length";
+        if (!self->may_pad) {
+            snprintf(split->reason, sizeof split->reason,
+                     "calls that differ in the length of %s cannot share a batch, since the "
+                     "method's results would change with padding",
+                     split->leaf);
+            return;
+        }
         snprintf(remedy, sizeof remedy, "%s%s", ferry_option("pad"),
                  can_pad(first, second, self->collate, *rule)
                      ? ""
@@ -106,7 +114,7 @@ static void find(const comparison *self, const ferry_value *first, const ferry_v
 static void compare(const ferry_entry *entry, const ferry_entry *other) {
     const ferry_call *first = entry->call;
     const ferry_call *second = other->call;
-    comparison self = {entry->collate, &first->stats->split};
+    comparison self = {entry->collate, &first->stats->split, !entry->queue->stops_padding};
     ferry_rule args = entry->plan ? entry->plan->args : (ferry_rule){0};
     ferry_rule kwargs = entry->plan ? entry->plan->kwargs : (ferry_rule){0};
     if (ferry_values_agree_under(first->args, second->args, self.collate, &args, "", NULL) !=
@@ -128,7 +136,8 @@ static bool look_for_split(const ferry_entry *entry, const ferry_entry *other) {
     }
     split->found_ns = entry->call->arrived_ns;
     compare(entry, other);
-    if (!was_known && *split->leaf) {
+    // A method that has stopped padding has said so.
+    if (!was_known && *split->leaf && !entry->queue->stops_padding) {
         ferry_log(FERRY_LOG_WARNING, "\"%s\" runs smaller batches than it could: %s", split->method,
                   split->reason);
     }
