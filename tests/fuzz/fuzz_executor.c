@@ -82,7 +82,10 @@ static void destroy_call(ferry_call *call) {
 
 // Takes over `args`.
 static void send_request(const char *operation, ferry_value *args) {
-    static const ferry_call_ops frontend = {on_reply, on_failure, on_parked, destroy_call};
+    static const ferry_call_ops frontend = {.reply = on_reply,
+                                            .fail = on_failure,
+                                            .release_credit = on_parked,
+                                            .destroy = destroy_call};
     char name[64];
     snprintf(name, sizeof name, "executor.%s", operation);
     ferry_lock_pin();

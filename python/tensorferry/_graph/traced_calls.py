@@ -54,6 +54,10 @@ def record_call(
     if name not in methods:
         raise NotFound(f"{address} has no method {name!r}; it has {sorted(methods)}")
     method = methods[name]
+    if method["streams"] and method["returns"] is not None:
+        raise InvalidArgument(
+            f"a computation cannot call {name!r}: it streams, so its result has no fixed length"
+        )
     args = _place_keywords(name, values, keywords, method["parameters"] or ())
     if method["signature"] is not None:
         args = trace.conform(args, tuple(method["signature"]), f"{name}: args")

@@ -59,7 +59,8 @@ static void destroy(ferry_call *call) {
     free(self);
 }
 
-static const ferry_frontend frontend = {.calls = {reply, fail, release_credit, destroy}};
+static const ferry_frontend frontend = {
+    .calls = {.reply = reply, .fail = fail, .release_credit = release_credit, .destroy = destroy}};
 
 ferry_status ferry_local_call_start(ferry_server *server, const ferry_local_request *request,
                                     ferry_call **out_call, ferry_error *error) {

@@ -115,7 +115,7 @@ static void destroy(ferry_call *call) {
 }
 
 const ferry_frontend ferry_grpc_frontend = {
-    .calls = {reply, fail, release_credit, destroy},
+    .calls = {.reply = reply, .fail = fail, .release_credit = release_credit, .destroy = destroy},
     .protocol = {ferry_grpc_recognizes, ferry_grpc_open},
     .announce_stop = ferry_grpc_announce_stop,
     .say_goodbye = ferry_grpc_say_goodbye,
