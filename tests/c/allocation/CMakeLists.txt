@@ -19,6 +19,7 @@ endfunction()
 
 ferry_add_sweep(allocation shm unix tcp4 tls)
 ferry_add_sweep(allocation_methods shm unix tcp4)
+ferry_add_sweep(allocation_streams shm tcp4)
 ferry_add_sweep(allocation_graph shm)
 ferry_add_sweep(allocation_model shm)
 target_include_directories(test_allocation_model PRIVATE ${PROJECT_SOURCE_DIR}/src)
