@@ -53,7 +53,8 @@ typedef struct ferry_request {
     // `ferry_future_confirm`, and goes back if the future is released first. Otherwise it is
     // confirmed when it arrives.
     bool confirms_later;
-    uint64_t reserved[3];
+    struct ferry_sequence *sequence; // Makes the call its next step; see sequence.h.
+    uint64_t reserved[2];
 } ferry_request;
 
 // Only reads the TLS files and checks `address`, which is a server's, or the "file:///path" that

@@ -23,6 +23,7 @@
 #include "ferry/model_store.h"
 #include "ferry/replay.h"
 #include "ferry/runtime.h"
+#include "ferry/sequence.h"
 #include "ferry/server.h"
 #include "ferry/service.h"
 #include "ferry/session.h"

@@ -64,7 +64,8 @@ typedef struct ferry_method_options {
     // The method answers with items (see stream.h), and `returns` is for each of them. Its open
     // calls count against `max_pending` too.
     bool streams;
-    uint64_t reserved[5];
+    const struct ferry_state_options *state; // For sequences; see sequence.h. Default: none.
+    uint64_t reserved[4];
 } ferry_method_options;
 
 // Runs on one of its method's threads, and may block. On FERRY_OK the library takes over

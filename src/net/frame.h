@@ -27,6 +27,7 @@ typedef enum ferry_frame_type {
     FERRY_FRAME_CONFIRM,
     FERRY_FRAME_ITEM, // A message too.
     FERRY_FRAME_WINDOW,
+    FERRY_FRAME_END_SEQUENCE,
 } ferry_frame_type;
 
 enum {
@@ -39,6 +40,7 @@ enum {
     FERRY_FLAG_ERROR = 1 << 4,        // Reply: the value is (code, may_have_run, message, details).
     FERRY_FLAG_ALL_ANSWERED = 1 << 5, // Goodbye: a call that has no reply yet never ran.
     FERRY_FLAG_DELIVERY = 1 << 6,     // Reply: the server awaits a confirm or a cancel frame.
+    FERRY_FLAG_STEP = 1 << 6,         // Call: its value says which step of a sequence it is.
     FERRY_FLAG_NOTE = 1 << 7,   // Reply: no answer yet, but bytes that say why the call waits.
     FERRY_FLAG_STREAM = 1 << 7, // Call: it is answered with items.
     FERRY_FLAG_FILLS_WINDOW = 1 << 7, // Item: there is no room after it.

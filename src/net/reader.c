@@ -28,7 +28,7 @@ static bool has_right_size(const ferry_reader *reader, const ferry_frame *frame)
 static ferry_status check(const ferry_reader *reader, const ferry_frame *frame,
                           ferry_error *error) {
     const char *problem = NULL;
-    if (frame->type < FERRY_FRAME_CALL || frame->type > FERRY_FRAME_WINDOW) {
+    if (frame->type < FERRY_FRAME_CALL || frame->type > FERRY_FRAME_END_SEQUENCE) {
         problem = "an unknown type";
     } else if (reader->missing_bytes > 0 && ferry_frame_is_message(frame)) {
         problem = "a message inside another";

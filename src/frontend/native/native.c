@@ -6,6 +6,7 @@
 //
 // Any send may close the connection, and sending a result may let go of the lock.
 #include "frontend/native/remote.h"
+#include "frontend/native/step.h"
 #include "value/codec.h"
 
 static const ferry_frontend frontend;
@@ -170,14 +171,18 @@ static void destroy(ferry_call *call) {
 }
 
 // Takes a call's arguments out of its message's value.
-static ferry_status unpack(const ferry_message *message, ferry_call *call, ferry_error *error) {
+static ferry_status unpack(const ferry_message *message, ferry_call *call,
+                           ferry_step_name *out_step, ferry_error *error) {
     FERRY_TRY(ferry_message_check(message, error));
     const ferry_value *args = message->value;
+    if (message->frame.flags & FERRY_FLAG_STEP) {
+        FERRY_TRY(ferry_remote_unwrap_step(&args, out_step, error));
+    }
     const ferry_value *kwargs = NULL;
     bool is_valid = true;
     if (message->frame.flags & FERRY_FLAG_KEYWORDS) {
-        args = ferry_value_item(message->value, 0);
-        kwargs = ferry_value_item(message->value, 1);
+        kwargs = ferry_value_item(args, 1);
+        args = ferry_value_item(args, 0);
         is_valid = ferry_value_kind(kwargs) == FERRY_KIND_MAP;
     }
     for (size_t index = 0; index < ferry_value_count(kwargs); index++) {
@@ -194,14 +199,14 @@ static ferry_status unpack(const ferry_message *message, ferry_call *call, ferry
 }
 
 static ferry_status route(ferry_server *server, const ferry_message *message, ferry_call *call,
-                          ferry_method **out_method, ferry_error *error) {
+                          ferry_method **out_method, ferry_step_name *out_step, ferry_error *error) {
     if (server->state != FERRY_SERVER_RUNNING) {
         return ferry_fail(error, FERRY_UNAVAILABLE, "the server is stopping");
     }
     FERRY_TRY(ferry_methods_find(&server->methods, message->name, message->frame.name_bytes,
                                  out_method, error));
     call->stats = &(*out_method)->stats;
-    return unpack(message, call, error);
+    return unpack(message, call, out_step, error);
 }
 
 static void receive_call(ferry_remote_client *client, const ferry_message *message) {
@@ -242,12 +247,15 @@ static void receive_call(ferry_remote_client *client, const ferry_message *messa
         ferry_table_insert(&client->calls_by_id, &self->slot, frame->id);
     }
     ferry_method *method = NULL;
-    ferry_status status = route(server, message, &self->call, &method, &cause);
+    ferry_step_name step;
+    ferry_status status = route(server, message, &self->call, &method, &step, &cause);
     ferry_server_open_call(server, &self->call);
-    if (status == FERRY_OK) {
-        ferry_method_dispatch(method, &self->call);
-    } else {
+    if (status != FERRY_OK) {
         ferry_call_fail(&self->call, &cause, NULL);
+    } else if (frame->flags & FERRY_FLAG_STEP) {
+        ferry_method_dispatch_step(method, &self->call, &step);
+    } else {
+        ferry_method_dispatch(method, &self->call);
     }
     if (message->error && client->peer.needs_every_call) {
         ferry_connection_refuse(client->connection, message->error);
@@ -274,6 +282,11 @@ static void on_message(void *context, const ferry_message *message) {
         break;
     case FERRY_FRAME_WINDOW:
         ferry_remote_widen(client, &message->frame);
+        break;
+    case FERRY_FRAME_END_SEQUENCE:
+        if (ferry_remote_end_sequence(&client->peer, &message->frame, &cause) != FERRY_OK) {
+            ferry_connection_refuse(client->connection, &cause);
+        }
         break;
     case FERRY_FRAME_GOODBYE:
         ferry_fail(&cause, FERRY_CANCELLED, "the client said goodbye");

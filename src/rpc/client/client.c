@@ -29,6 +29,7 @@ void ferry_client_on_loss(ferry_client *client, const ferry_error *reason, uint6
                           bool has_unsent_no_reply) {
     const char *address = client->address_text;
     client->references++;
+    client->loss_count++;
     if (has_unsent_no_reply && !client->is_internal) {
         ferry_log(FERRY_LOG_WARNING, "calls that need no reply never left for %s: %s", address,
                   reason->message);

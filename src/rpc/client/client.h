@@ -28,7 +28,9 @@ struct ferry_client {
     bool is_abandoned; // The owner has gone.
 
     ferry_subchannel subchannel;
-    size_t refusal_count; // Dials that failed for good.
+    size_t refusal_count;    // Dials that failed for good.
+    uint64_t loss_count;     // Connections that have closed.
+    uint64_t sequence_count; // That were opened.
 
     ferry_list backlog; // Futures that wait for a connection or for credit, with their inputs.
     size_t backlog_bytes;
@@ -40,11 +42,14 @@ struct ferry_client {
     ferry_timer linger_timer;
 };
 
+typedef struct ferry_step ferry_step;
+
 struct ferry_future {
     size_t references;
     ferry_client *client; // NULL once the call has ended.
     ferry_attempt attempt;
     ferry_stream *stream; // Takes its items until it ends, or NULL for a plain call.
+    ferry_step *step;     // See sequence.h. NULL outside a sequence.
     ferry_node in_backlog;
     ferry_outgoing *queued; // In the backlog. It owns its method and value.
     int64_t deadline_ns;

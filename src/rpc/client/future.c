@@ -1,4 +1,4 @@
-#include "rpc/client/client.h"
+#include "rpc/client/sequence.h"
 
 ferry_future *ferry_future_create(ferry_client *client, int64_t deadline_ns) {
     ferry_future *future = malloc(sizeof *future);
@@ -54,6 +54,10 @@ void ferry_futures_log_unread(void) {
 __attribute__((cold, noinline)) static void abandon(ferry_future *future) {
     if (future->attempt.delivered_on) {
         ferry_attempt_settle(&future->attempt, FERRY_FRAME_CANCEL);
+    }
+    if (future->step) {
+        // The failure of a call that was not submitted went straight to its caller.
+        ferry_step_forget(future, !future->is_submitted);
     }
     if (future->status != FERRY_OK) {
         log_if_unread(future);
@@ -123,6 +127,9 @@ FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
         future->message = strdup(cause->message);
         ferry_list_append(&failed, &future->in_failed);
     }
+    if (future->step) {
+        ferry_step_end(future);
+    }
     ferry_condition_broadcast(&future->ended);
     if (future->on_done) {
         ferry_lock_pin();
@@ -182,6 +189,9 @@ void ferry_client_on_reply(ferry_attempt *attempt, const ferry_message *reply) {
                    (int)FERRY_MIN(size_bytes, sizeof cause.message), text ? text : "");
         cause.may_have_run = ferry_bool_get(ferry_value_item(reply->value, 1));
         details = ferry_value_item(reply->value, 3);
+        if (future->step) {
+            ferry_step_note_failure(future->step);
+        }
     }
     bool has_details = ferry_value_kind(details) != FERRY_KIND_NONE;
     ferry_future_end(future, &cause, has_details ? ferry_value_retain(details) : NULL);
@@ -246,6 +256,9 @@ bool ferry_future_cancel(ferry_future *future) {
         ferry_fail(&cause, FERRY_CANCELLED, "the call was cancelled");
         ferry_future_give_up(future, &cause);
     }
+    if (future->step) {
+        ferry_step_forget(future, true);
+    }
     ferry_unlock();
     return is_running;
 }
@@ -298,6 +311,9 @@ __attribute__((cold, noinline)) static void report_failure(ferry_future *future,
                                                            ferry_error *error) {
     ferry_lock();
     future->is_reported = true;
+    if (future->step) {
+        ferry_step_forget(future, true);
+    }
     ferry_unlock();
     if (error) {
         ferry_fail(error, future->status, "%s",

@@ -1,6 +1,6 @@
 // From a request to the wire, straight or by way of the backlog.
 #include "base/loop.h"
-#include "rpc/client/client.h"
+#include "rpc/client/sequence.h"
 
 #define MAX_BACKLOG_CALLS 65536
 #define MAX_BACKLOG_BYTES (256 * FERRY_MIB)
@@ -75,6 +75,27 @@ FERRY_LETS_GO static ferry_status start(ferry_future *future, const ferry_outgoi
     return ferry_future_send(future, outgoing, error);
 }
 
+// Ends the future itself if it fails.
+FERRY_LETS_GO __attribute__((noinline)) static ferry_status
+start_step(ferry_sequence *sequence, ferry_future *future, ferry_outgoing outgoing,
+           wait_policy policy, ferry_error *error) {
+    ferry_value *owned = NULL;
+    ferry_status status =
+        ferry_step_begin(sequence, future, policy != WAIT_FOR_NOTHING, &outgoing, &owned, error);
+    bool is_sending = status == FERRY_OK && future->client;
+    if (is_sending) {
+        status = start(future, &outgoing, policy, error);
+    }
+    if (status != FERRY_OK) {
+        ferry_future_end(future, error, NULL);
+    }
+    if (is_sending) {
+        ferry_step_leave_sender(sequence);
+    }
+    ferry_value_release(owned);
+    return status;
+}
+
 // Whether a failure to send is how the call ended, rather than a fault of the request.
 static bool is_outcome(ferry_status status) {
     return status == FERRY_DEADLINE_EXCEEDED || status == FERRY_UNAVAILABLE ||
@@ -110,9 +131,10 @@ submit_and_lock(ferry_client *client, const ferry_request *request, wait_policy 
         }
         // The future may end, and let go of the client, while the lock is let go.
         client->references++;
-        status =
-            start(future, &outgoing, ferry_lock_is_pinned() ? WAIT_FOR_NOTHING : policy, &cause);
-        if (status != FERRY_OK) {
+        policy = ferry_lock_is_pinned() ? WAIT_FOR_NOTHING : policy;
+        if (request->sequence) {
+            status = start_step(request->sequence, future, outgoing, policy, &cause);
+        } else if ((status = start(future, &outgoing, policy, &cause)) != FERRY_OK) {
             ferry_future_end(future, &cause, NULL);
         }
         ferry_client_update(client);

@@ -3,6 +3,52 @@
 
 static const ferry_method_options default_method_options;
 
+// Callers see the method without its state, and its queue sees it with that.
+static ferry_status add_with_state(ferry_methods *methods, const char *name,
+                                   ferry_method_options options, ferry_method **out_method,
+                                   ferry_error *error) {
+    ferry_state_plan *state_plan = NULL;
+    ferry_plan *plan = NULL;
+    ferry_state_views views = {0};
+    ferry_status status = ferry_method_check_options(&options, error)
+                              ?: ferry_state_plan_create(&options, &state_plan, &views, error)
+                              ?: ferry_plan_create(&views.handler, &plan, error)
+                              ?: ferry_methods_add(methods, name, &views.callers, out_method, error);
+    ferry_state_views_clear(&views);
+    if (status != FERRY_OK) {
+        ferry_plan_destroy(plan);
+        ferry_state_plan_destroy(state_plan);
+        return status;
+    }
+    ferry_method *method = *out_method;
+    method->plan = plan;
+    method->sequences = (ferry_sequences){.plan = state_plan,
+                                          .rule = plan ? &plan->args : NULL,
+                                          .method_name = method->name,
+                                          .put = ferry_method_queue_step};
+    return FERRY_OK;
+}
+
+static ferry_status add_method(ferry_server *server, const char *name, bool is_queued,
+                               const ferry_method_options *options, ferry_method **out_method,
+                               ferry_error *error) {
+    if (server->state != FERRY_SERVER_NEW) {
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION,
+                          "cannot bind \"%s\": methods are bound before the server starts", name);
+    }
+    if (!options->state) {
+        return ferry_methods_add(&server->methods, name, options, out_method, error);
+    }
+    if (!is_queued || options->streams) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "\"%s\" cannot have a state, since it %s", name,
+                          is_queued ? "answers with a stream" : "has no queue of batches");
+    }
+    ferry_method_options chosen = *options;
+    chosen.collate = chosen.batch_size == 0 ? FERRY_COLLATE_NONE : chosen.collate;
+    return add_with_state(&server->methods, name, chosen, out_method, error);
+}
+
 // Adds a method that is served by `queue` or `run_inline`, and by `handler` if there is one.
 static ferry_status bind_method(ferry_server *server, const char *name, ferry_queue *queue,
                                 ferry_inline_fn run_inline, ferry_handler_fn handler, void *context,
@@ -14,11 +60,7 @@ static ferry_status bind_method(ferry_server *server, const char *name, ferry_qu
     }
     ferry_lock();
     ferry_method *method = NULL;
-    ferry_status status =
-        server->state == FERRY_SERVER_NEW
-            ? ferry_methods_add(&server->methods, name, options, &method, error)
-            : ferry_fail(error, FERRY_FAILED_PRECONDITION,
-                         "cannot bind \"%s\": methods are bound before the server starts", name);
+    ferry_status status = add_method(server, name, queue != NULL, options, &method, error);
     if (status == FERRY_OK) {
         method->queue = queue ? ferry_queue_retain(queue) : NULL;
         method->collate =

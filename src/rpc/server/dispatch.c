@@ -93,7 +93,7 @@ static ferry_status open_items(const ferry_method *method, ferry_call *call, fer
     return ferry_items_open(call, method->streams ? &method->item_limits : NULL, error);
 }
 
-static ferry_status admit(const ferry_method *method, ferry_call *call, ferry_error *error) {
+static inline ferry_status admit(const ferry_method *method, ferry_call *call, ferry_error *error) {
     if (method->stats.pending > method->max_pending) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                           "\"%s\" has its limit of %zu calls waiting; raise %s", method->name,
@@ -107,12 +107,42 @@ static ferry_status admit(const ferry_method *method, ferry_call *call, ferry_er
     return status == FERRY_OK && method->signature ? check_signature(method, call, error) : status;
 }
 
+static inline void enqueue(const ferry_method *method, ferry_call *call) {
+    ferry_queue_put(method->queue, call, method->collate, method->plan, method->retries_alone);
+}
+
+void ferry_method_queue_step(ferry_sequences *sequences, ferry_call *call) {
+    enqueue(FERRY_OWNER(sequences, ferry_method, sequences), call);
+}
+
+void ferry_method_dispatch_step(ferry_method *method, ferry_call *call,
+                                const ferry_step_name *name) {
+    ferry_error cause;
+    if (!method->sequences.plan) {
+        ferry_fail(&cause, FERRY_FAILED_PRECONDITION,
+                   "\"%s\" has no state, so it has no sequences; call it directly, or bind it "
+                   "with %s",
+                   method->name, ferry_option("state="));
+        ferry_call_fail(call, &cause, NULL);
+        return;
+    }
+    ferry_status status = call->takes_items
+                              ? ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "a step is no stream")
+                              : admit(method, call, &cause);
+    ferry_sequences_add(&method->sequences, call, name, status == FERRY_OK ? NULL : &cause);
+}
+
 void ferry_method_dispatch(ferry_method *method, ferry_call *call) {
     ferry_error cause;
-    if (admit(method, call, &cause) != FERRY_OK) {
+    if (method->sequences.plan) {
+        ferry_fail(&cause, FERRY_FAILED_PRECONDITION,
+                   "\"%s\" keeps a state for each sequence, so call it in one: client.%s.open()",
+                   method->name, method->name);
+        ferry_call_fail(call, &cause, NULL);
+    } else if (admit(method, call, &cause) != FERRY_OK) {
         ferry_call_fail(call, &cause, NULL);
     } else if (method->queue) {
-        ferry_queue_put(method->queue, call, method->collate, method->plan, method->retries_alone);
+        enqueue(method, call);
     } else {
         ferry_call_start(call, call->arrived_ns);
         method->run_inline(method->context, call);

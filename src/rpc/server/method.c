@@ -32,6 +32,7 @@ static void destroy(ferry_method *method) {
     }
     ferry_queue_release(method->queue);
     ferry_plan_destroy(method->plan);
+    ferry_state_plan_destroy(method->sequences.plan);
     ferry_value_release(method->doc);
     ferry_value_release(method->parameters);
     ferry_value_release(method->result_name);
@@ -58,7 +59,7 @@ static ferry_value *tuple_of_names(const char *const *names) {
     return tuple;
 }
 
-static ferry_status check_options(const ferry_method_options *options, ferry_error *error) {
+ferry_status ferry_method_check_options(const ferry_method_options *options, ferry_error *error) {
     if ((unsigned)options->collate > FERRY_COLLATE_NONE) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%d is no way to collate",
                           (int)options->collate);
@@ -81,7 +82,7 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
                                ferry_error *error) {
     size_t name_bytes;
     FERRY_TRY(ferry_check_name(name, &name_bytes, error));
-    FERRY_TRY(check_options(options, error));
+    FERRY_TRY(ferry_method_check_options(options, error));
     if (find(methods, name, name_bytes)) {
         return ferry_fail(error, FERRY_ALREADY_EXISTS, "the method \"%s\" is bound already", name);
     }

@@ -3,6 +3,7 @@
 #define FERRY_RPC_SERVER_METHOD_H
 
 #include "base/table.h"
+#include "batch/sequence.h"
 #include "call/items.h"
 #include "ferry/context.h"
 #include "ferry/server.h"
@@ -35,6 +36,7 @@ typedef struct ferry_method {
     ferry_collate collate;
     ferry_plan *plan; // Or NULL.
     bool retries_alone;
+    ferry_sequences sequences;
     // which may be the method's own, with a handler and its threads.
     ferry_handler_fn handler;
     int64_t max_wait_ns;
@@ -53,6 +55,9 @@ typedef struct ferry_methods {
     ferry_method_stats strays; // Of calls that reach no method.
 } ferry_methods;
 
+// The checks of `ferry_methods_add` that need no more than the options.
+ferry_status ferry_method_check_options(const ferry_method_options *options, ferry_error *error);
+
 // Adds a method that the caller then gives its inline function or its queue.
 ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
                                const ferry_method_options *options, ferry_method **out_method,
@@ -66,6 +71,13 @@ void ferry_methods_clear(ferry_methods *methods);
 
 // Runs, queues or fails an open call.
 void ferry_method_dispatch(ferry_method *method, ferry_call *call);
+
+// The same for a call that is a step of a sequence.
+void ferry_method_dispatch_step(ferry_method *method, ferry_call *call,
+                                const ferry_step_name *name);
+
+// The `put` of a method's sequences.
+void ferry_method_queue_step(ferry_sequences *sequences, ferry_call *call);
 
 // Starts the threads of a method that has a handler and lacks some. They end when its queue closes.
 ferry_status ferry_method_start_threads(ferry_method *method, ferry_error *error);

@@ -52,6 +52,7 @@ static ferry_value *summarize_method(const ferry_method *method, bool with_bucke
                      KEY("rows"), count(stats->rows),
                      KEY("pending"), count(stats->pending),
                      KEY("streams"), count(stats->streams),
+                     KEY("sequences"), count(method->sequences.open_count),
                      KEY("split_by"), *leaf ? ferry_string_create(leaf) : ferry_none_create(),
                      KEY("batch_size"), summarize(&stats->batch_size, 1, with_buckets),
                      KEY("queue_time"),
@@ -81,6 +82,7 @@ static ferry_value *description_of(const ferry_method *method) {
         KEY("batch_size"), is_batched ? count(ferry_queue_batch_size(method->queue)) : none,
         KEY("collate"), is_batched ? ferry_string_create(collate_names[method->collate]) : none,
         KEY("streams"), ferry_bool_create(method->streams),
+        KEY("has_state"), ferry_bool_create(method->sequences.plan != NULL),
         KEY("doc"), ferry_value_retain(method->doc));
     // clang-format on
 }

@@ -1,0 +1,27 @@
+// What a client's calls do for the sequences that they are steps of. All of it is under the lock.
+#ifndef FERRY_RPC_CLIENT_SEQUENCE_H
+#define FERRY_RPC_CLIENT_SEQUENCE_H
+
+#include "ferry/sequence.h"
+#include "rpc/client/client.h"
+
+// Makes a new future the sequence's next step. With `may_wait` it waits for a step that another
+// thread is sending. On FERRY_OK, either it has ended the future with a refusal, or `outgoing` is
+// the step, the caller owns `*out_owned`, and `ferry_step_leave_sender` must follow.
+FERRY_LETS_GO ferry_status ferry_step_begin(ferry_sequence *sequence, ferry_future *future,
+                                            bool may_wait, ferry_outgoing *outgoing,
+                                            ferry_value **out_owned, ferry_error *error);
+
+// The step that was begun is sent, is in the backlog, or has ended.
+void ferry_step_leave_sender(ferry_sequence *sequence);
+
+// The server has answered the step with an error, which is about to end it.
+void ferry_step_note_failure(ferry_step *step);
+
+// The future of a step has just got its outcome. This may end those behind it.
+void ferry_step_end(ferry_future *future);
+
+// For a step that has failed: somebody has read its future, or nobody can any more.
+void ferry_step_forget(ferry_future *future, bool is_read);
+
+#endif
