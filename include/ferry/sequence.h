@@ -9,8 +9,6 @@ FERRY_BEGIN_DECLS
 
 // The server's side.
 
-#define FERRY_DEFAULT_MAX_SEQUENCES 65536
-
 // Gives a method a state for each sequence, as `ferry_method_options.state`. Its calls are then the
 // steps of sequences, and any other call is FERRY_FAILED_PRECONDITION. Exactly one of `initial`,
 // `feedback` and `forget` is set. The server copies the values.

@@ -25,6 +25,7 @@
     X(restore_specs)                                                                               \
     X(sent_keys)                                                                                   \
     X(start_callback_thread)                                                                       \
+    X(step_async)                                                                                  \
     X(stream_type)
 
 typedef struct binding_hooks {

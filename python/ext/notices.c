@@ -80,6 +80,14 @@ static void on_log(void *context, ferry_log_level level, const char *line) {
     }
 }
 
+void notice_forget_state(void *unused, int64_t key) {
+    notice *entry = log_queue ? calloc(1, sizeof *entry) : NULL;
+    if (entry) {
+        entry->ticket = -key;
+        post(log_queue, entry);
+    }
+}
+
 static void post_chain(notice *first) {
     for (notice *entry = first, *next = NULL; entry; entry = next) {
         next = entry->next;

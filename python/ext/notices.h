@@ -19,6 +19,9 @@ bool notice_queue_subscribe(PyObject *queue, long long ticket, ferry_future *fut
 bool notice_queue_subscribe_stream(PyObject *queue, long long ticket, ferry_stream *stream,
                                    notice **last);
 
+// For `ferry_state_options.forget`. Posts the negative of `key` where the log goes.
+void notice_forget_state(void *unused, int64_t key);
+
 // Whether this process has a notice queue for the library's log.
 extern bool has_log_queue;
 

@@ -4,7 +4,7 @@ from tensorferry import _native
 from tensorferry._base import callbacks
 from tensorferry._base.errors import describe_failure, make_error
 from tensorferry._client.client import describe_method
-from tensorferry._client.future import Future, call_async
+from tensorferry._client.future import Future, call_async, step_async
 from tensorferry._client.stream import Stream
 from tensorferry._executor.defaults import choose_session
 from tensorferry._executor.ref import Ref
@@ -30,5 +30,6 @@ def install() -> None:
         restore_specs=restore_specs,
         sent_keys=sent_keys,
         start_callback_thread=callbacks.start,
+        step_async=step_async,
         stream_type=Stream,
     )

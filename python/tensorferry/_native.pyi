@@ -1,5 +1,6 @@
 import enum
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections import abc
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Self, TypedDict, TypeVar, Unpack, final, overload, type_check_only
 
 from tensorferry._base.errors import Error
@@ -29,6 +30,7 @@ DEFAULT_GRACE: float
 DEFAULT_MAX_BUFFERED_BYTES: int
 DEFAULT_MAX_MESSAGE_BYTES: int
 DEFAULT_MAX_PENDING: int
+DEFAULT_MAX_SEQUENCES: int
 DEFAULT_PEER_TIMEOUT: float
 DEFAULT_REPLAY_ALPHA: float
 DEFAULT_REPLAY_BETA: float
@@ -68,6 +70,7 @@ def set_hooks(
     restore_specs: Callable[[object], object],
     sent_keys: Callable[[Iterable[object]], tuple[str | int, ...]],
     start_callback_thread: Callable[[], object],
+    step_async: Callable[[Sequence, tuple[Any, ...], dict[str, Any]], Coroutine[Any, Any, Any]],
     stream_type: type[Stream],
 ) -> None: ...
 def set_option_names(*pairs: tuple[str, str]) -> None: ...
@@ -180,6 +183,28 @@ class Method:
     def aio(
         self, /, *args: Any, timeout: float | None = None, **kwargs: Any
     ) -> Coroutine[Any, Any, Any]: ...
+    def open(self) -> Sequence: ...
+
+@final
+class Sequence:
+    @property
+    def _channel(self) -> Channel: ...
+    @property
+    def _name(self) -> str: ...
+    @property
+    def _line(self) -> dict[object, None]: ...
+    def __call__(self, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any: ...
+    def submit(
+        self, /, *args: Any, timeout: float | None = None, **kwargs: Any
+    ) -> _future.Future: ...
+    def aio(
+        self, /, *args: Any, timeout: float | None = None, **kwargs: Any
+    ) -> Coroutine[Any, Any, Any]: ...
+    def reset(self, rows: object = None) -> None: ...
+    def close(self) -> None: ...
+    def _submit_no_wait(self, /, *args: Any, timeout: float, **kwargs: Any) -> _future.Future: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 @final
 class Call:
@@ -248,6 +273,7 @@ class _MethodOptions(TypedDict, total=False):
     out_axes: object
     buckets: object
     allowed_batch_sizes: object
+    state: tuple[int, str, object, object] | None
     max_batch_elements: float | None
 
 @final
@@ -492,15 +518,15 @@ class Session:
     def await_dropped(timeout: float | None, /) -> None: ...
 
 def find_variable(
-    sessions: Sequence[Session], name: str, waits: bool, timeout: float | None, /
+    sessions: abc.Sequence[Session], name: str, waits: bool, timeout: float | None, /
 ) -> tuple[int, Spec] | None: ...
 def is_list_of(items: object, kind: type, /) -> bool: ...
 def is_list_without(items: object, kinds: tuple[type, ...], /) -> bool: ...
 def fetch_all(
-    handles: Sequence[Handle], timeout: float | None, converter: Converter | None, /
+    handles: abc.Sequence[Handle], timeout: float | None, converter: Converter | None, /
 ) -> list[Any]: ...
 def apply_gradients(
-    variables: Sequence[Handle], gradients: Sequence[object], optimizer: dict[str, object], /
+    variables: abc.Sequence[Handle], gradients: abc.Sequence[object], optimizer: dict[str, object], /
 ) -> None: ...
 def save_variables(path: bytes, variables: dict[str, _Kind], timeout: float | None, /) -> None: ...
 def restore_variables(

@@ -2,6 +2,7 @@
 // go by.
 #include "batch/state.h"
 
+#include "ferry/runtime.h"
 #include "value/codec.h"
 #include "value/number.h"
 
@@ -181,8 +182,7 @@ static ferry_status read_parameters(ferry_state_plan *plan, const ferry_method_o
         if (output && options->returns &&
             !ferry_map_find(options->returns, ferry_string_get(output, NULL))) {
             return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                              "%s names the output \"%.64s\", but the result is %s; a state needs "
-                              "an output of its own, beside the one for callers",
+                              "%s names the output \"%.64s\", but the result is %s",
                               ferry_option("state"), ferry_string_get(output, NULL),
                               ferry_phrase_of(options->returns).text);
         }

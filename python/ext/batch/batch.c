@@ -45,8 +45,20 @@ bool batch_send_result(ferry_batch *batch, PyObject *result) {
     return check_status(status, &error);
 }
 
-PyObject *batch_wrap(ferry_batch *batch, PyObject *converter) {
+// Calls to a queue have no keywords of their own, but their state comes as one, and goes last.
+static PyObject *decode_inputs(const ferry_batch *batch, PyObject *converter) {
     PyObject *inputs = decode_value(ferry_batch_args(batch), converter);
+    const ferry_value *state = ferry_value_item(ferry_batch_kwargs(batch), 0);
+    if (inputs && state) {
+        PyObject *last = Py_BuildValue("(N)", decode_value(state, converter));
+        Py_SETREF(inputs, last ? PySequence_Concat(inputs, last) : NULL);
+        Py_XDECREF(last);
+    }
+    return inputs;
+}
+
+PyObject *batch_wrap(ferry_batch *batch, PyObject *converter) {
+    PyObject *inputs = decode_inputs(batch, converter);
     batch_object *self = inputs ? (batch_object *)batch_type.tp_alloc(&batch_type, 0) : NULL;
     if (!self) {
         batch_send_exception(batch);

@@ -86,7 +86,7 @@ __attribute__((cold)) static PyObject *record(PyObject *channel, const invocatio
 }
 
 HOT PyObject *channel_send(PyObject *channel, const invocation *call, send_mode mode) {
-    if (open_trace_count > 0) {
+    if (open_trace_count > 0 && !call->sequence) {
         PyObject *traced = record(channel, call, mode);
         if (traced != Py_NotImplemented) {
             return traced;
@@ -94,7 +94,7 @@ HOT PyObject *channel_send(PyObject *channel, const invocation *call, send_mode 
         Py_DECREF(traced);
     }
     channel_object *self = (channel_object *)channel;
-    ferry_request request = {.method = call->method, .no_wait = mode == SEND_SUBMIT_NO_WAIT};
+    ferry_request request = {.method = call->method, .no_wait = mode == SEND_SUBMIT_NO_WAIT, .sequence = call->sequence};
     if (!ensure_callback_thread() ||
         !parse_deadline(call->timeout, self->timeout_ns, &request.deadline_ns)) {
         return NULL;

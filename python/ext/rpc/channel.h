@@ -17,6 +17,7 @@ typedef struct channel_object {
 
 extern PyTypeObject channel_type;
 extern PyTypeObject method_type;
+extern PyTypeObject sequence_type;
 
 typedef enum send_mode {
     SEND_CALL,           // Returns the result.
@@ -33,7 +34,25 @@ typedef struct invocation {
     PyObject *keywords; // A tuple of names, or NULL.
     Py_ssize_t skipped; // The keyword that is not for the handler, or -1.
     PyObject *timeout;  // NULL or None for the client's.
+    ferry_sequence *sequence; // That it is a step of, or NULL.
 } invocation;
+
+// A call of a method or of a sequence, where the keyword "timeout" is the call's own.
+static inline invocation parse_invocation(const char *method, PyObject *const *args,
+                                          Py_ssize_t count, PyObject *keywords) {
+    invocation call = {
+        .method = method, .args = args, .count = count, .keywords = keywords, .skipped = -1};
+    for (Py_ssize_t index = 0; keywords && index < PyTuple_GET_SIZE(keywords); index++) {
+        if (PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, index), "timeout") == 0) {
+            call.skipped = index;
+            call.timeout = args[count + index];
+        }
+    }
+    return call;
+}
+
+// A new Sequence. `name_text` belongs to `name`.
+PyObject *sequence_open(PyObject *channel, PyObject *name, const char *name_text);
 
 PyObject *channel_send(PyObject *channel, const invocation *call, send_mode mode);
 

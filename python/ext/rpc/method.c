@@ -11,17 +11,7 @@ typedef struct method_object {
 
 static PyObject *invoke(method_object *self, PyObject *const *args, Py_ssize_t count,
                         PyObject *keywords, send_mode mode) {
-    invocation call = {.method = self->name_text,
-                       .args = args,
-                       .count = count,
-                       .keywords = keywords,
-                       .skipped = -1};
-    for (Py_ssize_t index = 0; keywords && index < PyTuple_GET_SIZE(keywords); index++) {
-        if (PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, index), "timeout") == 0) {
-            call.skipped = index;
-            call.timeout = args[count + index];
-        }
-    }
+    invocation call = parse_invocation(self->name_text, args, count, keywords);
     return channel_send(self->channel, &call, mode);
 }
 
@@ -44,6 +34,10 @@ static PyObject *method_stream(method_object *self, PyObject *const *args, Py_ss
 static PyObject *method_aio(method_object *self, PyObject *args, PyObject *kwargs) {
     return PyObject_CallFunction(hooks.call_async, "OOON", self->channel, self->name, args,
                                  kwargs ? PyDict_Copy(kwargs) : PyDict_New());
+}
+
+static PyObject *method_open(method_object *self, PyObject *unused) {
+    return sequence_open(self->channel, self->name, self->name_text);
 }
 
 static PyObject *method_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
@@ -97,6 +91,9 @@ static PyMethodDef method_methods[] = {
      "aio($self, /, *args, timeout=None, **kwargs)\n--\n\n"
      "The call as a coroutine, which never blocks the event loop.\n\n"
      "It reads the arguments when it runs. Cancelling its task cancels the call."},
+    {"open", AS_METHOD(method_open), METH_NOARGS,
+     "open($self, /)\n--\n\n"
+     "A new Sequence of a method that has a state. It sends nothing until its first call."},
     {0},
 };
 

@@ -1,4 +1,5 @@
 #include "rpc/method_options.h"
+#include "notices.h"
 #include "value/encode.h"
 
 // In these, an option that is missing or None keeps its default.
@@ -51,7 +52,7 @@ static bool parse_parameter_names(PyObject *names, const char *const **out_texts
 typedef struct keywords {
     PyObject *batch_size, *max_wait, *num_threads, *max_pending, *parameters, *signature, *returns,
         *retry_alone, *check_rows, *pad, *in_axes, *out_axes, *buckets, *allowed_batch_sizes,
-        *max_batch_elements;
+        *max_batch_elements, *state;
     int collate;
     int keeps_keywords;
     const char *doc;
@@ -62,17 +63,17 @@ static bool unpack(PyObject *kwargs, keywords *out) {
     static char *names[] = {
         "batch_size", "collate", "max_wait", "num_threads", "max_pending", "parameters",
         "keeps_keywords", "doc", "signature", "returns", "retry_alone", "check_rows", "pad",
-        "in_axes", "out_axes", "buckets", "allowed_batch_sizes", "max_batch_elements", NULL};
+        "in_axes", "out_axes", "buckets", "allowed_batch_sizes", "max_batch_elements", "state", NULL};
     // clang-format on
     PyObject *no_args = PyTuple_New(0);
     bool is_parsed =
         no_args &&
         PyArg_ParseTupleAndKeywords(
-            no_args, kwargs, "|$OiOOOO!psOOOOOOOOOO:bind", names, &out->batch_size, &out->collate,
+            no_args, kwargs, "|$OiOOOO!psOOOOOOOOOOO:bind", names, &out->batch_size, &out->collate,
             &out->max_wait, &out->num_threads, &out->max_pending, &PyTuple_Type, &out->parameters,
             &out->keeps_keywords, &out->doc, &out->signature, &out->returns, &out->retry_alone,
             &out->check_rows, &out->pad, &out->in_axes, &out->out_axes, &out->buckets,
-            &out->allowed_batch_sizes, &out->max_batch_elements);
+            &out->allowed_batch_sizes, &out->max_batch_elements, &out->state);
     Py_XDECREF(no_args);
     return is_parsed;
 }
@@ -88,6 +89,25 @@ static bool parse_collating(const keywords *given, ferry_collate_options *out) {
         parse_optional_count(given->max_batch_elements, "max_batch_elements", &max_elements);
     out->max_batch_elements = max_elements;
     return is_parsed;
+}
+
+// `given` is a `State`.
+static bool parse_state(PyObject *given, method_options *self) {
+    if (!given || given == Py_None) {
+        return true;
+    }
+    ferry_state_options *state = &self->state;
+    PyObject *max_sequences = NULL;
+    PyObject *initial = NULL;
+    PyObject *feedback = NULL;
+    self->options.state = state;
+    if (!PyArg_ParseTuple(given, "OsOO", &max_sequences, &state->parameter, &initial, &feedback)) {
+        return false;
+    }
+    state->forget = initial == Py_None && feedback == Py_None ? notice_forget_state : NULL;
+    return parse_count(max_sequences, "max_sequences", &state->max_sequences) &&
+           parse_nest(initial, "state", &state->initial) &&
+           parse_nest(feedback, "state", &state->feedback);
 }
 
 bool method_options_parse(method_options *self, PyObject *kwargs) {
@@ -111,7 +131,7 @@ bool method_options_parse(method_options *self, PyObject *kwargs) {
            parse_nest(given.returns, "returns", &options->returns) &&
            parse_toggle(given.retry_alone, &options->retry_alone) &&
            parse_toggle(given.check_rows, &options->check_rows) &&
-           parse_collating(&given, &self->collating);
+           parse_collating(&given, &self->collating) && parse_state(given.state, self);
 }
 
 void method_options_clear(method_options *self) {
@@ -121,7 +141,7 @@ void method_options_clear(method_options *self) {
                                          self->collating.in_axes,
                                          self->collating.out_axes,
                                          self->collating.buckets,
-                                         self->collating.allowed_batch_sizes};
+                                         self->collating.allowed_batch_sizes, self->state.initial, self->state.feedback};
     for (size_t index = 0; index < sizeof values / sizeof(ferry_value *); index++) {
         ferry_value_release((ferry_value *)values[index]);
     }

@@ -8,6 +8,7 @@
 typedef struct method_options {
     ferry_method_options options;
     ferry_collate_options collating;
+    ferry_state_options state;
 } method_options;
 
 // `kwargs` may be NULL. `method_options_clear` follows, after a failure too.

@@ -16,6 +16,9 @@ from tensorferry._base.log import logger
 
 _FLUSH_TIMEOUT = 1.0  # A callback may be stuck, or wait for the thread that flushes.
 
+# The states that handlers keep, by the library's keys. A negative ticket says to forget one.
+states: dict[int, object] = {}
+
 
 class _CallbackThread:
     def __init__(self) -> None:
@@ -37,6 +40,8 @@ class _CallbackThread:
             try:
                 if isinstance(notice, tuple):
                     logger.log(notice[0], "%s", notice[1])
+                elif notice < 0:
+                    states.pop(-notice, None)
                 else:
                     self._actions.pop(notice)()
             except BaseException:

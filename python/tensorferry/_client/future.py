@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorferry import _native
 from tensorferry._base import callbacks
-from tensorferry._base.errors import Code, DeadlineExceeded, Error
+from tensorferry._base.errors import Code, DeadlineExceeded, Error, make_error
 from tensorferry._base.log import logger
 
 # How long a coroutine pauses while the client's queue is full, doubling from the first to the last.
@@ -56,7 +56,11 @@ class Future(_native.Future):
 
 
 async def call_async(
-    channel: _native.Channel, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    channel: _native.Channel,
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    step: "_Step | None" = None,
 ) -> Any:
     """`client.name.aio(...)`. Where `submit` would block for room, this pauses and tries again."""
     import asyncio
@@ -67,7 +71,11 @@ async def call_async(
     pause = _FIRST_PAUSE
     while True:
         try:
-            future = channel.submit_no_wait(name, (*args, *kwargs.values()), (*kwargs,), timeout)
+            if step is None:
+                values = (*args, *kwargs.values())
+                future = channel.submit_no_wait(name, values, (*kwargs,), timeout)
+            else:
+                future = step.submit(args, kwargs, timeout)
         except BlockingIOError:  # A Ref or a Variable has to be fetched first.
             from tensorferry._client import aio
 
@@ -82,3 +90,33 @@ async def call_async(
         timeout = deadline - time.monotonic()
         if timeout <= 0:
             raise DeadlineExceeded(f"time ran out while waiting for room to send {name!r}")
+
+
+class _Step:
+    """A coroutine's place in the line of those that have yet to submit to one sequence."""
+
+    def __init__(self, sequence: _native.Sequence) -> None:
+        self._sequence = sequence
+        self._line = sequence._line
+        self._line[self] = None
+
+    def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], timeout: float) -> Future:
+        if next(iter(self._line)) is not self:
+            raise make_error(Code.ABORTED, "an earlier step has yet to be submitted", False, None)
+        future = self._sequence._submit_no_wait(*args, timeout=timeout, **kwargs)
+        self.leave()
+        return future
+
+    def leave(self) -> None:
+        self._line.pop(self, None)
+
+
+async def step_async(
+    sequence: _native.Sequence, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """`sequence.aio(...)`. No step passes one that has to pause before it is submitted."""
+    step = _Step(sequence)
+    try:
+        return await call_async(sequence._channel, sequence._name, args, kwargs, step)
+    finally:
+        step.leave()

@@ -36,6 +36,13 @@ from tensorferry._server.handlers import (
 )
 from tensorferry._server.lifecycle import Lifecycle
 from tensorferry._server.queue import BatchQueue
+from tensorferry._server.state import (
+    MAX_SEQUENCES,
+    make_stateful,
+    state_of_values,
+    state_parameter,
+    without_state,
+)
 from tensorferry._server.tf_functions import TfFunction, is_tf_function
 from tensorferry._server.training import refusing_training
 from tensorferry._value.converters import choose_converter
@@ -138,6 +145,8 @@ class Server:
         in_axes: object = None,
         out_axes: object = None,
         allowed_batch_sizes: Iterable[int] | None = None,
+        state: object = None,
+        max_sequences: int = MAX_SEQUENCES,
         tensors: str | None = None,
         device: object = None,
         session: object = None,
@@ -177,6 +186,11 @@ class Server:
             out_axes: The same for the result. An entry that is None goes to every caller.
             allowed_batch_sizes: The last row is repeated up to the next of these sizes, for a
                 compiled handler that has no effects. The extra results are dropped.
+            state: One row's state at the start of a sequence, which `client.name.open()` makes.
+                `fn` gets it batched, in its parameter "state" or else its last, and returns
+                (result, new_state). Under "list" or with no `batch_size` it may be a function that
+                makes any object. For a model it maps inputs to the outputs that are fed back.
+            max_sequences: How many sequences may be open before more are `ResourceExhausted`.
             tensors: "numpy", "torch" or "jax", for the arguments. By default a torch Module gets
                 torch's tensors and anything else NumPy's. A Module runs without autograd.
             device: Where the arguments go, such as "cuda". It implies torch in place of NumPy.
@@ -218,6 +232,7 @@ class Server:
                 returns=check_specs(returns, "returns"),
                 retry_alone=None if retry_alone is None else bool(retry_alone),
                 check_rows=check_rows,
+                state=state_of_values(state, max_sequences, state_parameter(compiled.parameters)),
                 **collating,
             )
             self._lifecycle.services += (fn, runner)
@@ -236,7 +251,20 @@ class Server:
             is_stacked = batch_size is not None and collation == _native.COLLATE_STACK
             function = adapted = TfFunction(fn, is_stacked=is_stacked)
             signature = adapted.signature if signature is None else signature
-            returns = adapted.returns if returns is None else returns
+            if returns is None:
+                returns = adapted.returns if state is None else without_state(adapted.returns)
+        parameters = parameters_of(fn)
+        if batch_size is None:
+            collation = _native.COLLATE_NONE
+        state_options = None
+        if state is None:
+            check_parameters(fn, collating)
+            if isinstance(signature, tuple | list):
+                check_argument_count(fn, len(signature))
+        else:
+            function, parameters, state_options = make_stateful(
+                fn, function, parameters, state, max_sequences, collation, collating
+            )
         handler = Handler(
             name,
             function,
@@ -245,15 +273,9 @@ class Server:
             _native.check_seconds(max_wait, "max_wait"),
             _native.check_count(num_threads, "num_threads"),
         )
-        parameters = parameters_of(fn)
-        check_parameters(fn, collating)
-        if isinstance(signature, tuple | list):
-            check_argument_count(fn, len(signature))
         _warn_if_timeout_is_taken(name, parameters.names)
-        if batch_size is None:
-            collation = _native.COLLATE_NONE
-            if signature is None:
-                parameters = Parameters((), needs_keywords=True)
+        if batch_size is None and signature is None and state is None:
+            parameters = Parameters((), needs_keywords=True)
         with self._lifecycle.lock:
             self._listener.bind_queue(
                 name,
@@ -266,6 +288,7 @@ class Server:
                 signature=check_signature(signature),
                 returns=check_specs(returns, "returns"),
                 retry_alone=bool(retry_alone),
+                state=state_options,
                 **collating,
             )
             self._lifecycle.handlers.append(handler)
@@ -286,12 +309,15 @@ class Server:
         in_axes: object = None,
         out_axes: object = None,
         allowed_batch_sizes: Iterable[int] | None = None,
+        state: object = None,
+        max_sequences: int = MAX_SEQUENCES,
         retry_alone: bool = False,
     ) -> None:
         """Sends the calls of `name` to `queue`, which the server never closes.
 
         The calls take no keywords, so `pad` and `in_axes` go by position, in a tuple or with int
-        keys. The other arguments are those of `bind`.
+        keys. A `state` is the last of a batch's inputs, and "state" in `in_axes`. The other
+        arguments are those of `bind`.
         """
         if not isinstance(queue, BatchQueue):
             raise TypeError(f"queue must be a BatchQueue, not {type(queue).__name__}")
@@ -311,6 +337,7 @@ class Server:
             signature=check_signature(signature),
             returns=check_specs(returns, "returns"),
             retry_alone=retry_alone,
+            state=state_of_values(state, max_sequences),
             **collating,
         )
         _warn_if_shadowed(name)

@@ -150,7 +150,8 @@ static void keep_only_axes(ferry_binding *self) {
 
 void ferry_binding_run_alone(ferry_binding *binding) {
     keep_only_axes(binding);
-    if (binding->options.collate != FERRY_COLLATE_STACK) {
+    // A state keeps its rows only if calls are still joined.
+    if (binding->options.collate != FERRY_COLLATE_STACK && !binding->options.state) {
         binding->options.batch_size = 0;
         binding->options.collating = NULL;
     }
@@ -161,6 +162,40 @@ bool ferry_binding_changes_calls(const ferry_binding *binding) {
     return is_batched(options) && !binding->takes_one_row &&
            (options->collate == FERRY_COLLATE_CONCAT || options->batch_size > 1 ||
             binding->collating.pad || binding->collating.allowed_batch_sizes);
+}
+
+// From here on the state is an argument and a result like the others.
+static ferry_status read_state(ferry_binding *self, const ferry_program *program,
+                               ferry_error *error) {
+    ferry_method_options *options = &self->options;
+    if (options->signature && ferry_value_count(options->signature) != program->signature->size) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "the signature of a computation has an entry for its state too");
+    }
+    if (options->state->initial && options->returns) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a computation with an initial state describes its own result, so it "
+                          "takes no %s",
+                          ferry_option("returns="));
+    }
+    FERRY_TRY(ferry_state_collating_init(&self->state_collating, options, program->signature, error));
+    self->collating = self->state_collating.options;
+    options->collating = &self->collating;
+    bool is_pair = program->result->kind == FERRY_KIND_TUPLE && program->result->size == 2;
+    if (options->state->feedback ? program->result->kind != FERRY_KIND_MAP : !is_pair) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a computation with a state returns (result, new_state), or has named "
+                          "outputs that %s maps its inputs to, and one more for callers",
+                          ferry_option("state"));
+    }
+    return FERRY_OK;
+}
+
+void ferry_binding_finish(ferry_binding *binding) {
+    ferry_method_options *options = &binding->options;
+    if (options->state && options->state->initial) {
+        options->returns = ferry_value_item(options->returns, 0);
+    }
 }
 
 ferry_status ferry_binding_init(ferry_binding *binding, const char *name,
@@ -183,6 +218,9 @@ ferry_status ferry_binding_init(ferry_binding *binding, const char *name,
     if (own->collating) {
         binding->collating = *own->collating;
         own->collating = &binding->collating;
+    }
+    if (own->state) {
+        FERRY_TRY(read_state(binding, program, error));
     }
     if (!is_batched(own)) {
         return derive_specs(binding, program, error);
@@ -211,6 +249,7 @@ ferry_status ferry_binding_init(ferry_binding *binding, const char *name,
 void ferry_binding_clear(ferry_binding *binding) {
     ferry_plan_destroy(binding->axes_plan);
     ferry_plan_destroy(binding->pad_plan);
+    ferry_state_collating_clear(&binding->state_collating);
     free(binding->parameters);
     ferry_value_release(binding->signature);
     ferry_value_release(binding->returns);

@@ -3,6 +3,7 @@
 #ifndef FERRY_COMPUTE_EXECUTOR_PROGRAM_BINDING_H
 #define FERRY_COMPUTE_EXECUTOR_PROGRAM_BINDING_H
 
+#include "batch/state.h"
 #include "compute/executor/program/program.h"
 #include "value/collate/plan.h"
 
@@ -16,6 +17,7 @@ typedef struct ferry_binding {
     ferry_rule result;     // and with neither.
     ferry_plan *axes_plan; // These hold what the rules
     ferry_plan *pad_plan;  // and the options point into.
+    ferry_state_collating state_collating;
     const char **parameters;
     ferry_value *signature;
     ferry_value *returns;
@@ -26,6 +28,9 @@ ferry_status ferry_binding_init(ferry_binding *binding, const char *name,
                                 const ferry_program *program, const ferry_method_options *options,
                                 ferry_error *error);
 void ferry_binding_clear(ferry_binding *binding);
+
+// Makes the options those to bind with. Until then `returns` is for all that the program gives.
+void ferry_binding_finish(ferry_binding *binding);
 
 // Whether the handler may get anything but one whole call as it was made.
 bool ferry_binding_changes_calls(const ferry_binding *binding);

@@ -172,6 +172,15 @@ static ferry_status run_stacked_alone(void *context, const ferry_value *args,
     return status;
 }
 
+// Has the queue hand out one whole call at a time, which it does from the first batch on.
+static ferry_status run_joined_alone(void *context, const ferry_value *args,
+                                     const ferry_value *kwargs, ferry_value **out_result,
+                                     ferry_error *error) {
+    served *self = context;
+    ferry_batch_run_alone(ferry_handled_batch());
+    return self->run(self, args, kwargs, out_result, error);
+}
+
 // Shares the executor's cache, but never waits for a compile that is under way there.
 static ferry_status compile_step(ferry_executor *executor, const ferry_step *step,
                                  ferry_model **out_model, ferry_error *error) {
@@ -236,7 +245,10 @@ static ferry_handler_fn choose_handler(const served *self, const ferry_method_op
     if (self->rows.verdict != FERRY_ROWS_MIXED) {
         return self->rows.verdict == FERRY_ROWS_UNCHECKED ? self->run : run_checked;
     }
-    return options->collate == FERRY_COLLATE_STACK ? run_stacked_alone : self->run;
+    if (options->batch_size == 0) {
+        return self->run;
+    }
+    return options->collate == FERRY_COLLATE_STACK ? run_stacked_alone : run_joined_alone;
 }
 
 // The server owns `self` on FERRY_OK.
@@ -258,6 +270,7 @@ static ferry_status bind_served(ferry_server *server, const char *name, served *
     // After the reading, so that a model's file and its compiled form are not in memory together.
     FERRY_TRY(prepare(self, runs_here, error));
     options->release = destroy;
+    ferry_binding_finish(binding);
     return ferry_server_bind(server, name, choose_handler(self, options), self, options, error);
 }
 
