@@ -179,9 +179,9 @@ static bool add_constants(PyObject *module) {
            INT(COLLATE_CONCAT) && INT(COLLATE_LIST) && INT(COLLATE_NONE) && INT(COLLATE_STACK) &&
            INT(GROUP_ENVELOPE_BYTES) && INT(MAX_DEPTH) && INT(MAX_RANK) &&
            INT(DEFAULT_MAX_BUFFERED_BYTES) && INT(DEFAULT_MAX_MESSAGE_BYTES) &&
-           INT(DEFAULT_MAX_PENDING) && INT(DEFAULT_MAX_SEQUENCES) && FLOAT(DEFAULT_REPLAY_ALPHA) && FLOAT(DEFAULT_REPLAY_BETA) &&
-           SECONDS(DEFAULT_CONNECT_TIMEOUT) && SECONDS(DEFAULT_GRACE) &&
-           SECONDS(DEFAULT_PEER_TIMEOUT);
+           INT(DEFAULT_MAX_PENDING) && INT(DEFAULT_MAX_SEQUENCES) && FLOAT(DEFAULT_REPLAY_ALPHA) &&
+           FLOAT(DEFAULT_REPLAY_BETA) && SECONDS(DEFAULT_CONNECT_TIMEOUT) &&
+           SECONDS(DEFAULT_GRACE) && SECONDS(DEFAULT_PEER_TIMEOUT);
 }
 
 static bool add_contents(PyObject *module) {
@@ -190,7 +190,7 @@ static bool add_contents(PyObject *module) {
         &future_type,      &stream_type, &graph_type,    &listener_type, &notice_queue_type,
         &memory_type,      &method_type, &queue_type,    &meter_type,    &model_store_type,
         &replay_type,      &group_type,  &executor_type, &handle_type,   &session_type,
-        &accumulator_type, &call_type,   &context_type, &sequence_type};
+        &accumulator_type, &call_type,   &context_type,  &sequence_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;

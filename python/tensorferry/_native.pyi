@@ -526,7 +526,10 @@ def fetch_all(
     handles: abc.Sequence[Handle], timeout: float | None, converter: Converter | None, /
 ) -> list[Any]: ...
 def apply_gradients(
-    variables: abc.Sequence[Handle], gradients: abc.Sequence[object], optimizer: dict[str, object], /
+    variables: abc.Sequence[Handle],
+    gradients: abc.Sequence[object],
+    optimizer: dict[str, object],
+    /,
 ) -> None: ...
 def save_variables(path: bytes, variables: dict[str, _Kind], timeout: float | None, /) -> None: ...
 def restore_variables(

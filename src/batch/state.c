@@ -2,10 +2,10 @@
 
 #include "call/call.h"
 #include "value/assembly.h"
+#include "value/collate/row_set.h"
 #include "value/number.h"
 #include "value/pairing.h"
 #include "value/path.h"
-#include "value/collate/row_set.h"
 #include "value/spec.h"
 
 // A call of a few bytes can have many rows, and each gets a state.
@@ -257,8 +257,8 @@ static ferry_status adopt_tensor(const adoption *self, const ferry_value *given,
 static ferry_status adopt_items(const adoption *self, const ferry_value *given,
                                 const ferry_value *initial, const ferry_value *axes,
                                 const ferry_path *path, ferry_value **out_copy) {
-    bool is_alike = ferry_is_sequence(initial) ? ferry_is_sequence(given)
-                                               : given->kind == initial->kind;
+    bool is_alike =
+        ferry_is_sequence(initial) ? ferry_is_sequence(given) : given->kind == initial->kind;
     ferry_pairing paired;
     ferry_status status = is_alike && given->size == initial->size
                               ? ferry_pairing_init(&paired, initial, given, self->error)

@@ -55,8 +55,8 @@ ferry_status ferry_state_count_rows(const ferry_state_plan *plan, const ferry_ru
 // may be NULL too. On FERRY_OK the caller owns its value, which is NULL with `forget`.
 // `*out_starts_over` is whether nothing is left of `before`.
 ferry_status ferry_state_prepare(const ferry_state_plan *plan, const ferry_state *before,
-                                 size_t rows, const ferry_value *resets,
-                                 ferry_state *out_state, bool *out_starts_over, ferry_error *error);
+                                 size_t rows, const ferry_value *resets, ferry_state *out_state,
+                                 bool *out_starts_over, ferry_error *error);
 
 // Adds a state's value to the call's arguments.
 ferry_status ferry_state_insert(const ferry_state_plan *plan, const ferry_value *state,

@@ -211,7 +211,8 @@ ferry_status ferry_state_collating_init(ferry_state_collating *out,
     set->in_axes = retain_if_given(set->in_axes);
     set->out_axes = retain_if_given(set->out_axes);
     FERRY_TRY(check_state(options, error));
-    bool joins = options->collate == FERRY_COLLATE_STACK || options->collate == FERRY_COLLATE_CONCAT;
+    bool joins =
+        options->collate == FERRY_COLLATE_STACK || options->collate == FERRY_COLLATE_CONCAT;
     if (!joins || options->batch_size == 0) {
         return FERRY_OK;
     }

@@ -41,7 +41,8 @@ static ferry_value *scalar_of(const ferry_value *number) {
 static ferry_status find_axis(const reader *self, const ferry_rule *rule, size_t rank,
                               const ferry_path *path, int64_t *out_axis) {
     if (ferry_rule_is_shared(rule)) {
-        return ferry_fail_at(self->error, path, "is each sequence's own, so %s cannot be None there",
+        return ferry_fail_at(self->error, path,
+                             "is each sequence's own, so %s cannot be None there",
                              ferry_option("in_axes"));
     }
     if (rank == 0 || rank > FERRY_MAX_RANK) {
@@ -306,8 +307,8 @@ static ferry_status view_arguments(const ferry_state_plan *plan, ferry_state_vie
 static ferry_status view_result(ferry_state_plan *plan, ferry_state_views *views,
                                 ferry_error *error) {
     const ferry_value *returns = views->handler.returns;
-    if (!returns || (plan->initial && !plan->parameters[0].output &&
-                     !joins_values(views->handler.collate))) {
+    if (!returns ||
+        (plan->initial && !plan->parameters[0].output && !joins_values(views->handler.collate))) {
         return FERRY_OK;
     }
     if (plan->parameters[0].output) {

@@ -94,7 +94,8 @@ HOT PyObject *channel_send(PyObject *channel, const invocation *call, send_mode 
         Py_DECREF(traced);
     }
     channel_object *self = (channel_object *)channel;
-    ferry_request request = {.method = call->method, .no_wait = mode == SEND_SUBMIT_NO_WAIT, .sequence = call->sequence};
+    ferry_request request = {
+        .method = call->method, .no_wait = mode == SEND_SUBMIT_NO_WAIT, .sequence = call->sequence};
     if (!ensure_callback_thread() ||
         !parse_deadline(call->timeout, self->timeout_ns, &request.deadline_ns)) {
         return NULL;

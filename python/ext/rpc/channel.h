@@ -31,9 +31,9 @@ typedef struct invocation {
     const char *method;
     PyObject *const *args; // `count` positional arguments, and then one for each keyword.
     Py_ssize_t count;
-    PyObject *keywords; // A tuple of names, or NULL.
-    Py_ssize_t skipped; // The keyword that is not for the handler, or -1.
-    PyObject *timeout;  // NULL or None for the client's.
+    PyObject *keywords;       // A tuple of names, or NULL.
+    Py_ssize_t skipped;       // The keyword that is not for the handler, or -1.
+    PyObject *timeout;        // NULL or None for the client's.
     ferry_sequence *sequence; // That it is a step of, or NULL.
 } invocation;
 

@@ -141,7 +141,9 @@ void method_options_clear(method_options *self) {
                                          self->collating.in_axes,
                                          self->collating.out_axes,
                                          self->collating.buckets,
-                                         self->collating.allowed_batch_sizes, self->state.initial, self->state.feedback};
+                                         self->collating.allowed_batch_sizes,
+                                         self->state.initial,
+                                         self->state.feedback};
     for (size_t index = 0; index < sizeof values / sizeof(ferry_value *); index++) {
         ferry_value_release((ferry_value *)values[index]);
     }

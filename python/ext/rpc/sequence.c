@@ -79,7 +79,8 @@ PyObject *sequence_open(PyObject *channel, PyObject *name, const char *name_text
     self->line = PyDict_New();
     ferry_error error;
     ferry_client *client = ((channel_object *)channel)->client;
-    if (!self->line || !check_status(ferry_sequence_open(client, &self->sequence, &error), &error)) {
+    if (!self->line ||
+        !check_status(ferry_sequence_open(client, &self->sequence, &error), &error)) {
         Py_CLEAR(self);
     }
     return (PyObject *)self;

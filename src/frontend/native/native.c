@@ -199,7 +199,8 @@ static ferry_status unpack(const ferry_message *message, ferry_call *call,
 }
 
 static ferry_status route(ferry_server *server, const ferry_message *message, ferry_call *call,
-                          ferry_method **out_method, ferry_step_name *out_step, ferry_error *error) {
+                          ferry_method **out_method, ferry_step_name *out_step,
+                          ferry_error *error) {
     if (server->state != FERRY_SERVER_RUNNING) {
         return ferry_fail(error, FERRY_UNAVAILABLE, "the server is stopping");
     }

@@ -37,8 +37,9 @@ struct ferry_step {
 };
 
 struct ferry_sequence {
-    size_t references;    // The owner's, and one for each step.
-    ferry_client *client; // Holds a reference, until the sequence is closed and its steps have ended.
+    size_t references; // The owner's, and one for each step.
+    ferry_client
+        *client; // Holds a reference, until the sequence is closed and its steps have ended.
     uint64_t id;
     bool is_closed;
     ferry_list steps; // That have not ended.

@@ -40,9 +40,8 @@ static ferry_status add_method(ferry_server *server, const char *name, bool is_q
         return ferry_methods_add(&server->methods, name, options, out_method, error);
     }
     if (!is_queued || options->streams) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "\"%s\" cannot have a state, since it %s", name,
-                          is_queued ? "answers with a stream" : "has no queue of batches");
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "\"%s\" cannot have a state, since it %s",
+                          name, is_queued ? "answers with a stream" : "has no queue of batches");
     }
     ferry_method_options chosen = *options;
     chosen.collate = chosen.batch_size == 0 ? FERRY_COLLATE_NONE : chosen.collate;

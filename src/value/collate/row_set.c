@@ -11,9 +11,9 @@ typedef enum entry_kind {
 
 static entry_kind kind_of(const ferry_value *leaf) {
     if (leaf->kind != FERRY_KIND_TENSOR) {
-        return leaf->kind == FERRY_KIND_INT    ? ENTRY_INDEX
+        return leaf->kind == FERRY_KIND_INT  ? ENTRY_INDEX
                : ferry_is_plain_number(leaf) ? ENTRY_MASK
-                                               : ENTRY_OTHER;
+                                             : ENTRY_OTHER;
     }
     if (leaf->dtype >= FERRY_DTYPE_INT8 && leaf->dtype <= FERRY_DTYPE_UINT64) {
         return ENTRY_INDEX;
@@ -55,7 +55,8 @@ static ferry_status read_entry(const ferry_value *rows, size_t index, ferry_valu
 ferry_status ferry_row_set_parse(const ferry_value *rows, ferry_value **out_set,
                                  ferry_error *error) {
     size_t count = ferry_is_sequence(rows) ? rows->size : ferry_element_count(rows);
-    bool is_mask = count > 0 && kind_of(ferry_is_sequence(rows) ? rows->items[0] : rows) == ENTRY_MASK;
+    bool is_mask =
+        count > 0 && kind_of(ferry_is_sequence(rows) ? rows->items[0] : rows) == ENTRY_MASK;
     ferry_value *set = ferry_vector_create(is_mask ? FERRY_DTYPE_BOOL : FERRY_DTYPE_INT64, count);
     ferry_status status = set ? FERRY_OK : ferry_fail_memory(error, "a reset");
     for (size_t index = 0; status == FERRY_OK && index < count; index++) {

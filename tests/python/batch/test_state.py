@@ -183,7 +183,10 @@ def test_queue_gets_the_state_as_its_last_input(local, signature):
 
 def test_list_state_that_is_no_function_is_copied_for_each_sequence(local):
     def remember(items, state):
-        return [([*seen, item], seen.append(item) or seen) for item, seen in zip(items, state)]
+        return [
+            ([*seen, item], seen.append(item) or seen)
+            for item, seen in zip(items, state, strict=True)
+        ]
 
     _, client = local.serve(remember, 2, collate="list", state=[0])
     one, other = client.f.open(), client.f.open()
@@ -232,7 +235,7 @@ def exported(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "policy.onnx"
     state = torch.zeros(LAYERS, 2, UNITS), torch.zeros(LAYERS, 2, UNITS)
     axes = {name: {1: "batch"} for name in (*FEEDBACK, *FEEDBACK.values())}
-    with pytest.warns(Warning):  # noqa: PT030 (the exporter has several of its own)
+    with pytest.warns(Warning):  # The exporter has several of its own.
         torch.onnx.export(
             Policy().eval(),
             (torch.zeros(2, FEATURES), state),
@@ -249,7 +252,9 @@ def episodes(seed):
     """Each step's observations, and which environments end with it."""
     random = np.random.default_rng(seed)
     envs = 1 + seed % 4
-    return random.normal(size=(STEPS, envs, FEATURES)).astype("f4"), random.random((STEPS, envs)) < 0.2
+    return random.normal(size=(STEPS, envs, FEATURES)).astype("f4"), random.random(
+        (STEPS, envs)
+    ) < 0.2
 
 
 def run_alone(seed):
@@ -328,9 +333,13 @@ def test_model_that_mixes_rows_keeps_each_state_its_own(local, tmp_path):
         onnx.helper.make_node("Add", ["h", "y"], ["next"]),
         onnx.helper.make_node("Identity", ["next"], ["total"]),
     ]
-    graph = onnx.helper.make_graph(nodes, "g", [port("x"), port("h")], [port("total"), port("next")])
+    graph = onnx.helper.make_graph(
+        nodes, "g", [port("x"), port("h")], [port("total"), port("next")]
+    )
     opsets = [onnx.helper.make_opsetid("", 17)]
-    onnx.save(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=9), tmp_path / "m.onnx")
+    onnx.save(
+        onnx.helper.make_model(graph, opset_imports=opsets, ir_version=9), tmp_path / "m.onnx"
+    )
     for collate, shape in (("stack", (2,)), ("concat", (1, 2))):
         model = ferry.Computation.load(tmp_path / "m.onnx")
         _, client = local.serve(model, 4, collate=collate, state={"h": "next"}, max_wait=0.01)

@@ -245,6 +245,7 @@ def test_methods_and_help_show_the_signature(local):
         "batch_size": 8,
         "collate": "stack",
         "streams": False,
+        "has_state": False,
         "doc": "Picks an action.",
     }
     shown = (

@@ -178,7 +178,8 @@ static ferry_status read_state(ferry_binding *self, const ferry_program *program
                           "takes no %s",
                           ferry_option("returns="));
     }
-    FERRY_TRY(ferry_state_collating_init(&self->state_collating, options, program->signature, error));
+    FERRY_TRY(
+        ferry_state_collating_init(&self->state_collating, options, program->signature, error));
     self->collating = self->state_collating.options;
     options->collating = &self->collating;
     bool is_pair = program->result->kind == FERRY_KIND_TUPLE && program->result->size == 2;
