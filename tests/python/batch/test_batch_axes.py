@@ -186,7 +186,12 @@ def test_call_of_no_rows_gets_no_rows(local, options):
     assert_same(client.f(np.empty((0, 3)), 5), nothing)
     first, full, last = submit_together(server, client, [np.ones((n, 3)) for n in (0, 1, 0)])
     assert_same(results([first, full, last]), [nothing, (np.ones((1, 2)), [[1.0] * 3]), nothing])
-    assert method_stats(server, "f")["batches"] == 2
+    assert method_stats(server, "f")["batches"] == 3
+
+
+def test_call_of_no_rows_waits_for_no_full_batch(local):
+    _, client = local.serve(lambda x: x, 4, collate="concat", max_wait=math.inf)
+    assert_same(results([client.f.submit(np.empty((0, 3)))]), [np.empty((0, 3))])
 
 
 # Allowed sizes.
