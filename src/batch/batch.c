@@ -2,6 +2,7 @@
 #include "base/fork.h"
 #include "batch/entry.h"
 #include "batch/trial.h"
+#include "value/codec.h"
 
 // A part's result, kept until the others are there.
 typedef struct part_result {
@@ -101,80 +102,6 @@ static bool may_retry(const ferry_batch *batch) {
     return false;
 }
 
-// Joins the parts' positional or keyword arguments.
-static ferry_value *join(const ferry_batch *batch,
-                         const ferry_value *(*inputs_of)(const ferry_call *)) {
-    ferry_value **inputs = malloc(batch->part_count * sizeof(ferry_value *));
-    if (!inputs) {
-        return NULL;
-    }
-    bool has_all = true;
-    for (size_t index = 0; index < batch->part_count; index++) {
-        const ferry_part *part = &batch->parts[index];
-        inputs[index] = (ferry_value *)inputs_of(part->entry->call);
-        if (!ferry_part_is_whole(part)) {
-            inputs[index] =
-                ferry_value_slice(inputs[index], part->first_row, part->rows, batch->collate);
-            has_all &= inputs[index] != NULL;
-        }
-    }
-    ferry_value *joined = has_all ? ferry_values_join((const ferry_value *const *)inputs,
-                                                      batch->part_count, batch->collate)
-                                  : NULL;
-    for (size_t index = 0; index < batch->part_count; index++) {
-        if (!ferry_part_is_whole(&batch->parts[index])) {
-            ferry_value_release(inputs[index]);
-        }
-    }
-    free(inputs);
-    if (joined && batch->collate == FERRY_COLLATE_LIST && may_retry(batch)) {
-        // Lists hold the calls' own tensors, which a handler may change before it fails.
-        ferry_value *copy = ferry_value_copy(joined);
-        ferry_value_release(joined);
-        return copy;
-    }
-    return joined;
-}
-
-// Joins the parts' arguments as their plan says.
-static ferry_status join_planned(ferry_batch *batch, ferry_error *error) {
-    size_t count = batch->part_count;
-    const ferry_value **inputs = malloc(count * (sizeof(ferry_value *) + sizeof(ferry_row_range)));
-    if (!inputs) {
-        return ferry_fail_memory(error, "joining a batch");
-    }
-    ferry_row_range *spans = (ferry_row_range *)(inputs + count);
-    for (size_t index = 0; index < count; index++) {
-        inputs[index] = batch->parts[index].entry->call->args;
-        spans[index] = (ferry_row_range){batch->parts[index].first_row, batch->parts[index].rows};
-    }
-    const ferry_plan *plan = ferry_batch_plan(batch);
-    ferry_joining joining = {plan, spans, ferry_batch_size(batch), batch->skips_buckets};
-    ferry_status status =
-        ferry_values_join_under(inputs, count, &joining, &plan->args, &batch->args, error);
-    if (status == FERRY_OK && batch->parts[0].entry->call->kwargs) {
-        for (size_t index = 0; index < count; index++) {
-            inputs[index] = batch->parts[index].entry->call->kwargs;
-        }
-        status =
-            ferry_values_join_under(inputs, count, &joining, &plan->kwargs, &batch->kwargs, error);
-    }
-    free(inputs);
-    return status;
-}
-
-static ferry_status join_arguments(ferry_batch *batch, ferry_error *error) {
-    if (ferry_batch_plan(batch)) {
-        return join_planned(batch, error);
-    }
-    bool has_keywords = batch->parts[0].entry->call->kwargs != NULL;
-    batch->args = join(batch, ferry_call_args);
-    batch->kwargs = has_keywords ? join(batch, ferry_call_kwargs) : NULL;
-    return batch->args && (batch->kwargs || !has_keywords)
-               ? FERRY_OK
-               : ferry_fail_memory(error, "joining a batch");
-}
-
 static void count_batch(ferry_batch *batch, int64_t now_ns) {
     for (size_t index = 0; index < batch->part_count; index++) {
         ferry_part *part = &batch->parts[index];
@@ -206,8 +133,10 @@ bool ferry_batch_start(ferry_batch *batch, int64_t now_ns) {
         batch->repeated_rows = ferry_plan_round_rows(plan, batch->rows) - batch->rows;
     }
     ferry_error cause;
+    // Lists hold the calls' own tensors, which a handler may change before it fails.
+    bool copies = batch->collate == FERRY_COLLATE_LIST && may_retry(batch);
     bool was_suspended = ferry_lock_suspend();
-    ferry_status status = join_arguments(batch, &cause);
+    ferry_status status = ferry_batch_join_arguments(batch, copies, &cause);
     ferry_lock_resume(was_suspended);
     if (status != FERRY_OK) {
         ferry_batch_fail(batch, &cause, NULL, NULL);
@@ -333,27 +262,52 @@ static bool fails_alone(const ferry_batch *batch, const ferry_part *part, const 
     return batch->failures && ferry_batch_failures_apply(batch->failures, part->entry, rows);
 }
 
-// `rows` are the part's of the result, and may be NULL. With `longest` they are still padded.
-static void reply_to_part(const ferry_part *part, const ferry_value *rows,
-                          const ferry_lengths *longest) {
+// `rows` are the part's of the result, and may be NULL.
+static void reply_to_part(const ferry_part *part, const ferry_value *rows) {
+    ferry_error cause;
+    if (ferry_part_is_whole(part)) {
+        ferry_call_reply_locked(part->entry->call, rows);
+    } else if (answer_part(part, rows, &cause) != FERRY_OK) {
+        fail_entry(part->entry, &cause, NULL);
+    }
+}
+
+// Whether a part of the result is large, and cutting it out may copy it.
+static bool may_copy_much(const ferry_batch *batch, const ferry_value *result,
+                          const ferry_rows_check *check) {
+    ferry_extent extent;
+    return check->plan && (check->longest || check->plan->result.axes) &&
+           ferry_value_measure(result, &extent, NULL) == FERRY_OK &&
+           extent.size_bytes / batch->part_count >= FERRY_MIN_SPAN_BYTES;
+}
+
+// Answers the part that starts at the batch's `row`.
+static void cut_and_reply(const ferry_batch *batch, const ferry_part *part, size_t row,
+                          const ferry_value *result, const ferry_rows_check *check, bool lets_go) {
     ferry_entry *entry = part->entry;
     ferry_error cause;
     ferry_value *trimmed = NULL;
-    ferry_status status = rows && longest ? ferry_result_trim(rows, entry->plan, entry->lengths,
-                                                              longest, &trimmed, &cause)
-                                          : FERRY_OK;
-    if (status == FERRY_OK && ferry_part_is_whole(part)) {
-        ferry_call_reply_locked(entry->call, trimmed ?: rows);
-    } else if (status != FERRY_OK || answer_part(part, trimmed ?: rows, &cause) != FERRY_OK) {
-        fail_entry(entry, &cause, NULL);
+    bool was_suspended = lets_go && ferry_lock_suspend();
+    ferry_value *rows = ferry_result_cut(result, check, row, part->rows);
+    bool is_cut = !rows || !check->longest ||
+                  ferry_result_trim(rows, entry->plan, entry->lengths, check->longest, &trimmed,
+                                    &cause) == FERRY_OK;
+    ferry_lock_resume(was_suspended);
+    if (!fails_alone(batch, part, rows)) {
+        if (is_cut) {
+            reply_to_part(part, trimmed ?: rows);
+        } else {
+            fail_entry(entry, &cause, NULL);
+        }
     }
     ferry_value_release(trimmed);
+    ferry_value_release(rows);
 }
 
 static void reply_by_call(const ferry_batch *batch, const ferry_value *results) {
     for (size_t index = 0; index < batch->part_count; index++) {
         if (!batch->parts[index].entry->call->is_complete) {
-            reply_to_part(&batch->parts[index], ferry_value_item(results, index), NULL);
+            reply_to_part(&batch->parts[index], ferry_value_item(results, index));
         }
     }
 }
@@ -389,17 +343,12 @@ static ferry_status reply_to_parts(const ferry_batch *batch, const ferry_value *
     ferry_status status = ferry_result_check(result, &check, error);
     queue->starts_alone = false;
     queue->ambiguous_rows = check.has_doubt ? batch->rows : 0;
+    bool lets_go = may_copy_much(batch, result, &check);
     for (size_t index = 0, row = 0; status == FERRY_OK && index < batch->part_count;
          row += batch->parts[index++].rows) {
-        const ferry_part *part = &batch->parts[index];
-        if (part->entry->call->is_complete) {
-            continue;
+        if (!batch->parts[index].entry->call->is_complete) {
+            cut_and_reply(batch, &batch->parts[index], row, result, &check, lets_go);
         }
-        ferry_value *rows = ferry_result_cut(result, &check, row, part->rows);
-        if (!fails_alone(batch, part, rows)) {
-            reply_to_part(part, rows, check.longest);
-        }
-        ferry_value_release(rows);
     }
     ferry_rows_check_clear(&check);
     return status;

@@ -217,6 +217,12 @@ void ferry_batch_failures_destroy(ferry_batch_failures *failures);
 // Whether anything was filled in for any of its calls.
 bool ferry_batch_has_padding(const ferry_batch *batch);
 
+// arguments.c
+
+// Sets the batch's `args` and `kwargs`. With `copies` they share no memory with the calls of a
+// batch that has no plan. Needs no lock.
+ferry_status ferry_batch_join_arguments(ferry_batch *batch, bool copies, ferry_error *error);
+
 // batch.c
 
 void ferry_entry_release(ferry_entry *entry);

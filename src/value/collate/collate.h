@@ -48,8 +48,8 @@ typedef struct ferry_row_range {
 
 typedef struct ferry_joining {
     const ferry_plan *plan;
-    const ferry_row_range *spans; // One for each value.
-    size_t rows;                  // The last row is repeated until there are this many.
+    const ferry_row_range *ranges; // One for each value.
+    size_t rows;                   // The last row is repeated until there are this many.
     bool skips_buckets;
 } ferry_joining;
 

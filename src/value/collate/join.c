@@ -53,10 +53,10 @@ static void shape_in_batch(const layout *self, const ferry_value *tensor, int64_
     }
 }
 
-static ferry_row_range span_of(const job *self, const layout *target, const ferry_value *tensor,
-                               size_t index) {
+static ferry_row_range range_of(const job *self, const layout *target, const ferry_value *tensor,
+                                size_t index) {
     return self->joining
-               ? self->joining->spans[index]
+               ? self->joining->ranges[index]
                : (ferry_row_range){0, target->is_new ? 1 : (size_t)tensor->shape[target->axis]};
 }
 
@@ -70,7 +70,7 @@ static void lay_out(const job *self, const ferry_value *const *values, const fer
     out->has_gaps = false;
     size_t rows = 0;
     for (size_t index = 0; index < self->count; index++) {
-        rows += span_of(self, out, values[index], index).count;
+        rows += range_of(self, out, values[index], index).count;
     }
     out->shape[out->axis] = (int64_t)FERRY_MAX(rows, joining && rows > 0 ? joining->rows : 0);
     uint32_t padded = joining ? ferry_rule_padded_axes(rule, own_rank, self->collate) : 0;
@@ -94,17 +94,17 @@ static void lay_out(const job *self, const ferry_value *const *values, const fer
     }
 }
 
-// Puts `span` of a tensor at the batch's row `*row`, `times` over, and moves that on.
-static void put_rows(const layout *target, const ferry_value *tensor, ferry_row_range span,
+// Puts `range` of a tensor at the batch's row `*row`, `times` over, and moves that on.
+static void put_rows(const layout *target, const ferry_value *tensor, ferry_row_range range,
                      size_t times, size_t *row, ferry_value *joined) {
     int64_t own_shape[FERRY_MAX_RANK];
     int64_t shape[FERRY_MAX_RANK];
     shape_in_batch(target, tensor, own_shape);
     memcpy(shape, own_shape, target->rank * sizeof *shape);
-    shape[target->axis] = (int64_t)span.count;
+    shape[target->axis] = (int64_t)range.count;
     ferry_box box = {
-        target->rank, shape, target->axis, {own_shape, span.first}, {target->shape, 0}};
-    for (; times > 0; times--, *row += span.count) {
+        target->rank, shape, target->axis, {own_shape, range.first}, {target->shape, 0}};
+    for (; times > 0; times--, *row += range.count) {
         box.to.first = *row;
         ferry_box_put(&box, tensor, joined);
     }
@@ -116,16 +116,16 @@ static void put_column(const job *self, const layout *target, const ferry_value 
     const ferry_value *last = NULL;
     ferry_row_range last_row = {0, 1};
     for (size_t index = 0; index < self->count; index++) {
-        ferry_row_range span = span_of(self, target, values[index], index);
-        if (span.count == 0) {
+        ferry_row_range range = range_of(self, target, values[index], index);
+        if (range.count == 0) {
             continue;
         }
         last = values[index];
         if (target->is_new) {
-            put_rows(target, last, last_row, span.count, &row, joined);
+            put_rows(target, last, last_row, range.count, &row, joined);
         } else {
-            put_rows(target, last, span, 1, &row, joined);
-            last_row.first = span.first + span.count - 1;
+            put_rows(target, last, range, 1, &row, joined);
+            last_row.first = range.first + range.count - 1;
         }
     }
     if (last) {
@@ -142,7 +142,7 @@ static ferry_value *assemble(const job *self, const ferry_value *const *values,
     if (self->count == 1 && first->buffer && !ferry_is_text_dtype(first->dtype) &&
         !target.has_gaps &&
         target.shape[target.axis] == (target.is_new ? 1 : first->shape[target.axis]) &&
-        span_of(self, &target, first, 0).count == (size_t)target.shape[target.axis]) {
+        range_of(self, &target, first, 0).count == (size_t)target.shape[target.axis]) {
         return ferry_tensor_view(first->dtype, target.rank, target.shape, first->data,
                                  first->buffer);
     }
@@ -220,7 +220,7 @@ static ferry_value *repeat_leaves(const job *self, const ferry_value *const *val
     const ferry_joining *joining = self->joining;
     size_t rows = 0;
     for (size_t index = 0; index < self->count; index++) {
-        rows += joining->spans[index].count;
+        rows += joining->ranges[index].count;
     }
     size_t total = rows > 0 ? FERRY_MAX(rows, joining->rows) : 0;
     const ferry_value **by_row = malloc((total + 1) * sizeof(ferry_value *));
@@ -229,7 +229,7 @@ static ferry_value *repeat_leaves(const job *self, const ferry_value *const *val
     }
     by_row[0] = values[0];
     for (size_t index = 0, row = 0; index < self->count; index++) {
-        for (size_t left = joining->spans[index].count; left > 0; left--) {
+        for (size_t left = joining->ranges[index].count; left > 0; left--) {
             by_row[row++] = values[index];
         }
     }
