@@ -11,6 +11,8 @@
 #include "value/codec.h"
 #include "value/spec.h"
 
+#include <assert.h>
+
 // The room of a plain call. It never runs out, so this only says how many are worth making at once.
 #define LIST_ROOM 1024
 
@@ -72,14 +74,20 @@ void ferry_items_close(ferry_items *self) {
     ferry_node_unlink(&self->held_back_task.node);
 }
 
+// The memory that a list takes, of which small items are mostly nodes.
+static uint64_t list_cost(uint64_t size_bytes, size_t node_count) {
+    return size_bytes + node_count * (sizeof(ferry_value) + sizeof(ferry_value *));
+}
+
 static void clear_list(ferry_items *self) {
     for (size_t index = 0; self->list && index < self->count; index++) {
         ferry_value_release(self->list[index]);
     }
     free(self->list);
     self->list = NULL;
-    self->call->stats->listed_bytes -= self->list_bytes;
+    self->call->stats->listed_bytes -= list_cost(self->list_bytes, self->list_nodes);
     self->list_bytes = 0;
+    self->list_nodes = 0;
 }
 
 void ferry_items_destroy(ferry_items *self) {
@@ -98,6 +106,7 @@ ferry_status ferry_fail_undeclared_items(ferry_error *error) {
 
 static ferry_status check_list(const ferry_items *self, const ferry_extent *added,
                                ferry_error *error) {
+    assert(self->limits); // A method that does not stream has items only for a reader.
     const ferry_call *call = self->call;
     uint64_t caller_bytes =
         call->frontend->max_reply_bytes ? call->frontend->max_reply_bytes(call) : UINT64_MAX;
@@ -115,7 +124,8 @@ static ferry_status check_list(const ferry_items *self, const ferry_extent *adde
                           "may; read the call as a stream",
                           self->count + 1);
     }
-    if (call->stats->listed_bytes - self->list_bytes > self->limits->max_listed_bytes) {
+    uint64_t own_bytes = list_cost(self->list_bytes, self->list_nodes);
+    if (call->stats->listed_bytes - own_bytes > self->limits->max_listed_bytes) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                           "the lists of other calls of this method fill the server's budget of "
                           "%" PRIu64 " bytes; read the call as a stream, or raise %s",
@@ -151,7 +161,7 @@ static ferry_status add_to_list(ferry_items *self, const ferry_value *item, ferr
     self->list[self->count++] = copy;
     self->list_bytes += extent.size_bytes;
     self->list_nodes += extent.node_count;
-    self->call->stats->listed_bytes += extent.size_bytes;
+    self->call->stats->listed_bytes += list_cost(extent.size_bytes, extent.node_count);
     return FERRY_OK;
 }
 
