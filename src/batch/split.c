@@ -9,6 +9,8 @@
 // Where every call is unlike the last, comparing each pair would slow them all.
 #define LOOK_AGAIN_NS (FERRY_SECOND / 10)
 
+#define WOULD_JOIN " would join them"
+
 typedef struct comparison {
     ferry_collate collate;
     ferry_split *split;
@@ -41,40 +43,37 @@ static bool can_be_rows(const ferry_value *first, const ferry_value *second,
            (ferry_is_number(first) && ferry_is_number(second));
 }
 
+static void explain(ferry_split *split, const char *aspect, const char *before, const char *option,
+                    const char *after) {
+    snprintf(split->reason, sizeof split->reason,
+             "calls that differ in the %s of %s cannot share a batch; %s%s%s", aspect, split->leaf,
+             before, option ? ferry_option(option) : "", after);
+}
+
 static void record(const comparison *self, const ferry_value *first, const ferry_value *second,
                    const ferry_rule *rule, const ferry_path *path) {
     ferry_split *split = self->split;
     ferry_path_print(path, split->leaf, sizeof split->leaf);
-    bool are_tensors = first->kind == FERRY_KIND_TENSOR && second->kind == FERRY_KIND_TENSOR;
-    const char *aspect = ferry_is_container(first) && first->kind == second->kind ? "structure"
-                         : !are_tensors                                           ? "type"
-                         : first->dtype != second->dtype                          ? "dtype"
-                                                                                  : "rank";
-    char remedy[128];
+    bool is_same_kind = first->kind == second->kind;
+    bool are_tensors = is_same_kind && first->kind == FERRY_KIND_TENSOR;
     if (can_be_rows(first, second, rule)) {
-        aspect = "value";
-        snprintf(remedy, sizeof remedy, "axis 0 for it in %s", ferry_option("in_axes"));
-    } else if (are_tensors && first->dtype == second->dtype && first->rank == second->rank) {
-        aspect = "length";
-        if (!self->may_pad) {
-            snprintf(split->reason, sizeof split->reason,
-                     "calls that differ in the length of %s cannot share a batch, since the "
-                     "method's results would change with padding",
-                     split->leaf);
-            return;
-        }
-        snprintf(remedy, sizeof remedy, "%s%s", ferry_option("pad"),
-                 can_pad(first, second, self->collate, *rule)
-                     ? ""
-                     : ", with a name for that axis in the signature,");
+        explain(split, "value", "axis 0 for it in ", "in_axes", WOULD_JOIN);
+    } else if (self->collate == FERRY_COLLATE_LIST) {
+        explain(split, "structure", "passing the same arguments", NULL, WOULD_JOIN);
+    } else if (!are_tensors) {
+        const char *aspect = is_same_kind && ferry_is_container(first) ? "structure" : "type";
+        explain(split, aspect, "", "collate=\"list\"", WOULD_JOIN);
+    } else if (first->dtype != second->dtype || first->rank != second->rank) {
+        const char *aspect = first->dtype != second->dtype ? "dtype" : "rank";
+        explain(split, aspect, "", "collate=\"list\"", WOULD_JOIN);
+    } else if (!self->may_pad) {
+        explain(split, "length", "the method's results would change with padding", NULL, "");
+    } else if (can_pad(first, second, self->collate, *rule)) {
+        explain(split, "length", "", "pad", WOULD_JOIN);
     } else {
-        snprintf(remedy, sizeof remedy, "%s",
-                 self->collate == FERRY_COLLATE_LIST ? "passing the same arguments"
-                                                     : ferry_option("collate=\"list\""));
+        explain(split, "length", "", "pad",
+                ", with a name for that axis in the signature," WOULD_JOIN);
     }
-    snprintf(split->reason, sizeof split->reason,
-             "calls that differ in the %s of %s cannot share a batch; %s would join them", aspect,
-             split->leaf, remedy);
 }
 
 // An argument goes by its parameter's name, if it has one.
@@ -117,6 +116,9 @@ static void compare(const ferry_entry *entry, const ferry_entry *other) {
     comparison self = {entry->collate, &first->stats->split, !entry->queue->stops_padding};
     ferry_rule args = entry->plan ? entry->plan->args : (ferry_rule){0};
     ferry_rule kwargs = entry->plan ? entry->plan->kwargs : (ferry_rule){0};
+    if (!self.may_pad) {
+        args.fill = kwargs.fill = NULL;
+    }
     if (ferry_values_agree_under(first->args, second->args, self.collate, &args, "", NULL) !=
         FERRY_OK) {
         find(&self, first->args, second->args, &args, &(ferry_path){.root = "args"}, true);
@@ -161,7 +163,8 @@ void ferry_split_notice(const ferry_queue *queue, const ferry_entry *entry) {
         FERRY_OWNER(own->previous ?: own->next, ferry_entry_group, in_queue);
     const ferry_entry *other = ferry_first_entry(neighbour);
     if (queue->batch_size == 1 || queue->runs_alone || entry->collate != other->collate ||
-        !ferry_plans_agree(entry->plan, other->plan) || !look_for_split(entry, other)) {
+        entry->rows == 0 || other->rows == 0 || !ferry_plans_agree(entry->plan, other->plan) ||
+        !look_for_split(entry, other)) {
         return;
     }
     if (queue->last_max_wait_ns > 0) {

@@ -45,6 +45,7 @@ ferry_add_test(limits LINKS ${every_link})
 ferry_add_test(streams LINKS ${every_link})
 ferry_add_test(collate LINKS shm tcp4)
 ferry_add_test(queue LINKS shm tcp4)
+ferry_add_test(mates LINKS shm tcp4)
 ferry_add_test(context LINKS shm tcp4)
 ferry_add_test(sequences INTERNAL LINKS shm tcp4)
 ferry_add_test(service LINKS shm tcp4)
@@ -83,7 +84,8 @@ target_sources(test_dialects PRIVATE support/dialects.c)
 
 # With copies of its own of the sources whose steps it counts.
 ferry_add_test(growth INTERNAL LINKS shm)
-set(counted base/heap.c batch/queue.c batch/schedule.c compute/executor/arrival.c compute/executor/variable/checkpoint.c
+set(counted base/heap.c batch/mates.c batch/queue.c batch/schedule.c batch/split.c
+            compute/executor/arrival.c compute/executor/variable/checkpoint.c
             compute/executor/executor.c compute/executor/flush.c compute/executor/job.c compute/executor/operations.c value/keys.c
             value/nest.c)
 list(TRANSFORM counted PREPEND ${PROJECT_SOURCE_DIR}/src/)

@@ -87,6 +87,39 @@ static void test_full_batch_is_found_without_passing_each_odd_call(void **state)
     assert_nearly_linear(take_full_batches_behind_odd_calls);
 }
 
+// Lengths come in no order, and few calls are alike.
+static size_t drain_padded_calls(int count) {
+    static const int32_t zeros[2000];
+    for (int64_t row = 0; row < 2 * count; row++) {
+        int64_t length = 1 + row * 769 % (int64_t)LENGTH(zeros);
+        ferry_value *tokens = ferry_tensor_create(FERRY_DTYPE_INT32, 1, &length, zeros);
+        ferry_future_release(submit("pad", FERRY_TUPLE(tokens)));
+    }
+    await_arrival();
+    step_count = 0;
+    ferry_value *answer = INT(1);
+    for (size_t rows = 0; rows < 2 * (size_t)count;) {
+        ferry_batch *batch = rig_next_batch();
+        rows += ferry_batch_size(batch);
+        assert_ok(ferry_batch_reply(batch, answer, &last_error));
+        ferry_batch_destroy(batch);
+    }
+    ferry_value_release(answer);
+    return step_count;
+}
+
+static void test_padded_batch_is_chosen_without_passing_each_call(void **state) {
+    ferry_value *zero = INT(0);
+    ferry_value *returns = ferry_spec_create(FERRY_DTYPE_INT64, 0, NULL);
+    ferry_method_options options = {.collating = &(ferry_collate_options){.pad = zero},
+                                    .returns = returns};
+    assert_ok(ferry_server_bind_queue(rig.server, "pad", rig.queue, &options, &last_error));
+    ferry_value_release(zero);
+    ferry_value_release(returns);
+    start_stacking(4);
+    assert_nearly_linear(drain_padded_calls);
+}
+
 static bool count_look(ferry_hub_member *member) {
     step_count++;
     return false;
@@ -214,6 +247,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         rig_test(test_many_groups_leave_oldest_first_in_linear_time),
         rig_test(test_full_batch_is_found_without_passing_each_odd_call),
+        rig_test(test_padded_batch_is_chosen_without_passing_each_call),
         cmocka_unit_test(test_busy_handler_does_not_look_at_every_client_for_each_call),
         local_test(test_selecting_every_item_takes_linear_time),
         local_test(test_restoring_many_variables_takes_linear_time),
