@@ -145,6 +145,9 @@ static void check_signature(const ferry_value *value, const ferry_value *specs) 
         ferry_value_conform(value, specs, "args", &converted, &error) != FERRY_OK) {
         require(error.code == FERRY_INVALID_ARGUMENT && !converted);
         require_plain_text(error.message);
+    } else if (ferry_value_check_names(converted ?: value, specs, ferry_specs_count_names(specs),
+                                       "args", &error) != FERRY_OK) {
+        require_plain_text(error.message);
     } else if (converted) {
         require_ok(ferry_value_conform(converted, specs, "args", &again, NULL));
         require(!again);
@@ -195,6 +198,9 @@ void fuzz_make_seeds(void) {
               FERRY_LIST(ferry_float_create(2), ferry_bool_create(false), TEXT("a")));
     save_pair(FERRY_MAP(TEXT("a"), VECTOR(1), TEXT("bc"), VECTOR(2), INT(3), INT(4)),
               FERRY_MAP(INT(3), INT(4), TEXT("bc"), VECTOR(5, 6), TEXT("a"), VECTOR(7, 8)));
+    save_pair(STRINGS(SHAPE(2, 1), "é", ""), STRINGS(SHAPE(1, 1), "abc"));
+    save_pair(FERRY_LIST(TEXT("a"), TEXT("bc")),
+              ferry_spec_create_named(FERRY_DTYPE_STRING, SHAPE(-1), (const char *[]){"n"}));
     save_pair(zeros_create(2, 4 * KIB), zeros_create(20, 4 * KIB));
     save_pair(ferry_bytes_create((char[5 *KIB]){0}, 5 * KIB), zeros_create(3, 0));
     for (ferry_dtype dtype = 0; dtype < FERRY_DTYPE_COUNT; dtype++) {

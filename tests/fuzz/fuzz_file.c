@@ -134,4 +134,11 @@ void fuzz_make_seeds(void) {
         ferry_value_release(item);
     }
     ferry_replay_destroy(replay);
+    ferry_value *value =
+        ferry_map_with_metadata(FERRY_MAP(INT(0), STRINGS(SHAPE(2), "é", "")),
+                                FERRY_LIST(ferry_wide_int_create((ferry_wide_int){{1, 2}, true}),
+                                           ferry_scalar_create(FERRY_DTYPE_FLOAT8_E5M2, "a")));
+    require_ok(ferry_value_save(value, path, FERRY_FOREVER, NULL));
+    save_seeds(path, VALUE_BODY);
+    ferry_value_release(value);
 }

@@ -19,6 +19,7 @@ static ferry_value *pair(void) {
 
 void fuzz_make_seeds(void) {
     save_message(inference_sample());
+    save_message(inference_words());
     save_message(MESSAGE(STRING(1, "nest"), STRING(2, "1"), INPUT("obs.b", "INT32", pair()),
                          INPUT("obs.a.0", "INT32", pair()),
                          INPUT("INPUT1", "BYTES", NESTED(5, STRING(8, "text")))));

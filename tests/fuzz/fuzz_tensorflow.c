@@ -8,7 +8,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
 
 void fuzz_make_seeds(void) {
     save_message(tensorflow_sample());
-    for (int code = 1; code <= 23; code++) {
+    save_message(tensorflow_words());
+    for (int code = 1; code <= 25; code++) {
         ferry_value *fields = MESSAGE(varint_field(1, code), AXES(2, 3), STRING(8, "text"),
                                       RAW(5, float, 1), RAW(6, double, 2), RAW(9, float, 3, 4),
                                       PACKED(7, 5, 6), varint_field(10, -7), varint_field(13, 8));

@@ -43,6 +43,8 @@ def address():
             signature=(str, bytes),
             returns=(str, bytes),
         )
+        words = ferry.Spec(("words",), "str")
+        server.bind("upper", np.strings.upper, 4, signature=(words,), returns=words)
         server.bind("reset", lambda: None, signature=())
         server.bind("count", lambda *args: (len(args), len(args) / 2, None, bool(args[0] == 2)))
         server.bind("length", lambda *args: len(args), returns=INT)

@@ -3,6 +3,7 @@
 Starting a world is slow, so all checks run in one. `test_groups.py` starts it and reads them.
 """
 
+import collections
 import contextlib
 import functools
 import json
@@ -205,11 +206,36 @@ def a_call_with_bad_arguments_does_not_count(group):
             group.all_reduce(["text"])
         with pytest.raises(ferry.InvalidArgument, match=r"complex128\[1\], which has no max"):
             group.all_reduce(np.array([1j]), "max")
+        for leaf, phrase in [
+            (np.array(["a"]), r"str\[1\], which has no sum"),
+            (np.ones(10**6, ml_dtypes.float8_e5m2), "has no sum; convert it to a wider float"),
+            (2**70, "an int of over 64 bits, which has no sum"),
+        ]:
+            with pytest.raises(ferry.InvalidArgument, match=phrase):
+                group.all_reduce(leaf)
         with pytest.raises(ferry.InvalidArgument, match="root must be below"):
             group.broadcast(1, group.world_size)
         with pytest.raises(TypeError, match=r"value\[0\]"):
             group.all_gather([object()])
     assert group.all_gather(group.rank) == list(range(group.world_size))
+
+
+@check
+def text_wide_ints_scalars_and_metadata_come_through(group):
+    def value_of(rank):
+        words = np.array(["a" * 3000 * rank, "é"], "T")
+        return [words, 2**100 + rank, np.full(2, rank, ml_dtypes.float8_e5m2), np.int8(rank)]
+
+    gathered = group.all_gather(value_of(group.rank))
+    assert_same(gathered, [value_of(rank) for rank in range(group.world_size)])
+    assert type(gathered[0][-1]) is np.int8
+    for length in LENGTHS[0], LENGTHS[-1]:
+        state_dict = collections.OrderedDict(w=np.ones(length), s=np.float32(1), a=np.ones(()))
+        state_dict._metadata = {"": {"version": 3}}
+        for result in group.all_reduce(state_dict, "mean"), group.broadcast(state_dict):
+            assert_same(result, state_dict)
+            assert list(map(type, result.values())) == [np.ndarray, np.float32, np.ndarray]
+            assert result._metadata == {"": {"version": 3}}
 
 
 @check

@@ -16,6 +16,7 @@ import numpy as np
 
 from tensorferry._cli.conform import UNSPECIFIED, Conformer
 from tensorferry._cli.signatures import format_signature, parse_dtype
+from tensorferry._value.spec import Spec
 from tensorferry._cli.text import Failure, UsageError
 
 HELP = """\
@@ -105,6 +106,8 @@ def decode(
 
 def _decode(argument: Argument, spec: Any) -> Any:
     text, content = argument.text, argument.content
+    if isinstance(spec, Spec) and spec.shape == ():
+        spec = {"U": str, "S": bytes}.get(spec.dtype.kind, spec)
     if content is None:
         wants_text = spec is str or spec is bytes
         return text if wants_text and not text.startswith(('"', '{"base64"')) else _parse(text)

@@ -73,15 +73,17 @@ static ferry_status check_signature(const ferry_method *method, ferry_call *call
                           method->name, count, count == 1 ? "" : "s", call->args->size);
     }
     ferry_value *converted;
-    ferry_status status =
-        ferry_value_conform(call->args, method->signature, "args", &converted, error);
+    bool joins_rows = method->queue && method->collate == FERRY_COLLATE_CONCAT;
+    FERRY_TRY((joins_rows ? ferry_value_conform_rows : ferry_value_conform)(
+        call->args, method->signature, "args", &converted, error));
     if (converted) {
-        // Calls are joined by their rows, which a scalar tensor would lack.
-        bool keeps_numbers = method->queue && method->collate == FERRY_COLLATE_CONCAT;
-        ferry_value_release(keeps_numbers ? converted : call->args);
-        call->args = keeps_numbers ? call->args : converted;
+        ferry_value_release(call->args);
+        call->args = converted;
     }
-    return status;
+    return method->axis_name_count > 1
+               ? ferry_value_check_names(call->args, method->signature, method->axis_name_count,
+                                         "args", error)
+               : FERRY_OK;
 }
 
 static ferry_status open_items(const ferry_method *method, ferry_call *call, ferry_error *error) {

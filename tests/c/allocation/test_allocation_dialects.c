@@ -31,6 +31,8 @@ static void test_dialects(void **state) {
     dialect_methods();
     sweep_request(TENSORFLOW "Call", tensorflow_sample());
     sweep_request(TENSORFLOW "List", LITERAL(""));
+    sweep_request(TENSORFLOW "Call", tensorflow_words());
+    sweep_request(INFERENCE "ModelInfer", inference_words());
     sweep_request(POSTMAN, postman_sample());
     sweep_request(INFERENCE "ModelStreamInfer", inference_sample());
     sweep_request(INFERENCE "ModelConfig", STRING(1, "nest"));

@@ -194,6 +194,41 @@ static void test_signature_on_a_paused_method(void **state) {
     sweep((scenario){bind_typed, call_typed, NULL});
 }
 
+enum {
+    NAMED_COUNT = 9 // Of two axes each, which is more than are checked without memory.
+};
+
+static ferry_value *repeated(ferry_value *item) {
+    ferry_value *items[NAMED_COUNT];
+    for (size_t index = 0; index < NAMED_COUNT; index++) {
+        items[index] = index > 0 ? ferry_value_retain(item) : item;
+    }
+    return ferry_tuple_create(NAMED_COUNT, items);
+}
+
+static void bind_texts(void) {
+    ferry_value *signature = repeated(
+        ferry_spec_create_named(FERRY_DTYPE_STRING, SHAPE(-1, -1), (const char *[]){"n", "m"}));
+    ferry_method_options options = {.batch_size = 2, .signature = signature};
+    assert_ok(ferry_server_bind(rig.server, "texts", echo_handler, NULL, &options, &last_error));
+    ferry_value_release(signature);
+    start_and_connect();
+}
+
+static void call_texts(void) {
+    ferry_value *lists = SPARED(repeated(FERRY_LIST(FERRY_LIST(TEXT("a"), TEXT("bc")))));
+    expect_result(try_submit((ferry_request){.method = "texts", .args = lists}),
+                  SPARED(repeated(STRINGS(SHAPE(1, 2), "a", "bc"))));
+    echo("echo",
+         SPARED(FERRY_TUPLE(ferry_map_with_metadata(
+             FERRY_MAP(INT(1), ferry_wide_int_create((ferry_wide_int){{1, 2}, true})),
+             ferry_spec_create_named(FERRY_DTYPE_BYTES, SHAPE(-1), (const char *[]){"n"})))));
+}
+
+static void test_text_named_axes_wide_ints_and_metadata(void **state) {
+    sweep((scenario){bind_texts, call_texts, NULL});
+}
+
 // Services.
 
 static ferry_wait_list *parked;
@@ -319,6 +354,7 @@ int main(int argc, char **argv) {
         sweep_test(test_binding_and_calling_with_collate_options),
         sweep_test(test_context_and_failures_in_a_result),
         sweep_test(test_signature_on_a_paused_method),
+        sweep_test(test_text_named_axes_wide_ints_and_metadata),
         sweep_test(test_errors_with_details),
         sweep_test(test_cancel_and_deadline),
         sweep_test(test_parked_calls_and_calls_without_a_reply),

@@ -106,6 +106,50 @@ static void test_tensorflow_refuses_tensors_that_disagree_with_themselves(void *
     assert_refused(SEND(20, AXES(1)), "dtype 20 is not supported");
 }
 
+#define SEND_WORDS(...) MESSAGE(STRING(1, "words"), NESTED(2, varint_field(1, 7), __VA_ARGS__))
+
+static void test_strings_become_a_text_tensor_where_a_spec_asks_for_one(void **state) {
+    assert_argument(ask(CALL, tensorflow_words()), STRINGS(SHAPE(3), "a", "", ""));
+    assert_value(answer(STRINGS(SHAPE(2), "a", "")),
+                 NESTED(1, varint_field(1, 7), AXES(2), STRING(8, "a"), STRING(8, "")));
+    assert_argument(ask(CALL, SEND_WORDS(AXES(2))), STRINGS(SHAPE(2), "", ""));
+    assert_refused(ask(CALL, SEND_WORDS(AXES(1), STRING(8, "\xff"))), "not UTF-8");
+    assert_status(ask(CALL, SEND_WORDS(AXES(1000000000))), FERRY_RESOURCE_EXHAUSTED);
+    assert_status(ask_within(MIB, CALL,
+                             SEND_WORDS(AXES(1000), field_of(8, ferry_bytes_create(
+                                                                    (char[2 *KIB]){0}, 2 * KIB)))),
+                  FERRY_RESOURCE_EXHAUSTED);
+    assert_ok(ask(INFER, inference_words()));
+    assert_value(exchange.args, FERRY_LIST(FERRY_TUPLE(STRINGS(SHAPE(1), "a")),
+                                           FERRY_TUPLE(STRINGS(SHAPE(1), "bc"))));
+    const ferry_value *bytes = answer(ferry_value_retain(exchange.args));
+    static const char raw[] = "\1\0\0\0a\2\0\0\0bc";
+    assert_non_null(memmem(bytes->data, bytes->size, raw, sizeof raw - 1));
+}
+
+static void test_8_bit_floats_travel_where_a_dialect_has_them(void **state) {
+    assert_argument(SEND(25, AXES(3), STRING(18, "\x38\xb8")),
+                    TYPED(FLOAT8_E4M3FN, uint8_t, SHAPE(3), 0x38, 0xb8, 0xb8));
+    assert_refused(SEND(0, AXES(1)), "dtype 0 is not supported");
+    assert_argument(POST(NESTED(1, varint_field(1, 23), PACKED(2, 1), STRING(3, "\x3c"))),
+                    TYPED(FLOAT8_E5M2, uint8_t, SHAPE(1), 0x3c));
+}
+
+static void test_a_result_that_a_dialect_cannot_carry_is_named(void **state) {
+    const char *paths[] = {CALL, INFER, POSTMAN};
+    ferry_value *requests[] = {tensorflow_words(), inference_words(), postman_sample()};
+    for (size_t index = 0; index < LENGTH(paths); index++) {
+        assert_ok(ask(paths[index], requests[index]));
+        ferry_value *wide = ferry_wide_int_create((ferry_wide_int){{0, 1}, false});
+        assert_null(answer(FERRY_LIST(wide, NONE)));
+        assert_mentions("is an int of over 64 bits, which");
+        assert_null(answer(FERRY_LIST(TYPED(FLOAT8_E3M4, uint8_t, SHAPE(1), 0), NONE)));
+        assert_mentions("is float8_e3m4[1], which");
+    }
+    assert_null(answer(STRINGS(SHAPE(1), "a")));
+    assert_mentions("result is str[1], which postman cannot carry");
+}
+
 static void test_a_tiny_message_cannot_describe_a_huge_value(void **state) {
     assert_status(SEND(1, AXES(100000000)), FERRY_RESOURCE_EXHAUSTED);
     assert_mentions("send the elements");
@@ -283,6 +327,9 @@ int main(void) {
         cmocka_unit_test(test_tensorflow_numbers_may_be_packed_or_not),
         cmocka_unit_test(test_tensorflow_repeats_the_last_element_of_a_short_field),
         cmocka_unit_test(test_tensorflow_refuses_tensors_that_disagree_with_themselves),
+        cmocka_unit_test(test_strings_become_a_text_tensor_where_a_spec_asks_for_one),
+        cmocka_unit_test(test_8_bit_floats_travel_where_a_dialect_has_them),
+        cmocka_unit_test(test_a_result_that_a_dialect_cannot_carry_is_named),
         cmocka_unit_test(test_a_tiny_message_cannot_describe_a_huge_value),
         cmocka_unit_test(test_scalars_reach_a_method_that_joins_rows_as_numbers),
         cmocka_unit_test(test_large_tensors_arrive_aligned_wherever_they_lie),

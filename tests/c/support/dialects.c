@@ -57,6 +57,16 @@ ferry_value *inference_sample(void) {
                    RAW(7, int32_t, 1, 2, 3, 4));
 }
 
+ferry_value *tensorflow_words(void) {
+    return MESSAGE(STRING(1, "words"),
+                   NESTED(2, varint_field(1, 7), AXES(3), STRING(8, "a"), STRING(8, "")));
+}
+
+ferry_value *inference_words(void) {
+    return MESSAGE(STRING(1, "words"), INPUT("words", "BYTES", PACKED(3, 2, 1)),
+                   STRING(7, "\1\0\0\0a\2\0\0\0bc"));
+}
+
 ferry_value *postman_sample(void) {
     return MESSAGE(STRING(1, "any"),
                    NESTED(2, NESTED(2, ARRAY(PACKED(2, 2), 1, 2)), STRING(2, ""),
@@ -110,6 +120,9 @@ ferry_methods *dialect_methods(void) {
     add(&methods, "complex",
         OPTIONS(.signature = FERRY_TUPLE(
                     FERRY_MAP(INT(7), ferry_spec_create(FERRY_DTYPE_COMPLEX64, 0, NULL)))));
+    add(&methods, "words",
+        OPTIONS(.batch_size = 8, .parameters = NAMES("words"),
+                .signature = FERRY_TUPLE(ferry_spec_create(FERRY_DTYPE_STRING, SHAPE(-1)))));
     return &methods;
 }
 

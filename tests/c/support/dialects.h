@@ -27,6 +27,10 @@ ferry_value *tensorflow_sample(void);
 ferry_value *inference_sample(void);
 ferry_value *postman_sample(void);
 
+// Calls of "words": ["a", "", ""] from TensorFlow, and the rows ["a"] and ["bc"].
+ferry_value *tensorflow_words(void);
+ferry_value *inference_words(void);
+
 // TensorFlow's shape field, an input of the inference protocol, and postman's array of int32.
 #define AXES(...) tensorflow_shape(SHAPE(__VA_ARGS__))
 ferry_value *tensorflow_shape(size_t rank, const int64_t *shape);
@@ -41,6 +45,7 @@ ferry_value *tensorflow_shape(size_t rank, const int64_t *shape);
 //     concat   (rows=rows, scale=float32[]) under FERRY_COLLATE_CONCAT
 //     keys     ({"in:0": x},), and returns x as "logits"
 //     complex  ({7: complex64[]},)
+//     words    (words=str[?],) under FERRY_COLLATE_STACK
 ferry_methods *dialect_methods(void);
 
 // Decodes `message`, which outlives the exchange. On FERRY_OK the caller owns `*out_reply`, which

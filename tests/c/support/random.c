@@ -98,7 +98,10 @@ static ferry_value *random_container(uint64_t *state, ferry_kind kind, int depth
         *next++ = random_value(state, depth - 1, max_axis);
     }
     if (kind == FERRY_KIND_MAP) {
-        return ferry_map_create(count, items);
+        ferry_value *map = ferry_map_create(count, items);
+        return random_below(state, 8) == 0
+                   ? ferry_map_with_metadata(map, random_value(state, depth - 1, max_axis))
+                   : map;
     }
     return (kind == FERRY_KIND_LIST ? ferry_list_create : ferry_tuple_create)(count, items);
 }
@@ -116,7 +119,13 @@ ferry_value *random_value(uint64_t *state, int depth, size_t max_axis) {
         ferry_handle handle;
     } bits;
     random_fill(state, &bits, sizeof bits);
-    switch (random_below(state, 12)) {
+    switch (random_below(state, 14)) {
+    case 12:
+        return ferry_wide_int_create(
+            (ferry_wide_int){{bits.handle.id, 0, bits.handle.scope}, bits.integer & 1});
+    case 13:
+        return ferry_spec_create_named(FERRY_DTYPE_STRING, 2, (int64_t[]){3, 4},
+                                       (const char *[]){NULL, texts[bits.integer & 3]});
     case 0:
         return ferry_none_create();
     case 1:

@@ -31,6 +31,15 @@ void check_value(const ferry_value *value, ferry_value *expected, const char *fi
     }
 }
 
+ferry_value *texts_create(ferry_dtype dtype, size_t rank, const int64_t *shape,
+                          const char *const *texts) {
+    ferry_text entries[16];
+    for (size_t index = 0; index < LENGTH(entries) && texts[index]; index++) {
+        entries[index] = (ferry_text){texts[index], strlen(texts[index])};
+    }
+    return ferry_text_tensor_create(dtype, rank, shape, entries);
+}
+
 ferry_value *nested_lists_create(int depth) {
     ferry_value *value = ferry_none_create();
     for (int i = 0; i < depth; i++) {

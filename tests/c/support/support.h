@@ -59,6 +59,12 @@ void check_value(const ferry_value *value, ferry_value *expected, const char *fi
 #define TENSOR(shape, ...) ferry_tensor_create(FERRY_DTYPE_INT32, shape, (int32_t[]){__VA_ARGS__})
 #define VECTOR(...) TENSOR(SHAPE(LENGTH(((int32_t[]){__VA_ARGS__}))), __VA_ARGS__)
 
+// A tensor of strings: STRINGS(SHAPE(2), "a", "bc").
+#define STRINGS(shape, ...)                                                                        \
+    texts_create(FERRY_DTYPE_STRING, shape, (const char *[]){__VA_ARGS__, NULL})
+ferry_value *texts_create(ferry_dtype dtype, size_t rank, const int64_t *shape,
+                          const char *const *texts);
+
 // None inside `depth` lists.
 ferry_value *nested_lists_create(int depth);
 

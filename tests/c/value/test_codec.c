@@ -188,6 +188,40 @@ static void test_malformed_fields_are_named(void **state) {
     assert_refused(BYTES(FERRY_KIND_STRING, U64(2), 0xe2, 0x98), "UTF-8");
 }
 
+#define MARKED(kind) (FERRY_KIND_##kind | FERRY_KIND_MARK)
+#define TEXT_OF_TWO(size) FERRY_KIND_TENSOR, FERRY_DTYPE_STRING, 1, U64(2), U64(size)
+#define NAMED(size) MARKED(SPEC), FERRY_DTYPE_INT8, 1, ONES, ONES, U64(size)
+
+static void test_text_tensors_names_and_marks_are_checked(void **state) {
+    assert_ok(decode(BYTES(TEXT_OF_TWO(18), U64(0), U64(2), 0xc3, 0xa9), NULL));
+    assert_refused(BYTES(TEXT_OF_TWO(18), U64(1), U64(2), 0xc3, 0xa9), "text tensor");
+    assert_refused(BYTES(TEXT_OF_TWO(18), U64(2), U64(1), 'a', 'b'), "text tensor");
+    assert_refused(BYTES(TEXT_OF_TWO(18), U64(1), U64(3), 'a', 'b'), "text tensor");
+    assert_refused(BYTES(TEXT_OF_TWO(18), U64(1), U64(1), 'a', 'b'), "text tensor");
+    assert_refused(BYTES(TEXT_OF_TWO(8), U64(0)), "text tensor");
+    assert_ok(decode(BYTES(NAMED(2), 'n', 0), NULL));
+    assert_refused(BYTES(NAMED(0)), "names");
+    assert_refused(BYTES(NAMED(1), 0), "names");
+    assert_refused(BYTES(NAMED(1), 'n'), "names");
+    assert_refused(BYTES(NAMED(3), 'n', 0, 0), "names");
+    assert_refused(BYTES(NAMED(2), 0xff, 0), "names");
+    assert_refused(BYTES(MARKED(SPEC), FERRY_DTYPE_INT8, 1, U64(3), U64(2), 'n', 0), "names");
+    assert_refused(BYTES(MARKED(TENSOR), FERRY_DTYPE_INT8, 1, U64(1), 0), "a scalar of rank 1");
+    assert_refused(BYTES(MARKED(LIST), U32(0)), "unknown kind");
+    assert_refused(BYTES(MARKED(MAP), U32(0)), "ends");
+    assert_refused(BYTES(FERRY_KIND_WIDE_INT, U64(1), U64(0), U64(0), U64(0), 0), "wide int");
+}
+
+static void test_metadata_counts_as_nesting(void **state) {
+    uint8_t bytes[5 * (FERRY_MAX_ENCODED_DEPTH + 1) + 1] = {0};
+    for (size_t level = 0; level <= FERRY_MAX_ENCODED_DEPTH; level++) {
+        bytes[5 * level] = MARKED(MAP);
+    }
+    assert_ok(decode(bytes + 5, sizeof bytes - 5, NULL));
+    assert_status(decode(bytes, sizeof bytes, NULL), FERRY_INVALID_ARGUMENT);
+    assert_mentions("nesting");
+}
+
 static void test_rank_is_limited(void **state) {
     uint8_t bytes[3 + 8 * (FERRY_MAX_RANK + 1)] = {FERRY_KIND_TENSOR, 0, FERRY_MAX_RANK};
     assert_ok(decode(bytes, sizeof bytes - 8, NULL));
@@ -285,6 +319,8 @@ int main(void) {
         cmocka_unit_test(test_every_truncation_is_an_error),
         cmocka_unit_test(test_corruption_gives_an_error_or_a_sound_value),
         cmocka_unit_test(test_malformed_fields_are_named),
+        cmocka_unit_test(test_text_tensors_names_and_marks_are_checked),
+        cmocka_unit_test(test_metadata_counts_as_nesting),
         cmocka_unit_test(test_rank_is_limited),
         cmocka_unit_test(test_depth_is_limited_both_ways),
         cmocka_unit_test(test_leaves_are_limited_both_ways),

@@ -95,6 +95,21 @@ def check_strings_travel_as_scalars_and_as_tensors(address):
         call(client, "echo", [tf.constant(strings)], tf.constant(strings))
 
 
+def check_a_spec_of_strings_takes_a_string_tensor(address):
+    client = connect(address)
+    for words, expected in [(["é", "", "bc\0"], ["É", "", "BC\0"]), ([], [])]:
+        got = client.upper_blocking(tf.constant(words, tf.string))
+        assert_same(got, tf.constant(expected, tf.string))
+
+
+def check_8_bit_floats_travel(address):
+    client = connect(address)
+    for name in "float8_e4m3fn", "float8_e5m2":
+        tensor = tf.constant([1.5, -2], getattr(tf.dtypes.experimental, name))
+        call(client, "describe", [tensor], tf.constant(f"{name}[2]"))
+        call(client, "echo", [tensor], tensor)
+
+
 def check_a_method_may_take_and_return_nothing(address):
     client = connect(address)
     assert client.reset_blocking() is None
@@ -230,6 +245,8 @@ def move_a_server(site_packages, directory):
         assert_same(client.joined_blocking(tf.constant([[3.0, 4.0]])), tf.constant([5.0]))
         with ferry.Client(server.address) as native:
             assert native.add(amount=1) is None and native.read() == 6
+            assert native.join(["a", "b"]) == native.join(np.array([b"a", b"b"])) == b"ab"
+            assert native.split().tolist() == [b"a", b"b"]
 
 
 def send_tensors(site_packages):

@@ -168,6 +168,14 @@ def check_every_datatype_travels_raw(address):
         assert_same(infer(client, "flip_int32", x=large), OUTPUT0=large[::-1])
 
 
+def check_bytes_are_arrays_of_text(address):
+    with connect(address) as client:
+        array = texts(b"", "é".encode(), b"ends\0")
+        for model in "flip_str", "flip_bytes":
+            assert_same(infer(client, model, x=array), OUTPUT0=array[::-1])
+        assert_same(infer(client, "flip_bytes", x=texts(b"\xff")), OUTPUT0=texts(b"\xff"))
+
+
 def check_typed_contents_work_like_raw_ones(address):
     def infer_typed(model, name, array, field):
         request = service_pb2.ModelInferRequest(model_name=model)

@@ -25,6 +25,14 @@ def test_load_comes_from_the_signature(local):
     assert seen[0][0]["x"].shape == (5, 2)
 
 
+def test_load_has_text_where_the_signature_does(local):
+    seen = []
+    signature = (Spec(("n",), "str"), Spec(("n", 1), "bytes"))
+    server, _ = local.serve(lambda *args: seen.append(args), signature=signature)
+    assert ask("bench", server, "f", "-n", "1", "--length", "2", "--json").json()["errors"] == 0
+    assert [each.tolist() for each in seen[0]] == [["aa", "aa"], [[b"aa"], [b"aa"]]]
+
+
 def test_concurrency_is_the_calls_in_flight(local):
     server, _ = local.serve(batch_size=8, max_wait=np.inf)
     outcome = ask("bench", server, "f", "[1.5]", "-n", "8", "-c", "8")

@@ -34,6 +34,43 @@ def saved(save, *args, **kwargs):
     return file.getvalue()
 
 
+@pytest.mark.parametrize(
+    ("spec", "word", "expected"),
+    [
+        (Spec(("n",), "str"), '["a", "é"]', np.array(["a", "é"], "T")),
+        (
+            Spec((2,), "bytes"),
+            '["é", {"base64": "AAA="}]',
+            np.array([b"\xc3\xa9", b"\0\0"], object),
+        ),
+        (Spec((2,), "bytes"), "words.npy", np.array([b"a", b"bc"], object)),
+        (Spec((), "str"), "12", "12"),
+        (Spec((), "bytes"), "[1]", b"[1]"),
+        (Spec((2,), "float8_e4m3fn"), "[1.5, 2]", np.array([1.5, 2], ml_dtypes.float8_e4m3fn)),
+    ],
+)
+def test_text_and_8_bit_floats_follow_the_signature(local, spec, word, expected):
+    np.save("words.npy", np.array(["a", "bc"]))
+    assert_same(received(local, word, signature=(spec,)), expected)
+
+
+def test_text_8_bit_floats_and_wide_ints_are_printed_and_saved(local):
+    arrays = [
+        np.array([["a", "bé"]], "T"),
+        np.array([b"\0a"], object),
+        np.array([1.5], ml_dtypes.float8_e5m2),
+    ]
+    printed = returning(local, [*arrays, np.float32(0.1), 2**100]).json()
+    assert printed == [[["a", "bé"]], [{"base64": "AGE="}], [1.5], 0.1, 2**100]
+    assert returning(local, arrays, "-o", "out.npz").status == 0
+    with np.load("out.npz") as archive:
+        assert [each.tolist() for each in archive.values()] == [[["a", "bé"]], [b"\0a"], [1.5]]
+    for lossy in np.array([b"a\0"], object), 2**100:
+        outcome = returning(local, lossy, "-o", "out.npy")
+        assert outcome.status == 1
+        assert "needs .json" in outcome.errors
+
+
 def test_call_takes_positions_keywords_and_flags_in_any_order(rig):
     server, _ = rig.serve(lambda a, b, *, c: [a, b, c])
     flags = [] if rig.shared_memory else ["--no-shared-memory"]
@@ -151,7 +188,7 @@ def test_files_follow_the_signature(local, tmp_path):
         ("x.json", b"[1,\n2", "line 2"),
         ("x.json", b"", "it is empty"),
         ("x.json", b"[" * 100_000, "too deeply"),
-        ("x.json", b"1" * 30, "64"),
+        ("x.json", b"1" * 80, "256 bits"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -86,6 +86,14 @@ def test_mean_and_sum_of_a_map_agree_with_numpy(way, clients_per_thread):
         assert weighted.missing == []
 
 
+def test_a_mean_of_state_dicts_keeps_their_metadata(fed):
+    state_dict = collections.OrderedDict(eps=np.float32([2**-12]))
+    state_dict._metadata = {"": {"version": 3}}
+    mean = fed.mean(fed.at_clients([state_dict] * len(IDS))).get()
+    assert_same(mean, state_dict)
+    assert mean._metadata == state_dict._metadata
+
+
 def test_computations_map_and_aggregate(fed):
     updates = fed.map(federation.traced_train, fed.broadcast(WEIGHTS), fed.at_clients(DATA))
     weight = fed.at_clients(np.array(COUNTS))
@@ -542,6 +550,12 @@ def test_batched_method_takes_several_clients_at_once(local):
         (lambda fed: fed.select([2], fed.at_clients([0])), ferry.NotFound, "not at client 2"),
         (lambda fed: fed.sum(fed.select([0]), min_clients=2), ValueError, "min_clients is 2"),
         (lambda fed: fed.sum(fed.select(["a"])).get(), ValueError, "cannot be added"),
+        (lambda fed: fed.sum(fed.select([np.array(["a"])])).get(), ValueError, "is str.*be added"),
+        (
+            lambda fed: fed.mean(fed.select([np.ones(1, ml_dtypes.float8_e5m2)])).get(),
+            ValueError,
+            "is float8_e5m2.*wider float",
+        ),
     ],
 )
 def test_misuse_is_named(use, kind, text):
