@@ -29,6 +29,7 @@ SINCE ?= HEAD
 # The licences of the libraries that `make dist` puts in the wheel, where Debian and Ubuntu keep them.
 OPENSSL_LICENCE ?= /usr/share/doc/libssl-dev/copyright /usr/share/common-licenses/Apache-2.0
 NGHTTP2_LICENCE ?= /usr/share/doc/libnghttp2-dev/copyright
+JANSSON_LICENCE ?= /usr/share/doc/libjansson-dev/copyright
 
 BIN := $(CURDIR)/.venv/bin
 SYSTEM_PACKAGES := PYTHON="$(PYTHON)" CLANG="$(CLANG)" scripts/system-packages
@@ -91,11 +92,12 @@ bench: test-packages .venv/peers/has-tensorflow .venv/has-extra-bench
 
 # The wheel is built from the sdist.
 dist: .venv/has-packagers
-	@$(SYSTEM_PACKAGES) grpc
+	@$(SYSTEM_PACKAGES) grpc json
 	rm -rf dist build/dist
 	mkdir -p build/dist/licences
 	cat $(OPENSSL_LICENCE) >build/dist/licences/OpenSSL
 	cat $(NGHTTP2_LICENCE) >build/dist/licences/nghttp2
+	cat $(JANSSON_LICENCE) >build/dist/licences/Jansson
 	PATH="$(BIN):$$PATH" .venv/bin/python -m build --quiet --outdir build/dist --config-setting \
 	    'wheel.force-include.$(CURDIR)/build/dist/licences=$${SKBUILD_METADATA_DIR}/licenses/bundled'
 	PATH="$(BIN):$$PATH" .venv/bin/auditwheel repair --wheel-dir dist build/dist/*.whl
@@ -150,7 +152,7 @@ clean:
 
 # The rest are parts of those targets. With `tools` made, two of them can run at once.
 tools: .venv/has-linters .venv/has-packagers
-	@$(SYSTEM_PACKAGES) grpc tests install fuzzer
+	@$(SYSTEM_PACKAGES) grpc json tests install fuzzer
 
 peers: .venv/peers/has-tensorflow .venv/peers/has-triton
 
@@ -167,7 +169,7 @@ fuzz-build: .venv/has-tools
 	.venv/bin/cmake --build build/fuzz --target fuzzers
 
 test-packages:
-	@$(SYSTEM_PACKAGES) grpc tests
+	@$(SYSTEM_PACKAGES) grpc json tests
 
 .venv/has-tools:
 	@$(SYSTEM_PACKAGES)

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.timeout(600)
 # The wheel shows that the sources build in earnest. The others build unoptimized, to save minutes.
 QUICKLY = "--config-settings=cmake.build-type=Debug"
 WITHOUT_NGHTTP2 = "--config-settings=cmake.define.NGHTTP2_LIBRARY=OFF"  # As if it were not found.
+WITHOUT_JANSSON = "--config-settings=cmake.define.JANSSON_LIBRARY=OFF"
 
 
 def built(pattern):
@@ -47,7 +48,7 @@ def wheel(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sdist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sdist")
-    return install(folder, QUICKLY, WITHOUT_NGHTTP2, f"{built('*.tar.gz')}[onnx]")
+    return install(folder, QUICKLY, WITHOUT_NGHTTP2, WITHOUT_JANSSON, f"{built('*.tar.gz')}[onnx]")
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +84,11 @@ def test_build_without_nghttp2_says_so(wheel, sdist):
         assert re.search(r"grpc.*without nghttp2", run(sdist / program, "--version"))
 
 
+def test_build_without_jansson_says_so(wheel, sdist):
+    assert re.search(r"config: Jansson \d", run(wheel / "ferryd", "--version"))
+    assert "config: no" in run(sdist / "ferryd", "--version")
+
+
 def test_wheel_needs_only_the_c_library_of_its_host(wheel):
     assert "manylinux" in built("*.whl").name
     packages = packages_of(wheel.parent)
@@ -97,10 +103,11 @@ def test_wheel_needs_only_the_c_library_of_its_host(wheel):
 def test_wheel_has_the_licence_of_each_library_in_it(wheel):
     packages = packages_of(wheel.parent)
     libraries = {path.name.split("-")[0] for path in (packages / "tensorferry.libs").iterdir()}
-    assert libraries == {"libcrypto", "libssl", "libnghttp2"}
+    assert libraries == {"libcrypto", "libssl", "libnghttp2", "libjansson"}
     (licences,) = packages.glob("tensorferry-*.dist-info/licenses")
     assert "END OF TERMS AND CONDITIONS" in (licences / "bundled" / "OpenSSL").read_text()
     assert "Tatsuhiro Tsujikawa" in (licences / "bundled" / "nghttp2").read_text()
+    assert "Petri Lehtinen" in (licences / "bundled" / "Jansson").read_text()
     assert (licences / "LICENSE").read_text() == (ROOT / "LICENSE").read_text()
 
 

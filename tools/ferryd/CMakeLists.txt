@@ -1,5 +1,15 @@
-add_executable(ferryd main.c options.c parse.c say.c)
+add_executable(ferryd config.c flag.c main.c model.c options.c parse.c say.c)
 target_link_libraries(ferryd PRIVATE ferry::static)
+
+find_path(JANSSON_INCLUDE_DIR jansson.h)
+find_library(JANSSON_LIBRARY jansson)
+if(JANSSON_INCLUDE_DIR AND JANSSON_LIBRARY)
+  target_include_directories(ferryd SYSTEM PRIVATE ${JANSSON_INCLUDE_DIR})
+  target_link_libraries(ferryd PRIVATE ${JANSSON_LIBRARY})
+  target_compile_definitions(ferryd PRIVATE FERRYD_HAS_JANSSON)
+else()
+  message(WARNING "Building ferryd without --config: Jansson (libjansson-dev) was not found.")
+endif()
 
 if(SKBUILD)
   install(TARGETS ferryd RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)

@@ -106,13 +106,13 @@ static ferry_status create(daemon_state *self, const options *given, ferry_error
     return status;
 }
 
-static ferry_status bind_model(daemon_state *self, const options *given, const model_target *model,
+static ferry_status bind_model(daemon_state *self, const model *served,
                                ferry_error *error) {
     ferry_value *computation = NULL;
-    ferry_status status = ferry_computation_load(model->path, &computation, error);
+    ferry_status status = ferry_computation_load_with(served->path, &(ferry_load_options){.outputs = served->outputs}, &computation, error);
     if (status == FERRY_OK) {
-        status = ferry_server_bind_computation(self->server, model->name, self->session,
-                                               computation, &given->method, error);
+        status = ferry_server_bind_computation(self->server, served->name, self->session,
+                                               computation, &served->method, error);
     }
     ferry_value_release(computation);
     return status;
@@ -128,9 +128,9 @@ static bool bind_all(daemon_state *self, const options *given) {
         say("%s", error.message);
         return false;
     }
-    for (size_t index = 0; index < given->model_count; index++) {
-        if (bind_model(self, given, &given->models[index], &error) != FERRY_OK) {
-            say("cannot serve %s: %s", given->models[index].name, error.message);
+    for (const model *each = given->models; each; each = each->next) {
+        if (bind_model(self, each, &error) != FERRY_OK) {
+            say("cannot serve %s: %s", each->name, error.message);
             return false;
         }
     }
@@ -139,13 +139,11 @@ static bool bind_all(daemon_state *self, const options *given) {
 
 static void announce(const options *given, const char *address) {
     char names[256] = "";
-    size_t count = given->model_count + given->hosts_executor;
-    for (size_t index = 0, size = 0; index < count && size < sizeof names; index++) {
-        const char *name = index < given->model_count ? given->models[index].name : "an executor";
-        size += (size_t)snprintf(names + size, sizeof names - size, "%s%s", index > 0 ? ", " : "",
-                                 name);
+    for (const model *each = given->models; each; each = each->next) {
+        snprintf(names + strlen(names), sizeof names - strlen(names), "%s%s", each->name,
+                 each->next || given->hosts_executor ? ", " : "");
     }
-    say("serving %s on %s", names, address);
+    say("serving %s%s on %s", names, given->hosts_executor ? "an executor" : "", address);
     puts(address);
     fflush(stdout);
 }
@@ -193,6 +191,5 @@ int main(int argc, char **argv) {
         ferry_executor_close(self.executor, ferry_deadline_after(CLOSE_WAIT_NS), NULL);
     }
     ferry_executor_release(self.executor);
-    options_clear(&given);
     return status;
 }

@@ -1,5 +1,6 @@
 #include "options.h"
 
+#include "config.h"
 #include "say.h"
 
 #include <errno.h>
@@ -8,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <unistd.h>
 
 // A format, for the defaults.
 static const char help[] =
@@ -28,9 +28,19 @@ static const char help[] =
     "  -V, --version          show the version and the build's features\n"
     "\n"
     "models:\n"
+    "  --config FILE.json     each model's own options, for which these flags are the defaults\n"
+    "  --outputs NAME,...     the outputs to compute and return (default: all)\n"
     "  -b, --batch-size N     run up to N calls as one batch, on the graph's first axis\n"
     "  --collate HOW          stack: a call is one row (default); concat: it brings rows\n"
     "  --max-wait SECONDS     how long a batch may fill; inf waits until it is full (default: 0)\n"
+    "  --pad FILL             batch inputs of any length, filled with this: 0, or ids=1,mask=0\n"
+    "  --buckets N,...        lengths that padded axes are rounded up to\n"
+    "  --max-batch-elements N the budget for a batch's largest padded input\n"
+    "  --in-axes NAME=AXIS,...\n"
+    "                         the batch axis of inputs, if not the first: h=1,scales=none\n"
+    "  --out-axes AXES        the same for the outputs\n"
+    "  --allowed-batch-sizes N,...\n"
+    "                         repeat rows up to the next of these sizes\n"
     "  --threads N            how many batches of a model run at once (default: 1)\n"
     "  --max-pending N        how many calls of a model may wait (default: %d)\n"
     "  --no-retry-alone       fail all calls of a batch that fails, not just the bad ones\n"
@@ -65,19 +75,9 @@ static const char help[] =
     "examples:\n"
     "  ferryd classify=resnet.onnx --batch-size 32\n"
     "  ferryd model.onnx --address 0.0.0.0:7000 --token-file secret --provider cuda\n"
+    "  ferryd embed=minilm.onnx --batch-size 32 --pad 0\n"
+    "  ferryd --config models.json\n"
     "  ferryd --executor --advertise /shared/worker0\n";
-
-// A flag, and where its value goes. The one pointer that is set says how the value is read.
-typedef struct flag {
-    const char *name;
-    char letter;  // Its short form, or 0.
-    bool *is_set; // For a flag that takes no value.
-    const char **text;
-    size_t *count;
-    int64_t *duration_ns;
-    uint64_t *size_bytes;
-    bool may_be_zero; // For a size.
-} flag;
 
 // For the library's messages.
 static const char *const option_names[][2] = {
@@ -130,65 +130,13 @@ static _Noreturn void print_version(void) {
                ferry_string_get(ferry_value_item(features, index), NULL));
     }
     ferry_value_release(features);
+    printf("config: %s\n", config_support());
     finish_printing();
 }
 
-static bool takes_value(const flag *row) {
-    return row->text || row->count || row->duration_ns || row->size_bytes;
-}
-
-static void store(const flag *row, char *text) {
-    if (row->is_set) {
-        *row->is_set = true;
-    } else if (row->text) {
-        *row->text = text;
-    } else if (row->count) {
-        *row->count = parse_count(row->name, text);
-    } else if (row->duration_ns) {
-        *row->duration_ns = parse_seconds(row->name, text);
-    } else if (row->size_bytes) {
-        *row->size_bytes = parse_size(row->name, text, row->may_be_zero ? 0 : 1);
-    }
-}
-
-// An equals sign in a folder's name, as in runs/lr=0.1/model.onnx, does not end a NAME.
-static model_target parse_target(char *text) {
-    char *equals = text + strcspn(text, "=/");
-    if (*equals == '=' && access(text, F_OK) != 0) {
-        *equals = 0;
-        return (model_target){strdup(trim(text)), trim(equals + 1)};
-    }
-    const char *file = basename(text);
-    const char *dot = strrchr(file, '.');
-    return (model_target){strndup(file, dot ? (size_t)(dot - file) : strlen(file)), text};
-}
-
-static void add_models(options *self, size_t count, char **texts) {
-    self->models = calloc(count + 1, sizeof *self->models);
-    for (size_t index = 0; index < count; index++) {
-        model_target target = parse_target(texts[index]);
-        if (!self->models || !target.name) {
-            QUIT(EXIT_FAILURE, "no memory for the list of models");
-        }
-        self->models[self->model_count++] = target;
-        if (!*target.name) {
-            MISUSE("write %s as NAME=MODEL.onnx", target.path);
-        }
-        for (size_t other = 0; other < index; other++) {
-            if (strcmp(self->models[other].name, target.name) == 0) {
-                MISUSE("two models are named %s; rename one with NAME=MODEL.onnx", target.name);
-            }
-        }
-    }
-}
-
 static void check_combinations(const options *self) {
-    if (self->model_count == 0 && !self->hosts_executor) {
+    if (!self->models && !self->hosts_executor) {
         MISUSE("give a model to serve, or --executor");
-    }
-    if (self->method.batch_size == 0 &&
-        (self->method.max_wait_ns > 0 || self->method.collate != FERRY_COLLATE_STACK)) {
-        MISUSE("--collate and --max-wait need --batch-size");
     }
     if (!self->tls.cert_file && (self->tls.key_file || self->tls.ca_file)) {
         MISUSE("--tls-%s needs --tls-cert", self->tls.key_file ? "key" : "ca");
@@ -201,7 +149,7 @@ static void check_combinations(const options *self) {
 // `known` is NULL unless `argument` is a flag whose value is missing or too much.
 static _Noreturn void refuse_flag(const flag *known, const char *argument) {
     if (known) {
-        MISUSE("--%s %s", known->name, takes_value(known) ? "needs a value" : "takes no value");
+        MISUSE("--%s %s", known->name, flag_takes_text(known) ? "needs a value" : "takes no value");
     }
     if (optopt != 0) {
         MISUSE("there is no flag -%c", optopt);
@@ -215,7 +163,7 @@ static void read_flags(const flag *flags, size_t count, int argc, char **argv) {
     for (size_t index = 0; index < count; index++) {
         const flag *row = &flags[index];
         int id = row->letter ? row->letter : UCHAR_MAX + 1 + (int)index;
-        rows[index] = (struct option){row->name, takes_value(row), NULL, id};
+        rows[index] = (struct option){row->name, flag_takes_text(row), NULL, id};
     }
     rows[count] = (struct option){0};
     for (int id = 0; (id = getopt_long(argc, argv, ":a:b:hV", rows, NULL)) != -1;) {
@@ -231,7 +179,9 @@ static void read_flags(const flag *flags, size_t count, int argc, char **argv) {
         } else if (id == 'V') {
             print_version();
         }
-        store(found, optarg);
+        char label[64];
+        snprintf(label, sizeof label, "--%s", found->name);
+        flag_store(found, label, optarg);
     }
 }
 
@@ -239,46 +189,44 @@ void options_parse(options *self, int argc, char **argv) {
     *self = (options){.address = "127.0.0.1:0", .grace_ns = FERRY_DEFAULT_GRACE_NS};
     ferry_option_set_names(option_names);
     const char *advertise = NULL;
-    const char *collate = NULL;
+    const char *config = NULL;
     const char *token_file = NULL;
-    bool no_check_rows = false;
-    bool no_retry_alone = false;
     const flag flags[] = {
         {"address", 'a', .text = &self->address},
         {"advertise", .text = &advertise},
-        {"batch-size", 'b', .count = &self->method.batch_size},
         {"cache-bytes", .size_bytes = &self->cache_bytes, .may_be_zero = true},
-        {"collate", .text = &collate},
+        {"config", .text = &config},
         {"executor", .is_set = &self->hosts_executor},
         {"grace", .duration_ns = &self->grace_ns},
         {"help", .letter = 'h'},
         {"insecure", .is_set = &self->server.insecure},
         {"max-bytes", .size_bytes = &self->engine.max_bytes},
         {"max-message-bytes", .size_bytes = &self->server.max_message_bytes},
-        {"max-pending", .count = &self->method.max_pending},
-        {"max-wait", .duration_ns = &self->method.max_wait_ns},
-        {"no-check-rows", .is_set = &no_check_rows},
         {"no-grpc", .is_set = &self->refuses_grpc},
-        {"no-retry-alone", .is_set = &no_retry_alone},
         {"onnxruntime", .text = &self->engine.library_path},
         {"op-threads", .count = &self->engine.num_threads},
         {"provider", .text = &self->engine.provider},
-        {"threads", .count = &self->method.num_threads},
         {"tls-ca", .text = &self->tls.ca_file},
         {"tls-cert", .text = &self->tls.cert_file},
         {"tls-key", .text = &self->tls.key_file},
         {"token", .text = &self->server.token},
         {"token-file", .text = &token_file},
         {"version", .letter = 'V'},
+        MODEL_FLAGS(&self->defaults),
     };
     read_flags(flags, sizeof flags / sizeof *flags, argc, argv);
     // The texts are arguments, and so may be changed.
     self->server.advertise = advertise ? make_advertise(self, (char *)advertise) : NULL;
-    self->method.collate = collate ? parse_collate((char *)collate) : FERRY_COLLATE_STACK;
-    self->method.check_rows = no_check_rows ? FERRY_TOGGLE_OFF : FERRY_TOGGLE_DEFAULT;
-    self->method.retry_alone = no_retry_alone ? FERRY_TOGGLE_OFF : FERRY_TOGGLE_DEFAULT;
     self->server.tls = self->tls.cert_file ? &self->tls : NULL;
-    add_models(self, (size_t)(argc - optind), argv + optind);
+    for (int index = optind; index < argc; index++) {
+        model_add_target(&self->models, &self->defaults, argv[index]);
+    }
+    if (config) {
+        config_read(config, &self->models, &self->defaults);
+    }
+    for (model *each = self->models; each; each = each->next) {
+        model_finish(each);
+    }
     check_combinations(self);
     if (token_file && self->server.token) {
         MISUSE("give --token or --token-file, not both");
@@ -286,11 +234,4 @@ void options_parse(options *self, int argc, char **argv) {
     if (token_file) {
         self->server.token = read_token(token_file, self->token);
     }
-}
-
-void options_clear(options *self) {
-    for (size_t index = 0; index < self->model_count; index++) {
-        free(self->models[index].name);
-    }
-    free(self->models);
 }

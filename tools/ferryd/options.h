@@ -2,14 +2,10 @@
 #ifndef FERRYD_OPTIONS_H
 #define FERRYD_OPTIONS_H
 
+#include "model.h"
 #include "parse.h"
 
 #include <limits.h>
-
-typedef struct model_target {
-    char *name;
-    const char *path;
-} model_target;
 
 // Its strings point into the arguments or into itself.
 typedef struct options {
@@ -20,16 +16,14 @@ typedef struct options {
     uint64_t cache_bytes;
     ferry_server_options server;
     ferry_tls_options tls;
-    ferry_method_options method;
     ferry_onnxruntime_options engine;
-    model_target *models;
-    size_t model_count;
+    model defaults;
+    model *models;
     char token[MAX_TOKEN_BYTES + 1];
     char advertise[PATH_MAX];
 } options;
 
 // Exits after --help, --version or a mistake.
 void options_parse(options *self, int argc, char **argv);
-void options_clear(options *self);
 
 #endif

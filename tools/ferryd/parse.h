@@ -9,14 +9,26 @@
 // In place.
 char *trim(char *text);
 
-// `flag` is its long name, for the message.
-size_t parse_count(const char *flag, char *text);
-int64_t parse_seconds(const char *flag, char *text); // In nanoseconds.
+// Past the byte order mark that some editors begin a file with.
+char *skip_bom(char *text);
+
+// `label` names the flag in a message.
+size_t parse_count(const char *label, char *text);
+int64_t parse_seconds(const char *label, char *text); // In nanoseconds.
 
 // K and KiB are 1,024 bytes, and KB is 1,000.
-uint64_t parse_size(const char *flag, char *text, double least);
+uint64_t parse_size(const char *label, char *text, double least);
 
-ferry_collate parse_collate(char *text);
+ferry_collate parse_collate(const char *label, char *text);
+
+typedef enum value_form {
+    VALUE_ANY,
+    VALUE_NUMBERS,
+    VALUE_NAMES,
+} value_form;
+
+// "0", "16,32", "h=1,scales=none", or JSON if it begins with a bracket or a brace.
+ferry_value *parse_value(const char *label, char *text, value_form form);
 
 // The token lies in `buffer`.
 const char *read_token(const char *path, char buffer[MAX_TOKEN_BYTES + 1]);

@@ -16,4 +16,12 @@ void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
     } while (0)
 #define MISUSE(format, ...) QUIT(EXIT_USAGE, format " (see 'ferryd --help')", ##__VA_ARGS__)
 
+// Returns what was just allocated, or exits if that is NULL.
+static inline void *needed(void *allocated) {
+    if (!allocated) {
+        QUIT(EXIT_FAILURE, "no memory for the settings");
+    }
+    return allocated;
+}
+
 #endif

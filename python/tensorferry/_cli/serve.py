@@ -10,15 +10,13 @@ from typing import Any
 
 import tensorferry as ferry
 from tensorferry._base.closing import GRACE
-from tensorferry._base.options import MAX_MESSAGE_BYTES, MAX_PENDING
+from tensorferry._base.options import MAX_MESSAGE_BYTES
 from tensorferry._base.sigterm import Terminated, raising_on_sigterm
-from tensorferry._cli import flags, targets
-from tensorferry._cli.signatures import parse_signature
+from tensorferry._cli import flags, methods, targets
 from tensorferry._cli.text import Failure, UsageError, one_line
-from tensorferry._value.tensors import LIBRARIES
 
 SUMMARY = "serve Python functions, torch Modules and ONNX models"
-USAGE = "TARGET [TARGET ...]"
+USAGE = "[TARGET ...]"
 HELP = """\
 It prints its address on standard output once it listens. On SIGTERM or Ctrl-C
 it finishes the calls that it has accepted; a second signal ends it at once.
@@ -32,6 +30,8 @@ examples:
   ferry serve act=agent.py:policy --batch-size 64 --signature 'float32[128]'
   ferry serve 'net=model:Net()' --batch-size 32 --device cuda
   ferry serve classify=resnet.onnx --batch-size 32 --provider cuda
+  ferry serve embed=minilm.onnx --batch-size 32 --pad 0
+  ferry serve --config methods.json
   ferry serve ops:add ops:norm --signature 'norm=float32[?]'
   ferry serve model:predict --address 0.0.0.0:7000 --token-file secret
 """
@@ -40,7 +40,7 @@ examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "targets",
-        nargs="+",
+        nargs="*",
         metavar="TARGET",
         help="[NAME=]module:callable or [NAME=]path/to/file.py:callable. With () at its end, "
         "it is called once and its result is served. Or [NAME=]path/to/model.onnx",
@@ -90,60 +90,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_method_flags(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
-        "-b", "--batch-size", type=flags.count, metavar="N", help="run up to N calls as one batch"
+        "--config",
+        metavar="FILE.json",
+        help="each method's own options, for which these flags are the defaults",
     )
-    group.add_argument(
-        "--collate",
-        type=str.lower,
-        choices=("stack", "concat", "list"),
-        default="stack",
-        help="how calls become a batch (default: %(default)s)",
-    )
-    group.add_argument(
-        "--max-wait",
-        type=flags.seconds,
-        default=0.0,
-        metavar="SECONDS",
-        help="how long a batch may fill; inf waits until it is full (default: 0)",
-    )
-    group.add_argument(
-        "--threads",
-        type=flags.count,
-        default=1,
-        metavar="N",
-        help="how many batches of a method run at once (default: 1)",
-    )
-    group.add_argument(
-        "--max-pending",
-        type=flags.count,
-        default=MAX_PENDING,
-        metavar="N",
-        help="how many calls of a method may wait (default: %(default)s)",
-    )
-    group.add_argument(
-        "--retry-alone",
-        action=argparse.BooleanOptionalAction,
-        help="run a failed batch's calls again, so that only the bad ones fail (default: for ONNX "
-        "models only, since a function may have effects)",
-    )
-    group.add_argument(
-        "--no-check-rows",
-        action="store_false",
-        dest="check_rows",
-        help="batch an ONNX model even if its rows are not independent",
-    )
-    group.add_argument(
-        "--training",
-        action="store_true",
-        help="leave a torch Module in training mode, instead of calling its eval()",
-    )
-    group.add_argument(
-        "--tensors",
-        type=str.lower,
-        choices=LIBRARIES,
-        help="what handlers get (default: torch for a Module, else numpy)",
-    )
-    group.add_argument("--device", help="where arguments and Modules go, such as cuda")
+    methods.add_flags(group)
     group.add_argument("--provider", help="where ONNX models run: cpu (default), cuda or cuda:N")
     for flag, text in (("--signature", "the arguments to accept"), ("--returns", "the result")):
         group.add_argument(
@@ -157,57 +108,30 @@ def _add_method_flags(group: argparse._ArgumentGroup) -> None:
 
 def run(options: argparse.Namespace) -> None:
     # All that can be checked comes before the imports, which may take long.
-    if options.batch_size is None and (options.max_wait or options.collate != "stack"):
-        raise UsageError("--collate and --max-wait need --batch-size")
     if options.tls_ca is not None and options.tls_cert is None:
         raise UsageError("--tls-ca needs --tls-cert")
-    chosen = [targets.parse(text) for text in options.targets]
-    names = [target.name for target in chosen]
-    for name in names:
-        if names.count(name) > 1:
-            raise UsageError(f"two targets are named {name}; rename one with NAME=module:callable")
-    signatures = _specs_by_name(options.signature, names)
-    returns = {
-        name: nests[0] if len(nests) == 1 else nests
-        for name, nests in _specs_by_name(options.returns, names).items()
-    }
+    chosen = methods.choose(options)
     with (
         _session_for_models(chosen, options) as session,
         _make_server(options) as server,
         _serving_metrics(server, options),
     ):
-        for target in chosen:
-            function = targets.load(target)
-            name = target.name
-            extras: dict[str, Any] = {"session": session} if target.is_model else {}
-            extras |= {"signature": signatures.get(name), "returns": returns.get(name)}
-            _bind(server, name, function, options, extras)
-        _serve(server, names, options.grace)
-
-
-def _specs_by_name(texts: list[str], names: list[str]) -> dict[str, tuple[Any, ...]]:
-    common: dict[str, tuple[Any, ...]] = {}
-    named = {}
-    for text in texts:
-        name, _, specs = (part.strip() for part in text.rpartition("="))
-        if not name:
-            if common:
-                raise UsageError("separate arguments by commas, or name methods as in NAME=SPECS")
-            common = dict.fromkeys(names, parse_signature(specs))
-        elif name in names:
-            named[name] = parse_signature(specs)
-        else:
-            raise UsageError(f"{text!r} names no target; they are {', '.join(names)}")
-    return common | named
+        for target, keywords in chosen:
+            function = targets.load(target, keywords.pop("outputs"))
+            _bind(server, target.name, function, keywords, session if target.is_model else None)
+        _serve(server, [method.target.name for method in chosen], options.grace)
 
 
 @contextlib.contextmanager
 def _session_for_models(
-    chosen: list[targets.Target], options: argparse.Namespace
+    chosen: list[methods.Method], options: argparse.Namespace
 ) -> Iterator[ferry.Session | None]:
-    if options.device is not None and all(target.is_model for target in chosen):
+    models = [method for method in chosen if method.target.is_model]
+    if len(models) == len(chosen) and any(method.options["device"] for method in chosen):
         raise UsageError("--device is for Python targets; ONNX models take --provider")
-    if not any(target.is_model for target in chosen):
+    if not models:
+        if any(method.options["outputs"] is not None for method in chosen):
+            raise UsageError("--outputs is for ONNX models")
         if options.provider is not None:
             raise UsageError("--provider is for ONNX models; Python targets take --device")
         yield None
@@ -242,33 +166,19 @@ def _bind(
     server: ferry.Server,
     name: str,
     function: Any,
-    options: argparse.Namespace,
-    extras: dict[str, Any],
+    keywords: dict[str, Any],
+    session: ferry.Session | None,
 ) -> None:
     is_module = "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module)
     try:
-        if is_module and not options.training:
+        if is_module and not keywords["training"]:
             with contextlib.suppress(NotImplementedError):  # An exported program's mode is fixed.
                 function.eval()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            server.bind(
-                name,
-                function,
-                options.batch_size,
-                collate=options.collate,
-                max_wait=options.max_wait,
-                num_threads=options.threads,
-                max_pending=options.max_pending,
-                tensors=options.tensors,
-                device=options.device,
-                retry_alone=options.retry_alone,
-                check_rows=options.check_rows,
-                training=options.training,
-                **extras,
-            )
-        if is_module and options.device is not None:
-            function.to(options.device)
+            server.bind(name, function, session=session, **keywords)
+        if is_module and keywords["device"] is not None:
+            function.to(keywords["device"])
     # A build of torch without CUDA says so with an AssertionError.
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise Failure(f"cannot serve {name}: {error}") from None

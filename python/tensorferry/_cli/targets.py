@@ -48,10 +48,23 @@ def parse(text: str) -> Target:
     return Target(name, match["source"], match["attribute"], bool(match["call"]))
 
 
-def load(target: Target) -> Callable[..., object]:
+def parse_unnamed(name: str, text: str, folder: str) -> Target:
+    """A target that is given apart from its name. A relative path starts from `folder`."""
+    text = text.strip()
+    match = _TARGET.fullmatch(text)
+    target = Target(name, text, "", False) if text.lower().endswith(".onnx") else parse(text)
+    source = target.source
+    if match and match["name"]:  # The equals sign is part of its path.
+        source = text.rpartition(":")[0].strip()
+    if target.is_model or source.endswith(".py"):
+        source = os.path.join(folder, os.path.expanduser(source))
+    return target._replace(name=name, source=source)
+
+
+def load(target: Target, outputs: list[str] | None) -> Callable[..., object]:
     source, attribute = target.source, target.attribute
     if target.is_model:
-        return Computation.load(source)
+        return Computation._load(source, outputs, keeps_bytes=False)
     module = _import_file(source) if source.endswith(".py") else _import_module(source)
     try:
         found: Any = functools.reduce(getattr, attribute.split("."), module)
