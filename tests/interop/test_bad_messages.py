@@ -89,7 +89,7 @@ UNARY = {
     "inference nested": (GROUPS, INVALID, "malformed ModelInferRequest"),
     "inference size": (for_inference((2, 4)), INVALID, "needs 32 bytes, but has 16"),
     "inference huge": (for_inference((10**12, 4)), INVALID, "but has 16"),
-    "inference rows": (for_inference((70_000, 4), DATA * 70_000), EXHAUSTED, "max_pending"),
+    "inference rows": (for_inference((70_000, 4), DATA * 70_000), EXHAUSTED, "--max-pending"),
     "inference dtype": (for_inference(dtype=b"FP8"), INVALID, "not FP8[1, 4]"),
 }
 STREAMED = {
