@@ -1,12 +1,13 @@
 """`--config` and the flags of batching, which `ferryd` and `ferry serve` read alike."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import onnx.parser
 import pytest
-from support import assert_same, results
+from support import ROOT, assert_same, results
 from test_ferryd import PROGRAMS, both, count, run_to_end, serving
 
 import tensorferry as ferry
@@ -77,6 +78,15 @@ def test_file_as_notepad_saves_it_is_read(program):
     Path("config.json").write_text(text, encoding="utf-8-sig", newline="")
     with serving("--config", "config.json", program=program) as (_, client):
         assert client["größe"](ROWS[0]) == 7
+
+
+def test_file_of_the_manual_serves_its_two_methods():
+    Path("model.py").write_text("def scale(rows):\n    return 2 * rows\n")
+    (text,) = re.findall(r"```json\n(.*?)```", (ROOT / "docs/command.md").read_text(), re.S)
+    flags = ("model:scale", "--config", write(text))
+    with serving(*flags, program=PROGRAMS["ferry serve"]) as (_, client):
+        for method in (client.scale, client.ragged):
+            assert_same(results([method.submit(row) for row in ROWS]), [2 * row for row in ROWS])
 
 
 def test_python_targets_take_their_options_from_the_file():
