@@ -38,12 +38,18 @@ SERVER_NAMES = {
     "a Tls with ca=": "--tls-ca",
     "advertise": "--advertise",
     "advertise=": "--advertise",
+    "allowed_batch_sizes": "--allowed-batch-sizes",
     "batch_size": "--batch-size",
+    "buckets": "--buckets",
     'collate="list"': "--collate list",
+    "in_axes": "--in-axes",
     "insecure=True": "--insecure",
     "max_message_bytes": "--max-message-bytes",
     "max_pending": "--max-pending",
+    "out_axes": "--out-axes",
+    "pad": "--pad",
     "returns=": "--returns",
+    "signature": "--signature",
     "token= or FERRY_TOKEN": "--token-file or FERRY_TOKEN",
 }
 
