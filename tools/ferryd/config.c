@@ -115,7 +115,8 @@ static void read_entry(const char *path, const char *name, json_t *entry, model 
         *place = model_create(defaults, name);
         (*place)->path = locate(path, json_string_value(target));
     }
-    if (json_is_null(json_object_get(entry, "batch_size") ?: json_object_get(entry, "batch-size"))) {
+    if (json_is_null(json_object_get(entry, "batch_size")
+                         ?: json_object_get(entry, "batch-size"))) {
         model_unbatch(*place);
     }
     const char *key = NULL;

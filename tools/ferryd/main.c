@@ -106,10 +106,10 @@ static ferry_status create(daemon_state *self, const options *given, ferry_error
     return status;
 }
 
-static ferry_status bind_model(daemon_state *self, const model *served,
-                               ferry_error *error) {
+static ferry_status bind_model(daemon_state *self, const model *served, ferry_error *error) {
     ferry_value *computation = NULL;
-    ferry_status status = ferry_computation_load_with(served->path, &(ferry_load_options){.outputs = served->outputs}, &computation, error);
+    ferry_status status = ferry_computation_load_with(
+        served->path, &(ferry_load_options){.outputs = served->outputs}, &computation, error);
     if (status == FERRY_OK) {
         status = ferry_server_bind_computation(self->server, served->name, self->session,
                                                computation, &served->method, error);

@@ -14,21 +14,21 @@ typedef struct model {
 } model;
 
 // The rows of a table of flags that set `self`, a model.
-#define MODEL_FLAGS(self) \
-    {"allowed-batch-sizes", .numbers = &(self)->collating.allowed_batch_sizes}, \
-    {"batch-size", 'b', .count = &(self)->method.batch_size}, \
-    {"buckets", .numbers = &(self)->collating.buckets}, \
-    {"collate", .collate = &(self)->method.collate}, \
-    {"in-axes", .value = &(self)->collating.in_axes}, \
-    {"max-batch-elements", .count = &(self)->collating.max_batch_elements}, \
-    {"max-pending", .count = &(self)->method.max_pending}, \
-    {"max-wait", .duration_ns = &(self)->method.max_wait_ns}, \
-    {"no-check-rows", .turns_off = &(self)->method.check_rows}, \
-    {"no-retry-alone", .turns_off = &(self)->method.retry_alone}, \
-    {"out-axes", .value = &(self)->collating.out_axes}, \
-    {"outputs", .names = &(self)->outputs}, \
-    {"pad", .value = &(self)->collating.pad}, \
-    {"threads", .count = &(self)->method.num_threads}
+#define MODEL_FLAGS(self)                                                                          \
+    {"allowed-batch-sizes", .numbers = &(self)->collating.allowed_batch_sizes},                    \
+        {"batch-size", 'b', .count = &(self)->method.batch_size},                                  \
+        {"buckets", .numbers = &(self)->collating.buckets},                                        \
+        {"collate", .collate = &(self)->method.collate},                                           \
+        {"in-axes", .value = &(self)->collating.in_axes},                                          \
+        {"max-batch-elements", .count = &(self)->collating.max_batch_elements},                    \
+        {"max-pending", .count = &(self)->method.max_pending},                                     \
+        {"max-wait", .duration_ns = &(self)->method.max_wait_ns},                                  \
+        {"no-check-rows", .turns_off = &(self)->method.check_rows},                                \
+        {"no-retry-alone", .turns_off = &(self)->method.retry_alone},                              \
+        {"out-axes", .value = &(self)->collating.out_axes},                                        \
+        {"outputs", .names = &(self)->outputs}, {"pad", .value = &(self)->collating.pad}, {        \
+        "threads", .count = &(self)->method.num_threads                                            \
+    }
 
 // The place in the list of the model of that name, or else the list's end, which holds NULL.
 model **model_find(model **first, const char *name);

@@ -34,7 +34,13 @@ def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
     """Adds the flags that are options of a method, each under its name in `Server.bind`."""
     add = group.add_argument
     return [
-        add("-b", "--batch-size", type=flags.count, metavar="N", help="run up to N calls as one batch"),
+        add(
+            "-b",
+            "--batch-size",
+            type=flags.count,
+            metavar="N",
+            help="run up to N calls as one batch",
+        ),
         add(
             "--collate",
             type=str.lower,
@@ -49,12 +55,37 @@ def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
             metavar="SECONDS",
             help="how long a batch may fill; inf waits until it is full (default: 0)",
         ),
-        add("--pad", type=flags.value, metavar="FILL", help="batch inputs of any length, filled with this: 0, or ids=1,mask=0"),
-        add("--buckets", type=flags.numbers, metavar="N,...", help="lengths that padded axes are rounded up to"),
-        add("--max-batch-elements", type=flags.count, metavar="N", help="the budget for a batch's largest padded input"),
-        add("--in-axes", type=flags.value, metavar="NAME=AXIS,...", help="the batch axis of arguments, if not the first: h=1,scales=none"),
+        add(
+            "--pad",
+            type=flags.value,
+            metavar="FILL",
+            help="batch inputs of any length, filled with this: 0, or ids=1,mask=0",
+        ),
+        add(
+            "--buckets",
+            type=flags.numbers,
+            metavar="N,...",
+            help="lengths that padded axes are rounded up to",
+        ),
+        add(
+            "--max-batch-elements",
+            type=flags.count,
+            metavar="N",
+            help="the budget for a batch's largest padded input",
+        ),
+        add(
+            "--in-axes",
+            type=flags.value,
+            metavar="NAME=AXIS,...",
+            help="the batch axis of arguments, if not the first: h=1,scales=none",
+        ),
         add("--out-axes", type=flags.value, metavar="AXES", help="the same for the result"),
-        add("--allowed-batch-sizes", type=flags.numbers, metavar="N,...", help="repeat rows up to the next of these sizes"),
+        add(
+            "--allowed-batch-sizes",
+            type=flags.numbers,
+            metavar="N,...",
+            help="repeat rows up to the next of these sizes",
+        ),
         add(
             "--threads",
             dest="num_threads",
@@ -82,7 +113,12 @@ def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
             dest="check_rows",
             help="batch an ONNX model even if its rows are not independent",
         ),
-        add("--outputs", type=flags.names, metavar="NAME,...", help="the outputs of an ONNX model to compute and return (default: all)"),
+        add(
+            "--outputs",
+            type=flags.names,
+            metavar="NAME,...",
+            help="the outputs of an ONNX model to compute and return (default: all)",
+        ),
         add(
             "--training",
             action="store_true",

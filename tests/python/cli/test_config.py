@@ -13,7 +13,7 @@ from test_ferryd import PROGRAMS, both, count, run_to_end, serving
 import tensorferry as ferry
 
 MODELS = {
-    "double": "(float[n, t] x) => (float[n, t] y, float[n] \"473\") { y = Add(x, x)\n"
+    "double": '(float[n, t] x) => (float[n, t] y, float[n] "473") { y = Add(x, x)\n'
     ' a = Constant <value_ints = [1]> ()\n "473" = ReduceSum <keepdims = 0> (x, a) }',
     "best": "(float[n, t] x) => (float[n] y) { a = Constant <value_ints = [1]> ()\n"
     " y = ReduceMax <keepdims = 0> (x, a) }",
