@@ -8,7 +8,7 @@ import numpy as np
 import onnx.parser
 import pytest
 from support import ROOT, assert_same, results
-from test_ferryd import PROGRAMS, both, count, run_to_end, serving
+from cli.test_ferryd import PROGRAMS, both, count, run_to_end, serving
 
 import tensorferry as ferry
 
