@@ -250,8 +250,10 @@ class Server:
         if is_tf_function(fn) and (batch_size is None or collation != _native.COLLATE_LIST):
             is_stacked = batch_size is not None and collation == _native.COLLATE_STACK
             function = adapted = TfFunction(fn, is_stacked=is_stacked)
-            signature = adapted.signature if signature is None else signature
-            if returns is None:
+            # Its specs are one call's only if they lose their first axes.
+            if signature is None and not (is_stacked and in_axes is not None):
+                signature = adapted.signature
+            if returns is None and not (is_stacked and out_axes is not None):
                 returns = adapted.returns if state is None else without_state(adapted.returns)
         parameters = parameters_of(fn)
         if batch_size is None:

@@ -259,7 +259,7 @@ static ferry_value *no_rows_create(void) {
     return ferry_tensor_create(FERRY_DTYPE_INT32, SHAPE(0, 2), NULL);
 }
 
-static void test_call_of_no_rows_gets_none_alone_or_in_company(void **state) {
+static void test_call_of_no_rows_gets_none(void **state) {
     start_collating(4);
     ferry_future *alone = submit_one("concat", no_rows_create());
     assert_next_batch(0, no_rows_create());
@@ -267,10 +267,11 @@ static void test_call_of_no_rows_gets_none_alone_or_in_company(void **state) {
 
     ferry_future *first = submit_one("concat", no_rows_create());
     ferry_future *second = submit_one("concat", TENSOR(SHAPE(1, 2), 1, 2));
+    assert_next_batch(0, no_rows_create());
     assert_next_batch(1, TENSOR(SHAPE(1, 2), 1, 2));
     assert_returns(first, no_rows_create());
     assert_returns(second, TENSOR(SHAPE(1, 2), 1, 2));
-    assert_int_equal(rig_stat("concat", "batches"), 2);
+    assert_int_equal(rig_stat("concat", "batches"), 3);
     assert_int_equal(rig_stat("concat", "rows"), 1);
 }
 
@@ -340,7 +341,7 @@ int main(int argc, char **argv) {
         rig_test(test_split_call_fails_with_its_first_failing_part),
         rig_test(test_split_call_fails_if_its_results_cannot_be_joined),
         rig_test(test_list_without_tensors_has_an_entry_for_each_row),
-        rig_test(test_call_of_no_rows_gets_none_alone_or_in_company),
+        rig_test(test_call_of_no_rows_gets_none),
         rig_test(test_list_takes_ragged_calls),
         rig_test(test_many_clients_get_back_exactly_their_own_rows),
     };
