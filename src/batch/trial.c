@@ -7,15 +7,13 @@ bool ferry_batch_has_other_rows(const ferry_batch *batch) {
 }
 
 bool ferry_batch_longest(const ferry_batch *batch, ferry_lengths *out_longest) {
-    if (!ferry_entry_is_padded(batch->parts[0].entry)) {
+    // A batch that skips the buckets has calls of equal lengths.
+    if (!ferry_entry_is_padded(batch->parts[0].entry) || batch->skips_buckets) {
         return false;
     }
     *out_longest = *batch->parts[0].entry->lengths;
     for (size_t index = 1; index < batch->part_count; index++) {
         ferry_lengths_widen(out_longest, batch->parts[index].entry->lengths);
-    }
-    if (batch->skips_buckets) {
-        memcpy(out_longest->padded, out_longest->own, sizeof out_longest->own);
     }
     return true;
 }
@@ -95,8 +93,16 @@ void ferry_batch_reply_by_call(ferry_batch *batch) {
     batch->replies_by_call = true;
 }
 
-void ferry_batch_stop_padding(ferry_batch *batch) {
+void ferry_batch_keep_lengths(ferry_batch *batch) {
+    batch->skips_buckets = true;
+}
+
+void ferry_queue_stop_padding(ferry_queue *queue) {
     ferry_lock();
-    batch->queue->stops_padding = true;
+    queue->stops_padding = true;
     ferry_unlock();
+}
+
+void ferry_batch_stop_padding(ferry_batch *batch) {
+    ferry_queue_stop_padding(batch->queue);
 }

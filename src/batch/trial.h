@@ -9,7 +9,7 @@
 // Whether it has rows of several calls, repeated ones, or only some of a call's.
 bool ferry_batch_has_other_rows(const ferry_batch *batch);
 
-// The lengths that its calls were padded to. False if its plan does not pad.
+// The lengths that its calls were padded to. False if its plan or its queue does not pad.
 bool ferry_batch_longest(const ferry_batch *batch, ferry_lengths *out_longest);
 
 // The largest share of a padded length that was filled in for the call, in thousandths and rounded
@@ -32,8 +32,12 @@ ferry_status ferry_batch_copy_part(const ferry_batch *batch, size_t index,
 // Says that the batch's result will be a list of such parts, one for each call.
 void ferry_batch_reply_by_call(ferry_batch *batch);
 
-// From here on, the batch's queue joins only calls of equal lengths, and rounds none up. The answer
-// of a batch that was padded, as this one may be, is discarded, and its calls run again.
+// For a batch in which nothing was filled in: its results' lengths pass, whatever they are named.
+void ferry_batch_keep_lengths(ferry_batch *batch);
+
+// From here on, the queue joins only calls of equal lengths, and rounds none up. The answer
+// of a batch that was padded, as `batch` may be, is discarded, and its calls run again.
+void ferry_queue_stop_padding(ferry_queue *queue);
 void ferry_batch_stop_padding(ferry_batch *batch);
 
 #endif

@@ -82,7 +82,7 @@ def test_lstm_whose_last_state_would_see_padding_is_not_padded(local, lstm, line
 SCALED = ("y = Mul(x, scales)\n z = Neg(scales)", "float[n, 4] x, float[4] scales")
 
 
-def test_input_and_output_without_a_batch_axis(local, save, lines):
+def test_input_and_output_without_a_batch_axis(local, save):
     path = save(*SCALED, "float[n, 4] y, float[4] z")
     with pytest.raises(ValueError, match=r"args\[1\] is .*4.*in_axes can name another axis"):
         serve(local, path)
@@ -90,7 +90,8 @@ def test_input_and_output_without_a_batch_axis(local, save, lines):
     calls = [(random(4, seed=row), np.full(4, 2 + row % 2, np.float32)) for row in range(6)]
     for (x, scales), got in zip(calls, all_waiting(*served, calls), strict=True):
         assert_same(got, {"y": x * scales, "z": -scales})
-    assert (method_stats(served[0], "f")["batches"], lines()) == (2, [])
+    stats = method_stats(served[0], "f")
+    assert (stats["batches"], stats["split_by"]) == (2, "scales")
 
 
 def test_specs_of_a_call_follow_the_axes_and_keep_their_names(local, save):

@@ -122,10 +122,8 @@ static ferry_status read_padding(ferry_binding *self, ferry_error *error) {
     ferry_collate_options collating = self->collating;
     collating.out_axes = NULL;
     options.collating = &collating;
-    ferry_value *anything = ferry_bool_create(true);
-    options.returns = anything;
+    options.returns = ferry_none_create(); // Which fits any padding.
     ferry_status status = ferry_plan_create(&options, &self->pad_plan, error);
-    ferry_value_release(anything);
     if (self->pad_plan) {
         self->args = self->pad_plan->args;
     }

@@ -324,6 +324,10 @@ ferry_status ferry_independence_run(ferry_independence *rows, ferry_batch *batch
         self.oddities |=
             filled > 0 ? ferry_call_oddities(plan, ferry_batch_call_at(batch, index).args) : 0;
     }
+    if (self.longest && !is_padded(&self)) {
+        ferry_batch_keep_lengths(batch); // The names of a model's axes are only hints.
+        self.longest = NULL;
+    }
     ferry_status status = run_batch(&self, out_result, error);
     if (rows->of_rows.has_ended || (is_padded(&self) && rows->of_padding.has_ended) ||
         is_incidental(status)) {

@@ -1,8 +1,8 @@
 // A computation as a server's method.
-#include "batch/queue.h"
+#include "batch/trial.h"
 #include "compute/executor/program/independence.h"
 #include "compute/executor/session/session.h"
-#include "rpc/server/method.h"
+#include "rpc/server/server.h"
 
 typedef struct served {
     ferry_session *session;
@@ -251,6 +251,16 @@ static ferry_handler_fn choose_handler(const served *self, const ferry_method_op
     return options->collate == FERRY_COLLATE_STACK ? run_stacked_alone : run_joined_alone;
 }
 
+// So that nobody is advised to pad a method whose `pad` was taken away.
+static void note_unpadded(ferry_server *server, const char *name) {
+    ferry_method *method = NULL;
+    ferry_lock();
+    if (ferry_methods_find(&server->methods, name, strlen(name), &method, NULL) == FERRY_OK) {
+        ferry_queue_stop_padding(method->queue);
+    }
+    ferry_unlock();
+}
+
 // The server owns `self` on FERRY_OK.
 static ferry_status bind_served(ferry_server *server, const char *name, served *self,
                                 ferry_binding *binding, ferry_error *error) {
@@ -271,7 +281,11 @@ static ferry_status bind_served(ferry_server *server, const char *name, served *
     FERRY_TRY(prepare(self, runs_here, error));
     options->release = destroy;
     ferry_binding_finish(binding);
-    return ferry_server_bind(server, name, choose_handler(self, options), self, options, error);
+    FERRY_TRY(ferry_server_bind(server, name, choose_handler(self, options), self, options, error));
+    if (self->rows.of_padding.has_ended) {
+        note_unpadded(server, name);
+    }
+    return FERRY_OK;
 }
 
 ferry_status ferry_server_bind_computation(ferry_server *server, const char *name,
