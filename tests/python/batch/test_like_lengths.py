@@ -125,3 +125,18 @@ def test_every_padded_axis_counts(local):
         wait_for_pending(server, "f", 4)
     results(futures)
     assert shapes == [((2, 200), (2, 6)), ((2, 6), (2, 200))]
+
+
+@pytest.mark.parametrize("max_wait", [0, math.inf])
+@pytest.mark.parametrize("seed", range(4))
+def test_whole_batches_of_any_calls_are_all_answered_within_the_limits(local, max_wait, seed):
+    dice = np.random.default_rng(seed)
+    rows = ferry.Spec((None, "tokens"), "int64")
+    budget = {} if max_wait else {"max_batch_elements": 600}
+    method = Padded(local, 6, collate="concat", max_wait=max_wait, returns=rows, **budget)
+    counts = dice.integers(1, 10, 100).tolist()
+    counts.append(6 - sum(counts) % 6)
+    inputs = [dice.integers(9, size=(count, int(2 ** dice.uniform(0, 10)))) for count in counts]
+    assert_same(results([method.client.f.submit(each) for each in inputs]), inputs)
+    assert max(count for count, _ in method.shapes) <= 6
+    assert not budget or all(count == 1 or count * length <= 600 for count, length in method.shapes)
