@@ -68,7 +68,22 @@ static void save_stream(uint8_t count, size_t size_bytes) {
     seed_save(&seed);
 }
 
+// The first of three steps gets `answer`, and then the sequence goes on.
+static void save_steps(uint8_t flags, ferry_value *answer) {
+    stream seed = {0};
+    PUT(&seed, CALLER, CALLER_STEP, 0, 2, CONNECT, 0, 255, CALLER, CALLER_STEP, STEP_RESET_ROW, 2,
+        CALLER, CALLER_STEP, STEP_RESET | SUBMIT_DEADLINE, 2, PEER, MOCK_SEND);
+    put_message(&seed, (ferry_frame){.type = FERRY_FRAME_REPLY, .flags = flags, .id = 1}, "",
+                answer);
+    PUT(&seed, CALLER, CALLER_STEP, 0, 2, CALLER, CALLER_CANCEL, 1, CALLER, CALLER_STEP,
+        STEP_REOPEN, 2);
+    seed_save(&seed);
+}
+
 void fuzz_make_seeds(void) {
+    save_steps(0, zeros_create(2, 1));
+    save_steps(FERRY_FLAG_ERROR, FERRY_TUPLE(INT(FERRY_ABORTED), ferry_bool_create(false),
+                                             ferry_bytes_create("shed", 4), ferry_none_create()));
     save_stream(4, 8);
     save_stream(24, 8);
     save_stream(8, 100 * KIB);

@@ -193,6 +193,12 @@ static void put_block(stream *seed, uint8_t direction, ferry_block block) {
 
 void fuzz_make_seeds(void) {
     stream seed = {0};
+    const uint8_t steps[] = {0, STEP_RESET_ROW, SUBMIT_DEADLINE, STEP_RESET, STEP_REOPEN};
+    for (size_t index = 0; index < LENGTH(steps); index++) {
+        PUT(&seed, CALLER, CALLER_STEP, steps[index], 4, SETTLE, SERVICE,
+            index == 2 ? SERVICE_FAIL_BATCH : SERVICE_ANSWER_BATCHES);
+    }
+    seed_save(&seed);
     // Enough to fill the ring, and to wrap it.
     for (int count = 0; count < 6; count++) {
         put_call(&seed, METHOD_ECHO, 7);

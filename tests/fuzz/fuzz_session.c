@@ -115,7 +115,36 @@ static void save_streams(size_t size_bytes, uint8_t room) {
     seed_save(&seed);
 }
 
+static void put_step(stream *seed, uint8_t id, int64_t sequence, int64_t previous,
+                     ferry_value *resets) {
+    put_call(seed, id, METHOD_STEP, FERRY_FLAG_STEP,
+             FERRY_TUPLE(FERRY_TUPLE(VECTOR(1, 2)), INT(sequence), INT(id), INT(previous),
+                         ferry_bool_create(previous == 0), resets));
+}
+
+// Steps in and out of turn, more sequences than the method allows, and an end among the steps.
+static void save_sequences(service_action action) {
+    stream seed = {0};
+    PUT(&seed, 0, 255);
+    ferry_value *none = ferry_none_create();
+    put_step(&seed, 1, 1, 0, none);
+    put_step(&seed, 2, 1, 1,
+             FERRY_TUPLE(ferry_tensor_create(FERRY_DTYPE_BOOL, SHAPE(2), (bool[]){true, false}),
+                         ferry_tensor_create(FERRY_DTYPE_INT64, SHAPE(1), (int64_t[]){0})));
+    put_step(&seed, 3, 1, 1, none);
+    put_step(&seed, 4, 2, 0, none);
+    put_step(&seed, 5, 2, 4, none);
+    put_step(&seed, 6, 3, 0, none);
+    PUT(&seed, SERVICE, action, PEER, MOCK_SEND);
+    put_bare_frame(&seed, (ferry_frame){.type = FERRY_FRAME_END_SEQUENCE, .id = 2});
+    PUT(&seed, SERVICE, SERVICE_ANSWER_BATCHES, CLOCK, 40, PEER, MOCK_HANG_UP);
+    seed_save(&seed);
+}
+
 void fuzz_make_seeds(void) {
+    save_sequences(SERVICE_ANSWER_BATCHES);
+    save_sequences(SERVICE_HOLD_BATCH);
+    save_sequences(SERVICE_FAIL_BATCH);
     save_streams(0, 255);
     save_streams(20 * KIB, 0);
     for (service_method method = 0; method < METHOD_COUNT; method++) {

@@ -12,6 +12,7 @@ static struct caller {
     ferry_future *latest[4];
     size_t submitted;
     size_t ended;
+    ferry_sequence *sequence;
     ferry_stream *stream;
     int64_t unread_items;
     bool expects_lies;
@@ -154,6 +155,31 @@ static void read_items(uint64_t count) {
     }
 }
 
+static void take_step(fuzz_input *input) {
+    uint64_t flags = take_number(input, 1);
+    size_t rows = take_number(input, 1) % 8;
+    if (!caller.sequence || flags & STEP_REOPEN) {
+        ferry_sequence_destroy(caller.sequence);
+        require_ok(ferry_sequence_open(caller.client, &caller.sequence, NULL));
+    }
+    if (flags & (STEP_RESET | STEP_RESET_ROW)) {
+        ferry_value *row = flags & STEP_RESET ? NULL : INT(1);
+        require_ok(ferry_sequence_reset(caller.sequence, row, NULL));
+        ferry_value_release(row);
+    }
+    ferry_value *x = zeros_create(rows, 1);
+    memset(ferry_tensor_data(x), (int)caller.submitted + 1, rows);
+    ferry_value *args = FERRY_TUPLE(x);
+    submit(&(ferry_request){.method = method_names[METHOD_STEP],
+                            .args = args,
+                            .deadline_ns =
+                                flags & SUBMIT_DEADLINE ? ferry_deadline_after(FERRY_SECOND) : 0,
+                            .no_wait = true,
+                            .sequence = caller.sequence},
+           x);
+    ferry_value_release(args);
+}
+
 void caller_act(fuzz_input *input) {
     ferry_future *future;
     switch (take_number(input, 1) % CALLER_ACTION_COUNT) {
@@ -176,6 +202,9 @@ void caller_act(fuzz_input *input) {
     case CALLER_STREAM:
         take_stream(input);
         break;
+    case CALLER_STEP:
+        take_step(input);
+        break;
     case CALLER_READ:
         read_items(take_number(input, 1));
         break;
@@ -189,6 +218,7 @@ void caller_act(fuzz_input *input) {
 void caller_close(void) {
     ferry_lock();
     ferry_client_close(caller.client);
+    ferry_sequence_destroy(caller.sequence);
     ferry_client_destroy(caller.client);
     ferry_unlock();
     require(!caller.stream || ferry_stream_is_ready(caller.stream));

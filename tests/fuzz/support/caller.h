@@ -10,6 +10,7 @@ typedef enum caller_action {
     CALLER_FLOOD,  // More small calls than the first credit allows.
     CALLER_STREAM, // Replaces its stream. Three bytes: how many items, their KiB, and flags.
     CALLER_READ,   // A byte: how many of the items that have come.
+    CALLER_STEP,   // Two bytes: flags, and rows.
     CALLER_CLOSE,
     CALLER_ACTION_COUNT
 } caller_action;
@@ -18,6 +19,9 @@ enum {
     SUBMIT_NO_REPLY = 1 << 0,
     SUBMIT_KEYWORDS = 1 << 1,
     SUBMIT_DEADLINE = 1 << 2,
+    STEP_RESET = 1 << 3,
+    STEP_RESET_ROW = 1 << 4,
+    STEP_REOPEN = 1 << 5,
 };
 
 void caller_open(void);

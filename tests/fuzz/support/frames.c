@@ -9,8 +9,9 @@ enum {
 
 static const uint8_t message_types[] = {FERRY_FRAME_CALL, FERRY_FRAME_REPLY, FERRY_FRAME_GOODBYE,
                                         FERRY_FRAME_ITEM};
-static const uint8_t bare_types[] = {FERRY_FRAME_CANCEL, FERRY_FRAME_PING, FERRY_FRAME_CREDIT,
-                                     FERRY_FRAME_CONFIRM, FERRY_FRAME_WINDOW};
+static const uint8_t bare_types[] = {FERRY_FRAME_CANCEL, FERRY_FRAME_PING,
+                                     FERRY_FRAME_CREDIT, FERRY_FRAME_CONFIRM,
+                                     FERRY_FRAME_WINDOW, FERRY_FRAME_END_SEQUENCE};
 
 #define TAKE_TYPE(input, types) ((types)[take_number(input, 1) % sizeof(types)])
 #define PUT_TYPE(seed, types, type)                                                                \

@@ -47,6 +47,19 @@ static void bind_queue(service_method method, ferry_collate collate, ferry_value
     ferry_value_release(signature);
 }
 
+// The echo of (x, state) gives x as the result, and keeps the state.
+static void bind_steps(void) {
+    ferry_value *initial = FERRY_MAP(TEXT("h"), VECTOR(1, 2), TEXT("n"), INT(0));
+    ferry_method_options options = {
+        .collate = FERRY_COLLATE_CONCAT,
+        .max_pending = 8,
+        .parameters = (const char *[]){"x", "state", NULL},
+        .keeps_keywords = true,
+        .state = &(ferry_state_options){.initial = initial, .max_sequences = 2}};
+    require_ok(ferry_server_bind_queue(server, method_names[METHOD_STEP], queue, &options, NULL));
+    ferry_value_release(initial);
+}
+
 ferry_server *service_open(void) {
     ferry_server_options options = {.max_message_bytes = FUZZ_MAX_MESSAGE_BYTES,
                                     .max_buffered_bytes = 256 * KIB};
@@ -65,6 +78,7 @@ ferry_server *service_open(void) {
     bind_queue(METHOD_TYPED, FERRY_COLLATE_STACK,
                FERRY_TUPLE(ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH)),
                            ferry_spec_create(FERRY_DTYPE_FLOAT16, 0, NULL)));
+    bind_steps();
     is_paused = false;
     server->state = FERRY_SERVER_RUNNING;
     return server;
@@ -140,6 +154,7 @@ void service_close(void) {
     require(server->call_count == 0 && !server->peers.first && streams.open == 0);
     FERRY_LIST_EACH (node, &server->methods.list) {
         const ferry_method_stats *stats = &ferry_method_at(node)->stats;
+        require(ferry_method_at(node)->sequences.open_count == 0);
         require(stats->pending == 0 && stats->streams == 0 && stats->listed_bytes == 0);
     }
     ferry_server_destroy(server);

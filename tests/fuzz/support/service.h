@@ -6,7 +6,7 @@
 
 #include "net/handshake/handshake.h"
 
-// Each of these echoes its arguments, but for the last four.
+// Each of these echoes its arguments, but for the last five.
 #define SERVICE_METHODS(X)                                                                         \
     X(ECHO, "echo")                                                                                \
     X(PARK, "park")                                                                                \
@@ -15,6 +15,7 @@
     X(LIST, "list")                                                                                \
     X(NONE, "none")                                                                                \
     X(TYPED, "typed")                                                                              \
+    X(STEP, "step")                                                                                \
     X(STREAM, "stream")                                                                            \
     X(FAIL, "fail")                                                                                \
     X(STATS, FERRY_METHOD_HISTOGRAMS)                                                              \

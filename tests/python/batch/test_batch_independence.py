@@ -424,3 +424,84 @@ def test_each_caller_of_a_model_gets_its_own_under_padding_axes_and_repeats(scen
         for rows, future in zip(calls, futures, strict=True):
             expected = functools.reduce(lambda x, step: TOKEN_STEPS[step][1](x), steps, rows)
             assert_same(future.result(PATIENCE), returned.of_call(expected).astype(dtype))
+
+
+# Sequences. Each is a list of steps: its rows of int64[2], and the rows to reset before it.
+
+INITIAL = np.array([[1, 2], [3, 4]])
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
+    """Each row's result tells its whole past. It changes its state in place, and may then fail."""
+
+    layout: Layout
+    is_picky: bool
+
+    def advance(self, x, rows):
+        rows *= 3
+        rows += x[..., None, :]
+        if self.is_picky and (x == BAD).any():
+            raise ValueError("a bad row")
+        return rows.sum(-2)
+
+    def __call__(self, x, state):
+        if self.layout.collate == "list":
+            return [self.advance(*pair) for pair in zip(x, state, strict=True)], state
+        return self.advance(x, np.moveaxis(state, self.layout.axis, 0)), state
+
+
+@st.composite
+def sequence_scenes(draw):
+    options = draw(batching("stack", "concat", "list"))
+    collate = options["collate"]
+    is_listed = collate == "list"
+    handler = Recurrence(Layout(draw(st.integers(-3, 2)), collate), not is_listed)
+    options |= {"state": INITIAL, "retry_alone": handler.is_picky}
+    if not is_listed:
+        options["in_axes"] = {"state": handler.layout.axis}
+        options["allowed_batch_sizes"] = draw(st.sampled_from([None, (5,), (2, 4, 8)]))
+
+    def steps_of(rows):
+        x = tensors(st.just((rows, 2)), st.just("int64"))
+        resets = st.none() | st.just("all") | st.lists(st.booleans(), min_size=rows, max_size=rows)
+        return st.lists(st.tuples(x, resets), min_size=1, max_size=5)
+
+    rows = st.integers(1, 6) if collate == "concat" else st.just(1)
+    return handler, options, draw(st.lists(rows.flatmap(steps_of), min_size=2, max_size=6))
+
+
+@settings(max_examples=200)
+@given(sequence_scenes())
+def test_each_sequence_gets_what_it_would_get_alone(scene):
+    handler, options, sequences = scene
+    own = (lambda rows: rows) if options["collate"] == "concat" else (lambda rows: rows[0])
+    with Rig("shm") as rig:
+        server, first_client = rig.serve(handler, **options)
+        clients = [first_client, rig.connect(server.address)]
+        futures = []
+        with server.paused("f"):
+            for index, steps in enumerate(sequences):
+                with clients[index % 2].f.open() as sequence:
+                    for x, reset in steps:
+                        if reset is not None:
+                            sequence.reset(None if reset == "all" else reset)
+                        futures.append(sequence.submit(own(x)))
+            wait_for_pending(server, "f", len(futures))
+        server.stop(PATIENCE)
+        outcomes = iter(futures)
+        for steps in sequences:
+            state, has_failed = np.stack([INITIAL] * len(steps[0][0])), False
+            for (x, reset), future in zip(steps, outcomes, strict=False):
+                if has_failed:
+                    assert isinstance(future.exception(PATIENCE), ferry.FailedPrecondition)
+                    continue
+                if reset is not None:
+                    state[slice(None) if reset == "all" else reset] = INITIAL
+                try:
+                    expected = handler.advance(x, state)
+                except ValueError:
+                    assert future.exception(PATIENCE).message == "a bad row"
+                    has_failed = True
+                else:
+                    assert_same(future.result(PATIENCE), own(expected))
