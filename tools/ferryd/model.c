@@ -62,5 +62,10 @@ void model_finish(model *self) {
     if (option && self->method.batch_size == 0) {
         MISUSE("options such as %s need --batch-size, which %s lacks", option, self->name);
     }
+    const ferry_value *feedback = self->state.feedback;
+    if (feedback && ferry_value_kind(feedback) != FERRY_KIND_MAP) {
+        MISUSE("write the --state of %s as INPUT=OUTPUT, as in h_in=h_out", self->name);
+    }
     self->method.collating = collating;
+    self->method.state = feedback ? &self->state : NULL;
 }

@@ -10,6 +10,7 @@ typedef struct model {
     const ferry_value *outputs;
     ferry_method_options method;
     ferry_collate_options collating;
+    ferry_state_options state;
     struct model *next;
 } model;
 
@@ -22,11 +23,13 @@ typedef struct model {
         {"in-axes", .value = &(self)->collating.in_axes},                                          \
         {"max-batch-elements", .count = &(self)->collating.max_batch_elements},                    \
         {"max-pending", .count = &(self)->method.max_pending},                                     \
+        {"max-sequences", .count = &(self)->state.max_sequences},                                  \
         {"max-wait", .duration_ns = &(self)->method.max_wait_ns},                                  \
         {"no-check-rows", .turns_off = &(self)->method.check_rows},                                \
         {"no-retry-alone", .turns_off = &(self)->method.retry_alone},                              \
         {"out-axes", .value = &(self)->collating.out_axes},                                        \
-        {"outputs", .names = &(self)->outputs}, {"pad", .value = &(self)->collating.pad}, {        \
+        {"outputs", .names = &(self)->outputs}, {"pad", .value = &(self)->collating.pad},          \
+        {"state", .names = &(self)->state.feedback}, {                                             \
         "threads", .count = &(self)->method.num_threads                                            \
     }
 

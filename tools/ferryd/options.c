@@ -43,6 +43,9 @@ static const char help[] =
     "                         repeat rows up to the next of these sizes\n"
     "  --threads N            how many batches of a model run at once (default: 1)\n"
     "  --max-pending N        how many calls of a model may wait (default: %d)\n"
+    "  --state IN=OUT,...     serve sequences, in which these outputs are fed back to these "
+    "inputs\n"
+    "  --max-sequences N      how many of a model may be open (default: %d)\n"
     "  --no-retry-alone       fail all calls of a batch that fails, not just the bad ones\n"
     "  --no-check-rows        batch a model even if its rows are not independent\n"
     "\n"
@@ -92,8 +95,10 @@ static const char *const option_names[][2] = {
     {"max_bytes", "--max-bytes"},
     {"max_message_bytes", "--max-message-bytes"},
     {"max_pending", "--max-pending"},
+    {"max_sequences", "--max-sequences"},
     {"out_axes", "--out-axes"},
     {"pad", "--pad"},
+    {"state", "--state"},
     {"tls=", "--tls-cert"},
     {"token=", "--token-file"},
     {"token= or FERRY_TOKEN", "--token-file or FERRY_TOKEN"},
@@ -123,7 +128,8 @@ static _Noreturn void finish_printing(void) {
 
 static _Noreturn void print_help(void) {
     printf(help, (double)FERRY_DEFAULT_GRACE_NS / FERRY_SECOND,
-           (double)FERRY_DEFAULT_MAX_MESSAGE_BYTES / (1 << 30), FERRY_DEFAULT_MAX_PENDING);
+           (double)FERRY_DEFAULT_MAX_MESSAGE_BYTES / (1 << 30), FERRY_DEFAULT_MAX_PENDING,
+           FERRY_DEFAULT_MAX_SEQUENCES);
     finish_printing();
 }
 

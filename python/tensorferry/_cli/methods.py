@@ -10,6 +10,7 @@ from tensorferry._base.options import MAX_PENDING
 from tensorferry._cli import flags, targets
 from tensorferry._cli.signatures import parse_signature
 from tensorferry._cli.text import Failure, UsageError
+from tensorferry._server.state import MAX_SEQUENCES
 from tensorferry._value.tensors import LIBRARIES
 
 # The options that need a batch size.
@@ -102,6 +103,19 @@ def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
             help="how many calls of a method may wait (default: %(default)s)",
         ),
         add(
+            "--state",
+            type=flags.names,
+            metavar="IN=OUT,...",
+            help="serve sequences, in which these outputs of an ONNX model are fed back",
+        ),
+        add(
+            "--max-sequences",
+            type=flags.count,
+            default=MAX_SEQUENCES,
+            metavar="N",
+            help="how many sequences of a method may be open (default: %(default)s)",
+        ),
+        add(
             "--retry-alone",
             action=argparse.BooleanOptionalAction,
             help="run a failed batch's calls again, so that only the bad ones fail (default: for "
@@ -165,6 +179,13 @@ def choose(given: argparse.Namespace) -> list[Method]:
 
 def _finish(method: Method) -> None:
     """Checks that its options go together, and leaves out those that `bind` has defaults for."""
+    state = method.options["state"]
+    if state is not None and not method.target.is_model:
+        raise UsageError(f"--state is for ONNX models, and {method.target.name} is none")
+    if state is not None and not isinstance(state, dict):
+        raise UsageError(
+            f"write the --state of {method.target.name} as INPUT=OUTPUT, as in h_in=h_out"
+        )
     for name in _BATCHING:
         if method.options[name] == _FLAGS[name].default:
             del method.options[name]

@@ -8,9 +8,9 @@ import numpy as np
 import onnx.parser
 import pytest
 from support import ROOT, assert_same, results
-from cli.test_ferryd import PROGRAMS, both, count, run_to_end, serving
 
 import tensorferry as ferry
+from cli.test_ferryd import PROGRAMS, both, count, run_to_end, serving
 
 MODELS = {
     "double": '(float[n, t] x) => (float[n, t] y, float[n] "473") { y = Add(x, x)\n'
@@ -18,6 +18,8 @@ MODELS = {
     "best": "(float[n, t] x) => (float[n] y) { a = Constant <value_ints = [1]> ()\n"
     " y = ReduceMax <keepdims = 0> (x, a) }",
     "scale": "(float[1, n, 2] h, float[1] gain) => (float[1, n, 2] y) { y = Mul(h, gain) }",
+    "total": "(float[n] x, float[n] h) => (float[n] y, float[n] next) { y = Add(x, h)\n"
+    " next = Identity(y) }",
 }
 ROWS = [np.arange(1, length + 1, dtype=np.float32) for length in (7, 8, 7, 8)]
 
@@ -45,6 +47,34 @@ def test_pad_flag_joins_calls_of_different_lengths(program, pad):
     with serving("best.onnx", *flags, program=program) as (_, client):
         assert results([client.best.submit(-row) for row in ROWS]) == [-1] * 4
         assert count(client, "best", "batches") == 1
+
+
+@both
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("total.onnx", "-b", "4", "--state", " h = next,", "--max-sequences", "1"),
+        ("--config", "config.json"),
+    ],
+)
+def test_state_flag_feeds_an_output_back(program, flags):
+    options = {"batch_size": 4, "state": {"h": "next"}, "max_sequences": 1}
+    write({"total": {"target": "total.onnx", **options}})
+    with serving(*flags, program=program) as (_, client), client.total.open() as total:
+        assert [total(2.0), total(3.0)] == [2, 5]
+        with pytest.raises(ferry.ResourceExhausted, match="--max-sequences"):
+            client.total.open()(1.0)
+
+
+@both
+@pytest.mark.parametrize(
+    ("state", "message"), [("h", "INPUT=OUTPUT"), ("c=next", '"c"'), ("h=last", '"last"')]
+)
+def test_state_flag_names_its_mistake(program, state, message):
+    outcome = run_to_end("total.onnx", "--state", state, program=program)
+    assert outcome.returncode != 0
+    assert message in outcome.stderr
+    assert "--state" in outcome.stderr
 
 
 @both
