@@ -95,6 +95,14 @@ def numbers(pattern, output):
     return [int(number) for number in found.groups()]
 
 
+def test_recurrent_policy_learns_to_remember():
+    with example("recurrent", "--actors", 2, "--seconds", 40) as child:
+        lines = assert_ends_cleanly(child, timeout=100).splitlines()
+    sequences, right = numbers(r"in (\d+) sequences: (\d+)% right", lines[-1])
+    assert sequences == 2
+    assert right > 70  # Without memory it is 25.
+
+
 @pytest.mark.timeout(300)
 def test_apex_learns_across_the_death_of_its_learner(tmp_path):
     plot = tmp_path / "curve.png"
