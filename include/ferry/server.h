@@ -65,7 +65,12 @@ typedef struct ferry_method_options {
     // calls count against `max_pending` too.
     bool streams;
     const struct ferry_state_options *state; // For sequences; see sequence.h. Default: none.
-    uint64_t reserved[4];
+    // A map from name to spec, or to true for any value, of further parameters that a call may
+    // leave out or give as None. They follow `parameters`, and reach the method as keywords. Unless
+    // `in_axes` names one, it is not batched. Default: none.
+    const ferry_value *keywords;
+    bool returns_are_hints; // `returns` describes results, and none is held to it.
+    uint64_t reserved[2];
 } ferry_method_options;
 
 // Runs on one of its method's threads, and may block. On FERRY_OK the library takes over

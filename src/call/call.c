@@ -105,7 +105,7 @@ static ferry_status send_result(ferry_call *call, const ferry_value *result, fer
     if (call->items) {
         return ferry_items_finish(call->items, result, error);
     }
-    if (!call->returns) {
+    if (!call->returns || call->returns_are_hints) {
         return call->frontend->reply(call, result, error);
     }
     ferry_value *converted;

@@ -78,6 +78,7 @@ struct ferry_call {
     ferry_node in_peer;
     ferry_node in_wait_list;
     bool takes_items; // Its caller reads a stream. The frontend sets this.
+    bool returns_are_hints;
     bool is_pending;
     bool is_idle;
     bool has_started;

@@ -1,6 +1,7 @@
 """`ferry list`."""
 
 import argparse
+import itertools
 import json
 from typing import Any
 
@@ -29,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(entries, indent=2))
         return
-    for name, entry in entries.items():
+    for name, entry in methods.items():
         for line in _describe(name, entry):
             print(one_line(line))
 
@@ -37,15 +38,36 @@ def run(options: argparse.Namespace) -> None:
 def _with_specs_as_text(entry: dict[str, Any]) -> dict[str, Any]:
     signature, returns = entry["signature"], entry["returns"]
     return entry | {
+        "keywords": {name: _format_keyword(spec) for name, spec in entry["keywords"].items()},
         "signature": None if signature is None else format_signature(signature),
         "returns": None if returns is None else format_signature([returns]),
     }
 
 
+def _format_keyword(spec: object) -> str | None:
+    return None if isinstance(spec, bool) else format_signature([spec])
+
+
+def _format_parameters(entry: dict[str, Any]) -> str:
+    names, signature = entry["parameters"], entry["signature"]
+    if signature is None:
+        words = list(names) if all(names) else []
+    else:
+        pairs = zip(itertools.chain(names, itertools.repeat("")), signature, strict=False)
+        words = [_annotate(name, format_signature([nest])) for name, nest in pairs]
+    for name, spec in entry["keywords"].items():
+        words.append(f"{_annotate(name, _format_keyword(spec))} = ...")
+    return ", ".join(words) if words or signature is not None else "..."
+
+
+def _annotate(name: str, specs: str | None) -> str:
+    return ": ".join(filter(None, (name, specs)))
+
+
 def _describe(name: str, entry: dict[str, Any]) -> list[str]:
-    heading = f"{name}({'...' if entry['signature'] is None else entry['signature']})"
+    heading = f"{name}({_format_parameters(entry)})"
     if entry["returns"] is not None:
-        heading += f" -> {entry['returns']}"
+        heading += f" -> {format_signature([entry['returns']])}"
     details = (entry["doc"] or "").partition("\n\n")[0].expandtabs().splitlines()
     if entry["batch_size"]:
         details.append(f"Batches of up to {entry['batch_size']} ({entry['collate']}).")

@@ -139,7 +139,8 @@ class Client:
     def methods(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
         """Maps each of the server's names to its "signature", "returns", "batch_size", "collate"
         and "doc", as they were given to `Server.bind`, to the "parameters" that the server
-        places keywords by, and to whether it "streams".
+        places keywords by, to the specs of the "keywords" that a model has defaults for,
+        and to whether it "streams".
         """
         return _list_methods(self._channel, timeout)
 

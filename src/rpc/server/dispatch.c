@@ -1,6 +1,7 @@
 // From an open call to its method's code.
 #include "batch/queue.h"
-#include "rpc/server/method.h"
+#include "call/parameters.h"
+#include "rpc/server/keywords.h"
 #include "value/spec.h"
 
 // The index of the keyword that names parameter `position`, or SIZE_MAX.
@@ -46,9 +47,10 @@ static ferry_status bind_keywords(const ferry_method *method, ferry_call *call,
         }
         if (index != SIZE_MAX && position > call->args->size && !method->keeps_keywords) {
             return ferry_fail(
-                error, FERRY_INVALID_ARGUMENT, "\"%s\" is missing args[%zu], its argument \"%s\"",
+                error, FERRY_INVALID_ARGUMENT, "\"%s\" is missing args[%zu], its argument \"%s\"%s",
                 method->name, call->args->size,
-                ferry_string_get(ferry_value_item(method->parameters, call->args->size), NULL));
+                ferry_string_get(ferry_value_item(method->parameters, call->args->size), NULL),
+                ferry_parameters_phrase_of(method->parameters, method->keywords).text);
         }
         if (index != SIZE_MAX && position == call->args->size && !move_keyword(call, index)) {
             return ferry_fail_memory(error, "a call's arguments");
@@ -57,10 +59,12 @@ static ferry_status bind_keywords(const ferry_method *method, ferry_call *call,
     if (call->kwargs->size == 0) {
         ferry_value_release(call->kwargs);
         call->kwargs = NULL;
-    } else if (!method->keeps_keywords) {
+    } else if (!method->keeps_keywords && !method->keywords) {
+        ferry_parameters_phrase names = ferry_parameters_phrase_of(method->parameters, NULL);
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "\"%s\" cannot take the keyword \"%.64s\"; pass arguments by position",
-                          method->name, ferry_string_get(ferry_map_key(call->kwargs, 0), NULL));
+                          "\"%s\" cannot take the keyword \"%.64s\"%s", method->name,
+                          ferry_string_get(ferry_map_key(call->kwargs, 0), NULL),
+                          names.text[0] ? names.text : "; pass arguments by position");
     }
     return FERRY_OK;
 }
@@ -69,8 +73,9 @@ static ferry_status check_signature(const ferry_method *method, ferry_call *call
                                     ferry_error *error) {
     size_t count = method->signature->size;
     if (call->args->size != count) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "\"%s\" takes %zu argument%s, not %zu",
-                          method->name, count, count == 1 ? "" : "s", call->args->size);
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "\"%s\" takes %zu argument%s, not %zu%s",
+                          method->name, count, count == 1 ? "" : "s", call->args->size,
+                          ferry_parameters_phrase_of(method->parameters, method->keywords).text);
     }
     ferry_value *converted;
     bool joins_rows = method->queue && method->collate == FERRY_COLLATE_CONCAT;
@@ -105,7 +110,11 @@ static inline ferry_status admit(const ferry_method *method, ferry_call *call, f
         FERRY_TRY(open_items(method, call, error));
     }
     call->returns = method->returns;
+    call->returns_are_hints = method->returns_are_hints;
     ferry_status status = call->kwargs ? bind_keywords(method, call, error) : FERRY_OK;
+    if (status == FERRY_OK && method->keywords) {
+        status = ferry_keywords_bind(method, call, error);
+    }
     return status == FERRY_OK && method->signature ? check_signature(method, call, error) : status;
 }
 

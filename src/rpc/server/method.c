@@ -2,6 +2,7 @@
 #include "rpc/server/method.h"
 
 #include "net/frame.h"
+#include "rpc/server/keywords.h"
 #include "value/spec.h"
 
 #include <ctype.h>
@@ -38,6 +39,7 @@ static void destroy(ferry_method *method) {
     ferry_value_release(method->result_name);
     ferry_value_release(method->signature);
     ferry_value_release(method->returns);
+    ferry_value_release(method->keywords);
     free(method->threads);
     free(method->name);
     free(method);
@@ -63,6 +65,9 @@ ferry_status ferry_method_check_options(const ferry_method_options *options, fer
     if ((unsigned)options->collate > FERRY_COLLATE_NONE) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%d is no way to collate",
                           (int)options->collate);
+    }
+    if (options->keywords) {
+        FERRY_TRY(ferry_keywords_validate(options->keywords, error));
     }
     if (options->signature && options->signature->kind != FERRY_KIND_TUPLE) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
@@ -98,6 +103,8 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
     method->signature = ferry_value_retain(options->signature);
     method->axis_name_count = options->signature ? ferry_specs_count_names(options->signature) : 0;
     method->returns = ferry_value_retain(options->returns);
+    method->keywords = ferry_value_retain(options->keywords);
+    method->returns_are_hints = options->returns_are_hints;
     method->keeps_keywords = options->keeps_keywords && !options->signature;
     method->max_pending = options->max_pending ?: FERRY_DEFAULT_MAX_PENDING;
     ferry_status status = method->name && method->doc && method->parameters && method->result_name

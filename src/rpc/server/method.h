@@ -22,6 +22,8 @@ typedef struct ferry_method {
     ferry_value *signature;   // These two may be NULL.
     ferry_value *returns;
     size_t axis_name_count; // In the signature, of those that each call is held to.
+    ferry_value *keywords;  // NULL if it has none.
+    bool returns_are_hints;
     bool keeps_keywords;
     size_t max_pending;
     bool streams;

@@ -77,6 +77,7 @@ static ferry_value *description_of(const ferry_method *method) {
     // clang-format off
     return FERRY_MAP(
         KEY("parameters"), ferry_value_retain(method->parameters),
+        KEY("keywords"), method->keywords ? ferry_value_retain(method->keywords) : ferry_map_create(0, NULL),
         KEY("signature"), ferry_value_retain(method->signature ?: none),
         KEY("returns"), ferry_value_retain(method->returns ?: none),
         KEY("batch_size"), is_batched ? count(ferry_queue_batch_size(method->queue)) : none,

@@ -114,7 +114,8 @@ static ferry_status find_position(const ferry_method_options *options, const cha
     }
     if (!ferry_key_to_index(key, out_position)) {
         *out_position = -1;
-        return options->keeps_keywords && !options->signature
+        return (options->keeps_keywords && !options->signature) ||
+                       ferry_map_find(options->keywords, name)
                    ? FERRY_OK
                    : fail_unknown(options, option, name, error);
     }
@@ -198,6 +199,18 @@ static ferry_status place_arguments(const ferry_method_options *options, const c
     return status;
 }
 
+// Replaces the nest of axes for a call's map of keywords: one that it does not name is not batched.
+static void share_keywords(const ferry_value *keywords, ferry_value **axes) {
+    ferry_value *all = *axes ? ferry_container_create_like(keywords) : NULL;
+    for (size_t index = 0; all && index < keywords->size; index++) {
+        const char *name = ferry_string_get(ferry_map_key(keywords, index), NULL);
+        *ferry_item_place(all, index) =
+            ferry_value_retain(ferry_map_find(*axes, name) ?: ferry_none_create());
+    }
+    ferry_value_release(*axes);
+    *axes = all;
+}
+
 // The plan.
 
 // Once the padded axes' names are known.
@@ -272,6 +285,9 @@ static ferry_status fill_source(const ferry_method_options *options,
     items[SOURCE_SIGNATURE] = ferry_value_retain(options->signature ?: none);
     items[SOURCE_RETURNS] = ferry_value_retain(options->returns ?: none);
     FERRY_TRY(place_arguments(options, "in_axes", set->in_axes, items + SOURCE_ARGS_AXES, error));
+    if (options->keywords) {
+        share_keywords(options->keywords, items + SOURCE_KWARGS_AXES);
+    }
     FERRY_TRY(place_arguments(options, "pad", set->pad, items + SOURCE_ARGS_FILL, error));
     FERRY_TRY(ferry_sizes_read(set->buckets, "buckets", true, items + SOURCE_BUCKETS, error));
     return ferry_sizes_read(set->allowed_batch_sizes, "allowed_batch_sizes", false,
@@ -322,10 +338,13 @@ ferry_status ferry_plan_create(const ferry_method_options *options, ferry_plan *
     set.out_axes = given(set.out_axes);
     set.buckets = given(set.buckets);
     set.allowed_batch_sizes = given(set.allowed_batch_sizes);
-    if (!first_option(&set)) {
+    bool joins = options->batch_size > 0 && (options->collate == FERRY_COLLATE_STACK ||
+                                             options->collate == FERRY_COLLATE_CONCAT);
+    if (first_option(&set)) {
+        FERRY_TRY(check_combination(options, &set, error));
+    } else if (!joins || !options->keywords) {
         return FERRY_OK;
     }
-    FERRY_TRY(check_combination(options, &set, error));
     ferry_plan *plan = calloc(1, sizeof *plan);
     ferry_status status =
         plan ? build(plan, options, &set, error) : ferry_fail_memory(error, "a method's options");

@@ -27,8 +27,8 @@ typedef struct ferry_plan {
     ferry_value *source;         // Holds all that the members above point into.
 } ferry_plan;
 
-// Reads `collating`, `collate`, `batch_size`, `parameters`, `keeps_keywords`, `signature` and
-// `returns`, of which the specs are valid. On FERRY_OK the caller owns `*out_plan`.
+// Reads `collating`, `collate`, `batch_size`, `parameters`, `keywords`, `keeps_keywords`,
+// `signature` and `returns`, of which the specs are valid. On FERRY_OK the caller owns `*out_plan`.
 ferry_status ferry_plan_create(const ferry_method_options *options, ferry_plan **out_plan,
                                ferry_error *error);
 void ferry_plan_destroy(ferry_plan *plan);

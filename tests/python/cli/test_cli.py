@@ -141,7 +141,7 @@ def test_list_shows_signatures_batching_and_docs(local):
     server.start()
     assert ask("list", server).output.splitlines() == [
         "echo(...)",
-        "act({image: uint8[?, 3], goal: str}) -> int64[]",
+        "act(obs: {image: uint8[?, 3], goal: str}) -> int64[]",
         "    Picks an action.",
         "    Batches of up to 8 (stack).",
     ]

@@ -228,9 +228,13 @@ def test_methods_gives_batching_and_docstrings(rig):
     server.bind("act", act, batch_size=64, collate="concat")
     server.bind_queue("queued", ferry.BatchQueue(8))
     methods = rig.start(server).methods()
-    bare = {"parameters": (), "doc": "", "streams": False, "has_state": False} | dict.fromkeys(
-        ["signature", "returns"]
-    )
+    bare = {
+        "parameters": (),
+        "keywords": {},
+        "doc": "",
+        "streams": False,
+        "has_state": False,
+    } | dict.fromkeys(["signature", "returns"])
     assert methods == {
         "echo": bare | {"batch_size": None, "collate": None},
         "act": bare

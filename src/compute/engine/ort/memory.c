@@ -8,8 +8,13 @@
 #include "base/loop.h"
 #include "compute/engine/ort/runtime.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 // Some kernels read a little past the end of a tensor.
 #define PADDING_BYTES 64
+
+#define MIN_HUGE_BYTES (4 * FERRY_MIB)
 
 // One for each limit, which lives as long as the process, as sessions and outputs may.
 typedef struct allocator {
@@ -21,7 +26,7 @@ typedef struct allocator {
 
 // It lies before the data of a block, and keeps that aligned.
 typedef struct header {
-    _Alignas(FERRY_BUFFER_ALIGNMENT) ferry_buffer *buffer;
+    _Alignas(FERRY_BUFFER_ALIGNMENT) ferry_buffer *buffer; // NULL for what was reserved.
     size_t counted_bytes;
 } header;
 
@@ -32,44 +37,62 @@ static struct {
 } state = {.lock = PTHREAD_RWLOCK_INITIALIZER};
 
 // Kernels do not look for NULL, since ONNX Runtime's own allocators throw.
-static void *create_block(allocator *self, size_t size_bytes, size_t counted_bytes) {
+static void *allocate(OrtAllocator *table, size_t size_bytes) {
+    allocator *self = (allocator *)table;
     if (size_bytes == 0) {
         return NULL;
     }
     uint64_t used_bytes = atomic_load(&self->used_bytes);
     do {
-        if (counted_bytes > self->max_bytes - used_bytes || size_bytes > SIZE_MAX / 2) {
+        if (size_bytes > self->max_bytes - used_bytes || size_bytes > SIZE_MAX / 2) {
             ferry_ort.throw_bad_alloc();
         }
     } while (
-        !atomic_compare_exchange_weak(&self->used_bytes, &used_bytes, used_bytes + counted_bytes));
+        !atomic_compare_exchange_weak(&self->used_bytes, &used_bytes, used_bytes + size_bytes));
     ferry_buffer *buffer = ferry_buffer_create_within(sizeof(header) + size_bytes + PADDING_BYTES,
-                                                      self->max_bytes - used_bytes - counted_bytes);
+                                                      self->max_bytes - used_bytes - size_bytes);
     if (!buffer) {
-        atomic_fetch_sub(&self->used_bytes, counted_bytes);
+        atomic_fetch_sub(&self->used_bytes, size_bytes);
         ferry_ort.throw_bad_alloc();
         return NULL;
     }
     header *block = (header *)buffer->data;
-    *block = (header){buffer, counted_bytes};
+    *block = (header){buffer, size_bytes};
     return block + 1;
 }
 
-static void *allocate(OrtAllocator *table, size_t size_bytes) {
-    return create_block((allocator *)table, size_bytes, size_bytes);
-}
-
-// For what a session keeps, such as packed weights. The limit is that of runs.
+// For what a session keeps, such as weights. The limit is that of runs. These are not from the
+// pool, which would round them up and keep the ones that are dropped once they have been packed.
 static void *reserve(OrtAllocator *table, size_t size_bytes) {
-    return create_block((allocator *)table, size_bytes, 0);
+    if (size_bytes == 0) {
+        return NULL;
+    }
+    header *block = NULL;
+    if (size_bytes > SIZE_MAX / 2 ||
+        posix_memalign((void **)&block, _Alignof(header),
+                       sizeof(header) + size_bytes + PADDING_BYTES) != 0) {
+        ferry_ort.throw_bad_alloc();
+        return NULL;
+    }
+    *block = (header){0};
+    if (size_bytes >= MIN_HUGE_BYTES) {
+        size_t page_bytes = (size_t)getpagesize();
+        size_t skipped = -(uintptr_t)block & (page_bytes - 1);
+        madvise((uint8_t *)block + skipped, (size_bytes - skipped) & ~(page_bytes - 1),
+                MADV_HUGEPAGE);
+    }
+    return block + 1;
 }
 
 static void free_block(OrtAllocator *table, void *data) {
-    if (data) {
-        header block = ((header *)data)[-1];
-        ferry_buffer_release(block.buffer);
-        atomic_fetch_sub(&((allocator *)table)->used_bytes, block.counted_bytes);
+    header *block = data ? (header *)data - 1 : NULL;
+    if (!block || !block->buffer) {
+        free(block);
+        return;
     }
+    size_t counted_bytes = block->counted_bytes;
+    ferry_buffer_release(block->buffer);
+    atomic_fetch_sub(&((allocator *)table)->used_bytes, counted_bytes);
 }
 
 static const OrtMemoryInfo *describe(const OrtAllocator *table) {

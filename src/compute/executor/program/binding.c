@@ -96,6 +96,16 @@ static ferry_status derive_specs(ferry_binding *self, const ferry_program *progr
             ? ferry_specs_loosen(unbatch(program->returns, &self->result, options))
             : NULL;
     ferry_binding_set_specs(self, signature, returns);
+    // Unless the graph is read, only that check keeps a padded length from a caller.
+    self->options.returns_are_hints |=
+        self->derives_returns && !(self->collating.pad && options->check_rows == FERRY_TOGGLE_OFF);
+    if (program->defaults) {
+        const ferry_rule *rule = self->axes_plan ? &self->axes_plan->kwargs : NULL;
+        self->options.keywords = self->keywords = unbatch(program->defaults, rule, options);
+        if (!self->keywords) {
+            return ferry_fail_memory(error, "a method");
+        }
+    }
     return derives_signature == !!signature && self->derives_returns == !!returns
                ? FERRY_OK
                : ferry_fail_memory(error, "a method");
@@ -212,6 +222,7 @@ ferry_status ferry_binding_init(ferry_binding *binding, const char *name,
     }
     ferry_method_options *own = &binding->options;
     own->parameters = own->parameters ?: binding->parameters;
+    own->keywords = program->defaults;
     own->result_name =
         own->result_name ?: ferry_string_get(ferry_map_find(program->value, "result_name"), NULL);
     if (own->collating) {
@@ -252,4 +263,5 @@ void ferry_binding_clear(ferry_binding *binding) {
     free(binding->parameters);
     ferry_value_release(binding->signature);
     ferry_value_release(binding->returns);
+    ferry_value_release(binding->keywords);
 }

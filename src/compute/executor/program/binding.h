@@ -21,6 +21,7 @@ typedef struct ferry_binding {
     const char **parameters;
     ferry_value *signature;
     ferry_value *returns;
+    ferry_value *keywords;
 } ferry_binding;
 
 // Completes `options`, which may be NULL, from the program. Both outlive the binding.

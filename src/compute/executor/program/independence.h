@@ -33,7 +33,8 @@ typedef struct ferry_evidence {
 typedef struct ferry_independence {
     ferry_rows_verdict verdict; // These two are of reading the graphs.
     ferry_padding_effect padding;
-    char *name;       // The method's.
+    char *name;                  // The method's.
+    const ferry_value *defaults; // The program's.
     bool *lacks_axis; // For each register, whether it lacks the batch's axis where that should be.
 
     ferry_evidence of_rows;

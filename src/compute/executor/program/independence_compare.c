@@ -26,7 +26,8 @@ typedef struct trial {
     void *context;
     const ferry_lengths *longest; // NULL unless it pads.
     size_t filled;                // The most thousandths of a padded length that any call lacks.
-    uint64_t oddities;            // Of its padded calls.
+    bool is_unread;    // It replaces a default on which the reading of the graph may rest.
+    uint64_t oddities; // Of its padded calls.
 } trial;
 
 // Running.
@@ -85,7 +86,8 @@ static ferry_status run_call(const trial *self, size_t index, ferry_value **out_
                              ferry_error *error) {
     ferry_independence *rows = self->rows;
     ferry_batch_call call = ferry_batch_call_at(self->batch, index);
-    bool is_share = call.rows < call.total_rows && rows->verdict == FERRY_ROWS_UNKNOWN;
+    bool is_share =
+        call.rows < call.total_rows && (rows->verdict == FERRY_ROWS_UNKNOWN || self->is_unread);
     ferry_row_range span = is_share ? (ferry_row_range){0, call.total_rows}
                                     : (ferry_row_range){call.first_row, call.rows};
     ferry_lock();
@@ -311,6 +313,22 @@ static bool must_compare(const trial *self, bool has_failed) {
              (self->oddities & ~rows->agreed_oddities)));
 }
 
+// The graph was read with its defaults. Of those with floats, the rows rest only on the shape.
+static bool replaces_what_was_read(const trial *self) {
+    const ferry_value *kwargs = self->rows->defaults ? ferry_batch_kwargs(self->batch) : NULL;
+    bool does = false;
+    for (size_t index = 0; !does && index < ferry_value_count(kwargs); index++) {
+        const ferry_value *spec = ferry_map_find(
+            self->rows->defaults, ferry_string_get(ferry_map_key(kwargs, index), NULL));
+        does = is_padded(self) || ferry_value_kind(spec) != FERRY_KIND_SPEC ||
+               !ferry_is_inexact_dtype(spec->dtype);
+        for (size_t axis = 0; !does && axis < spec->rank; axis++) {
+            does = spec->shape[axis] == FERRY_ANY_LENGTH;
+        }
+    }
+    return does;
+}
+
 ferry_status ferry_independence_run(ferry_independence *rows, ferry_batch *batch,
                                     ferry_handler_fn run, void *context, ferry_value **out_result,
                                     ferry_error *error) {
@@ -327,6 +345,12 @@ ferry_status ferry_independence_run(ferry_independence *rows, ferry_batch *batch
     if (self.longest && !is_padded(&self)) {
         ferry_batch_keep_lengths(batch); // The names of a model's axes are only hints.
         self.longest = NULL;
+    }
+    self.is_unread = replaces_what_was_read(&self);
+    if (self.is_unread && !ferry_batch_is_alone(batch)) {
+        FERRY_TRY(run_calls(&self, out_result, error));
+        ferry_batch_reply_by_call(batch);
+        return FERRY_OK;
     }
     ferry_status status = run_batch(&self, out_result, error);
     if (rows->of_rows.has_ended || (is_padded(&self) && rows->of_padding.has_ended) ||

@@ -234,6 +234,7 @@ ferry_status ferry_independence_read(ferry_independence *rows, const char *name,
                                      bool judges, ferry_error *error) {
     reading self = {rows, binding, .names.binding = binding,
                     .flows = calloc(program->register_count + 1, sizeof(ferry_flow))};
+    rows->defaults = program->defaults;
     rows->name = strdup(name ?: "");
     rows->lacks_axis = calloc(program->register_count + 1, sizeof(bool));
     ferry_status status = self.flows && rows->name && rows->lacks_axis
