@@ -1,6 +1,5 @@
 #include "config.h"
 
-#include "parse.h"
 #include "say.h"
 
 #ifdef FERRYD_HAS_JANSSON
@@ -14,7 +13,10 @@ const char *config_support(void) {
     return "Jansson " JANSSON_VERSION;
 }
 
-static ferry_value *to_value(json_t *json) {
+static ferry_value *to_value(const char *label, json_t *json, value_form form) {
+    if (json_is_string(json) && form == VALUE_NUMBERS) {
+        return parse_word(label, json_string_value(json), form);
+    }
     if (json_is_array(json) || json_is_object(json)) {
         size_t count = json_array_size(json) + 2 * json_object_size(json);
         ferry_value **items = needed(calloc(count + 1, sizeof(ferry_value *)));
@@ -22,11 +24,11 @@ static ferry_value *to_value(json_t *json) {
         const char *key = NULL;
         json_t *item = NULL;
         json_array_foreach (json, index, item) {
-            items[index] = to_value(item);
+            items[index] = to_value(label, item, form);
         }
         json_object_foreach (json, key, item) {
             items[index++] = ferry_string_create(key);
-            items[index++] = to_value(item);
+            items[index++] = to_value(label, item, form);
         }
         ferry_value *value = json_is_array(json) ? ferry_list_create(count, items)
                                                  : ferry_map_create(count / 2, items);
@@ -40,13 +42,13 @@ static ferry_value *to_value(json_t *json) {
                                    : ferry_none_create();
 }
 
-ferry_value *config_parse_value(const char *label, const char *text) {
+ferry_value *config_parse_value(const char *label, const char *text, value_form form) {
     json_error_t error;
     json_t *json = json_loads(text, JSON_REJECT_DUPLICATES, &error);
     if (!json) {
         MISUSE("%s is not JSON: %s", label, error.text);
     }
-    ferry_value *value = needed(to_value(json));
+    ferry_value *value = needed(to_value(label, json, form));
     json_decref(json);
     return value;
 }
@@ -165,10 +167,10 @@ const char *config_support(void) {
 }
 
 void config_read(const char *path, model **first, const model *defaults) {
-    config_parse_value("--config", path);
+    config_parse_value("--config", path, VALUE_ANY);
 }
 
-ferry_value *config_parse_value(const char *label, const char *text) {
+ferry_value *config_parse_value(const char *label, const char *text, value_form form) {
     QUIT(EXIT_FAILURE, "%s needs JSON, and this ferryd was built without Jansson", label);
 }
 

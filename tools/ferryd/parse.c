@@ -72,7 +72,7 @@ ferry_collate parse_collate(const char *label, char *text) {
     return FERRY_COLLATE_STACK;
 }
 
-static ferry_value *parse_word(const char *label, const char *word, value_form form) {
+ferry_value *parse_word(const char *label, const char *word, value_form form) {
     if (form == VALUE_NAMES) {
         return ferry_string_create(word);
     }
@@ -98,7 +98,7 @@ static ferry_value *parse_word(const char *label, const char *word, value_form f
 ferry_value *parse_value(const char *label, char *text, value_form form) {
     text = trim(text);
     if (*text == '{' || *text == '[') {
-        return config_parse_value(label, text);
+        return config_parse_value(label, text, form);
     }
     bool is_map = strchr(text, '=');
     if (form == VALUE_ANY && !is_map && !strchr(text, ',')) {

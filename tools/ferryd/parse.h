@@ -27,6 +27,9 @@ typedef enum value_form {
     VALUE_NAMES,
 } value_form;
 
+// A number, a bool or None, unless `form` keeps it text.
+ferry_value *parse_word(const char *label, const char *word, value_form form);
+
 // "0", "16,32", "h=1,scales=none", or JSON if it begins with a bracket or a brace.
 ferry_value *parse_value(const char *label, char *text, value_form form);
 

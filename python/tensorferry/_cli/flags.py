@@ -16,6 +16,7 @@ import tensorferry as ferry
 from tensorferry._base.log import logger
 from tensorferry._base.options import read_size
 from tensorferry._cli.text import Failure, UsageError
+from tensorferry._value.nests import map_leaves
 
 # Far below the library's, because somebody is watching.
 _CONNECT_TIMEOUT = 3.0
@@ -107,8 +108,8 @@ def value(text: str) -> object:
 
 
 def numbers(text: str) -> object:
-    """The same, where one number is a list too."""
-    return _entries(text, _number)
+    """The same, where one number is a list too, and JSON may have it in quotes."""
+    return map_leaves(lambda leaf: _number(str(leaf)), _entries(text, _number))
 
 
 def names(text: str) -> object:

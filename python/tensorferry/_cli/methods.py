@@ -249,7 +249,7 @@ def _convert(flag: argparse.Action, item: object) -> object:
         if not isinstance(item, bool):
             raise UsageError("expected true or false")
         return item
-    text = item if isinstance(item, str) else json.dumps(item)
+    text = item.strip() if isinstance(item, str) else json.dumps(item)
     value = flag.type(text) if callable(flag.type) else text
     if flag.choices and value not in flag.choices:
         raise UsageError(f"expected one of {', '.join(flag.choices)}, not {text!r}")

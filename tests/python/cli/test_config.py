@@ -91,7 +91,14 @@ def test_axes_flags_batch_on_other_axes(program):
 def test_each_method_has_its_own_options_and_the_flags_as_defaults(program):
     config = {
         "double": {"outputs": "473", "pad": {"x": 0}, "max_batch_elements": 1e3},
-        "pairs": {"target": "other-double.onnx", "batch_size": "2", "outputs": ["y"], "pad": 0},
+        "pairs": {
+            "target": "other-double.onnx",
+            "batch_size": "2",
+            "buckets": ["8"],
+            "collate": " stack ",
+            "outputs": ["y"],
+            "pad": 0,
+        },
         "alone": {"target": "other-best.onnx", "batch-size": None, "threads": 2},
     }
     flags = ("--config", write(config, "lr=0.1/config.json"), "-b", "4", "--max-wait", "inf")

@@ -247,7 +247,7 @@ def test_help_and_version():
         ("linear.onnx --token-file linear.onnx", 1, "one line of UTF-8"),
         ("linear.onnx --onnxruntime ./none.so", 1, "pip install onnxruntime"),
         ("missing\x1b[2J.onnx", 1, "No such file"),
-        ("endless.onnx -b 4", 1, "cannot serve endless"),
+        ("linear.onnx -b 4 --in-axes 5", 1, "cannot serve linear"),
     ],
 )
 def test_mistake_gets_one_line_and_its_status(arguments, status, message):
