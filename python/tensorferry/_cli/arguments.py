@@ -16,8 +16,8 @@ import numpy as np
 
 from tensorferry._cli.conform import UNSPECIFIED, Conformer
 from tensorferry._cli.signatures import format_signature, parse_dtype
-from tensorferry._value.spec import Spec
 from tensorferry._cli.text import Failure, UsageError
+from tensorferry._value.spec import Spec
 
 HELP = """\
 Each ARG is one argument:

@@ -50,7 +50,9 @@ def lengths_of(spec: Spec) -> tuple[int | None, ...]:
 
 def _check_shape(shape: Any) -> tuple[int | str | None, ...]:
     try:
-        axes = tuple(map(_check_axis, (shape,) if isinstance(shape, int | str) else shape))
+        if isinstance(shape, str):  # Probably the dtype, or a tuple without its comma.
+            raise TypeError
+        axes = tuple(map(_check_axis, (shape,) if isinstance(shape, int) else shape))
     except TypeError:
         raise TypeError(
             f"a Spec's shape must be a tuple of int, str or None, not {shape!r}"

@@ -23,7 +23,7 @@ def test_a_name_is_part_of_the_spec():
     spec = Spec(("tokens", None, 384, "past + 1"), "float32")
     assert repr(spec) == "Spec(('tokens', None, 384, 'past + 1'), 'float32')"
     assert str(spec) == "float32[tokens, ?, 384, 'past + 1']"
-    assert Spec("tokens", "int64") == TOKENS != Spec((None,), "int64") == Spec(("?",), "int64")
+    assert Spec(["tokens"], "int64") == TOKENS != Spec((None,), "int64") == Spec(("?",), "int64")
 
 
 @pytest.mark.parametrize("name", ["", "a\0", "\ud800"], ids=ascii)

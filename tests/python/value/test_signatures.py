@@ -53,9 +53,9 @@ def test_shapes_are_taken_in_any_spelling(shape):
     [
         ((-2,), "int8", ferry.InvalidArgument, r"lengths of 0 or more, not \(-2,\)"),
         ((1,) * 33, "int8", ferry.InvalidArgument, "up to 32"),
-        ((1.5,), "int8", TypeError, "tuple of int or None"),
-        ("float32", (4,), TypeError, "tuple of int or None"),
-        (None, "int8", TypeError, "tuple of int or None"),
+        ((1.5,), "int8", TypeError, "tuple of int, str or None"),
+        ("float32", (4,), TypeError, "tuple of int, str or None"),
+        (None, "int8", TypeError, "tuple of int, str or None"),
         ((), "flaot32", ferry.InvalidArgument, "one of bool, .*not 'flaot32'"),
         ((), None, ferry.InvalidArgument, "not None"),
         ((), object, ferry.InvalidArgument, "one of"),
