@@ -210,7 +210,10 @@ def _check_name(name: object) -> None:
 
 def _check_initial(initial: Any, dtype: np.dtype[Any] | None, session: Session) -> Any:
     if isinstance(initial, bool | int | float | complex | list | tuple | np.ndarray | np.generic):
-        return np.asanyarray(initial, dtype)
+        array = np.asanyarray(initial, dtype)
+        if array.dtype.kind in "OSTU":
+            raise TypeError(f"a Variable holds numbers or bools, not the dtype {array.dtype}")
+        return array
     if not isinstance(initial, Remote) and not hasattr(type(initial), "__dlpack__"):
         raise TypeError(
             "a Variable starts from a tensor, a Ref, or numbers in nested lists, "

@@ -173,7 +173,7 @@ def test_what_needs_numbers_refuses_text_by_name():
             lambda: numbers.add(words),
             lambda: numbers.add_batch(np.zeros((2, 2)), words),
             lambda: ferry.meters.Mean().update(words),
-            lambda: ferry.Variable(words).numpy(),
+            lambda: ferry.Variable(session.put(words)).numpy(),
             lambda: (variable.assign(words), session.flush()),
         ):
             with pytest.raises(ferry.InvalidArgument, match=r"str\[2\]"):
