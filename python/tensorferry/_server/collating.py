@@ -1,7 +1,7 @@
 """The options that say how calls are joined. The library checks what they mean."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from tensorferry._base.errors import InvalidArgument
@@ -43,9 +43,11 @@ def _is_parameter(declared: inspect.Signature, key: object) -> bool:
 
 
 def _plain(option: Any) -> object:
-    """Makes lists of ranges, sets and arrays, and Python's numbers of NumPy's."""
+    """Makes lists of ranges, sets, generators and arrays, and Python's numbers of NumPy's."""
     if isinstance(option, Mapping):
         return {_plain(key): _plain(item) for key, item in option.items()}
-    if isinstance(option, Sequence | Set) and not isinstance(option, str | bytes):
+    if hasattr(type(option), "tolist"):
+        return option.tolist()
+    if isinstance(option, Iterable) and not isinstance(option, str | bytes):
         return [_plain(item) for item in option]
-    return option.tolist() if hasattr(type(option), "tolist") else option
+    return option

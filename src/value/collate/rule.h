@@ -48,7 +48,7 @@ static inline bool ferry_rule_has_axis(const ferry_rule *rule) {
 
 // The batch axis of a batch's tensor of that rank. At least `rank` if it is out of range.
 static inline size_t ferry_rule_axis(const ferry_rule *rule, size_t rank) {
-    int64_t axis = ferry_rule_has_axis(rule) ? rule->axes->integer : 0;
+    int64_t axis = rule ? ferry_int_get(rule->axes) : 0;
     return (size_t)(axis < 0 ? axis + (int64_t)rank : axis);
 }
 

@@ -238,6 +238,8 @@ def move_a_server(site_packages, directory):
         norm = tf.function(lambda x: tf.norm(x, axis=1), input_signature=[tf.TensorSpec([None, 2])])
         server.bind("stacked", norm, batch_size=4)
         server.bind("joined", norm, batch_size=4, collate="concat")
+        swap = tf.function(lambda x: x[::-1], input_signature=[tf.TensorSpec([2, None])])
+        server.bind("swap", swap, batch_size=4, in_axes=1, out_axes=1)
         server.start()
         use_functions(server.address)
         client = connect(server.address)
@@ -245,6 +247,7 @@ def move_a_server(site_packages, directory):
         assert_same(client.joined_blocking(tf.constant([[3.0, 4.0]])), tf.constant([5.0]))
         with ferry.Client(server.address) as native:
             assert native.add(amount=1) is None and native.read() == 6
+            assert native.swap(np.float32([1, 2])).tolist() == [2, 1]
             assert native.join(["a", "b"]) == native.join(np.array([b"a", b"b"])) == b"ab"
             assert native.split().tolist() == [b"a", b"b"]
 

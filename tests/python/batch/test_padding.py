@@ -64,7 +64,7 @@ def test_signature_says_which_axes_are_padded(local):
         handler,
         2,
         pad=0,
-        buckets=range(8, 64, 8),
+        buckets=(2**n for n in range(3, 7)),
         signature=(spectrum, Spec((3, None), "uint8"), mask),
         returns={"sum": Spec((), "float32"), "mask": mask, "spectrum": spectrum},
     )
