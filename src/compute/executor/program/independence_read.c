@@ -161,8 +161,12 @@ static void judge(reading *self, const ferry_value *registers, const ferry_value
     const ferry_flow *flow = &self->flows[registers->integer];
     ferry_rows_verdict verdict = judge_rows(self, flow, rule);
     ferry_padding_effect effect = judge_padding(self, flow, specs);
-    rows->verdict = verdict > rows->verdict ? verdict : rows->verdict;
-    rows->padding = effect > rows->padding ? effect : rows->padding;
+    if (verdict > rows->verdict) {
+        rows->verdict = verdict;
+    }
+    if (effect > rows->padding) {
+        rows->padding = effect;
+    }
     rows->lacks_axis[registers->integer] = lacks_axis(flow, specs, rule);
 }
 
