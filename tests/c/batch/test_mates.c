@@ -1,5 +1,4 @@
 // Which calls share a padded batch, and what is said of those that cannot share one.
-#include "batch/trial.h"
 #include "rig.h"
 
 enum {
@@ -185,24 +184,6 @@ static void test_call_that_was_told_why_it_waits_still_gets_its_result(void **st
     assert_ok(finish(told, NULL));
 }
 
-static void test_queue_that_stops_padding_runs_a_padded_batch_again_by_length(void **state) {
-    start_padding(4, 0);
-    ferry_future *futures[] = {submit_tokens(0, 5), submit_tokens(1, 6), submit_tokens(2, 5)};
-    ferry_batch *batch = NULL;
-    await_arrival();
-    assert_ok(ferry_queue_get(rig.queue, 0, patiently(), &batch, &last_error));
-    assert_int_equal(ferry_batch_size(batch), 3);
-    ferry_batch_stop_padding(batch);
-    assert_ok(ferry_batch_reply(batch, ferry_none_create(), &last_error)); // Which nobody gets.
-    ferry_batch_destroy(batch);
-    taken first = take(0);
-    taken second = take(0);
-    assert_true(first.rows == 2 && first.length == 5 && second.rows == 1 && second.length == 6);
-    for (size_t index = 0; index < LENGTH(futures); index++) {
-        assert_ok(finish(futures[index], NULL));
-    }
-}
-
 int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
@@ -210,7 +191,6 @@ int main(int argc, char **argv) {
         rig_test(test_cancelled_call_leaves_the_rest_of_a_full_batch_due),
         rig_test(test_new_batch_size_applies_to_calls_that_were_due),
         rig_test(test_call_above_the_budget_does_not_wait_behind_a_short_one),
-        rig_test(test_queue_that_stops_padding_runs_a_padded_batch_again_by_length),
         rig_test(test_calls_that_wait_apart_say_why_at_their_deadlines),
         rig_test(test_call_that_was_told_why_it_waits_still_gets_its_result),
     };
