@@ -1,5 +1,8 @@
 """ferryd serves a pretrained sentence encoder to many client processes, in batches.
 
+Sentences have any length. The server pads them, and each caller gets a vector for each of its own
+tokens.
+
 It needs the "examples" extra, and fetches 90 MB from Hugging Face the first time.
 """
 
@@ -10,6 +13,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Before ONNX Runtime loads
 import argparse
 import itertools
 import multiprocessing
+import random
 import shutil
 import signal
 import subprocess
@@ -26,11 +30,19 @@ from rich.progress import track
 import tensorferry as ferry
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
-TOKENS = 16  # Calls join a batch only when their shapes agree, so sentences are padded.
+MAX_TOKENS = 512  # The model has no more positions.
 QUERY = "A kitten is napping."
 SUBJECTS = ["The cat", "A pilot", "My neighbour", "The chef", "An old dog", "The violinist"]
 ACTIONS = ["sleeps", "cooks dinner", "repairs a bicycle", "reads the news", "sings loudly"]
 PLACES = ["on the sofa", "at the airport", "in the rain", "before dawn", "near the river"]
+ASIDES = [
+    "as usual",
+    "while the kettle boils",
+    "although nobody in the whole street can remember having asked for it",
+    "and the postman, who has seen stranger things on his rounds, walks past without a word",
+]
+
+Tokens = dict[str, np.ndarray]
 
 client: ferry.Client  # One in each client process.
 
@@ -41,7 +53,7 @@ def join(address: str) -> None:
     client = ferry.Client(address, timeout=60)
 
 
-def encode(tokens: dict[str, np.ndarray]) -> np.ndarray:
+def encode(tokens: Tokens) -> np.ndarray:
     """One sentence in, a vector for each of its tokens out. ferryd does the batching."""
     return client.encode(**tokens)
 
@@ -56,20 +68,28 @@ def fetch() -> tuple[str, str]:
         sys.exit(f"cannot fetch {MODEL}: {error}")
 
 
-def tokenize(tokenizer_file: str, sentences: list[str]) -> dict[str, np.ndarray]:
+def write_sentences() -> list[str]:
+    """From a few words to a few lines."""
+    dice = random.Random(0)
+    return [
+        ", ".join([" ".join(parts), *dice.sample(ASIDES, dice.choice([0, 0, 1, 1, 2, 4]))]) + "."
+        for parts in itertools.product(SUBJECTS, ACTIONS, PLACES)
+    ]
+
+
+def tokenize(tokenizer_file: str, sentences: list[str]) -> list[Tokens]:
     import tokenizers
 
     tokenizer = tokenizers.Tokenizer.from_file(tokenizer_file).compile()
-    encoded = tokenizer.encode_batch(
-        sentences,
-        padding=tokenizers.Padding(length=TOKENS),
-        truncation=tokenizers.Truncation(max_length=TOKENS),
-    )
-    return {
-        "input_ids": np.array([each.ids for each in encoded]),
-        "attention_mask": np.array([each.attention_mask for each in encoded]),
-        "token_type_ids": np.array([each.type_ids for each in encoded]),
-    }
+    limit = tokenizers.Truncation(max_length=MAX_TOKENS)
+    return [
+        {
+            "input_ids": np.array(each.ids),
+            "attention_mask": np.array(each.attention_mask),
+            "token_type_ids": np.array(each.type_ids),
+        }
+        for each in tokenizer.encode_batch(sentences, padding=None, truncation=limit)
+    ]
 
 
 @contextmanager
@@ -83,32 +103,30 @@ def ferryd(*arguments: str) -> Iterator[str]:
             server.terminate()
 
 
-def encode_remotely(address: str, tokens: dict[str, np.ndarray], clients: int) -> np.ndarray:
-    rows = [dict(zip(tokens, row, strict=True)) for row in zip(*tokens.values(), strict=True)]
+def encode_remotely(address: str, tokens: list[Tokens], clients: int) -> list[np.ndarray]:
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(clients, context, initializer=join, initargs=(address,))
     try:
-        replies = track(pool.map(encode, rows), f"{clients} clients", total=len(rows))
-        return np.stack(list(replies))
+        return list(track(pool.map(encode, tokens), f"{clients} clients", total=len(tokens)))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def encode_here(model: str, tokens: dict[str, np.ndarray]) -> np.ndarray:
+def encode_here(model: str, tokens: list[Tokens]) -> list[np.ndarray]:
+    """Each sentence alone."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    starts = track(range(0, len(tokens["input_ids"]), 32), "ONNX Runtime alone")
-    batches = (
-        {name: rows[start : start + 32] for name, rows in tokens.items()} for start in starts
-    )
-    return np.concatenate([session.run(None, batch)[0] for batch in batches])
+    return [
+        session.run(None, {name: row[None] for name, row in each.items()})[0][0]
+        for each in track(tokens, "ONNX Runtime alone")
+    ]
 
 
-def pool_tokens(vectors: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """A unit vector for each sentence."""
-    sums = (vectors * mask[..., None]).sum(axis=1)
-    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+def pool_tokens(vectors: np.ndarray) -> np.ndarray:
+    """A unit vector for the sentence."""
+    total = vectors.sum(axis=0)
+    return total / np.linalg.norm(total)
 
 
 def main() -> None:
@@ -121,10 +139,12 @@ def main() -> None:
 
     print(f"Fetching {MODEL}", flush=True)
     model, tokenizer_file = fetch()
-    sentences = [f"{' '.join(parts)}." for parts in itertools.product(SUBJECTS, ACTIONS, PLACES)]
+    sentences = write_sentences()
     tokens = tokenize(tokenizer_file, [*sentences, options.query])
+    lengths = [len(each["input_ids"]) for each in tokens]
+    print(f"{len(tokens)} sentences of {min(lengths)} to {max(lengths)} tokens")
 
-    with ferryd(f"encode={model}", "--batch-size", "32") as address:
+    with ferryd(f"encode={model}", "--batch-size", "32", "--pad", "0") as address:
         start = time.monotonic()
         served = encode_remotely(address, tokens, options.clients)
         seconds = time.monotonic() - start
@@ -132,12 +152,12 @@ def main() -> None:
             stats = observer.stats()["methods"]["encode"]
     print(f"{stats['calls']} calls in {stats['batches']} batches, {seconds:.1f} s with start-up")
 
-    difference = np.abs(served - encode_here(model, tokens)).max()
+    difference = np.abs(np.concatenate(served) - np.concatenate(encode_here(model, tokens))).max()
     print(f"Largest difference from ONNX Runtime's own results: {difference:.1e}")
     if not difference < 1e-4:  # The order of sums may depend on a batch's size.
         sys.exit("the results differ")
 
-    *embeddings, query = pool_tokens(served, tokens["attention_mask"])
+    *embeddings, query = map(pool_tokens, served)
     scores = np.array(embeddings) @ query
     print(f"Nearest to {options.query!r}:")
     for index in np.argsort(-scores)[:3]:

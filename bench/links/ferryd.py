@@ -50,11 +50,11 @@ class FerrydMlp(Link[Mlp]):
         return connect(address)["work"]
 
 
-def fetch_encoder() -> Path:
+def fetch_encoder(file: str = "onnx/model.onnx") -> Path:
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.hf_hub_download(ENCODER, "onnx/model.onnx"))
+        return Path(huggingface_hub.hf_hub_download(ENCODER, file))
     except OSError as error:
         raise BenchError(f"cannot fetch {ENCODER}: {error}") from None
 
