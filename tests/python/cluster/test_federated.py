@@ -550,9 +550,13 @@ def test_batched_method_takes_several_clients_at_once(local):
         (lambda fed: fed.select([2], fed.at_clients([0])), ferry.NotFound, "not at client 2"),
         (lambda fed: fed.sum(fed.select([0]), min_clients=2), ValueError, "min_clients is 2"),
         (lambda fed: fed.sum(fed.select(["a"])).get(), ValueError, "cannot be added"),
-        (lambda fed: fed.sum(fed.select([np.array(["a"])])).get(), ValueError, "is str.*be added"),
         (
-            lambda fed: fed.mean(fed.select([np.ones(1, ml_dtypes.float8_e5m2)])).get(),
+            lambda fed: fed.sum(fed.at_clients([np.array(["a"])])).get(),
+            ValueError,
+            "is str.*be added",
+        ),
+        (
+            lambda fed: fed.mean(fed.at_clients([np.ones(1, ml_dtypes.float8_e5m2)])).get(),
             ValueError,
             "is float8_e5m2.*wider float",
         ),
