@@ -174,6 +174,7 @@ FERRY_API bool ferry_tensor_is_scalar(const ferry_value *value);
 // may hold zero bytes, and costs 8 bytes more than its text. Only these functions make and read
 // them, and they never change.
 
+// One entry.
 typedef struct ferry_text {
     const char *data; // No zero byte follows it.
     size_t size_bytes;
