@@ -81,12 +81,16 @@ def decode(
     """The positional and keyword arguments for `method`, an entry of `Client.methods`."""
     signature = method["signature"]
     if signature is not None and len(arguments) < len(signature):
+        names = ", ".join(filter(None, method["parameters"]))
         raise UsageError(
             f"{options.method} takes {len(signature)} ARG ({format_signature(signature)}), "
-            f"but got {len(arguments)}"
+            f"but got {len(arguments)}{f'; its parameters are {names}' if names else ''}"
         )
     specs: dict[int | str, Any] = dict(enumerate(signature or ()))
     specs.update(zip(method["parameters"], signature or (), strict=False))
+    for index, (name, spec) in enumerate(method.get("keywords", {}).items()):
+        if isinstance(spec, Spec):
+            specs[name] = specs[len(method["parameters"]) + index] = spec
     conformer = Conformer(parse_dtype(options.dtype) if options.dtype else None, options.lists)
     args: list[Any] = []
     kwargs = {}

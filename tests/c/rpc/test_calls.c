@@ -208,6 +208,34 @@ static void test_kept_keywords_reach_the_method(void **state) {
     assert_ok(finish(future, NULL));
 }
 
+static ferry_status echo_keywords(void *context, const ferry_value *args, const ferry_value *kwargs,
+                                  ferry_value **out_result, ferry_error *error) {
+    *out_result = ferry_value_retain(kwargs) ?: ferry_none_create();
+    return FERRY_OK;
+}
+
+static void test_parameters_that_may_be_left_out_arrive_as_keywords(void **state) {
+    ferry_value *spec = ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(1));
+    ferry_value *keywords = FERRY_MAP(TEXT("gain"), spec, TEXT("any"), ferry_bool_create(true));
+    ferry_method_options options = {.parameters = (const char *[]){"x", NULL},
+                                    .keywords = keywords,
+                                    .returns = spec,
+                                    .returns_are_hints = true};
+    assert_ok(ferry_server_bind(rig.server, "f", echo_keywords, NULL, &options, &last_error));
+    options.keywords = spec;
+    assert_status(ferry_server_bind(rig.server, "g", echo_keywords, NULL, &options, &last_error),
+                  FERRY_INVALID_ARGUMENT);
+    ferry_value_release(keywords);
+    rig_start();
+    assert_returns(submit("f", FERRY_TUPLE(INT(1), ferry_none_create())), ferry_none_create());
+    assert_returns(submit_keywords("f", FERRY_TUPLE(INT(1), FERRY_LIST(INT(10))),
+                                   FERRY_MAP(TEXT("any"), TEXT("word"))),
+                   FERRY_MAP(TEXT("gain"), VECTOR(10), TEXT("any"), TEXT("word")));
+    assert_fails(submit_keywords("f", FERRY_TUPLE(INT(1)), FERRY_MAP(TEXT("gian"), INT(1))),
+                 FERRY_INVALID_ARGUMENT);
+    assert_mentions("\"x\" and optionally \"gain\", \"any\"");
+}
+
 static void test_slow_method_delays_no_other(void **state) {
     ferry_future *slow = submit("hold", FERRY_TUPLE(INT(1)));
     assert_true(counter_await(&rig.entered, 1));
@@ -279,6 +307,7 @@ int main(int argc, char **argv) {
         started_test(test_malformed_request_is_refused_at_submit),
         rig_test(test_keywords_move_to_their_positions),
         rig_test(test_kept_keywords_reach_the_method),
+        rig_test(test_parameters_that_may_be_left_out_arrive_as_keywords),
         started_test(test_slow_method_delays_no_other),
         started_test(test_threads_share_one_client_and_get_their_own_results),
         rig_test(test_client_can_fetch_methods_and_statistics),

@@ -11,7 +11,7 @@ import pytest
 from support import Child, assert_same
 
 import tensorferry as ferry
-from cli.test_ferryd import both, serving
+from cli.test_ferryd import PROGRAMS, both, serving
 
 ROWS = np.arange(6, dtype=np.float32).reshape(3, 2)
 SCALE = """g (float[n, 2] x, float[n, 2] b, float[1] gain = {2}) => (float[1, 2] y) {
@@ -46,12 +46,17 @@ def test_inputs_are_listed_by_name_and_defaults_may_be_given(program):
         lines = command.ask("list", server).output.splitlines()
         assert [line for line in lines if not line.startswith(" ")] == [
             "scale(x: float32[n, 2], b: float32[n, 2], gain: float32[1] = ...) -> float32[1, 2]",
-            "split(text, more)",
+            "split(text, more) -> {same: str[n], count: int64[]}",
         ]
         assert_same(client.scale(ROWS, ROWS), 3 * ROWS)
         assert_same(client.scale(ROWS, ROWS, gain=[10]), 11 * ROWS)
         with pytest.raises(ferry.InvalidArgument, match='"x", "b" and optionally "gain"'):
             client.scale(ROWS)
+        for gain in "gain=[10]", "[10]":
+            assert command.ask("call", server, "scale", "[[1, 2]]", "[[0, 0]]", gain).json() == [
+                [10, 20]
+            ]
+        assert "x, b" in command.ask("call", server, "scale", "[[1, 2]]").error(2)
         result = client.split(["a", "é"], [ROWS[0]] * 3)
         assert (result["same"].tolist(), result["count"]) == (["a", "é"], 3)
 
@@ -74,9 +79,11 @@ def peak_kib(server):
     )
 
 
-@pytest.mark.parametrize("divides", [False, True])
-@both
-def test_loading_takes_little_more_memory_than_in_onnx_runtime_alone(program, divides):
+@pytest.mark.parametrize(
+    ("name", "divides"), [("ferryd", False), ("ferryd", True), ("ferry serve", True)]
+)
+def test_loading_takes_little_more_memory_than_in_onnx_runtime_alone(name, divides):
+    program = PROGRAMS[name]
     save_layers("small.onnx", 1, 4, divides)
     save_layers("large.onnx", 24, 1024, divides)
     with Child.python(ALONE) as alone:

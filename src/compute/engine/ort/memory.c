@@ -8,13 +8,17 @@
 #include "base/loop.h"
 #include "compute/engine/ort/runtime.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 // Some kernels read a little past the end of a tensor.
 #define PADDING_BYTES 64
 
-#define MIN_HUGE_BYTES (4 * FERRY_MIB)
+// From here on malloc maps a block by itself, so that huge pages fill no gaps of the heap.
+#define MIN_HUGE_BYTES (32 * FERRY_MIB)
+
+#define TRIM_STEP_BYTES (8 * FERRY_MIB)
 
 // One for each limit, which lives as long as the process, as sessions and outputs may.
 typedef struct allocator {
@@ -61,12 +65,23 @@ static void *allocate(OrtAllocator *table, size_t size_bytes) {
     return block + 1;
 }
 
+// ONNX Runtime frees each weight once it has packed it, and malloc would keep those gaps, which the
+// next packed weight does not quite fit.
+static void return_gaps(size_t size_bytes) {
+    static atomic_size_t reserved_bytes;
+    size_t before = atomic_fetch_add(&reserved_bytes, size_bytes);
+    if (before / TRIM_STEP_BYTES != (before + size_bytes) / TRIM_STEP_BYTES) {
+        malloc_trim(0);
+    }
+}
+
 // For what a session keeps, such as weights. The limit is that of runs. These are not from the
 // pool, which would round them up and keep the ones that are dropped once they have been packed.
 static void *reserve(OrtAllocator *table, size_t size_bytes) {
     if (size_bytes == 0) {
         return NULL;
     }
+    return_gaps(size_bytes);
     header *block = NULL;
     if (size_bytes > SIZE_MAX / 2 ||
         posix_memalign((void **)&block, _Alignof(header),
