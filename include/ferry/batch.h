@@ -67,6 +67,10 @@ FERRY_API ferry_status ferry_queue_set_batch_size(ferry_queue *queue, size_t bat
 // `ferry_batch_reply` accept a list that a later batch happens to be as long as.
 FERRY_API void ferry_queue_start_alone(ferry_queue *queue);
 
+// Holds new batches back while that many are unanswered, for getters that do not wait for their
+// answers. There is no limit at first.
+FERRY_API void ferry_queue_set_max_running(ferry_queue *queue, size_t max_running);
+
 // The most calls, or rows, in a batch.
 FERRY_API size_t ferry_queue_batch_size(ferry_queue *queue);
 
@@ -89,6 +93,11 @@ FERRY_API const ferry_value *ferry_batch_kwargs(const ferry_batch *batch);
 
 // Rows under FERRY_COLLATE_CONCAT, otherwise calls. Those that `allowed_batch_sizes` added count.
 FERRY_API size_t ferry_batch_size(const ferry_batch *batch);
+
+// Runs `hook` once, under the lock, when no caller waits for the batch any more, or now if none
+// does. NULL takes the hook back, which has to happen before the batch is answered.
+FERRY_API void ferry_batch_on_abandoned(ferry_batch *batch, void (*hook)(void *context),
+                                        void *context);
 
 // Gives each caller its part of `result`, which may be changed once this returns. A result with the
 // wrong rows fails the batch and this function with FERRY_INVALID_ARGUMENT. A list that holds no

@@ -28,6 +28,7 @@
 #include "ferry/service.h"
 #include "ferry/session.h"
 #include "ferry/status.h"
+#include "ferry/steps.h"
 #include "ferry/stream.h"
 #include "ferry/tls.h"
 #include "ferry/value.h"

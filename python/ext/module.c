@@ -2,6 +2,8 @@
 #include "batch/batch.h"
 #include "batch/context.h"
 #include "batch/queue.h"
+#include "batch/run.h"
+#include "batch/steps.h"
 #include "compute/cluster.h"
 #include "compute/engine.h"
 #include "compute/executor.h"
@@ -172,7 +174,8 @@ static bool add_constants(PyObject *module) {
 #define FLOAT(name) add(module, #name, PyFloat_FromDouble(FERRY_##name))
 #define SECONDS(name)                                                                              \
     add(module, #name, PyFloat_FromDouble((double)FERRY_##name##_NS / FERRY_SECOND))
-    return add(module, "Code", make_codes()) &&
+    return add(module, "Code", make_codes()) && add(module, "END", Py_NewRef(end_of_stream)) &&
+           add(module, "context_variable", Py_NewRef(context_variable)) &&
            add(module, "DTYPES",
                Py_BuildValue(FERRY_DTYPES(DTYPE_FORMAT) FERRY_DTYPES(DTYPE_NAME))) &&
            TEXT(VERSION) && TEXT(METHOD_HISTOGRAMS) && TEXT(METHOD_METHODS) && TEXT(METHOD_STATS) &&
@@ -190,7 +193,7 @@ static bool add_contents(PyObject *module) {
         &future_type,      &stream_type, &graph_type,    &listener_type, &notice_queue_type,
         &memory_type,      &method_type, &queue_type,    &meter_type,    &model_store_type,
         &replay_type,      &group_type,  &executor_type, &handle_type,   &session_type,
-        &accumulator_type, &call_type,   &context_type,  &sequence_type};
+        &accumulator_type, &call_type,   &context_type,  &run_type,      &sequence_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;
@@ -200,7 +203,7 @@ static bool add_contents(PyObject *module) {
 }
 
 PyMODINIT_FUNC PyInit__native(void) {
-    PyObject *module = arrays_init() ? PyModule_Create(&definition) : NULL;
+    PyObject *module = arrays_init() && steps_init() ? PyModule_Create(&definition) : NULL;
     if (!module || !add_contents(module)) {
         Py_XDECREF(module);
         return NULL;

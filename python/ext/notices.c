@@ -88,12 +88,35 @@ void notice_forget_state(void *unused, int64_t key) {
     }
 }
 
+notice *notice_create(PyObject *queue, long long ticket) {
+    notice *entry = calloc(1, sizeof *entry);
+    if (!entry) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    entry->ticket = ticket;
+    entry->destination = ((notice_queue_object *)queue)->state;
+    ferry_lock();
+    entry->destination->references++;
+    ferry_unlock();
+    return entry;
+}
+
+void notice_post(notice *entry) {
+    queue_state *state = entry->destination;
+    post(state, entry);
+    state_release(state);
+}
+
+void notice_discard(notice *entry) {
+    state_release(entry->destination);
+    free(entry);
+}
+
 static void post_chain(notice *first) {
     for (notice *entry = first, *next = NULL; entry; entry = next) {
         next = entry->next;
-        queue_state *state = entry->destination;
-        post(state, entry);
-        state_release(state);
+        notice_post(entry);
     }
 }
 
@@ -108,17 +131,13 @@ static void on_ready(void *first_notice, ferry_stream *stream) {
 // For either a future or a stream.
 static bool subscribe(PyObject *queue, long long ticket, ferry_future *future, ferry_stream *stream,
                       notice **last) {
-    notice *entry = calloc(1, sizeof *entry);
+    notice *entry = notice_create(queue, ticket);
     if (!entry) {
-        PyErr_NoMemory();
         return false;
     }
-    entry->ticket = ticket;
-    entry->destination = ((notice_queue_object *)queue)->state;
     notice *previous = *last;
     *last = entry;
     ferry_lock();
-    entry->destination->references++;
     if (future && ferry_future_is_done(future)) {
         post_chain(entry);
     } else if ((future ? ferry_future_on_done(future, on_done, entry, NULL)

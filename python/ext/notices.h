@@ -19,6 +19,11 @@ bool notice_queue_subscribe(PyObject *queue, long long ticket, ferry_future *fut
 bool notice_queue_subscribe_stream(PyObject *queue, long long ticket, ferry_stream *stream,
                                    notice **last);
 
+// A notice of `ticket` for `queue`. Under the library's lock, it is then posted or discarded.
+notice *notice_create(PyObject *queue, long long ticket);
+void notice_post(notice *entry);
+void notice_discard(notice *entry);
+
 // For `ferry_state_options.forget`. Posts the negative of `key` where the log goes.
 void notice_forget_state(void *unused, int64_t key);
 

@@ -45,7 +45,7 @@ from tensorferry._executor.session import Session
 from tensorferry._gradients.tape import GradientTape
 from tensorferry._graph.computation import Computation, computation
 from tensorferry._group.group import Group
-from tensorferry._native import Batch, Call, Context, Sequence, context, features
+from tensorferry._native import END, Batch, Call, Context, Sequence, context, features
 from tensorferry._replay.model_store import ModelStore
 from tensorferry._replay.replay import Replay
 from tensorferry._server.queue import BatchQueue
@@ -65,6 +65,7 @@ from tensorferry._variables.variable import Variable
 __version__: str = _native.VERSION
 
 __all__ = [
+    "END",
     "Adam",
     "AlreadyExists",
     "Batch",

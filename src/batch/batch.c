@@ -102,7 +102,8 @@ static bool may_retry(const ferry_batch *batch) {
     return false;
 }
 
-static void count_batch(ferry_batch *batch, int64_t now_ns) {
+void ferry_batch_count(ferry_batch *batch, int64_t now_ns) {
+    batch->started_ns = now_ns;
     for (size_t index = 0; index < batch->part_count; index++) {
         ferry_part *part = &batch->parts[index];
         ferry_call *call = part->entry->call;
@@ -123,8 +124,9 @@ static void count_batch(ferry_batch *batch, int64_t now_ns) {
 }
 
 bool ferry_batch_start(ferry_batch *batch, int64_t now_ns) {
-    batch->started_ns = now_ns;
-    count_batch(batch, now_ns);
+    if (batch->kind != FERRY_BATCH_DROP) {
+        ferry_batch_count(batch, now_ns);
+    }
     if (batch->collate == FERRY_COLLATE_NONE) {
         return true;
     }
@@ -371,7 +373,7 @@ static void fail_parts(const ferry_batch *batch, const ferry_error *cause,
     }
 }
 
-static void finish(ferry_batch *batch) {
+void ferry_batch_stop_running(const ferry_batch *batch) {
     // Write the replies first, so that they do not wait for the statistics.
     if (!ferry_lock_is_pinned()) {
         ferry_lock_run_deferred();
@@ -386,8 +388,20 @@ static void finish(ferry_batch *batch) {
     if (batch->queue->remainders.first) {
         ferry_batches_check_callers(); // One may hold only parts of calls that have just failed.
     }
+    if (ferry_queue_is_busy(batch->queue)) {
+        ferry_queue_wake_getters(batch->queue);
+    }
     batch->queue->running_count--;
     ferry_queue_wake_pausers(batch->queue);
+}
+
+static void finish(const ferry_batch *batch) {
+    ferry_batch_stop_running(batch);
+    if (batch->kind == FERRY_BATCH_STEP) {
+        ferry_streams_end_step(batch);
+    } else if (batch->kind == FERRY_BATCH_DROP) {
+        batch->parts[0].entry->stream = NULL;
+    }
     ferry_queue_release(batch->queue);
 }
 
@@ -424,6 +438,10 @@ static ferry_status answer(ferry_batch *batch, const ferry_value *result, const 
 }
 
 ferry_status ferry_batch_reply(ferry_batch *batch, const ferry_value *result, ferry_error *error) {
+    if (batch->kind != FERRY_BATCH_CALLS) {
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION,
+                          "a step takes no reply; send an item on each of its calls");
+    }
     return answer(batch, result, NULL, NULL, error);
 }
 
@@ -446,9 +464,11 @@ void ferry_batch_destroy(ferry_batch *batch) {
         ferry_batch_detach_context(batch);
     }
     if (!batch->is_answered) {
-        ferry_error cause;
-        ferry_fail(&cause, FERRY_CANCELLED, "the batch was dropped without an answer");
-        fail_parts(batch, &cause, NULL, false);
+        if (batch->kind == FERRY_BATCH_CALLS) {
+            ferry_error cause;
+            ferry_fail(&cause, FERRY_CANCELLED, "the batch was dropped without an answer");
+            fail_parts(batch, &cause, NULL, false);
+        }
         finish(batch);
     }
     release_parts(batch);

@@ -8,6 +8,7 @@
 
 #include "base/heap.h"
 #include "base/wait.h"
+#include "batch/steps.h"
 #include "call/call.h"
 #include "ferry/context.h"
 #include "value/collate/rows.h"
@@ -42,10 +43,12 @@ struct ferry_queue {
     ferry_list held_back;  // Entries of congested peers.
     ferry_list begun;      // Entries of which some rows were handed out, and others wait.
     ferry_list remainders; // Each holds a reference.
+    ferry_streams streams; // Each holds a reference too.
     ferry_entry_group *spare_group;
     int64_t hurried_until_ns; // Calls that arrived by then do not wait for a full batch.
     ferry_condition changed;
     size_t running_count; // Batches that were handed out and not answered. Each holds a reference.
+    size_t max_running;
     size_t pause_count;
     ferry_condition drained;
     // Threads in `ferry_queue_get`. Waking one is enough, unless their `max_wait_ns` differ.
@@ -65,6 +68,7 @@ typedef struct ferry_entry {
     ferry_queue *queue;
     ferry_entry_group *group;
     ferry_call *call;
+    ferry_batch *stream;    // The batch that answers it with a stream, or NULL.
     const ferry_plan *plan; // Or NULL.
     ferry_collate collate;
     bool retries_alone;
@@ -92,6 +96,7 @@ typedef struct ferry_batch_failures ferry_batch_failures;
 
 struct ferry_batch {
     ferry_queue *queue; // Until the batch is answered.
+    ferry_batch_kind kind;
     ferry_collate collate;
     ferry_value *args;
     ferry_value *kwargs;
@@ -100,7 +105,9 @@ struct ferry_batch {
     ferry_context *context;         // While somebody holds it, and until the answer.
     ferry_batch_failures *failures; // Those that were made for its result, or NULL.
     ferry_node in_remainders;
-    size_t max_parts; // Of each batch that is taken from a remainder.
+    size_t max_parts;      // Of each batch that is taken from a remainder.
+    ferry_node in_streams; // These two are for a batch that has opened a stream.
+    void *stream_state;
     ferry_node in_watched;
     void (*on_abandoned)(void *context);
     void *abandoned_context;
@@ -124,6 +131,10 @@ static inline size_t ferry_entry_waiting_rows(const ferry_entry *entry) {
 static inline size_t ferry_queue_capacity(const ferry_queue *queue,
                                           const ferry_entry_group *group) {
     return ferry_first_entry(group)->collate == FERRY_COLLATE_NONE ? 1 : queue->batch_size;
+}
+
+static inline bool ferry_queue_is_busy(const ferry_queue *queue) {
+    return queue->running_count >= queue->max_running;
 }
 
 static inline bool ferry_entry_is_padded(const ferry_entry *entry) {
@@ -238,6 +249,12 @@ void ferry_batch_discard(ferry_batch *batch);
 
 // Runs the hook of each batch whose last caller has just gone.
 void ferry_batches_check_callers(void);
+
+// Notes the start of a batch and of its calls in their methods' statistics.
+void ferry_batch_count(ferry_batch *batch, int64_t now_ns);
+
+// Notes the time that a batch took, which no longer counts as running.
+void ferry_batch_stop_running(const ferry_batch *batch);
 
 // Starts the calls of a batch that counts as running, and joins their arguments, for which it may
 // let go of the lock. If memory runs out it fails the batch, destroys it and returns false.

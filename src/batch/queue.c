@@ -21,8 +21,10 @@ ferry_status ferry_queue_create(size_t batch_size, ferry_queue **out_queue, ferr
     if (!*out_queue) {
         return ferry_fail_memory(error, "a queue");
     }
-    **out_queue =
-        (ferry_queue){.references = 1, .batch_size = batch_size, .last_max_wait_ns = FERRY_FOREVER};
+    **out_queue = (ferry_queue){.references = 1,
+                                .batch_size = batch_size,
+                                .max_running = SIZE_MAX,
+                                .last_max_wait_ns = FERRY_FOREVER};
     return FERRY_OK;
 }
 
@@ -207,6 +209,9 @@ void ferry_entry_hand_out(ferry_entry *entry, size_t rows, ferry_batch *batch) {
 void ferry_entry_withdraw(ferry_entry *entry) {
     ferry_queue *queue = entry->queue;
     ferry_entry_group *group = entry->group;
+    if (entry->stream) {
+        ferry_streams_notice_end(entry->stream);
+    }
     if (!queue) {
         return;
     }
@@ -259,8 +264,8 @@ static ferry_status describe(ferry_entry *entry, ferry_error *error) {
                           "to %d rows",
                           INT32_MAX);
     }
-    for (size_t axis = 0;
-         entry->queue->stops_padding && ferry_entry_is_padded(entry) && axis < entry->lengths->count;
+    for (size_t axis = 0; entry->queue->stops_padding && ferry_entry_is_padded(entry) &&
+                          axis < entry->lengths->count;
          axis++) {
         form.hash = ferry_hash_word(form.hash, (uint64_t)entry->lengths->own[axis]);
     }
@@ -313,6 +318,13 @@ ferry_status ferry_queue_set_batch_size(ferry_queue *queue, size_t batch_size, f
     return FERRY_OK;
 }
 
+void ferry_queue_set_max_running(ferry_queue *queue, size_t max_running) {
+    ferry_lock();
+    queue->max_running = max_running;
+    ferry_queue_wake_getters(queue);
+    ferry_unlock();
+}
+
 size_t ferry_queue_batch_size(ferry_queue *queue) {
     ferry_lock();
     size_t batch_size = queue->batch_size;
@@ -337,6 +349,7 @@ void ferry_queue_close(ferry_queue *queue) {
     ferry_lock();
     queue->is_closed = true;
     ferry_remainders_fail(queue, &cause);
+    ferry_streams_close(queue);
     while (queue->held_back.first) {
         ferry_call_cancel(FERRY_OWNER(queue->held_back.first, ferry_entry, in_group)->call, &cause);
     }

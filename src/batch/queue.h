@@ -14,10 +14,6 @@ void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate
 // Stops the calls that wait now from waiting for their batches to fill.
 void ferry_queue_hurry(ferry_queue *queue);
 
-// Runs `hook` once, under the lock, when no caller waits for the batch any more, or now if none
-// does. NULL takes the hook back, which has to happen before the batch is answered.
-void ferry_batch_on_abandoned(ferry_batch *batch, void (*hook)(void *context), void *context);
-
 // Makes the batch's replies deliveries. Runs `hook` once, under the lock, when all its calls are
 // settled, with whether any caller confirmed. Its calls must have no other `ferry_call_on_settled`.
 ferry_status ferry_batch_on_settled(ferry_batch *batch,

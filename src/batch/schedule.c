@@ -80,7 +80,8 @@ static ferry_batch *take_calls(ferry_queue *queue, ferry_entry *entry, size_t ma
 
 static bool can_run_as_one(const ferry_batch *batch) {
     for (size_t index = 1; index < batch->part_count; index++) {
-        if (!ferry_entries_run_together(batch->queue, batch->parts[index].entry, batch->parts[0].entry)) {
+        if (!ferry_entries_run_together(batch->queue, batch->parts[index].entry,
+                                        batch->parts[0].entry)) {
             return false;
         }
     }
@@ -112,12 +113,22 @@ static ferry_entry *find_next(ferry_queue *queue, int64_t max_wait_ns, int64_t n
 FERRY_LETS_GO static ferry_status wait_for_batch(ferry_queue *queue, int64_t max_wait_ns,
                                                  int64_t deadline_ns, int64_t now_ns,
                                                  ferry_batch **out_batch, ferry_error *error) {
-    while (!queue->is_closed) {
+    while (!queue->is_closed || queue->streams.count > 0) {
         int64_t retry_ns = FERRY_FOREVER;
         size_t max_parts = 0;
-        ferry_batch *remainder = queue->remainders.first ? ferry_remainder_find(queue) : NULL;
-        ferry_entry *entry =
-            remainder ? NULL : find_next(queue, max_wait_ns, now_ns, &max_parts, &retry_ns);
+        bool is_busy = ferry_queue_is_busy(queue);
+        ferry_batch *remainder =
+            queue->remainders.first && !is_busy ? ferry_remainder_find(queue) : NULL;
+        ferry_entry *entry = remainder || is_busy
+                                 ? NULL
+                                 : find_next(queue, max_wait_ns, now_ns, &max_parts, &retry_ns);
+        if (queue->streams.count > 0) {
+            FERRY_TRY(ferry_streams_take(queue, remainder || entry, out_batch, error));
+            if (*out_batch) {
+                queue->running_count++;
+                return FERRY_OK;
+            }
+        }
         if (remainder || entry) {
             ferry_batch *batch = remainder ? ferry_remainder_take(remainder)
                                            : take_calls(queue, entry, max_parts, max_wait_ns);
@@ -159,9 +170,11 @@ ferry_status ferry_queue_get(ferry_queue *queue, int64_t max_wait_ns, int64_t de
     queue->last_getter = pthread_self();
     ferry_status status = ferry_loop_start(error);
     while (status == FERRY_OK) {
-        int64_t now_ns = ferry_loop_arrive(queue->oldest_full || queue->remainders.first);
+        int64_t now_ns = ferry_loop_arrive(queue->oldest_full || queue->remainders.first ||
+                                           queue->streams.ready.first);
         status = wait_for_batch(queue, max_wait_ns, deadline_ns, now_ns, out_batch, error);
-        if (queue->groups.first || queue->remainders.first) {
+        if (queue->groups.first || queue->remainders.first || queue->streams.ready.first ||
+            queue->streams.ended.first) {
             ferry_queue_wake_getters(queue);
         }
         now_ns = ferry_loop_leave(&queue->changed);

@@ -9,7 +9,7 @@ execute_process(
           -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -out ${cert_file} -keyout ${key_file}
   ERROR_QUIET COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(ferry_test_support STATIC support/support.c support/random.c support/rig.c support/producer.c support/computations.c support/executor_rig.c)
+add_library(ferry_test_support STATIC support/support.c support/random.c support/rig.c support/producer.c support/counting.c support/computations.c support/executor_rig.c)
 target_include_directories(ferry_test_support PUBLIC support)
 target_include_directories(ferry_test_support SYSTEM PUBLIC ${CMOCKA_INCLUDE_DIR})
 target_compile_definitions(ferry_test_support PRIVATE
@@ -47,6 +47,7 @@ ferry_add_test(collate LINKS shm tcp4)
 ferry_add_test(queue LINKS shm tcp4)
 ferry_add_test(mates LINKS shm tcp4)
 ferry_add_test(context LINKS shm tcp4)
+ferry_add_test(steps LINKS shm tcp4)
 ferry_add_test(sequences INTERNAL LINKS shm tcp4)
 ferry_add_test(service LINKS shm tcp4)
 ferry_add_test(fork LINKS shm unix tcp4 tls)

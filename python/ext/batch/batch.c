@@ -4,9 +4,6 @@
 #include "value/decode.h"
 #include "value/encode.h"
 
-// Copying less than this is quicker than getting the GIL back from another thread.
-#define MAX_BYTES_UNDER_GIL ((size_t)256 * 1024)
-
 typedef struct batch_object {
     PyObject_HEAD
     ferry_batch *batch; // NULL once answered.
@@ -15,7 +12,7 @@ typedef struct batch_object {
     size_t size;
 } batch_object;
 
-static void send_failure(ferry_batch *batch, PyObject *exception) {
+void batch_send_failure(ferry_batch *batch, PyObject *exception) {
     failure raised;
     failure_from_raised(&raised, exception);
     ferry_batch_fail(batch, &raised.cause, raised.details, NULL);
@@ -24,7 +21,7 @@ static void send_failure(ferry_batch *batch, PyObject *exception) {
 
 void batch_send_exception(ferry_batch *batch) {
     PyObject *exception = take_exception();
-    send_failure(batch, exception);
+    batch_send_failure(batch, exception);
     restore_exception(exception);
 }
 
@@ -124,7 +121,7 @@ static PyObject *batch_enter(PyObject *self, PyObject *unused) {
 static PyObject *batch_exit(batch_object *self, PyObject *const *args, Py_ssize_t count) {
     ferry_batch *batch = take_batch(self);
     if (batch && count > 1 && PyExceptionInstance_Check(args[1])) {
-        send_failure(batch, args[1]);
+        batch_send_failure(batch, args[1]);
     }
     ferry_batch_destroy(batch);
     Py_RETURN_NONE;

@@ -27,13 +27,21 @@ bool failure_parse(failure *out, PyObject *args, PyObject *kwargs) {
            describe(out, error, true);
 }
 
-void failure_from_raised(failure *out, PyObject *exception) {
-    if (!describe(out, exception, false)) {
+static void describe_somehow(failure *out, PyObject *exception, bool is_passed_on) {
+    if (!describe(out, exception, is_passed_on)) {
         PyErr_Clear();
         ferry_fail(&out->cause, FERRY_UNKNOWN, "the handler raised %s",
                    Py_TYPE(exception)->tp_name);
         out->cause.may_have_run = true;
     }
+}
+
+void failure_from_raised(failure *out, PyObject *exception) {
+    describe_somehow(out, exception, false);
+}
+
+void failure_from_entry(failure *out, PyObject *exception) {
+    describe_somehow(out, exception, true);
 }
 
 ferry_value *encode_failure(ferry_batch *batch, PyObject *exception) {

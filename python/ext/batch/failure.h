@@ -16,6 +16,9 @@ bool failure_parse(failure *out, PyObject *args, PyObject *kwargs);
 // From what a handler raised. At worst it has only the name of the class.
 void failure_from_raised(failure *out, PyObject *exception);
 
+// The same for an exception that it gave in place of an item.
+void failure_from_entry(failure *out, PyObject *exception);
+
 // What stands for `exception` in the result of `batch`.
 ferry_value *encode_failure(ferry_batch *batch, PyObject *exception);
 

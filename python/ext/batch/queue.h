@@ -12,7 +12,8 @@ typedef struct queue_object {
 
 extern PyTypeObject queue_type;
 
-// serve(queue, handler, max_wait): answers batches on this thread until the queue closes.
+// serve(queue, handler, step, producers, max_wait, max_running): answers batches on this thread
+// until the queue closes. With a `step`, the handler's results are the states of streams.
 PyObject *serve(PyObject *module, PyObject *args);
 
 // `tensorferry.context`, for the handlers of `serve`.

@@ -55,6 +55,7 @@ typedef struct keywords {
         *max_batch_elements, *state;
     int collate;
     int keeps_keywords;
+    int streams;
     const char *doc;
 } keywords;
 
@@ -63,17 +64,17 @@ static bool unpack(PyObject *kwargs, keywords *out) {
     static char *names[] = {
         "batch_size", "collate", "max_wait", "num_threads", "max_pending", "parameters",
         "keeps_keywords", "doc", "signature", "returns", "retry_alone", "check_rows", "pad",
-        "in_axes", "out_axes", "buckets", "allowed_batch_sizes", "max_batch_elements", "state", NULL};
+        "in_axes", "out_axes", "buckets", "allowed_batch_sizes", "max_batch_elements", "state", "streams", NULL};
     // clang-format on
     PyObject *no_args = PyTuple_New(0);
     bool is_parsed =
         no_args &&
         PyArg_ParseTupleAndKeywords(
-            no_args, kwargs, "|$OiOOOO!psOOOOOOOOOOO:bind", names, &out->batch_size, &out->collate,
+            no_args, kwargs, "|$OiOOOO!psOOOOOOOOOOOp:bind", names, &out->batch_size, &out->collate,
             &out->max_wait, &out->num_threads, &out->max_pending, &PyTuple_Type, &out->parameters,
             &out->keeps_keywords, &out->doc, &out->signature, &out->returns, &out->retry_alone,
             &out->check_rows, &out->pad, &out->in_axes, &out->out_axes, &out->buckets,
-            &out->allowed_batch_sizes, &out->max_batch_elements, &out->state);
+            &out->allowed_batch_sizes, &out->max_batch_elements, &out->state, &out->streams);
     Py_XDECREF(no_args);
     return is_parsed;
 }
@@ -119,6 +120,7 @@ bool method_options_parse(method_options *self, PyObject *kwargs) {
     ferry_method_options *options = &self->options;
     options->collate = (ferry_collate)given.collate;
     options->keeps_keywords = given.keeps_keywords;
+    options->streams = given.streams;
     options->doc = given.doc;
     return parse_optional_count(given.batch_size, "batch_size", &options->batch_size) &&
            (!given.max_wait || parse_duration(given.max_wait, "max_wait", &options->max_wait_ns)) &&

@@ -10,6 +10,7 @@ from tensorferry._base.options import MAX_PENDING
 from tensorferry._cli import flags, targets
 from tensorferry._cli.signatures import parse_signature
 from tensorferry._cli.text import Failure, UsageError
+from tensorferry._server.handlers import MAX_CONCURRENCY
 from tensorferry._server.state import MAX_SEQUENCES
 from tensorferry._value.tensors import LIBRARIES
 
@@ -94,6 +95,12 @@ def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
             default=1,
             metavar="N",
             help="how many batches of a method run at once (default: 1)",
+        ),
+        add(
+            "--max-concurrency",
+            type=flags.count,
+            metavar="N",
+            help=f"how many calls of an async def run at once (default: {MAX_CONCURRENCY})",
         ),
         add(
             "--max-pending",

@@ -12,6 +12,11 @@ from typing import Any, NamedTuple
 
 from tensorferry import _native
 from tensorferry._base.errors import InvalidArgument, printable
+from tensorferry._server import event_loop
+from tensorferry._server.event_loop import EventLoop
+from tensorferry._server.producers import Producers
+
+MAX_CONCURRENCY = 1024
 
 _this_thread = threading.local()
 
@@ -21,7 +26,7 @@ class Parameters(NamedTuple):
     needs_keywords: bool  # Whether a valid call may have a keyword that has no position.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Handler:
     name: str
     function: Callable[..., object]
@@ -29,21 +34,28 @@ class Handler:
     queue: _native.Queue
     max_wait: float
     num_threads: int
+    max_concurrency: int
+    step: Callable[[list[Any]], object] | None = None  # With it, `function` starts a stream.
 
-    def make_threads(self) -> list[threading.Thread]:
+    def make_threads(self, loop: EventLoop) -> list[threading.Thread]:
         return [
-            threading.Thread(target=self._serve, name=f"tensorferry-{self.name}", daemon=True)
+            threading.Thread(
+                target=self._serve, args=(loop,), name=f"tensorferry-{self.name}", daemon=True
+            )
             for _ in range(self.num_threads)
         ]
 
     def is_caller(self) -> bool:
         """Whether the calling thread is one of this handler's."""
-        return getattr(_this_thread, "handler", None) is self
+        return getattr(_this_thread, "handler", None) is self or event_loop.runs_here(self)
 
-    def _serve(self) -> None:
+    def _serve(self, loop: EventLoop) -> None:
         _this_thread.handler = self
-        with sys.modules["torch"].no_grad() if self.is_torch else contextlib.nullcontext():
-            _native.serve(self.queue, self.function, self.max_wait)
+        producers = Producers(self.name, self, loop)
+        with loop, sys.modules["torch"].no_grad() if self.is_torch else contextlib.nullcontext():
+            _native.serve(
+                self.queue, self.function, self.step, producers, self.max_wait, self.max_concurrency
+            )
 
 
 def is_torch_callable(function: object) -> bool:
@@ -57,12 +69,39 @@ def is_torch_callable(function: object) -> bool:
 def check_function(function: object) -> None:
     if not callable(function):
         raise TypeError(f"a handler must be callable, not {type(function).__name__}")
-    for candidate in (function, type(function).__call__, _body_of(function)):
-        if inspect.iscoroutinefunction(candidate) or inspect.isasyncgenfunction(candidate):
-            raise TypeError(
-                "a handler cannot be an async def, because it runs on a thread of its own; "
-                "use a plain function, with num_threads= if it waits"
-            )
+
+
+def yields(function: object) -> bool:
+    """Whether it is a generator function, async or not. Others may return a generator too."""
+    return _is_either(function, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+
+
+def is_async(function: object) -> bool:
+    return _is_either(function, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+
+
+def _is_either(function: object, *tests: Callable[[object], bool]) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    candidates = (function, type(function).__call__, _body_of(function))
+    return any(test(candidate) for test in tests for candidate in candidates)
+
+
+def check_late_answers(function: object, *, is_batched: bool, has_state: bool) -> None:
+    """Refuses the options that a generator or an `async def` cannot have."""
+    if has_state and (yields(function) or is_async(function)):
+        raise InvalidArgument("state= is for a plain function, not a generator or an async def")
+    if is_batched and yields(function):
+        raise InvalidArgument(
+            "a generator runs for one caller, so it takes no batch_size; "
+            "bind_stream batches the steps of streams"
+        )
+
+
+def check_concurrency(max_concurrency: int | None, num_threads: int) -> int:
+    if max_concurrency is None:
+        return max(MAX_CONCURRENCY, _native.check_count(num_threads, "num_threads"))
+    return min(_native.check_count(max_concurrency, "max_concurrency"), sys.maxsize)
 
 
 def declared_signature(function: Callable[..., object]) -> inspect.Signature | None:

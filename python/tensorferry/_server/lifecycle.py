@@ -7,12 +7,13 @@ a finalizer or the exit, and any number of times. It never waits for the thread 
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from tensorferry import _native
 from tensorferry._base.closing import GRACE, Stage, at_exit
 from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import FailedPrecondition
+from tensorferry._server.event_loop import EventLoop
 from tensorferry._server.handlers import Handler
 
 # How long a stop waits for handlers' threads once the grace is over.
@@ -43,7 +44,7 @@ class Lifecycle:
         self._has_stopped = False
         # Reentrant, because a signal handler may stop the server while it starts.
         self.lock = threading.RLock()
-        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._threads: list[weakref.ref[threading.Thread]] = []
         self._owner_pid = os.getpid()
         _stopped_first[self] = None
 
@@ -61,20 +62,28 @@ class Lifecycle:
             self.listener.start()
             self.has_started = True
             self._owner_pid = os.getpid()
+            loop = EventLoop(self._start_thread)
             try:
                 for handler in self.handlers:
-                    for thread in handler.make_threads():
-                        self._threads.add(thread)
-                        _lifecycles[thread] = self
-                        thread.start()
+                    for thread in handler.make_threads(loop):
+                        self._start_thread(thread)
             except BaseException:
                 self.stop(0.0)
                 raise
 
+    def _start_thread(self, thread: threading.Thread) -> None:
+        self._threads.append(weakref.ref(thread))
+        _lifecycles[thread] = self
+        thread.start()
+
+    def _own_threads(self) -> Iterator[threading.Thread]:
+        """Also those that start meanwhile, as the event loop's may."""
+        return filter(None, (reference() for reference in self._threads))
+
     def stop(self, grace: float = GRACE) -> None:
         if self._owner_pid != os.getpid():
             return
-        if threading.current_thread() in self._threads:
+        if threading.current_thread() in self._own_threads():
             # The grace would be spent waiting for the very call that asks.
             threading.Thread(
                 target=self.stop, args=(grace,), name="tensorferry-stop", daemon=True
@@ -91,10 +100,10 @@ class Lifecycle:
                 handler.queue.close()
         # Only the first stop waits, so a stuck handler does not hold up each repeat as well.
         if handlers:
-            _join(list(self._threads), max(deadline.cap(), _MIN_JOIN))
+            _join(self._own_threads(), max(deadline.cap(), _MIN_JOIN))
 
 
-def _join(threads: list[threading.Thread], timeout: float) -> None:
+def _join(threads: Iterable[threading.Thread], timeout: float) -> None:
     deadline = Deadline(timeout)
     for thread in threads:
         if thread.is_alive():

@@ -29,10 +29,14 @@ from tensorferry._server.handlers import (
     Handler,
     Parameters,
     check_argument_count,
+    check_concurrency,
     check_function,
+    check_late_answers,
     doc_of,
+    is_async,
     is_torch_callable,
     parameters_of,
+    yields,
 )
 from tensorferry._server.lifecycle import Lifecycle
 from tensorferry._server.queue import BatchQueue
@@ -136,6 +140,7 @@ class Server:
         collate: str = "stack",
         max_wait: float = 0.0,
         num_threads: int = 1,
+        max_concurrency: int | None = None,
         max_pending: int = MAX_PENDING,
         signature: Sequence[object] | None = None,
         returns: object = None,
@@ -162,14 +167,18 @@ class Server:
                 `Error` keeps its class too. `context()` gives it the calls that it runs for. A
                 `Computation` runs in C and describes a batch. By default it gives the `signature`
                 and `returns`, and it ignores `tensors` and `device`. A `tf.function` with an
-                `input_signature` gives them too.
+                `input_signature` gives them too. A generator answers with a stream of its items.
+                An `async def` runs on the server's event loop.
             batch_size: The most calls in a batch, or the most rows under "concat". With None, `fn`
                 sees each call as it was sent, and `collate` and `max_wait` have no effect.
             collate: "stack" puts the calls on a new first axis, "concat" joins their first axes,
                 and "list" gives a list for each argument. `fn` returns its results the same way.
             max_wait: How long a batch may fill after its first call. math.inf waits until full.
             num_threads: How many batches may run at once.
-            max_pending: How many calls may wait before more are `ResourceExhausted`.
+            max_concurrency: How many calls or batches of an `async def` may run at once, by default
+                1,024. An async generator counts while it makes an item.
+            max_pending: How many calls may wait, or streams be open, before more are
+                `ResourceExhausted`.
             signature: A nest of `Spec` for each argument of one call. `str`, `bytes` and None may
                 be leaves too. Any other call is `InvalidArgument`, and does not reach `fn`.
             returns: Such a nest for the result of one call, which is checked likewise.
@@ -205,6 +214,8 @@ class Server:
                 mode, although a caller's result then depends on chance or on its batch.
         """
         check_function(fn)
+        check_late_answers(fn, is_batched=batch_size is not None, has_state=state is not None)
+        concurrency = check_concurrency(max_concurrency, num_threads)
         collation = _check_collate(collate)
         if batch_size is None and (collation != _native.COLLATE_STACK or max_wait):
             warnings.warn("collate and max_wait do nothing without batch_size", stacklevel=2)
@@ -225,7 +236,7 @@ class Server:
                 batch_size=batch_size,
                 collate=collation,
                 max_wait=max_wait,
-                num_threads=num_threads,
+                num_threads=min(num_threads, concurrency),
                 max_pending=max_pending,
                 doc=doc_of(fn),
                 signature=check_signature(signature),
@@ -241,11 +252,7 @@ class Server:
             return
         if session is not None:
             raise InvalidArgument("session is only for a Computation; a function runs in Python")
-        converter = choose_converter(
-            self._tensors if tensors is None else tensors,
-            self._device if device is None else device,
-            "torch" if is_torch_callable(fn) else "numpy",
-        )
+        converter = self._choose_converter(tensors, device, is_torch_callable(fn))
         function = fn if training else refusing_training(fn, is_batched=batch_size is not None)
         if is_tf_function(fn) and (batch_size is None or collation != _native.COLLATE_LIST):
             is_stacked = batch_size is not None and collation == _native.COLLATE_STACK
@@ -274,6 +281,7 @@ class Server:
             _native.Queue(1 if batch_size is None else batch_size, converter),
             _native.check_seconds(max_wait, "max_wait"),
             _native.check_count(num_threads, "num_threads"),
+            concurrency,
         )
         _warn_if_timeout_is_taken(name, parameters.names)
         if batch_size is None and signature is None and state is None:
@@ -291,10 +299,87 @@ class Server:
                 returns=check_specs(returns, "returns"),
                 retry_alone=bool(retry_alone),
                 state=state_options,
+                streams=yields(fn),
                 **collating,
             )
             self._lifecycle.handlers.append(handler)
         _warn_if_shadowed(name)
+
+    def bind_stream(
+        self,
+        name: str,
+        start: Callable[..., object],
+        step: Callable[[list[Any]], Sequence[object]],
+        batch_size: int = 16,
+        *,
+        max_pending: int = MAX_PENDING,
+        signature: Sequence[object] | None = None,
+        returns: object = None,
+        tensors: str | None = None,
+        device: object = None,
+        training: bool = False,
+    ) -> None:
+        """Serves `name` with streams whose items are made in batches. Must come before `start`.
+
+        Callers join and leave between steps. Both functions run on one thread of their own.
+
+        Args:
+            name: What clients call.
+            start: Gets a call's arguments, and returns any object. That is dropped when its stream
+                ends, or within one step after its caller has gone.
+            step: Gets a list of those objects, and returns a list with an entry for each: an item,
+                `END`, or an exception, which fails that stream alone. If it raises, all fail.
+            batch_size: The most objects in a step. More open streams take turns.
+            max_pending: How many streams may be open before more are `ResourceExhausted`.
+            signature: As for `bind`.
+            returns: A nest of `Spec` that each item is checked against.
+            tensors: As for `bind`. If either function is a torch Module, the arguments are torch's
+                by default and both run without autograd.
+            device: As for `bind`.
+            training: As for `bind`.
+        """
+        for role, function in (("start", start), ("step", step)):
+            check_function(function)
+            if is_async(function):
+                raise InvalidArgument(f"bind_stream's {role} cannot be an async def")
+        is_torch = is_torch_callable(start) or is_torch_callable(step)
+        converter = self._choose_converter(tensors, device, is_torch)
+        handler = Handler(
+            name,
+            start if training else refusing_training(start, is_batched=False),
+            is_torch,
+            _native.Queue(batch_size, converter),
+            max_wait=0.0,
+            num_threads=1,
+            max_concurrency=1,
+            step=step if training else refusing_training(step, is_batched=True),
+        )
+        parameters = parameters_of(start)
+        _warn_if_timeout_is_taken(name, parameters.names)
+        if isinstance(signature, tuple | list):
+            check_argument_count(start, len(signature))
+        with self._lifecycle.lock:
+            self._listener.bind_queue(
+                name,
+                handler.queue,
+                collate=_native.COLLATE_NONE,
+                max_pending=max_pending,
+                parameters=() if signature is None else parameters.names,
+                keeps_keywords=True,
+                doc=doc_of(start),
+                signature=check_signature(signature),
+                returns=check_specs(returns, "returns"),
+                streams=True,
+            )
+            self._lifecycle.handlers.append(handler)
+        _warn_if_shadowed(name)
+
+    def _choose_converter(self, tensors: str | None, device: object, is_torch: bool) -> Any:
+        return choose_converter(
+            self._tensors if tensors is None else tensors,
+            self._device if device is None else device,
+            "torch" if is_torch else "numpy",
+        )
 
     def bind_queue(
         self,
@@ -388,9 +473,9 @@ class Server:
             with server.paused("act"):
                 model.load_state_dict(weights)
 
-        The rest of a split call that has begun runs first. Other calls wait, until their deadlines.
-        A `BatchQueue` pauses for all its names. Raises `DeadlineExceeded` if batches still run
-        after `timeout`.
+        Streams stop between two items. The rest of a split call that has begun runs first. Other
+        calls wait, until their deadlines. A `BatchQueue` pauses for all its names. Raises
+        `DeadlineExceeded` if batches still run after `timeout`.
         """
         if any(
             handler.name == name and handler.is_caller() for handler in self._lifecycle.handlers

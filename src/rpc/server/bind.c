@@ -48,9 +48,15 @@ static ferry_status add_method(ferry_server *server, const char *name, bool is_q
     return add_with_state(&server->methods, name, chosen, out_method, error);
 }
 
-// Adds a method that is served by `queue` or `run_inline`, and by `handler` if there is one.
-static ferry_status bind_method(ferry_server *server, const char *name, ferry_queue *queue,
-                                ferry_inline_fn run_inline, ferry_handler_fn handler, void *context,
+// What serves a method: `run_inline`, or a queue, which may have one of the handlers.
+typedef struct serving {
+    ferry_inline_fn run_inline;
+    ferry_queue *queue;
+    ferry_handler_fn handler;
+    ferry_stream_handler stream_handler;
+} serving;
+
+static ferry_status bind_method(ferry_server *server, const char *name, serving by, void *context,
                                 const ferry_method_options *options, ferry_error *error) {
     if (!name || ferry_is_reserved(name)) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
@@ -59,21 +65,23 @@ static ferry_status bind_method(ferry_server *server, const char *name, ferry_qu
     }
     ferry_lock();
     ferry_method *method = NULL;
-    ferry_status status = add_method(server, name, queue != NULL, options, &method, error);
+    ferry_status status = add_method(server, name, by.queue != NULL, options, &method, error);
     if (status == FERRY_OK) {
-        method->queue = queue ? ferry_queue_retain(queue) : NULL;
+        method->queue = by.queue ? ferry_queue_retain(by.queue) : NULL;
         method->collate =
-            handler && options->batch_size == 0 ? FERRY_COLLATE_NONE : options->collate;
+            by.handler && options->batch_size == 0 ? FERRY_COLLATE_NONE : options->collate;
         method->retries_alone = options->retry_alone == FERRY_TOGGLE_ON;
         method->streams = options->streams;
         method->item_limits =
             (ferry_item_limits){server->party.terms.max_message_bytes, server->budget.max_bytes};
-        method->run_inline = run_inline;
-        method->handler = handler;
+        method->run_inline = by.run_inline;
+        method->handler = by.handler;
+        method->stream_handler = by.stream_handler;
         method->context = context;
         method->release = options->release;
         method->max_wait_ns = options->max_wait_ns;
-        method->thread_count = handler ? FERRY_MAX(options->num_threads, 1) : 0;
+        method->thread_count =
+            by.handler || by.stream_handler.step ? FERRY_MAX(options->num_threads, 1) : 0;
     }
     ferry_unlock();
     return status;
@@ -87,9 +95,27 @@ ferry_status ferry_server_bind(ferry_server *server, const char *name, ferry_han
     ferry_status status = ferry_queue_create(FERRY_MAX(options->batch_size, 1), &queue, error);
     if (status == FERRY_OK) {
         ferry_queue_start_alone(queue);
-        status = bind_method(server, name, queue, NULL, handler, context, options, error);
+        status = bind_method(server, name, (serving){.queue = queue, .handler = handler}, context,
+                             options, error);
     }
     ferry_queue_release(queue);
+    return status;
+}
+
+ferry_status ferry_server_bind_stream(ferry_server *server, const char *name,
+                                      const ferry_stream_handler *handler, void *context,
+                                      const ferry_method_options *options, ferry_error *error) {
+    if (!handler || !handler->start || !handler->step) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a stream's handler needs a start and a step");
+    }
+    ferry_method_options chosen = options ? *options : default_method_options;
+    chosen.collate = FERRY_COLLATE_NONE;
+    chosen.streams = true;
+    serving by = {.stream_handler = *handler};
+    FERRY_TRY(ferry_queue_create(FERRY_MAX(chosen.batch_size, 1), &by.queue, error));
+    ferry_status status = bind_method(server, name, by, context, &chosen, error);
+    ferry_queue_release(by.queue);
     return status;
 }
 
@@ -97,7 +123,7 @@ ferry_status ferry_server_bind_queue(ferry_server *server, const char *name, fer
                                      const ferry_method_options *options, ferry_error *error) {
     ferry_method_options chosen = options ? *options : default_method_options;
     chosen.batch_size = ferry_queue_batch_size(queue);
-    return bind_method(server, name, queue, NULL, NULL, NULL, &chosen, error);
+    return bind_method(server, name, (serving){.queue = queue}, NULL, &chosen, error);
 }
 
 ferry_status ferry_server_bind_inline(ferry_server *server, const char *name,
@@ -105,7 +131,7 @@ ferry_status ferry_server_bind_inline(ferry_server *server, const char *name,
                                       const ferry_method_options *options, ferry_error *error) {
     ferry_method_options chosen = options ? *options : default_method_options;
     chosen.batch_size = 0;
-    return bind_method(server, name, NULL, method, NULL, context, &chosen, error);
+    return bind_method(server, name, (serving){.run_inline = method}, context, &chosen, error);
 }
 
 static ferry_status find_queue(ferry_server *server, const char *name, ferry_queue **out_queue,

@@ -92,11 +92,7 @@ static ferry_status check_signature(const ferry_method *method, ferry_call *call
 }
 
 static ferry_status open_items(const ferry_method *method, ferry_call *call, ferry_error *error) {
-    if (method->stats.streams >= method->max_pending) {
-        return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
-                          "\"%s\" has its limit of %zu open streams; raise %s", method->name,
-                          method->max_pending, ferry_option("max_pending"));
-    }
+    FERRY_TRY(ferry_method_check_stream_count(method, error));
     return ferry_items_open(call, method->streams ? &method->item_limits : NULL, error);
 }
 
@@ -166,8 +162,15 @@ ferry_batch *ferry_handled_batch(void) {
     return handled_batch;
 }
 
+void ferry_method_fail_batch(const ferry_method *method, ferry_batch *batch, ferry_error *cause) {
+    if (cause->message[0] == '\0') {
+        ferry_fail(cause, cause->code, "\"%s\" failed with %s", method->name,
+                   ferry_status_name(cause->code));
+    }
+    ferry_batch_fail(batch, cause, NULL, NULL);
+}
+
 static void run_handler(const ferry_method *method, ferry_batch *batch) {
-    handled_batch = batch;
     ferry_value *result = NULL;
     ferry_error cause;
     cause.message[0] = '\0';
@@ -177,13 +180,20 @@ static void run_handler(const ferry_method *method, ferry_batch *batch) {
     if (cause.code == FERRY_OK) {
         ferry_batch_reply(batch, result, NULL);
         ferry_value_release(result);
-        return;
+    } else {
+        ferry_method_fail_batch(method, batch, &cause);
     }
-    if (cause.message[0] == '\0') {
-        ferry_fail(&cause, cause.code, "\"%s\" failed with %s", method->name,
-                   ferry_status_name(cause.code));
+}
+
+static void handle(const ferry_method *method, ferry_batch *batch) {
+    handled_batch = batch;
+    if (method->handler) {
+        run_handler(method, batch);
+    } else if (ferry_method_run_stream_handler(method, batch)) {
+        batch = NULL;
     }
-    ferry_batch_fail(batch, &cause, NULL, NULL);
+    handled_batch = NULL;
+    ferry_batch_destroy(batch);
 }
 
 static void *run_thread(void *context) {
@@ -193,8 +203,7 @@ static void *run_thread(void *context) {
         ferry_batch *batch;
         status = ferry_queue_get(method->queue, method->max_wait_ns, FERRY_FOREVER, &batch, NULL);
         if (status == FERRY_OK) {
-            run_handler(method, batch);
-            ferry_batch_destroy(batch);
+            handle(method, batch);
         }
     } while (status != FERRY_OUT_OF_RANGE);
     return NULL;

@@ -6,7 +6,7 @@
 #include "batch/sequence.h"
 #include "call/items.h"
 #include "ferry/context.h"
-#include "ferry/server.h"
+#include "ferry/steps.h"
 #include "value/collate/plan.h"
 
 #define FERRY_RESERVED_PREFIX "ferry."
@@ -41,6 +41,7 @@ typedef struct ferry_method {
     ferry_sequences sequences;
     // which may be the method's own, with a handler and its threads.
     ferry_handler_fn handler;
+    ferry_stream_handler stream_handler; // In place of the other, if it has a `step`.
     int64_t max_wait_ns;
     size_t thread_count;
     size_t started_thread_count;
@@ -80,6 +81,15 @@ void ferry_method_dispatch_step(ferry_method *method, ferry_call *call,
 
 // The `put` of a method's sequences.
 void ferry_method_queue_step(ferry_sequences *sequences, ferry_call *call);
+
+// Fails a batch for a handler that gave `cause`, which gets a message if it has none.
+void ferry_method_fail_batch(const ferry_method *method, ferry_batch *batch, ferry_error *cause);
+
+// Whether the method may open one more stream.
+ferry_status ferry_method_check_stream_count(const ferry_method *method, ferry_error *error);
+
+// Without the lock. Returns whether the batch has opened a stream, and so is the queue's.
+bool ferry_method_run_stream_handler(const ferry_method *method, ferry_batch *batch);
 
 // Starts the threads of a method that has a handler and lacks some. They end when its queue closes.
 ferry_status ferry_method_start_threads(ferry_method *method, ferry_error *error);

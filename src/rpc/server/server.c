@@ -94,7 +94,7 @@ static void close_down(ferry_server *server) {
     close_connections(&server->connections);
     ferry_server_cancel_calls(server, NULL);
     FERRY_LIST_EACH (node, &server->methods.list) {
-        if (ferry_method_at(node)->handler) {
+        if (ferry_method_at(node)->thread_count > 0) {
             ferry_queue_close(ferry_method_at(node)->queue);
         }
     }

@@ -1,4 +1,5 @@
 // Every allocation fails once, in turn, in streams and in the lists of plain calls.
+#include "counting.h"
 #include "producer.h"
 #include "sweep.h"
 
@@ -63,10 +64,31 @@ static void test_plain_call_of_a_stream_and_stream_of_a_plain_method(void **stat
     assert_int_equal(counts.open, 0);
 }
 
+static counting steps = {.dropped = COUNTER_INIT};
+
+static void bind_steps(void) {
+    assert_ok(counting_bind(rig.server, "steps", &steps, 2, &last_error));
+    start_and_connect();
+}
+
+static void take_steps(void) {
+    ferry_stream *endless = try_open("steps", SPARED(FERRY_TUPLE(INT(-1))));
+    ferry_future *future =
+        try_submit((ferry_request){.method = "steps", .args = SPARED(FERRY_TUPLE(INT(2)))});
+    expect_result(future, SPARED(ferry_list_create(2, (ferry_value *[]){INT(0), INT(1)})));
+    ferry_stream_destroy(endless);
+}
+
+static void test_streams_in_steps_drop_every_state(void **state) {
+    sweep((scenario){bind_steps, take_steps, NULL});
+    assert_int_equal(steps.open, 0);
+}
+
 int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
         sweep_test(test_streams_that_end_fail_and_are_left),
+        sweep_test(test_streams_in_steps_drop_every_state),
         sweep_test(test_plain_call_of_a_stream_and_stream_of_a_plain_method),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

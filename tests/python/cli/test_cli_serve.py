@@ -28,7 +28,11 @@ def hold():
     print("holding", flush=True)
     return sys.stdin.readline()
 
-async def later(): ...
+async def later(x):
+    return x
+
+def count(n):
+    yield from range(n)
 
 class Acceptor:
     def __call__(self):
@@ -50,6 +54,11 @@ def test_serves_modules_files_and_factories(serve, local, tmp_path):
     client = local.client(child.read_line())
     assert (client.double(2), client.triple(2), client.hi()) == (4, 6, "hello")
     assert child.errors.count("loading") == 1
+
+
+def test_serves_generators_and_async_functions(serve, local):
+    client = local.client(serve("model:count", "model:later", "--max-concurrency", "2").read_line())
+    assert (list(client.count.stream(3)), client.later(4)) == ([0, 1, 2], 4)
 
 
 def test_flags_reach_the_server(serve, local, tmp_path):
@@ -143,7 +152,6 @@ def test_metrics_port_serves_prometheus_on_loopback(serve, local):
         ("model:absent", "has no attribute 'absent'"),
         ("model:NUMBER", "not callable"),
         ("model:Acceptor", "write 'model:Acceptor()'"),
-        ("model:later", "async def"),
     ],
 )
 def test_bad_target_is_one_line(serve, target, cause):
