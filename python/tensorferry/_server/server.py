@@ -505,6 +505,7 @@ class Server:
         A method has the counts "calls", "errors", "batches", "rows" and "pending". Its
         "batch_size", "queue_time" and "handler_time" each have "count", "mean", "p50", "p90",
         "p99" and "max". With `buckets` they also list (lower bound, count) under "buckets".
+        "split_by" is the leaf that last kept its calls from sharing a batch, or None.
         """
         return self._listener.stats(bool(buckets))
 
