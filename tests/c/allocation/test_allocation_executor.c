@@ -243,10 +243,12 @@ static void prepare_server(void) {
     rig_create_server(NULL);
 }
 
-static ferry_status bind_padded(const ferry_value *computation, ferry_collate_options collating) {
+static ferry_status bind_padded(const ferry_value *computation, const ferry_value *returns,
+                                ferry_collate_options collating) {
     return ferry_server_bind_computation(
         rig.server, "padded", session, computation,
-        &(ferry_method_options){.batch_size = 2, .collating = &collating}, &last_error);
+        &(ferry_method_options){.batch_size = 2, .returns = returns, .collating = &collating},
+        &last_error);
 }
 
 static ferry_value *pair_create(int32_t first) {
@@ -260,11 +262,14 @@ static void serve(void) {
     STEP(increment_create(ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH)), 0),
          ferry_server_bind_computation(rig.server, "pure", session, given,
                                        &(ferry_method_options){.batch_size = 2}, &last_error));
-    STEP(FERRY_TUPLE(increment_create(ferry_spec_create(FERRY_DTYPE_INT32,
-                                                        SHAPE(FERRY_ANY_LENGTH, FERRY_ANY_LENGTH)),
-                                      0),
-                     INT(0), INT(4)),
-         bind_padded(ITEM(0), (ferry_collate_options){.pad = ITEM(1), .buckets = ITEM(2)}));
+    STEP(
+        FERRY_TUPLE(
+            increment_create(
+                ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH, FERRY_ANY_LENGTH)), 0),
+            INT(0), INT(4),
+            ferry_spec_create_named(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH),
+                                    (const char *[]){"tokens"})),
+        bind_padded(ITEM(0), ITEM(3), (ferry_collate_options){.pad = ITEM(1), .buckets = ITEM(2)}));
     STEP(scalar_create(1), ferry_session_variable(session, given, NULL, &total, &last_error));
     STEP(computation_create(ferry_tuple_create(0, NULL),
                             FERRY_LIST(step_create("read", REF(total), NULL, SPEC)), INT(0)),

@@ -257,6 +257,32 @@ static void test_address_files_are_only_for_the_executors_process(void **state) 
     assert_ok(named);
 }
 
+static ferry_value *counting_create(int32_t first, int64_t length) {
+    return ferry_tensor_create(FERRY_DTYPE_INT32, 1, &length,
+                               (int32_t[]){first, first + 1, first + 2});
+}
+
+static void test_padded_computation_gives_each_caller_its_own_length(void **state) {
+    ferry_value *zero = INT(0);
+    ferry_value *spec =
+        ferry_spec_create(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH, FERRY_ANY_LENGTH));
+    ferry_value *returns = ferry_spec_create_named(FERRY_DTYPE_INT32, SHAPE(FERRY_ANY_LENGTH),
+                                                   (const char *[]){"tokens"});
+    serve("padded", increment_create(spec, 0),
+          (ferry_method_options){.batch_size = 2,
+                                 .max_wait_ns = FERRY_FOREVER,
+                                 .returns = returns,
+                                 .collating = &(ferry_collate_options){.pad = zero}});
+    ferry_value_release(returns);
+    ferry_value_release(zero);
+    rig_start();
+    for (int32_t round = 0; round < 4; round++) { // The last two are not compared.
+        ferry_future *shorter = submit("padded", FERRY_TUPLE(counting_create(round, 2)));
+        assert_returns(submit("padded", FERRY_TUPLE(counting_create(7, 3))), counting_create(8, 3));
+        assert_returns(shorter, counting_create(round + 1, 2));
+    }
+}
+
 static void test_served_computation_is_batched_and_checked_by_its_signature(void **state) {
     serve("increment", increment_create(ROWS, 0),
           (ferry_method_options){.batch_size = 2, .max_wait_ns = FERRY_FOREVER});
@@ -394,6 +420,7 @@ int main(int argc, char **argv) {
         session_test(test_calls_that_wait_for_a_client_each_learn_why_there_is_none),
         serving_test(test_address_files_are_only_for_the_executors_process),
         serving_test(test_served_computation_is_batched_and_checked_by_its_signature),
+        serving_test(test_padded_computation_gives_each_caller_its_own_length),
         serving_test(test_served_graph_that_mixes_rows_runs_each_call_whole),
         serving_test(test_split_call_of_an_unreadable_graph_runs_whole_just_once),
         serving_test(test_served_graph_stops_when_all_its_callers_have_gone),
