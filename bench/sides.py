@@ -96,16 +96,22 @@ def crowd(link: Link[Any], work: Work, clients: int, busy: int = 0) -> Side:
     def start(team: Team) -> Sample:
         address = team.spawn(link.serve, work, team.directory).receive()
         callers = [team.spawn(loads.count_calls, link, work, address, n) for n in range(clients)]
-        for caller in callers:
-            caller.receive()
+        sample = counting(callers)
         for _ in range(busy):
             team.spawn(loads.burn).receive()
-
-        def sample(seconds: float) -> float:
-            begin = time.monotonic() + RAMP_SECONDS
-            calls: int = sum(ask_all(callers, (begin, begin + seconds)))
-            return seconds / calls if calls else float("inf")
-
         return sample
 
     return start
+
+
+def counting(callers: list[Child]) -> Sample:
+    """Waits for children that then count their calls between two readings of the clock."""
+    for caller in callers:
+        caller.receive()
+
+    def sample(seconds: float) -> float:
+        begin = time.monotonic() + RAMP_SECONDS
+        calls: int = sum(ask_all(callers, (begin, begin + seconds)))
+        return seconds / calls if calls else float("inf")
+
+    return sample
