@@ -6,6 +6,7 @@
 #include "ferry/context.h"
 
 #include "batch/entry.h"
+#include "batch/sequence.h"
 #include "call/peer.h"
 #include "value/node.h"
 
@@ -126,8 +127,9 @@ static ferry_call *call_at(const ferry_context *context, size_t index) {
 }
 
 static ferry_value *describe(const ferry_call *call) {
-    return FERRY_TUPLE(specs_of(call->args),
-                       call->kwargs ? specs_of(call->kwargs) : ferry_map_create(0, NULL));
+    const ferry_value *kwargs;
+    const ferry_value *args = ferry_call_without_state(call, &kwargs);
+    return FERRY_TUPLE(specs_of(args), kwargs ? specs_of(kwargs) : ferry_map_create(0, NULL));
 }
 
 ferry_value *ferry_context_call_specs(const ferry_context *context, size_t index) {

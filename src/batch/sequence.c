@@ -50,7 +50,9 @@ typedef struct step {
     ferry_call_ops ops;
     const ferry_call_ops *frontend;
     ferry_call *call;
-    const ferry_value *returns; // The call's own, which lack the state.
+    ferry_value *args; // These three are the call's own, which lack the state.
+    ferry_value *kwargs;
+    const ferry_value *returns;
     sequence *sequence;
     ferry_node node;
     ferry_step_name name; // It owns the resets, and has no id.
@@ -213,7 +215,7 @@ static void commit(const step *self, ferry_value *value) {
 
 static ferry_status send_result(const step *self, const ferry_value *result, ferry_error *error) {
     ferry_value *converted = NULL;
-    bool is_checked = !self->returns || self->call->returns;
+    bool is_checked = !self->returns || self->call->returns || self->call->returns_are_hints;
     self->call->returns = self->returns;
     ferry_status status =
         is_checked ? FERRY_OK
@@ -262,10 +264,19 @@ static void destroy(ferry_call *call) {
     step *self = step_of(call);
     release_key(self->sequence->home->plan, self->key);
     release_sequence(self->sequence);
+    ferry_value_release(self->args);
+    ferry_value_release(self->kwargs);
     ferry_value_release((ferry_value *)self->name.resets);
     call->frontend = self->frontend;
     free(self);
     call->frontend->destroy(call);
+}
+
+const ferry_value *ferry_call_without_state(const ferry_call *call,
+                                            const ferry_value **out_kwargs) {
+    bool is_step = call->frontend->destroy == destroy;
+    *out_kwargs = is_step ? step_of(call)->kwargs : call->kwargs;
+    return is_step ? step_of(call)->args : call->args;
 }
 
 static void on_peer_gone(void *context) {
@@ -354,6 +365,8 @@ static ferry_status append_step(sequence *owner, ferry_call *call, ferry_step_na
     *self = (step){.ops = *call->frontend,
                    .frontend = call->frontend,
                    .call = ferry_call_retain(call),
+                   .args = ferry_value_retain(call->args),
+                   .kwargs = ferry_value_retain(call->kwargs),
                    .sequence = owner,
                    .name = name};
     self->ops.reply = reply;

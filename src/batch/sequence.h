@@ -34,6 +34,9 @@ typedef struct ferry_sequences {
 void ferry_sequences_add(ferry_sequences *sequences, ferry_call *call, const ferry_step_name *name,
                          const ferry_error *refusal);
 
+// Any call's arguments and keywords, without the state that a step gains. They live as it does.
+const ferry_value *ferry_call_without_state(const ferry_call *call, const ferry_value **out_kwargs);
+
 // Frees the peer's sequences with this id, of any method, and cancels their steps.
 void ferry_sequences_end(ferry_peer *peer, const ferry_value *id);
 

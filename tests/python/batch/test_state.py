@@ -37,6 +37,20 @@ def test_state_finds_its_parameter(local, handler, batch_size, signature):
     assert [sequence(1), sequence(2)] == [11, 13]
 
 
+@pytest.mark.parametrize("is_keyword", [False, True])
+def test_context_has_the_arguments_as_they_were_sent(local, is_keyword):
+    seen = []
+
+    def note(x, state):
+        seen.extend((call.specs, call.keyword_specs) for call in ferry.context().calls)
+        return x, state
+
+    handler = (lambda x, *, state: note(x, state)) if is_keyword else note
+    _, client = local.serve(handler, 2, state=np.zeros(3))
+    client.f.open()(np.ones(2))
+    assert seen == [((ferry.Spec((2,), "float64"),), {})]
+
+
 def test_caller_cannot_give_the_state(local):
     _, client = local.serve(lambda x, state, gain=1: add(x * gain, state), 4, state=0)
     sequence = client.f.open()

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import gc
 import os
+import random
 import threading
 import weakref
 
@@ -203,6 +204,68 @@ def test_restart_is_found_out(rig):
     assert method_stats(second, "f")["calls"] == 1
     used.reset()
     assert [used(2), used(3)] == [2, 23]
+
+
+def serve_until_killed(address):
+    with ferry.Server(address) as server:
+        server.bind("f", Digits(lambda _: print("held") or input()), 8, state=0)
+        server.start()
+        print(server.address)
+        server.wait()
+
+
+def test_server_that_is_killed_in_a_step_is_found_out(local):
+    first = local.spawn(serve_until_killed, "127.0.0.1:0")
+    address = first.read_line()
+    sequence = local.connect(address).f.open()
+    assert sequence(1) == 1
+    held, behind = sequence.submit(HOLD), sequence.submit(2)
+    assert first.read_line() == "held"
+    first.kill()
+    assert isinstance(held.exception(), ferry.Unavailable)
+    assert isinstance(behind.exception(), ferry.FailedPrecondition)
+    assert_refused(sequence, r"reset\(\)")  # At once, though no server is there to say so.
+    local.spawn(serve_until_killed, address).read_line()
+    assert_refused(sequence, r"reset\(\)")
+    sequence.reset()
+    assert [sequence(3), sequence(4)] == [3, 34]
+
+
+def test_whatever_fails_a_result_follows_from_the_steps_that_succeeded(rig):
+    def remember(step, state):
+        if step < 0:
+            raise ValueError
+        return state, [*state[-3:], int(step)]
+
+    signature = (ferry.Spec((), "int64"),)
+    _, client = rig.serve(remember, state=list, signature=signature, max_pending=6, num_threads=2)
+
+    def play(seed):
+        dice, sequence, made = random.Random(seed), client.f.open(), []
+        for step in range(1, 1500):
+            if is_reset := dice.random() < 0.2:
+                sequence.reset()
+            sent = dice.choices([step, -1, "wrong"], [30, 1, 1])[0]
+            future = sequence.submit(sent, timeout=dice.choices([None, 1e-4], [20, 1])[0])
+            made.append((step, is_reset, future))
+            if dice.random() < 0.03:
+                dice.choice(made[-3:])[2].cancel()
+            if dice.random() < 0.4:
+                future.exception()
+        past, has_reset, is_lost, count = [], False, False, 0
+        for step, is_reset, future in made:
+            has_reset |= is_reset
+            if error := future.exception():
+                is_lost |= error.may_have_run
+                continue
+            assert has_reset or not is_lost
+            assert future.result() == ([] if has_reset else past)
+            past, has_reset, is_lost = [*future.result()[-3:], step], False, False
+            count += 1
+        return count
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert sum(pool.map(play, range(3))) > 100
 
 
 @isolated
