@@ -91,8 +91,8 @@ def test_fitting_call_arrives_as_it_was_sent(rig):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ((), '"f" takes 1 argument, not 0'),
-        ((observation(), 1), '"f" takes 1 argument, not 2'),
+        ((), '"f" takes 1 argument, not 0; its parameters are "value"'),
+        ((observation(), 1), '"f" takes 1 argument, not 2; its parameters are "value"'),
         (
             (observation(image=np.ones((3, 2), np.int8)),),
             'args[0]["image"] must be uint8[?, 2], not int8[3, 2]',
@@ -239,6 +239,7 @@ def test_methods_and_help_show_the_signature(local):
     step = collections.namedtuple("Step", "count note")(Spec((), "bfloat16"), bytes)
     _, client = local.serve(act, 8, signature=(OBSERVATION, step), returns=Spec((), "int64"))
     assert client.methods()["f"] == {
+        "keywords": {},
         "parameters": ("obs", "step"),
         "signature": (OBSERVATION, tuple(step)),
         "returns": Spec((), "int64"),

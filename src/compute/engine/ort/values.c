@@ -263,7 +263,7 @@ static ferry_status take_tensor(OrtValue **value, ferry_value **out_value, ferry
     OrtTensorTypeAndShapeInfo *info = NULL;
     unsigned element = 0;
     size_t rank = 0;
-    int64_t shape[FERRY_MAX_RANK];
+    int64_t shape[FERRY_MAX_RANK] = {0};
     void *data = NULL;
     OrtStatus *failure = api->GetTensorTypeAndShape(*value, &info);
     failure = failure ?: api->GetTensorElementType(info, &element);
