@@ -18,6 +18,7 @@ from bench.rows import (
     parameter_servers,
     replay,
     resources,
+    streams,
 )
 
 ROWS: dict[str, Callable[[Run], list[Figure]]] = {
@@ -33,6 +34,8 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "mlp64": calls.mlp64,
     "busy": calls.busy,
     "aio": calls.aio,
+    "stream": streams.items,
+    "generate": streams.tokens,
     "grpc-tensorflow": dialects.tensorflow,
     "grpc-mlp": dialects.mlp,
     "grpc-unary": grpc_load.unary,

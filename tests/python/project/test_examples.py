@@ -139,3 +139,15 @@ def test_ctrl_c_ends_an_example_and_its_processes(name, tmp_path):
         eventually(are_at_work)
         os.killpg(child.process.pid, signal.SIGINT)
         assert_ends_cleanly(child, status=130)
+
+
+@pytest.mark.timeout(300)
+def test_generation_streams_the_text_that_each_caller_gets_alone():
+    with example("generation", "--tokens", 12) as child:
+        child.process.wait(280)
+        if "cannot fetch" in child.errors:
+            pytest.skip(f"Hugging Face cannot be reached: {child.errors.splitlines()[-1]}")
+        output = child.finish()
+    assert "'My favourite recipe starts with' -> ' a little bit of salt and pepper." in output
+    assert "72 tokens in steps" in output
+    assert "Each caller got the text that it gets alone." in output
