@@ -54,7 +54,8 @@ void ferry_batch_discard(ferry_batch *batch) {
     free(batch);
 }
 
-// The batches that have a hook: those of handler threads, and remainders.
+// The batches that have a hook and may share calls with others. Those that are not collated can be
+// as many as there are coroutines, so their entries point at them instead.
 static ferry_list watched;
 
 static bool has_callers(const ferry_batch *batch) {
@@ -66,16 +67,34 @@ static bool has_callers(const ferry_batch *batch) {
     return false;
 }
 
+static void set_watched(ferry_batch *batch, bool is_watched) {
+    ferry_node_unlink(&batch->in_watched);
+    if (batch->collate == FERRY_COLLATE_NONE) {
+        for (size_t index = 0; index < batch->part_count; index++) {
+            batch->parts[index].entry->watcher = is_watched ? batch : NULL;
+        }
+    } else if (is_watched) {
+        ferry_list_append(&watched, &batch->in_watched);
+    }
+}
+
+bool ferry_batch_check_callers(ferry_batch *batch) {
+    if (batch->generation != ferry_fork_generation() || has_callers(batch)) {
+        return false;
+    }
+    set_watched(batch, false);
+    batch->on_abandoned(batch->abandoned_context);
+    return true;
+}
+
 void ferry_batch_on_abandoned(ferry_batch *batch, void (*hook)(void *context), void *context) {
     ferry_lock();
-    ferry_node_unlink(&batch->in_watched);
     batch->on_abandoned = hook;
     batch->abandoned_context = context;
     batch->generation = ferry_fork_generation();
-    if (hook && has_callers(batch)) {
-        ferry_list_append(&watched, &batch->in_watched);
-    } else if (hook) {
-        hook(context);
+    set_watched(batch, hook != NULL);
+    if (hook) {
+        ferry_batch_check_callers(batch);
     }
     ferry_unlock();
 }
@@ -83,13 +102,8 @@ void ferry_batch_on_abandoned(ferry_batch *batch, void (*hook)(void *context), v
 void ferry_batches_check_callers(void) {
     // A hook may cancel more calls, so the search starts over after each.
     for (ferry_node *node = watched.first; node;) {
-        ferry_batch *batch = FERRY_OWNER(node, ferry_batch, in_watched);
-        node = node->next;
-        if (batch->generation == ferry_fork_generation() && !has_callers(batch)) {
-            ferry_node_unlink(&batch->in_watched);
-            batch->on_abandoned(batch->abandoned_context);
-            node = watched.first;
-        }
+        node = ferry_batch_check_callers(FERRY_OWNER(node, ferry_batch, in_watched)) ? watched.first
+                                                                                     : node->next;
     }
 }
 

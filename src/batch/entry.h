@@ -68,7 +68,8 @@ typedef struct ferry_entry {
     ferry_queue *queue;
     ferry_entry_group *group;
     ferry_call *call;
-    ferry_batch *stream;    // The batch that answers it with a stream, or NULL.
+    ferry_batch *watcher; // Its batch, if that is not collated and has a hook for when callers go.
+    ferry_batch *stream;  // The batch that answers it with a stream, or NULL.
     const ferry_plan *plan; // Or NULL.
     ferry_collate collate;
     bool retries_alone;
@@ -247,7 +248,10 @@ void ferry_batch_add_part(ferry_batch *batch, ferry_entry *entry, size_t first_r
 // Frees a batch that has not started, with its references.
 void ferry_batch_discard(ferry_batch *batch);
 
-// Runs the hook of each batch whose last caller has just gone.
+// Runs the hook of a batch whose last caller has just gone, and returns whether it did.
+bool ferry_batch_check_callers(ferry_batch *batch);
+
+// The same for each batch that is no entry's `watcher`.
 void ferry_batches_check_callers(void);
 
 // Notes the start of a batch and of its calls in their methods' statistics.

@@ -209,10 +209,13 @@ void ferry_entry_hand_out(ferry_entry *entry, size_t rows, ferry_batch *batch) {
 void ferry_entry_withdraw(ferry_entry *entry) {
     ferry_queue *queue = entry->queue;
     ferry_entry_group *group = entry->group;
-    if (entry->stream) {
-        ferry_streams_notice_end(entry->stream);
-    }
     if (!queue) {
+        if (entry->stream) {
+            ferry_streams_notice_end(entry->stream);
+        }
+        if (entry->watcher) {
+            ferry_batch_check_callers(entry->watcher);
+        }
         return;
     }
     if (group) {

@@ -6,6 +6,7 @@ feature joins by adding to one of those. The expected result is worked out here,
 
 import dataclasses
 import functools
+import itertools
 import math
 
 import graphs
@@ -505,3 +506,45 @@ def test_each_sequence_gets_what_it_would_get_alone(scene):
                     has_failed = True
                 else:
                     assert_same(future.result(PATIENCE), own(expected))
+
+
+@st.composite
+def stream_scenes(draw):
+    """Each caller has its inputs, and how many items it reads before it leaves."""
+    inputs = st.lists(st.integers(0, 20), max_size=40)
+    callers = st.lists(st.tuples(inputs, st.none() | st.integers(0, 20)), min_size=2, max_size=8)
+    return draw(st.integers(1, 5)), draw(callers)
+
+
+def running_sums(inputs):
+    total = 0
+    for number in inputs:
+        if number == BAD:
+            yield ValueError("a bad row")
+        total += number
+        yield total
+
+
+@settings(max_examples=100)
+@given(stream_scenes())
+def test_each_stream_gets_what_it_would_get_alone(scene):
+    batch_size, callers = scene
+    with Rig("shm") as rig:
+        server = rig.server()
+        server.bind_stream(
+            "f", running_sums, lambda jobs: [next(job, ferry.END) for job in jobs], batch_size
+        )
+        clients = [rig.start(server), rig.connect(server.address)]
+        with server.paused("f"):
+            streams = [clients[n % 2].f.stream(inputs) for n, (inputs, _) in enumerate(callers)]
+            wait_for_pending(server, "f", len(streams))
+        for stream, (inputs, patience) in zip(streams, callers, strict=True):
+            got = []
+            with stream:
+                try:
+                    got.extend(itertools.islice(stream, patience))
+                except ferry.RemoteError as error:
+                    got.append(error.message)
+            good = inputs[: inputs.index(BAD)] if BAD in inputs else inputs
+            expected = [*itertools.accumulate(good), *["a bad row"] * (BAD in inputs)]
+            assert got == expected[:patience]
