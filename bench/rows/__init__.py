@@ -18,6 +18,7 @@ from bench.rows import (
     parameter_servers,
     replay,
     resources,
+    sequences,
     streams,
 )
 
@@ -34,6 +35,7 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "mlp64": calls.mlp64,
     "busy": calls.busy,
     "aio": calls.aio,
+    "lstm": sequences.lstm,
     "stream": streams.items,
     "generate": streams.tokens,
     "grpc-tensorflow": dialects.tensorflow,
