@@ -30,12 +30,12 @@ static ferry_connection *connection_of(ferry_driver *driver) {
 
 FERRY_HOT static uint8_t *find_target(ferry_driver *driver, size_t *capacity) {
     const ferry_reader *reader = &connection_of(driver)->reader;
-    if (!reader->body) {
+    if (!reader->open.first) {
         return NULL;
     }
     size_t chunk_bytes;
     uint8_t *target = ferry_reader_target(reader, &chunk_bytes);
-    if (chunk_bytes >= *capacity) {
+    if (target && chunk_bytes >= *capacity) {
         *capacity = chunk_bytes;
         return target;
     }
@@ -54,6 +54,11 @@ FERRY_HOT static bool feed(ferry_driver *driver, const uint8_t *bytes, size_t si
     return true;
 }
 
+static void drop_output(ferry_connection *connection) {
+    ferry_interleaver_fill(&connection->interleaver, &connection->outbox, SIZE_MAX);
+    ferry_outbox_clear(&connection->outbox);
+}
+
 FERRY_HOT bool ferry_connection_flush(ferry_connection *connection) {
     if (connection->outbox.size_bytes == 0) {
         return false;
@@ -62,10 +67,13 @@ FERRY_HOT bool ferry_connection_flush(ferry_connection *connection) {
     ptrdiff_t written = ferry_outbox_flush(&connection->outbox, connection->driver.link, &error);
     if (written < 0) {
         // What the peer sent before it went still counts, so the end of its input closes this.
-        ferry_outbox_clear(&connection->outbox);
+        drop_output(connection);
         if (connection->driver.link->region) {
             ferry_connection_close(connection, &error);
         }
+    } else if (connection->interleaver.queues.first) {
+        ferry_interleaver_fill(&connection->interleaver, &connection->outbox,
+                               FERRY_MAX_CHUNK_BYTES);
     } else if (connection->is_finishing && connection->outbox.size_bytes == 0) {
         connection->driver.link->ops->finish(connection->driver.link);
     }
@@ -122,13 +130,14 @@ FERRY_PINNED static void on_ready(void *driver) {
 
 static void on_beat(ferry_driver *driver) {
     if (connection_of(driver)->outbox.size_bytes == 0) {
-        ferry_connection_send_frame(connection_of(driver), (ferry_frame){.type = FERRY_FRAME_PING});
+        ferry_connection_send_frame(connection_of(driver), FERRY_UNORDERED,
+                                    (ferry_frame){.type = FERRY_FRAME_PING});
     }
 }
 
 static void on_close(ferry_driver *driver, const ferry_error *cause) {
     ferry_connection *connection = connection_of(driver);
-    ferry_outbox_clear(&connection->outbox);
+    drop_output(connection);
     connection->handlers->on_close(connection->context, cause);
 }
 

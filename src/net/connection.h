@@ -5,7 +5,7 @@
 #include "base/wait.h"
 #include "net/driver.h"
 #include "net/handshake/handshake.h"
-#include "net/outbox.h"
+#include "net/interleaver.h"
 #include "net/reader.h"
 
 // Both run with the lock pinned.
@@ -25,6 +25,7 @@ typedef struct ferry_connection {
     ferry_interest interest;
     ferry_reader reader;
     ferry_outbox outbox;
+    ferry_interleaver interleaver;
     size_t direct_senders; // Threads that write a large message themselves.
     bool is_finishing;
 } ferry_connection;
@@ -43,22 +44,28 @@ static inline void ferry_connection_release(ferry_connection *connection) {
     ferry_driver_release(&connection->driver);
 }
 
-// Sends `value`, which `extent` measures, and `frame.name_bytes` of `name`. It never waits long for
-// the peer, but may let go of the lock to copy. `value` may be changed once it returns. It fails
-// only for memory: a connection that is or gets closed swallows the message.
-ferry_status ferry_connection_send(ferry_connection *connection, ferry_frame frame,
+// The order key of a frame that may pass any message.
+#define FERRY_UNORDERED 0
+
+// Sends `value`, which `extent` measures, and `frame.name_bytes` of `name`, behind what was sent
+// with that order `key`. It never waits long for the peer, but may let go of the lock to copy.
+// `value` may be changed once it returns. It fails only for memory: a connection that is or gets
+// closed swallows the message.
+ferry_status ferry_connection_send(ferry_connection *connection, uint64_t key, ferry_frame frame,
                                    const char *name, const ferry_value *value,
                                    const ferry_extent *extent, ferry_error *error);
 
 // Sends a frame that has no payload. Closes the connection if memory runs out.
-void ferry_connection_send_frame(ferry_connection *connection, ferry_frame frame);
+void ferry_connection_send_frame(ferry_connection *connection, uint64_t key, ferry_frame frame);
 
-// For a message of `size_bytes` that is sent next: the peer cannot have all of it while the
-// outbox's `written_bytes` are fewer than this.
-static inline uint64_t ferry_connection_earliest_end(const ferry_connection *connection,
+// For a message of `size_bytes` that is sent next with `key`: the peer cannot have all of it while
+// the outbox's `written_bytes` are fewer than this.
+static inline uint64_t ferry_connection_earliest_end(ferry_connection *connection, uint64_t key,
                                                      size_t size_bytes) {
     const ferry_outbox *outbox = &connection->outbox;
-    return outbox->written_bytes + outbox->size_bytes +
+    size_t ahead_bytes =
+        key == FERRY_UNORDERED ? 0 : ferry_interleaver_waiting_bytes(&connection->interleaver, key);
+    return outbox->written_bytes + outbox->size_bytes + ahead_bytes +
            (connection->driver.link->region ? 1 : size_bytes);
 }
 

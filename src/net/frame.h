@@ -7,6 +7,11 @@
 #define FERRY_MAX_NAME_BYTES 255
 #define FERRY_MAX_INLINE_BYTES (16 * FERRY_KIB)
 #define FERRY_MAX_CHUNK_BYTES FERRY_MIB
+#define FERRY_MAX_OPEN_MESSAGES 8 // Whose chunks have begun, and not ended.
+
+// A call that costs no more than this may use the credit of larger ones that are still on their
+// way.
+#define FERRY_MAX_PASSING_BYTES (4 * FERRY_MIB)
 
 // What a client may send before its first credit frame.
 #define FERRY_FIRST_CREDIT_CALLS 128

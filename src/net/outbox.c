@@ -76,11 +76,12 @@ void ferry_outbox_attach(ferry_outbox *outbox, const uint8_t *data, size_t size_
     outbox->size_bytes += size_bytes;
 }
 
-static bool add_run(ferry_outbox *outbox, const uint8_t *data, size_t size_bytes,
+static bool add_run(ferry_outbox *outbox, uint64_t id, const uint8_t *data, size_t size_bytes,
                     ferry_buffer *buffer, ferry_lender *lender) {
     while (size_bytes > 0) {
         ferry_frame frame = {.type = FERRY_FRAME_CHUNK,
-                             .payload_bytes = FERRY_MIN(size_bytes, FERRY_MAX_CHUNK_BYTES)};
+                             .payload_bytes = FERRY_MIN(size_bytes, FERRY_MAX_CHUNK_BYTES),
+                             .id = id};
         piece *chunk = create_piece(sizeof frame);
         if (!chunk) {
             return false;
@@ -101,23 +102,23 @@ static bool add_run(ferry_outbox *outbox, const uint8_t *data, size_t size_bytes
     return true;
 }
 
-bool ferry_outbox_add_chunks(ferry_outbox *outbox, ferry_buffer *encoded,
+bool ferry_outbox_add_chunks(ferry_outbox *outbox, uint64_t id, ferry_buffer *encoded,
                              const ferry_extent *extent, const ferry_span *spans,
                              ferry_lender *lender) {
     size_t offset = 0;
     for (size_t index = 0; index < extent->span_count; index++) {
         const ferry_span *span = &spans[index];
-        if (!add_run(outbox, encoded->data + offset, span->offset - offset, encoded, NULL) ||
-            !add_run(outbox, span->data, span->size_bytes, NULL, lender)) {
+        if (!add_run(outbox, id, encoded->data + offset, span->offset - offset, encoded, NULL) ||
+            !add_run(outbox, id, span->data, span->size_bytes, NULL, lender)) {
             return false;
         }
         offset = span->offset;
     }
-    return add_run(outbox, encoded->data + offset, extent->size_bytes - extent->span_bytes - offset,
-                   encoded, NULL);
+    return add_run(outbox, id, encoded->data + offset,
+                   extent->size_bytes - extent->span_bytes - offset, encoded, NULL);
 }
 
-bool ferry_lender_copy_last_chunk(ferry_lender *lender) {
+bool ferry_lender_copy_last_chunk(ferry_lender *lender, const ferry_outbox *outbox) {
     piece *chunk = piece_at(lender->last);
     chunk->buffer = ferry_buffer_create(chunk->data_bytes);
     if (!chunk->buffer) {
@@ -127,17 +128,21 @@ bool ferry_lender_copy_last_chunk(ferry_lender *lender) {
     chunk->lender = NULL;
     lender->size_bytes -= chunk->data_bytes;
     while (lender->size_bytes > 0 && piece_at(lender->last)->lender != lender) {
-        lender->last = lender->last->previous;
+        lender->last = lender->last->previous ?: outbox->pieces.last;
     }
     return true;
 }
 
-void ferry_outbox_take(ferry_outbox *outbox, ferry_outbox *other) {
-    while (other->pieces.first) {
-        ferry_list_append(&outbox->pieces, ferry_list_pop(&other->pieces));
+size_t ferry_outbox_take(ferry_outbox *outbox, ferry_outbox *other, size_t enough_bytes) {
+    size_t moved_bytes = 0;
+    while (other->pieces.first && moved_bytes < enough_bytes) {
+        piece *next = piece_at(ferry_list_pop(&other->pieces));
+        ferry_list_append(&outbox->pieces, &next->node);
+        moved_bytes += next->head_bytes + next->data_bytes;
     }
-    outbox->size_bytes += other->size_bytes;
-    other->size_bytes = 0;
+    outbox->size_bytes += moved_bytes;
+    other->size_bytes -= moved_bytes;
+    return moved_bytes;
 }
 
 static size_t gather(const ferry_outbox *outbox, struct iovec *parts, size_t *out_bytes) {

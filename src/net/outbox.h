@@ -30,17 +30,19 @@ uint8_t *ferry_outbox_append(ferry_outbox *outbox, size_t size_bytes, bool is_ur
 void ferry_outbox_attach(ferry_outbox *outbox, const uint8_t *data, size_t size_bytes,
                          ferry_buffer *buffer);
 
-// Adds the chunks of an encoding to `outbox`: `encoded`, which they retain, with `spans` spliced
+// Adds the chunks of message `id` to `outbox`: `encoded`, which they retain, with `spans` spliced
 // in. The spans stay `lender`'s memory. False when memory runs out.
-bool ferry_outbox_add_chunks(ferry_outbox *outbox, ferry_buffer *encoded,
+bool ferry_outbox_add_chunks(ferry_outbox *outbox, uint64_t id, ferry_buffer *encoded,
                              const ferry_extent *extent, const ferry_span *spans,
                              ferry_lender *lender);
 
-// Copies the last chunk that points at `lender`'s memory. False when memory runs out.
-bool ferry_lender_copy_last_chunk(ferry_lender *lender);
+// Copies the last chunk that points at `lender`'s memory. Earlier ones may have moved to `outbox`.
+// False when memory runs out.
+bool ferry_lender_copy_last_chunk(ferry_lender *lender, const ferry_outbox *outbox);
 
-// Moves all of `other` to the end of `outbox`.
-void ferry_outbox_take(ferry_outbox *outbox, ferry_outbox *other);
+// Moves frames from the start of `other`, which was never flushed, to the end of `outbox`, until
+// they make `enough_bytes` or none is left. Returns their size.
+size_t ferry_outbox_take(ferry_outbox *outbox, ferry_outbox *other, size_t enough_bytes);
 
 // Writes as much as `link` takes, up to about one chunk. Returns what `link`'s write does.
 ptrdiff_t ferry_outbox_flush(ferry_outbox *outbox, ferry_link *link, ferry_error *error);

@@ -4,10 +4,32 @@
 
 #define MAX_FRAME_BYTES (sizeof(ferry_frame) + FERRY_MAX_NAME_BYTES + FERRY_MAX_INLINE_BYTES)
 
+typedef struct open_message {
+    ferry_node node;
+    ferry_frame frame;
+    ferry_buffer *body; // NULL if its chunks are thrown away.
+    size_t missing_bytes;
+    char name[];
+} open_message;
+
+static open_message *open_at(const ferry_node *node) {
+    return FERRY_OWNER(node, open_message, node);
+}
+
+static open_message *find_open(const ferry_reader *reader, uint64_t id) {
+    FERRY_LIST_EACH (node, &reader->open) {
+        if (open_at(node)->frame.id == id) {
+            return open_at(node);
+        }
+    }
+    return NULL;
+}
+
 static bool has_right_size(const ferry_reader *reader, const ferry_frame *frame) {
     if (frame->type == FERRY_FRAME_CHUNK) {
-        return frame->payload_bytes > 0 &&
-               frame->payload_bytes <= FERRY_MIN(FERRY_MAX_CHUNK_BYTES, reader->missing_bytes);
+        const open_message *message = find_open(reader, frame->id);
+        return message && frame->payload_bytes > 0 &&
+               frame->payload_bytes <= FERRY_MIN(FERRY_MAX_CHUNK_BYTES, message->missing_bytes);
     }
     if (!ferry_frame_is_message(frame)) {
         return frame->payload_bytes == 0 && frame->name_bytes == 0;
@@ -30,8 +52,12 @@ static ferry_status check(const ferry_reader *reader, const ferry_frame *frame,
     const char *problem = NULL;
     if (frame->type < FERRY_FRAME_CALL || frame->type > FERRY_FRAME_END_SEQUENCE) {
         problem = "an unknown type";
-    } else if (reader->missing_bytes > 0 && ferry_frame_is_message(frame)) {
-        problem = "a message inside another";
+    } else if (reader->open.first && ferry_frame_is_message(frame) &&
+               find_open(reader, frame->id)) {
+        problem = "a message inside another of its id";
+    } else if (reader->open.count == FERRY_MAX_OPEN_MESSAGES && ferry_frame_is_message(frame) &&
+               (frame->flags & FERRY_FLAG_IN_CHUNKS)) {
+        problem = "too many unfinished messages";
     } else if (!has_right_size(reader, frame)) {
         problem = "impossible sizes";
     }
@@ -66,21 +92,29 @@ FERRY_HOT static ferry_status deliver(ferry_reader *reader, const ferry_frame *f
     return report(reader, &message);
 }
 
-static ferry_status begin_chunks(ferry_reader *reader, const ferry_frame *frame, const char *name) {
-    reader->frame = *frame;
-    memcpy(reader->name, name, frame->name_bytes);
-    reader->missing_bytes = frame->value_bytes;
+static ferry_status begin_chunks(ferry_reader *reader, const ferry_frame *frame, const char *name,
+                                 ferry_error *error) {
+    open_message *message = malloc(sizeof *message + frame->name_bytes);
+    if (!message) {
+        return ferry_fail_memory(error, "a frame");
+    }
+    *message = (open_message){.frame = *frame, .missing_bytes = frame->value_bytes};
+    memcpy(message->name, name, frame->name_bytes);
+    ferry_list_append(&reader->open, &message->node);
     if (frame->value_bytes <= reader->max_message_bytes) {
-        reader->body = ferry_buffer_create(frame->value_bytes);
+        message->body = ferry_buffer_create(frame->value_bytes);
     }
     // A refusal does not wait for the chunks.
-    return reader->body ? FERRY_OK : deliver(reader, frame, name, NULL, NULL);
+    return message->body ? FERRY_OK : deliver(reader, frame, name, NULL, NULL);
 }
 
 static ferry_status take_frame(ferry_reader *reader, const ferry_frame *frame,
                                const uint8_t *payload, ferry_error *error) {
     const char *name = (const char *)payload;
     if (frame->type == FERRY_FRAME_CHUNK) {
+        ferry_node *node = &find_open(reader, frame->id)->node;
+        ferry_node_unlink(node);
+        ferry_list_prepend(&reader->open, node);
         reader->chunk_bytes = frame->payload_bytes;
         return FERRY_OK;
     }
@@ -88,7 +122,7 @@ static ferry_status take_frame(ferry_reader *reader, const ferry_frame *frame,
         return report(reader, &(ferry_message){.frame = *frame});
     }
     if (frame->flags & FERRY_FLAG_IN_CHUNKS) {
-        return begin_chunks(reader, frame, name);
+        return begin_chunks(reader, frame, name, error);
     }
     if (!(frame->flags & FERRY_FLAG_IN_BLOCK)) {
         return deliver(reader, frame, name, payload + frame->name_bytes, NULL);
@@ -105,10 +139,10 @@ static ferry_status take_frame(ferry_reader *reader, const ferry_frame *frame,
 
 uint8_t *ferry_reader_target(const ferry_reader *reader, size_t *out_size_bytes) {
     *out_size_bytes = reader->chunk_bytes;
-    if (!reader->body || reader->chunk_bytes == 0) {
-        return NULL;
-    }
-    return reader->body->data + reader->frame.value_bytes - reader->missing_bytes;
+    const open_message *message = reader->chunk_bytes > 0 ? open_at(reader->open.first) : NULL;
+    return message && message->body
+               ? message->body->data + message->frame.value_bytes - message->missing_bytes
+               : NULL;
 }
 
 static ferry_status take_chunk_bytes(ferry_reader *reader, const uint8_t *bytes,
@@ -119,13 +153,17 @@ static ferry_status take_chunk_bytes(ferry_reader *reader, const uint8_t *bytes,
         memcpy(target, bytes, size_bytes);
     }
     reader->chunk_bytes -= size_bytes;
-    reader->missing_bytes -= size_bytes;
-    if (reader->missing_bytes > 0 || !reader->body) {
+    open_message *message = open_at(reader->open.first);
+    message->missing_bytes -= size_bytes;
+    if (message->missing_bytes > 0) {
         return FERRY_OK;
     }
-    ferry_buffer *body = reader->body;
-    reader->body = NULL;
-    return deliver(reader, &reader->frame, reader->name, body->data, body);
+    ferry_node_unlink(&message->node);
+    ferry_buffer *body = message->body;
+    ferry_status status =
+        body ? deliver(reader, &message->frame, message->name, body->data, body) : FERRY_OK;
+    free(message);
+    return status;
 }
 
 // Takes the frame at `bytes` if it is all there. `*out_needed` is its size as far as that is known,
@@ -194,7 +232,10 @@ ferry_status ferry_reader_feed(ferry_reader *reader, const uint8_t *bytes, size_
 
 void ferry_reader_clear(ferry_reader *reader) {
     free(reader->partial);
-    ferry_buffer_release(reader->body);
     reader->partial = NULL;
-    reader->body = NULL;
+    while (reader->open.first) {
+        open_message *message = open_at(ferry_list_pop(&reader->open));
+        ferry_buffer_release(message->body);
+        free(message);
+    }
 }

@@ -2,6 +2,7 @@
 #ifndef FERRY_NET_READER_H
 #define FERRY_NET_READER_H
 
+#include "base/list.h"
 #include "ferry/value.h"
 #include "net/frame.h"
 #include "net/link/region.h"
@@ -42,12 +43,8 @@ typedef struct ferry_reader {
     uint8_t *partial; // The start of a frame that has not all come.
     size_t partial_bytes;
 
-    // A message whose chunks are coming.
-    ferry_frame frame;
-    char name[FERRY_MAX_NAME_BYTES];
-    ferry_buffer *body; // NULL while they are thrown away.
-    size_t missing_bytes;
-    size_t chunk_bytes; // What is left of the current one.
+    ferry_list open;    // Messages whose chunks are coming. The current chunk is of the first.
+    size_t chunk_bytes; // What is left of that chunk.
 } ferry_reader;
 
 // Fails if the stream cannot be followed any further. FERRY_CANCELLED if `on_message` said to stop.

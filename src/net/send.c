@@ -4,13 +4,8 @@
 // A warm copy moves about this many bytes a nanosecond.
 #define COPY_BYTES_PER_NS 2
 
-// Queues `frame` and its name, and returns where `extra_bytes` more of its payload go.
-FERRY_HOT static uint8_t *append_frame(ferry_outbox *outbox, ferry_frame *frame, const char *name,
-                                       size_t extra_bytes) {
-    frame->payload_bytes = (uint32_t)(frame->name_bytes + extra_bytes);
-    bool is_urgent = frame->type == FERRY_FRAME_PING || frame->type == FERRY_FRAME_CREDIT ||
-                     frame->type == FERRY_FRAME_WINDOW;
-    uint8_t *bytes = ferry_outbox_append(outbox, sizeof *frame + frame->payload_bytes, is_urgent);
+// Writes `frame` and its name at `bytes`, and returns where the rest of its payload goes.
+FERRY_HOT static uint8_t *write_frame(uint8_t *bytes, const ferry_frame *frame, const char *name) {
     if (!bytes) {
         return NULL;
     }
@@ -19,6 +14,21 @@ FERRY_HOT static uint8_t *append_frame(ferry_outbox *outbox, ferry_frame *frame,
         memcpy(bytes + sizeof *frame, name, frame->name_bytes);
     }
     return bytes + sizeof *frame + frame->name_bytes;
+}
+
+// Queues `frame` and its name, and returns where `extra_bytes` more of its payload go.
+FERRY_HOT static uint8_t *append_frame(ferry_connection *connection, uint64_t key,
+                                       ferry_frame *frame, const char *name, size_t extra_bytes) {
+    frame->payload_bytes = (uint32_t)(frame->name_bytes + extra_bytes);
+    size_t size_bytes = sizeof *frame + frame->payload_bytes;
+    bool is_urgent = frame->type == FERRY_FRAME_PING || frame->type == FERRY_FRAME_CREDIT ||
+                     frame->type == FERRY_FRAME_WINDOW;
+    ferry_outbox *outbox = &connection->outbox;
+    return write_frame(
+        connection->interleaver.queues.first && !is_urgent
+            ? ferry_interleaver_append(&connection->interleaver, key, outbox, size_bytes)
+            : ferry_outbox_append(outbox, size_bytes, is_urgent),
+        frame, name);
 }
 
 static bool can_send(const ferry_connection *connection) {
@@ -31,33 +41,34 @@ static void close_for_memory(ferry_connection *connection) {
     ferry_connection_close(connection, &cause);
 }
 
-void ferry_connection_send_frame(ferry_connection *connection, ferry_frame frame) {
+void ferry_connection_send_frame(ferry_connection *connection, uint64_t key, ferry_frame frame) {
     if (!can_send(connection)) {
         return;
     }
     ferry_lock_defer(&connection->driver.service);
-    if (!append_frame(&connection->outbox, &frame, NULL, 0)) {
+    if (!append_frame(connection, key, &frame, NULL, 0)) {
         close_for_memory(connection);
     }
 }
 
-static bool send_in_frame(ferry_connection *connection, ferry_frame *frame, const char *name,
-                          const ferry_value *value) {
-    uint8_t *payload = append_frame(&connection->outbox, frame, name, frame->value_bytes);
+static bool send_in_frame(ferry_connection *connection, uint64_t key, ferry_frame *frame,
+                          const char *name, const ferry_value *value) {
+    uint8_t *payload = append_frame(connection, key, frame, name, frame->value_bytes);
     if (payload) {
         ferry_value_encode(value, payload, NULL);
     }
     return payload != NULL;
 }
 
-static bool send_in_block(ferry_connection *connection, ferry_frame *frame, const char *name,
-                          const ferry_value *value, ferry_block block, uint8_t *memory) {
+static bool send_in_block(ferry_connection *connection, uint64_t key, ferry_frame *frame,
+                          const char *name, const ferry_value *value, ferry_block block,
+                          uint8_t *memory) {
     bool was_suspended = ferry_lock_suspend();
     ferry_value_encode(value, memory, NULL);
     ferry_lock_resume(was_suspended);
     frame->flags |= FERRY_FLAG_IN_BLOCK;
     uint8_t *payload =
-        can_send(connection) ? append_frame(&connection->outbox, frame, name, sizeof block) : NULL;
+        can_send(connection) ? append_frame(connection, key, frame, name, sizeof block) : NULL;
     if (!payload) {
         ferry_region_revoke(connection->driver.link->region, block, frame->value_bytes);
         return !can_send(connection);
@@ -79,7 +90,7 @@ static void return_to_lender(ferry_connection *connection, ferry_lender *lender)
             int64_t start_ns = ferry_now_ns();
             link->ops->wait_for_room(link, start_ns + wait_left_ns);
             wait_left_ns -= ferry_now_ns() - start_ns;
-        } else if (has_written || ferry_lender_copy_last_chunk(lender)) {
+        } else if (has_written || ferry_lender_copy_last_chunk(lender, &connection->outbox)) {
             ferry_lock_yield();
         } else {
             close_for_memory(connection);
@@ -88,8 +99,8 @@ static void return_to_lender(ferry_connection *connection, ferry_lender *lender)
     connection->direct_senders--;
 }
 
-static bool send_in_chunks(ferry_connection *connection, ferry_frame *frame, const char *name,
-                           const ferry_value *value, const ferry_extent *extent) {
+static bool send_in_chunks(ferry_connection *connection, uint64_t key, ferry_frame *frame,
+                           const char *name, const ferry_value *value, const ferry_extent *extent) {
     bool was_suspended = ferry_lock_suspend();
     ferry_buffer *encoded = ferry_buffer_create(extent->size_bytes - extent->span_bytes);
     ferry_span *spans = malloc((extent->span_count + 1) * sizeof *spans);
@@ -101,38 +112,47 @@ static bool send_in_chunks(ferry_connection *connection, ferry_frame *frame, con
     frame->flags |= FERRY_FLAG_IN_CHUNKS;
     ferry_outbox frames = {0};
     ferry_lender lender = {0};
-    is_ready = is_ready && append_frame(&frames, frame, name, 0) &&
-               ferry_outbox_add_chunks(&frames, encoded, extent, spans, &lender);
+    frame->payload_bytes = frame->name_bytes;
+    is_ready = is_ready &&
+               write_frame(ferry_outbox_append(&frames, sizeof *frame + frame->name_bytes, false),
+                           frame, name) &&
+               ferry_outbox_add_chunks(&frames, frame->id, encoded, extent, spans, &lender);
     ferry_buffer_release(encoded);
     free(spans);
     if (is_ready && can_send(connection)) {
-        ferry_outbox_take(&connection->outbox, &frames);
+        uint64_t cost_bytes = ferry_call_cost(frame->value_bytes, frame->node_bits);
+        is_ready = ferry_interleaver_add(&connection->interleaver, key, &frames,
+                                         cost_bytes > FERRY_MAX_PASSING_BYTES ? cost_bytes : 0);
+        ferry_outbox_clear(&frames);
+        ferry_interleaver_fill(&connection->interleaver, &connection->outbox,
+                               FERRY_MAX_CHUNK_BYTES);
         return_to_lender(connection, &lender);
     }
     ferry_outbox_clear(&frames);
     return is_ready;
 }
 
-static bool send_large(ferry_connection *connection, ferry_frame *frame, const char *name,
-                       const ferry_value *value, const ferry_extent *extent) {
+static bool send_large(ferry_connection *connection, uint64_t key, ferry_frame *frame,
+                       const char *name, const ferry_value *value, const ferry_extent *extent) {
     ferry_region *region = connection->driver.link->region;
     ferry_block block;
     uint8_t *memory = region ? ferry_region_lend(region, extent->size_bytes, &block) : NULL;
-    return memory ? send_in_block(connection, frame, name, value, block, memory)
-                  : send_in_chunks(connection, frame, name, value, extent);
+    return memory ? send_in_block(connection, key, frame, name, value, block, memory)
+                  : send_in_chunks(connection, key, frame, name, value, extent);
 }
 
-FERRY_HOT ferry_status ferry_connection_send(ferry_connection *connection, ferry_frame frame,
-                                             const char *name, const ferry_value *value,
-                                             const ferry_extent *extent, ferry_error *error) {
+FERRY_HOT ferry_status ferry_connection_send(ferry_connection *connection, uint64_t key,
+                                             ferry_frame frame, const char *name,
+                                             const ferry_value *value, const ferry_extent *extent,
+                                             ferry_error *error) {
     if (!can_send(connection)) {
         return FERRY_OK;
     }
     ferry_connection_retain(connection);
     frame.value_bytes = extent->size_bytes;
     bool is_queued = extent->size_bytes > FERRY_MAX_INLINE_BYTES
-                         ? send_large(connection, &frame, name, value, extent)
-                         : send_in_frame(connection, &frame, name, value);
+                         ? send_large(connection, key, &frame, name, value, extent)
+                         : send_in_frame(connection, key, &frame, name, value);
     // A write to a ring costs too little to be worth putting off.
     if (is_queued && connection->driver.link->region) {
         ferry_connection_flush(connection);
@@ -150,7 +170,8 @@ void ferry_connection_finish(ferry_connection *connection, const char *reason, u
     if (can_send(connection) && text && ferry_value_measure(text, &extent, NULL) == FERRY_OK) {
         ferry_frame frame = {
             .type = FERRY_FRAME_GOODBYE, .flags = flags, .value_bytes = extent.size_bytes};
-        send_in_frame(connection, &frame, NULL, text);
+        ferry_interleaver_fill(&connection->interleaver, &connection->outbox, SIZE_MAX);
+        send_in_frame(connection, FERRY_UNORDERED, &frame, NULL, text);
         ferry_lock_defer(&connection->driver.service);
     }
     ferry_value_release(text);
@@ -159,5 +180,6 @@ void ferry_connection_finish(ferry_connection *connection, const char *reason, u
 
 size_t ferry_connection_unread_bytes(const ferry_connection *connection) {
     const ferry_region *region = connection->driver.link->region;
-    return connection->outbox.size_bytes + (region ? ferry_region_unread_bytes(region) : 0);
+    return connection->outbox.size_bytes + connection->interleaver.size_bytes +
+           (region ? ferry_region_unread_bytes(region) : 0);
 }

@@ -53,9 +53,10 @@ void ferry_account_review(ferry_account *account) {
     ferry_peer_set_congested(account->peer, is_congested);
     // Last, because a send that fails closes the account.
     if (is_granting && account->connection) {
-        ferry_connection_send_frame(account->connection, (ferry_frame){.type = FERRY_FRAME_CREDIT,
-                                                                       .call_limit = limit->calls,
-                                                                       .byte_limit = limit->bytes});
+        ferry_connection_send_frame(account->connection, FERRY_UNORDERED,
+                                    (ferry_frame){.type = FERRY_FRAME_CREDIT,
+                                                  .call_limit = limit->calls,
+                                                  .byte_limit = limit->bytes});
     }
 }
 
@@ -76,12 +77,14 @@ void ferry_account_close(ferry_account *account) {
 
 bool ferry_account_charge(ferry_account *account, uint64_t size_bytes) {
     // A client's threads may send in another order than they took credit in, so the one call that
-    // is allowed to overshoot need not come last.
+    // is allowed to overshoot need not come last. Small calls also use the credit of large ones
+    // that they pass, which was granted ahead.
     uint64_t overshoot =
         account->received.bytes - FERRY_MIN(account->received.bytes, account->limit.bytes);
     uint64_t max_cost_bytes =
         ferry_call_cost(account->connection->reader.max_message_bytes, FERRY_MAX_NODE_BITS);
-    if (account->received.calls >= account->limit.calls || overshoot > max_cost_bytes) {
+    if (account->received.calls >= account->limit.calls ||
+        overshoot > max_cost_bytes + BYTES_AHEAD + FERRY_MAX_PASSING_BYTES) {
         return false;
     }
     account->received.calls++;

@@ -54,7 +54,8 @@ static ferry_status send_reply(const ferry_remote_call *self, uint8_t flags,
                                     "client");
     }
     ferry_frame frame = {.type = FERRY_FRAME_REPLY, .flags = flags, .id = self->slot.key};
-    return ferry_connection_send(connection, frame, NULL, value, &extent, error);
+    return ferry_connection_send(connection, ferry_remote_order_key(self), frame, NULL, value,
+                                 &extent, error);
 }
 
 // Sends a reply that the client has to confirm. The call does not end before that, so a stop gives

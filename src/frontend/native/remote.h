@@ -34,6 +34,13 @@ static inline ferry_remote_call *ferry_remote_of(ferry_call *call) {
     return FERRY_OWNER(call, ferry_remote_call, call);
 }
 
+// A stream keeps its own order. Other replies keep that of their method, or of their session.
+static inline uint64_t ferry_remote_order_key(const ferry_remote_call *self) {
+    return self->call.takes_items                ? (uintptr_t)self
+           : self->client->peer.needs_every_call ? (uintptr_t)self->client
+                                                 : (uintptr_t)self->call.stats;
+}
+
 // The slots of `ferry_call_ops` for streams.
 size_t ferry_remote_room(const ferry_call *call);
 ferry_status ferry_remote_send_item(ferry_call *call, const ferry_value *item, ferry_error *error);

@@ -44,6 +44,7 @@ struct ferry_sequence {
     bool is_closed;
     ferry_list steps; // That have not ended.
     uint64_t last_number;
+    uint64_t order_key;  // Of its last step that had one, which its end must not pass.
     uint64_t tip;        // The step that the next one continues from, or 0 at the start.
     uint64_t loss_count; // The client's, when a step last succeeded.
     unsigned generation; // Of the process in which it was last used.
@@ -96,7 +97,8 @@ static void finish_closing(ferry_sequence *self) {
     ferry_connection *connection = client->subchannel.connection;
     if (connection && self->last_number > 0 && self->generation == ferry_fork_generation()) {
         ferry_connection_send_frame(
-            connection, (ferry_frame){.type = FERRY_FRAME_END_SEQUENCE, .id = self->id});
+            connection, self->order_key,
+            (ferry_frame){.type = FERRY_FRAME_END_SEQUENCE, .id = self->id});
     }
     ferry_client_release(client);
 }
@@ -233,6 +235,7 @@ void ferry_step_end(ferry_future *future) {
     ferry_step *step = future->step;
     ferry_sequence *self = step->sequence;
     self->references++;
+    self->order_key = future->attempt.order_key ?: self->order_key;
     if (step == self->sent_step) {
         self->sent_step = NULL;
     }

@@ -113,7 +113,7 @@ static void open_window(ferry_stream *self) {
     const ferry_attempt *attempt = &self->future->attempt;
     const ferry_subchannel *subchannel = ferry_attempt_subchannel(attempt);
     if (subchannel && subchannel->connection) {
-        ferry_connection_send_frame(subchannel->connection,
+        ferry_connection_send_frame(subchannel->connection, FERRY_UNORDERED,
                                     (ferry_frame){.type = FERRY_FRAME_WINDOW,
                                                   .id = attempt->slot.key,
                                                   .byte_limit = window->byte_limit,

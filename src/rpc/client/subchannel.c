@@ -107,6 +107,22 @@ void ferry_subchannel_reset_in_child(ferry_subchannel *self) {
     self->no_reply_end_bytes = 0;
 }
 
+// A service's methods are "name.method", and keep one order.
+static uint64_t order_key_of(const ferry_outgoing *outgoing) {
+    const char *name = outgoing->method;
+    const char *dot = memchr(name, '.', outgoing->frame.name_bytes);
+    return ferry_hash_bytes(0, name, dot ? (size_t)(dot - name) : outgoing->frame.name_bytes) | 1;
+}
+
+bool ferry_subchannel_may_pass(const ferry_subchannel *self, const ferry_outgoing *outgoing) {
+    ferry_interleaver *waiting = self->connection ? &self->connection->interleaver : NULL;
+    return waiting && self->calls_sent < self->call_limit &&
+           self->bytes_sent - waiting->large_cost_bytes < self->byte_limit &&
+           ferry_call_cost(outgoing->extent.size_bytes, outgoing->frame.node_bits) <=
+               FERRY_MAX_PASSING_BYTES &&
+           ferry_interleaver_waiting_bytes(waiting, order_key_of(outgoing)) == 0;
+}
+
 FERRY_HOT ferry_status ferry_subchannel_send(ferry_subchannel *self, ferry_attempt *attempt,
                                              const ferry_outgoing *outgoing, int64_t deadline_ns,
                                              ferry_error *error) {
@@ -126,11 +142,14 @@ FERRY_HOT ferry_status ferry_subchannel_send(ferry_subchannel *self, ferry_attem
     uint64_t cost_bytes = ferry_call_cost(size_bytes, frame.node_bits);
     self->calls_sent++;
     self->bytes_sent += cost_bytes;
-    attempt->end_bytes = ferry_connection_earliest_end(connection, size_bytes);
+    bool may_wait = size_bytes > FERRY_MAX_INLINE_BYTES || connection->interleaver.queues.first;
+    attempt->order_key = may_wait ? order_key_of(outgoing) : FERRY_UNORDERED;
+    attempt->end_bytes = ferry_connection_earliest_end(connection, attempt->order_key, size_bytes);
     ferry_list_append(&self->attempts, &attempt->node);
     ferry_table_insert(&self->attempts_by_id, &attempt->slot, frame.id);
-    ferry_status status = ferry_connection_send(connection, frame, outgoing->method,
-                                                outgoing->value, &outgoing->extent, error);
+    ferry_status status =
+        ferry_connection_send(connection, attempt->order_key, frame, outgoing->method,
+                              outgoing->value, &outgoing->extent, error);
     if (!attempt->node.list) {
         return FERRY_OK;
     }
@@ -147,7 +166,7 @@ FERRY_HOT ferry_status ferry_subchannel_send(ferry_subchannel *self, ferry_attem
 void ferry_subchannel_cancel(ferry_subchannel *self, const ferry_attempt *attempt) {
     if (self->connection) {
         ferry_frame cancel = {.type = FERRY_FRAME_CANCEL, .id = attempt->slot.key};
-        ferry_connection_send_frame(self->connection, cancel);
+        ferry_connection_send_frame(self->connection, attempt->order_key, cancel);
     }
 }
 
@@ -179,6 +198,7 @@ void ferry_attempt_settle(ferry_attempt *attempt, ferry_frame_type type) {
     if (!connection->driver.is_closed) {
         ((ferry_subchannel *)connection->context)->needs_linger = true;
     }
-    ferry_connection_send_frame(connection, (ferry_frame){.type = type, .id = attempt->slot.key});
+    ferry_connection_send_frame(connection, FERRY_UNORDERED,
+                                (ferry_frame){.type = type, .id = attempt->slot.key});
     ferry_connection_release(connection);
 }

@@ -23,6 +23,7 @@ typedef struct ferry_attempt {
     ferry_node node;    // In its subchannel's `attempts`, from sending until it is removed.
     ferry_slot slot;    // Its key is the call's id.
     uint64_t end_bytes; // See `ferry_connection_earliest_end`.
+    uint64_t order_key; // FERRY_UNORDERED if it went straight to the outbox.
     bool confirms_later;
     ferry_connection *delivered_on; // While its reply is a delivery that is not settled.
 } ferry_attempt;
@@ -70,8 +71,11 @@ static inline bool ferry_subchannel_has_credit(const ferry_subchannel *self) {
            self->bytes_sent < self->byte_limit;
 }
 
-// Needs credit. It may let go of the lock to copy, and the attempt may end meanwhile. Whatever it
-// returns, the client removes the attempt when the call ends.
+// Whether a call that has no credit may use that of large calls which the server has yet to see.
+bool ferry_subchannel_may_pass(const ferry_subchannel *self, const ferry_outgoing *outgoing);
+
+// Needs credit, or leave to pass. It may let go of the lock to copy, and the attempt may end
+// meanwhile. Whatever it returns, the client removes the attempt when the call ends.
 ferry_status ferry_subchannel_send(ferry_subchannel *self, ferry_attempt *attempt,
                                    const ferry_outgoing *outgoing, int64_t deadline_ns,
                                    ferry_error *error);

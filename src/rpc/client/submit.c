@@ -48,7 +48,8 @@ FERRY_LETS_GO static ferry_status start(ferry_future *future, const ferry_outgoi
     ferry_client *client = future->client;
     int64_t connect_deadline_ns = 0;
     while (client->backlog.first || client->has_sender ||
-           !ferry_subchannel_has_credit(&client->subchannel)) {
+           !(ferry_subchannel_has_credit(&client->subchannel) ||
+             ferry_subchannel_may_pass(&client->subchannel, outgoing))) {
         bool has_room =
             client->backlog.count < MAX_BACKLOG_CALLS && client->backlog_bytes < MAX_BACKLOG_BYTES;
         if (has_room && (policy == WAIT_FOR_NOTHING ||

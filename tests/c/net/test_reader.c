@@ -117,15 +117,26 @@ static void test_impossible_header_fails_before_its_payload(void **state) {
 
 static void test_chunks_must_fit_their_message(void **state) {
     const ferry_frame frames[] = {
-        {.type = FERRY_FRAME_CHUNK, .payload_bytes = 101},
-        {.type = FERRY_FRAME_CHUNK, .payload_bytes = 0},
-        {.type = FERRY_FRAME_CALL},
+        {.type = FERRY_FRAME_CHUNK, .payload_bytes = 101, .id = 1},
+        {.type = FERRY_FRAME_CHUNK, .payload_bytes = 0, .id = 1},
+        {.type = FERRY_FRAME_CHUNK, .payload_bytes = 1, .id = 2},
+        {.type = FERRY_FRAME_CALL, .id = 1},
     };
     for (size_t i = 0; i < LENGTH(frames); i++) {
         stream input = {0};
         stream_add_chunked_head(&input, 1, "chunked", 100);
         assert_malformed(&input, frames[i]);
     }
+}
+
+static void test_only_so_many_messages_may_be_unfinished(void **state) {
+    stream input = {0};
+    for (uint64_t id = 1; id <= FERRY_MAX_OPEN_MESSAGES; id++) {
+        stream_add_chunked_head(&input, id, "chunked", 100);
+    }
+    assert_malformed(
+        &input,
+        (ferry_frame){.type = FERRY_FRAME_CALL, .flags = FERRY_FLAG_IN_CHUNKS, .value_bytes = 100});
 }
 
 static void test_corrupt_stream_reads_the_same_whole_or_byte_by_byte(void **state) {
@@ -157,6 +168,7 @@ int main(void) {
         cmocka_unit_test(test_reader_stops_when_told_to),
         cmocka_unit_test(test_impossible_header_fails_before_its_payload),
         cmocka_unit_test(test_chunks_must_fit_their_message),
+        cmocka_unit_test(test_only_so_many_messages_may_be_unfinished),
         cmocka_unit_test(test_corrupt_stream_reads_the_same_whole_or_byte_by_byte),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

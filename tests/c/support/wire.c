@@ -61,8 +61,8 @@ void stream_add_call(stream *self, uint64_t id, const char *method, ferry_value 
     for (size_t offset = 0; chunk_bytes > 0 && offset < extent.size_bytes; offset += chunk_bytes) {
         uint32_t size_bytes = (uint32_t)FERRY_MIN(chunk_bytes, extent.size_bytes - offset);
         stream_add_frame(self, (ferry_frame){.type = FERRY_FRAME_PING});
-        stream_add_frame(self,
-                         (ferry_frame){.type = FERRY_FRAME_CHUNK, .payload_bytes = size_bytes});
+        stream_add_frame(
+            self, (ferry_frame){.type = FERRY_FRAME_CHUNK, .payload_bytes = size_bytes, .id = id});
         stream_add(self, body + offset, size_bytes);
     }
     free(body);

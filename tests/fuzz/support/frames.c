@@ -40,7 +40,8 @@ static void take_message(fuzz_input *input, stream *out) {
         if (is_in_chunks) {
             size_bytes = offset == 0 ? size_bytes / 3 + 1 : size_bytes;
             stream_add_frame(out, (ferry_frame){.type = FERRY_FRAME_CHUNK,
-                                                .payload_bytes = (uint32_t)size_bytes});
+                                                .payload_bytes = (uint32_t)size_bytes,
+                                                .id = frame.id});
         }
         stream_add(out, body.bytes + offset, size_bytes);
     }

@@ -105,7 +105,7 @@ class Peer:
     def send_chunks(self, data):
         for start in range(0, len(data), _CHUNK_BYTES):
             chunk = data[start : start + _CHUNK_BYTES]
-            self.stream.sendall(_HEADER.pack(CHUNK, 0, 0, len(chunk), 0, 0, 0) + chunk)
+            self.stream.sendall(_HEADER.pack(CHUNK, 0, 0, len(chunk), self._last_id, 0, 0) + chunk)
 
     def call(self, name, argument):
         value = tuple_head(1) + argument
