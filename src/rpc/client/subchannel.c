@@ -115,12 +115,10 @@ static uint64_t order_key_of(const ferry_outgoing *outgoing) {
 }
 
 bool ferry_subchannel_may_pass(const ferry_subchannel *self, const ferry_outgoing *outgoing) {
-    ferry_interleaver *waiting = self->connection ? &self->connection->interleaver : NULL;
-    return waiting && self->calls_sent < self->call_limit &&
-           self->bytes_sent - waiting->large_cost_bytes < self->byte_limit &&
-           ferry_call_cost(outgoing->extent.size_bytes, outgoing->frame.node_bits) <=
-               FERRY_MAX_PASSING_BYTES &&
-           ferry_interleaver_waiting_bytes(waiting, order_key_of(outgoing)) == 0;
+    uint64_t cost_bytes = ferry_call_cost(outgoing->extent.size_bytes, outgoing->frame.node_bits);
+    return self->connection && self->calls_sent < self->call_limit &&
+           cost_bytes <= FERRY_MAX_PASSING_BYTES &&
+           self->bytes_sent - self->connection->interleaver.large_cost_bytes < self->byte_limit;
 }
 
 FERRY_HOT ferry_status ferry_subchannel_send(ferry_subchannel *self, ferry_attempt *attempt,

@@ -1,6 +1,7 @@
 // The interleaver, between a sender and a reader, with no link in between.
 #include "net/interleaver.h"
 #include "net/reader.h"
+#include "random.h"
 #include "support.h"
 
 enum {

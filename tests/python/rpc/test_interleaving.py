@@ -124,7 +124,7 @@ def test_a_service_and_a_cancel_stay_behind_a_large_call(rig):
     eventually(lambda: server.stats()["methods"]["box.peek"]["pending"] == 2)
     for _ in range(3):
         with queue.get(timeout=PATIENCE) as batch:
-            seen.append(np.max(batch.args[0][0]))
+            seen.append(np.max(batch.inputs[0][0]))
             batch.reply([None])
     assert seen == [medium[-1], 1, 2]
 
