@@ -115,14 +115,14 @@ static void define_input(ferry_onnx_scope *scope, ferry_proto_span value) {
 }
 
 static void define_graph_values(ferry_onnx_scope *scope, ferry_proto_span graph) {
-    FERRY_ONNX_EACH (item, graph, ONNX_GRAPH_INITIALIZER) {
+    FERRY_ONNX_EACH(item, graph, ONNX_GRAPH_INITIALIZER) {
         define(scope, ferry_onnx_bytes(item, ONNX_TENSOR_NAME), facts_of_tensor(item));
     }
-    FERRY_ONNX_EACH (item, graph, ONNX_GRAPH_SPARSE_INITIALIZER) {
+    FERRY_ONNX_EACH(item, graph, ONNX_GRAPH_SPARSE_INITIALIZER) {
         ferry_proto_span values = ferry_onnx_bytes(item, ONNX_SPARSE_VALUES);
         define(scope, ferry_onnx_bytes(values, ONNX_TENSOR_NAME), unknown);
     }
-    FERRY_ONNX_EACH (item, graph, ONNX_GRAPH_INPUT) {
+    FERRY_ONNX_EACH(item, graph, ONNX_GRAPH_INPUT) {
         define_input(scope, item);
     }
 }
@@ -135,19 +135,19 @@ static void learn(ferry_onnx_scope *scope, ferry_proto_span name, ferry_onnx_fac
 }
 
 void ferry_onnx_scope_fill(ferry_onnx_scope *scope, ferry_proto_span body, bool is_function) {
-    FERRY_ONNX_EACH (node, body, is_function ? ONNX_FUNCTION_NODE : ONNX_GRAPH_NODE) {
-        FERRY_ONNX_EACH (output, node, ONNX_NODE_OUTPUT) {
+    FERRY_ONNX_EACH(node, body, is_function ? ONNX_FUNCTION_NODE : ONNX_GRAPH_NODE) {
+        FERRY_ONNX_EACH(output, node, ONNX_NODE_OUTPUT) {
             define(scope, output, unknown);
         }
     }
     if (is_function) {
-        FERRY_ONNX_EACH (item, body, ONNX_FUNCTION_INPUT) {
+        FERRY_ONNX_EACH(item, body, ONNX_FUNCTION_INPUT) {
             define(scope, item, unknown);
         }
         return;
     }
     // An engine refuses a node whose output is not of the type that was declared for it.
-    FERRY_ONNX_EACH (item, body, ONNX_GRAPH_VALUE_INFO) {
+    FERRY_ONNX_EACH(item, body, ONNX_GRAPH_VALUE_INFO) {
         learn(scope, ferry_onnx_bytes(item, ONNX_VALUE_NAME), facts_of_declaration(item));
     }
     define_graph_values(scope, body);
@@ -211,7 +211,7 @@ static ferry_onnx_facts facts_of_constant(ferry_proto_span attribute) {
 static ferry_dtype dtype_of_cast(ferry_proto_span node) {
     ferry_dtype dtype = FERRY_DTYPE_COUNT;
     size_t count = 0;
-    FERRY_ONNX_EACH (attribute, node, ONNX_NODE_ATTRIBUTE) {
+    FERRY_ONNX_EACH(attribute, node, ONNX_NODE_ATTRIBUTE) {
         if (ferry_onnx_is(ferry_onnx_bytes(attribute, ONNX_ATTRIBUTE_NAME), "to")) {
             dtype = ferry_onnx_dtype_of(ferry_onnx_integer(attribute, ONNX_ATTRIBUTE_INT));
             count += 1 + ferry_onnx_bytes(attribute, ONNX_ATTRIBUTE_REFERENCE).size_bytes;
