@@ -1,7 +1,9 @@
 """The serving half of `postman`."""
 
 import contextlib
+import functools
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from types import TracebackType
@@ -9,6 +11,7 @@ from typing import Any, Self
 
 import tensorferry as ferry
 from tensorferry._base.log import log_failure
+from tensorferry._server.handlers import is_torch_callable
 
 # What gRPC gives as the port of a Unix socket. Programs take 0 for a failure.
 _UNIX_PORT = 1
@@ -29,7 +32,7 @@ class Computation:
 
     def set_outputs(self, outputs: object) -> None:
         """Gives each caller its rows of `outputs`."""
-        self._batch.reply(outputs)
+        self._batch.reply(_as_structure(outputs))
 
     def __enter__(self) -> Self:
         return self
@@ -101,7 +104,7 @@ class Server:
         with _ignoring_name_warnings():
             self._server.bind(
                 name,
-                function,
+                function if batch_size is None else _returning_structure(function),
                 batch_size,
                 max_wait=max_wait,
                 num_threads=num_threads,
@@ -153,6 +156,37 @@ class Server:
             raise TypeError(f"queue must be a ComputationQueue, not {type(queue).__name__}")
         with _ignoring_name_warnings():
             self._server.bind_queue(name, queue._queue, collate=collate)
+
+
+def _as_structure(result: object) -> object:
+    """Makes tuples of the lists that postman has: empty ones, and those with a batch's tensors.
+
+    A server could take them for rows. Other lists, such as one of labels, stay rows.
+    """
+    if isinstance(result, dict):
+        return {key: _as_structure(item) for key, item in result.items()}
+    if isinstance(result, tuple) or (
+        isinstance(result, list) and (not result or _has_rows(result))
+    ):
+        return tuple(map(_as_structure, result))
+    return result
+
+
+def _has_rows(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_rows, value.values() if isinstance(value, dict) else value))
+    return getattr(value, "ndim", 0) > 0
+
+
+def _returning_structure(function: Callable[..., object]) -> Callable[..., object]:
+    if not callable(function) or isinstance(function, ferry.Computation):
+        return function
+
+    @functools.wraps(function, updated=())
+    def handler(*args: object, **kwargs: object) -> object:
+        return _as_structure(function(*args, **kwargs))
+
+    return sys.modules["torch"].no_grad()(handler) if is_torch_callable(function) else handler
 
 
 @contextlib.contextmanager

@@ -82,6 +82,36 @@ def test_none_arrives_as_an_empty_tuple_and_a_list_as_a_tuple(server, batch_size
     assert_same(client.wrap(np.ones(2)), {"a": (), "b": (np.ones(2), ())})
 
 
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_lists_are_structure_however_long_the_batch_is(server, is_queued):
+    def step(x):
+        return {"state": [x, -x], "extra": [], "labels": [str(row.tolist()) for row in x]}
+
+    queue = postman.ComputationQueue(2)
+    if is_queued:
+        server.bind_queue("step", queue)
+    else:
+        server.bind("step", step, batch_size=2, wait_till_full=True)
+    streams = start_streams(server)
+    rows = [torch.tensor([1, 2]), torch.tensor([3, 4])]
+    futures = [streams.step(row) for row in rows]
+    if is_queued:
+        with queue.get(wait_till_full=True, timeout=PATIENCE) as batch:
+            batch.set_outputs(step(*batch.get_inputs()))
+    for row, future in zip(rows, futures, strict=True):
+        assert_same(future.get(), {"extra": (), "labels": str(row.tolist()), "state": (row, -row)})
+    streams.close()
+
+
+def test_batched_module_runs_without_autograd(server):
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            return x + torch.is_grad_enabled()
+
+    server.bind("probe", Probe(), batch_size=4)
+    assert start(server).probe(torch.zeros(1)).tolist() == [0]
+
+
 def test_wait_till_full_gathers_lists_and_tuples_into_one_batch(server):
     sizes = []
 
