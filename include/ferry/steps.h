@@ -51,6 +51,7 @@ typedef enum ferry_batch_kind {
                        // it.
 } ferry_batch_kind;
 
+// It stays the same for as long as the caller owns the batch.
 FERRY_API ferry_batch_kind ferry_batch_kind_of(const ferry_batch *batch);
 
 // Answers the one call of a batch under FERRY_COLLATE_NONE with a stream, whether or not its method

@@ -176,7 +176,6 @@ static void run_handler(const ferry_method *method, ferry_batch *batch) {
     cause.message[0] = '\0';
     cause.code = method->handler(method->context, ferry_batch_args(batch),
                                  ferry_batch_kwargs(batch), &result, &cause);
-    handled_batch = NULL;
     if (cause.code == FERRY_OK) {
         ferry_batch_reply(batch, result, NULL);
         ferry_value_release(result);

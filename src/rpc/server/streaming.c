@@ -24,6 +24,7 @@ static ferry_status declare_items(ferry_call *call, ferry_error *error) {
     }
     FERRY_TRY(ferry_method_check_stream_count(method, error));
     if (call->items) {
+        ferry_items_close(call->items);
         ferry_items_destroy(call->items);
     }
     return ferry_items_open(call, &method->item_limits, error);

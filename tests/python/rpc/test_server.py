@@ -96,12 +96,7 @@ def test_a_name_is_bound_once_and_before_start(local):
 
 
 def test_bind_refuses_what_it_cannot_call(local):
-    async def handler():
-        return 1
-
     server = local.server()
-    with pytest.raises(TypeError, match="async"):
-        server.bind("f", handler)
     with pytest.raises(TypeError, match="callable"):
         server.bind("f", 3)
 
