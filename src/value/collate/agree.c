@@ -175,6 +175,10 @@ static ferry_status items_agree(const ferry_value *first, const ferry_value *sec
         return ferry_fail_at(error, path, "has %zu items in one and %zu in another", first->size,
                              second->size);
     }
+    if (first->kind == FERRY_KIND_MAP && ferry_rule_is_shared(rule) &&
+        !ferry_value_equal(first->metadata, second->metadata)) {
+        return ferry_fail_at(error, path, "is not batched, and differs in its metadata");
+    }
     ferry_pairing paired;
     ferry_status status = ferry_pairing_init(&paired, first, second, error);
     if (status == FERRY_NOT_FOUND) {
@@ -226,7 +230,8 @@ static ferry_status agree(const ferry_value *first, const ferry_value *second,
                    ? FERRY_OK
                    : ferry_fail_at(error, path, "holds tensors in one and none in another");
     case FERRY_ROLE_SHARED:
-        return ferry_value_equal(first, second)
+        return ferry_value_equal(first, second) &&
+                       ferry_tensor_is_scalar(first) == ferry_tensor_is_scalar(second)
                    ? FERRY_OK
                    : ferry_fail_at(error, path, "is %s, and differs in value",
                                    ferry_rule_is_shared(rule) ? "not batched" : "no tensor");

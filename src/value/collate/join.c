@@ -296,6 +296,9 @@ static ferry_value *join_containers(job *self, const ferry_value *const *values,
     ferry_value *joined = columns && transpose(values, count, columns)
                               ? ferry_container_create_like(values[0])
                               : NULL;
+    if (values[0]->kind == FERRY_KIND_MAP && ferry_rule_is_shared(rule)) {
+        ferry_container_inherit(joined, values[0]);
+    }
     for (size_t item = 0; joined && item < width; item++) {
         const ferry_value **column = columns + item * count;
         ferry_value **place = ferry_item_place(joined, item);

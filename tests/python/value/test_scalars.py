@@ -173,6 +173,20 @@ def test_metadata_that_cannot_be_sent_is_named(local):
         client.f(looped)
 
 
+def test_an_argument_that_is_not_batched_keeps_its_metadata_and_its_kind(local):
+    def describe(x, weights):
+        return [(getattr(weights, "_metadata", None), type(weights["w"]).__name__)] * len(x)
+
+    _, client = local.serve(describe, batch_size=8, max_wait=0.05, in_axes={"weights": None})
+    sent = [with_metadata({"version": number}, w=np.float32(1)) for number in (1, 2, 2)]
+    sent += [{"w": np.float32(1)}, {"w": np.ones((), np.float32)}]
+    assert results([client.f.submit(0, each) for each in sent]) == [
+        *(({"version": number}, "float32") for number in (1, 2, 2)),
+        (None, "float32"),
+        (None, "ndarray"),
+    ]
+
+
 def test_nobody_gets_the_metadata_of_a_batch_mate(local):
     _, client = local.serve(batch_size=2, max_wait=math.inf)
     sent = [with_metadata({"owner": number}, x=np.ones(2)) for number in range(2)]
