@@ -15,7 +15,7 @@ from tensorferry import _native
 from tensorferry._base.errors import InvalidArgument
 from tensorferry._value import pytrees
 from tensorferry._value.like_tensors import Path, library_of, like_tensor, mismatch, other_kind
-from tensorferry._value.nests import leaves
+from tensorferry._value.nests import leaves, map_leaves
 from tensorferry._value.tensors import NUMBERS
 
 T = TypeVar("T")
@@ -152,22 +152,49 @@ def _like_dataclass(template: Any, value: Any, path: Path) -> object:
     fields = {
         each.name: getattr(template, each.name) for each in declared if hasattr(template, each.name)
     }
-    fields |= _like_entries(template, pytrees.sent_fields(template), value, path)
+    models = pytrees.sent_fields(template)
+    received = _like_entries(template, models, value, path)
+    fields |= received
+    derived = [name for name in getattr(template, "__dict__", ()) if name not in fields]
     arguments = {each.name: fields[each.name] for each in declared if each.init}
-    # `__post_init__` may derive attributes that are no fields. The fields it has already seen.
-    derives = hasattr(kind, "__post_init__") and _accepts(kind, arguments)
-    made = kind(**arguments) if derives else object.__new__(kind)
+    if derived and hasattr(kind, "__post_init__"):
+        problem = f"cannot become a {kind.__name__}, whose __post_init__"
+        advice = f"to derive {derived[0]!r}; make that a field(init=False)"
+        if inspect.signature(kind).parameters.keys() != arguments.keys():
+            raise mismatch(path, f"{problem} needs more than its fields {advice}")
+        # The fields have been through `__post_init__` once. It may change them again, in place too.
+        copies = _like_entries(template, models, map_leaves(_copy, pytrees.as_plain(value)), path)
+        made = kind(**{name: copies.get(name, item) for name, item in arguments.items()})
+        for name in arguments:
+            if name in received and not _are_equal(getattr(made, name), received[name]):
+                raise mismatch(path, f"{problem} would change {name!r} a second time {advice}")
+        fields = {name: item for name, item in fields.items() if name not in arguments}
+    else:
+        made = object.__new__(kind)
     for name, item in fields.items():
         object.__setattr__(made, name, item)
     return made
 
 
-def _accepts(kind: type, arguments: dict[str, Any]) -> bool:
+def _copy(leaf: Any) -> object:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    return leaf.clone() if library_of(leaf) == "torch" else leaf
+
+
+def _are_equal(first: object, second: object) -> bool:
+    left, right = (list(leaves(pytrees.as_plain(each))) for each in (first, second))
+    return len(left) == len(right) and all(map(_are_equal_leaves, left, right))
+
+
+def _are_equal_leaves(first: object, second: object) -> bool:
+    if first is second:
+        return True
     try:
-        inspect.signature(kind).bind(**arguments)
-    except TypeError:
+        left, right = (np.asarray(_native.snapshot(each)[0]) for each in (first, second))
+    except TypeError:  # It has become something that cannot be sent.
         return False
-    return True
+    return np.array_equal(left, right, equal_nan=left.dtype.kind not in "OSTU")
 
 
 def _like_tensordict(module: Any, template: Any, value: Any, path: Path) -> object:
@@ -220,7 +247,8 @@ def _like_enum(template: enum.Enum, value: Any, path: Path) -> object:
 
 def _like_objects(template: Any, value: Any, path: Path) -> object:
     """Which entries are None is data here, as in a vector environment's `final_obs`."""
-    rows = [value]
+    is_lone_text = isinstance(value, np.ndarray) and value.dtype.kind in "OSTU" and not value.ndim
+    rows = [value.item() if is_lone_text else value]
     shape: list[int] = []
     for _ in range(template.ndim):
         is_nested = all(isinstance(row, list) or getattr(row, "ndim", 0) for row in rows)
@@ -229,8 +257,13 @@ def _like_objects(template: Any, value: Any, path: Path) -> object:
         shape.append(len(rows[0]) if rows else template.shape[len(shape)])
         rows = [entry for row in rows for entry in row]
     made = np.empty(shape, object)
+    models = [entry for entry in template.flat if entry is not None]
+    common = models[0] if len(set(map(type, models))) == 1 else None
+    # Lists and arrays of any length arrive as they are.
+    common = None if type(common) in (list, tuple, np.ndarray) else common
     for place, entry in zip(np.ndindex(made.shape), rows, strict=True):
-        model = template[place] if made.shape == template.shape else None
+        own = template[place] if made.shape == template.shape else None
+        model = common if own is None else own
         is_paired = model is not None and entry is not None
         made[place] = _like(model, entry, (*path, *place)) if is_paired else entry
     return made

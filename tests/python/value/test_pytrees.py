@@ -167,6 +167,15 @@ def test_an_object_array_keeps_its_axes_apart_from_its_entries(echo):
         ferry.like(array, [[1], [2, 3]])
 
 
+def test_an_object_array_restores_classes_where_its_template_has_none(echo):
+    template = np.array([Color.RED, None], object)
+    for entries in ([None, Color.RED], [Color.RED] * 3):
+        assert ferry.like(template, echo(np.array(entries, object))).tolist() == entries
+    for text in ("a", b"a"):
+        lone = np.array(text, object)
+        assert type(ferry.like(lone, echo(lone)).item()) is type(text)
+
+
 def test_what_cannot_be_sent_is_named_by_its_path_through_classes(echo):
     with pytest.raises(
         TypeError, match=r'args\[0\]\["obs"\]\[1\]: cannot send a value of type set'
@@ -246,11 +255,61 @@ def test_a_dataclass_derives_its_attributes_anew_and_keeps_its_fields(echo):
 
         def __post_init__(self):
             self.is_large = self.size > 5
-            self.size *= 2
 
     sent = Scaled(10)
     sent.count = 4
-    assert vars(ferry.like(Scaled(1), echo(sent))) == {"size": 20, "is_large": True, "count": 4}
+    assert vars(ferry.like(Scaled(1), echo(sent))) == {"size": 10, "is_large": True, "count": 4}
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_a_dataclass_is_not_normalized_twice(echo, make):
+    @dataclasses.dataclass
+    class Frame:
+        pixels: object
+
+        def __post_init__(self):
+            self.pixels /= 2
+
+    class Summed(Frame):
+        def __post_init__(self):
+            super().__post_init__()
+            self.total = self.pixels.sum()
+
+    plain = echo(Frame(make([8.0])))
+    assert ferry.like(Frame(make([0.0])), plain).pixels.tolist() == [4]
+    with pytest.raises(ferry.InvalidArgument, match=r"change 'pixels' a second time .* 'total'"):
+        ferry.like(Summed(make([0.0])), plain)
+    assert plain["pixels"].tolist() == [4]
+
+
+def test_an_attribute_is_not_derived_from_the_default_of_an_init_var(echo):
+    @dataclasses.dataclass
+    class Scaled:
+        size: int
+        factor: dataclasses.InitVar[int] = 1
+
+        def __post_init__(self, factor):
+            self.total = self.size * factor
+
+    with pytest.raises(ferry.InvalidArgument, match="needs more than its fields to derive 'total'"):
+        ferry.like(Scaled(1), echo(Scaled(2, 10)))
+
+
+def test_a_dataclass_may_convert_its_fields_before_it_derives(echo):
+    @dataclasses.dataclass
+    class Track:
+        points: object
+        names: object
+        color: Color
+
+        def __post_init__(self):
+            self.points = np.array(self.points)
+            self.first = self.points[:1]
+
+    sent = Track([1.0, np.nan], np.array(["a"]), Color.RED)
+    again = ferry.like(Track([0.0], np.array([""]), Color.RED), echo(sent))
+    assert (again.first.tolist(), again.names.tolist(), again.color) == ([1], ["a"], Color.RED)
+    assert again.first.base is again.points
 
 
 def make_tensordict(rows, note):
