@@ -219,7 +219,7 @@ def test_trace_may_use_the_session_and_what_it_raises_is_logged(caplog):
         ({"trace": True}, TypeError),
         ({"max_bytes": 0}, ferry.InvalidArgument),
         ({"cache_bytes": -1}, ferry.InvalidArgument),
-        ({"cache_bytes": "1G"}, TypeError),
+        ({"cache_bytes": "lots"}, ferry.InvalidArgument),
     ],
 )
 def test_bad_option_is_named(options, kind):

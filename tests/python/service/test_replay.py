@@ -275,7 +275,7 @@ def test_refused_first_item_decides_nothing(make):
     [
         ({"capacity": 0}, ferry.InvalidArgument),
         ({"capacity": 2**41}, ferry.InvalidArgument),
-        ({"capacity": 1e6}, TypeError),
+        ({"capacity": 2.5}, TypeError),
         ({"alpha": -0.1}, ferry.InvalidArgument),
         ({"alpha": "0.6"}, TypeError),
         ({"beta": math.nan}, ferry.InvalidArgument),
