@@ -17,7 +17,8 @@ typedef struct ferry_future ferry_future;
 
 // Every server has these methods, which take no arguments. The first two return what
 // `ferry_server_stats` and `ferry_server_histograms` do, the third a map from each name to its
-// "parameters", "signature", "returns", "batch_size", "collate", "streams" and "doc".
+// "parameters", "signature", "returns", "batch_size", "collate", "collating", "streams" and
+// "doc".
 #define FERRY_METHOD_STATS "ferry.stats"
 #define FERRY_METHOD_HISTOGRAMS "ferry.histograms"
 #define FERRY_METHOD_METHODS "ferry.methods"

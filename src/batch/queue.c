@@ -261,11 +261,14 @@ static ferry_status describe(ferry_entry *entry, ferry_error *error) {
         FERRY_TRY(ferry_form_add(&form, call->kwargs, collate, plan ? &plan->kwargs : NULL,
                                  "kwargs", error));
     }
-    if (collate == FERRY_COLLATE_CONCAT && (!form.has_rows || form.rows > INT32_MAX)) {
+    if (collate == FERRY_COLLATE_CONCAT && !form.has_rows) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "this method joins calls by their rows, so a call needs a tensor with up "
-                          "to %d rows",
-                          INT32_MAX);
+                          "this method joins calls by their rows, so a call needs a tensor with "
+                          "rows; send a list of numbers or of strings as an array");
+    }
+    if (form.rows > INT32_MAX) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a call may have up to %d rows, not %zu",
+                          INT32_MAX, form.rows);
     }
     for (size_t axis = 0; entry->queue->stops_padding && ferry_entry_is_padded(entry) &&
                           axis < entry->lengths->count;

@@ -190,6 +190,10 @@ static void read_flags(const flag *flags, size_t count, int argc, char **argv) {
         } else if (id == 'V') {
             print_version();
         }
+        const ferry_value **entries = found->value ?: found->numbers ?: found->names;
+        if (entries && *entries) {
+            MISUSE("--%s stands twice; give it once, with commas between its entries", found->name);
+        }
         char label[64];
         snprintf(label, sizeof label, "--%s", found->name);
         flag_store(found, label, optarg);

@@ -32,6 +32,22 @@ class Method(NamedTuple):
     options: dict[str, Any]  # Keywords of `Server.bind`, and "outputs".
 
 
+class _Once(argparse.Action):
+    """For a flag with entries, of which a second use would drop the first's."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        given: argparse.Namespace,
+        value: Any,
+        option_string: str | None = None,
+    ) -> None:
+        if getattr(given, self.dest) is not None:
+            flag = self.option_strings[0]
+            parser.error(f"{flag} stands twice; give it once, with commas between its entries")
+        setattr(given, self.dest, value)
+
+
 def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
     """Adds the flags that are options of a method, each under its name in `Server.bind`."""
     add = group.add_argument
@@ -60,12 +76,14 @@ def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
         add(
             "--pad",
             type=flags.value,
+            action=_Once,
             metavar="FILL",
             help="batch inputs of any length, filled with this: 0, or ids=1,mask=0",
         ),
         add(
             "--buckets",
             type=flags.numbers,
+            action=_Once,
             metavar="N,...",
             help="lengths that padded axes are rounded up to",
         ),
@@ -78,13 +96,21 @@ def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
         add(
             "--in-axes",
             type=flags.value,
+            action=_Once,
             metavar="NAME=AXIS,...",
             help="the batch axis of arguments, if not the first: h=1,scales=none",
         ),
-        add("--out-axes", type=flags.value, metavar="AXES", help="the same for the result"),
+        add(
+            "--out-axes",
+            type=flags.value,
+            action=_Once,
+            metavar="AXES",
+            help="the same for the result",
+        ),
         add(
             "--allowed-batch-sizes",
             type=flags.numbers,
+            action=_Once,
             metavar="N,...",
             help="repeat rows up to the next of these sizes",
         ),
@@ -112,6 +138,7 @@ def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
         add(
             "--state",
             type=flags.names,
+            action=_Once,
             metavar="IN=OUT,...",
             help="serve sequences, in which these outputs of an ONNX model are fed back",
         ),
@@ -137,6 +164,7 @@ def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
         add(
             "--outputs",
             type=flags.names,
+            action=_Once,
             metavar="NAME,...",
             help="the outputs of an ONNX model to compute and return (default: all)",
         ),

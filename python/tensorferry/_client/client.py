@@ -140,7 +140,7 @@ class Client:
         """Maps each of the server's names to its "signature", "returns", "batch_size", "collate"
         and "doc", as they were given to `Server.bind`, to the "parameters" that the server
         places keywords by, to the specs of the "keywords" that a model has defaults for,
-        and to whether it "streams".
+        to a dict of the "collating" options in force, such as `pad`, and to whether it "streams".
         """
         return _list_methods(self._channel, timeout)
 
@@ -217,6 +217,8 @@ def _format_method(name: str, entry: dict[str, Any]) -> str:
         text += ", as a stream"
     if entry.get("batch_size"):
         text += f", in batches of up to {entry['batch_size']} ({entry.get('collate')})"
+    for option, value in entry.get("collating", {}).items():
+        text += f", {option}={value!r}"
     for line in (entry.get("doc") or "").splitlines():
         text += f"\n    {line}"
     return printable(text)

@@ -7,6 +7,7 @@ static const ferry_method_options default_method_options;
 static ferry_status add_with_state(ferry_methods *methods, const char *name,
                                    ferry_method_options options, ferry_method **out_method,
                                    ferry_error *error) {
+    options.collate = options.batch_size == 0 ? FERRY_COLLATE_NONE : options.collate;
     ferry_state_plan *state_plan = NULL;
     ferry_plan *plan = NULL;
     ferry_state_views views = {0};
@@ -36,16 +37,22 @@ static ferry_status add_method(ferry_server *server, const char *name, bool is_q
         return ferry_fail(error, FERRY_FAILED_PRECONDITION,
                           "cannot bind \"%s\": methods are bound before the server starts", name);
     }
-    if (!options->state) {
-        return ferry_methods_add(&server->methods, name, options, out_method, error);
-    }
-    if (!is_queued || options->streams) {
+    if (options->state && (!is_queued || options->streams)) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "\"%s\" cannot have a state, since it %s",
                           name, is_queued ? "answers with a stream" : "has no queue of batches");
     }
-    ferry_method_options chosen = *options;
-    chosen.collate = chosen.batch_size == 0 ? FERRY_COLLATE_NONE : chosen.collate;
-    return add_with_state(&server->methods, name, chosen, out_method, error);
+    ferry_value *collating = ferry_collate_options_describe(options->collating);
+    if (!collating) {
+        return ferry_fail_memory(error, "a method");
+    }
+    ferry_status status =
+        options->state ? add_with_state(&server->methods, name, *options, out_method, error)
+                       : ferry_methods_add(&server->methods, name, options, out_method, error);
+    if (status == FERRY_OK) {
+        (*out_method)->collating = ferry_value_retain(collating);
+    }
+    ferry_value_release(collating);
+    return status;
 }
 
 // What serves a method: `run_inline`, or a queue, which may have one of the handlers.

@@ -34,6 +34,7 @@ static void destroy(ferry_method *method) {
     ferry_queue_release(method->queue);
     ferry_plan_destroy(method->plan);
     ferry_state_plan_destroy(method->sequences.plan);
+    ferry_value_release(method->collating);
     ferry_value_release(method->doc);
     ferry_value_release(method->parameters);
     ferry_value_release(method->result_name);

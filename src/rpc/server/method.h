@@ -36,7 +36,8 @@ typedef struct ferry_method {
     // or a queue,
     ferry_queue *queue;
     ferry_collate collate;
-    ferry_plan *plan; // Or NULL.
+    ferry_plan *plan;       // Or NULL.
+    ferry_value *collating; // A map of the options behind it, for descriptions.
     bool retries_alone;
     ferry_sequences sequences;
     // which may be the method's own, with a handler and its threads.

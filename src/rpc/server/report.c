@@ -82,6 +82,7 @@ static ferry_value *description_of(const ferry_method *method) {
         KEY("returns"), ferry_value_retain(method->returns ?: none),
         KEY("batch_size"), is_batched ? count(ferry_queue_batch_size(method->queue)) : none,
         KEY("collate"), is_batched ? ferry_string_create(collate_names[method->collate]) : none,
+        KEY("collating"), method->collating ? ferry_value_retain(method->collating) : ferry_map_create(0, NULL),
         KEY("streams"), ferry_bool_create(method->streams),
         KEY("has_state"), ferry_bool_create(method->sequences.plan != NULL),
         KEY("doc"), ferry_value_retain(method->doc));

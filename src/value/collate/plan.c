@@ -87,11 +87,14 @@ static size_t count_parameters(const ferry_method_options *options) {
 static ferry_status fail_unknown(const ferry_method_options *options, const char *option,
                                  const char *name, ferry_error *error) {
     char known[256] = "";
-    for (size_t index = 0; index < count_parameters(options); index++) {
+    size_t count = count_parameters(options);
+    for (size_t index = 0; index < count + ferry_value_count(options->keywords); index++) {
+        const char *each =
+            index < count ? options->parameters[index]
+                          : ferry_string_get(ferry_map_key(options->keywords, index - count), NULL);
         size_t size = strlen(known);
-        if (options->parameters[index][0] != '\0') {
-            snprintf(known + size, sizeof known - size, "%s\"%s\"", size > 0 ? ", " : "",
-                     options->parameters[index]);
+        if (each[0] != '\0') {
+            snprintf(known + size, sizeof known - size, "%s\"%s\"", size > 0 ? ", " : "", each);
         }
     }
     return ferry_fail(error, FERRY_INVALID_ARGUMENT,
@@ -251,6 +254,32 @@ static const char *first_option(const ferry_collate_options *set) {
         }
     }
     return NULL;
+}
+
+ferry_value *ferry_collate_options_describe(const ferry_collate_options *options) {
+    ferry_collate_options set = options ? *options : (ferry_collate_options){0};
+    ferry_value *budget = set.max_batch_elements ? ferry_int_create((int64_t)set.max_batch_elements)
+                                                 : ferry_none_create();
+    const struct {
+        const char *name;
+        const ferry_value *value;
+    } all[] = {{"pad", set.pad},
+               {"buckets", set.buckets},
+               {"max_batch_elements", budget},
+               {"in_axes", set.in_axes},
+               {"out_axes", set.out_axes},
+               {"allowed_batch_sizes", set.allowed_batch_sizes}};
+    ferry_value *pairs[2 * FERRY_LENGTH(all)];
+    size_t count = 0;
+    for (size_t index = 0; budget && index < FERRY_LENGTH(all); index++) {
+        if (given(all[index].value)) {
+            pairs[count++] = ferry_string_create(all[index].name);
+            pairs[count++] = ferry_value_retain(all[index].value);
+        }
+    }
+    ferry_value *map = budget ? ferry_map_create(count / 2, pairs) : NULL;
+    ferry_value_release(budget);
+    return map;
 }
 
 static ferry_status check_combination(const ferry_method_options *options,

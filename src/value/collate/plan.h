@@ -33,6 +33,10 @@ ferry_status ferry_plan_create(const ferry_method_options *options, ferry_plan *
                                ferry_error *error);
 void ferry_plan_destroy(ferry_plan *plan);
 
+// A map of those that are set, as they were given. `options` may be NULL. NULL when memory runs
+// out.
+ferry_value *ferry_collate_options_describe(const ferry_collate_options *options);
+
 // Whether calls of the two may share a batch.
 static inline bool ferry_plans_agree(const ferry_plan *first, const ferry_plan *second) {
     return first == second || (first && second && ferry_value_equal(first->source, second->source));

@@ -204,3 +204,17 @@ def test_bind_refuses_padding_that_cannot_work(local, options, cause):
     with pytest.raises(ferry.InvalidArgument, match=cause):
         server.bind("f", Recorder(), **{"batch_size": 4, **options})
     server.bind("f", Recorder())
+
+
+def test_methods_show_the_options_in_force(local):
+    options = {
+        "pad": {"x": -1},
+        "buckets": [8, 16],
+        "max_batch_elements": 64,
+        "in_axes": {"y": None},
+        "out_axes": 0,
+        "allowed_batch_sizes": [2, 4],
+    }
+    _, client = local.serve(Recorder(), 4, returns=TOKENS, **options)
+    assert client.methods()["f"]["collating"] == options
+    assert "(stack), pad={'x': -1}, buckets=[8, 16], " in client.__doc__

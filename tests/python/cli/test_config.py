@@ -78,8 +78,20 @@ def test_state_flag_names_its_mistake(program, state, message):
 
 
 @both
-def test_axes_flags_batch_on_other_axes(program):
-    flags = ("-b", "2", "--max-wait", "inf", "--in-axes", "h=1,gain=None", "--out-axes", "1")
+@pytest.mark.parametrize(
+    ("flag", "first", "second"),
+    [("--in-axes", "h=1", "gain=none"), ("--buckets", "8", "16"), ("--outputs", "y", "y")],
+)
+def test_second_use_of_a_flag_does_not_drop_the_entries_of_the_first(program, flag, first, second):
+    outcome = run_to_end("scale.onnx", "-b", "2", flag, first, flag, second, program=program)
+    assert outcome.returncode == 2
+    assert f"{flag} stands twice" in outcome.stderr
+
+
+@both
+@pytest.mark.parametrize("out_axes", ["1", "y=1"])
+def test_axes_flags_batch_on_other_axes(program, out_axes):
+    flags = ("-b", "2", "--max-wait", "inf", "--in-axes", "h=1,gain=None", "--out-axes", out_axes)
     states = [np.float32([[1, 2]]), np.float32([[3, 4]])]
     with serving("scale.onnx", *flags, program=program) as (_, client):
         futures = [client.scale.submit(h, np.float32([10])) for h in states]

@@ -205,6 +205,28 @@ def test_default_with_rows_takes_a_row_if_in_axes_names_it(load, local):
     assert_same(in_one_burst(server, client, calls), [*(11 * ROWS), *ROWS])
 
 
+@pytest.mark.parametrize(
+    "options", [{"pad": 0}, {"pad": {"x": 0, "gain": None}, "in_axes": {"gain": None}}]
+)
+def test_default_is_not_padded_beside_inputs_that_are(load, local, options):
+    model = load("g (float[n, t] x, float[1] gain = {2}) => (float[n, t] y) { y = Mul(x, gain) }")
+    server, client = local.serve(model, batch_size=8, **options)
+    rows = [np.arange(length, dtype="f4") for length in (2, 3)]
+    calls = [((x,), keywords) for keywords in ({}, {"gain": [10]}) for x in rows]
+    expected = [gain * x for gain in (2, 10) for x in rows]
+    for burst in range(1, 4):
+        assert_same(in_one_burst(server, client, calls), expected)
+        assert method_stats(server, "f")["batches"] == 2 * burst
+
+
+def test_options_that_miss_a_default_are_refused(load, local):
+    server = local.server()
+    with pytest.raises(ferry.InvalidArgument, match=r'"gian".* the method has "x", "gain"'):
+        server.bind("f", load(GAIN), batch_size=8, in_axes={"gian": None})
+    with pytest.raises(ferry.InvalidArgument, match="pad has nothing to fill"):
+        server.bind("f", load(GAIN), batch_size=8, pad={"gain": 0})
+
+
 @pytest.mark.parametrize("collate", ["stack", "concat"])
 def test_default_that_makes_rows_mix_gives_each_caller_its_own_result(load, local, collate):
     text = "g (float[n, 2] x, int64 axis = {1}) => (float[n, 2] y) { y = CumSum(x, axis) }"

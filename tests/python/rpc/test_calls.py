@@ -232,6 +232,7 @@ def test_methods_gives_batching_and_docstrings(rig):
         "parameters": (),
         "keywords": {},
         "doc": "",
+        "collating": {},
         "streams": False,
         "has_state": False,
     } | dict.fromkeys(["signature", "returns"])

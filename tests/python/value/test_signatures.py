@@ -245,6 +245,7 @@ def test_methods_and_help_show_the_signature(local):
         "returns": Spec((), "int64"),
         "batch_size": 8,
         "collate": "stack",
+        "collating": {},
         "streams": False,
         "has_state": False,
         "doc": "Picks an action.",

@@ -229,6 +229,12 @@ ferry_status ferry_binding_init(ferry_binding *binding, const char *name,
         binding->collating = *own->collating;
         own->collating = &binding->collating;
     }
+    // A model's only output is the whole result, but still has its name.
+    const ferry_value *out_axes = binding->collating.out_axes;
+    if (own->result_name && !ferry_is_container(program->result) &&
+        ferry_value_count(out_axes) == 1) {
+        binding->collating.out_axes = ferry_map_find(out_axes, own->result_name) ?: out_axes;
+    }
     if (own->state) {
         FERRY_TRY(read_state(binding, program, error));
     }
