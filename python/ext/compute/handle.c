@@ -1,5 +1,6 @@
 #include "compute/handle.h"
 #include "value/decode.h"
+#include "value/refusal.h"
 
 static int64_t default_deadline(const session_object *session) {
     return ferry_deadline_after(session->timeout_ns);

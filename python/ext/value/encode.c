@@ -1,17 +1,15 @@
-// Scalars and containers as values, and the path to whatever cannot be sent.
+// The walk over a nest: containers as values, and each leaf to its encoder.
 #include "value/encode.h"
 #include "batch/failure.h"
 #include "compute/handle.h"
+#include "value/refusal.h"
 #include "value/texts.h"
 
 // The library enforces FERRY_MAX_LEAVES on each message. This only ends the walk over a nest whose
 // shared parts would unfold to more than memory holds.
 #define MAX_OBJECTS ((size_t)8 * FERRY_MAX_LEAVES)
 
-enum {
-    INLINE_ITEMS = 16,
-    MAX_PATH_SHOWN = 60
-};
+#define INLINE_ITEMS 16
 
 // The items of a container that is being built.
 typedef struct item_list {
@@ -24,55 +22,6 @@ static ferry_value *encode(encoder *state, PyObject *object, int levels_left);
 
 HOT void encoder_clear(encoder *state) {
     Py_CLEAR(state->owners);
-}
-
-ferry_value *refuse_type(encoder *state, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    state->refusal = PyUnicode_FromFormatV(format, arguments);
-    va_end(arguments);
-    return NULL;
-}
-
-ferry_value *refuse_limit(encoder *state, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    state->refusal = PyUnicode_FromFormatV(format, arguments);
-    va_end(arguments);
-    state->is_over_limit = true;
-    return NULL;
-}
-
-// Puts `key`, or without one `index`, in front of a refusal's path.
-static void extend_path(encoder *state, PyObject *key, Py_ssize_t index) {
-    if (!state->refusal) {
-        return;
-    }
-    PyObject *path = NULL;
-    if (!key) {
-        path = PyUnicode_FromFormat("[%zd]%V", index, state->path, "");
-    } else if (PyUnicode_Check(key)) {
-        path = PyUnicode_FromFormat("[\"%U\"]%V", key, state->path, "");
-    } else {
-        path = PyUnicode_FromFormat("[%lld]%V", PyLong_AsLongLong(key), state->path, "");
-    }
-    Py_XSETREF(state->path, path);
-    if (!path) {
-        Py_CLEAR(state->refusal);
-    }
-}
-
-static ferry_value *raise_refusal(encoder *state, const char *root) {
-    if (state->refusal && state->is_over_limit) {
-        bool is_cut = state->path && PyUnicode_GET_LENGTH(state->path) > MAX_PATH_SHOWN;
-        raise_status(FERRY_INVALID_ARGUMENT, "%s%.60V%s: %U", root, state->path, "",
-                     is_cut ? "..." : "", state->refusal);
-    } else if (state->refusal) {
-        PyErr_Format(PyExc_TypeError, "%s%V: %U", root, state->path, "", state->refusal);
-    }
-    Py_CLEAR(state->refusal);
-    Py_CLEAR(state->path);
-    return NULL;
 }
 
 static bool items_init(encoder *state, item_list *list, size_t capacity) {
@@ -120,81 +69,8 @@ static ferry_value *items_finish(item_list *list, ferry_kind kind) {
     return check_created(value);
 }
 
-// Through int's own methods, which a subclass cannot have replaced.
-static ferry_value *encode_wide_int(encoder *state, PyObject *object, bool is_negative) {
-    ferry_wide_int number = {.is_negative = is_negative};
-    PyObject *magnitude = PyLong_Type.tp_as_number->nb_absolute(object);
-    PyObject *bytes = magnitude ? PyObject_CallMethod(magnitude, "to_bytes", "is",
-                                                      (int)sizeof number.magnitude, "little")
-                                : NULL;
-    Py_XDECREF(magnitude);
-    if (!bytes) {
-        if (!PyErr_ExceptionMatches(PyExc_OverflowError)) {
-            return NULL;
-        }
-        PyErr_Clear();
-        return refuse_type(state, "cannot send an int that does not fit in 256 bits");
-    }
-    memcpy(number.magnitude, PyBytes_AS_STRING(bytes), sizeof number.magnitude);
-    Py_DECREF(bytes);
-    return check_created(ferry_wide_int_create(number));
-}
-
-static ferry_value *encode_int(encoder *state, PyObject *object) {
-    int overflow = 0;
-    long long number = PyLong_AsLongLongAndOverflow(object, &overflow);
-    if (overflow) {
-        return encode_wide_int(state, object, overflow < 0);
-    }
-    return check_created(ferry_int_create(number));
-}
-
-static ferry_value *encode_string(encoder *state, PyObject *object) {
-    if (PyUnicode_IS_COMPACT_ASCII(object)) {
-        size_t size_bytes = (size_t)PyUnicode_GET_LENGTH(object);
-        state->size_bytes += size_bytes;
-        return check_created(ferry_string_create_sized(PyUnicode_DATA(object), size_bytes));
-    }
-    PyObject *utf8 = PyUnicode_AsEncodedString(object, "utf-8", "surrogatepass");
-    if (!utf8) {
-        return NULL;
-    }
-    size_t size_bytes = (size_t)PyBytes_GET_SIZE(utf8);
-    state->size_bytes += size_bytes;
-    ferry_value *value = ferry_string_create_sized(PyBytes_AS_STRING(utf8), size_bytes);
-    Py_DECREF(utf8);
-    return check_created(value);
-}
-
-static ferry_value *encode_bytes(encoder *state, PyObject *object) {
-    size_t size_bytes = (size_t)PyBytes_GET_SIZE(object);
-    state->size_bytes += size_bytes;
-    return check_created(ferry_bytes_create(PyBytes_AS_STRING(object), size_bytes));
-}
-
-// Calls a function of the Python layer, whose TypeError is a refusal.
-static PyObject *call_hook(encoder *state, PyObject *hook, PyObject *object) {
-    PyObject *result = PyObject_CallOneArg(hook, object);
-    if (!result && PyErr_ExceptionMatches(PyExc_TypeError)) {
-        PyObject *exception = take_exception();
-        refuse_type(state, "%S", exception);
-        Py_DECREF(exception);
-    }
-    return result;
-}
-
 static bool is_plain_key(PyObject *key) {
     return PyUnicode_Check(key) || (PyLong_Check(key) && !PyBool_Check(key));
-}
-
-static ferry_value *encode_plain_key(encoder *state, PyObject *key) {
-    if (PyUnicode_Check(key)) {
-        return encode_string(state, key);
-    }
-    int overflow = 0;
-    long long number = PyLong_AsLongLongAndOverflow(key, &overflow);
-    return overflow ? refuse_type(state, "a key that is an int must fit in 64 bits")
-                    : check_created(ferry_int_create(number));
 }
 
 static ferry_value *refuse_depth(encoder *state) {
@@ -290,23 +166,6 @@ static ferry_value *encode_dict(encoder *state, PyObject *dict, int levels_left)
     bool is_whole = append_pairs(state, &list, dict, &sent_keys, levels_left - 1);
     Py_XDECREF(sent_keys);
     return is_whole ? items_finish(&list, FERRY_KIND_MAP) : items_abandon(&list);
-}
-
-// `form` is a tuple of the dtype's number and then each axis' length or name.
-static ferry_value *encode_spec(PyObject *form) {
-    int64_t shape[FERRY_MAX_RANK] = {0};
-    const char *names[FERRY_MAX_RANK] = {0};
-    size_t rank = (size_t)Py_MIN(PyTuple_GET_SIZE(form) - 1, FERRY_MAX_RANK);
-    for (size_t axis = 0; axis < rank; axis++) {
-        PyObject *entry = PyTuple_GET_ITEM(form, axis + 1);
-        if (!PyUnicode_Check(entry)) {
-            shape[axis] = PyLong_AsLongLong(entry);
-        } else if (!(names[axis] = PyUnicode_AsUTF8(entry))) {
-            return NULL;
-        }
-    }
-    ferry_dtype dtype = (ferry_dtype)PyLong_AsLong(PyTuple_GET_ITEM(form, 0));
-    return check_created(ferry_spec_create_named(dtype, rank, shape, names));
 }
 
 // Takes over `map`, which was made of `dict`, and adds the `_metadata` of a torch `state_dict`.

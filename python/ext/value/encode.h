@@ -49,10 +49,6 @@ ferry_value *encode_value(encoder *state, PyObject *object, const char *root);
 // For the encoders of leaves. These fail with an exception, or with a refusal that the functions
 // above turn into one.
 
-// Both return NULL. The first becomes a TypeError, the second an InvalidArgument.
-ferry_value *refuse_type(encoder *state, const char *format, ...);
-ferry_value *refuse_limit(encoder *state, const char *format, ...);
-
 // Holds `owner` until `encoder_clear`.
 static inline bool encoder_keep_alive(encoder *state, PyObject *owner) {
     if (!state->owners) {
@@ -72,6 +68,14 @@ static inline ferry_value *check_created(ferry_value *value) {
 // Counts `size_bytes` that are about to be copied, and raises if that passes `max_bytes`. A view
 // can stand for far more than there is memory for.
 bool encoder_reserve(encoder *state, size_t size_bytes);
+
+ferry_value *encode_int(encoder *state, PyObject *object);
+ferry_value *encode_string(encoder *state, PyObject *object);
+ferry_value *encode_bytes(encoder *state, PyObject *object);
+ferry_value *encode_plain_key(encoder *state, PyObject *key);
+
+// `form` is a tuple of the dtype's number and then each axis' length or name.
+ferry_value *encode_spec(PyObject *form);
 
 ferry_value *encode_numpy_scalar(encoder *state, PyObject *scalar);
 ferry_value *encode_array(encoder *state, PyObject *object, tensor_library library);

@@ -2,6 +2,7 @@
 #include "value/arrays.h"
 #include "value/dlpack.h"
 #include "value/encode.h"
+#include "value/refusal.h"
 #include "value/texts.h"
 
 #include <errno.h>

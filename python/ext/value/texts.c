@@ -1,4 +1,5 @@
 #include "value/texts.h"
+#include "value/refusal.h"
 
 static ferry_dtype dtype_of_entry(PyObject *entry) {
     return entry && PyUnicode_Check(entry) ? FERRY_DTYPE_STRING
