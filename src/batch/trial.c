@@ -67,14 +67,16 @@ ferry_status ferry_batch_copy_part(const ferry_batch *batch, size_t index,
                                    ferry_row_range rows, const ferry_lengths *longest,
                                    ferry_value **out_part, ferry_error *error) {
     const ferry_entry *entry = batch->parts[index].entry;
-    ferry_result_history history = {0};
     ferry_rows_check check = {.rows = row_count,
                               .collate = batch->collate,
                               .is_one_call = rows.count == row_count,
                               .specs = entry->call->returns,
                               .plan = entry->plan,
-                              .history = &history};
+                              .history = &batch->queue->history};
+    // So the calls that run alone show which lists have a length of their own.
+    ferry_lock();
     ferry_status status = ferry_result_check(result, &check, error);
+    ferry_unlock();
     ferry_value *cut =
         status == FERRY_OK ? ferry_result_cut(result, &check, rows.first, rows.count) : NULL;
     ferry_value *trimmed = NULL;
@@ -85,7 +87,6 @@ ferry_status ferry_batch_copy_part(const ferry_batch *batch, size_t index,
     ferry_value_release(trimmed);
     ferry_value_release(cut);
     ferry_rows_check_clear(&check);
-    ferry_result_history_clear(&history);
     return status != FERRY_OK || *out_part ? status : ferry_fail_memory(error, "a result");
 }
 

@@ -1,5 +1,7 @@
 """What a loaded model takes and gives: defaults, hints, names, text, sequences, maps, optionals."""
 
+import math
+
 import graphs
 import numpy as np
 import onnx
@@ -292,6 +294,17 @@ def test_sequences_are_lists(load, use):
         ferry.InvalidArgument, match=r'"s"\[1\] must be float32\[k\], not float32\[3'
     ):
         f([ROWS[0], ROWS], ROWS[0])
+
+
+def test_sequence_as_long_as_the_batch_leaves_batching_on(load, local, caplog):
+    model = load("g (float[n, 2] x) => (seq(float[n, 1]) y) { y = SplitToSequence <axis = 1> (x) }")
+    server, client = local.serve(model, batch_size=2, max_wait=math.inf, retry_alone=False)
+    for step in range(12):
+        rows = ROWS[:2] + step
+        got = in_one_burst(server, client, [((row,), {}) for row in rows])
+        assert_same(got, [np.split(row, 2) for row in rows])
+    assert method_stats(server, "f")["batch_size"]["mean"] == 2
+    assert "one call at a time" not in caplog.text
 
 
 def test_sequence_passes_through_a_traced_function(load):
