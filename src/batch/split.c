@@ -51,15 +51,18 @@ static void explain(ferry_split *split, const char *aspect, const char *before, 
 }
 
 static void record(const comparison *self, const ferry_value *first, const ferry_value *second,
-                   const ferry_rule *rule, const ferry_path *path) {
+                   const ferry_rule *rule, const ferry_path *path, bool is_top) {
     ferry_split *split = self->split;
     ferry_path_print(path, split->leaf, sizeof split->leaf);
     bool is_same_kind = first->kind == second->kind;
     bool are_tensors = is_same_kind && first->kind == FERRY_KIND_TENSOR;
     if (can_be_rows(first, second, rule)) {
         explain(split, "value", "axis 0 for it in ", "in_axes", WOULD_JOIN);
-    } else if (self->collate == FERRY_COLLATE_LIST) {
+    } else if (self->collate == FERRY_COLLATE_LIST || is_top) {
         explain(split, "structure", "passing the same arguments", NULL, WOULD_JOIN);
+    } else if (is_same_kind && first->kind == FERRY_KIND_LIST && first->size > 0 &&
+               ferry_is_plain_number(first->items[0])) {
+        explain(split, "length", "sending it as an array, with ", "pad", "," WOULD_JOIN);
     } else if (!are_tensors) {
         const char *aspect = is_same_kind && ferry_is_container(first) ? "structure" : "type";
         explain(split, aspect, "", "collate=\"list\"", WOULD_JOIN);
@@ -94,7 +97,7 @@ static void find(const comparison *self, const ferry_value *first, const ferry_v
     ferry_pairing paired;
     if (!ferry_is_container(first) || first->kind != second->kind || first->size != second->size ||
         ferry_pairing_init(&paired, first, second, NULL) != FERRY_OK) {
-        record(self, first, second, rule, path);
+        record(self, first, second, rule, path, is_top);
         return;
     }
     for (size_t index = 0; index < first->size; index++) {

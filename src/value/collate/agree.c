@@ -131,6 +131,18 @@ static ferry_status add_leaf(ferry_form *form, const ferry_value *leaf, ferry_co
     return FERRY_OK;
 }
 
+// Whether it could be a row of numbers that `pad` is meant for, as from a tokenizer. A handler
+// would get it as structure, with the calls on its last axis.
+static bool is_list_to_pad(const ferry_value *value, const ferry_rule *rule) {
+    bool is = value->kind == FERRY_KIND_LIST && value->size > 0 && rule->fill &&
+              rule->fill->kind != FERRY_KIND_NONE && !ferry_is_container(rule->fill) &&
+              !rule->specs && !ferry_rule_is_shared(rule);
+    for (size_t index = 0; is && index < value->size; index++) {
+        is = ferry_is_plain_number(value->items[index]);
+    }
+    return is;
+}
+
 static ferry_status add(ferry_form *form, const ferry_value *value, ferry_collate collate,
                         const ferry_rule *rule, const ferry_path *path, ferry_error *error) {
     if (is_opaque(collate, path)) {
@@ -141,6 +153,12 @@ static ferry_status add(ferry_form *form, const ferry_value *value, ferry_collat
     }
     if (!ferry_is_container(value)) {
         return add_leaf(form, value, collate, rule, path, error);
+    }
+    if (rule && is_list_to_pad(value, rule)) {
+        return ferry_fail_at(error, path,
+                             "is a list of numbers, which %s cannot fill; send it as an array, or "
+                             "as a tuple if each number is an argument of its own",
+                             ferry_option("pad"));
     }
     // A sum, so that a map's order does not count.
     uint64_t outer_hash = form->hash;

@@ -218,3 +218,13 @@ def test_methods_show_the_options_in_force(local):
     _, client = local.serve(Recorder(), 4, returns=TOKENS, **options)
     assert client.methods()["f"]["collating"] == options
     assert "(stack), pad={'x': -1}, buckets=[8, 16], " in client.__doc__
+
+
+def test_list_of_numbers_under_pad_is_refused_instead_of_arriving_transposed(local):
+    handler = Recorder()
+    _, client = local.serve(handler, 4, pad={"x": 0, "z": 0}, returns=TOKENS)
+    with pytest.raises(ferry.InvalidArgument, match=r"args\[0\] is a list of numbers.*an array"):
+        client.f([101, 7, 102])
+    assert client.f(np.arange(3), [1, 2], z=(3, 4)).tolist() == [0, 1, 2]
+    ((_, y, z),) = handler.batches
+    assert_same((y, z), ([np.array([1]), np.array([2])], (np.array([3]), np.array([4]))))

@@ -38,7 +38,12 @@ def warnings_of(caplog):
         (((1, {"x": X[None], "prompt": "a"}), {}), 'obs["x"]', "rank", 'collate="list"'),
         (((1, {"x": X, "prompt": None}), {}), 'obs["prompt"]', "type", 'collate="list"'),
         (((1, {"x": X, "task": "a"}), {}), "obs", "structure", 'collate="list"'),
-        (((1, {"x": X, "prompt": "a"}), {"mode": "a"}), "kwargs", "structure", 'collate="list"'),
+        (
+            ((1, {"x": X, "prompt": "a"}), {"mode": "a"}),
+            "kwargs",
+            "structure",
+            "passing the same arguments",
+        ),
     ],
 )
 def test_leaf_and_remedy_are_named_once(local, caplog, second, leaf, aspect, remedy):
@@ -58,6 +63,13 @@ def test_keyword_goes_by_its_name(local):
     server, client = local.serve(act, 8, collate="concat")
     call_together(server, client, *[((1, X), {"mode": mode}) for mode in "ab"])
     assert method_stats(server, "f")["split_by"] == "mode"
+
+
+def test_lists_of_numbers_are_told_to_be_arrays(local, caplog):
+    server, client = local.serve(lambda ids: ids[0], 8)
+    call_together(server, client, (([1, 2],), {}), (([1, 2, 3],), {}))
+    eventually(lambda: warnings_of(caplog))
+    assert "length of ids cannot share a batch; sending it as an array" in warnings_of(caplog)[0]
 
 
 def test_later_axis_needs_a_name(local, caplog):
