@@ -106,6 +106,8 @@ target_include_directories(ferry_grpc_support SYSTEM PUBLIC ${NGHTTP2_INCLUDE_DI
 target_link_libraries(ferry_grpc_support PUBLIC ferry_test_support ${NGHTTP2_LIBRARY} OpenSSL::SSL)
 ferry_add_test(grpc LINKS unix tcp4 tls)
 ferry_add_test(grpc_bad_peers LINKS tcp4 tls)
+ferry_add_test(grpc_streams LINKS unix tls)
+target_link_libraries(test_grpc_streams PRIVATE ferry_grpc_support)
 target_link_libraries(test_grpc PRIVATE ferry_grpc_support)
 target_link_libraries(test_grpc_bad_peers PRIVATE ferry_grpc_support)
 

@@ -226,16 +226,22 @@ static void send_headers(fuzz_input *input, int32_t id) {
 // Adds a request to what the stream has to send, and sends some of that in one frame.
 static void send_request(fuzz_input *input, size_t index) {
     static const size_t sizes[] = {0, 1, 100, 5 * KIB, 40 * KIB, 70 * KIB, 150 * KIB, 300 * KIB};
+    static const int64_t item_counts[] = {0, 1, 3, 70};
     stream *unsent = &peer.unsent[index];
     uint64_t method = take_number(input, 1);
     uint64_t form = take_number(input, 1);
     size_t limit_bytes = take_number(input, 2) * 4;
     size_t size_bytes = sizes[form % 8];
+    uint64_t extra = method == METHOD_STEP || method == METHOD_STREAM ? take_number(input, 1) : 0;
     if (method < METHOD_COUNT && unsent->size_bytes < 300 * KIB) {
-        stream_add_request(unsent, (plain_request){.method = method_names[method],
-                                                   .size_bytes = form & 8 ? 0 : size_bytes,
-                                                   .zero_bytes = form & 8 ? size_bytes : 0,
-                                                   .calls = form / 16 % 4});
+        stream_add_request(
+            unsent, (plain_request){.method = method_names[method],
+                                    .size_bytes = form & 8 ? 0 : size_bytes,
+                                    .zero_bytes = form & 8 ? size_bytes : 0,
+                                    .calls = form / 16 % 4,
+                                    .sequence = method == METHOD_STEP ? (int64_t)extra / 8 % 4 : 0,
+                                    .items = item_counts[extra / 32 % 4],
+                                    .flags = extra % 8});
     } else if (method == METHOD_COUNT) {
         stream_add_message(unsent, NULL, 0);
     }
@@ -354,13 +360,50 @@ static void put_frame(stream *seed, uint8_t type, uint8_t id, const char *payloa
     put_blob(seed, payload, size);
 }
 
+static void put_request(stream *seed, uint8_t index, uint8_t method, uint8_t form, uint8_t extra) {
+    PUT(seed, SEND_REQUEST, index, method, form, 255, 0);
+    if (method == METHOD_STEP || method == METHOD_STREAM) {
+        PUT(seed, extra);
+    }
+}
+
+// Steps of one row and of two, which start over, fail and end while earlier ones wait.
+static void save_steps(void) {
+    static const uint8_t flags[] = {PLAIN_STARTS, 0, PLAIN_STARTS, PLAIN_FAILS, 0,
+                                    PLAIN_STARTS, 0, PLAIN_ENDS};
+    stream seed = {0};
+    PUT(&seed, 0);
+    put_headers(&seed, 0, 1, 1, "1H");
+    for (size_t index = 0; index < LENGTH(flags); index++) {
+        put_request(&seed, 0, METHOD_STEP, index < 2 ? 32 + 1 : 1, 8 + flags[index]);
+        PUT(&seed, SERVICE, index % 3 == 2 ? SERVICE_ANSWER_BATCHES : SERVICE_HOLD_BATCH);
+    }
+    put_request(&seed, 0, METHOD_STEP, 1, 16 + PLAIN_STARTS);
+    PUT(&seed, SERVICE, SERVICE_ANSWER_BATCHES, HANG_UP);
+    seed_save(&seed);
+}
+
+// More items than the windows take, from a client that reads late and then cancels.
+static void save_items(void) {
+    stream seed = {0};
+    PUT(&seed, 0, SET_ROOM, 100, 0, 0);
+    put_headers(&seed, 0, 1, 1, "1H");
+    put_request(&seed, 0, METHOD_STREAM, 2, 96 + PLAIN_ENDS);
+    put_request(&seed, 0, METHOD_STREAM, 1, 64 + PLAIN_FAILS);
+    PUT(&seed, SET_ROOM, 0, 0, 255, SEND_REQUEST, 0, METHOD_STREAM, 3, 0, 9, 96);
+    put_frame(&seed, NGHTTP2_WINDOW_UPDATE, 0, "\1\0\0\0", 4);
+    put_frame(&seed, NGHTTP2_RST_STREAM, 1, "\0\0\0\x08", 4);
+    seed_save(&seed);
+}
+
 static void save_small_calls(uint8_t method) {
     stream seed = {0};
     PUT(&seed, 0, SET_PIECE, (uint8_t)(7 * method), 0);
     put_headers(&seed, 0, 0, 1, "5S");
     put_headers(&seed, 1, 1, 3, "identity");
-    PUT(&seed, SEND_REQUEST, 0, method, 64 + 32 + 2, 255, 0);
-    PUT(&seed, SEND_REQUEST, 1, method, 1, 255, 0, SEND_REQUEST, 1, METHOD_ECHO, 3, 0, 9);
+    put_request(&seed, 0, method, 64 + 32 + 2, 64 + 8 + PLAIN_STARTS);
+    put_request(&seed, 1, method, 1, 64 + 8);
+    PUT(&seed, SEND_REQUEST, 1, METHOD_ECHO, 3, 0, 9);
     PUT(&seed, SERVICE, SERVICE_HOLD_BATCH, CLOCK, 40, SERVICE, SERVICE_ANSWER_PARKED);
     put_frame(&seed, NGHTTP2_RST_STREAM, 3, "\0\0\0\x08", 4);
     PUT(&seed, SERVICE, SERVICE_ANSWER_BATCHES, CLOCK, 80, HANG_UP);
@@ -409,6 +452,8 @@ void fuzz_make_seeds(void) {
     save_large_calls(METHOD_NONE, 6);
     save_large_calls(METHOD_STACK, 32 + 8 + 5);
     save_large_calls(METHOD_PARK, 8 + 6);
+    save_steps();
+    save_items();
     save_watch_with_token();
     save_silent_stranger();
 }

@@ -20,6 +20,11 @@ static ferry_value *pair(void) {
 void fuzz_make_seeds(void) {
     save_message(inference_sample());
     save_message(inference_words());
+    save_message(MESSAGE(STRING(1, "steps"), INPUT("x", "INT32", pair()),
+                         PARAMETER("sequence_id", STRING(3, "a")),
+                         PARAMETER("sequence_start", varint_field(1, 1))));
+    save_message(MESSAGE(STRING(1, "items"), INPUT("x", "INT32", pair()),
+                         PARAMETER("triton_enable_empty_final_response", varint_field(1, 1))));
     save_message(MESSAGE(STRING(1, "nest"), STRING(2, "1"), INPUT("obs.b", "INT32", pair()),
                          INPUT("obs.a.0", "INT32", pair()),
                          INPUT("INPUT1", "BYTES", NESTED(5, STRING(8, "text")))));

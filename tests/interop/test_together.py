@@ -92,8 +92,8 @@ def test_the_snippets_of_the_docs_run(tensorflow, triton):
     with Rig("unix") as rig:
         page = (ROOT / "docs/grpc.md").read_text().replace("127.0.0.1:8001", rig.new_address())
         found = re.findall(r"^```python (\w+)\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)
-        assert [name for name, _ in found] == ["server", "tensorflow", "triton", "postman"]
-        blocks = dict(found)
+        blocks = {name: "".join(code for each, code in found if each == name) for name, _ in found}
+        assert list(blocks) == ["server", "tensorflow", "triton", "postman"]
         with Child.python(blocks["server"]) as server:
             tensorflow.run("run_script", blocks["tensorflow"])  # It waits for the server.
             triton.run("run_script", blocks["triton"])

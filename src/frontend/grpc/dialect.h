@@ -50,6 +50,12 @@ typedef struct ferry_grpc_exchange {
     // the request. Without it the reply is the answer.
     ferry_value *args;
     ferry_value *memo; // Whatever `encode` has to know of the request. May be NULL.
+    // An int or bytes, if the request is a step of a sequence. It is set as soon as it is known, so
+    // that a failure ends that sequence. Each call of a list has a state of its own.
+    ferry_value *sequence_id;
+    bool starts_sequence;
+    bool ends_sequence;
+    bool wants_end; // Whether a method's items are followed by a reply from `encode_end`.
 
     // For `ferry_grpc_reserve`.
     uint64_t reserved_bytes;
@@ -86,6 +92,9 @@ typedef struct ferry_grpc_route {
     // `ferry_call_fail` got, or NULL.
     bool (*encode_failure)(const ferry_grpc_exchange *exchange, ferry_error *cause,
                            const ferry_value *details, ferry_grpc_reply *reply);
+    // With this, one call of a method that streams gets a reply from `encode` for each item, as
+    // they come and whatever the order of the requests. Without it the result is their list.
+    void (*encode_end)(const ferry_grpc_exchange *exchange, ferry_grpc_reply *reply);
 } ferry_grpc_route;
 
 // Each dialect's table. routes.c lists them.

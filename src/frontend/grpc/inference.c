@@ -10,7 +10,8 @@ enum { ANSWER = 1 };
 enum { SERVER_NAME = 1, SERVER_VERSION = 2, SERVER_EXTENSIONS = 3 };
 enum { METADATA_PLATFORM = 3, METADATA_INPUTS = 4, METADATA_OUTPUTS = 5 };
 enum { CONFIG_PLATFORM = 2, CONFIG_BATCH_SIZE = 4, CONFIG_INPUTS = 5, CONFIG_OUTPUTS = 6,
-       CONFIG_BATCHING = 11 };
+       CONFIG_BATCHING = 11, CONFIG_SEQUENCES = 13, CONFIG_TRANSACTIONS = 19 };
+enum { SEQUENCES_OLDEST = 4, OLDEST_CANDIDATES = 1, TRANSACTIONS_DECOUPLED = 1 };
 enum { CONFIG_INPUT_SHAPE = 4, CONFIG_OUTPUT_SHAPE = 3 };
 enum { INDEX_STATE = 3 };
 // clang-format on
@@ -38,6 +39,8 @@ static ferry_status server_metadata(ferry_grpc_exchange *exchange, ferry_grpc_re
     ferry_proto_put_string(&reply->fields, SERVER_NAME, PLATFORM);
     ferry_proto_put_string(&reply->fields, SERVER_VERSION, ferry_version());
     ferry_proto_put_string(&reply->fields, SERVER_EXTENSIONS, "model_configuration");
+    ferry_proto_put_string(&reply->fields, SERVER_EXTENSIONS, "sequence");
+    ferry_proto_put_string(&reply->fields, SERVER_EXTENSIONS, "sequence(string_id)");
     return check_request(exchange, error);
 }
 
@@ -113,6 +116,15 @@ static void put_config_ports(ferry_proto_writer *out, uint32_t number, uint32_t 
     }
 }
 
+// Triton's strategy "oldest" is ours: a batch takes the next step of any sequences.
+static void put_sequence_batching(ferry_proto_writer *out, const ferry_state_plan *plan) {
+    size_t mark = ferry_proto_begin(out, CONFIG_SEQUENCES);
+    size_t strategy_mark = ferry_proto_begin(out, SEQUENCES_OLDEST);
+    ferry_proto_put_varint(out, OLDEST_CANDIDATES, FERRY_MIN(plan->max_sequences, INT32_MAX));
+    ferry_proto_end(out, strategy_mark);
+    ferry_proto_end(out, mark);
+}
+
 // With a batch size, Triton's configuration leaves the batch axis out of every shape. So it has one
 // only if that is the first axis of all.
 static void put_config(ferry_proto_writer *out, const ferry_inference_model *model) {
@@ -123,10 +135,20 @@ static void put_config(ferry_proto_writer *out, const ferry_inference_model *mod
     size_t mark = ferry_proto_begin(out, ANSWER);
     ferry_proto_put_string(out, INFERENCE_MODEL_NAME, method->name);
     ferry_proto_put_string(out, CONFIG_PLATFORM, PLATFORM);
-    if (joins_rows || ferry_inference_adds_axis(method)) {
+    bool has_batches = joins_rows || ferry_inference_adds_axis(method);
+    if (has_batches) {
         size_t batch_size = ferry_queue_batch_size(method->queue);
         ferry_proto_put_varint(out, CONFIG_BATCH_SIZE, FERRY_MIN(batch_size, INT32_MAX));
+    }
+    if (method->sequences.plan) {
+        put_sequence_batching(out, method->sequences.plan);
+    } else if (has_batches) {
         ferry_proto_put_bytes(out, CONFIG_BATCHING, NULL, 0);
+    }
+    if (method->streams) {
+        size_t policy_mark = ferry_proto_begin(out, CONFIG_TRANSACTIONS);
+        ferry_proto_put_varint(out, TRANSACTIONS_DECOUPLED, true);
+        ferry_proto_end(out, policy_mark);
     }
     put_config_ports(out, CONFIG_INPUTS, CONFIG_INPUT_SHAPE, &model->inputs, joins_rows);
     put_config_ports(out, CONFIG_OUTPUTS, CONFIG_OUTPUT_SHAPE, &model->outputs, joins_rows);
@@ -163,9 +185,10 @@ const ferry_grpc_route ferry_grpc_inference_routes[] = {
      .encode = ferry_inference_encode},
     {.path = SERVICE "ModelStreamInfer",
      .form = FERRY_GRPC_STREAM,
-     .decode = ferry_inference_decode,
+     .decode = ferry_inference_decode_streamed,
      .encode = ferry_inference_encode_streamed,
-     .encode_failure = ferry_inference_encode_failure},
+     .encode_failure = ferry_inference_encode_failure,
+     .encode_end = ferry_inference_encode_end},
     {.path = SERVICE "ServerLive", .decode = server_live},
     {.path = SERVICE "ServerReady", .decode = server_ready},
     {.path = SERVICE "ServerMetadata", .decode = server_metadata},

@@ -93,6 +93,10 @@ enum {
     INFERENCE_MEMO_ITEMS,
 };
 
+// Reads what a request says of sequences and streams, if the exchange's method has either. The
+// exchange has its memo, and may lose it in a failure.
+bool ferry_inference_read_parameters(ferry_grpc_decoder *decoder);
+
 // The two halves of ModelInfer, as a route has them.
 ferry_status ferry_inference_decode(ferry_grpc_exchange *exchange, ferry_grpc_reply *reply,
                                     ferry_error *error);
@@ -100,10 +104,13 @@ ferry_status ferry_inference_encode(const ferry_grpc_exchange *exchange, const f
                                     ferry_grpc_reply *reply, ferry_error *error);
 
 // The same for ModelStreamInfer, where a failure is a reply.
+ferry_status ferry_inference_decode_streamed(ferry_grpc_exchange *exchange, ferry_grpc_reply *reply,
+                                             ferry_error *error);
 ferry_status ferry_inference_encode_streamed(const ferry_grpc_exchange *exchange,
                                              const ferry_value *result, ferry_grpc_reply *reply,
                                              ferry_error *error);
 bool ferry_inference_encode_failure(const ferry_grpc_exchange *exchange, ferry_error *cause,
                                     const ferry_value *details, ferry_grpc_reply *reply);
+void ferry_inference_encode_end(const ferry_grpc_exchange *exchange, ferry_grpc_reply *reply);
 
 #endif

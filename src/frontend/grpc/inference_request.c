@@ -23,6 +23,7 @@ typedef struct request {
     ferry_grpc_field fields[REQUEST_FIELDS];
     ferry_inference_model model;
     input *inputs;
+    bool is_streamed;
     bool has_axis;
     bool is_axis_known;
     int64_t rows; // On that axis.
@@ -232,6 +233,12 @@ static ferry_value *take_calls(request *self) {
         (void)ferry_grpc_refuse(&self->decoder, "the request has 0 rows");
         return NULL;
     }
+    if (method->streams) {
+        (void)ferry_grpc_refuse(&self->decoder,
+                                "\"%s\" streams, so a request has one row, not %" PRId64,
+                                method->name, self->rows);
+        return NULL;
+    }
     if ((size_t)self->rows > method->max_pending) {
         (void)ferry_grpc_stop(&self->decoder, FERRY_RESOURCE_EXHAUSTED,
                               "the request's %" PRId64 " rows are a call each, and \"%s\" has a "
@@ -275,6 +282,21 @@ static ferry_value *read_wanted(request *self) {
     return names;
 }
 
+// A step with a wrong version fails as a step, so the parameters are read in any case.
+static bool find_model(request *self) {
+    ferry_grpc_decoder *decoder = &self->decoder;
+    bool is_found = ferry_inference_model_find(&self->model, decoder, self->fields);
+    const ferry_method *method = decoder->exchange->method;
+    if (!method || !ferry_inference_read_parameters(decoder) || !is_found) {
+        return false;
+    }
+    return self->is_streamed || !method->streams ||
+           ferry_grpc_stop(decoder, FERRY_UNIMPLEMENTED,
+                           "\"%s\" streams its responses, as a decoupled model does, so call it "
+                           "with ModelStreamInfer: async_stream_infer or stream_infer",
+                           method->name);
+}
+
 static void read_request(request *self) {
     ferry_grpc_decoder *decoder = &self->decoder;
     ferry_grpc_exchange *exchange = decoder->exchange;
@@ -287,8 +309,7 @@ static void read_request(request *self) {
                                             ferry_grpc_text(decoder, FERRY_KIND_BYTES,
                                                             self->fields[REQUEST_ID].bytes))
                           : NULL;
-    if (!exchange->memo || !ferry_inference_model_find(&self->model, decoder, self->fields) ||
-        !read_inputs(self)) {
+    if (!exchange->memo || !find_model(self) || !read_inputs(self)) {
         return;
     }
     ferry_value **items = exchange->memo->items;
@@ -298,9 +319,9 @@ static void read_request(request *self) {
     exchange->args = decoder->status == FERRY_OK ? take_calls(self) : NULL;
 }
 
-ferry_status ferry_inference_decode(ferry_grpc_exchange *exchange, ferry_grpc_reply *reply,
-                                    ferry_error *error) {
-    request self = {.decoder = {.exchange = exchange, .error = error}, .rows = 1};
+static ferry_status decode(ferry_grpc_exchange *exchange, bool is_streamed, ferry_error *error) {
+    request self = {
+        .decoder = {.exchange = exchange, .error = error}, .is_streamed = is_streamed, .rows = 1};
     read_request(&self);
     for (size_t port = 0; self.inputs && port < self.model.inputs.count; port++) {
         ferry_value_release(self.inputs[port].unpacked);
@@ -308,4 +329,14 @@ ferry_status ferry_inference_decode(ferry_grpc_exchange *exchange, ferry_grpc_re
     free(self.inputs);
     ferry_inference_model_clear(&self.model);
     return self.decoder.status;
+}
+
+ferry_status ferry_inference_decode(ferry_grpc_exchange *exchange, ferry_grpc_reply *reply,
+                                    ferry_error *error) {
+    return decode(exchange, false, error);
+}
+
+ferry_status ferry_inference_decode_streamed(ferry_grpc_exchange *exchange, ferry_grpc_reply *reply,
+                                             ferry_error *error) {
+    return decode(exchange, true, error);
 }

@@ -2,8 +2,9 @@
 #include "frontend/grpc/inference.h"
 
 // clang-format off
-enum { RESPONSE_ID = 3, RESPONSE_OUTPUTS = 5, RESPONSE_RAW = 6 };
+enum { RESPONSE_ID = 3, RESPONSE_PARAMETERS = 4, RESPONSE_OUTPUTS = 5, RESPONSE_RAW = 6 };
 enum { STREAMED_ERROR = 1, STREAMED_RESPONSE = 2 };
+enum { ENTRY_KEY = 1, ENTRY_VALUE = 2, VALUE_BOOL = 1 };
 // clang-format on
 
 typedef struct response {
@@ -144,13 +145,31 @@ ferry_status ferry_inference_encode(const ferry_grpc_exchange *exchange, const f
     return status;
 }
 
+// Every response on a stream says whether it is its request's last.
+static void put_finality(ferry_proto_writer *out, bool is_final) {
+    size_t mark = ferry_proto_begin(out, RESPONSE_PARAMETERS);
+    ferry_proto_put_string(out, ENTRY_KEY, "triton_final_response");
+    size_t value_mark = ferry_proto_begin(out, ENTRY_VALUE);
+    ferry_proto_put_varint(out, VALUE_BOOL, is_final);
+    ferry_proto_end(out, value_mark);
+    ferry_proto_end(out, mark);
+}
+
 ferry_status ferry_inference_encode_streamed(const ferry_grpc_exchange *exchange,
                                              const ferry_value *result, ferry_grpc_reply *reply,
                                              ferry_error *error) {
     size_t mark = ferry_grpc_begin(reply, STREAMED_RESPONSE);
     ferry_status status = ferry_inference_encode(exchange, result, reply, error);
+    put_finality(&reply->fields, !exchange->method->streams);
     ferry_grpc_end(reply, mark);
     return status;
+}
+
+void ferry_inference_encode_end(const ferry_grpc_exchange *exchange, ferry_grpc_reply *reply) {
+    size_t mark = ferry_proto_begin(&reply->fields, STREAMED_RESPONSE);
+    put_heading(exchange, &reply->fields);
+    put_finality(&reply->fields, true);
+    ferry_proto_end(&reply->fields, mark);
 }
 
 bool ferry_inference_encode_failure(const ferry_grpc_exchange *exchange, ferry_error *cause,
@@ -161,8 +180,6 @@ bool ferry_inference_encode_failure(const ferry_grpc_exchange *exchange, ferry_e
     // The client takes an empty message for success.
     ferry_proto_put_string(&reply->fields, STREAMED_ERROR,
                            cause->message[0] ? cause->message : ferry_status_name(cause->code));
-    size_t mark = ferry_proto_begin(&reply->fields, STREAMED_RESPONSE);
-    put_heading(exchange, &reply->fields);
-    ferry_proto_end(&reply->fields, mark);
+    ferry_inference_encode_end(exchange, reply);
     return true;
 }

@@ -201,6 +201,36 @@ static void test_inference_rows_become_calls_and_are_joined_again(void **state) 
     assert_mentions("\"OUTPUT0\" is INT32[1] for row 0, but INT32[2] for row 1");
 }
 
+#define ONE_PAIR INPUT("x", "INT32", PACKED(3, 2)), RAW(7, int32_t, 1, 2)
+#define TRUE_PARAMETER(key) PARAMETER(key, varint_field(1, 1))
+
+static void test_inference_knows_a_steps_sequence_even_if_it_fails(void **state) {
+    assert_ok(ask(INFER, MESSAGE(STRING(1, "steps"), ONE_PAIR, TRUE_PARAMETER("sequence_end"),
+                                 PARAMETER("sequence_id", varint_field(5, 9)))));
+    assert_int_equal(ferry_int_get(exchange.sequence_id), 9);
+    assert_true(exchange.ends_sequence && !exchange.starts_sequence);
+    assert_status(ask(INFER, MESSAGE(STRING(1, "steps"), ONE_PAIR,
+                                     PARAMETER("sequence_start", STRING(3, "yes")),
+                                     PARAMETER("sequence_id", varint_field(2, 4)))),
+                  FERRY_INVALID_ARGUMENT);
+    assert_int_equal(ferry_int_get(exchange.sequence_id), 4);
+    assert_status(ask(INFER, MESSAGE(STRING(1, "steps"), ONE_PAIR, TRUE_PARAMETER("sequence_id"))),
+                  FERRY_INVALID_ARGUMENT);
+    assert_status(
+        ask(INFER, MESSAGE(STRING(1, "steps"), ONE_PAIR, PARAMETER("sequence_id", STRING(3, "")))),
+        FERRY_FAILED_PRECONDITION);
+}
+
+static void test_inference_streams_one_row(void **state) {
+    const char *path = INFERENCE "ModelStreamInfer";
+    assert_ok(ask(path, MESSAGE(STRING(1, "items"), ONE_PAIR,
+                                TRUE_PARAMETER("triton_enable_empty_final_response"))));
+    assert_true(exchange.wants_end);
+    assert_status(ask(path, MESSAGE(STRING(1, "items"), INPUT("x", "INT32", PACKED(3, 2, 2)),
+                                    RAW(7, int32_t, 1, 2, 3, 4))),
+                  FERRY_INVALID_ARGUMENT);
+}
+
 static void test_inference_names_the_leaves_of_nests(void **state) {
     assert_ok(
         ask(INFER, MESSAGE(STRING(1, "nest"), INPUT("INPUT1", "BYTES", NESTED(5, STRING(8, "s"))),
@@ -334,6 +364,8 @@ int main(void) {
         cmocka_unit_test(test_scalars_reach_a_method_that_joins_rows_as_numbers),
         cmocka_unit_test(test_large_tensors_arrive_aligned_wherever_they_lie),
         cmocka_unit_test(test_inference_rows_become_calls_and_are_joined_again),
+        cmocka_unit_test(test_inference_knows_a_steps_sequence_even_if_it_fails),
+        cmocka_unit_test(test_inference_streams_one_row),
         cmocka_unit_test(test_inference_names_the_leaves_of_nests),
         cmocka_unit_test(test_inference_refuses_two_outputs_of_one_name),
         cmocka_unit_test(test_inference_refuses_inputs_that_do_not_fit),

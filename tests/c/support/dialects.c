@@ -75,7 +75,7 @@ ferry_value *postman_sample(void) {
 }
 
 // Takes over the specs.
-static void add(ferry_methods *methods, const char *name, ferry_method_options options) {
+static ferry_method *add(ferry_methods *methods, const char *name, ferry_method_options options) {
     ferry_method *method;
     if (ferry_methods_add(methods, name, &options, &method, NULL) != FERRY_OK ||
         ferry_queue_create(8, &method->queue, NULL) != FERRY_OK) {
@@ -84,6 +84,7 @@ static void add(ferry_methods *methods, const char *name, ferry_method_options o
     method->collate = options.batch_size > 0 ? options.collate : FERRY_COLLATE_NONE;
     ferry_value_release((ferry_value *)options.signature);
     ferry_value_release((ferry_value *)options.returns);
+    return method;
 }
 
 static ferry_value *pair(void) {
@@ -123,6 +124,12 @@ ferry_methods *dialect_methods(void) {
     add(&methods, "words",
         OPTIONS(.batch_size = 8, .parameters = NAMES("words"),
                 .signature = FERRY_TUPLE(ferry_spec_create(FERRY_DTYPE_STRING, SHAPE(-1)))));
+    ferry_method_options one_pair = OPTIONS(.batch_size = 8, .parameters = NAMES("x"));
+    one_pair.signature = FERRY_TUPLE(pair());
+    add(&methods, "items", one_pair)->streams = true;
+    static ferry_state_plan plan = {.max_sequences = 4};
+    one_pair.signature = FERRY_TUPLE(pair());
+    add(&methods, "steps", one_pair)->sequences.plan = &plan;
     return &methods;
 }
 
@@ -173,5 +180,6 @@ ferry_value *dialect_encode_failure(const char *path, const ferry_grpc_exchange 
 void dialect_clear(ferry_grpc_exchange *exchange) {
     ferry_value_release(exchange->args);
     ferry_value_release(exchange->memo);
+    ferry_value_release(exchange->sequence_id);
     *exchange = (ferry_grpc_exchange){0};
 }

@@ -35,6 +35,7 @@ ferry_value *inference_words(void);
 #define AXES(...) tensorflow_shape(SHAPE(__VA_ARGS__))
 ferry_value *tensorflow_shape(size_t rank, const int64_t *shape);
 #define INPUT(name, type, ...) NESTED(5, STRING(1, name), STRING(2, type), __VA_ARGS__)
+#define PARAMETER(key, value) NESTED(4, STRING(1, key), NESTED(2, value))
 #define ARRAY(shape, ...) NESTED(1, varint_field(1, 3), shape, RAW(3, int32_t, __VA_ARGS__))
 
 // They live as long as the process. With `x` for int32[2] and `rows` for int32[?, 2]:
@@ -46,6 +47,8 @@ ferry_value *tensorflow_shape(size_t rank, const int64_t *shape);
 //     keys     ({"in:0": x},), and returns x as "logits"
 //     complex  ({7: complex64[]},)
 //     words    (words=str[?],) under FERRY_COLLATE_STACK
+//     items    (x=x,) under FERRY_COLLATE_STACK, and streams
+//     steps    (x=x,) under FERRY_COLLATE_STACK, and has a state
 ferry_methods *dialect_methods(void);
 
 // Decodes `message`, which outlives the exchange. On FERRY_OK the caller owns `*out_reply`, which

@@ -1,12 +1,16 @@
 #include "plain_dialect.h"
 
 #include "frontend/grpc/dialect.h"
+#include "producer.h"
 #include "random.h"
 
 enum {
     METHOD = 1,
     ZEROS,
     CALLS,
+    SEQUENCE,
+    ITEMS,
+    FLAGS,
     DATA
 };
 
@@ -37,6 +41,11 @@ void stream_add_request(stream *self, plain_request request) {
     ferry_proto_put_string(&writer, METHOD, request.method);
     ferry_proto_put_varint(&writer, ZEROS, request.zero_bytes);
     ferry_proto_put_varint(&writer, CALLS, request.calls);
+    if (request.sequence != 0 || request.items != 0 || request.flags != 0) {
+        ferry_proto_put_varint(&writer, SEQUENCE, (uint64_t)request.sequence);
+        ferry_proto_put_varint(&writer, ITEMS, (uint64_t)request.items);
+        ferry_proto_put_varint(&writer, FLAGS, request.flags);
+    }
     ferry_proto_put_bytes(&writer, DATA, ferry_tensor_data(block), request.size_bytes);
     stream_add_message(self, writer.data, writer.size_bytes);
     ferry_value_release(block);
@@ -57,6 +66,18 @@ static ferry_value *argument_of(const ferry_grpc_exchange *exchange, ferry_proto
     return tensor;
 }
 
+static ferry_status read_step(ferry_grpc_exchange *exchange, int64_t id, uint64_t flags,
+                              ferry_error *error) {
+    exchange->sequence_id = ferry_int_create(id);
+    exchange->starts_sequence = flags & PLAIN_STARTS;
+    exchange->ends_sequence = flags & PLAIN_ENDS;
+    if (!exchange->sequence_id) {
+        exchange->method = NULL; // So that the failure ends the stream.
+        return ferry_fail_memory(error, "an id");
+    }
+    return flags & PLAIN_FAILS ? ferry_fail(error, FERRY_INVALID_ARGUMENT, "a bad step") : FERRY_OK;
+}
+
 static ferry_status decode(ferry_grpc_exchange *exchange, ferry_grpc_reply *reply,
                            ferry_error *error) {
     ferry_proto_field fields[DATA + 1] = {0};
@@ -71,6 +92,11 @@ static ferry_status decode(ferry_grpc_exchange *exchange, ferry_grpc_reply *repl
     }
     ferry_status status = ferry_methods_find(exchange->methods, (const char *)name.data,
                                              name.size_bytes, &exchange->method, error);
+    uint64_t flags = fields[FLAGS].integer;
+    exchange->wants_end = flags & PLAIN_ENDS;
+    if (status == FERRY_OK && fields[SEQUENCE].integer != 0) {
+        status = read_step(exchange, (int64_t)fields[SEQUENCE].integer, flags, error);
+    }
     if (status == FERRY_OK) {
         status = ferry_grpc_reserve(exchange,
                                     fields[ZEROS].integer ?: fields[DATA].bytes.size_bytes, error);
@@ -83,7 +109,10 @@ static ferry_status decode(ferry_grpc_exchange *exchange, ferry_grpc_reply *repl
         return status;
     }
     ferry_value *args =
-        FERRY_TUPLE(argument_of(exchange, fields[DATA].bytes, fields[ZEROS].integer));
+        exchange->method->streams
+            ? producer_args((int64_t)fields[ITEMS].integer, fields[DATA].bytes.size_bytes,
+                            flags & PLAIN_FAILS)
+            : FERRY_TUPLE(argument_of(exchange, fields[DATA].bytes, fields[ZEROS].integer));
     if (args) {
         exchange->args =
             calls > 0 ? ferry_container_create(FERRY_KIND_LIST, calls) : ferry_value_retain(args);
@@ -97,7 +126,7 @@ static ferry_status decode(ferry_grpc_exchange *exchange, ferry_grpc_reply *repl
 
 static ferry_status encode_one(const ferry_value *result, ferry_grpc_reply *reply,
                                ferry_error *error) {
-    const ferry_value *tensor = ferry_value_item(result, 0);
+    const ferry_value *tensor = ferry_value_item(result, 0) ?: result;
     if (ferry_tensor_dtype(tensor) != FERRY_DTYPE_UINT8) {
         return ferry_fail(error, FERRY_UNIMPLEMENTED, "a result that the dialect cannot carry");
     }
@@ -124,9 +153,13 @@ static bool encode_failure(const ferry_grpc_exchange *exchange, ferry_error *cau
     return exchange->method != NULL;
 }
 
+static void encode_end(const ferry_grpc_exchange *exchange, ferry_grpc_reply *reply) {
+    ferry_proto_put_varint(&reply->fields, PLAIN_END, true);
+}
+
 static const ferry_grpc_route routes[] = {
-    {PLAIN_CALL, FERRY_GRPC_UNARY, decode, encode, NULL},
-    {PLAIN_STREAM, FERRY_GRPC_STREAM, decode, encode, encode_failure},
+    {PLAIN_CALL, FERRY_GRPC_UNARY, decode, encode, NULL, NULL},
+    {PLAIN_STREAM, FERRY_GRPC_STREAM, decode, encode, encode_failure, encode_end},
     {0},
 };
 

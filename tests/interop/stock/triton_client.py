@@ -1,7 +1,8 @@
-"""What programs do with Triton's gRPC clients. test_triton.py has the server."""
+"""What programs do with Triton's gRPC clients. test_triton.py has the server of the checks."""
 
 import asyncio
 import queue
+import threading
 import unittest
 
 import ml_dtypes
@@ -292,3 +293,159 @@ def describe(address, model):
     with connect(address) as client:
         metadata = client.get_model_metadata(model)
         return ports(metadata.inputs) + ports(metadata.outputs)
+
+
+# Sequences and streams. test_triton_streams.py has their server.
+
+held = []  # Clients that stay connected from one function to the next.
+reading = threading.Event()
+blocks = queue.Queue()
+
+
+def connect_alone(address):
+    """Clients of one process otherwise share a connection."""
+    return connect(address, channel_args=[("grpc.use_local_subchannel_pool", 1)])
+
+
+def disconnect():
+    reading.set()
+    while held:
+        held[-1].stop_stream(cancel_requests=True)
+        held.pop().close()
+
+
+def step(client, x, sequence_id, model="total", **flags):
+    options = {f"sequence_{name}": flag for name, flag in flags.items()}
+    inputs = inputs_of(x=np.float32(x))
+    result = client.infer(
+        model, inputs, sequence_id=sequence_id, client_timeout=PATIENCE, **options
+    )
+    return result.as_numpy("OUTPUT0").tolist()
+
+
+def open_stream(client):
+    """Returns a function that gives the next result or error."""
+    done = queue.Queue()
+    client.start_stream(lambda result, error: done.put(error or result))
+    return lambda: done.get(timeout=PATIENCE)
+
+
+def summary_of(answer):
+    if isinstance(answer, InferenceServerException):
+        return answer.message()
+    response, output = answer.get_response(), answer.as_numpy("OUTPUT0")
+    assert "triton_final_response" in response.parameters
+    is_final = response.parameters["triton_final_response"].bool_param
+    return [response.id, None if output is None else output.tolist(), is_final]
+
+
+def describe_scheduling(address, model):
+    with connect(address) as client:
+        config = client.get_model_config(model).config
+        assert "sequence" in client.get_server_metadata().extensions
+    return {
+        "scheduler": config.WhichOneof("scheduling_choice"),
+        "sequences": config.sequence_batching.oldest.max_candidate_sequences,
+        "decoupled": config.model_transaction_policy.decoupled,
+        "inputs": [each.name for each in config.input],
+    }
+
+
+def take_steps(address, model):
+    """Leaves the sequence "7" open, with two rows."""
+    held.append(client := connect_alone(address))
+    assert step(client, [[1, 2]], 7, model, start=True) == [[1, 2]]
+    assert step(client, [[1, 1], [5, 5]], "7", model, start=True) == [[1, 1], [5, 5]]
+    assert step(client, [[1, 2]], 7, model) == [[2, 4]]
+    assert step(client, [[1, 1], [1, 1]], "7", model) == [[2, 2], [6, 6]]
+    assert step(client, [[3, 3]], 7, model, start=True) == [[3, 3]]
+    assert step(client, [[1, 1]], 7, model, end=True) == [[4, 4]]
+    assert step(client, [[1, 1]], 8, model, start=True, end=True) == [[1, 1]]
+    with connect_alone(address) as other:
+        for caller, sequence_id in ((client, 7), (client, 8), (client, 9), (other, "7")):
+            with fails("FAILED_PRECONDITION", "start it with sequence_start"):
+                step(caller, [[1, 1], [1, 1]], sequence_id, model)
+
+
+def break_sequences(address, model):
+    pair = [[1, 1], [1, 1]]
+    with connect(address) as client:
+        for code, text, x in (
+            ("UNKNOWN", "negative", [[1, 1], [-1, 1]]),
+            ("INVALID_ARGUMENT", "must be FP32", [[1, 1, 1], [1, 1, 1]]),
+            ("INVALID_ARGUMENT", "rows", [[1, 1]]),
+        ):
+            assert step(client, pair, 1, model, start=True) == pair
+            with fails(code, text):
+                step(client, x, 1, model)
+            with fails("FAILED_PRECONDITION", "had a step that failed"):
+                step(client, pair, 1, model)
+        with fails("FAILED_PRECONDITION", "give a sequence_id"):
+            step(client, pair, 0, model)
+        with fails("INVALID_ARGUMENT", "up to 1024 bytes"):
+            step(client, pair, "x" * 1025, model, start=True)
+        assert step(client, pair, 1, "stateless") == pair
+
+
+def pipeline_steps(address, steps):
+    """Sends all of the steps, each (x, options), before it reads."""
+    with connect(address) as client:
+        receive = open_stream(client)
+        for x, options in steps:
+            client.async_stream_infer("total", inputs_of(x=np.float32(x)), **options)
+        return [summary_of(receive()) for _ in steps]
+
+
+def pipeline_large_steps(address, sizes):
+    with connect(address) as client:
+        receive = open_stream(client)
+        for index, size in enumerate(sizes):
+            inputs = inputs_of(x=np.zeros(size, np.uint8))
+            client.async_stream_infer("sizes", inputs, sequence_id=1, sequence_start=index == 0)
+        return [receive().as_numpy("OUTPUT0").item() for _ in sizes]
+
+
+def read_items(address, requests):
+    """All that comes for the requests, each (model, n, options), until the stream ends."""
+    answers = []
+    with connect(address) as client:
+        client.start_stream(lambda result, error: answers.append(error or result))
+        for model, n, options in requests:
+            client.async_stream_infer(model, inputs_of(n=np.int64([n])), **options)
+        client.stop_stream()
+    return [summary_of(answer) for answer in answers]
+
+
+def read_items_with_asyncio(address, n):
+    async def requests():
+        yield {"model_name": "count", "inputs": inputs_of(n=np.int64([n]))}
+
+    async def read():
+        async with triton.aio.InferenceServerClient(address) as client:
+            answers = client.stream_infer(requests(), stream_timeout=PATIENCE)
+            return [summary_of(error or result) async for result, error in answers]
+
+    return asyncio.run(read())
+
+
+def infer_without_stream(address):
+    with connect(address) as client, fails("UNIMPLEMENTED", "async_stream_infer"):
+        infer(client, "count", n=np.int64([1]))
+
+
+def stall(address):
+    def take(result, error):
+        reading.wait(PATIENCE)
+        blocks.put(error or int(result.as_numpy("OUTPUT0")[0]))
+
+    reading.clear()
+    held.append(client := connect(address))
+    client.start_stream(take)
+    client.async_stream_infer("blocks", inputs_of(n=np.int64([0])))
+
+
+def resume_and_cancel(count):
+    reading.set()
+    firsts = [blocks.get(timeout=PATIENCE) for _ in range(count)]
+    held[-1].stop_stream(cancel_requests=True)
+    return firsts

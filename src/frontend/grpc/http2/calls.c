@@ -3,6 +3,10 @@
 #include "frontend/grpc/http2/request.h"
 #include "value/codec.h"
 
+// How far a producer may be ahead of what HTTP/2's windows and the socket have taken.
+#define WINDOW_ITEMS ((size_t)64)
+#define WINDOW_BYTES (256 * FERRY_KIB)
+
 typedef struct grpc_call {
     ferry_call call;
     ferry_grpc_request *request;
@@ -65,31 +69,74 @@ static ferry_status collect(grpc_call *self, const ferry_value *result, size_t s
                                         : encode(owner, owner->results, is_large, out_reply, error);
 }
 
+// Leaves `*out_message` as it is while other calls' results are missing.
+static ferry_status take_result(grpc_call *self, const ferry_value *result,
+                                ferry_grpc_message **out_message, ferry_error *error) {
+    const ferry_grpc_request *owner = self->request;
+    const ferry_grpc_session *session = owner->stream->session;
+    ferry_extent extent;
+    FERRY_TRY(ferry_budget_check_reply(&session->server->budget, session->unread_bytes, error));
+    FERRY_TRY(ferry_value_measure(result, &extent, error));
+    return owner->results ? collect(self, result, extent.size_bytes, out_message, error)
+                          : encode(owner, result, extent.size_bytes > FERRY_MAX_INLINE_BYTES,
+                                   out_message, error);
+}
+
+static size_t room_of(const ferry_grpc_request *producer) {
+    return producer->unsent_bytes < WINDOW_BYTES ? WINDOW_ITEMS - producer->unsent_items : 0;
+}
+
+static size_t room(const ferry_call *call) {
+    return room_of(grpc_call_of((ferry_call *)call)->request);
+}
+
+static ferry_status send_item(ferry_call *call, const ferry_value *item, ferry_error *error) {
+    ferry_grpc_request *owner = grpc_call_of(call)->request;
+    ferry_grpc_message *message = NULL;
+    FERRY_TRY(take_result(grpc_call_of(call), item, &message, error));
+    if (owner->is_done) {
+        ferry_buffer_release(message->buffer);
+        return FERRY_OK;
+    }
+    message->producer = owner;
+    owner->references++;
+    owner->unsent_items++;
+    owner->unsent_bytes += message->size_bytes;
+    ferry_grpc_stream_add_reply(owner->stream, message);
+    ferry_grpc_stream_push(owner->stream);
+    return FERRY_OK;
+}
+
+void ferry_grpc_item_leave(const ferry_grpc_message *item) {
+    ferry_grpc_request *owner = item->producer;
+    bool was_full = room_of(owner) == 0;
+    owner->unsent_items--;
+    owner->unsent_bytes -= item->size_bytes;
+    if (was_full && room_of(owner) > 0 && owner->calls.first) {
+        ferry_call_notify_room(&FERRY_OWNER(owner->calls.first, grpc_call, in_request)->call);
+    }
+    ferry_grpc_request_release(owner);
+}
+
+static ferry_status encode_end(const ferry_grpc_request *self, ferry_grpc_message **out_message,
+                               ferry_error *error) {
+    ferry_grpc_reply written = {0};
+    self->stream->route->encode_end(&self->exchange, &written);
+    return ferry_grpc_reply_pack(&written, out_message, error);
+}
+
 static ferry_status reply(ferry_call *call, const ferry_value *result, ferry_error *error) {
     grpc_call *self = grpc_call_of(call);
     ferry_grpc_request *owner = self->request;
-    ferry_grpc_session *session = owner->stream->session;
     ferry_grpc_message *message = NULL;
-    ferry_extent extent;
-    if (!owner->is_done) {
-        ferry_status status =
-            ferry_budget_check_reply(&session->server->budget, session->unread_bytes, error);
-        if (status == FERRY_OK) {
-            status = ferry_value_measure(result, &extent, error);
-        }
-        if (status == FERRY_OK) {
-            status = owner->results
-                         ? collect(self, result, extent.size_bytes, &message, error)
-                         : encode(owner, result, extent.size_bytes > FERRY_MAX_INLINE_BYTES,
-                                  &message, error);
-        }
-        if (status != FERRY_OK) {
-            return status;
-        }
+    if (!owner->is_done && !owner->is_producer) {
+        FERRY_TRY(take_result(self, result, &message, error));
+    } else if (!owner->is_done && owner->exchange.wants_end) {
+        FERRY_TRY(encode_end(owner, &message, error));
     }
     refund_call(self);
     end_call(self);
-    if (message) {
+    if (message || owner->is_producer) {
         ferry_grpc_request_answer(owner, message);
     }
     return FERRY_OK;
@@ -115,7 +162,12 @@ static void destroy(ferry_call *call) {
 }
 
 const ferry_frontend ferry_grpc_frontend = {
-    .calls = {.reply = reply, .fail = fail, .release_credit = release_credit, .destroy = destroy},
+    .calls = {.reply = reply,
+              .fail = fail,
+              .release_credit = release_credit,
+              .destroy = destroy,
+              .room = room,
+              .send_item = send_item},
     .protocol = {ferry_grpc_recognizes, ferry_grpc_open},
     .announce_stop = ferry_grpc_announce_stop,
     .say_goodbye = ferry_grpc_say_goodbye,
@@ -135,7 +187,8 @@ static bool start_call(ferry_grpc_request *owner, size_t index, const ferry_valu
                                  .stats = &method->stats,
                                  .args = ferry_value_retain(args),
                                  .arrived_ns = now_ns,
-                                 .deadline_ns = owner->stream->deadline_ns},
+                                 .deadline_ns = owner->stream->deadline_ns,
+                                 .takes_items = owner->is_producer},
                         .request = owner,
                         .index = index,
                         .holds_credit = true};
@@ -144,7 +197,11 @@ static bool start_call(ferry_grpc_request *owner, size_t index, const ferry_valu
     session->server->budget.used.calls++;
     ferry_list_append(&owner->calls, &self->in_request);
     ferry_server_open_call(session->server, &self->call);
-    ferry_method_dispatch(method, &self->call);
+    if (owner->sequence) {
+        ferry_grpc_step_dispatch(owner, index, &self->call);
+    } else {
+        ferry_method_dispatch(method, &self->call);
+    }
     ferry_call_release(&self->call);
     return true;
 }
@@ -154,16 +211,22 @@ ferry_status ferry_grpc_request_start_calls(ferry_grpc_request *self, const ferr
     if (self->stream->session->server->state != FERRY_SERVER_RUNNING) {
         return ferry_fail(error, FERRY_UNAVAILABLE, "the server is stopping");
     }
-    int64_t now_ns = ferry_now_ns();
-    if (args->kind == FERRY_KIND_TUPLE) {
-        return start_call(self, 0, args, now_ns) ? FERRY_OK : ferry_fail_memory(error, "a call");
-    }
     const ferry_method *method = self->exchange.method;
-    if (args->size > method->max_pending) {
+    bool is_one_call = args->kind == FERRY_KIND_TUPLE;
+    if (!is_one_call && args->size > method->max_pending) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                           "a request for %zu calls of \"%s\" is over its limit of %zu; raise %s",
                           args->size, method->name, method->max_pending,
                           ferry_option("max_pending"));
+    }
+    if (self->exchange.sequence_id) {
+        FERRY_TRY(ferry_grpc_step_begin(self, is_one_call ? 1 : args->size, error));
+    } else if (is_one_call && method->streams && self->stream->route->encode_end) {
+        ferry_grpc_request_make_producer(self);
+    }
+    int64_t now_ns = ferry_now_ns();
+    if (is_one_call) {
+        return start_call(self, 0, args, now_ns) ? FERRY_OK : ferry_fail_memory(error, "a call");
     }
     self->results = ferry_container_create(FERRY_KIND_LIST, args->size);
     self->missing_results = args->size;

@@ -47,6 +47,7 @@ static void refuse(ferry_grpc_request *self, const ferry_error *cause) {
         stats->calls++;
         stats->errors++;
     }
+    ferry_grpc_step_skip(self);
     ferry_grpc_request_fail(self, *cause, NULL);
 }
 
@@ -59,7 +60,9 @@ static void proceed(ferry_grpc_request *self, const decoded *outcome, const ferr
         refuse(self, cause);
     } else if (outcome->answer) {
         ferry_grpc_request_answer(self, outcome->answer);
-    } else if (!self->is_done) {
+    } else if (self->is_done) {
+        ferry_grpc_step_skip(self);
+    } else {
         ferry_grpc_request_hold(self, outcome->cost_bytes);
         if (ferry_grpc_request_start_calls(self, args, &error) != FERRY_OK) {
             refuse(self, &error);
@@ -118,6 +121,7 @@ static ferry_status keep_for_worker(ferry_grpc_request *self, ferry_error *error
     }
     ferry_value_release(exchange->args);
     ferry_value_release(exchange->memo);
+    ferry_value_release(exchange->sequence_id);
     *exchange = (ferry_grpc_exchange){.methods = exchange->methods,
                                       .max_message_bytes = exchange->max_message_bytes,
                                       .is_serving = exchange->is_serving,

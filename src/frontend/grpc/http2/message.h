@@ -11,6 +11,7 @@
 typedef struct ferry_grpc_message {
     ferry_node node;
     ferry_buffer *buffer;
+    struct ferry_grpc_request *producer; // With a reference, if it is an item of that request.
     size_t size_bytes;
     size_t sent_bytes;
     uint8_t data[];

@@ -16,6 +16,11 @@ typedef struct ferry_grpc_request {
     size_t missing_results;
     ferry_grpc_message *reply;
     bool is_done;
+    bool is_producer;
+    size_t unsent_items; // Those of its own that are among its stream's replies.
+    size_t unsent_bytes;
+    struct ferry_grpc_sequence *sequence; // While it is a step under way.
+    uint64_t sequence_start_count;
 } ferry_grpc_request;
 
 // request.c
@@ -28,7 +33,11 @@ void ferry_grpc_request_hold(ferry_grpc_request *self, uint64_t held_bytes);
 // Gives back the message that was kept for a worker.
 void ferry_grpc_request_release_message(ferry_grpc_request *self);
 
-// The caller of either holds a reference. The first takes over `reply`.
+// Takes the request out of its stream's order, to be answered with items.
+void ferry_grpc_request_make_producer(ferry_grpc_request *self);
+
+// The caller of either holds a reference. The first takes over `reply`, which for a producer may
+// be NULL.
 void ferry_grpc_request_answer(ferry_grpc_request *self, ferry_grpc_message *reply);
 void ferry_grpc_request_fail(ferry_grpc_request *self, ferry_error cause,
                              const ferry_value *details);
@@ -39,5 +48,18 @@ void ferry_grpc_request_fail(ferry_grpc_request *self, ferry_error cause,
 ferry_status ferry_grpc_request_start_calls(ferry_grpc_request *self, const ferry_value *args,
                                             ferry_error *error);
 void ferry_grpc_request_cancel_calls(ferry_grpc_request *self);
+
+// sequences.c
+
+// Makes a request with a sequence's id its next step, of so many calls.
+ferry_status ferry_grpc_step_begin(ferry_grpc_request *request, size_t rows, ferry_error *error);
+void ferry_grpc_step_dispatch(const ferry_grpc_request *request, size_t row, ferry_call *call);
+
+// For a step that has begun, once its calls have ended.
+void ferry_grpc_step_end(ferry_grpc_request *request, bool has_succeeded);
+
+// For any request that was decoded, and will not run. No step that comes later continues its
+// sequence, if it names one.
+void ferry_grpc_step_skip(const ferry_grpc_request *request);
 
 #endif

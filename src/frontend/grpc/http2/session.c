@@ -261,6 +261,7 @@ void ferry_grpc_session_close(ferry_grpc_session *session) {
     while (session->streams.last) {
         ferry_grpc_stream_close(FERRY_OWNER(session->streams.last, ferry_grpc_stream, node));
     }
+    ferry_grpc_sequences_clear(session);
     ferry_peer_leave(&session->peer, session->server->is_inherited);
     ferry_grpc_session_release(session);
 }

@@ -41,6 +41,8 @@ typedef struct ferry_grpc_session {
     ferry_list waiting;   // Streams whose next message has no room yet.
     ferry_list undecoded; // Requests that wait for a worker.
     bool is_decoding;     // A worker has one more.
+    ferry_list sequences;
+    ferry_table sequences_by_id;
 
     // What it takes of the server's budget.
     uint64_t raw_bytes;    // Received, and not decoded.
@@ -92,7 +94,8 @@ typedef struct ferry_grpc_stream {
     bool is_ending;       // It takes no more messages, and its status follows the last reply.
     ferry_value *watched; // The request of a FERRY_GRPC_WATCH, as bytes.
 
-    ferry_list requests;
+    ferry_list requests;  // Those whose replies keep their order.
+    ferry_list producers; // Those that are answered with items, and wait for no other.
     ferry_list replies;
     bool has_headers;
     bool is_sending; // nghttp2 has been told of `replies`.
@@ -179,7 +182,7 @@ void ferry_grpc_stream_release(ferry_grpc_stream *stream);
 // Takes no more messages. `cause`, or NULL for success, follows the replies to earlier ones.
 void ferry_grpc_stream_end(ferry_grpc_stream *stream, const ferry_error *cause);
 
-// The same, and cancels the requests that come after `kept`, or all for NULL.
+// The same, and cancels the producers, and the requests that come after `kept`, or all for NULL.
 void ferry_grpc_stream_abort(ferry_grpc_stream *stream, const ferry_node *kept,
                              const ferry_error *cause);
 
@@ -206,8 +209,18 @@ void ferry_grpc_inbox_widen_window(ferry_grpc_stream *stream);
 
 // request.c
 
-// Cancels the stream's requests that come after `kept`, or all for NULL.
+// Cancels the stream's producers, and its requests that come after `kept`, or all for NULL.
 void ferry_grpc_requests_drop(ferry_grpc_stream *stream, const ferry_node *kept);
+
+// calls.c
+
+// For an item that leaves its stream's replies. Its producer gets the room back.
+void ferry_grpc_item_leave(const ferry_grpc_message *item);
+
+// sequences.c
+
+// For a session that has no requests left. Their states go when its peer leaves.
+void ferry_grpc_sequences_clear(ferry_grpc_session *session);
 
 // decoding.c
 

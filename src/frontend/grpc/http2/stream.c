@@ -50,6 +50,9 @@ static void drop_first_reply(ferry_grpc_stream *stream) {
     ferry_list_pop(&stream->replies);
     ferry_grpc_charge(stream->session, &stream->session->unread_bytes,
                       -ferry_grpc_message_cost(reply));
+    if (reply->producer) {
+        ferry_grpc_item_leave(reply);
+    }
     ferry_buffer_release(reply->buffer);
 }
 
@@ -97,7 +100,7 @@ void ferry_grpc_stream_push(ferry_grpc_stream *stream) {
         return;
     }
     if (!stream->replies.first) {
-        if (stream->is_ending && !stream->requests.first) {
+        if (stream->is_ending && !stream->requests.first && !stream->producers.first) {
             stream->has_trailers = true;
             submit_status(session, stream->id, stream->has_headers ? NULL : "200", &stream->status);
         }
