@@ -35,6 +35,11 @@ _ROWS = (*(2**power for power in range(13)), math.inf)
 _SECONDS = (*(float(f"{step}e{e}") for e in range(-5, 2) for step in (1, 2.5, 5)), math.inf)
 
 # By their keys in `stats()`.
+_GAUGES = {
+    "pending": ("ferry_pending_calls", "Calls that wait."),
+    "sequences": ("ferry_open_sequences", "Sequences whose state the server keeps."),
+    "streams": ("ferry_open_streams", "Open calls of a method that streams."),
+}
 _COUNTERS = {
     "calls": "Calls that arrived.",
     "errors": "Calls that failed, expired or were cancelled.",
@@ -116,10 +121,11 @@ def _reading_of(answer: _native.Future | _Stats | None) -> _Stats | None:
 def _method_metrics(
     labels: list[str], methods: dict[tuple[str, ...], _Stats]
 ) -> Iterator[_core.Metric]:
-    pending = _core.GaugeMetricFamily("ferry_pending_calls", "Calls that wait.", labels=labels)
-    for method, stats in methods.items():
-        pending.add_metric(method, stats["pending"])
-    yield pending
+    for key, (name, text) in _GAUGES.items():
+        gauge = _core.GaugeMetricFamily(name, text, labels=labels)
+        for method, stats in methods.items():
+            gauge.add_metric(method, stats[key])
+        yield gauge
     for key, text in _COUNTERS.items():
         counter = _core.CounterMetricFamily(f"ferry_{key}_total", text, labels=labels)
         for method, stats in methods.items():

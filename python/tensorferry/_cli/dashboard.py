@@ -35,6 +35,11 @@ class _Column(NamedTuple):
     rank: int  # The highest is the first to go from a narrow terminal.
     format: Callable[[Reading], str]
     width: int = 6  # Fixed, so that nothing jumps between readings.
+    needs: str | None = None  # It is left out while every method has 0 under this key.
+
+
+def _open_column(key: str) -> _Column:
+    return _Column((key, "open"), 4, lambda row: format_number(row[key]), len(key), key)
 
 
 def _time_column(title: str, key: str, quantile: str, rank: int) -> _Column:
@@ -48,6 +53,8 @@ _COLUMNS = (
     _ERRORS,
     _Column(("rows", "/s"), 11, lambda row: format_number(row["rows_per_second"]), 5),
     _Column(("pending", "now"), 5, lambda row: format_number(row["pending"]), 7),
+    _open_column("sequences"),
+    _open_column("streams"),
     _Column(("batch", "mean"), 1, lambda row: format_number(row["batch_size"]["mean"]), 5),
     _Column(("batch", "max"), 9, lambda row: format_number(row["batch_size"]["max"]), 5),
     _time_column("queue", "queue_time", "p50", 6),
@@ -63,7 +70,11 @@ _COLUMNS = (
 def _table(methods: dict[str, Reading], width: int, trends: dict[str, str]) -> Iterator[Text]:
     """Two lines of headings, then a line for each method."""
     longest = max(cell_len(one_line(name)) for name in ("method", *methods))
-    columns = list(_COLUMNS)
+    columns = [
+        column
+        for column in _COLUMNS
+        if not column.needs or any(row[column.needs] for row in methods.values())
+    ]
     while True:
         room = width - sum(_GAP + column.width for column in columns)
         if room >= min(longest, _NAME_WIDTH, width // 3) or len(columns) == 1:
@@ -91,7 +102,7 @@ def _table(methods: dict[str, Reading], width: int, trends: dict[str, str]) -> I
             )
             for each in columns
         ]
-        is_idle = not (row["calls_per_second"] or row["pending"] or row["busy"])
+        is_idle = not (row["calls_per_second"] or row["pending"] or row["streams"] or row["busy"])
         trend = Text(trends.get(name, "")[-trend_width:], "cyan")
         yield line(one_line(name), cells, trend, "dim" if is_idle else "")
 

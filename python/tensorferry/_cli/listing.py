@@ -71,4 +71,8 @@ def _describe(name: str, entry: dict[str, Any]) -> list[str]:
     details = (entry["doc"] or "").partition("\n\n")[0].expandtabs().splitlines()
     if entry["batch_size"]:
         details.append(f"Batches of up to {entry['batch_size']} ({entry['collate']}).")
+    if entry["has_state"]:
+        details.append("Keeps a state for each sequence.")
+    if entry["streams"]:
+        details.append("Streams its items.")
     return [heading, *(f"    {line}" for line in details)]

@@ -11,6 +11,7 @@ Reading = dict[str, Any]
 _Stats = dict[str, Any]
 
 _COUNTERS = ("calls", "errors", "batches", "rows")
+_CURRENT = ("calls", "errors", "pending", "sequences", "streams", "split_by")
 _HISTOGRAMS = ("batch_size", "queue_time", "handler_time")
 _UNUSED: _Stats = dict.fromkeys(_COUNTERS, 0) | {
     key: {"count": 0, "mean": 0.0, "buckets": []} for key in _HISTOGRAMS
@@ -55,10 +56,7 @@ def _has_gone_back(before: _Stats, after: _Stats) -> bool:
 def _compare_method(before: _Stats, after: _Stats, seconds: float) -> Reading:
     totals = {key: _total(after[key]) - _total(before[key]) for key in _HISTOGRAMS}
     return {
-        "calls": after["calls"],
-        "errors": after["errors"],
-        "pending": after["pending"],
-        "split_by": after["split_by"],
+        **{key: after[key] for key in _CURRENT},
         **{f"{key}_per_second": (after[key] - before[key]) / seconds for key in _COUNTERS},
         "busy": totals["handler_time"] / seconds,
         **{

@@ -192,3 +192,13 @@ def test_shell_examples_of_the_manual_print_what_it_says(tmp_path):
         address, *output = sorted(child.finish().splitlines(), key=lambda line: "unix:" not in line)
     assert address == "unix:demo.sock"
     assert output == expected
+
+
+def test_list_marks_methods_that_stream_or_keep_a_state(local):
+    server = local.server()
+    server.bind("count", lambda n: (yield from range(n)))
+    server.bind("total", lambda x, state: (x, state), state=0)
+    server.start()
+    assert ask("list", server).output.endswith(
+        "count(...)\n    Streams its items.\ntotal(x)\n    Keeps a state for each sequence.\n"
+    )

@@ -1,13 +1,16 @@
 """`ferry call`."""
 
 import io
+import json
 import math
+import signal
+import threading
 
 import ml_dtypes
 import numpy as np
 import pytest
-from command import HOSTILE, ask, assert_inert
-from support import assert_same, method_stats
+from command import HOSTILE, ask, assert_inert, spawn
+from support import PATIENCE, assert_same, method_stats
 
 from tensorferry import Spec
 
@@ -300,3 +303,55 @@ def test_negative_number_with_an_exponent_is_no_flag(local):
     server, _ = local.serve(gate)
     ask("call", server, "f", "-2.5e-3")
     assert gate.seen == [-2.5e-3]
+
+
+def count(n, fails=False):
+    yield from ({"index": index} for index in range(n))
+    if fails:
+        raise ValueError("halfway")
+
+
+def test_stream_is_printed_as_it_comes_and_ctrl_c_ends_it(local):
+    was_read, was_closed = threading.Event(), threading.Event()
+
+    def produce():
+        try:
+            yield HOSTILE
+            assert was_read.wait(PATIENCE)
+            while not was_closed.wait(0.01):
+                yield 2
+        finally:
+            was_closed.set()
+
+    server, _ = local.serve(produce)
+    with spawn("call", server.address, "f") as child:
+        line = child.read_line()
+        assert line.isascii() and line.isprintable()
+        assert json.loads(line) == HOSTILE
+        was_read.set()
+        assert child.read_line() == "2"
+        child.process.send_signal(signal.SIGINT)
+        assert child.process.wait(PATIENCE) == 130
+        assert was_closed.wait(PATIENCE)
+
+
+def test_stream_is_saved_as_a_list(local, tmp_path):
+    server, _ = local.serve(count)
+    assert tuple(ask("call", server, "f", "2", "-o", "items.json")) == (0, "", "")
+    assert json.loads((tmp_path / "items.json").read_text()) == [{"index": 0}, {"index": 1}]
+    assert tuple(ask("call", server, "f", "0")) == (0, "", "")
+
+
+@pytest.mark.parametrize("words", [(), ("-o", "items.json")])
+def test_cut_stream_prints_its_items_and_fails(local, tmp_path, words):
+    status, output, errors = ask("call", local.serve(count)[0], "f", "2", "fails=true", *words)
+    assert (status, output) == (1, '{"index": 0}\n{"index": 1}\n')
+    assert "halfway" in errors
+    assert not (tmp_path / "items.json").exists()
+
+
+def test_method_with_state_says_how_to_call_it(local):
+    server, _ = local.serve(lambda x, state: (x, state), state=0)
+    status, _, errors = ask("call", server, "f", "1")
+    assert status == 1
+    assert 'client["f"].open()' in errors

@@ -1,5 +1,6 @@
 """`ferry top`."""
 
+import itertools
 import json
 import re
 
@@ -116,3 +117,17 @@ def test_short_screen_is_given_back_on_sigterm(local):
         assert_inert(terminal.text)
         assert terminal.echoes
         assert b"\x1b[?1049l" in terminal.raw  # Leaves the alternate screen.
+
+
+def test_open_sequences_and_streams_have_columns_while_there_are_any(local):
+    server = local.server()
+    server.bind("count", lambda: (yield from itertools.count()))
+    server.bind("total", lambda x, state: (x, state), state=0)
+    client = local.start(server)
+    assert "open" not in ask("top", server, "-n", "1", "-i", "10ms").output
+    with client.count.stream() as stream, client.total.open() as one, client.total.open() as two:
+        assert (next(stream), one(1), two(2)) == (0, 1, 2)
+        lines = ask("top", server, "-n", "1", "-i", "10ms").output.splitlines()
+    table = {words[0]: words[5:7] for words in map(str.split, lines) if words}
+    assert table["method"] == ["sequences", "streams"]
+    assert (table["count"], table["total"]) == (["0", "1"], ["2", "0"])

@@ -1,5 +1,6 @@
 """The Prometheus collector, as a scraper sees it."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -50,6 +51,22 @@ def test_unused_method_has_the_same_series(local):
     before = scrape(server)
     client.f(1)
     assert scrape(server).keys() == before.keys()
+
+
+def test_open_sequences_and_streams_are_gauges(local):
+    server = local.server()
+    server.bind("count", lambda: (yield from itertools.count()))
+    server.bind("total", lambda x, state: (x, state), state=0)
+    client = local.start(server)
+
+    def read():
+        samples = scrape(client)
+        return samples["ferry_open_streams", "count"], samples["ferry_open_sequences", "total"]
+
+    with client.count.stream() as stream, client.total.open() as one, client.total.open() as two:
+        assert (next(stream), one(1), two(2)) == (0, 1, 2)
+        assert read() == (1, 2)
+    eventually(lambda: read() == (0, 0))
 
 
 def test_pending_is_a_gauge(local):
