@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from tensorferry._cli import flags
+from tensorferry._cli.results import to_json
 from tensorferry._cli.signatures import format_signature
 from tensorferry._cli.text import one_line
 
@@ -38,6 +39,7 @@ def run(options: argparse.Namespace) -> None:
 def _with_specs_as_text(entry: dict[str, Any]) -> dict[str, Any]:
     signature, returns = entry["signature"], entry["returns"]
     return entry | {
+        "collating": json.loads(to_json(entry["collating"])),  # A fill may be -inf, or bytes.
         "keywords": {name: _format_keyword(spec) for name, spec in entry["keywords"].items()},
         "signature": None if signature is None else format_signature(signature),
         "returns": None if returns is None else format_signature([returns]),
@@ -71,6 +73,8 @@ def _describe(name: str, entry: dict[str, Any]) -> list[str]:
     details = (entry["doc"] or "").partition("\n\n")[0].expandtabs().splitlines()
     if entry["batch_size"]:
         details.append(f"Batches of up to {entry['batch_size']} ({entry['collate']}).")
+    if options := [f"{option}={value!r}" for option, value in entry["collating"].items()]:
+        details.append(f"With {', '.join(options)}.")
     if entry["has_state"]:
         details.append("Keeps a state for each sequence.")
     if entry["streams"]:

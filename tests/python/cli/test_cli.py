@@ -202,3 +202,14 @@ def test_list_marks_methods_that_stream_or_keep_a_state(local):
     assert ask("list", server).output.endswith(
         "count(...)\n    Streams its items.\ntotal(x)\n    Keeps a state for each sequence.\n"
     )
+
+
+def test_list_shows_how_calls_are_joined(local):
+    options = {"pad": {"x": float("-inf"), "y": b"-"}, "in_axes": {"z": None}}
+    server, _ = local.serve(lambda x, y, z: x, 8, returns=ferry.Spec(("n",), "float32"), **options)
+    lines = ask("list", server).output.splitlines()
+    assert "    With pad={'x': -inf, 'y': b'-'}, in_axes={'z': None}." in lines
+    assert ask("list", server, "--json").json()["f"]["collating"] == {
+        "pad": {"x": "-Infinity", "y": {"base64": "LQ=="}},
+        "in_axes": {"z": None},
+    }
