@@ -1,6 +1,8 @@
 // What a method's state adds to its collate options.
 #include "batch/state.h"
 
+#include "value/codec.h"
+
 size_t ferry_parameter_position(const ferry_method_options *options, const char *name) {
     for (size_t index = 0; options->parameters && options->parameters[index]; index++) {
         if (strcmp(options->parameters[index], name) == 0) {
@@ -146,21 +148,52 @@ static ferry_status complete_output_axes(const ferry_method_options *options,
     return FERRY_OK;
 }
 
+static bool holds_list(const ferry_value *value) {
+    bool holds = value->kind == FERRY_KIND_LIST;
+    for (size_t index = 0; !holds && index < ferry_value_count(value); index++) {
+        holds = holds_list(ferry_value_item(value, index));
+    }
+    return holds;
+}
+
+// The state's axes with an entry for each item of its lists, so that none can be taken for rows.
+static ferry_value *spell_out_lists(const ferry_value *initial, const ferry_rule *rule) {
+    if (!holds_list(initial)) {
+        return ferry_value_retain(rule->axes) ?: ferry_int_create(0);
+    }
+    ferry_value *axes = ferry_container_create_like(initial);
+    for (size_t index = 0; axes && index < initial->size; index++) {
+        ferry_rule item = ferry_rule_item(rule, initial, index);
+        *ferry_item_place(axes, index) = spell_out_lists(ferry_value_item(initial, index), &item);
+    }
+    return ferry_container_finish(axes);
+}
+
 // A pair is for (result, new state), as the handler returns them. Anything else is for the result.
 static ferry_status complete_pair_axes(const ferry_method_options *options,
                                        ferry_collate_options *set, ferry_error *error) {
     const ferry_value *axes = axes_of(options, set->in_axes, 0);
-    if (!axes && !set->out_axes) {
+    const ferry_value *initial = options->state->initial;
+    FERRY_TRY(ferry_value_measure(initial, &(ferry_extent){0}, error));
+    if (!axes && !set->out_axes && !holds_list(initial)) {
         return FERRY_OK;
     }
     bool is_pair = ferry_is_sequence(set->out_axes) && set->out_axes->size == 2;
     const ferry_value *result = is_pair ? set->out_axes->items[0] : set->out_axes;
     ferry_value *pair = FERRY_TUPLE(ferry_value_retain(result) ?: ferry_int_create(0),
-                                    ferry_value_retain(axes) ?: ferry_int_create(0));
+                                    spell_out_lists(initial, &(ferry_rule){.axes = axes}));
     if (!pair) {
         return ferry_fail_memory(error, "a method's options");
     }
-    bool agrees = !is_pair || ferry_value_equal(pair->items[1], set->out_axes->items[1]);
+    ferry_value *given =
+        is_pair ? spell_out_lists(initial, &(ferry_rule){.axes = set->out_axes->items[1]})
+                : ferry_value_retain(pair->items[1]);
+    if (!given) {
+        ferry_value_release(pair);
+        return ferry_fail_memory(error, "a method's options");
+    }
+    bool agrees = ferry_value_equal(pair->items[1], given);
+    ferry_value_release(given);
     ferry_value_release((ferry_value *)set->out_axes);
     set->out_axes = pair;
     return agrees ? FERRY_OK

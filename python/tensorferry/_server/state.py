@@ -155,7 +155,10 @@ class _Keeper:
                     f"batch's {len(keys)} calls"
                 )
         callbacks.states.update(zip(keys, states, strict=True))
-        return list(results)
+        return [
+            state if isinstance(state, Exception) else result
+            for result, state in zip(results, states, strict=True)
+        ]
 
     def _fetch(self, key: int) -> object:
         return callbacks.states[key] if key in callbacks.states else self.make()

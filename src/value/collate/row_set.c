@@ -70,18 +70,32 @@ ferry_status ferry_row_set_parse(const ferry_value *rows, ferry_value **out_set,
     return FERRY_OK;
 }
 
+static int64_t index_at(const ferry_value *set, size_t place) {
+    int64_t row;
+    memcpy(&row, set->data + place * sizeof row, sizeof row);
+    return row;
+}
+
+// Whether it counts up from 0, as the indices of all rows do, and further than flags would.
+static bool is_every_index(const ferry_value *set) {
+    int64_t count = 0;
+    while (count < set->shape[0] && index_at(set, (size_t)count) == count) {
+        count++;
+    }
+    return count == set->shape[0] && count > 2;
+}
+
 static ferry_status mark_indices(const ferry_value *set, size_t rows, bool *marks,
                                  ferry_error *error) {
     size_t count = (size_t)set->shape[0];
-    if (count > 0 && count == rows) {
+    if (count > 0 && count == rows && !is_every_index(set)) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "a reset has an integer for each of the %zu rows, which could be flags "
                           "or indices; give flags as bools",
                           rows);
     }
     for (size_t index = 0; index < count; index++) {
-        int64_t row;
-        memcpy(&row, set->data + index * sizeof row, sizeof row);
+        int64_t row = index_at(set, index);
         if (row < 0 || (uint64_t)row >= rows) {
             return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                               "a reset names row %" PRId64 ", but the sequence has %zu", row, rows);

@@ -84,6 +84,38 @@ def test_rows_are_reset_on_their_axis(local, axis, batch_size):
         counts += 1
 
 
+def test_indices_may_name_every_row_unless_they_could_be_flags(local):
+    _, client = local.serve(add, 8, collate="concat", state=0.0)
+    three, two = client.f.open(), client.f.open()
+    for sequence, rows in ((three, 3), (two, 2)):
+        sequence(np.ones(rows))
+        sequence.reset(rows=np.flatnonzero([True] * rows))
+    assert three(np.ones(3)).tolist() == [1, 1, 1]
+    with pytest.raises(ferry.InvalidArgument, match="as bools"):
+        two(np.ones(2))
+
+
+@pytest.mark.parametrize("options", [{}, {"in_axes": {"state": -1}, "out_axes": (0, -1)}])
+def test_list_in_a_state_is_not_taken_for_rows(local, options):
+    def step(x, state):
+        first, second = state["layers"]
+        return second, {"layers": [first + x, second + first]}
+
+    _, client = local.serve(step, 2, state={"layers": [1, 2]}, max_wait=np.inf, **options)
+    one, other = client.f.open(), client.f.open()
+    got = [results([one.submit(10), other.submit(20)]) for _ in range(3)]
+    assert got == [[2, 2], [3, 3], [14, 24]]
+
+
+def test_exception_in_place_of_a_new_state_fails_its_call(local):
+    def step(xs, state):
+        return xs, [KeyError() if x else old for x, old in zip(xs, state, strict=True)]
+
+    _, client = local.serve(step, 2, collate="list", state=list, max_wait=np.inf)
+    good, bad = client.f.open().submit(0), client.f.open().submit(1)
+    assert (good.result(), bad.exception().type_name) == (0, "KeyError")
+
+
 def test_rows_stay_those_of_the_first_call(local):
     _, client = local.serve(add, 8, collate="concat", state=0.0)
     sequence = client.f.open()
