@@ -51,10 +51,14 @@ FERRY_API ferry_status ferry_sequence_open(ferry_client *client, ferry_sequence 
                                            ferry_error *error);
 
 // Makes the next step start from the initial state. With `rows`, only some rows do: it is a bool
-// for each row, or the indices of fewer than all rows, as a tensor or a list. A reset sends
-// nothing, and stays pending until a step that carries it succeeds.
+// for each row, or rows' indices, as a tensor or a list. A reset sends nothing, and stays pending
+// until a step that carries it succeeds.
 FERRY_API ferry_status ferry_sequence_reset(ferry_sequence *sequence, const ferry_value *rows,
                                             ferry_error *error);
+
+// For a step that succeeded, but whose result the program will never get. Later steps fail until
+// a whole reset, as after one that may have run.
+FERRY_API void ferry_sequence_invalidate(ferry_sequence *sequence);
 
 // Refuses later steps, and frees the state once those that were submitted have ended. It does not
 // wait. May be repeated.

@@ -10,13 +10,24 @@ typedef struct sequence_object {
     PyObject *name;
     const char *name_text; // Belongs to `name`.
     ferry_sequence *sequence;
-    PyObject *line; // A dict in which the Python layer keeps coroutines in order.
+    // Of the coroutines of `aio`, which the Python layer keeps in order with these.
+    Py_ssize_t made_count;
+    Py_ssize_t started_count;
+    Py_ssize_t submitted_count;
 } sequence_object;
+
+// The coroutines that have yet to submit lose their turn.
+static void drop_unsubmitted(sequence_object *self) {
+    self->started_count = self->submitted_count = self->made_count;
+}
 
 static PyObject *invoke(sequence_object *self, PyObject *const *args, Py_ssize_t count,
                         PyObject *keywords, send_mode mode) {
     invocation call = parse_invocation(self->name_text, args, count, keywords);
     call.sequence = self->sequence;
+    if (mode != SEND_SUBMIT_NO_WAIT) {
+        drop_unsubmitted(self);
+    }
     return channel_send(self->channel, &call, mode);
 }
 
@@ -37,7 +48,7 @@ static PyObject *sequence_submit_no_wait(sequence_object *self, PyObject *const 
 }
 
 static PyObject *sequence_aio(sequence_object *self, PyObject *args, PyObject *kwargs) {
-    return PyObject_CallFunction(hooks.step_async, "OON", self, args,
+    return PyObject_CallFunction(hooks.step_async, "OnON", self, self->made_count++, args,
                                  kwargs ? PyDict_Copy(kwargs) : PyDict_New());
 }
 
@@ -55,7 +66,21 @@ static PyObject *sequence_reset(sequence_object *self, PyObject *const *args, Py
                     check_status(ferry_sequence_reset(self->sequence, rows, &error), &error);
     ferry_value_release(rows);
     encoder_clear(&state);
-    return is_reset ? Py_NewRef(Py_None) : NULL;
+    if (!is_reset) {
+        return NULL;
+    }
+    drop_unsubmitted(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *sequence_drop_unsubmitted(sequence_object *self, PyObject *unused) {
+    drop_unsubmitted(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *sequence_invalidate(sequence_object *self, PyObject *unused) {
+    ferry_sequence_invalidate(self->sequence);
+    Py_RETURN_NONE;
 }
 
 static PyObject *sequence_close(sequence_object *self, PyObject *unused) {
@@ -76,11 +101,9 @@ PyObject *sequence_open(PyObject *channel, PyObject *name, const char *name_text
     self->channel = Py_NewRef(channel);
     self->name = Py_NewRef(name);
     self->name_text = name_text;
-    self->line = PyDict_New();
     ferry_error error;
     ferry_client *client = ((channel_object *)channel)->client;
-    if (!self->line ||
-        !check_status(ferry_sequence_open(client, &self->sequence, &error), &error)) {
+    if (!check_status(ferry_sequence_open(client, &self->sequence, &error), &error)) {
         Py_CLEAR(self);
     }
     return (PyObject *)self;
@@ -89,7 +112,6 @@ PyObject *sequence_open(PyObject *channel, PyObject *name, const char *name_text
 static void sequence_dealloc(PyObject *object) {
     sequence_object *self = (sequence_object *)object;
     ferry_sequence_destroy(self->sequence);
-    Py_XDECREF(self->line);
     Py_DECREF(self->channel);
     Py_DECREF(self->name);
     Py_TYPE(object)->tp_free(object);
@@ -105,7 +127,8 @@ static PyMethodDef sequence_methods[] = {
      "Starts the next step and returns its Future. A step that fails fails those behind it."},
     {"aio", AS_METHOD(sequence_aio), METH_VARARGS | METH_KEYWORDS,
      "aio($self, /, *args, timeout=None, **kwargs)\n--\n\n"
-     "The step as a coroutine. Steps run in the order in which their coroutines start."},
+     "The step as a coroutine. Start it before the next call, submit or reset, and start several\n"
+     "in the order of their `aio` calls, as in `asyncio.gather`."},
     {"reset", AS_METHOD(sequence_reset), METH_FASTCALL | METH_KEYWORDS,
      "reset($self, /, rows=None)\n--\n\n"
      "Makes the next step start from the initial state. It sends nothing itself.\n\n"
@@ -115,6 +138,8 @@ static PyMethodDef sequence_methods[] = {
      "close($self, /)\n--\n\n"
      "Frees the state once the submitted steps have ended, without waiting for that."},
     {"_submit_no_wait", AS_METHOD(sequence_submit_no_wait), METH_FASTCALL | METH_KEYWORDS, NULL},
+    {"_drop_unsubmitted", AS_METHOD(sequence_drop_unsubmitted), METH_NOARGS, NULL},
+    {"_invalidate", AS_METHOD(sequence_invalidate), METH_NOARGS, NULL},
     {"__enter__", sequence_enter, METH_NOARGS, NULL},
     {"__exit__", AS_METHOD(sequence_close), METH_VARARGS, NULL},
     {0},
@@ -123,7 +148,8 @@ static PyMethodDef sequence_methods[] = {
 static PyMemberDef sequence_members[] = {
     {"_channel", T_OBJECT_EX, offsetof(sequence_object, channel), READONLY, NULL},
     {"_name", T_OBJECT_EX, offsetof(sequence_object, name), READONLY, NULL},
-    {"_line", T_OBJECT_EX, offsetof(sequence_object, line), READONLY, NULL},
+    {"_started_count", T_PYSSIZET, offsetof(sequence_object, started_count), 0, NULL},
+    {"_submitted_count", T_PYSSIZET, offsetof(sequence_object, submitted_count), 0, NULL},
     {0},
 };
 

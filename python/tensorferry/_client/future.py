@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from tensorferry import _native
@@ -93,30 +93,51 @@ async def call_async(
 
 
 class _Step:
-    """A coroutine's place in the line of those that have yet to submit to one sequence."""
+    """A coroutine's place among the steps of a sequence, which is that of its `aio(...)`.
 
-    def __init__(self, sequence: _native.Sequence) -> None:
+    A coroutine submits only once it runs. If anything has passed it by then, it would continue from
+    another state than the program's order says, so it fails, and so do those made behind it.
+    """
+
+    def __init__(self, sequence: _native.Sequence, place: int) -> None:
         self._sequence = sequence
-        self._line = sequence._line
-        self._line[self] = None
+        self._place = place
+        self._future: Future | None = None
+
+    async def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        sequence = self._sequence
+        try:
+            self._check(self._place == sequence._started_count)
+            sequence._started_count += 1
+            return await call_async(sequence._channel, sequence._name, args, kwargs, self)
+        except BaseException:
+            sequence._drop_unsubmitted()
+            # A task can be cancelled between its reply and its next turn.
+            if self._future and self._future.done() and self._future.exception() is None:
+                sequence._invalidate()
+            raise
 
     def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], timeout: float) -> Future:
-        if next(iter(self._line)) is not self:
+        self._check(self._place >= self._sequence._submitted_count)
+        if self._place > self._sequence._submitted_count:
             raise make_error(Code.ABORTED, "an earlier step has yet to be submitted", False, None)
-        future = self._sequence._submit_no_wait(*args, timeout=timeout, **kwargs)
-        self.leave()
-        return future
+        self._future = self._sequence._submit_no_wait(*args, timeout=timeout, **kwargs)
+        self._sequence._submitted_count += 1
+        return self._future
 
-    def leave(self) -> None:
-        self._line.pop(self, None)
+    @staticmethod
+    def _check(is_in_turn: bool) -> None:
+        if not is_in_turn:
+            message = (
+                "this step is out of turn: an earlier aio() failed or has not started, or a "
+                "reset() or another step came between this aio() and its start. submit() starts a "
+                "step at once, and its future can be awaited"
+            )
+            raise make_error(Code.FAILED_PRECONDITION, message, False, None)
 
 
-async def step_async(
-    sequence: _native.Sequence, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """`sequence.aio(...)`. No step passes one that has to pause before it is submitted."""
-    step = _Step(sequence)
-    try:
-        return await call_async(sequence._channel, sequence._name, args, kwargs, step)
-    finally:
-        step.leave()
+def step_async(
+    sequence: _native.Sequence, place: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Coroutine[Any, Any, Any]:
+    """`sequence.aio(...)`, after `place` others."""
+    return _Step(sequence, place).run(args, kwargs)

@@ -145,6 +145,12 @@ ferry_status ferry_sequence_reset(ferry_sequence *sequence, const ferry_value *r
     return status;
 }
 
+void ferry_sequence_invalidate(ferry_sequence *sequence) {
+    ferry_lock();
+    sequence->loss = "a step ran whose result was given up";
+    ferry_unlock();
+}
+
 void ferry_sequence_close(ferry_sequence *sequence) {
     ferry_lock();
     sequence->is_closed = true;
@@ -297,8 +303,24 @@ static ferry_value *wrap(const ferry_sequence *self, const ferry_step *step,
                        ferry_bool_create(self->pending.is_whole || step->previous == 0), sets);
 }
 
+// In a forked child, which lacks the thread that was sending a step and those that waited for it.
+static void replace_sender(ferry_sequence *self) {
+    self->sent = (ferry_condition){0};
+    if (self->sent_step) {
+        ferry_error cause;
+        ferry_fail(&cause, FERRY_UNAVAILABLE, "it belongs to the process that forked this one");
+        cause.may_have_run = true;
+        self->sent_step->future->is_reported = true;
+        ferry_future_end(self->sent_step->future, &cause, NULL);
+    }
+    ferry_step_leave_sender(self);
+}
+
 FERRY_LETS_GO static ferry_status await_turn(ferry_sequence *self, const ferry_future *future,
                                              bool may_wait, ferry_error *error) {
+    if (self->has_sender && self->generation != ferry_fork_generation()) {
+        replace_sender(self);
+    }
     while (self->has_sender && !self->is_closed) {
         if (!may_wait) {
             return ferry_fail(error, FERRY_ABORTED, "another thread is sending a step");

@@ -109,6 +109,20 @@ static void test_long_line_of_steps_fails_behind_one_that_ran(void **state) {
     ferry_sequence_destroy(sequence);
 }
 
+static void test_invalidated_sequence_needs_a_reset(void **state) {
+    start_with(FERRY_COLLATE_STACK, (ferry_state_options){.initial = VECTOR(0)});
+    ferry_sequence *sequence = open_sequence();
+    for (int round = 0; round < 2; round++) {
+        ferry_future *first = step(sequence, VECTOR(1));
+        swap_next(TENSOR(SHAPE(1, 1), 0));
+        assert_returns(first, VECTOR(0));
+        ferry_sequence_invalidate(sequence);
+        assert_fails(step(sequence, VECTOR(2)), FERRY_FAILED_PRECONDITION);
+        reset(sequence, NULL);
+    }
+    ferry_sequence_destroy(sequence);
+}
+
 static void note_key(void *forgotten, int64_t key) {
     counter_raise(forgotten);
 }
@@ -251,6 +265,7 @@ int main(int argc, char **argv) {
         rig_test(test_states_are_gathered_and_steps_keep_their_order),
         rig_test(test_rows_are_reset_in_a_call_that_is_split),
         rig_test(test_long_line_of_steps_fails_behind_one_that_ran),
+        rig_test(test_invalidated_sequence_needs_a_reset),
         rig_test(test_key_is_forgotten_only_when_no_batch_has_it),
         rig_test(test_requests_that_cannot_be_steps_are_refused),
         rig_test(test_state_has_exactly_one_kind),

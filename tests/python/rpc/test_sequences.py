@@ -3,6 +3,8 @@
 import asyncio
 import concurrent.futures
 import gc
+import io
+import logging
 import os
 import random
 import threading
@@ -93,6 +95,55 @@ def test_coroutines_and_threads_take_turns(local):
     large = np.zeros(1 << 20, np.uint8)  # Its sender lets go of the lock.
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(sequence, [large] * 60)) == list(range(300, 360))
+
+
+@pytest.mark.parametrize("between", ["reset", "rows", "submit", "swap", "cancel", "failure"])
+def test_coroutine_that_is_out_of_turn_does_not_run(local, between):
+    _, client, digits = serve_digits(local)
+    sequence = client.f.open()
+
+    async def play():
+        await sequence.aio(1)
+        first = sequence.aio(object() if between == "failure" else 2)
+        if between == "submit":
+            assert await sequence.submit(5) == 15
+        elif between in ("reset", "rows"):
+            sequence.reset(rows=True if between == "rows" else None)
+        second = sequence.aio(3)
+        tasks = [
+            *map(asyncio.create_task, (second, first) if between == "swap" else (first, second))
+        ]
+        if between == "cancel":
+            tasks[0].cancel()
+        return await asyncio.gather(*tasks, return_exceptions=True), await sequence.aio(4)
+
+    errors, last = asyncio.run(play())
+    first_type = {"cancel": asyncio.CancelledError, "failure": TypeError}.get(between)
+    assert [*map(type, errors)] == [
+        first_type or ferry.FailedPrecondition,
+        ferry.FailedPrecondition,
+    ]
+    assert last == {"reset": 4, "rows": 4, "submit": 154}.get(between, 14)
+    assert not {2, 3} & {*digits.seen}
+
+
+def test_task_that_is_cancelled_after_its_reply_needs_a_reset(local):
+    _, client, digits = serve_digits(local)
+    sequence = client.f.open()
+
+    async def play():
+        task = asyncio.create_task(sequence.aio(HOLD))
+        await asyncio.sleep(0)
+        digits.gate.open()
+        assert sequence(1) == 81  # So the task's reply is here, and the task has had no turn.
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(play())
+    assert_refused(sequence, r"given up.*reset\(\)")
+    sequence.reset()
+    assert [sequence(2), sequence(3)] == [2, 23]
 
 
 def test_step_that_did_not_run_fails_those_behind_it_and_keeps_the_state(rig):
@@ -290,6 +341,32 @@ def test_forked_child_does_not_share_the_state(rig):
     assert os.waitpid(child, 0)[1] == 0
     assert [held.result(), sequence(4)] == [58, 14]
     wait_for_open(server, 1)
+
+
+@isolated
+def test_forked_child_does_not_wait_for_a_thread_of_its_parent(rig):
+    stopped, _, _ = serve_digits(rig)
+    address = stopped.address
+    stopped.stop()
+    log = io.StringIO()
+    logging.getLogger("tensorferry").addHandler(logging.StreamHandler(log))
+    sequence = rig.client(address).f.open()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        unsent = pool.submit(sequence, 1)
+        eventually(lambda: "waiting for a server" in log.getvalue())
+        child = os.fork()
+        if child == 0:
+            status = 1
+            try:
+                assert "forked" in str(sequence.submit(5, timeout=0).exception())
+                sequence.reset()
+                status = [sequence(digit, timeout=PATIENCE) for digit in (2, 3)] != [2, 23]
+            finally:
+                os._exit(status)
+        server = rig.server(address)
+        server.bind("f", Digits(), 8, state=0)
+        server.start()
+        assert (os.waitpid(child, 0)[1], unsent.result(), sequence(4)) == (0, 1, 14)
 
 
 def test_killed_client_leaves_no_sequence(local):
