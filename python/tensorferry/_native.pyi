@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from typing import Any, Self, TypedDict, TypeVar, Unpack, final, overload, type_check_only
 
 from tensorferry._base.errors import Error
+from tensorferry._base.options import Count
 from tensorferry._client import future as _future
 from tensorferry._client import stream as _stream
 from tensorferry._client.origin import Origin
@@ -258,11 +259,11 @@ class Batch:
     def __exit__(self, *exception: object) -> None: ...
 
 class Queue:
-    def __init__(self, batch_size: int, converter: Converter | None, /) -> None: ...
+    def __init__(self, batch_size: Count, converter: Converter | None, /) -> None: ...
     @property
     def batch_size(self) -> int: ...
     def get(self, *, max_wait: float = 0.0, timeout: float | None = None) -> Batch: ...
-    def set_batch_size(self, batch_size: int, /) -> None: ...
+    def set_batch_size(self, batch_size: Count, /) -> None: ...
     def close(self) -> None: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> Batch: ...
@@ -283,11 +284,11 @@ context_variable: ContextVar[Context]
 @type_check_only
 class _MethodOptions(TypedDict, total=False):
     streams: bool
-    batch_size: int | None
+    batch_size: Count | None
     collate: int
     max_wait: float
-    num_threads: int
-    max_pending: int
+    num_threads: Count
+    max_pending: Count
     parameters: tuple[str, ...]
     keeps_keywords: bool
     doc: str
@@ -300,8 +301,8 @@ class _MethodOptions(TypedDict, total=False):
     out_axes: object
     buckets: object
     allowed_batch_sizes: object
-    state: tuple[int, str, object, object] | None
-    max_batch_elements: float | None
+    state: tuple[Count, str, object, object] | None
+    max_batch_elements: Count | None
 
 @final
 class Listener:
@@ -341,13 +342,13 @@ class Replay:
     def __len__(self) -> int: ...
     def _connect(self, channel: Channel, name: str, /) -> None: ...
     def _create(
-        self, capacity: float, alpha: float, beta: float, min_size: float, seed: int | None, /
+        self, capacity: Count, alpha: float, beta: float, min_size: Count, seed: int | None, /
     ) -> None: ...
     def _load(self, path: bytes, timeout: float | None, /) -> None: ...
     def _mount(self, listener: Listener, name: str, /) -> None: ...
     def _sample(
         self,
-        batch_size: int,
+        batch_size: Count,
         beta: float | None,
         converter: Converter | None,
         timeout: float | None,
@@ -356,7 +357,7 @@ class Replay:
     def _save(self, path: bytes, timeout: float | None, /) -> None: ...
     def _stats(self, timeout: float | None, /) -> dict[str, Any]: ...
     def _take_new(
-        self, max_items: int | None, converter: Converter | None, timeout: float | None, /
+        self, max_items: Count | None, converter: Converter | None, timeout: float | None, /
     ) -> tuple[Any, Any]: ...
 
 class Group:
@@ -426,7 +427,7 @@ class Model:
 class Engine:
     @staticmethod
     def onnxruntime(
-        library: bytes, provider: str, num_threads: int, max_bytes: int, /
+        library: bytes, provider: str, num_threads: Count, max_bytes: int, /
     ) -> Engine: ...
     @staticmethod
     def adapt(adapter: object, /) -> Engine: ...
@@ -523,7 +524,7 @@ class Session:
     ) -> _Kind: ...
     def list_variables(self, timeout: float | None, /) -> dict[str, Spec]: ...
     def delete_variable(self, name: str, timeout: float | None, /) -> None: ...
-    def fifo(self, facade: Place, capacity: float, /) -> Handle: ...
+    def fifo(self, facade: Place, capacity: Count, /) -> Handle: ...
     def bind(
         self,
         listener: Listener,

@@ -9,6 +9,7 @@ from tensorferry import _native
 from tensorferry._base.errors import InvalidArgument
 from tensorferry._base.tls import Tls, unpack_tls
 
+Count: TypeAlias = float  # An int, or a float without a fraction, such as 1e6.
 Size: TypeAlias = float | str  # A number of bytes, or a text such as "2GiB".
 
 CONNECT_TIMEOUT: float = _native.DEFAULT_CONNECT_TIMEOUT

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument, QueueClosed
+from tensorferry._base.options import Count
 from tensorferry._executor.defaults import choose_session
 from tensorferry._executor.ref import Ref
 from tensorferry._executor.session import Session
@@ -26,7 +27,7 @@ class FifoQueue:
         session: Where it lives. By default where `ferry.device` says, or the default session.
     """
 
-    def __init__(self, capacity: float, *, session: Session | None = None) -> None:
+    def __init__(self, capacity: Count, *, session: Session | None = None) -> None:
         if tracing.current():
             raise TypeError("make a FifoQueue outside the computation that uses it")
         self._session: Session = (

@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 from tensorferry import _native
+from tensorferry._base.options import Count
 from tensorferry._replay.service import Service
 from tensorferry._value.files import Path, file_at
 
@@ -27,18 +28,18 @@ class Replay(Service, _native.Replay):
 
     def __init__(
         self,
-        capacity: float,
+        capacity: Count,
         *,
         alpha: float = _native.DEFAULT_REPLAY_ALPHA,
         beta: float = _native.DEFAULT_REPLAY_BETA,
-        min_size: float = 1,
+        min_size: Count = 1,
         seed: int | None = None,
     ) -> None:
         self._create(capacity, alpha, beta, min_size or 1, seed)
 
     def sample(
         self,
-        batch_size: int,
+        batch_size: Count,
         *,
         beta: float | None = None,
         tensors: str | None = None,
@@ -61,7 +62,7 @@ class Replay(Service, _native.Replay):
 
     def take_new(
         self,
-        max_items: int | None = None,
+        max_items: Count | None = None,
         *,
         tensors: str | None = None,
         device: object = None,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tensorferry import _native
 from tensorferry._base.errors import InvalidArgument, printable
+from tensorferry._base.options import Count
 from tensorferry._server import event_loop
 from tensorferry._server.event_loop import EventLoop
 from tensorferry._server.producers import Producers
@@ -98,7 +99,7 @@ def check_late_answers(function: object, *, is_batched: bool, has_state: bool) -
         )
 
 
-def check_concurrency(max_concurrency: int | None, num_threads: int) -> int:
+def check_concurrency(max_concurrency: Count | None, num_threads: Count) -> int:
     if max_concurrency is None:
         return max(MAX_CONCURRENCY, _native.check_count(num_threads, "num_threads"))
     return min(_native.check_count(max_concurrency, "max_concurrency"), sys.maxsize)

@@ -1,6 +1,7 @@
 """The batch queue, for programs that run the loop over batches themselves."""
 
 from tensorferry import _native
+from tensorferry._base.options import Count
 from tensorferry._value.converters import choose_converter
 
 
@@ -18,7 +19,7 @@ class BatchQueue(_native.Queue):
     """
 
     def __init__(
-        self, batch_size: int, *, tensors: str | None = None, device: object = None
+        self, batch_size: Count, *, tensors: str | None = None, device: object = None
     ) -> None:
         super().__init__(batch_size, choose_converter(tensors, device, "numpy"))
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tensorferry import _native
 from tensorferry._base import callbacks
 from tensorferry._base.errors import InvalidArgument
+from tensorferry._base.options import Count
 from tensorferry._server.collating import check_parameters
 from tensorferry._server.handlers import Parameters, declared_signature
 
@@ -21,13 +22,13 @@ _NAME = "state"
 class State(NamedTuple):
     """The binding's form of `ferry_state_options`."""
 
-    max_sequences: int
+    max_sequences: Count
     parameter: str = _NAME
     initial: object = None
     feedback: object = None  # With neither, the handler keeps its states and gets their keys.
 
 
-def state_of_values(state: object, max_sequences: int, parameter: str = _NAME) -> State | None:
+def state_of_values(state: object, max_sequences: Count, parameter: str = _NAME) -> State | None:
     """For a queue or a computation, which get their states from the library."""
     if state is None:
         return None
@@ -76,7 +77,7 @@ def make_stateful(
     function: Callable[..., object],
     parameters: Parameters,
     state: object,
-    max_sequences: int,
+    max_sequences: Count,
     collation: int,
     collating: Mapping[str, object],
 ) -> Stateful:

@@ -13,6 +13,7 @@ from tensorferry._base.options import (
     CONNECT_TIMEOUT,
     MAX_MESSAGE_BYTES,
     PEER_TIMEOUT,
+    Count,
     Size,
     check_timeout,
 )
@@ -76,10 +77,10 @@ class Runtime(Operators):
         | concurrent.futures.Executor
         | None = None,
         *,
-        default_num_clients: int = 0,
-        clients_per_thread: int = 1,
+        default_num_clients: Count = 0,
+        clients_per_thread: Count = 1,
         strategy: Mapping[str, Callable[..., Any]] | None = None,
-        max_threads: int | None = None,
+        max_threads: Count | None = None,
         timeout: float | None = None,
         connect_timeout: float = CONNECT_TIMEOUT,
         name: str = "executor",
@@ -212,7 +213,7 @@ class Runtime(Operators):
 
     @replaceable
     def sum(
-        self, values: AtClients, *, min_clients: int | None = None, timeout: float | None = None
+        self, values: AtClients, *, min_clients: Count | None = None, timeout: float | None = None
     ) -> AtServer:
         """Adds up nests of tensors and numbers: floats in float64, and integers exactly."""
         return self._add_up("sum", [values], min_clients, timeout)
@@ -223,7 +224,7 @@ class Runtime(Operators):
         values: AtClients,
         weight: AtClients | None = None,
         *,
-        min_clients: int | None = None,
+        min_clients: Count | None = None,
         timeout: float | None = None,
     ) -> AtServer:
         """Averages nests in float64, and gives their dtypes back. `weight` is a number a client."""
@@ -239,7 +240,7 @@ class Runtime(Operators):
         merge: _Function,
         report: _Function | None = None,
         *,
-        min_clients: int | None = None,
+        min_clients: Count | None = None,
         timeout: float | None = None,
     ) -> AtServer:
         """Any reduction. Each thread runs `state = accumulate(state, value)` from its own `zero`.
@@ -267,7 +268,7 @@ class Runtime(Operators):
 
     @replaceable
     def collect(
-        self, values: AtClients, *, min_clients: int | None = None, timeout: float | None = None
+        self, values: AtClients, *, min_clients: Count | None = None, timeout: float | None = None
     ) -> AtServer:
         """A list of the clients' values, in their order and without the missing ones."""
         self._check_clients(values, "collect's values")
@@ -275,7 +276,7 @@ class Runtime(Operators):
 
     @replaceable
     def keep(
-        self, values: AtClients, *, min_clients: int | None = None, timeout: float | None = None
+        self, values: AtClients, *, min_clients: Count | None = None, timeout: float | None = None
     ) -> AtClients:
         """Computes a mapped value now, and keeps each client's where it ran, until it is dropped.
 
@@ -309,7 +310,7 @@ class Runtime(Operators):
         return "<tensorferry.federated.Runtime>"
 
     def _add_up(
-        self, name: str, inputs: list[AtClients], min_clients: int | None, timeout: float | None
+        self, name: str, inputs: list[AtClients], min_clients: Count | None, timeout: float | None
     ) -> AtServer:
         for value, role in zip(inputs, ("values", "weight"), strict=False):
             self._check_clients(value, f"{name}'s {role}")
@@ -328,7 +329,7 @@ class Runtime(Operators):
         self,
         reduction: str,
         inputs: list[AtClients],
-        min_clients: int | None,
+        min_clients: Count | None,
         timeout: float | None,
         finish: Callable[[list[Part], Cohort], Any],
         **options: Any,

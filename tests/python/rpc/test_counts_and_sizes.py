@@ -19,6 +19,15 @@ def test_a_count_may_be_a_float_without_a_fraction(local):
     assert ferry.BatchQueue(1e2).batch_size == 100
     _, client = local.serve(batch_size=6.4e1, num_threads=2.0, max_pending=1e6)
     assert client.methods()["f"]["batch_size"] == 64
+    with ferry.Server("127.0.0.1:0") as server:
+        padding = {"pad": 0, "returns": ferry.Spec(("n",), "float64"), "max_batch_elements": 1e6}
+        server.bind("pad", abs, batch_size=8.0, buckets=[1e1], allowed_batch_sizes=[8e0], **padding)
+        server.bind("keep", lambda x, state: (x, state), state=0, max_sequences=1e3)
+        server.bind_stream("steps", iter, lambda _: [ferry.END], batch_size=1e1, max_pending=1e3)
+        server.start()
+        with ferry.Client(server.address, timeout=PATIENCE) as client:
+            assert client.pad(-np.ones(3)).tolist() == [1, 1, 1]
+    assert len(replay.take_new(1e3)[1]) == 1
 
 
 @pytest.mark.parametrize("count", [2.5, math.inf, math.nan, True, "8"])
