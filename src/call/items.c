@@ -23,6 +23,7 @@ struct ferry_items {
     ferry_call *call;
     const ferry_item_limits *limits;
     size_t count;
+    uint64_t kept_bytes; // Its part of the method's.
     void (*on_room)(void *context, ferry_call *call) FERRY_PINNED;
     void *room_context;
     ferry_task announce_task;
@@ -70,6 +71,7 @@ ferry_status ferry_items_open(ferry_call *call, const ferry_item_limits *limits,
 
 void ferry_items_close(ferry_items *self) {
     self->call->stats->streams -= self->limits != NULL;
+    self->call->stats->kept_bytes -= self->kept_bytes;
     ferry_node_unlink(&self->announce_task.node);
     ferry_node_unlink(&self->held_back_task.node);
 }
@@ -125,11 +127,11 @@ static ferry_status check_list(const ferry_items *self, const ferry_extent *adde
                           self->count + 1);
     }
     uint64_t own_bytes = list_cost(self->list_bytes, self->list_nodes);
-    if (call->stats->listed_bytes - own_bytes > self->limits->max_listed_bytes) {
+    if (call->stats->listed_bytes - own_bytes > self->limits->budget_bytes) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                           "the lists of other calls of this method fill the server's budget of "
                           "%" PRIu64 " bytes; read the call as a stream, or raise %s",
-                          self->limits->max_listed_bytes, ferry_option("max_buffered_bytes"));
+                          self->limits->budget_bytes, ferry_option("max_buffered_bytes"));
     }
     return FERRY_OK;
 }
@@ -165,6 +167,24 @@ static ferry_status add_to_list(ferry_items *self, const ferry_value *item, ferr
     return FERRY_OK;
 }
 
+static uint64_t cost_of(const ferry_value *value) {
+    ferry_extent extent;
+    return value && ferry_value_measure(value, &extent, NULL) == FERRY_OK
+               ? list_cost(extent.size_bytes, extent.node_count)
+               : 0;
+}
+
+// From its first item on, its reader sets a stream's pace, which must not hold up that client's
+// other calls. So its arguments count against its method instead of its client's credit.
+static void keep_arguments(ferry_items *self) {
+    ferry_call *call = self->call;
+    if (!call->is_complete) {
+        self->kept_bytes = cost_of(call->args) + cost_of(call->kwargs);
+        call->stats->kept_bytes += self->kept_bytes;
+    }
+    call->frontend->release_credit(call);
+}
+
 static ferry_status send_to_reader(ferry_items *self, const ferry_value *item, ferry_error *error) {
     ferry_call *call = self->call;
     if (call->frontend->room(call) == 0) {
@@ -173,9 +193,8 @@ static ferry_status send_to_reader(ferry_items *self, const ferry_value *item, f
                           self->count + 1);
     }
     FERRY_TRY(call->frontend->send_item(call, item, error));
-    // From here on its reader sets its pace, which must not hold up that client's other calls.
     if (self->count++ == 0) {
-        call->frontend->release_credit(call);
+        keep_arguments(self);
     }
     return FERRY_OK;
 }

@@ -7,8 +7,8 @@
 
 // What a server allows the calls of a method that streams.
 typedef struct ferry_item_limits {
-    uint64_t max_list_bytes;   // For one plain call's list.
-    uint64_t max_listed_bytes; // For the lists of the method's other calls, together.
+    uint64_t max_list_bytes; // For one plain call's list.
+    uint64_t budget_bytes;   // For the lists of the method's other calls, and for its `kept_bytes`.
 } ferry_item_limits;
 
 // Makes an open call answer in items. `limits` outlives it, and is NULL for a method that does not

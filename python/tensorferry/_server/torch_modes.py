@@ -1,7 +1,8 @@
 """Giving each generator and coroutine torch's modes of its own.
 
-torch keeps them for each thread. So a `with torch.no_grad()` or `torch.autocast` around a `yield`
-or an `await` would otherwise hold for the other callers' code too, and end when theirs does.
+torch keeps them for each thread. So a `with torch.no_grad()`, `torch.inference_mode()` or
+`torch.autocast` around a `yield` or an `await` would otherwise hold for the other callers' code
+too, and end when theirs does.
 """
 
 import sys
@@ -20,6 +21,9 @@ class TorchModes:
         self._torch: Any = sys.modules.get("torch")
         # It may be halfway through its import.
         self._own = self._read() if hasattr(self._torch, "get_autocast_dtype") else None
+        # Inference mode has no setter. So while the generator waits in that mode, a block that
+        # undoes it stays open. Leaving the block, on any thread, brings back what it found.
+        self._suspension: Any = None
 
     def around(self, steps: Any) -> Any:
         """The same generator or awaitable, with the modes in force only while it runs."""
@@ -30,8 +34,11 @@ class TorchModes:
         assert self._own is not None
         resume, value = steps.send, None
         while True:
-            outer = self._read()
-            if self._own != outer:
+            outer, was_inference = self._read(), self._torch.is_inference_mode_enabled()
+            if self._suspension is not None:
+                self._suspension.__exit__(None, None, None)
+                self._suspension = None
+            elif self._own != outer:
                 self._write(self._own)
             try:
                 yielded = [resume(value)]
@@ -39,7 +46,10 @@ class TorchModes:
                 return stop.value
             finally:
                 self._own, value = self._read(), None
-                if self._own != outer:
+                if self._torch.is_inference_mode_enabled() != was_inference:
+                    self._suspension = self._torch.inference_mode(was_inference)
+                    self._suspension.__enter__()
+                if self._own != outer or self._suspension is not None:
                     self._write(outer)
             try:
                 resume, value = steps.send, (yield yielded.pop())  # Which keeps no item alive.

@@ -92,7 +92,7 @@ static ferry_status check_signature(const ferry_method *method, ferry_call *call
 }
 
 static ferry_status open_items(const ferry_method *method, ferry_call *call, ferry_error *error) {
-    FERRY_TRY(ferry_method_check_stream_count(method, error));
+    FERRY_TRY(ferry_method_check_open_streams(method, error));
     return ferry_items_open(call, method->streams ? &method->item_limits : NULL, error);
 }
 

@@ -87,7 +87,7 @@ void ferry_method_queue_step(ferry_sequences *sequences, ferry_call *call);
 void ferry_method_fail_batch(const ferry_method *method, ferry_batch *batch, ferry_error *cause);
 
 // Whether the method may open one more stream.
-ferry_status ferry_method_check_stream_count(const ferry_method *method, ferry_error *error);
+ferry_status ferry_method_check_open_streams(const ferry_method *method, ferry_error *error);
 
 // Without the lock. Returns whether the batch has opened a stream, and so is the queue's.
 bool ferry_method_run_stream_handler(const ferry_method *method, ferry_batch *batch);

@@ -2,11 +2,19 @@
 #include "batch/steps.h"
 #include "rpc/server/method.h"
 
-ferry_status ferry_method_check_stream_count(const ferry_method *method, ferry_error *error) {
+ferry_status ferry_method_check_open_streams(const ferry_method *method, ferry_error *error) {
     if (method->stats.streams >= method->max_pending) {
         return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
                           "\"%s\" has its limit of %zu open streams; raise %s", method->name,
                           method->max_pending, ferry_option("max_pending"));
+    }
+    if (method->stats.kept_bytes > method->item_limits.budget_bytes) {
+        return ferry_fail(
+            error, FERRY_RESOURCE_EXHAUSTED,
+            "the arguments of the %zu open streams of \"%s\" fill the server's budget "
+            "of %" PRIu64 " bytes; close some, or raise %s",
+            method->stats.streams, method->name, method->item_limits.budget_bytes,
+            ferry_option("max_buffered_bytes"));
     }
     return FERRY_OK;
 }
@@ -22,7 +30,7 @@ static ferry_status declare_items(ferry_call *call, ferry_error *error) {
                           "\"%s\" keeps a state for each sequence, so it cannot stream",
                           method->name);
     }
-    FERRY_TRY(ferry_method_check_stream_count(method, error));
+    FERRY_TRY(ferry_method_check_open_streams(method, error));
     if (call->items) {
         ferry_items_close(call->items);
         ferry_items_destroy(call->items);

@@ -184,15 +184,26 @@ static void test_window_grows_only_when_it_keeps_the_reader_waiting(void **state
     ferry_stream_destroy(stream);
 }
 
-static void test_stalled_streams_hold_no_credit(void **state) {
+static ferry_stream *open_with_ballast(void) {
+    ferry_value *args =
+        FERRY_TUPLE(INT(ENDLESS), INT(0), ferry_bool_create(false), producer_item(0, 64 * KIB));
+    return open_request(
+        (ferry_request){.method = "count", .args = args, .deadline_ns = patiently()});
+}
+
+// The client's credit is half of the budget.
+static void test_stalled_streams_hold_the_budget_and_no_credit(void **state) {
     start_with(&(ferry_server_options){.max_buffered_bytes = 512 * KIB}, NULL);
-    ferry_stream *streams[100];
+    ferry_stream *streams[8];
     for (size_t index = 0; index < LENGTH(streams); index++) {
-        ferry_value *args =
-            FERRY_TUPLE(INT(ENDLESS), INT(0), ferry_bool_create(false), producer_item(0, 64 * KIB));
-        streams[index] = open_request(
-            (ferry_request){.method = "count", .args = args, .deadline_ns = patiently()});
+        streams[index] = open_with_ballast();
     }
+    assert_int_equal(counts_now().open, LENGTH(streams));
+    expect_outcome(open_with_ballast(), FERRY_RESOURCE_EXHAUSTED);
+    assert_mentions("the arguments of the 8 open streams");
+    assert_false(last_error.may_have_run);
+    ferry_stream_destroy(streams[0]);
+    streams[0] = open_with_ballast();
     assert_int_equal(counts_now().open, LENGTH(streams));
     for (size_t index = 0; index < LENGTH(streams); index++) {
         ferry_stream_destroy(streams[index]);
@@ -464,7 +475,7 @@ int main(int argc, char **argv) {
         stream_test(test_stalled_reader_pauses_only_its_own_stream),
         stream_test(test_window_counts_bytes_too),
         stream_test(test_window_grows_only_when_it_keeps_the_reader_waiting),
-        custom_test(test_stalled_streams_hold_no_credit),
+        custom_test(test_stalled_streams_hold_the_budget_and_no_credit),
         custom_test(test_open_streams_count_against_max_pending),
         stream_test(test_cancel_drops_the_unread_items_and_tells_the_method),
         stream_test(test_cancel_of_a_whole_stream_that_is_unread_is_no_end),

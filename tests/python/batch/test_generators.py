@@ -208,6 +208,43 @@ def test_open_streams_past_max_pending_are_refused(local, is_declared):
         next(client.f.stream("c"))
 
 
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_arguments_of_stalled_streams_are_bounded_by_the_budget(rig, is_declared):
+    def hold(data):
+        while True:
+            yield data.size
+
+    server = rig.server(max_buffered_bytes="4MiB")
+    server.bind("f", hold if is_declared else lambda data: hold(data))
+    client = rig.start(server)
+    data = np.zeros(1 << 20, np.uint8)
+    for _ in range(2):
+        with contextlib.ExitStack() as streams:
+            assert next(streams.enter_context(client.f.stream(data=data))) == data.size
+            for _ in range(3):
+                assert next(streams.enter_context(client.f.stream(data))) == data.size
+            with pytest.raises(ferry.ResourceExhausted, match=r"4 open streams.*max_buffered"):
+                next(client.f.stream(data))
+            assert client.echo(data).size == data.size
+
+
+def test_session_gets_the_list_of_a_generator_on_its_own_server(local, kind):
+    def produce(n):
+        yield from (np.full(2, index) for index in range(abs(n)))
+        if n < 0:
+            raise ValueError("halfway")
+
+    server = local.server()
+    server.bind("f", kind(produce))
+    server.mount("executor", ferry.Executor())
+    server.start()
+    with ferry.Session(server.address) as session:
+        assert np.array_equal(session.call("f", 40).get(), [[index] * 2 for index in range(40)])
+        with pytest.raises(ferry.RemoteError, match="halfway"):
+            session.call("f", -3).get()
+    assert method_stats(server, "f")["streams"] == 0
+
+
 def test_pause_holds_streams_between_two_items(local, kind):
     weights = {"version": 0}
 
@@ -364,6 +401,40 @@ def check_torch_modes(rig):
 
 def test_module_runs_without_autograd_and_torch_modes_stay_in_their_stream(local):
     check_torch_modes(local)
+
+
+@isolated
+def check_inference_mode(rig):
+    import torch
+
+    def modes():
+        return torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+    def produce(count):
+        yield modes()
+        with torch.inference_mode():
+            cache = torch.zeros(())
+            for _ in range(count):
+                yield *modes(), int(cache.add_(1))  # Which fails outside the mode.
+        yield modes()
+
+    server = rig.server()
+    server.bind("sync", produce, num_threads=2)
+    server.bind("later", as_async(produce))
+    client = rig.start(server)
+    counts = (40, 200, 0, 100)
+    for method in (client.sync, client.later):
+        with method.stream(1000) as abandoned:
+            streams = [method.stream(count) for count in counts]
+            assert next(abandoned) == (False, True)
+            for stream, count in zip(streams, counts, strict=True):
+                inside = [(True, False, index + 1) for index in range(count)]
+                assert list(stream) == [(False, True), *inside, (False, True)]
+        assert method(0) == [(False, True)] * 2
+
+
+def test_inference_mode_around_a_yield_stays_in_its_stream(local):
+    check_inference_mode(local)
 
 
 def test_abandoned_streams_leave_no_object(local, kind):
