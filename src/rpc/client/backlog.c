@@ -5,6 +5,39 @@
 // After this much of one backlog, a thread of the senders' pool turns to other clients.
 #define SENDER_TURN_BYTES (16 * FERRY_MIB)
 
+// So much may wait ahead of a large call, at most 1,024 calls, which leaves that its turn too.
+#define MAX_OVERTAKING_BYTES (16 * FERRY_MIB)
+#define MIN_OVERTAKING_COST_BYTES (16 * FERRY_KIB)
+
+static uint64_t cost_of(const ferry_outgoing *outgoing) {
+    return ferry_call_cost(outgoing->extent.size_bytes, outgoing->frame.node_bits);
+}
+
+static bool is_large(const ferry_outgoing *outgoing) {
+    return cost_of(outgoing) > FERRY_MAX_PASSING_BYTES;
+}
+
+// The node that `outgoing` would follow in the backlog, or NULL if it would be first.
+static ferry_node *find_place(const ferry_client *client, const ferry_outgoing *outgoing) {
+    ferry_node *node = client->backlog.last;
+    if (!client->subchannel.connection || is_large(outgoing) ||
+        client->overtaking_bytes >= MAX_OVERTAKING_BYTES) {
+        return node;
+    }
+    for (; node; node = node->previous) {
+        const ferry_outgoing *ahead = FERRY_OWNER(node, ferry_future, in_backlog)->queued;
+        if (!is_large(ahead) ||
+            ferry_outgoing_order_key(ahead) == ferry_outgoing_order_key(outgoing)) {
+            break;
+        }
+    }
+    return node;
+}
+
+bool ferry_backlog_may_overtake(const ferry_client *client, const ferry_outgoing *outgoing) {
+    return find_place(client, outgoing) != client->backlog.last;
+}
+
 static void free_outgoing(ferry_outgoing *outgoing) {
     if (outgoing) {
         ferry_value_release((ferry_value *)outgoing->value);
@@ -22,6 +55,9 @@ static ferry_outgoing *dequeue(ferry_future *future) {
     future->queued = NULL;
     ferry_node_unlink(&future->in_backlog);
     future->client->backlog_bytes -= outgoing->extent.size_bytes;
+    if (is_large(outgoing)) {
+        future->client->overtaking_bytes = 0;
+    }
     ferry_condition_broadcast(&future->client->changed);
     return outgoing;
 }
@@ -40,8 +76,10 @@ void ferry_backlog_fail_all(ferry_client *client, ferry_error cause, bool may_ha
 
 // The size of the backlog's first call, or 0 if none can be sent.
 static size_t next_bytes(const ferry_client *client) {
-    return client->backlog.first && ferry_subchannel_has_credit(&client->subchannel)
-               ? first_call(client)->queued->extent.size_bytes
+    const ferry_outgoing *first = client->backlog.first ? first_call(client)->queued : NULL;
+    return first && (ferry_subchannel_has_credit(&client->subchannel) ||
+                     ferry_subchannel_may_pass(&client->subchannel, first))
+               ? first->extent.size_bytes
                : 0;
 }
 
@@ -109,7 +147,12 @@ ferry_status ferry_backlog_add(ferry_future *future, const ferry_outgoing *outgo
                                  : ferry_fail_memory(error, "a queued call");
     }
     future->queued = copy;
-    ferry_list_append(&client->backlog, &future->in_backlog);
+    ferry_node *previous = find_place(client, copy);
+    ferry_list_insert(&client->backlog, previous, &future->in_backlog);
+    bool has_to_wait = previous || client->has_sender || next_bytes(client) == 0;
+    if (future->in_backlog.next && has_to_wait) {
+        client->overtaking_bytes += FERRY_MAX(cost_of(copy), MIN_OVERTAKING_COST_BYTES);
+    }
     client->backlog_bytes += copy->extent.size_bytes;
     ferry_future_start_timer(future);
     return FERRY_OK;

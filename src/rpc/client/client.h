@@ -1,6 +1,7 @@
 // The inside of a client and of its futures. A call that has not ended is in one of three places:
 // with the thread that starts it, in the backlog, or in flight on the subchannel. Calls leave in
-// the order in which they entered the backlog, and none passes it. Each ends exactly once, in
+// the order of the backlog, and none passes it. A small call enters it ahead of the large calls of
+// other methods at its end, and any other enters last. Each ends exactly once, in
 // `ferry_future_end`. Until then it holds a reference to its client, so code that ends a call and
 // then uses the client must hold one of its own.
 #ifndef FERRY_RPC_CLIENT_CLIENT_H
@@ -34,6 +35,7 @@ struct ferry_client {
 
     ferry_list backlog; // Futures that wait for a connection or for credit, with their inputs.
     size_t backlog_bytes;
+    uint64_t overtaking_bytes; // Of the calls that went ahead since a large one left the backlog.
     bool has_sender;    // A thread of a pool sends the backlog, and no other call may pass it.
     size_t eager_count; // Futures whose replies the loop must read, since no waiter does.
 
@@ -111,6 +113,9 @@ FERRY_UNLOCKED void ferry_client_watch_exit(ferry_client *client);
 
 // Ends all calls, and waits for the server to hang up if the subchannel `needs_linger`.
 FERRY_LETS_GO void ferry_client_close_and_wait(ferry_client *client, int64_t deadline_ns);
+
+// Whether `outgoing` would enter the backlog ahead of another call.
+bool ferry_backlog_may_overtake(const ferry_client *client, const ferry_outgoing *outgoing);
 
 // Queues a copy of `outgoing`, which it may let go of the lock to make.
 ferry_status ferry_backlog_add(ferry_future *future, const ferry_outgoing *outgoing,

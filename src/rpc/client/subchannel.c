@@ -108,7 +108,7 @@ void ferry_subchannel_reset_in_child(ferry_subchannel *self) {
 }
 
 // A service's methods are "name.method", and keep one order.
-static uint64_t order_key_of(const ferry_outgoing *outgoing) {
+uint64_t ferry_outgoing_order_key(const ferry_outgoing *outgoing) {
     const char *name = outgoing->method;
     const char *dot = memchr(name, '.', outgoing->frame.name_bytes);
     return ferry_hash_bytes(0, name, dot ? (size_t)(dot - name) : outgoing->frame.name_bytes) | 1;
@@ -141,7 +141,7 @@ FERRY_HOT ferry_status ferry_subchannel_send(ferry_subchannel *self, ferry_attem
     self->calls_sent++;
     self->bytes_sent += cost_bytes;
     bool may_wait = size_bytes > FERRY_MAX_INLINE_BYTES || connection->interleaver.queues.first;
-    attempt->order_key = may_wait ? order_key_of(outgoing) : FERRY_UNORDERED;
+    attempt->order_key = may_wait ? ferry_outgoing_order_key(outgoing) : FERRY_UNORDERED;
     attempt->end_bytes = ferry_connection_earliest_end(connection, attempt->order_key, size_bytes);
     ferry_list_append(&self->attempts, &attempt->node);
     ferry_table_insert(&self->attempts_by_id, &attempt->slot, frame.id);

@@ -71,6 +71,9 @@ static inline bool ferry_subchannel_has_credit(const ferry_subchannel *self) {
            self->bytes_sent < self->byte_limit;
 }
 
+// Calls that have the same one stay in order.
+uint64_t ferry_outgoing_order_key(const ferry_outgoing *outgoing);
+
 // Whether a call that has no credit may use that of large calls which the server has yet to see.
 bool ferry_subchannel_may_pass(const ferry_subchannel *self, const ferry_outgoing *outgoing);
 

@@ -52,8 +52,9 @@ FERRY_LETS_GO static ferry_status start(ferry_future *future, const ferry_outgoi
              ferry_subchannel_may_pass(&client->subchannel, outgoing))) {
         bool has_room =
             client->backlog.count < MAX_BACKLOG_CALLS && client->backlog_bytes < MAX_BACKLOG_BYTES;
-        if (has_room && (policy == WAIT_FOR_NOTHING ||
-                         (policy == WAIT_FOR_CREDIT && !client->subchannel.connection))) {
+        bool is_queued = policy == WAIT_FOR_NOTHING ||
+                         (policy == WAIT_FOR_CREDIT && !client->subchannel.connection);
+        if ((has_room && is_queued) || ferry_backlog_may_overtake(client, outgoing)) {
             return ferry_backlog_add(future, outgoing, error);
         }
         if (policy == WAIT_FOR_NOTHING) {

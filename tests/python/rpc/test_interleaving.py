@@ -1,5 +1,6 @@
 """A large message on a socket holds up only what has to follow it."""
 
+import asyncio
 import contextlib
 import socket
 import threading
@@ -81,6 +82,31 @@ def test_calls_of_other_methods_pass_a_large_call(rig, size):
     assert not large.done()
     up.allow(float("inf"))
     assert large.result() == LARGE.sum()
+
+
+def test_calls_of_other_methods_pass_large_calls_that_wait_for_credit(rig):
+    sizes = []
+    server = rig.server()
+    server.bind("put", lambda data: sizes.append(data.size))
+    client, up, _ = connect(rig, server)
+    queued = [LARGE[: 2 * MIB], LARGE[: 3 * MIB]]
+
+    async def main():
+        with up.holding(lambda: client.put.submit(LARGE)) as large:
+            puts = [asyncio.create_task(client.put.aio(data)) for data in queued]
+            await asyncio.sleep(0)
+            small = asyncio.create_task(client.echo.aio(1))
+            await asyncio.sleep(0)
+            submitted, stream = client.echo.submit(2), client.echo.stream(3)
+        assert (await small, submitted.result(), list(stream)) == (1, 2, [3])
+        puts.append(asyncio.create_task(client.put.aio(LARGE[:1])))
+        await asyncio.sleep(0)
+        assert not large.done()
+        up.allow(float("inf"))
+        await asyncio.gather(*puts)
+
+    asyncio.run(main())
+    assert sizes == [LARGE.size, 2 * MIB, 3 * MIB, 1]
 
 
 def test_items_and_other_replies_pass_a_large_reply(rig):
