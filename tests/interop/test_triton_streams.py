@@ -4,7 +4,10 @@ import itertools
 import threading
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
+from servers import FERRYD, serving
 from support import PATIENCE, Rig, eventually, method_stats
 
 import tensorferry as ferry
@@ -97,6 +100,21 @@ def test_each_id_has_a_state_until_its_end_or_its_connections(triton, server, mo
 def test_no_step_continues_after_one_that_failed(triton, server, model):
     triton.run("break_sequences", server.address, model)
     assert method_stats(server, model)["sequences"] == 0
+
+
+def test_a_served_model_feeds_its_state_back(triton, tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        total (float[N, 2] x, float[N, 2] before) => (float[N, 2] OUTPUT0, float[N, 2] after) {
+            after = Add(x, before)
+            OUTPUT0 = Identity(after)
+        }""")
+    onnx.save(model, path := tmp_path / "total.onnx")
+    options = "--address", "127.0.0.1:0", "--batch-size", "4", "--state", "before=after"
+    with serving(FERRYD, *options, path) as server:
+        assert triton.run("describe_scheduling", server.address, "total")["inputs"] == ["x"]
+        triton.run("take_steps", server.address, "total")
+        triton.run("disconnect")
 
 
 def test_pipelined_sequences_keep_their_order(triton, server):

@@ -3,6 +3,8 @@
 #include "frontend/grpc/http2/request.h"
 #include "value/codec.h"
 
+#include <assert.h>
+
 // How far a producer may be ahead of what HTTP/2's windows and the socket have taken.
 #define WINDOW_ITEMS ((size_t)64)
 #define WINDOW_BYTES (256 * FERRY_KIB)
@@ -94,6 +96,7 @@ static ferry_status send_item(ferry_call *call, const ferry_value *item, ferry_e
     ferry_grpc_request *owner = grpc_call_of(call)->request;
     ferry_grpc_message *message = NULL;
     FERRY_TRY(take_result(grpc_call_of(call), item, &message, error));
+    assert(message); // A producer has one call.
     if (owner->is_done) {
         ferry_buffer_release(message->buffer);
         return FERRY_OK;
