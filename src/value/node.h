@@ -36,7 +36,7 @@ struct ferry_value {
     int64_t shape[];
 };
 
-static inline bool ferry_is_container_kind(ferry_kind kind) {
+static inline bool ferry_is_container_kind(unsigned kind) {
     return kind >= FERRY_KIND_LIST && kind <= FERRY_KIND_MAP;
 }
 

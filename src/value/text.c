@@ -90,6 +90,7 @@ ferry_value *ferry_text_tensor_pack(ferry_dtype dtype, size_t rank, const int64_
     size_t count = count_of(rank, shape);
     size_t size_bytes = count * sizeof(uint64_t);
     for (size_t index = 0; index < count; index++) {
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it is NULL only with no entries.
         if (__builtin_add_overflow(size_bytes, entries[index].size_bytes, &size_bytes)) {
             return NULL;
         }
