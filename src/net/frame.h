@@ -91,6 +91,10 @@ static inline uint64_t ferry_call_cost(uint64_t value_bytes, uint8_t node_bits) 
 // Fails unless a call's frame can carry `name`.
 ferry_status ferry_check_name(const char *name, size_t *out_name_bytes, ferry_error *error);
 
+// The key under which a method's calls, and its replies, keep their order. It is odd. A service's
+// methods, which are "name.method", share one.
+uint64_t ferry_order_key(const char *name, size_t name_bytes);
+
 // Fails with the message for a value of `size_bytes` that is over `whose` limit.
 ferry_status ferry_fail_oversized(ferry_error *error, uint64_t size_bytes, uint64_t limit_bytes,
                                   const char *whose);

@@ -1,6 +1,8 @@
-"""The event loop that a server's `async def` handlers share."""
+"""The event loop that a server's `async def` handlers share.
 
-import asyncio
+Functions import asyncio themselves, because loading it would slow every program's start.
+"""
+
 import contextvars
 import itertools
 import threading
@@ -51,6 +53,8 @@ class EventLoop:
 
 class _Session:
     def __init__(self) -> None:
+        import asyncio
+
         self.loop = asyncio.new_event_loop()
         self.is_unused = asyncio.Event()
         self.tasks: set[asyncio.Task[None]] = set()
@@ -60,6 +64,8 @@ class _Session:
         self.watched: dict[object, asyncio.Task[Any]] = {}
 
     def run(self) -> None:
+        import asyncio
+
         _this_thread.session = self
         # Closing the runner cancels the tasks that handlers have left behind.
         with asyncio.Runner(loop_factory=lambda: self.loop):
@@ -74,6 +80,8 @@ class _Session:
                     logger.exception("a task of a handler tried to end the server's event loop")
 
     async def _wait_for_end(self) -> None:
+        import asyncio
+
         while self.tasks or not self.is_unused.is_set():
             try:
                 await self.is_unused.wait()
@@ -112,6 +120,8 @@ async def answer(run: _native.Run, awaitable: Any, on_stop: object = None) -> No
 
     With `on_stop`, that is the outcome of a StopAsyncIteration.
     """
+    import asyncio
+
     session: _Session = _this_thread.session
     task = asyncio.current_task()
     assert task is not None

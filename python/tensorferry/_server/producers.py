@@ -4,7 +4,6 @@ The handler's threads hand each to `Producers.adopt`. A generator of either kind
 step is its next item. Each has context variables of its own, among them `tensorferry.context()`.
 """
 
-import asyncio
 import contextvars
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Generator
@@ -74,6 +73,8 @@ class _AsyncStream:
         variables: contextvars.Context,
         modes: TorchModes,
     ) -> None:
+        import asyncio  # Not at the top, because loading it would slow every program's start.
+
         self._name = name
         self._handler = handler
         self._generator = generator
@@ -88,6 +89,8 @@ class _AsyncStream:
             self._variables = None
 
     async def _produce(self) -> None:
+        import asyncio
+
         generator = self._generator
         run: _native.Run | None = None
         # A timeout around a `yield` may run out between steps, and is the generator's to see.

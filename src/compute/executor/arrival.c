@@ -78,6 +78,7 @@ static ferry_status depend_on(ferry_job *job, ferry_input *input, ferry_cell *ce
         job->failure = ferry_failure_retain(cell->failure);
         return ferry_fail_with(error, &cell->failure->error);
     }
+    job->part_role = job->part_role ?: cell->part_role;
     ferry_status status = FERRY_OK;
     for (size_t index = 0; status == FERRY_OK && index < cell->use_count; index++) {
         status = add_use(job, cell->uses[index], error);
@@ -120,7 +121,13 @@ static ferry_status add_inputs(ferry_job *job, const ferry_value *value, const f
     if (value->kind == FERRY_KIND_HANDLE) {
         return add_input(job, value, parent, is_in_computation, error);
     }
-    is_in_computation |= ferry_is_computation(value);
+    if (ferry_is_computation(value)) {
+        is_in_computation = true;
+        const ferry_value *mark = ferry_map_find(value, "is_last_part");
+        job->part_role = !mark                  ? job->part_role
+                         : ferry_bool_get(mark) ? FERRY_LAST_PART
+                                                : FERRY_EARLIER_PART;
+    }
     ferry_status status = FERRY_OK;
     for (size_t index = 0; status == FERRY_OK && index < ferry_value_count(value); index++) {
         status = add_inputs(job, *ferry_item_place(value, index), value, is_in_computation, error);
@@ -199,6 +206,7 @@ static void pass_uses_on(ferry_job *job) {
     size_t size_bytes = job->use_count * sizeof(ferry_use);
     job->cell->uses = job->uses;
     job->cell->use_count = job->use_count;
+    job->cell->part_role = job->part_role;
     job->cell->size_bytes += size_bytes;
     job->executor->used_bytes += size_bytes;
     job->uses = NULL;

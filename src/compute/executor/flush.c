@@ -51,25 +51,14 @@ size_t ferry_variables_count_named_updates(const ferry_workspace *workspace) {
     return count;
 }
 
-// Whether the call is the last part of a computation over several tasks, or NULL if it is no part.
-static const ferry_value *find_part_mark(const ferry_job *job) {
-    const ferry_cell *function = job->input_count > 0 ? job->inputs[0].cell : NULL;
-    bool is_preparing = job->is_working && !job->activation; // A worker owns `job->program`.
-    const ferry_program *program = function       ? function->program
-                                   : is_preparing ? NULL
-                                                  : job->program;
-    return program ? ferry_map_find(program->value, "is_last_part") : NULL;
-}
-
 // The last part reports for all, with a failure of its own that no transfer to another part shares.
 static void note_failed_update(ferry_job *job) {
-    const ferry_value *mark = find_part_mark(job);
     ferry_failure *cause = job->failure;
-    if (mark && !ferry_bool_get(mark)) {
+    if (job->part_role == FERRY_EARLIER_PART) {
         ferry_warn_unless_repeated("an update over several tasks failed", cause->error.message);
         return;
     }
-    if (mark) {
+    if (job->part_role == FERRY_LAST_PART) {
         job->failure = ferry_failure_create(&cause->error, cause->details);
         ferry_failure_set_reported(cause);
         ferry_failure_release(cause);

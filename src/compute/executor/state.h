@@ -173,6 +173,13 @@ void ferry_workspace_dispose_all(ferry_workspace *workspace);
 void ferry_workspace_trace(const ferry_workspace *workspace, const char *operation,
                            const char *detail, uint64_t id, ferry_status status, int64_t since_ns);
 
+// What a computation is of one that was cut over several tasks and updates a variable.
+typedef enum ferry_part_role {
+    FERRY_NO_PART,
+    FERRY_EARLIER_PART,
+    FERRY_LAST_PART,
+} ferry_part_role;
+
 // A reference to a variable or queue, held by a job or by a value with a computation in it.
 typedef struct ferry_use {
     ferry_node in_line; // While `job` waits for its turn or has it.
@@ -201,6 +208,7 @@ typedef struct ferry_cell {
     size_t get_count; // Without those that were given up. At 0 the items go back in the end.
     bool is_item;     // The result of a plain dequeue, which a cancel undoes after a get too.
     ferry_workspace *backlog_of; // Once it is disposed of, and only jobs hold it.
+    ferry_part_role part_role;
     size_t use_count;
     ferry_use *uses;
 } ferry_cell;

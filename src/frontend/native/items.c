@@ -33,8 +33,8 @@ ferry_status ferry_remote_send_item(ferry_call *call, const ferry_value *item, f
                          .value_bytes = extent.size_bytes};
     ferry_window_charge(self->window, &frame);
     frame.flags = ferry_window_room(self->window) == 0 ? FERRY_FLAG_FILLS_WINDOW : 0;
-    FERRY_TRY(ferry_connection_send(connection, ferry_remote_order_key(self), frame, NULL, item,
-                                    &extent, error));
+    FERRY_TRY(
+        ferry_connection_send(connection, self->order_key, frame, NULL, item, &extent, error));
     if (client->connection && ferry_connection_unread_bytes(connection) > FERRY_RING_BYTES) {
         ferry_account_review(&client->account);
     }

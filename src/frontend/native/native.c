@@ -54,8 +54,7 @@ static ferry_status send_reply(const ferry_remote_call *self, uint8_t flags,
                                     "client");
     }
     ferry_frame frame = {.type = FERRY_FRAME_REPLY, .flags = flags, .id = self->slot.key};
-    return ferry_connection_send(connection, ferry_remote_order_key(self), frame, NULL, value,
-                                 &extent, error);
+    return ferry_connection_send(connection, self->order_key, frame, NULL, value, &extent, error);
 }
 
 // Sends a reply that the client has to confirm. The call does not end before that, so a stop gives
@@ -251,6 +250,7 @@ static void receive_call(ferry_remote_client *client, const ferry_message *messa
     ferry_method *method = NULL;
     ferry_step_name step;
     ferry_status status = route(server, message, &self->call, &method, &step, &cause);
+    self->order_key = takes_items || !method ? (uintptr_t)self : method->order_key;
     ferry_server_open_call(server, &self->call);
     if (status != FERRY_OK) {
         ferry_call_fail(&self->call, &cause, NULL);

@@ -21,7 +21,9 @@ typedef struct ferry_remote_client {
 typedef struct ferry_remote_call {
     ferry_call call;
     ferry_remote_client *client;
-    ferry_slot slot; // Its key is the call's id.
+    ferry_slot slot;    // Its key is the call's id.
+    uint64_t order_key; // A stream's is its own. Other replies keep the order of their method or
+                        // service.
     uint64_t size_bytes;
     uint64_t unconfirmed_bytes; // The memory that it holds until its reply is confirmed.
     bool is_awaited;
@@ -32,13 +34,6 @@ typedef struct ferry_remote_call {
 
 static inline ferry_remote_call *ferry_remote_of(ferry_call *call) {
     return FERRY_OWNER(call, ferry_remote_call, call);
-}
-
-// A stream keeps its own order. Other replies keep that of their method, or of their session.
-static inline uint64_t ferry_remote_order_key(const ferry_remote_call *self) {
-    return self->call.takes_items                ? (uintptr_t)self
-           : self->client->peer.needs_every_call ? (uintptr_t)self->client
-                                                 : (uintptr_t)self->call.stats;
 }
 
 // The slots of `ferry_call_ops` for streams.

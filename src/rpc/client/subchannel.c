@@ -107,11 +107,8 @@ void ferry_subchannel_reset_in_child(ferry_subchannel *self) {
     self->no_reply_end_bytes = 0;
 }
 
-// A service's methods are "name.method", and keep one order.
 uint64_t ferry_outgoing_order_key(const ferry_outgoing *outgoing) {
-    const char *name = outgoing->method;
-    const char *dot = memchr(name, '.', outgoing->frame.name_bytes);
-    return ferry_hash_bytes(0, name, dot ? (size_t)(dot - name) : outgoing->frame.name_bytes) | 1;
+    return ferry_order_key(outgoing->method, outgoing->frame.name_bytes);
 }
 
 bool ferry_subchannel_may_pass(const ferry_subchannel *self, const ferry_outgoing *outgoing) {

@@ -98,6 +98,7 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
     }
     method->name = strdup(name);
     method->name_bytes = name_bytes;
+    method->order_key = ferry_order_key(name, name_bytes);
     method->doc = ferry_string_create(options->doc ? options->doc : "");
     method->parameters = tuple_of_names(options->parameters);
     method->result_name = ferry_string_create(options->result_name ?: "");

@@ -16,6 +16,7 @@ typedef struct ferry_method {
     ferry_slot slot;
     char *name;
     size_t name_bytes;
+    uint64_t order_key;
     ferry_value *doc;
     ferry_value *parameters;  // A tuple of names.
     ferry_value *result_name; // A string, which may be empty.

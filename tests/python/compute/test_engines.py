@@ -78,8 +78,8 @@ def test_threads_run_one_program_at_once(add):
     ("inputs", "message"),
     [
         ((np.ones(2, "f4"),), "takes a tuple of 2"),
-        ((np.ones(2, "f4"), np.ones(2)), r'"y" must be float32\[\?\], not float64\[2\]'),
-        ((np.ones((1, 2), "f4"), np.ones(2, "f4")), r'"x" must be float32\[\?\]'),
+        ((np.ones(2, "f4"), np.ones(2)), r'"y" must be float32\[n\], not float64\[2\]'),
+        ((np.ones((1, 2), "f4"), np.ones(2, "f4")), r'"x" must be float32\[n\]'),
         ((np.ones(2, "f4"), "text"), '"y" must be float32'),
         ((np.ones(2, "f4"), np.ones(3, "f4")), "broadcast|Incompatible dimensions"),
     ],

@@ -75,7 +75,7 @@ def submit_without_a_server_or_room(client, server):
 @on_a_frozen_server
 def submit_without_credit(client, server):
     first = client.size.submit(np.zeros(17 * MIB, np.uint8))
-    yield lambda: client.size.submit(1)
+    yield lambda: client.size.submit(np.zeros(5 * MIB, np.uint8))  # A small one could pass.
     assert first.result(PATIENCE) == 17 * MIB
     assert method_stats(client, "size")["calls"] == 1
 

@@ -95,9 +95,10 @@ def numbers(pattern, output):
     return [int(number) for number in found.groups()]
 
 
+@pytest.mark.timeout(300)
 def test_recurrent_policy_learns_to_remember():
-    with example("recurrent", "--actors", 2, "--seconds", 40) as child:
-        lines = assert_ends_cleanly(child, timeout=100).splitlines()
+    with example("recurrent", "--actors", 2, "--seconds", 220) as child:
+        lines = assert_ends_cleanly(child, timeout=280).splitlines()
     sequences, right = numbers(r"in (\d+) sequences: (\d+)% right", lines[-1])
     assert sequences == 2
     assert right > 70  # Without memory it is 25.

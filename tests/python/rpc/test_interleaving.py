@@ -134,6 +134,21 @@ def test_items_and_other_replies_pass_a_large_reply(rig):
     assert np.array_equal(large.result(), LARGE)
 
 
+def test_replies_of_a_service_stay_behind_its_large_one(rig):
+    server = rig.server()
+    server.bind("box.get", lambda: LARGE)
+    server.bind("box.close", lambda: "closed")
+    client, _, down = connect(rig, server)
+    with down.holding(client["box.get"].submit) as large:
+        closed = client["box.close"].submit()
+        eventually(lambda: server.stats()["methods"]["box.close"]["handler_time"]["count"])
+    assert client.echo(5) == 5
+    assert not closed.done()
+    down.allow(float("inf"))
+    assert closed.result() == "closed"
+    assert large.done()
+
+
 def test_a_service_and_a_cancel_stay_behind_a_large_call(rig):
     seen = []
     server = rig.server()
