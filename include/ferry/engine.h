@@ -86,7 +86,10 @@ typedef struct ferry_onnxruntime_options {
     // needs more is FERRY_RESOURCE_EXHAUSTED. Engines with equal limits share theirs. Default:
     // half of RAM.
     uint64_t max_bytes;
-    uint64_t reserved[8];
+    // Whether those threads spin for a while after an op. That speeds up a model of many short ops,
+    // and takes cores from other work. It is set as `num_threads` is.
+    bool spins;
+    uint64_t reserved[7];
 } ferry_onnxruntime_options;
 
 // The library is loaded by the first compile. Without it, with a release before 1.32, or without

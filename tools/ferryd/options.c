@@ -57,6 +57,7 @@ static const char help[] =
     "engine:\n"
     "  --provider NAME        cpu (default), cuda or cuda:N\n"
     "  --op-threads N         how many threads one op may use (default: one for each core)\n"
+    "  --no-spin              let those threads sleep between ops, as they do with --executor\n"
     "  --max-bytes SIZE       the limit for runs, and again for the executor's values,\n"
     "                         such as 8GiB (default: half of RAM)\n"
     "  --onnxruntime FILE     its library (default: $FERRY_ONNXRUNTIME, or the one that pip\n"
@@ -206,6 +207,7 @@ void options_parse(options *self, int argc, char **argv) {
     const char *advertise = NULL;
     const char *config = NULL;
     const char *token_file = NULL;
+    bool no_spin = false;
     const flag flags[] = {
         {"address", 'a', .text = &self->address},
         {"advertise", .text = &advertise},
@@ -218,6 +220,7 @@ void options_parse(options *self, int argc, char **argv) {
         {"max-bytes", .size_bytes = &self->engine.max_bytes},
         {"max-message-bytes", .size_bytes = &self->server.max_message_bytes},
         {"no-grpc", .is_set = &self->refuses_grpc},
+        {"no-spin", .is_set = &no_spin},
         {"onnxruntime", .text = &self->engine.library_path},
         {"op-threads", .count = &self->engine.num_threads},
         {"provider", .text = &self->engine.provider},
@@ -232,6 +235,8 @@ void options_parse(options *self, int argc, char **argv) {
     read_flags(flags, sizeof flags / sizeof *flags, argc, argv);
     // The texts are arguments, and so may be changed.
     self->server.advertise = advertise ? make_advertise(self, (char *)advertise) : NULL;
+    // A cluster's workers often share their cores.
+    self->engine.spins = !no_spin && !self->hosts_executor;
     self->server.tls = self->tls.cert_file ? &self->tls : NULL;
     for (int index = optind; index < argc; index++) {
         model_add_target(&self->models, &self->defaults, argv[index]);

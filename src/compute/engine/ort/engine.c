@@ -42,7 +42,7 @@ static void release(void *context, void *compiled) {
 static ferry_status compile(void *context, const ferry_model_source *given, void **out_program,
                             ferry_error *error) {
     const ferry_ort_settings *engine = context;
-    FERRY_TRY(ferry_ort_load(engine->library_path, engine->num_threads, error));
+    FERRY_TRY(ferry_ort_load(engine->library_path, engine->num_threads, engine->spins, error));
     ferry_compilation *source = ferry_compilation_of(given);
     const ferry_value *outputs = source->ports->outputs;
     program *self = calloc(1, sizeof *self + outputs->size * sizeof(char *));
@@ -209,6 +209,7 @@ ferry_status ferry_onnxruntime_create(const ferry_onnxruntime_options *options,
     *engine = (ferry_ort_settings){.library_path = has_path ? strdup(path) : NULL,
                                    .cuda_device = cuda_device,
                                    .num_threads = given.num_threads,
+                                   .spins = given.spins,
                                    .max_bytes = given.max_bytes ?: ferry_half_of_ram()};
     // Here, because the compile that loads the library may be on any thread.
     setenv("ORT_DISABLE_TELEMETRY", "1", 0);

@@ -84,9 +84,8 @@ static ferry_status read_api(void *library, const char *path, ferry_error *error
     return FERRY_OK;
 }
 
-// Spinning threads would take the cores that callers and links need. Errors reach their callers, so
-// nothing is logged, least of all a peer's text.
-static OrtStatus *create_env(size_t num_threads) {
+// Errors reach their callers, so nothing is logged, least of all a peer's text.
+static OrtStatus *create_env(size_t num_threads, bool spins) {
     const ferry_ort_api *api = &ferry_ort.api;
     OrtThreadingOptions *threads = NULL;
     // ONNX Runtime's own default counts the machine's cores, and pins its threads to them.
@@ -94,7 +93,7 @@ static OrtStatus *create_env(size_t num_threads) {
     OrtStatus *failure = api->CreateThreadingOptions(&threads);
     failure = failure ? failure : api->SetGlobalIntraOpNumThreads(threads, count);
     failure = failure ? failure : api->SetGlobalInterOpNumThreads(threads, 1);
-    failure = failure ? failure : api->SetGlobalSpinControl(threads, 0);
+    failure = failure ? failure : api->SetGlobalSpinControl(threads, spins);
     failure = failure ? failure
                       : api->CreateEnvWithGlobalThreadPools(FERRY_ORT_LOGGING_LEVEL_FATAL, "ferry",
                                                             threads, &ferry_ort.env);
@@ -119,7 +118,7 @@ static OrtStatus *find_providers(void) {
     return ferry_ort.api.ReleaseAvailableProviders(names, count);
 }
 
-static ferry_status load(const char *path, size_t num_threads, ferry_error *error) {
+static ferry_status load(const char *path, size_t num_threads, bool spins, ferry_error *error) {
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library) {
         return ferry_fail(error, FERRY_FAILED_PRECONDITION,
@@ -130,7 +129,7 @@ static ferry_status load(const char *path, size_t num_threads, ferry_error *erro
         dlclose(library);
         return status;
     }
-    OrtStatus *failure = create_env(num_threads);
+    OrtStatus *failure = create_env(num_threads, spins);
     failure = failure ? failure : find_providers();
     if (failure) {
         status = ferry_fail(error, FERRY_FAILED_PRECONDITION, "cannot start ONNX Runtime: %s",
@@ -143,7 +142,8 @@ static ferry_status load(const char *path, size_t num_threads, ferry_error *erro
     return FERRY_OK;
 }
 
-ferry_status ferry_ort_load(const char *library_path, size_t num_threads, ferry_error *error) {
+ferry_status ferry_ort_load(const char *library_path, size_t num_threads, bool spins,
+                            ferry_error *error) {
     if (is_inherited()) {
         return ferry_fail(error, FERRY_FAILED_PRECONDITION,
                           "ONNX Runtime was loaded before this process was forked, and does not "
@@ -154,7 +154,8 @@ ferry_status ferry_ort_load(const char *library_path, size_t num_threads, ferry_
     atomic_store(&state.owner, ferry_fork_generation() + 1);
     pthread_mutex_lock(&state.mutex);
     if (!state.is_loaded) {
-        status = load(library_path ? library_path : "libonnxruntime.so.1", num_threads, error);
+        status =
+            load(library_path ? library_path : "libonnxruntime.so.1", num_threads, spins, error);
         state.is_loaded = status == FERRY_OK;
     }
     atomic_store(&state.owner, state.is_loaded ? ferry_fork_generation() + 1 : 0);

@@ -18,7 +18,8 @@ typedef struct ferry_ort_runtime {
 extern ferry_ort_runtime ferry_ort;
 
 // `library_path` may be NULL, and `num_threads` zero, for their defaults.
-ferry_status ferry_ort_load(const char *library_path, size_t num_threads, ferry_error *error);
+ferry_status ferry_ort_load(const char *library_path, size_t num_threads, bool spins,
+                            ferry_error *error);
 
 // Brackets each use of a loaded runtime. False, with no leave to follow, in a forked child and once
 // the process exits, which waits a moment for those inside before it destroys the library's state.

@@ -9,6 +9,7 @@ typedef struct ferry_ort_settings {
     char *library_path;
     int cuda_device; // -1 for the CPU.
     size_t num_threads;
+    bool spins;
     uint64_t max_bytes;
 } ferry_ort_settings;
 
