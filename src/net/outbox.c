@@ -37,7 +37,7 @@ static piece *create_piece(size_t capacity_bytes) {
     return made;
 }
 
-static void drop_first(ferry_outbox *outbox) {
+FERRY_HOT static void drop_first(ferry_outbox *outbox) {
     piece *first = piece_at(ferry_list_pop(&outbox->pieces));
     outbox->size_bytes -= first->head_bytes + first->data_bytes - first->sent_bytes;
     ferry_buffer_release(first->buffer);
@@ -51,7 +51,7 @@ static void drop_first(ferry_outbox *outbox) {
     }
 }
 
-uint8_t *ferry_outbox_append(ferry_outbox *outbox, size_t size_bytes, bool is_urgent) {
+FERRY_HOT uint8_t *ferry_outbox_append(ferry_outbox *outbox, size_t size_bytes, bool is_urgent) {
     ferry_node *previous = is_urgent ? outbox->pieces.first : outbox->pieces.last;
     piece *target = previous ? piece_at(previous) : NULL;
     if (!target || size_bytes > target->capacity_bytes - target->head_bytes) {
@@ -166,7 +166,7 @@ static size_t gather(const ferry_outbox *outbox, struct iovec *parts, size_t *ou
     return count;
 }
 
-ptrdiff_t ferry_outbox_flush(ferry_outbox *outbox, ferry_link *link, ferry_error *error) {
+FERRY_HOT ptrdiff_t ferry_outbox_flush(ferry_outbox *outbox, ferry_link *link, ferry_error *error) {
     struct iovec parts[MAX_PARTS];
     size_t offered_bytes;
     ptrdiff_t written = link->ops->write(link, parts, gather(outbox, parts, &offered_bytes), error);

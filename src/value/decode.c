@@ -151,7 +151,7 @@ static ferry_value *decode_wide_int(decoder *self) {
 
 static ferry_value *decode(decoder *self, size_t depth, bool is_key);
 
-static ferry_value *decode_container(decoder *self, ferry_kind kind, size_t depth) {
+FERRY_HOT static ferry_value *decode_container(decoder *self, ferry_kind kind, size_t depth) {
     uint32_t count;
     if (!copy_out(self, &count, sizeof count)) {
         return NULL;

@@ -49,7 +49,7 @@ static size_t write_shape(const ferry_value *value, uint8_t *out) {
 }
 
 // Writes all of a node but its data and its items, and returns the size of that.
-static size_t write_head(const ferry_value *value, uint8_t *out) {
+FERRY_HOT static size_t write_head(const ferry_value *value, uint8_t *out) {
     out[0] = value->kind;
     switch ((ferry_kind)value->kind) {
     case FERRY_KIND_NONE:
@@ -99,7 +99,7 @@ FERRY_HOT static void measure_node(measurer *self, const ferry_value *value) {
     }
 }
 
-static ferry_status measure(measurer *self, const ferry_value *value, size_t depth) {
+FERRY_HOT static ferry_status measure(measurer *self, const ferry_value *value, size_t depth) {
     ferry_status status = ferry_census_add(&self->census, value->kind, depth, self->error);
     measure_node(self, value);
     for (size_t index = 0; status == FERRY_OK && index < ferry_value_count(value); index++) {

@@ -292,7 +292,7 @@ bool ferry_tensor_is_from_numbers(const ferry_value *value) {
     return value && value->is_from_numbers;
 }
 
-ferry_value *ferry_container_create(ferry_kind kind, size_t count) {
+FERRY_HOT ferry_value *ferry_container_create(ferry_kind kind, size_t count) {
     ferry_value model = {.kind = (uint8_t)kind, .size = count};
     if (count > UINT32_MAX) {
         return NULL;
