@@ -1,5 +1,7 @@
 #include "rpc/client/sequence.h"
 
+#include <stdio.h>
+
 ferry_future *ferry_future_create(ferry_client *client, int64_t deadline_ns) {
     ferry_future *future = malloc(sizeof *future);
     if (future) {
@@ -194,6 +196,13 @@ void ferry_client_on_reply(ferry_attempt *attempt, const ferry_message *reply) {
         }
     }
     bool has_details = ferry_value_kind(details) != FERRY_KIND_NONE;
+    // The server's timer can beat ours, whose error would have named it.
+    if (cause.code == FERRY_DEADLINE_EXCEEDED && !has_details &&
+        ferry_now_ns() >= future->deadline_ns) {
+        size_t size_bytes = strlen(cause.message);
+        snprintf(cause.message + size_bytes, sizeof cause.message - size_bytes, " (%.200s)",
+                 sent_on(future)->address_text);
+    }
     ferry_future_end(future, &cause, has_details ? ferry_value_retain(details) : NULL);
     ferry_value_release(reply->value);
 }
