@@ -1,6 +1,7 @@
 // Ops with any operands and attributes, each by itself and as a node of one graph. What is accepted
 // must export to a model that the engine's reader takes, with the outputs that were promised.
 #include "fuzz.h"
+#include "value/node.h"
 
 enum {
     MAX_OPERANDS = 4,
@@ -135,7 +136,10 @@ static ferry_value *take_node(draft *self, fuzz_input *input, ferry_graph_node *
     }
     ferry_value *operand = take_operand(input);
     if (ferry_graph_input(self->graph, operand, out_node, NULL) == FERRY_OK) {
-        self->inputs[self->input_count++] = *out_node;
+        // Ops refuse the other dtypes, and so would the export.
+        if (ferry_has_arithmetic(ferry_tensor_dtype(operand))) {
+            self->inputs[self->input_count++] = *out_node;
+        }
     } else if (ferry_graph_constant(self->graph, operand, out_node, NULL) != FERRY_OK) {
         *out_node = UINT32_MAX;
     }

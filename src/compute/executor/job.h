@@ -89,7 +89,7 @@ struct ferry_job {
         ferry_slot expectation;
     };
 
-    ferry_part_role part_role; // Known on arrival, as its uses are.
+    uint8_t part_role; // A `ferry_part_role`. It is known on arrival, as its uses are.
     size_t use_count;
     ferry_use *uses;
     size_t input_count;

@@ -258,6 +258,7 @@ FERRY_HOT void ferry_future_start_timer(ferry_future *future) {
 
 bool ferry_future_cancel(ferry_future *future) {
     ferry_lock();
+    ferry_future_retain(future); // Its callback may drop the last reference.
     future->is_reported = true;
     bool is_running = !has_ended(future);
     if (is_running) {
@@ -268,6 +269,7 @@ bool ferry_future_cancel(ferry_future *future) {
     if (future->step) {
         ferry_step_forget(future, true);
     }
+    ferry_future_release(future);
     ferry_unlock();
     return is_running;
 }

@@ -52,6 +52,7 @@ static void test_stop_may_be_repeated_and_is_final(void **state) {
 static void test_stop_lets_accepted_calls_finish_and_refuses_new_ones(void **state) {
     ferry_future *running = submit("hold", FERRY_TUPLE(random_block(1, 12 * MIB)));
     ferry_future *waiting = submit("hold", FERRY_TUPLE(INT(2)));
+    assert_true(counter_await(&rig.entered, 1));
     await_arrival();
     task stopper = {.run = stop_with_grace};
     task_start(&stopper);
