@@ -144,10 +144,8 @@ static bool is_cancelled(const ferry_context *context, size_t index) {
     if (!context->batch) {
         return context->calls[index].was_cancelled;
     }
-    // The timer of a deadline may be a little late.
-    const ferry_call *call = call_at(context, index);
-    return call->is_complete ||
-           (call->deadline_ns != FERRY_FOREVER && ferry_now_ns() >= call->deadline_ns);
+    // Not by the clock: a handler that gave up before the timer ran would have its result sent.
+    return call_at(context, index)->is_complete;
 }
 
 bool ferry_context_call_is_cancelled(const ferry_context *context, size_t index) {
