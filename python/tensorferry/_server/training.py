@@ -4,55 +4,167 @@ Batch normalization there mixes the callers' rows and learns from them, and drop
 caller a random answer.
 """
 
+import contextlib
+import contextvars
 import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument
+from tensorferry._server.reach import reachable
 
 # Those of torch.nn.functional that take `training`.
 _FUNCTIONS = re.compile(r"(feature_)?(alpha_)?dropout(\dd)?|batch_norm|rrelu")
+
+# A function's variables may get other Modules, so the search for them is repeated.
+_SEARCH_INTERVAL = 1.0  # In seconds, at least.
+_SEARCH_SHARE = 0.002  # Of a handler's time, at most.
+
+# The names of the layers that the running handler must not call as they are, by their ids.
+_suspects: contextvars.ContextVar[dict[int, str]] = contextvars.ContextVar("suspects")
 
 
 def refusing_training(handler: Callable[..., object], *, is_batched: bool) -> Callable[..., object]:
     """Raises if a layer of the handler trains. Otherwise the handler, which checks before each run.
 
-    A Module's method may be a training step, so it is checked only where calls share a batch.
+    A function or a Module's method may be a training step, so it is checked only where calls share
+    a batch.
     """
     module = _module_of(handler, follows_methods=is_batched)
     if module is None:
-        return handler
-    layers = [(name, layer) for name, layer in module.named_modules() if _has_modes(layer)]
+        return _Watcher(handler).run if is_batched else handler
+    layers = _layers_with_modes(module)
     for name, layer in layers:
-        if layer.training:
-            raise InvalidArgument(_describe_training(name, layer))
-        if (
-            is_batched
-            and _is_kind(layer, "BatchNorm")
-            and getattr(layer, "running_mean", 0) is None
-        ):
-            raise InvalidArgument(
-                f"{_describe(name, layer)} has no running statistics, so it mixes the callers' "
-                "rows even after eval(); bind without batch_size, or with training=True"
-            )
-    for op, arguments in _recorded_ops(module):
-        if _is_recorded_in_training(arguments):
-            raise InvalidArgument(
-                f"the module's {op} was recorded in training mode, where a caller's result depends "
-                "on its batch or on chance; call eval() before tracing or exporting it, or bind "
-                "with training=True"
-            )
+        if fault := _fault_of(name, layer, is_batched=is_batched):
+            raise InvalidArgument(fault)
+    if fault := _recorded_fault(module):
+        raise InvalidArgument(fault)
 
     def checked(*args: object, **kwargs: object) -> object:
         for name, layer in layers:
             if layer.training:
-                raise FailedPrecondition(_describe_training(name, layer))
+                raise FailedPrecondition(_fault_of(name, layer, is_batched=is_batched))
         return handler(*args, **kwargs)
 
     return checked if layers else handler
+
+
+class _Layer(NamedTuple):
+    name: str
+    reference: Callable[[], Any]
+    always_mixes: bool
+
+
+class _Watcher:
+    """Fails a function's batch when it calls a layer that is in training mode.
+
+    The function may set the mode itself, or leave that layer out. So the check is a hook, which is
+    on a layer only during a batch that found it in that mode.
+    """
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function = function
+        self._next_search = 0.0
+        self._known: MutableMapping[Any, list[_Layer]] = weakref.WeakKeyDictionary()
+        self._layers: list[_Layer] = []
+
+    def run(self, /, *args: object, **kwargs: object) -> object:
+        if time.monotonic() >= self._next_search:
+            self._search()
+        if not self._layers:
+            return self._function(*args, **kwargs)
+        suspects = [
+            (each.name, layer)
+            for each in self._layers
+            if (layer := each.reference()) is not None and (layer.training or each.always_mixes)
+        ]
+        if not suspects:
+            return self._function(*args, **kwargs)
+        with _hooked(suspects):
+            result = self._function(*args, **kwargs)
+        return _await_hooked(result, suspects) if inspect.iscoroutine(result) else result
+
+    def _search(self) -> None:
+        # torch may be halfway through its import.
+        if (kind := getattr(sys.modules.get("torch.nn"), "Module", None)) is None:
+            return
+        start = time.thread_time()
+        modules = reachable(self._function, kind)
+        cost = time.thread_time() - start
+        for module in modules:
+            if module in self._known:
+                continue
+            if fault := _recorded_fault(module):
+                raise FailedPrecondition(fault)
+            self._known[module] = [
+                _Layer(name, weakref.ref(layer), _always_mixes(layer))
+                for name, layer in _layers_with_modes(module)
+            ]
+        self._layers = [layer for module in modules for layer in self._known[module]]
+        self._next_search = time.monotonic() + max(_SEARCH_INTERVAL, cost / _SEARCH_SHARE)
+
+
+@contextlib.contextmanager
+def _hooked(suspects: Sequence[tuple[str, Any]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        names = {id(layer): name for name, layer in suspects}
+        stack.callback(_suspects.reset, _suspects.set(names))
+        for _, layer in suspects:
+            if isinstance(layer, sys.modules["torch"].jit.ScriptModule):
+                _refuse_suspect(layer, ())  # It takes no hooks.
+            else:
+                stack.enter_context(layer.register_forward_pre_hook(_refuse_suspect))
+        yield
+
+
+async def _await_hooked(coroutine: Awaitable[object], suspects: Sequence[Any]) -> object:
+    with _hooked(suspects):
+        return await coroutine
+
+
+def _refuse_suspect(layer: Any, _inputs: object) -> None:
+    name = _suspects.get({}).get(id(layer))
+    if name is not None and (fault := _fault_of(name, layer, is_batched=True)):
+        raise FailedPrecondition(fault)
+
+
+def _layers_with_modes(module: Any) -> list[tuple[str, Any]]:
+    return [(name, layer) for name, layer in module.named_modules() if _has_modes(layer)]
+
+
+def _always_mixes(layer: Any) -> bool:
+    return _is_kind(layer, "BatchNorm") and getattr(layer, "running_mean", 0) is None
+
+
+def _fault_of(name: str, layer: Any, *, is_batched: bool) -> str:
+    """Empty if it may run."""
+    if layer.training:
+        return (
+            f"{_describe(name, layer)} is in training mode, where a caller's result depends on its "
+            "batch or on chance; call eval() on the module, or bind with training=True"
+        )
+    if is_batched and _always_mixes(layer):
+        return (
+            f"{_describe(name, layer)} has no running statistics, so it mixes the callers' "
+            "rows even after eval(); bind without batch_size, or with training=True"
+        )
+    return ""
+
+
+def _recorded_fault(module: Any) -> str:
+    for op, arguments in _recorded_ops(module):
+        if _is_recorded_in_training(arguments):
+            return (
+                f"the module's {op} was recorded in training mode, where a caller's result depends "
+                "on its batch or on chance; call eval() before tracing or exporting it, or bind "
+                "with training=True"
+            )
+    return ""
 
 
 def _module_of(handler: Any, *, follows_methods: bool) -> Any:
@@ -124,10 +236,3 @@ def _is_recorded_in_training(arguments: dict[str, object]) -> bool:
 def _describe(name: str, layer: Any) -> str:
     kind = getattr(layer, "original_name", type(layer).__name__)
     return f"the layer {name!r} ({kind})" if name else f"the {kind}"
-
-
-def _describe_training(name: str, layer: Any) -> str:
-    return (
-        f"{_describe(name, layer)} is in training mode, where a caller's result depends on its "
-        "batch or on chance; call eval() on the module, or bind with training=True"
-    )

@@ -1,12 +1,16 @@
 """torch layers that give a caller another answer in training mode."""
 
+import asyncio
 import functools
 import math
+import threading
+import types
 import warnings
+import weakref
 
 import pytest
 import torch
-from support import results
+from support import eventually, results
 from torch import nn
 
 import tensorferry as ferry
@@ -125,6 +129,114 @@ def test_module_that_is_put_back_into_training_mode_fails_its_calls(local):
     with pytest.raises(ferry.Error, match=r"eval\(\)"):
         call()
     assert norm.running_mean.item() == 0
+
+
+class Agent:
+    __slots__ = ("nets", "spare")
+
+    def __init__(self, net):
+        self.nets = {"actor": [net]}
+
+    @property
+    def actor(self):
+        return self.nets["actor"][0]
+
+    def __call__(self, x):
+        return self.actor(x)
+
+
+def in_closure(net):
+    return lambda x: net(x)
+
+
+def in_global(net):
+    source = "def f(x): return [helper(x) for _ in 'a'][0]\ndef helper(x): return config.net(x)"
+    variables = {"config": types.SimpleNamespace(net=net)}
+    exec(source, variables)
+    return variables["f"]
+
+
+def in_coroutine(net):
+    async def f(x):
+        await asyncio.sleep(0)
+        return net(x)
+
+    return f
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        in_closure,
+        in_global,
+        in_coroutine,
+        Agent,
+        lambda net: Agent(net).__call__,
+        lambda net: torch.no_grad()(in_closure(net)),
+        lambda net: functools.partial(lambda net, x: net.act(x), net),
+        lambda net: lambda x, net=net: net(x),
+    ],
+)
+@pytest.mark.parametrize("prepare", [lambda net: net, lambda net: Policy(script(net))])
+def test_function_fails_while_it_calls_a_layer_in_training_mode(local, wrap, prepare):
+    norm = nn.BatchNorm1d(1)
+    net = prepare(Policy(norm)).requires_grad_(False)
+    _, client = local.serve(wrap(net), 2, max_wait=math.inf, tensors="torch")
+
+    def call():
+        return results([client.f.submit(torch.tensor([x])) for x in (5.0, 100.0)])
+
+    for _ in range(2):
+        with pytest.raises(ferry.FailedPrecondition, match=r"body.1' \(BatchNorm1d.*eval\(\)"):
+            call()
+        net.eval()
+        assert [row.item() for row in call()] == pytest.approx([5, 100], rel=1e-4)
+        net.train()
+    assert norm.running_mean.item() == 0
+    assert not norm._forward_pre_hooks
+
+
+def test_function_may_set_the_mode_itself_or_leave_the_layer_out(local):
+    net = nn.ModuleDict({"used": nn.BatchNorm1d(1), "unused": nn.Dropout()})
+
+    def f(x):
+        learner = threading.Thread(target=lambda: learned.append(net["unused"](x)))
+        learner.start()
+        learner.join()
+        net["used"].eval()
+        try:
+            return net["used"](x)
+        finally:
+            net.train()
+
+    learned = []
+    _, client = local.serve(f, 2, tensors="torch")
+    assert client.f(torch.tensor([5.0])).item() == pytest.approx(5, rel=1e-4)
+    assert len(learned) == 1
+
+
+def test_function_is_checked_again_after_it_gets_another_module(local):
+    nets = [nn.Dropout().eval()]
+    _, client = local.serve(lambda x: nets[0](x), 2, tensors="torch")
+    client.f(torch.ones(1))
+    old = weakref.ref(nets[0])
+    nets[0] = nn.Dropout()
+    assert old() is None
+    eventually(lambda: isinstance(client.f.submit(torch.ones(1)).exception(), ferry.Error))
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: trace(Policy(nn.Dropout())), "recorded in training mode"),
+        (lambda: nn.BatchNorm1d(1, track_running_stats=False).eval(), "no running statistics"),
+    ],
+)
+def test_function_fails_with_a_module_that_eval_does_not_mend(local, make, cause):
+    _, client = local.serve(in_closure(make()), 2, tensors="torch")
+    for _ in range(2):
+        with pytest.raises(ferry.FailedPrecondition, match=cause):
+            client.f(torch.ones(1))
 
 
 def test_training_accepts_it(local):
