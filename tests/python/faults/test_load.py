@@ -77,7 +77,8 @@ def test_batcher_is_clean_after_most_callers_time_out_or_are_killed(rig, collate
     for child, timeout in zip(hasty, (0.0002, 0.002, 0.008), strict=True):
         child.send(timeout)
     for child, witness in zip(doomed, (*hasty, None), strict=True):
-        assert witness is None or witness.receive() == CALLS
+        # Not all expire: a caller that was kept off the CPU may find its reply.
+        assert witness is None or witness.receive() > 0
         child.kill()
     is_slow.clear()
     assert steady.receive() == 0
