@@ -13,7 +13,7 @@ import tensorferry as ferry
 from bench.child import answer, orders
 from bench.links import LOOPBACK
 from bench.links.ours import connect
-from bench.links.pyzmq import MORE, NOBLOCK, Zmq, open_socket
+from bench.links.pyzmq import Zmq, open_socket, serve_batches
 from bench.work import Call, Floats, Mlp, Vector, WrongResult
 
 INPUTS, UNITS, OUTPUTS, BATCH_SIZE = 128, 256, 8, 64
@@ -67,23 +67,13 @@ def serve_zmq(directory: Path, clients: int) -> None:
     answer(socket.getsockopt_string(zmq.LAST_ENDPOINT))
     hidden, cell = zeros(clients)
     places: dict[bytes, int] = {}
-    inputs = np.empty((BATCH_SIZE, INPUTS), np.float32)
-    rows = [row.data for row in inputs]
-    send, receive, receive_into = socket.send, socket.recv, socket.recv_into
-    while True:
-        callers: list[bytes] = []
-        try:
-            for row in rows:
-                callers.append(receive(NOBLOCK if callers else 0))
-                receive_into(row)
-        except zmq.Again:
-            pass
+
+    def act(inputs: Any, callers: list[bytes]) -> Any:
         own = np.array([places.setdefault(caller, len(places)) for caller in callers])
-        state = hidden.take(own, 0), cell.take(own, 0)
-        outputs, (hidden[own], cell[own]) = step(inputs[: len(callers)], state)
-        for caller, output in zip(callers, outputs, strict=True):
-            send(caller, MORE)
-            send(output)
+        outputs, (hidden[own], cell[own]) = step(inputs, (hidden.take(own, 0), cell.take(own, 0)))
+        return outputs
+
+    serve_batches(socket, act, INPUTS, BATCH_SIZE)
 
 
 def open_sequence(address: str) -> Call:

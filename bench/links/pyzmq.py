@@ -1,5 +1,6 @@
 """pyzmq with raw buffers: no pickle, no header, and no `send_multipart`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,16 @@ def serve_echo(socket: zmq.Socket[bytes]) -> None:
         send(receive())
 
 
-def serve_batches(socket: zmq.Socket[bytes], handler: Call, length: int, batch_size: int) -> None:
-    """Waits for one request, drains the others that wait, and answers them as one batch."""
+def serve_batches(
+    socket: zmq.Socket[bytes],
+    handler: Callable[[Floats, list[bytes]], Any],
+    length: int,
+    batch_size: int,
+) -> None:
+    """Waits for one request, drains the others that wait, and answers them as one batch.
+
+    The handler gets the batch, and who sent each row.
+    """
     inputs = np.empty((batch_size, length), np.float32)
     rows = [row.data for row in inputs]
     send, receive, receive_into = socket.send, socket.recv, socket.recv_into
@@ -38,7 +47,7 @@ def serve_batches(socket: zmq.Socket[bytes], handler: Call, length: int, batch_s
                 receive_into(row)
         except zmq.Again:
             pass
-        for caller, output in zip(callers, handler(inputs[: len(callers)]), strict=True):
+        for caller, output in zip(callers, handler(inputs[: len(callers)], callers), strict=True):
             send(caller, MORE)
             send(output)
 
@@ -54,7 +63,8 @@ class Zmq(Link[Vector]):
         socket.bind(f"tcp://{LOOPBACK}:*" if self.tcp else f"ipc://{directory}/zmq")
         answer(socket.getsockopt_string(zmq.LAST_ENDPOINT))
         if work.batch_size:
-            serve_batches(socket, work.handler(), work.length, work.batch_size)
+            handler = work.handler()
+            serve_batches(socket, lambda inputs, _: handler(inputs), work.length, work.batch_size)
         else:
             serve_echo(socket)
 
