@@ -235,6 +235,27 @@ bool ferry_batch_has_padding(const ferry_batch *batch);
 // batch that has no plan. Needs no lock.
 ferry_status ferry_batch_join_arguments(ferry_batch *batch, bool copies, ferry_error *error);
 
+// watch.c
+
+// Runs the hook of a batch whose last caller has just gone, and returns whether it did.
+bool ferry_batch_check_callers(ferry_batch *batch);
+
+// The same for each batch that is no entry's `watcher`.
+void ferry_batches_check_callers(void);
+
+// running.c
+
+// Notes the start of a batch and of its calls in their methods' statistics.
+void ferry_batch_count(ferry_batch *batch, int64_t now_ns);
+
+// Notes the time that a batch took, which no longer counts as running.
+void ferry_batch_stop_running(const ferry_batch *batch);
+
+// answer.c
+
+// Frees the results that a split call has collected.
+void ferry_entry_clear_answers(ferry_entry *entry);
+
 // batch.c
 
 void ferry_entry_release(ferry_entry *entry);
@@ -245,20 +266,13 @@ ferry_batch *ferry_batch_create(ferry_queue *queue, ferry_collate collate, size_
 // Appends a part, which holds a reference to its entry.
 void ferry_batch_add_part(ferry_batch *batch, ferry_entry *entry, size_t first_row, size_t rows);
 
+void ferry_batch_release_parts(const ferry_batch *batch);
+
+// Whether any of its calls would run again if it failed.
+bool ferry_batch_may_retry(const ferry_batch *batch);
+
 // Frees a batch that has not started, with its references.
 void ferry_batch_discard(ferry_batch *batch);
-
-// Runs the hook of a batch whose last caller has just gone, and returns whether it did.
-bool ferry_batch_check_callers(ferry_batch *batch);
-
-// The same for each batch that is no entry's `watcher`.
-void ferry_batches_check_callers(void);
-
-// Notes the start of a batch and of its calls in their methods' statistics.
-void ferry_batch_count(ferry_batch *batch, int64_t now_ns);
-
-// Notes the time that a batch took, which no longer counts as running.
-void ferry_batch_stop_running(const ferry_batch *batch);
 
 // Starts the calls of a batch that counts as running, and joins their arguments, for which it may
 // let go of the lock. If memory runs out it fails the batch, destroys it and returns false.
