@@ -70,6 +70,9 @@ typedef struct ferry_method_options {
     // `in_axes` names one, it is not batched. Default: none.
     const ferry_value *keywords;
     bool returns_are_hints; // `returns` describes results, and none is held to it.
+    // Running a call twice does no harm, so a client of several replicas sends it once more if its
+    // connection is lost.
+    bool idempotent;
     uint64_t reserved[2];
 } ferry_method_options;
 
@@ -116,10 +119,18 @@ FERRY_API ferry_status ferry_server_bind_inline(ferry_server *server, const char
 // has run does not start a second time.
 FERRY_API ferry_status ferry_server_start(ferry_server *server, ferry_error *error);
 
-// Frees the address, refuses new calls, releases partial batches, and gives accepted calls
-// `grace_ns` to finish; the rest fail with FERRY_UNAVAILABLE. The grace ends early on an interrupt,
-// and once all that is left waits for a replay buffer's items or a model store's next version. May
-// be repeated, and may come before start.
+// Tells probes, and clients that have another replica, whether to send calls here. Calls that come
+// all the same are served. Safe from any thread, and before start. Default: true.
+FERRY_API void ferry_server_set_ready(ferry_server *server, bool is_ready);
+
+// What they are told. False too before start, from a stop on, and while a method is not ready.
+FERRY_API bool ferry_server_is_ready(ferry_server *server);
+
+// Frees the address, tells clients to send no more, and releases partial batches. The calls that
+// they had sent, and open streams and sequences, get `grace_ns` to finish; the rest fail with
+// FERRY_UNAVAILABLE. The grace ends early on an interrupt, and once all that is left waits for a
+// replay buffer's items or a model store's next version. May be repeated, and may come before
+// start.
 FERRY_API void ferry_server_stop(ferry_server *server, int64_t grace_ns);
 
 // Waits until the server has stopped. FERRY_DEADLINE_EXCEEDED, or FERRY_CANCELLED after an

@@ -276,7 +276,8 @@ static ferry_status describe(ferry_entry *entry, ferry_error *error) {
         form.hash = ferry_hash_word(form.hash, (uint64_t)entry->lengths->own[axis]);
     }
     entry->hash = form.hash;
-    entry->variant = form.variant;
+    entry->variant =
+        call->runs_alone ? ferry_hash_word(form.variant, (uintptr_t)entry) : form.variant;
     entry->rows = form.rows;
     return FERRY_OK;
 }

@@ -4,7 +4,7 @@
 
 #include "base/events.h"
 #include "base/histogram.h"
-#include "base/lock.h"
+#include "call/readiness.h"
 
 // What last kept a method's waiting calls from sharing a batch. The texts are empty until then.
 typedef struct ferry_split {
@@ -30,6 +30,7 @@ typedef struct ferry_method_stats {
     ferry_histogram handler_time_ns;
     size_t rows_in_forming_batch; // A temporary count, since a batch can mix methods.
     ferry_split split;
+    ferry_readiness readiness; // The method's, which is part of its server's.
 } ferry_method_stats;
 
 // The part of a frontend's table that takes answers back. A call sees exactly one successful
@@ -79,6 +80,7 @@ struct ferry_call {
     ferry_node in_peer;
     ferry_node in_wait_list;
     bool takes_items; // Its caller reads a stream. The frontend sets this.
+    bool runs_alone;  // It shares no batch. The frontend sets this too.
     bool returns_are_hints;
     bool is_pending;
     bool is_idle;

@@ -33,7 +33,16 @@ typedef enum ferry_frame_type {
     FERRY_FRAME_ITEM, // A message too.
     FERRY_FRAME_WINDOW,
     FERRY_FRAME_END_SEQUENCE,
+    FERRY_FRAME_STATE, // A message too. From a server, its value names the idempotent methods.
 } ferry_frame_type;
+
+// What a server says of itself.
+typedef enum ferry_health {
+    FERRY_HEALTH_UNKNOWN, // It has said nothing yet.
+    FERRY_HEALTH_SERVING,
+    FERRY_HEALTH_NOT_READY,
+    FERRY_HEALTH_STOPPING,
+} ferry_health;
 
 enum {
     // Where a message's value is, if not in the frame.
@@ -43,6 +52,7 @@ enum {
     FERRY_FLAG_KEYWORDS = 1 << 2,     // Call: the value is (args, kwargs), not args.
     FERRY_FLAG_NO_REPLY = 1 << 3,     // Call.
     FERRY_FLAG_ERROR = 1 << 4,        // Reply: the value is (code, may_have_run, message, details).
+    FERRY_FLAG_ALONE = 1 << 4,        // Call: it runs in a batch of its own.
     FERRY_FLAG_ALL_ANSWERED = 1 << 5, // Goodbye: a call that has no reply yet never ran.
     FERRY_FLAG_DELIVERY = 1 << 6,     // Reply: the server awaits a confirm or a cancel frame.
     FERRY_FLAG_STEP = 1 << 6,         // Call: its value says which step of a sequence it is.
@@ -68,13 +78,16 @@ typedef struct ferry_frame {
     union {
         int64_t timeout_ns;  // Call. FERRY_FOREVER for none.
         uint64_t item_limit; // Window: how many items the stream may have sent in all.
+        uint64_t state;      // State, from a server: a `ferry_health`.
+        uint64_t calls_sent; // State, from a client that sends no more: how many it has in all.
     };
 } ferry_frame;
 
 _Static_assert(sizeof(ferry_frame) == 32, "the wire format");
 
 static inline bool ferry_frame_is_message(const ferry_frame *frame) {
-    return frame->type < FERRY_FRAME_CHUNK || frame->type == FERRY_FRAME_ITEM;
+    return frame->type < FERRY_FRAME_CHUNK || frame->type == FERRY_FRAME_ITEM ||
+           frame->type == FERRY_FRAME_STATE;
 }
 
 static inline uint8_t ferry_node_bits(size_t node_count) {

@@ -50,7 +50,7 @@ static bool has_right_size(const ferry_reader *reader, const ferry_frame *frame)
 static ferry_status check(const ferry_reader *reader, const ferry_frame *frame,
                           ferry_error *error) {
     const char *problem = NULL;
-    if (frame->type < FERRY_FRAME_CALL || frame->type > FERRY_FRAME_END_SEQUENCE) {
+    if (frame->type < FERRY_FRAME_CALL || frame->type > FERRY_FRAME_STATE) {
         problem = "an unknown type";
     } else if (reader->open.first && ferry_frame_is_message(frame) &&
                find_open(reader, frame->id)) {

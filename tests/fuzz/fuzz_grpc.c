@@ -271,11 +271,7 @@ static void go_on_stopping(ferry_server *server) {
     ferry_lock();
     if (server->state == FERRY_SERVER_RUNNING) {
         server->state = FERRY_SERVER_STOPPING;
-        if (server->untrusted.first) {
-            server->secondary->close(ferry_server_connection_at(server->untrusted.first), NULL);
-        } else if (server->connections.first) {
-            server->secondary->announce_stop(ferry_server_connection_at(server->connections.first));
-        }
+        ferry_server_announce(server);
     } else {
         ferry_error cause;
         ferry_fail(&cause, FERRY_UNAVAILABLE, "the grace is over");

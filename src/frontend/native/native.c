@@ -198,10 +198,17 @@ static ferry_status unpack(const ferry_message *message, ferry_call *call,
     return FERRY_OK;
 }
 
-static ferry_status route(ferry_server *server, const ferry_message *message, ferry_call *call,
-                          ferry_method **out_method, ferry_step_name *out_step,
+// In a stop, sequences go on for the grace.
+static bool is_too_late(const ferry_remote_client *client, const ferry_frame *frame) {
+    return client->server->is_past_grace ||
+           !(frame->flags & FERRY_FLAG_STEP || ferry_remote_may_call(client));
+}
+
+static ferry_status route(const ferry_remote_client *client, const ferry_message *message,
+                          ferry_call *call, ferry_method **out_method, ferry_step_name *out_step,
                           ferry_error *error) {
-    if (server->state != FERRY_SERVER_RUNNING) {
+    ferry_server *server = client->server;
+    if (server->state != FERRY_SERVER_RUNNING && is_too_late(client, &message->frame)) {
         return ferry_fail(error, FERRY_UNAVAILABLE, "the server is stopping");
     }
     FERRY_TRY(ferry_methods_find(&server->methods, message->name, message->frame.name_bytes,
@@ -249,14 +256,17 @@ static void receive_call(ferry_remote_client *client, const ferry_message *messa
     }
     ferry_method *method = NULL;
     ferry_step_name step;
-    ferry_status status = route(server, message, &self->call, &method, &step, &cause);
+    ferry_status status = route(client, message, &self->call, &method, &step, &cause);
     self->order_key = takes_items || !method ? (uintptr_t)self : method->order_key;
     ferry_server_open_call(server, &self->call);
     if (status != FERRY_OK) {
         ferry_call_fail(&self->call, &cause, NULL);
+    } else if (!(frame->flags & (FERRY_FLAG_STEP | FERRY_FLAG_ALONE))) {
+        ferry_method_dispatch(method, &self->call);
     } else if (frame->flags & FERRY_FLAG_STEP) {
         ferry_method_dispatch_step(method, &self->call, &step);
     } else {
+        self->call.runs_alone = true;
         ferry_method_dispatch(method, &self->call);
     }
     if (message->error && client->peer.needs_every_call) {
@@ -289,6 +299,9 @@ static void on_message(void *context, const ferry_message *message) {
         if (ferry_remote_end_sequence(&client->peer, &message->frame, &cause) != FERRY_OK) {
             ferry_connection_refuse(client->connection, &cause);
         }
+        break;
+    case FERRY_FRAME_STATE:
+        ferry_remote_take_answer(client, &message->frame);
         break;
     case FERRY_FRAME_GOODBYE:
         ferry_fail(&cause, FERRY_CANCELLED, "the client said goodbye");
@@ -338,7 +351,14 @@ static void open_connection(void *context, ferry_link *link, const ferry_terms *
     }
     ferry_server_add_peer(server, &client->peer);
     ferry_list_append(&server->connections, &client->base.node);
+    ferry_lock_pin();
+    client->references++;
     ferry_account_open(&client->account, &server->budget, client->connection, &client->peer);
+    if (client->connection) {
+        ferry_remote_announce(&client->base);
+    }
+    release_client(client);
+    ferry_lock_unpin();
 }
 
 static bool say_goodbye(ferry_server_connection *base) {
@@ -359,6 +379,8 @@ static const ferry_frontend frontend = {
     .calls = {reply, fail, release_credit, destroy, note, ferry_remote_room, ferry_remote_send_item,
               ferry_remote_max_reply_bytes},
     .open = open_connection,
+    .announce = ferry_remote_announce,
+    .has_calls_on_way = ferry_remote_has_calls_on_way,
     .say_goodbye = say_goodbye,
     .close = close_connection,
 };

@@ -16,6 +16,7 @@ typedef struct ferry_remote_client {
     ferry_account account;
     ferry_table calls_by_id;
     uint64_t unconfirmed_bytes;
+    uint64_t last_call_count; // All that it sends, by its answer to a stop.
 } ferry_remote_client;
 
 typedef struct ferry_remote_call {
@@ -43,5 +44,17 @@ uint64_t ferry_remote_max_reply_bytes(const ferry_call *call);
 
 // Follows a window frame.
 void ferry_remote_widen(ferry_remote_client *client, const ferry_frame *frame);
+
+// state.c
+
+// The slots of `ferry_frontend`.
+FERRY_PINNED void ferry_remote_announce(ferry_server_connection *base);
+bool ferry_remote_has_calls_on_way(const ferry_server_connection *base);
+
+// Follows a state frame.
+void ferry_remote_take_answer(ferry_remote_client *client, const ferry_frame *frame);
+
+// Whether the latest call was sent before the client knew that the server stops.
+bool ferry_remote_may_call(const ferry_remote_client *client);
 
 #endif

@@ -180,6 +180,7 @@ void ferry_client_release(ferry_client *client) {
     ferry_node_unlink(&client->fork_hook.node);
     ferry_node_unlink(&client->in_process);
     ferry_table_clear(&client->subchannel.attempts_by_id);
+    ferry_value_release(client->subchannel.idempotent);
     ferry_party_clear(&client->party);
     free(client);
 }

@@ -14,6 +14,49 @@ static void on_close(void *context, const ferry_error *reason) {
                          has_unsent_no_reply);
 }
 
+// The server serves the calls that are counted in this, in whatever order they reach it.
+static void answer_stop(ferry_subchannel *self) {
+    ferry_frame frame = {.type = FERRY_FRAME_STATE, .calls_sent = self->calls_sent};
+    ferry_value *none = ferry_none_create();
+    ferry_extent extent;
+    ferry_error ignored; // The server does not wait long for an answer.
+    if (ferry_value_measure(none, &extent, &ignored) == FERRY_OK) {
+        ferry_connection_send(self->connection, FERRY_UNORDERED, frame, NULL, none, &extent,
+                              &ignored);
+    }
+}
+
+// Names that could not be decoded are none.
+static void take_state(ferry_subchannel *self, const ferry_message *message) {
+    uint64_t state = message->frame.state;
+    bool is_known = state == FERRY_HEALTH_SERVING || state == FERRY_HEALTH_STOPPING;
+    self->health = is_known ? (ferry_health)state : FERRY_HEALTH_NOT_READY;
+    ferry_value_release(self->idempotent);
+    bool has_names = ferry_value_kind(message->value) == FERRY_KIND_TUPLE;
+    self->idempotent = has_names ? ferry_value_copy(message->value) : NULL;
+    ferry_connection *connection = ferry_connection_retain(self->connection);
+    if (self->health == FERRY_HEALTH_STOPPING) {
+        answer_stop(self);
+    }
+    // A connection that the answer has closed may have taken the client with it.
+    if (!connection->driver.is_closed) {
+        ferry_client_on_change(self->client, false);
+    }
+    ferry_connection_release(connection);
+}
+
+bool ferry_subchannel_is_idempotent(const ferry_subchannel *self, const char *name,
+                                    size_t name_bytes) {
+    for (size_t index = 0; index < ferry_value_count(self->idempotent); index++) {
+        size_t size_bytes = 0;
+        const char *text = ferry_string_get(ferry_value_item(self->idempotent, index), &size_bytes);
+        if (text && size_bytes == name_bytes && memcmp(text, name, name_bytes) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 FERRY_HOT FERRY_PINNED static void on_message(void *context, const ferry_message *message) {
     ferry_subchannel *self = context;
     const ferry_frame *frame = &message->frame;
@@ -32,6 +75,8 @@ FERRY_HOT FERRY_PINNED static void on_message(void *context, const ferry_message
         self->call_limit = FERRY_MAX(self->call_limit, frame->call_limit);
         self->byte_limit = FERRY_MAX(self->byte_limit, frame->byte_limit);
         ferry_client_on_change(self->client, false);
+    } else if (frame->type == FERRY_FRAME_STATE) {
+        take_state(self, message);
     } else if (frame->type == FERRY_FRAME_GOODBYE) {
         self->has_goodbye_for_all = frame->flags & FERRY_FLAG_ALL_ANSWERED;
         ferry_fail(&cause, FERRY_UNAVAILABLE, "%s", ferry_string_get(message->value, NULL) ?: "");
@@ -75,6 +120,7 @@ static void on_dialed(void *context, ferry_link *link, const ferry_terms *server
     self->bytes_sent = 0;
     self->call_limit = FERRY_FIRST_CREDIT_CALLS;
     self->byte_limit = FERRY_FIRST_CREDIT_BYTES;
+    self->health = FERRY_HEALTH_UNKNOWN;
     self->has_goodbye_for_all = false;
     self->needs_linger = false;
     self->redial_delay_ns = 0;

@@ -39,9 +39,11 @@ typedef struct ferry_subchannel {
     ferry_connection *connection; // NULL while there is none.
     const char *transport;        // Of the latest connection.
     ferry_error dial_error;       // Of the latest dial. Its code is FERRY_OK before there is one.
+    ferry_health health;          // What the server last said, on the latest connection.
     ferry_list attempts;
     bool needs_linger; // Frames that get no answer were sent, and closing at once could lose them.
 
+    ferry_value *idempotent; // The names of such methods as it last said, or NULL.
     ferry_dialer *dialer;
     bool dials_once;
     int64_t redial_delay_ns; // 0 unless the latest dial failed.
@@ -70,6 +72,10 @@ static inline bool ferry_subchannel_has_credit(const ferry_subchannel *self) {
     return self->connection && self->calls_sent < self->call_limit &&
            self->bytes_sent < self->byte_limit;
 }
+
+// By what the server last said, which outlives the connection. No, until it has said anything.
+bool ferry_subchannel_is_idempotent(const ferry_subchannel *self, const char *name,
+                                    size_t name_bytes);
 
 // Calls that have the same one stay in order.
 uint64_t ferry_outgoing_order_key(const ferry_outgoing *outgoing);
@@ -110,7 +116,8 @@ void ferry_attempt_settle(ferry_attempt *attempt, ferry_frame_type type);
 void ferry_client_on_reply(ferry_attempt *attempt, const ferry_message *reply);
 // Queues an item of the attempt's stream, or ends the attempt. Takes over the item's value.
 FERRY_PINNED void ferry_client_on_item(ferry_attempt *attempt, const ferry_message *item);
-// There is more credit, or a dial has ended. After a refusal another dial would fail too.
+// There is more credit, the server's `health` is new, or a dial has ended. After a refusal another
+// dial would fail too.
 void ferry_client_on_change(ferry_client *client, bool is_refused);
 // The connection has closed, and the client must end its attempts. The server cannot have run one
 // whose `end_bytes` is above `received_bytes`.

@@ -1,6 +1,16 @@
 #include "rpc/server/server.h"
 
+void ferry_server_take_answer(ferry_server *server, ferry_server_connection *connection) {
+    if (connection->owes_answer) {
+        connection->owes_answer = false;
+        if (--server->owed_answer_count == 0) {
+            ferry_condition_broadcast(&server->changed);
+        }
+    }
+}
+
 void ferry_server_remove_connection(ferry_server *server, ferry_server_connection *connection) {
+    ferry_server_take_answer(server, connection);
     ferry_node_unlink(&connection->node);
     if (server->state == FERRY_SERVER_STOPPING && !server->connections.first) {
         ferry_condition_broadcast(&server->changed);
@@ -26,6 +36,7 @@ void ferry_server_open_call(ferry_server *server, ferry_call *call) {
 void ferry_server_end_call(ferry_server *server, ferry_call *call) {
     ferry_node_unlink(&call->in_peer);
     if (--server->call_count == 0 && server->state == FERRY_SERVER_STOPPING) {
+        server->quiet_since_ns = ferry_now_ns();
         ferry_condition_broadcast(&server->changed);
     }
 }

@@ -26,9 +26,13 @@ typedef struct ferry_frontend {
     ferry_admitted_fn open;
     ferry_other_protocol protocol;
 
-    // The steps of a stop, in order. The first two leave the connection open.
-    // The server refuses new calls from here on. May be NULL.
-    void (*announce_stop)(ferry_server_connection *connection);
+    // Tells the client `ferry_server_health`, which has changed. It may close this connection. For
+    // a stop it also asks the client to send no more, and passes on the answer to that.
+    void (*announce)(ferry_server_connection *connection) FERRY_PINNED;
+
+    // The further steps of a stop, in order. The first two leave the connection open.
+    // Whether the client has begun to send calls that are not open yet.
+    bool (*has_calls_on_way)(const ferry_server_connection *connection);
     // The grace is over. Returns whether the client has yet to be sent all its replies.
     bool (*say_goodbye)(ferry_server_connection *connection);
     // Removes the connection. May come at any time, and writes nothing, since this may be a forked
@@ -40,6 +44,7 @@ typedef struct ferry_frontend {
 struct ferry_server_connection {
     ferry_node node;
     const ferry_frontend *frontend;
+    bool owes_answer; // It was told of a stop, and its calls are taken until it answers.
 };
 
 static inline ferry_server_connection *ferry_server_connection_at(const ferry_node *node) {
@@ -47,6 +52,9 @@ static inline ferry_server_connection *ferry_server_connection_at(const ferry_no
 }
 
 void ferry_server_remove_connection(ferry_server *server, ferry_server_connection *connection);
+
+// The client has heard of the stop. May be repeated, and may come unasked.
+void ferry_server_take_answer(ferry_server *server, ferry_server_connection *connection);
 
 // Removing the last peer may free the server.
 void ferry_server_add_peer(ferry_server *server, ferry_peer *peer);

@@ -107,6 +107,9 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
     method->returns = ferry_value_retain(options->returns);
     method->keywords = ferry_value_retain(options->keywords);
     method->returns_are_hints = options->returns_are_hints;
+    method->is_idempotent = options->idempotent;
+    method->stats.readiness =
+        (ferry_readiness){.whole = &methods->readiness, .changed = methods->readiness.changed};
     method->keeps_keywords = options->keeps_keywords && !options->signature;
     method->max_pending = options->max_pending ?: FERRY_DEFAULT_MAX_PENDING;
     ferry_status status = method->name && method->doc && method->parameters && method->result_name

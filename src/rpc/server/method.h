@@ -28,6 +28,7 @@ typedef struct ferry_method {
     bool keeps_keywords;
     size_t max_pending;
     bool streams;
+    bool is_idempotent;
     ferry_item_limits item_limits;
 
     // Either an inline function,
@@ -58,6 +59,7 @@ typedef struct ferry_methods {
     ferry_list list;
     ferry_table by_name;
     ferry_method_stats strays; // Of calls that reach no method.
+    ferry_readiness readiness; // The whole server's.
 } ferry_methods;
 
 // The checks of `ferry_methods_add` that need no more than the options.

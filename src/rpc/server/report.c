@@ -84,6 +84,7 @@ static ferry_value *description_of(const ferry_method *method) {
         KEY("collate"), is_batched ? ferry_string_create(collate_names[method->collate]) : none,
         KEY("collating"), method->collating ? ferry_value_retain(method->collating) : ferry_map_create(0, NULL),
         KEY("streams"), ferry_bool_create(method->streams),
+        KEY("idempotent"), ferry_bool_create(method->is_idempotent),
         KEY("has_state"), ferry_bool_create(method->sequences.plan != NULL),
         KEY("doc"), ferry_value_retain(method->doc));
     // clang-format on

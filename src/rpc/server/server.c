@@ -2,20 +2,17 @@
 #include "rpc/server/server.h"
 
 #include "base/loop.h"
-#include "batch/queue.h"
 
 #define MAX_UNTRUSTED 1024
 
-// How long clients get to read the goodbye and close. A socket that is closed first may be reset,
-// and lose the replies that it still holds.
-#define LINGER_NS (200 * FERRY_MILLISECOND)
-
-// Only the end of the last call is signalled, so a stop looks this often whether the rest are idle.
-#define IDLE_CHECK_NS (10 * FERRY_MILLISECOND)
+// A client that is idle reads nothing, and so never answers the notice of a stop. It learns from
+// the goodbye that what it sends later has not run.
+#define ANSWER_TIMEOUT_NS (50 * FERRY_MILLISECOND)
 
 void ferry_server_release(ferry_server *server) {
     if (--server->references == 0) {
         ferry_methods_clear(&server->methods);
+        ferry_node_unlink(&server->announce_task.node);
         ferry_party_clear(&server->party);
         free(server);
     }
@@ -26,6 +23,8 @@ static ferry_status init(ferry_server *server, const char *address,
     server->references = 1;
     server->max_untrusted = MAX_UNTRUSTED;
     server->trust_timeout_ns = FERRY_HANDSHAKE_TIMEOUT_NS;
+    server->answer_timeout_ns = ANSWER_TIMEOUT_NS;
+    ferry_server_init_health(server);
     server->is_insecure = options->insecure;
     server->needs_certificates = options->tls && options->tls->ca_file;
     server->budget.max_bytes = options->max_buffered_bytes ?: FERRY_DEFAULT_MAX_BUFFERED_BYTES;
@@ -80,17 +79,17 @@ static void close_connections(ferry_list *connections) {
     }
 }
 
-// Also drops the clients that are not authenticated yet.
+// Also drops the clients whose handshakes have not ended.
 static void stop_listening(ferry_server *server) {
     ferry_listener_destroy(server->listener);
     ferry_acceptor_destroy(server->acceptor);
     server->listener = NULL;
     server->acceptor = NULL;
-    close_connections(&server->untrusted);
 }
 
 static void close_down(ferry_server *server) {
     stop_listening(server);
+    close_connections(&server->untrusted);
     close_connections(&server->connections);
     ferry_server_cancel_calls(server, NULL);
     FERRY_LIST_EACH (node, &server->methods.list) {
@@ -164,6 +163,7 @@ static ferry_status start(ferry_server *server, const ferry_endpoints *endpoints
     server->fork_hook.run = on_fork;
     ferry_fork_add_hook(&server->fork_hook);
     server->state = FERRY_SERVER_RUNNING;
+    ferry_server_announce(server);
     return FERRY_OK;
 }
 
@@ -193,6 +193,7 @@ static void withdraw_advertisement(ferry_server *server) {
 
 static void undo_start(ferry_server *server, const ferry_address *given) {
     stop_listening(server);
+    close_connections(&server->untrusted);
     ferry_node_unlink(&server->fork_hook.node);
     server->address = *given;
     server->dialable_address[0] = '\0';
@@ -221,75 +222,15 @@ ferry_status ferry_server_start(ferry_server *server, ferry_error *error) {
     return status;
 }
 
-static bool has_busy_calls(const ferry_server *server) {
-    size_t count = server->call_count;
-    FERRY_LIST_EACH (node, &server->methods.list) {
-        count -= ferry_method_at(node)->stats.idle;
-    }
-    return count > 0;
-}
-
-// Returns false after an interrupt.
-FERRY_LETS_GO static bool wait_for_calls(ferry_server *server, int64_t deadline_ns) {
-    while (has_busy_calls(server) && ferry_now_ns() < deadline_ns) {
-        int64_t check_ns = ferry_deadline_after(IDLE_CHECK_NS);
-        if (ferry_wait(&server->changed, NULL, FERRY_MIN(deadline_ns, check_ns)) ==
-            FERRY_CANCELLED) {
-            return false;
-        }
-    }
-    return true;
-}
-
-// Returns whether any client has yet to be sent all its replies.
-static bool say_goodbye(ferry_server *server) {
-    bool has_backlog = false;
-    ferry_lock_run_deferred();
-    FERRY_LIST_EACH (node, &server->connections) {
-        ferry_server_connection *connection = ferry_server_connection_at(node);
-        has_backlog |= connection->frontend->say_goodbye(connection);
-    }
-    return has_backlog;
-}
-
-static void end_grace(ferry_server *server) {
-    ferry_error cause;
-    ferry_fail(&cause, FERRY_UNAVAILABLE, "the server stopped before the call finished");
-    ferry_server_cancel_calls(server, &cause);
-}
-
-FERRY_LETS_GO static void drain(ferry_server *server, int64_t deadline_ns) {
+// The advertisement goes once the clients know, so that no new ones come.
+FERRY_LETS_GO static void stop_gracefully(ferry_server *server, int64_t deadline_ns) {
     // Calls that have reached this host count as accepted.
     ferry_loop_catch_up();
     server->state = FERRY_SERVER_STOPPING;
     stop_listening(server);
-    FERRY_LIST_EACH (node, &server->connections) {
-        ferry_server_connection *connection = ferry_server_connection_at(node);
-        if (connection->frontend->announce_stop) {
-            connection->frontend->announce_stop(connection);
-        }
-    }
-    FERRY_LIST_EACH (node, &server->methods.list) {
-        if (ferry_method_at(node)->queue) {
-            ferry_queue_hurry(ferry_method_at(node)->queue);
-        }
-    }
-    bool goes_on = wait_for_calls(server, deadline_ns);
-    end_grace(server);
-    bool has_backlog = say_goodbye(server);
-    int64_t linger_end_ns = ferry_deadline_after(LINGER_NS);
-    int64_t end_ns = has_backlog && goes_on ? FERRY_MAX(deadline_ns, linger_end_ns) : linger_end_ns;
-    for (ferry_status status = FERRY_OK; server->connections.first && status == FERRY_OK;) {
-        status = ferry_wait(&server->changed, NULL, end_ns);
-    }
-}
-
-FERRY_LETS_GO static ferry_status wait_until_stopped(ferry_server *server, int64_t deadline_ns) {
-    ferry_status status = FERRY_OK;
-    while (server->state != FERRY_SERVER_STOPPED && status == FERRY_OK) {
-        status = ferry_wait(&server->changed, NULL, deadline_ns);
-    }
-    return status;
+    ferry_server_announce(server);
+    withdraw_advertisement(server);
+    ferry_server_drain(server, deadline_ns);
 }
 
 void ferry_server_stop(ferry_server *server, int64_t grace_ns) {
@@ -297,11 +238,9 @@ void ferry_server_stop(ferry_server *server, int64_t grace_ns) {
     ferry_lock();
     server->references++;
     if (server->state == FERRY_SERVER_RUNNING && !ferry_lock_is_pinned()) {
-        drain(server, deadline_ns);
+        stop_gracefully(server, deadline_ns);
     } else if (server->state == FERRY_SERVER_STOPPING) {
-        wait_until_stopped(server, deadline_ns);
-        end_grace(server);
-        wait_until_stopped(server, ferry_deadline_after(LINGER_NS));
+        ferry_server_cut_drain(server, deadline_ns);
     }
     close_down(server);
     withdraw_advertisement(server);
@@ -312,7 +251,7 @@ void ferry_server_stop(ferry_server *server, int64_t grace_ns) {
 ferry_status ferry_server_wait(ferry_server *server, int64_t deadline_ns, ferry_error *error) {
     ferry_lock();
     server->references++;
-    ferry_status status = wait_until_stopped(server, deadline_ns);
+    ferry_status status = ferry_server_await_stop(server, deadline_ns);
     ferry_server_release(server);
     ferry_unlock();
     return status == FERRY_OK ? status : ferry_fail_wait(error, status, "the server to stop");

@@ -5,6 +5,7 @@
 #include "base/fork.h"
 #include "base/wait.h"
 #include "net/advertise.h"
+#include "net/frame.h"
 #include "net/handshake/listener.h"
 #include "rpc/server/budget.h"
 #include "rpc/server/frontend.h"
@@ -44,6 +45,14 @@ struct ferry_server {
     size_t call_count; // Of all peers.
     ferry_budget budget;
     ferry_methods methods;
+
+    bool is_set_unready;       // By its owner, who then has a hold on `methods.readiness`.
+    ferry_health announced;    // What its connections were last told.
+    ferry_task announce_task;  // Tells them again.
+    bool is_past_grace;        // A stop takes no more calls from anybody.
+    size_t owed_answer_count;  // Connections that have yet to answer the notice of a stop.
+    int64_t quiet_since_ns;    // In a stop: that notice, or when the last call ended.
+    int64_t answer_timeout_ns; // How much of such quiet the stop waits for their answers.
 };
 
 // `ferry_server_create`, given the frontend that takes the connections.
@@ -52,6 +61,27 @@ ferry_status ferry_server_create_with(const ferry_frontend *primary, const char 
                                       ferry_server **out_server, ferry_error *error);
 
 void ferry_server_release(ferry_server *server);
+
+// health.c
+
+void ferry_server_init_health(ferry_server *server);
+ferry_health ferry_server_health(const ferry_server *server);
+
+// Tells every connection the server's health, and which methods are idempotent. Once they know of
+// a stop it does nothing.
+void ferry_server_announce(ferry_server *server);
+
+// drain.c, for a server that is stopping and has announced that.
+
+// Waits for what the clients have sent, fails the rest, and waits for them to hang up.
+FERRY_LETS_GO void ferry_server_drain(ferry_server *server, int64_t deadline_ns);
+
+// Ends the grace of another thread's drain at `deadline_ns`, if that has not ended by then.
+FERRY_LETS_GO void ferry_server_cut_drain(ferry_server *server, int64_t deadline_ns);
+
+FERRY_LETS_GO ferry_status ferry_server_await_stop(ferry_server *server, int64_t deadline_ns);
+
+// report.c
 
 // Adds the reserved methods, with which a server tells about itself.
 ferry_status ferry_server_add_reports(ferry_server *server, ferry_error *error);

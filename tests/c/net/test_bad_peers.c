@@ -100,6 +100,10 @@ static ferry_value *get_message(int fd, ferry_frame *out_frame) {
     get(fd, body, out_frame->payload_bytes);
     ferry_value *value = NULL;
     assert_ok(ferry_value_decode(body, out_frame->payload_bytes, NULL, &value, &last_error));
+    if (out_frame->type == FERRY_FRAME_STATE) {
+        ferry_value_release(value);
+        return get_message(fd, out_frame);
+    }
     return value;
 }
 

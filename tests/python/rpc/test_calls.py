@@ -234,6 +234,7 @@ def test_methods_gives_batching_and_docstrings(rig):
         "doc": "",
         "collating": {},
         "streams": False,
+        "idempotent": False,
         "has_state": False,
     } | dict.fromkeys(["signature", "returns"])
     assert methods == {

@@ -247,6 +247,7 @@ def test_methods_and_help_show_the_signature(local):
         "collate": "stack",
         "collating": {},
         "streams": False,
+        "idempotent": False,
         "has_state": False,
         "doc": "Picks an action.",
     }

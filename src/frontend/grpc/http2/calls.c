@@ -172,7 +172,8 @@ const ferry_frontend ferry_grpc_frontend = {
               .room = room,
               .send_item = send_item},
     .protocol = {ferry_grpc_recognizes, ferry_grpc_open},
-    .announce_stop = ferry_grpc_announce_stop,
+    .announce = ferry_grpc_announce,
+    .has_calls_on_way = ferry_grpc_has_calls_on_way,
     .say_goodbye = ferry_grpc_say_goodbye,
     .close = ferry_grpc_close,
 };

@@ -255,9 +255,13 @@ FERRY_PINNED void ferry_grpc_open(void *context, ferry_link *link, const uint8_t
     ferry_driver_release(&self->driver);
 }
 
-void ferry_grpc_announce_stop(ferry_server_connection *base) {
+bool ferry_grpc_has_calls_on_way(const ferry_server_connection *base) {
+    return false;
+}
+
+void ferry_grpc_announce(ferry_server_connection *base) {
     const connection *self = FERRY_OWNER(base, connection, base);
-    if (self->session) {
+    if (self->session && self->server->state == FERRY_SERVER_STOPPING) {
         ferry_grpc_session_announce_stop(self->session);
     }
 }
