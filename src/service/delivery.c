@@ -14,7 +14,12 @@ ferry_delivery *ferry_delivery_create(ferry_service *service) {
 void ferry_delivery_destroy(ferry_delivery *delivery) {
     if (delivery) {
         ferry_lock();
+        bool is_change = delivery->node.list && delivery->service->confirming_wakes;
         ferry_node_unlink(&delivery->node);
+        if (is_change) {
+            ferry_service_wake_waiters(delivery->service);
+            ferry_service_advance(delivery->service);
+        }
         ferry_unlock();
         ferry_future_release(delivery->future);
         ferry_value_release(delivery->contents);

@@ -70,6 +70,16 @@ void ferry_service_release(ferry_service *service) {
     free(service);
 }
 
+ferry_status ferry_service_choose_incarnation(ferry_service *service, ferry_error *error) {
+    if (ferry_service_incarnation(service) == 0) {
+        int64_t random = 0;
+        FERRY_TRY(ferry_random_fill(&random, sizeof random, error));
+        service->incarnation = random | 1;
+        service->fork_generation = ferry_fork_generation();
+    }
+    return FERRY_OK;
+}
+
 ferry_status ferry_service_check_local(const ferry_service *service, const char *verb,
                                        ferry_error *error) {
     return service->client ? ferry_fail(error, FERRY_FAILED_PRECONDITION,

@@ -85,6 +85,8 @@ struct ferry_service {
     ferry_client *client;     // If the object only stands for a remote one.
     ferry_binding *bindings;  // One for each operation.
     atomic_size_t references; // The owner's, and one for each worker.
+    int64_t incarnation;      // Needs the turn. 0 until it is chosen,
+    unsigned fork_generation; // and the generation that it was chosen in.
 
     // The library's lock guards the rest.
     bool is_busy;            // A large operation has the turn.
@@ -95,6 +97,7 @@ struct ferry_service {
     ferry_condition changed; // For threads that wait for a change.
     ferry_list deliveries;   // That are neither confirmed nor back, oldest first.
     ferry_list returns;      // Those of them that wait for the turn to go back.
+    bool confirming_wakes;   // A confirmed delivery counts as a change.
     ferry_fork_hook fork_hook;
 };
 
@@ -123,6 +126,14 @@ ferry_status ferry_service_create(const ferry_service_type *type, ferry_client *
 
 // Accepts NULL.
 void ferry_service_release(ferry_service *service);
+
+// An incarnation is a random number, never 0, by which a client tells an object from the one that
+// it knew before a restart. A forked child's copy is another object. For an operation: the first
+// gives 0 until the second has been called.
+static inline int64_t ferry_service_incarnation(const ferry_service *service) {
+    return service->fork_generation == ferry_fork_generation() ? service->incarnation : 0;
+}
+ferry_status ferry_service_choose_incarnation(ferry_service *service, ferry_error *error);
 
 // Fails if the object stands for a remote one. `verb` is what was tried.
 ferry_status ferry_service_check_local(const ferry_service *service, const char *verb,

@@ -71,7 +71,7 @@ static void park(const ferry_binding *binding, ferry_call *call, const ferry_ser
 }
 
 // A call that waits has had its turn, so it came before all that have not.
-static void wake_waiters(ferry_service *service) {
+void ferry_service_wake_waiters(ferry_service *service) {
     service->change_count++;
     ferry_condition_broadcast(&service->changed);
     while (service->waiting.last) {
@@ -88,7 +88,7 @@ static void wake_waiters(ferry_service *service) {
 static void finish(ferry_service *service, ferry_service_job *job, ferry_call *call) {
     ferry_delivery_open(job, call);
     if (job->wakes_waiters) {
-        wake_waiters(service);
+        ferry_service_wake_waiters(service);
     }
 }
 
@@ -163,7 +163,7 @@ static void put_back(ferry_delivery *delivery) {
     ferry_lock();
     ferry_node_unlink(&delivery->node);
     service->is_busy = false;
-    wake_waiters(service);
+    ferry_service_wake_waiters(service);
     ferry_unlock();
     ferry_delivery_destroy(delivery);
 }

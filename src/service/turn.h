@@ -12,6 +12,9 @@ void ferry_service_on_fork(ferry_fork_hook *hook, ferry_fork_stage stage);
 // Serves the queue until the turn is taken or is a thread's.
 void ferry_service_advance(ferry_service *service);
 
+// Reports a change to what waits for one. `ferry_service_advance` follows.
+void ferry_service_wake_waiters(ferry_service *service);
+
 // Has the delivery put back before any other operation runs. `ferry_service_advance` follows.
 void ferry_service_queue_return(ferry_delivery *delivery);
 

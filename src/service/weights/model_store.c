@@ -15,8 +15,6 @@ struct ferry_model_store {
     int64_t version;
     size_t size_bytes;
     size_t cost_bytes;
-    int64_t incarnation;      // 0 until it is chosen.
-    unsigned fork_generation; // That it was chosen in. A child's copy is another store.
     // In a connected store, the incarnation of the latest weights, or else of the first answer.
     _Atomic int64_t known_incarnation;
 };
@@ -32,24 +30,14 @@ static ferry_model_store *store_of(ferry_service *service) {
     return (ferry_model_store *)service;
 }
 
-// 0 if it has not been chosen in this process.
-static int64_t incarnation_of(const ferry_model_store *store) {
-    return store->fork_generation == ferry_fork_generation() ? store->incarnation : 0;
-}
-
 // Adds the incarnation to the job's result, if its caller gave one as argument number `index`.
 static ferry_status add_incarnation(ferry_model_store *store, ferry_service_job *job, size_t index,
                                     ferry_error *error) {
     if (ferry_job_arg(job, index)->kind != FERRY_KIND_INT) {
         return FERRY_OK;
     }
-    if (incarnation_of(store) == 0) {
-        int64_t random = 0;
-        FERRY_TRY(ferry_random_fill(&random, sizeof random, error));
-        store->incarnation = random | 1;
-        store->fork_generation = ferry_fork_generation();
-    }
-    job->result = FERRY_TUPLE(job->result, ferry_int_create(store->incarnation));
+    FERRY_TRY(ferry_service_choose_incarnation(&store->service, error));
+    job->result = FERRY_TUPLE(job->result, ferry_int_create(store->service.incarnation));
     return job->result ? FERRY_OK : ferry_fail_memory(error, "a result");
 }
 
@@ -107,7 +95,7 @@ static bool has_newer(const ferry_model_store *store, const ferry_service_job *j
     int64_t known = ferry_int_get(ferry_job_arg(job, 1));
     return store->latest &&
            (job->was_woken || store->version != ferry_int_get(ferry_job_arg(job, 0)) ||
-            (known != 0 && known != incarnation_of(store)));
+            (known != 0 && known != ferry_service_incarnation(&store->service)));
 }
 
 static ferry_status plan_poll(ferry_service *service, ferry_service_job *job, ferry_error *error) {

@@ -150,6 +150,16 @@ static bool read_block(ferry_file_reader *reader) {
     return may_go_on(&reader->stream) && verify_block(reader, fill_block(reader, size_bytes));
 }
 
+// What a file of each kind holds.
+static const char *const contents[] = {
+    [FERRY_FILE_VALUE] = "a value; read it with ferry.load (ferry_value_load)",
+    [FERRY_FILE_REPLAY] = "a replay buffer; read it with Replay.load (ferry_replay_load)",
+    [FERRY_FILE_TRAJECTORIES] =
+        "trajectories; read it with TrajectoryReplay.load (ferry_trajectory_replay_load)",
+    [FERRY_FILE_ROLLOUTS] =
+        "a rollout queue; read it with RolloutQueue.load (ferry_rollout_queue_load)",
+};
+
 static ferry_status check_header(const header *head, ferry_file_kind kind, const char *path,
                                  ferry_error *error) {
     if (head->version > VERSION) {
@@ -158,16 +168,14 @@ static ferry_status check_header(const header *head, ferry_file_kind kind, const
                           "than the version %d that tensorferry " FERRY_VERSION " reads; upgrade",
                           path, head->version, VERSION);
     }
-    if (head->version == 0 || (head->kind != FERRY_FILE_VALUE && head->kind != FERRY_FILE_REPLAY)) {
+    if (head->version == 0 || head->kind == 0 || head->kind >= FERRY_LENGTH(contents)) {
         return ferry_fail(error, FERRY_DATA_LOSS,
                           "\"%.300s\" is of the unknown version %" PRIu32 " and kind %" PRIu32,
                           path, head->version, head->kind);
     }
     if (head->kind != kind) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "\"%.300s\" holds %s", path,
-                          kind == FERRY_FILE_VALUE
-                              ? "a replay buffer; read it with Replay.load (ferry_replay_load)"
-                              : "a value; read it with ferry.load (ferry_value_load)");
+                          contents[head->kind]);
     }
     return FERRY_OK;
 }

@@ -12,6 +12,8 @@
 typedef enum ferry_file_kind {
     FERRY_FILE_VALUE = 1,
     FERRY_FILE_REPLAY = 2,
+    FERRY_FILE_TRAJECTORIES = 3,
+    FERRY_FILE_ROLLOUTS = 4,
 } ferry_file_kind;
 
 typedef struct ferry_stream {
