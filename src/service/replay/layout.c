@@ -13,29 +13,34 @@
 // What stacking can add to a node's encoding: padding, a shape, and its mark.
 #define NODE_GROWTH_BYTES (FERRY_BUFFER_ALIGNMENT + 16)
 
-static const ferry_path *root_of(bool is_stacked) {
-    static const ferry_path roots[] = {{.root = "item"}, {.root = "items"}};
-    return &roots[is_stacked];
+static const ferry_path *root_of(ferry_layout_use use, bool is_stacked) {
+    static const ferry_path roots[] = {{.root = "item"}, {.root = "items"}, {.root = "step"}};
+    return &roots[use == FERRY_OF_STEPS ? 2 : is_stacked];
 }
 
-static ferry_status fail_unstacked(const ferry_value *leaf, const ferry_path *path,
-                                   ferry_error *error) {
-    return ferry_fail_at(error, path, "must be a tensor with a row for each item, not %s",
+static const char *noun_of(ferry_layout_use use) {
+    return root_of(use, false)->root;
+}
+
+static ferry_status fail_unstacked(ferry_layout_use use, const ferry_value *leaf,
+                                   const ferry_path *path, ferry_error *error) {
+    return ferry_fail_at(error, path, "must be a tensor with a row for each %s, not %s",
+                         use == FERRY_OF_STEPS ? "environment" : "item",
                          ferry_phrase_of(leaf).text);
 }
 
 // Whether `value` could be the first item.
-static ferry_status check_first(const ferry_value *value, bool is_stacked, const ferry_path *path,
-                                ferry_error *error) {
+static ferry_status check_first(const ferry_value *value, bool is_stacked, ferry_layout_use use,
+                                const ferry_path *path, ferry_error *error) {
     bool is_tensor = value->kind == FERRY_KIND_TENSOR;
     if (is_stacked && ferry_is_field(value) && (!is_tensor || value->rank == 0)) {
-        return fail_unstacked(value, path, error);
+        return fail_unstacked(use, value, path, error);
     }
     if (is_tensor && ferry_is_text_dtype(value->dtype)) {
         return ferry_fail_at(error, path,
-                             "is %s, which a replay buffer cannot hold, since its items have one "
+                             "is %s, which a replay buffer cannot hold, since its %ss have one "
                              "size; store ids, or bytes as uint8",
-                             ferry_phrase_of(value).text);
+                             ferry_phrase_of(value).text, noun_of(use));
     }
     if (!is_stacked && is_tensor && value->rank == FERRY_MAX_RANK) {
         return ferry_fail_at(error, path, "has the limit of %d axes, and stacking adds one",
@@ -44,7 +49,7 @@ static ferry_status check_first(const ferry_value *value, bool is_stacked, const
     ferry_status status = FERRY_OK;
     for (size_t index = 0; status == FERRY_OK && index < ferry_value_count(value); index++) {
         ferry_path step = {.parent = path, .container = value, .index = index};
-        status = check_first(ferry_value_item(value, index), is_stacked, &step, error);
+        status = check_first(ferry_value_item(value, index), is_stacked, use, &step, error);
     }
     return status;
 }
@@ -120,17 +125,18 @@ static void add_fields(ferry_layout *layout, const ferry_value *model) {
     }
 }
 
-ferry_status ferry_layout_create(const ferry_value *model, ferry_layout **out_layout,
-                                 ferry_error *error) {
+ferry_status ferry_layout_create(const ferry_value *model, ferry_layout_use use,
+                                 ferry_layout **out_layout, ferry_error *error) {
     ferry_census census = {.leaves = REPLY_LEAVES, .containers = REPLY_DEPTH};
     size_t field_count = 0;
     ferry_extent extent;
-    FERRY_TRY(survey(model, root_of(false), REPLY_DEPTH, &census, &field_count, error)
+    FERRY_TRY(survey(model, root_of(use, false), REPLY_DEPTH, &census, &field_count, error)
                   ?: ferry_value_measure(model, &extent, error));
     ferry_layout *layout = calloc(1, sizeof *layout + field_count * sizeof(ferry_field));
     if (!layout) {
         return ferry_fail_memory(error, "an item's layout");
     }
+    layout->use = use;
     layout->model = ferry_value_retain(model);
     layout->wrapping_bytes =
         extent.size_bytes + (extent.node_count + REPLY_DEPTH) * NODE_GROWTH_BYTES;
@@ -138,18 +144,20 @@ ferry_status ferry_layout_create(const ferry_value *model, ferry_layout **out_la
     if (layout->record_bytes == 0) {
         ferry_layout_destroy(layout);
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "an item needs a number, or a tensor that is not empty");
+                          "%s needs a number, or a tensor that is not empty",
+                          use == FERRY_OF_STEPS ? "a step" : "an item");
     }
     *out_layout = layout;
     return FERRY_OK;
 }
 
 ferry_status ferry_layout_create_for(const ferry_value *items, bool is_stacked,
-                                     ferry_layout **out_layout, ferry_error *error) {
-    FERRY_TRY(check_first(items, is_stacked, root_of(is_stacked), error));
+                                     ferry_layout_use use, ferry_layout **out_layout,
+                                     ferry_error *error) {
+    FERRY_TRY(check_first(items, is_stacked, use, root_of(use, is_stacked), error));
     ferry_value *model = ferry_value_map(items, model_leaf, &is_stacked);
     drop_metadata(model);
-    ferry_status status = model ? ferry_layout_create(model, out_layout, error)
+    ferry_status status = model ? ferry_layout_create(model, use, out_layout, error)
                                 : ferry_fail_memory(error, "an item's layout");
     ferry_value_release(model);
     return status;
@@ -164,6 +172,7 @@ void ferry_layout_destroy(ferry_layout *layout) {
 
 typedef struct matcher {
     ferry_field *next_field;
+    ferry_layout_use use;
     bool is_stacked;
     int64_t held_from;
     int64_t rows; // Negative until a stacked tensor was seen.
@@ -181,9 +190,9 @@ __attribute__((cold, noinline)) static ferry_status fail_unlike(const matcher *s
         expected = row ? ferry_phrase_of(row) : expected;
         ferry_value_release(row);
     }
-    return ferry_fail_at(self->error, path, "must be %s%s as in the first item, not %s",
+    return ferry_fail_at(self->error, path, "must be %s%s as in the first %s, not %s",
                          self->is_stacked && ferry_is_field(model) ? "rows of " : "", expected.text,
-                         ferry_phrase_of(given).text);
+                         noun_of(self->use), ferry_phrase_of(given).text);
 }
 
 // What NumPy, torch and JAX make of plain numbers.
@@ -260,7 +269,7 @@ static ferry_status match_field(matcher *self, const ferry_value *given, const f
     ferry_field *field = self->next_field++;
     field->given = given;
     if (self->is_stacked && ferry_tensor_rank(given) == 0) {
-        return fail_unstacked(given, path, self->error);
+        return fail_unstacked(self->use, given, path, self->error);
     }
     if (!field_fits(field, given, self->is_stacked)) {
         return fail_unlike(self, field->model, given, path);
@@ -308,13 +317,14 @@ static ferry_status match(matcher *self, const ferry_value *model, const ferry_v
     return ferry_value_equal(model, given)
                ? FERRY_OK
                : ferry_fail_at(self->error, path,
-                               "differs from the first item's; only tensors and numbers may");
+                               "differs from the first %s's; only tensors and numbers may",
+                               noun_of(self->use));
 }
 
 ferry_status ferry_layout_match(ferry_layout *layout, const ferry_value *items, bool is_stacked,
                                 int64_t held_from, size_t *out_rows, ferry_error *error) {
-    matcher self = {layout->fields, is_stacked, held_from, -1, error};
-    ferry_status status = match(&self, layout->model, items, root_of(is_stacked));
+    matcher self = {layout->fields, layout->use, is_stacked, held_from, -1, error};
+    ferry_status status = match(&self, layout->model, items, root_of(layout->use, is_stacked));
     *out_rows = (size_t)self.rows;
     return status;
 }

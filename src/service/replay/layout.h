@@ -26,7 +26,14 @@ typedef struct ferry_field {
     uint8_t *column;
 } ferry_field;
 
+// What messages call the things that a layout describes.
+typedef enum ferry_layout_use {
+    FERRY_OF_ITEMS,
+    FERRY_OF_STEPS
+} ferry_layout_use;
+
 typedef struct ferry_layout {
+    ferry_layout_use use;
     // The first item, with each tensor replaced by a stack of 0 like it, and each number by 0.
     ferry_value *model;
     size_t record_bytes;
@@ -37,11 +44,12 @@ typedef struct ferry_layout {
 
 // The layout of one item, or of items that are stacked. On FERRY_OK the caller owns it.
 ferry_status ferry_layout_create_for(const ferry_value *items, bool is_stacked,
-                                     ferry_layout **out_layout, ferry_error *error);
+                                     ferry_layout_use use, ferry_layout **out_layout,
+                                     ferry_error *error);
 
 // Retains `model`, which may be anything that a file held. Destroy accepts NULL.
-ferry_status ferry_layout_create(const ferry_value *model, ferry_layout **out_layout,
-                                 ferry_error *error);
+ferry_status ferry_layout_create(const ferry_value *model, ferry_layout_use use,
+                                 ferry_layout **out_layout, ferry_error *error);
 void ferry_layout_destroy(ferry_layout *layout);
 
 // Checks one item or a stack against the model, counts its rows, and notes each field's `given`.

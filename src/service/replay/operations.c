@@ -105,7 +105,8 @@ static ferry_status add(ferry_service *service, ferry_service_job *job, bool is_
     ferry_layout *layout = ring->layout;
     size_t rows = 0;
     ferry_status status =
-        layout ? FERRY_OK : ferry_layout_create_for(items, is_stacked, &layout, error);
+        layout ? FERRY_OK
+               : ferry_layout_create_for(items, is_stacked, FERRY_OF_ITEMS, &layout, error);
     status = status
                  ?: ferry_layout_match(layout, items, is_stacked, ferry_replay_held_from(service),
                                        &rows, error);

@@ -136,7 +136,8 @@ static bool restore_floats_from(ferry_layout *layout, const ferry_value *serials
 static ferry_status restore_layout(ferry_ring *ring, const ferry_value *head, uint64_t left_bytes,
                                    ferry_error *error) {
     ferry_layout *layout;
-    ferry_status status = ferry_layout_create(head->items[HEAD_MODEL], &layout, error);
+    ferry_status status =
+        ferry_layout_create(head->items[HEAD_MODEL], FERRY_OF_ITEMS, &layout, error);
     if (status != FERRY_OK) {
         return status;
     }
