@@ -30,7 +30,11 @@ typedef struct ferry_replay_options {
     const double *beta;   // How much the weights correct for that; 1 is fully. Default: 0.4.
     size_t min_size;      // The items that a sample waits for. Default: 1.
     const uint64_t *seed; // Default: a random one, and another in each forked child.
-    uint64_t reserved[12];
+    // Sampled rows for each insert after the first `min_size`. The side that is more than `slack`
+    // rows ahead waits. Default: no limit, and a slack of four times the largest sample.
+    const double *samples_per_insert;
+    const double *slack;
+    uint64_t reserved[10];
 } ferry_replay_options;
 
 // A local buffer for `capacity` items. On FERRY_OK the caller owns it. Memory is committed as items

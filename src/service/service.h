@@ -28,6 +28,21 @@ typedef struct ferry_service_args {
 #define FERRY_ARGS(...) ((ferry_service_args){FERRY_COUNT_(__VA_ARGS__), FERRY_ITEMS_(__VA_ARGS__)})
 #define FERRY_NO_ARGS ((ferry_service_args){0})
 
+// The two sides of a buffer, whose waits its stats tell apart.
+typedef enum ferry_side {
+    FERRY_SIDE_NONE,
+    FERRY_SIDE_INSERTS,
+    FERRY_SIDE_SAMPLES,
+    FERRY_SIDE_COUNT
+} ferry_side;
+
+// How many of one side wait, and for how long any of them has.
+typedef struct ferry_wait_meter {
+    size_t count;
+    int64_t since_ns;  // While the count is above 0.
+    int64_t waited_ns; // Before that.
+} ferry_wait_meter;
+
 // One run of an operation.
 typedef struct ferry_service_job {
     ferry_service_args args;
@@ -37,6 +52,7 @@ typedef struct ferry_service_job {
     // Set by `plan`:
     size_t cost_bytes;   // A copy that would take as long as the run and its reply.
     const char *awaited; // What it has to wait for, or NULL.
+    ferry_side side;     // Whose wait that counts as.
     // Set by `run`:
     bool wakes_waiters;       // It changed what a waiting job may be waiting for.
     ferry_value *result;      // On FERRY_OK, where NULL means that memory ran out.
@@ -93,6 +109,7 @@ struct ferry_service {
     ferry_list tickets;      // Who waits for the turn, oldest first.
     ferry_list waiting;      // The tickets of calls that wait for a change, oldest first.
     ferry_wait_list *parked; // Calls that have had to wait, and so hold no send credit.
+    ferry_wait_meter waits[FERRY_SIDE_COUNT];
     uint64_t change_count;
     ferry_condition changed; // For threads that wait for a change.
     ferry_list deliveries;   // That are neither confirmed nor back, oldest first.
@@ -164,6 +181,12 @@ static inline bool ferry_is_tuple_of(const ferry_value *value, size_t count) {
 // For a remote result of the wrong form. Releases `result`.
 ferry_status ferry_service_fail_reply(const ferry_service *service, size_t index,
                                       ferry_value *result, ferry_error *error);
+
+// For "stats", both NULL without memory. The first needs the lock, and is a map of "waiting",
+// "insert_wait_seconds" and "sample_wait_seconds". The second takes over two maps; a key in both
+// gets the second's value.
+ferry_value *ferry_stats_of_waits(const ferry_service *service);
+ferry_value *ferry_stats_join(ferry_value *first, ferry_value *second);
 
 // About what copying `value` costs. It stops counting once that is large.
 size_t ferry_cost_of(const ferry_value *value);

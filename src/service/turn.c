@@ -25,6 +25,7 @@ static ferry_status plan(ferry_service *service, const ferry_service_operation *
                          ferry_service_job *job, ferry_error *error) {
     job->cost_bytes = 0;
     job->awaited = NULL;
+    job->side = FERRY_SIDE_NONE;
     return operation->plan ? operation->plan(service, job, error) : FERRY_OK;
 }
 
@@ -54,8 +55,21 @@ static void destroy_ticket(ticket *used) {
     free(used);
 }
 
+static void begin_wait(ferry_wait_meter *meter) {
+    if (meter->count++ == 0) {
+        meter->since_ns = ferry_now_ns();
+    }
+}
+
+static void end_wait(ferry_wait_meter *meter) {
+    if (--meter->count == 0) {
+        meter->waited_ns += ferry_now_ns() - meter->since_ns;
+    }
+}
+
 static void drop_waiting(void *context, ferry_call *call) {
     ticket *self = context;
+    end_wait(&self->binding->service->waits[self->job.side]);
     ferry_node_unlink(&self->node);
     destroy_ticket(self);
 }
@@ -64,6 +78,7 @@ static void park(const ferry_binding *binding, ferry_call *call, const ferry_ser
     ticket *made = create_ticket(binding, call, job);
     if (made && ferry_call_on_cancel(call, drop_waiting, made)) {
         ferry_list_append(&binding->service->waiting, &made->node);
+        begin_wait(&binding->service->waits[job->side]);
         ferry_wait_list_park_idle(binding->service->parked, call);
     } else if (made) {
         destroy_ticket(made);
@@ -77,6 +92,7 @@ void ferry_service_wake_waiters(ferry_service *service) {
     while (service->waiting.last) {
         ticket *woken = FERRY_OWNER(service->waiting.last, ticket, node);
         woken->job.was_woken = true;
+        end_wait(&service->waits[woken->job.side]);
         ferry_node_unlink(&woken->node);
         ferry_list_prepend(&service->tickets, &woken->node);
         ferry_call_on_cancel(woken->call, NULL, NULL);
@@ -270,11 +286,13 @@ FERRY_LETS_GO static ferry_status await_turn(ferry_service *service, int64_t dea
 FERRY_LETS_GO static ferry_status await_change(ferry_service *service, ferry_service_job *job,
                                                int64_t deadline_ns, ferry_error *error) {
     uint64_t seen_count = service->change_count;
+    begin_wait(&service->waits[job->side]);
     ferry_service_advance(service);
     ferry_status status = FERRY_OK;
     while (status == FERRY_OK && service->change_count == seen_count) {
         status = ferry_wait(&service->changed, NULL, deadline_ns);
     }
+    end_wait(&service->waits[job->side]);
     job->was_woken = true;
     return status == FERRY_OK ? status : ferry_fail_wait(error, status, job->awaited);
 }
@@ -313,6 +331,12 @@ void ferry_service_on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
         return;
     }
     service->is_busy = false;
+    for (size_t side = 0; side < FERRY_SIDE_COUNT; side++) {
+        service->waits[side].count = 0;
+    }
+    FERRY_LIST_EACH (node, &service->waiting) {
+        service->waits[FERRY_OWNER(node, ticket, node)->job.side].count++;
+    }
     for (size_t left = service->tickets.count; left > 0; left--) {
         ticket *next = FERRY_OWNER(ferry_list_pop(&service->tickets), ticket, node);
         if (next->call) {

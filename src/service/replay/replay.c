@@ -2,6 +2,7 @@
 #include "service/replay/replay.h"
 
 #include "rpc/client/client.h"
+#include "service/replay/shards.h"
 
 static void clear(ferry_service *service) {
     ferry_ring_clear(ferry_ring_of(service));
@@ -14,7 +15,7 @@ static const ferry_service_type type = {.noun = "replay buffer",
                                         .put_back = ferry_replay_put_back,
                                         .clear = clear};
 
-ferry_status ferry_replay_create_with(const ferry_ring_state *state, ferry_replay **out_replay,
+ferry_status ferry_replay_create_with(const ferry_selector_state *state, ferry_replay **out_replay,
                                       ferry_error *error) {
     ferry_service *service = NULL;
     ferry_status status = ferry_service_create(&type, NULL, NULL, &service, error)
@@ -29,22 +30,9 @@ ferry_status ferry_replay_create_with(const ferry_ring_state *state, ferry_repla
 
 ferry_status ferry_replay_create(size_t capacity, const ferry_replay_options *options,
                                  ferry_replay **out_replay, ferry_error *error) {
-    options = options ?: &(const ferry_replay_options){0};
-    ferry_ring_state state = {.capacity = capacity,
-                              .min_size = options->min_size ?: 1,
-                              .alpha =
-                                  options->alpha ? *options->alpha : FERRY_DEFAULT_REPLAY_ALPHA,
-                              .beta = options->beta ? *options->beta : FERRY_DEFAULT_REPLAY_BETA,
-                              .random = options->seed ? *options->seed : 0};
-    ferry_status status =
-        options->seed ? FERRY_OK : ferry_random_fill(&state.random, sizeof state.random, error);
-    status = status ?: ferry_replay_create_with(&state, out_replay, error);
-    if (status == FERRY_OK) {
-        ferry_lock(); // A fork on another thread reads it.
-        (*out_replay)->ring.is_seeded = options->seed;
-        ferry_unlock();
-    }
-    return status;
+    ferry_selector_state state;
+    return ferry_selector_state_for(capacity, options, &state, error)
+               ?: ferry_replay_create_with(&state, out_replay, error);
 }
 
 ferry_status ferry_replay_connect(ferry_client *client, const char *name, ferry_replay **out_replay,
@@ -82,23 +70,12 @@ ferry_status ferry_replay_add_batch(ferry_replay *replay, const ferry_value *ite
                               WITH_PRIORITIES(items, priorities), deadline_ns, NULL, error);
 }
 
-// Calls an operation whose result is a tuple of `count`, with stacked items first. Takes over
-// `second`.
-static ferry_status call_for_items(ferry_replay *replay, ferry_replay_operation operation,
-                                   size_t rows, ferry_value *second, size_t count,
-                                   int64_t deadline_ns, ferry_value **out_result,
-                                   ferry_delivery **out_delivery, ferry_error *error) {
-    ferry_value *first = ferry_int_create((int64_t)FERRY_MIN(rows, INT64_MAX));
-    ferry_value *reply = NULL;
-    ferry_status status = ferry_service_take(&replay->service, operation, FERRY_ARGS(first, second),
-                                             deadline_ns, &reply, out_delivery, error);
-    if (status != FERRY_OK || !replay->service.client) {
-        *out_result = reply;
-        return status;
-    }
+// Opens a server's `reply`, which it takes over, for a tuple of `count` with stacked items first.
+static ferry_status open_items(ferry_service *service, size_t operation, ferry_value *reply,
+                               size_t count, ferry_value **out_result, ferry_error *error) {
     if (!ferry_is_tuple_of(reply, 2) || !ferry_is_tuple_of(reply->items[0], count) ||
         reply->items[1]->kind != FERRY_KIND_BYTES) {
-        return ferry_service_fail_reply(&replay->service, operation, reply, error);
+        return ferry_service_fail_reply(service, operation, reply, error);
     }
     *out_result = ferry_value_retain(reply->items[0]);
     ferry_stack_apply_marks(reply->items[0]->items[0], reply->items[1]);
@@ -106,12 +83,16 @@ static ferry_status call_for_items(ferry_replay *replay, ferry_replay_operation 
     return FERRY_OK;
 }
 
+static ferry_status open_sample(ferry_service *service, ferry_value *reply,
+                                ferry_value **out_sample, ferry_error *error) {
+    return open_items(service, FERRY_REPLAY_SAMPLE, reply, 3, out_sample, error);
+}
+
 ferry_status ferry_replay_sample(ferry_replay *replay, size_t batch_size, const double *beta,
                                  int64_t deadline_ns, ferry_value **out_sample,
                                  ferry_error *error) {
-    ferry_value *exponent = beta ? ferry_float_create(*beta) : ferry_none_create();
-    return call_for_items(replay, FERRY_REPLAY_SAMPLE, batch_size, exponent, 3, deadline_ns,
-                          out_sample, NULL, error);
+    return ferry_shards_sample(&replay->service, batch_size, beta, open_sample, deadline_ns,
+                               out_sample, error);
 }
 
 ferry_status ferry_replay_begin_take(ferry_replay *replay, size_t max_items, int64_t deadline_ns,
@@ -123,8 +104,14 @@ ferry_status ferry_replay_begin_take(ferry_replay *replay, size_t max_items, int
         client
             ? ferry_int_create((int64_t)FERRY_MIN(client->party.terms.max_message_bytes, INT64_MAX))
             : ferry_none_create();
-    ferry_status status = call_for_items(replay, FERRY_REPLAY_TAKE, max_items, max_bytes, 2,
-                                         deadline_ns, out_taken, &delivery, error);
+    ferry_value *rows = ferry_int_create((int64_t)FERRY_MIN(max_items, INT64_MAX));
+    ferry_value *reply = NULL;
+    ferry_status status =
+        ferry_service_take(&replay->service, FERRY_REPLAY_TAKE, FERRY_ARGS(rows, max_bytes),
+                           deadline_ns, client ? &reply : out_taken, &delivery, error);
+    if (status == FERRY_OK && client) {
+        status = open_items(&replay->service, FERRY_REPLAY_TAKE, reply, 2, out_taken, error);
+    }
     if (status == FERRY_OK) {
         *out_delivery = delivery;
     } else {
@@ -148,37 +135,18 @@ ferry_status ferry_replay_take_new(ferry_replay *replay, size_t max_items, int64
     return status;
 }
 
-static ferry_status call_for_count(ferry_replay *replay, ferry_replay_operation operation,
-                                   ferry_service_args args, int64_t deadline_ns, size_t *out_count,
-                                   ferry_error *error) {
-    ferry_value *reply = NULL;
-    ferry_status status =
-        ferry_service_call(&replay->service, operation, args, deadline_ns, &reply, error);
-    if (status == FERRY_OK && (reply->kind != FERRY_KIND_INT || reply->integer < 0)) {
-        return ferry_service_fail_reply(&replay->service, operation, reply, error);
-    }
-    if (out_count) {
-        *out_count = (size_t)ferry_int_get(reply);
-    }
-    ferry_value_release(reply);
-    return status;
-}
-
 ferry_status ferry_replay_update_priorities(ferry_replay *replay, const ferry_value *ids,
                                             const ferry_value *priorities, int64_t deadline_ns,
                                             size_t *out_count, ferry_error *error) {
-    return call_for_count(replay, FERRY_REPLAY_UPDATE,
-                          FERRY_ARGS(ferry_value_retain(ids), ferry_value_retain(priorities)),
-                          deadline_ns, out_count, error);
+    return ferry_shards_update(&replay->service, ids, priorities, deadline_ns, out_count, error);
 }
 
 ferry_status ferry_replay_size(ferry_replay *replay, int64_t deadline_ns, size_t *out_size,
                                ferry_error *error) {
-    return call_for_count(replay, FERRY_REPLAY_SIZE, FERRY_NO_ARGS, deadline_ns, out_size, error);
+    return ferry_shards_size(&replay->service, deadline_ns, out_size, error);
 }
 
 ferry_status ferry_replay_stats(ferry_replay *replay, int64_t deadline_ns, ferry_value **out_stats,
                                 ferry_error *error) {
-    return ferry_service_call(&replay->service, FERRY_REPLAY_STATS, FERRY_NO_ARGS, deadline_ns,
-                              out_stats, error);
+    return ferry_shards_stats(&replay->service, deadline_ns, out_stats, error);
 }

@@ -4,23 +4,21 @@
 
 #include "ferry/replay.h"
 #include "service/replay/ring.h"
-#include "service/service.h"
+#include "service/replay/sampling.h"
 
 struct ferry_replay {
     ferry_service service;
     ferry_ring ring; // Zeroed if the buffer is a remote one.
 };
 
-typedef enum ferry_replay_operation {
-    FERRY_REPLAY_STATS,
-    FERRY_REPLAY_SIZE,
-    FERRY_REPLAY_ADD,
+_Static_assert(offsetof(ferry_replay, ring.selector) == sizeof(ferry_service), "see sampling.h");
+
+enum {
+    FERRY_REPLAY_ADD = FERRY_REPLAY_SHARED_COUNT,
     FERRY_REPLAY_ADD_BATCH,
-    FERRY_REPLAY_SAMPLE,
-    FERRY_REPLAY_UPDATE,
     FERRY_REPLAY_TAKE,
     FERRY_REPLAY_OPERATION_COUNT
-} ferry_replay_operation;
+};
 
 extern const ferry_service_operation ferry_replay_operations[FERRY_REPLAY_OPERATION_COUNT];
 
@@ -40,7 +38,7 @@ void ferry_replay_put_back(ferry_service *service, const ferry_value *contents);
 int64_t ferry_replay_held_from(ferry_service *service);
 
 // A local buffer whose ring has `state`, and has yet to get that state's items.
-ferry_status ferry_replay_create_with(const ferry_ring_state *state, ferry_replay **out_replay,
+ferry_status ferry_replay_create_with(const ferry_selector_state *state, ferry_replay **out_replay,
                                       ferry_error *error);
 
 #endif

@@ -2,32 +2,19 @@
 #include "service/replay/replay.h"
 
 #include "base/loop.h"
+#include "service/replay/selector_file.h"
 #include "service/replay/snapshot.h"
-#include "value/file/stream.h"
 
-// The places in the tuple that a file begins with.
 enum {
-    HEAD_CAPACITY,
-    HEAD_MIN_SIZE,
-    HEAD_RANDOM,
-    HEAD_ADDED,
-    HEAD_COUNT,
-    HEAD_ALPHA,
-    HEAD_BETA,
-    HEAD_HIGHEST_PRIORITY,
-    HEAD_FLOATS_FROM,
-    HEAD_MODEL,
-    HEAD_LENGTH
+    HEAD_FLOATS_FROM = FERRY_HEAD_FIRST_OWN,
+    HEAD_MODEL = FERRY_HEAD_SECOND_OWN
 };
-
-// Leaves room for serials to grow.
-#define MAX_ADDED (INT64_C(1) << 62)
 
 static ferry_status plan_snapshot(ferry_service *service, ferry_service_job *job,
                                   ferry_error *error) {
     job->cost_bytes = service->deliveries.first
                           ? SIZE_MAX
-                          : ferry_ring_of(service)->state.count * sizeof(ferry_ring_entry);
+                          : ferry_selector_of(service)->state.count * sizeof(ferry_selector_entry);
     return FERRY_OK;
 }
 
@@ -35,29 +22,25 @@ static ferry_status plan_snapshot(ferry_service *service, ferry_service_job *job
 static ferry_status run_snapshot(ferry_service *service, ferry_service_job *job,
                                  ferry_error *error) {
     ferry_ring *ring = ferry_ring_of(service);
-    size_t count = ring->state.count;
+    size_t count = ring->selector.state.count;
     ferry_value *delivered = ferry_service_list_delivered(service);
     for (size_t left = ferry_value_count(delivered); left > 0; left--) {
         ferry_replay_put_back(service, delivered->items[left - 1]);
     }
     job->context = delivered ? ferry_snapshot_create(ring) : NULL;
-    ferry_ring_remove_oldest(ring, ring->state.count - count);
+    ferry_ring_remove_oldest(ring, ring->selector.state.count - count);
     ferry_value_release(delivered);
     job->result = ferry_none_create();
     return job->context ? FERRY_OK : ferry_fail_memory(error, "a snapshot");
 }
 
 static void write_snapshot(ferry_file_writer *writer, ferry_snapshot *snapshot) {
-    const ferry_ring_state *state = &snapshot->state;
-    ferry_value *head = FERRY_TUPLE(
-        ferry_int_create((int64_t)state->capacity), ferry_int_create((int64_t)state->min_size),
-        ferry_int_create((int64_t)state->random), ferry_int_create(state->added),
-        ferry_int_create((int64_t)state->count), ferry_float_create(state->alpha),
-        ferry_float_create(state->beta), ferry_float_create(state->highest_priority),
-        ferry_value_retain(snapshot->floats_from), ferry_value_retain(snapshot->model));
+    const ferry_selector_state *state = &snapshot->state;
+    ferry_value *head = ferry_selector_create_head(state, ferry_value_retain(snapshot->floats_from),
+                                                   ferry_value_retain(snapshot->model));
     ferry_file_write_value(writer, head, "the buffer");
     ferry_value_release(head);
-    ferry_file_write(writer, snapshot->entries->data, state->count * sizeof(ferry_ring_entry));
+    ferry_file_write(writer, snapshot->entries->data, state->count * sizeof(ferry_selector_entry));
     ferry_stream *stream = &writer->stream;
     while (stream->status == FERRY_OK) {
         ferry_piece *piece;
@@ -90,31 +73,6 @@ ferry_status ferry_replay_save(ferry_replay *replay, const char *path, int64_t d
     return ferry_file_end_writing(&writer);
 }
 
-// Whether the head is well formed, and says what a ring can come to.
-static bool parse_state(const ferry_value *head, ferry_ring_state *out_state) {
-    bool is_valid = head->kind == FERRY_KIND_TUPLE && head->size == HEAD_LENGTH;
-    for (size_t index = 0; is_valid && index < HEAD_FLOATS_FROM; index++) {
-        is_valid =
-            head->items[index]->kind == (index < HEAD_ALPHA ? FERRY_KIND_INT : FERRY_KIND_FLOAT);
-    }
-    if (!is_valid) {
-        return false;
-    }
-    ferry_ring_state state = {.capacity = (size_t)head->items[HEAD_CAPACITY]->integer,
-                              .min_size = (size_t)head->items[HEAD_MIN_SIZE]->integer,
-                              .random = (uint64_t)head->items[HEAD_RANDOM]->integer,
-                              .added = head->items[HEAD_ADDED]->integer,
-                              .count = (size_t)head->items[HEAD_COUNT]->integer,
-                              .alpha = head->items[HEAD_ALPHA]->real,
-                              .beta = head->items[HEAD_BETA]->real,
-                              .highest_priority = head->items[HEAD_HIGHEST_PRIORITY]->real};
-    *out_state = state;
-    return state.added >= 0 && state.added <= MAX_ADDED && state.count <= (size_t)state.added &&
-           state.count <= state.capacity &&
-           ferry_check_exponent(state.highest_priority, "", NULL) == FERRY_OK &&
-           (state.added == 0) == (head->items[HEAD_MODEL]->kind == FERRY_KIND_NONE);
-}
-
 static bool restore_floats_from(ferry_layout *layout, const ferry_value *serials, int64_t added) {
     if (ferry_tensor_dtype(serials) != FERRY_DTYPE_INT64 || serials->rank != 1 ||
         (size_t)serials->shape[0] != layout->field_count) {
@@ -141,11 +99,14 @@ static ferry_status restore_layout(ferry_ring *ring, const ferry_value *head, ui
     if (status != FERRY_OK) {
         return status;
     }
-    unsigned __int128 item_bytes = (unsigned __int128)layout->record_bytes + sizeof *ring->entries;
-    if (item_bytes * ring->state.count != left_bytes) {
-        status = ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                            "it is cut short or too long for its %zu items", ring->state.count);
-    } else if (!restore_floats_from(layout, head->items[HEAD_FLOATS_FROM], ring->state.added)) {
+    unsigned __int128 item_bytes =
+        (unsigned __int128)layout->record_bytes + sizeof *ring->selector.entries;
+    if (item_bytes * ring->selector.state.count != left_bytes) {
+        status =
+            ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                       "it is cut short or too long for its %zu items", ring->selector.state.count);
+    } else if (!restore_floats_from(layout, head->items[HEAD_FLOATS_FROM],
+                                    ring->selector.state.added)) {
         status = ferry_fail(error, FERRY_INVALID_ARGUMENT, "its numbers' types are impossible");
     }
     if (status != FERRY_OK) {
@@ -156,8 +117,9 @@ static ferry_status restore_layout(ferry_ring *ring, const ferry_value *head, ui
 }
 
 static ferry_replay *restore_empty(ferry_file_reader *reader, const ferry_value *head) {
-    ferry_ring_state state;
-    if (!parse_state(head, &state)) {
+    ferry_selector_state state;
+    if (!ferry_selector_parse_head(head, &state) ||
+        (state.added == 0) != (head->items[HEAD_MODEL]->kind == FERRY_KIND_NONE)) {
         ferry_file_refuse(reader, "it does not describe a possible replay buffer");
         return NULL;
     }
@@ -175,27 +137,10 @@ static ferry_replay *restore_empty(ferry_file_reader *reader, const ferry_value 
     return replay;
 }
 
-static bool are_possible(const ferry_ring *ring, ferry_slots span) {
-    for (size_t slot = span.first; slot < span.first + span.count; slot++) {
-        ferry_ring_entry entry = ring->entries[slot];
-        if (entry.id <= 0 || (size_t)entry.id % ring->state.capacity != slot ||
-            !(entry.priority >= 0 && entry.priority <= ring->state.highest_priority)) {
-            return false;
-        }
-    }
-    return true;
-}
-
 static void read_items(ferry_file_reader *reader, ferry_ring *ring) {
-    ferry_slot_spans spans =
-        ferry_ring_spans(ring, ferry_ring_oldest(&ring->state), ring->state.count);
-    for (const ferry_slots *span = spans.at; span < spans.at + 2; span++) {
-        if (ferry_file_read(reader, ring->entries + span->first,
-                            span->count * sizeof *ring->entries) &&
-            !are_possible(ring, *span)) {
-            ferry_file_refuse(reader, "an item has an impossible id or priority");
-        }
-    }
+    ferry_slot_spans spans = ferry_selector_spans(
+        &ring->selector, ferry_selector_oldest(&ring->selector), ring->selector.state.count);
+    ferry_selector_read_entries(reader, &ring->selector);
     size_t record_bytes = ring->layout->record_bytes;
     for (const ferry_slots *span = spans.at; span < spans.at + 2; span++) {
         ferry_file_read(reader, ring->records + span->first * record_bytes,

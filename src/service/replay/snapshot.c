@@ -1,17 +1,9 @@
 #include "service/replay/snapshot.h"
 
+#include "service/replay/selector_file.h"
+
 // Small, because adds wait while one is copied.
 #define PIECE_BYTES (64 * FERRY_KIB)
-
-// Copies what `slots` holds for `count` serials.
-static void copy_out(const ferry_ring *ring, const void *slots, size_t slot_bytes, int64_t serial,
-                     size_t count, uint8_t *out) {
-    ferry_slot_spans spans = ferry_ring_spans(ring, serial, count);
-    for (const ferry_slots *span = spans.at; span < spans.at + 2; span++) {
-        out = mempcpy(out, (const uint8_t *)slots + span->first * slot_bytes,
-                      span->count * slot_bytes);
-    }
-}
 
 ferry_snapshot *ferry_snapshot_create(ferry_ring *ring) {
     ferry_snapshot *snapshot = malloc(sizeof *snapshot);
@@ -22,11 +14,11 @@ ferry_snapshot *ferry_snapshot_create(ferry_ring *ring) {
     size_t field_count = layout ? layout->field_count : 0;
     *snapshot = (ferry_snapshot){
         .ring = ring,
-        .state = ring->state,
+        .state = ring->selector.state,
         .model = layout ? ferry_layout_create_template(layout) : ferry_none_create(),
         .floats_from = ferry_vector_create(FERRY_DTYPE_INT64, field_count),
-        .entries = ferry_buffer_create(ring->state.count * sizeof *ring->entries),
-        .next_serial = ferry_ring_oldest(&ring->state),
+        .entries = ferry_selector_copy_entries(&ring->selector),
+        .next_serial = ferry_selector_oldest(&ring->selector),
     };
     if (!snapshot->model || !snapshot->floats_from || !snapshot->entries) {
         ferry_snapshot_destroy(snapshot);
@@ -35,11 +27,9 @@ ferry_snapshot *ferry_snapshot_create(ferry_ring *ring) {
     for (size_t index = 0; index < field_count; index++) {
         ((int64_t *)snapshot->floats_from->data)[index] = layout->fields[index].floats_from;
     }
-    copy_out(ring, ring->entries, sizeof *ring->entries, snapshot->next_serial, ring->state.count,
-             snapshot->entries->data);
-    pthread_mutex_lock(&ring->mutex);
+    pthread_mutex_lock(&ring->selector.mutex);
     ferry_list_append(&ring->snapshots, &snapshot->node);
-    pthread_mutex_unlock(&ring->mutex);
+    pthread_mutex_unlock(&ring->selector.mutex);
     return snapshot;
 }
 
@@ -47,9 +37,9 @@ void ferry_snapshot_destroy(ferry_snapshot *snapshot) {
     if (!snapshot) {
         return;
     }
-    pthread_mutex_lock(&snapshot->ring->mutex);
+    pthread_mutex_lock(&snapshot->ring->selector.mutex);
     ferry_node_unlink(&snapshot->node);
-    pthread_mutex_unlock(&snapshot->ring->mutex);
+    pthread_mutex_unlock(&snapshot->ring->selector.mutex);
     while (snapshot->pieces.first) {
         free(FERRY_OWNER(ferry_list_pop(&snapshot->pieces), ferry_piece, node));
     }
@@ -71,8 +61,8 @@ static void set_aside(ferry_snapshot *snapshot, int64_t end_serial) {
         snapshot->lacks_memory = !piece;
         if (piece) {
             piece->size_bytes = count * record_bytes;
-            copy_out(ring, ring->records, record_bytes, snapshot->next_serial, count,
-                     piece->records);
+            ferry_selector_copy_out(&ring->selector, ring->records, record_bytes,
+                                    snapshot->next_serial, count, piece->records);
             snapshot->next_serial += (int64_t)count;
             ferry_list_append(&snapshot->pieces, &piece->node);
         }
@@ -87,13 +77,13 @@ void ferry_snapshots_set_aside(ferry_ring *ring, int64_t end_serial) {
 
 ferry_status ferry_snapshot_read(ferry_snapshot *snapshot, ferry_piece **out_piece,
                                  ferry_error *error) {
-    pthread_mutex_lock(&snapshot->ring->mutex);
+    pthread_mutex_lock(&snapshot->ring->selector.mutex);
     if (!snapshot->pieces.first) {
         set_aside(snapshot, snapshot->next_serial + 1);
     }
     bool lacks_memory = snapshot->lacks_memory;
     ferry_node *first = lacks_memory ? NULL : ferry_list_pop(&snapshot->pieces);
-    pthread_mutex_unlock(&snapshot->ring->mutex);
+    pthread_mutex_unlock(&snapshot->ring->selector.mutex);
     *out_piece = first ? FERRY_OWNER(first, ferry_piece, node) : NULL;
     return lacks_memory ? ferry_fail_memory(error, "the items that a save has yet to write")
                         : FERRY_OK;

@@ -16,7 +16,7 @@ typedef struct ferry_piece {
 
 typedef struct ferry_snapshot {
     ferry_ring *ring;
-    ferry_ring_state state;
+    ferry_selector_state state;
     ferry_value *model;       // None if the ring had no layout.
     ferry_value *floats_from; // An int64 for each field.
     ferry_buffer *entries;    // Oldest first.

@@ -13,10 +13,11 @@ ferry_status ferry_replay_deliver(ferry_service *service, const ferry_value *ite
                                   const ferry_value *priorities, ferry_delivery **out_delivery,
                                   ferry_error *error) {
     ferry_ring *ring = ferry_ring_of(service);
-    FERRY_TRY(ferry_ring_choose_ids(ring, error));
+    FERRY_TRY(ferry_selector_choose_ids(&ring->selector, error));
     ferry_value *ids = ferry_tensor_create(FERRY_DTYPE_INT64, 1, priorities->shape, NULL);
-    ferry_value *contents = FERRY_TUPLE(ferry_value_retain(items), ferry_value_retain(priorities),
-                                        ids, ferry_int_create(ferry_ring_oldest(&ring->state)));
+    ferry_value *contents =
+        FERRY_TUPLE(ferry_value_retain(items), ferry_value_retain(priorities), ids,
+                    ferry_int_create(ferry_selector_oldest(&ring->selector)));
     *out_delivery = contents ? ferry_delivery_create(service) : NULL;
     if (!*out_delivery) {
         ferry_value_release(contents);
@@ -42,7 +43,7 @@ void ferry_replay_put_back(ferry_service *service, const ferry_value *contents) 
 }
 
 int64_t ferry_replay_held_from(ferry_service *service) {
-    int64_t serial = ferry_ring_oldest(&ferry_ring_of(service)->state);
+    int64_t serial = ferry_selector_oldest(ferry_selector_of(service));
     ferry_lock();
     FERRY_LIST_EACH (node, &service->deliveries) {
         const ferry_value *contents = FERRY_OWNER(node, ferry_delivery, node)->contents;
