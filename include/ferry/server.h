@@ -49,8 +49,8 @@ typedef struct ferry_method_options {
     // tensor, except under FERRY_COLLATE_CONCAT. Default: no check.
     const ferry_value *signature;
     const ferry_value *returns; // One such nest, for each call's result. Default: no check.
-    // Gets the method's context once the server is destroyed and its last call has gone, under the
-    // library's lock. It does not run if binding fails.
+    // Gets the method's context once the server is destroyed, or the method replaced, and its last
+    // call has gone, under the library's lock. It does not run if binding fails.
     void (*release)(void *context);
     // What inference clients call a result that is one tensor. Default: "OUTPUT0".
     const char *result_name;
@@ -73,6 +73,10 @@ typedef struct ferry_method_options {
     // Running a call twice does no harm, so a client of several replicas sends it once more if its
     // connection is lost.
     bool idempotent;
+    bool replaces; // It takes the place of the method of its name, also after start. See below.
+    // Whether a model that was loaded from a file runs once on zeros as it is bound, so that no
+    // caller waits for the engine's first run. Default: on.
+    ferry_toggle warm_up;
     uint64_t reserved[2];
 } ferry_method_options;
 
@@ -97,6 +101,12 @@ FERRY_API void ferry_server_destroy(ferry_server *server);
 
 // Three ways to serve a name. Each is FERRY_ALREADY_EXISTS for a name that is taken, and
 // FERRY_FAILED_PRECONDITION after start. Names that begin with "ferry." are reserved.
+//
+// With `replaces` the name must be taken, and is FERRY_NOT_FOUND otherwise. Binding returns at
+// once, and later calls go to the new method. They start once the old one has taken all that came
+// before, and has a thread to spare. Open streams go on with the old one, and its sequences end.
+// After its last call it gets its `release`, and its queue is closed unless that serves another
+// method.
 
 // Serves `name` from a queue and threads of its own.
 FERRY_API ferry_status ferry_server_bind(ferry_server *server, const char *name,
@@ -114,6 +124,11 @@ FERRY_API ferry_status ferry_server_bind_inline(ferry_server *server, const char
                                                 ferry_inline_fn method, void *context,
                                                 const ferry_method_options *options,
                                                 ferry_error *error);
+
+// Waits until the methods that `name` had before have ended their last call or stream, or the
+// server has stopped.
+FERRY_API ferry_status ferry_server_wait_replaced(ferry_server *server, const char *name,
+                                                  int64_t deadline_ns, ferry_error *error);
 
 // Starts to listen, and returns at once. It may be tried again after a failure, but a server that
 // has run does not start a second time.

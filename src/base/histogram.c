@@ -14,6 +14,19 @@ void ferry_histogram_add(ferry_histogram *histogram, uint64_t number) {
     histogram->sum += (double)number;
 }
 
+void ferry_histogram_merge(ferry_histogram *total, const ferry_histogram *part) {
+    if (part->count == 0) {
+        return;
+    }
+    for (size_t bucket = 0; bucket < FERRY_HISTOGRAM_BUCKETS; bucket++) {
+        total->buckets[bucket] += part->buckets[bucket];
+    }
+    total->least = total->count == 0 ? part->least : FERRY_MIN(total->least, part->least);
+    total->greatest = FERRY_MAX(total->greatest, part->greatest);
+    total->count += part->count;
+    total->sum += part->sum;
+}
+
 uint64_t ferry_histogram_floor(size_t bucket) {
     size_t shift = bucket < STEPS ? 0 : bucket / STEPS - 1;
     return (bucket - shift * STEPS) << shift;

@@ -18,6 +18,7 @@ typedef struct ferry_histogram {
 } ferry_histogram;
 
 void ferry_histogram_add(ferry_histogram *histogram, uint64_t number);
+void ferry_histogram_merge(ferry_histogram *total, const ferry_histogram *part);
 
 // The least number that counts in `bucket`.
 uint64_t ferry_histogram_floor(size_t bucket);

@@ -58,6 +58,11 @@ ferry_status ferry_thread_start(const char *name, void *(*run)(void *), void *co
     sigset_t all;
     sigset_t previous;
     sigfillset(&all);
+    // A fault whose signal is blocked ends the process without its handler, and so without a trace.
+    const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+    for (size_t index = 0; index < FERRY_LENGTH(faults); index++) {
+        sigdelset(&all, faults[index]);
+    }
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     pthread_t thread;
     int failure = pthread_create(&thread, NULL, run, context);

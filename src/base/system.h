@@ -33,7 +33,8 @@ void ferry_futex_wake_one(atomic_uint *word);
 void ferry_futex_wait_shared(atomic_uint *word, unsigned expected, unsigned bits);
 void ferry_futex_wake_shared(atomic_uint *word, unsigned bits);
 
-// Starts a thread with every signal blocked. With NULL `out_thread` it is detached.
+// Starts a thread that blocks all signals but those of its own faults. With NULL `out_thread` it is
+// detached.
 ferry_status ferry_thread_start(const char *name, void *(*run)(void *), void *context,
                                 pthread_t *out_thread, ferry_error *error);
 

@@ -345,6 +345,17 @@ void ferry_queue_start_alone(ferry_queue *queue) {
     ferry_unlock();
 }
 
+void ferry_queue_hold(ferry_queue *queue) {
+    queue->pause_count++;
+}
+
+// A new call passes between the steps of streams.
+bool ferry_queue_has_room(const ferry_queue *queue) {
+    return !queue->begun.first && !queue->remainders.first &&
+           (queue->running_count == 0 || queue->streams.count > 0 ||
+            (queue->getter_count > 0 && !ferry_queue_is_busy(queue)));
+}
+
 void ferry_queue_hurry(ferry_queue *queue) {
     queue->hurried_until_ns = ferry_now_ns();
     ferry_queue_wake_getters(queue);

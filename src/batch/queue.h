@@ -11,6 +11,12 @@
 void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate,
                      const ferry_plan *plan, bool retries_alone);
 
+// Holds new batches back as a pause does, until `ferry_queue_resume`, but waits for nothing.
+void ferry_queue_hold(ferry_queue *queue);
+
+// Whether all that it has begun is handed out, and a further call would not wait for a thread.
+bool ferry_queue_has_room(const ferry_queue *queue);
+
 // Stops the calls that wait now from waiting for their batches to fill.
 void ferry_queue_hurry(ferry_queue *queue);
 

@@ -114,7 +114,8 @@ static void close_sequence(sequence *self) {
 static ferry_status fail_out_of_turn(const ferry_sequences *home, ferry_error *error) {
     return ferry_fail(error, FERRY_FAILED_PRECONDITION,
                       "\"%s\" does not have the state that this step continues from: an earlier "
-                      "step failed, or the sequence has ended or never started on this connection",
+                      "step failed, the method was replaced, or the sequence has ended or never "
+                      "started on this connection",
                       home->method_name);
 }
 
@@ -403,5 +404,15 @@ void ferry_sequences_add(ferry_sequences *sequences, ferry_call *call, const fer
 void ferry_sequences_end(ferry_peer *peer, const ferry_value *id) {
     for (sequence *found; (found = find(peer, NULL, id));) {
         close_sequence(found);
+    }
+}
+
+void ferry_sequences_end_all(const ferry_sequences *sequences, ferry_peer *peer) {
+    holdings *held = sequences->open_count > 0 ? ferry_peer_state(peer, &holdings_tag) : NULL;
+    for (size_t count = held ? held->list.count : 0; count > 0 && held->list.first; count--) {
+        sequence *found = FERRY_OWNER(ferry_list_rotate(&held->list), sequence, in_holdings);
+        if (found->home == sequences) {
+            close_sequence(found);
+        }
     }
 }

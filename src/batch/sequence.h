@@ -40,4 +40,7 @@ const ferry_value *ferry_call_without_state(const ferry_call *call, const ferry_
 // Frees the peer's sequences with this id, of any method, and cancels their steps.
 void ferry_sequences_end(ferry_peer *peer, const ferry_value *id);
 
+// The same for all that the peer has of one method.
+void ferry_sequences_end_all(const ferry_sequences *sequences, ferry_peer *peer);
+
 #endif

@@ -43,6 +43,7 @@ void ferry_call_open(ferry_call *call) {
     call->references = 1;
     call->is_pending = true;
     call->stats->calls++;
+    call->stats->holders++;
     call->stats->pending++;
     if (call->deadline_ns != FERRY_FOREVER) {
         ferry_timer_start(&call->expiry, call->deadline_ns, on_expiry);
@@ -207,6 +208,7 @@ void ferry_call_release(ferry_call *call) {
         if (call->items) {
             ferry_items_destroy(call->items);
         }
+        call->stats->holders--;
         call->frontend->destroy(call);
     }
     ferry_unlock();

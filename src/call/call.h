@@ -20,6 +20,7 @@ typedef struct ferry_method_stats {
     uint64_t errors;
     uint64_t batches;
     uint64_t rows;
+    size_t holders;        // Calls and requests that point to the method, answered or not.
     size_t pending;        // Calls that have not started, or are parked.
     size_t idle;           // Those of them that were parked as idle.
     size_t streams;        // The open calls of a method that streams.

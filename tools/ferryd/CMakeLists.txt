@@ -1,4 +1,4 @@
-add_executable(ferryd config.c flag.c main.c model.c options.c parse.c say.c)
+add_executable(ferryd config.c crash.c flag.c main.c model.c options.c parse.c say.c)
 target_link_libraries(ferryd PRIVATE ferry::static)
 
 find_path(JANSSON_INCLUDE_DIR jansson.h)

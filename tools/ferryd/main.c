@@ -1,4 +1,5 @@
 // Serves ONNX models and hosts an executor, over the public headers alone.
+#include "crash.h"
 #include "options.h"
 #include "say.h"
 
@@ -27,11 +28,17 @@ typedef struct daemon_state {
 static sem_t signalled;
 static atomic_int signal_count;
 static atomic_int first_signal;
+static atomic_bool wants_reload;
 
 static void on_signal(int number) {
     if (atomic_fetch_add(&signal_count, 1) == 0) {
         atomic_store(&first_signal, number);
     }
+    sem_post(&signalled);
+}
+
+static void on_hangup(int number) {
+    atomic_store(&wants_reload, true);
     sem_post(&signalled);
 }
 
@@ -106,13 +113,16 @@ static ferry_status create(daemon_state *self, const options *given, ferry_error
     return status;
 }
 
-static ferry_status bind_model(daemon_state *self, const model *served, ferry_error *error) {
+static ferry_status bind_model(daemon_state *self, const model *served, bool replaces,
+                               ferry_error *error) {
+    ferry_method_options settings = served->method;
+    settings.replaces = replaces;
     ferry_value *computation = NULL;
     ferry_status status = ferry_computation_load_with(
         served->path, &(ferry_load_options){.outputs = served->outputs}, &computation, error);
     if (status == FERRY_OK) {
         status = ferry_server_bind_computation(self->server, served->name, self->session,
-                                               computation, &served->method, error);
+                                               computation, &settings, error);
     }
     ferry_value_release(computation);
     return status;
@@ -129,12 +139,26 @@ static bool bind_all(daemon_state *self, const options *given) {
         return false;
     }
     for (const model *each = given->models; each; each = each->next) {
-        if (bind_model(self, each, &error) != FERRY_OK) {
+        if (bind_model(self, each, false, &error) != FERRY_OK) {
             say("cannot serve %s: %s", each->name, error.message);
             return false;
         }
     }
     return true;
+}
+
+static void reload(daemon_state *self, const options *given) {
+    if (!given->models) {
+        say("there is no model to reload");
+    }
+    for (const model *each = given->models; each && signal_count == 0; each = each->next) {
+        ferry_error error;
+        if (bind_model(self, each, true, &error) == FERRY_OK) {
+            say("reloaded %s", each->name);
+        } else {
+            say("cannot reload %s, so the old one goes on serving: %s", each->name, error.message);
+        }
+    }
 }
 
 static void announce(const options *given, const char *address) {
@@ -149,8 +173,8 @@ static void announce(const options *given, const char *address) {
 }
 
 // Until here a signal ends the process at once, which is right while models load.
-static int serve(ferry_server *server, const options *given) {
-    sem_init(&signalled, 0, 0);
+static int serve(daemon_state *self, const options *given) {
+    ferry_server *server = self->server;
     handle_signals(on_signal);
     ferry_interrupt_set_check(has_second_signal);
     ferry_error error;
@@ -159,7 +183,11 @@ static int serve(ferry_server *server, const options *given) {
         return EXIT_FAILURE;
     }
     announce(given, ferry_server_address(server));
-    while (sem_wait(&signalled) != 0) {
+    while (atomic_load(&signal_count) == 0) {
+        sem_wait(&signalled);
+        if (atomic_exchange(&wants_reload, false)) {
+            reload(self, given);
+        }
     }
     say("stopping; accepted calls get %g s", (double)given->grace_ns / (double)FERRY_SECOND);
     ferry_server_stop(server, given->grace_ns);
@@ -175,7 +203,7 @@ static int run(daemon_state *self, const options *given) {
         say("%s", error.message);
         return status == FERRY_INVALID_ARGUMENT ? EXIT_USAGE : EXIT_FAILURE;
     }
-    return bind_all(self, given) ? serve(self->server, given) : EXIT_FAILURE;
+    return bind_all(self, given) ? serve(self, given) : EXIT_FAILURE;
 }
 
 int main(int argc, char **argv) {
@@ -183,6 +211,9 @@ int main(int argc, char **argv) {
     options_parse(&given, argc, argv);
     // A reader of the address or the log may leave before we do.
     signal(SIGPIPE, SIG_IGN);
+    crash_install();
+    sem_init(&signalled, 0, 0);
+    sigaction(SIGHUP, &(struct sigaction){.sa_handler = on_hangup, .sa_flags = SA_RESTART}, NULL);
     daemon_state self = {0};
     int status = run(&self, &given);
     ferry_server_destroy(self.server);

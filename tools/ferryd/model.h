@@ -27,6 +27,7 @@ typedef struct model {
         {"max-wait", .duration_ns = &(self)->method.max_wait_ns},                                  \
         {"no-check-rows", .turns_off = &(self)->method.check_rows},                                \
         {"no-retry-alone", .turns_off = &(self)->method.retry_alone},                              \
+        {"no-warm-up", .turns_off = &(self)->method.warm_up},                                      \
         {"out-axes", .value = &(self)->collating.out_axes},                                        \
         {"outputs", .names = &(self)->outputs}, {"pad", .value = &(self)->collating.pad},          \
         {"state", .names = &(self)->state.feedback}, {                                             \

@@ -128,6 +128,17 @@ static PyObject *listener_wait(listener_object *self, PyObject *timeout) {
     return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *listener_wait_replaced(listener_object *self, PyObject *name) {
+    const char *text = NULL;
+    if (!parse_text(name, "a method's name", &text)) {
+        return NULL;
+    }
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    WITHOUT_GIL(status = ferry_server_wait_replaced(self->server, text, FERRY_FOREVER, &error));
+    return check_status(status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
 // Success sets the first item of a list, since Ctrl-C can come between this and its result's use.
 static PyObject *listener_pause(listener_object *self, PyObject *args) {
     PyObject *has_paused = NULL;
@@ -178,6 +189,8 @@ static PyMethodDef listener_methods[] = {
     {"start", AS_METHOD(listener_start), METH_NOARGS, "Starts to listen."},
     {"stop", AS_METHOD(listener_stop), METH_O, "Stops, giving accepted calls some seconds."},
     {"wait", AS_METHOD(listener_wait), METH_O, "Waits until the server has stopped."},
+    {"wait_replaced", AS_METHOD(listener_wait_replaced), METH_O,
+     "Waits until a name's earlier methods have ended."},
     {"pause", AS_METHOD(listener_pause), METH_VARARGS,
      "Holds a name's batches, and waits for those that run."},
     {"resume", AS_METHOD(listener_resume), METH_O, "Ends a pause."},

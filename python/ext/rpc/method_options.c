@@ -51,17 +51,19 @@ static bool parse_parameter_names(PyObject *names, const char *const **out_texts
 // The keywords as they were given, or NULL.
 typedef struct keywords {
     PyObject *batch_size, *max_wait, *num_threads, *max_pending, *parameters, *signature, *returns,
-        *retry_alone, *check_rows, *pad, *in_axes, *out_axes, *buckets, *allowed_batch_sizes,
-        *max_batch_elements, *state;
+        *retry_alone, *check_rows, *warm_up, *pad, *in_axes, *out_axes, *buckets,
+        *allowed_batch_sizes, *max_batch_elements, *state;
     int collate;
     int keeps_keywords;
     int streams;
+    int replaces;
     const char *doc;
 } keywords;
 
 static bool unpack(PyObject *kwargs, keywords *out) {
     // clang-format off
     static char *names[] = {
+        "replaces", "warm_up",
         "batch_size", "collate", "max_wait", "num_threads", "max_pending", "parameters",
         "keeps_keywords", "doc", "signature", "returns", "retry_alone", "check_rows", "pad",
         "in_axes", "out_axes", "buckets", "allowed_batch_sizes", "max_batch_elements", "state", "streams", NULL};
@@ -70,11 +72,12 @@ static bool unpack(PyObject *kwargs, keywords *out) {
     bool is_parsed =
         no_args &&
         PyArg_ParseTupleAndKeywords(
-            no_args, kwargs, "|$OiOOOO!psOOOOOOOOOOOp:bind", names, &out->batch_size, &out->collate,
-            &out->max_wait, &out->num_threads, &out->max_pending, &PyTuple_Type, &out->parameters,
-            &out->keeps_keywords, &out->doc, &out->signature, &out->returns, &out->retry_alone,
-            &out->check_rows, &out->pad, &out->in_axes, &out->out_axes, &out->buckets,
-            &out->allowed_batch_sizes, &out->max_batch_elements, &out->state, &out->streams);
+            no_args, kwargs, "|$pOOiOOOO!psOOOOOOOOOOOp:bind", names, &out->replaces, &out->warm_up,
+            &out->batch_size, &out->collate, &out->max_wait, &out->num_threads, &out->max_pending,
+            &PyTuple_Type, &out->parameters, &out->keeps_keywords, &out->doc, &out->signature,
+            &out->returns, &out->retry_alone, &out->check_rows, &out->pad, &out->in_axes,
+            &out->out_axes, &out->buckets, &out->allowed_batch_sizes, &out->max_batch_elements,
+            &out->state, &out->streams);
     Py_XDECREF(no_args);
     return is_parsed;
 }
@@ -121,6 +124,7 @@ bool method_options_parse(method_options *self, PyObject *kwargs) {
     options->collate = (ferry_collate)given.collate;
     options->keeps_keywords = given.keeps_keywords;
     options->streams = given.streams;
+    options->replaces = given.replaces;
     options->doc = given.doc;
     return parse_optional_count(given.batch_size, "batch_size", &options->batch_size) &&
            (!given.max_wait || parse_duration(given.max_wait, "max_wait", &options->max_wait_ns)) &&
@@ -132,6 +136,7 @@ bool method_options_parse(method_options *self, PyObject *kwargs) {
            parse_nest(given.signature, "signature", &options->signature) &&
            parse_nest(given.returns, "returns", &options->returns) &&
            parse_toggle(given.retry_alone, &options->retry_alone) &&
+           parse_toggle(given.warm_up, &options->warm_up) &&
            parse_toggle(given.check_rows, &options->check_rows) &&
            parse_collating(&given, &self->collating) && parse_state(given.state, self);
 }

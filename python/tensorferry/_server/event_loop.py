@@ -6,6 +6,7 @@ Functions import asyncio themselves, because loading it would slow every program
 import contextvars
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -58,7 +59,7 @@ class _Session:
         self.loop = asyncio.new_event_loop()
         self.is_unused = asyncio.Event()
         self.tasks: set[asyncio.Task[None]] = set()
-        self.handlers: set[object] = set()
+        self.handlers: weakref.WeakSet[object] = weakref.WeakSet()
         self.notices = _native.NoticeQueue()
         self.tickets = itertools.count()
         self.watched: dict[object, asyncio.Task[Any]] = {}

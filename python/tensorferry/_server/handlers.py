@@ -38,19 +38,12 @@ class Handler:
     max_concurrency: int
     step: Callable[[list[Any]], object] | None = None  # With it, `function` starts a stream.
 
-    def make_threads(self, loop: EventLoop) -> list[threading.Thread]:
-        return [
-            threading.Thread(
-                target=self._serve, args=(loop,), name=f"tensorferry-{self.name}", daemon=True
-            )
-            for _ in range(self.num_threads)
-        ]
-
     def is_caller(self) -> bool:
         """Whether the calling thread is one of this handler's."""
         return getattr(_this_thread, "handler", None) is self or event_loop.runs_here(self)
 
-    def _serve(self, loop: EventLoop) -> None:
+    def serve(self, loop: EventLoop) -> None:
+        """Runs batches on this thread until the queue closes."""
         _this_thread.handler = self
         producers = Producers(self.name, self, loop)
         with loop, sys.modules["torch"].no_grad() if self.is_torch else contextlib.nullcontext():

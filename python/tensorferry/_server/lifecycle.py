@@ -4,6 +4,7 @@ Only the process that started a server stops it. A stop may come from any thread
 a finalizer or the exit, and any number of times. It never waits for the thread that asks.
 """
 
+import contextlib
 import os
 import threading
 import weakref
@@ -40,11 +41,13 @@ class Lifecycle:
         self.listener = listener
         self.handlers: list[Handler] = []
         self.services: list[object] = []
+        self._compiled: dict[str, object] = {}  # What methods that run in C need alive.
         self.has_started = False
         self._has_stopped = False
         # Reentrant, because a signal handler may stop the server while it starts.
         self.lock = threading.RLock()
         self._threads: list[weakref.ref[threading.Thread]] = []
+        self._loop: weakref.ref[EventLoop] | None = None
         self._owner_pid = os.getpid()
         _stopped_first[self] = None
 
@@ -62,14 +65,55 @@ class Lifecycle:
             self.listener.start()
             self.has_started = True
             self._owner_pid = os.getpid()
-            loop = EventLoop(self._start_thread)
             try:
-                for handler in self.handlers:
-                    for thread in handler.make_threads(loop):
-                        self._start_thread(thread)
+                for handler in list(self.handlers):
+                    self._start_handler(handler)
             except BaseException:
                 self.stop(0.0)
                 raise
+
+    @contextlib.contextmanager
+    def adding(self, handler: Handler) -> Iterator[None]:
+        """Around the binding of its queue. In a server that runs, its threads are there first."""
+        with self.lock:
+            try:
+                if self.is_running():
+                    self._threads[:] = [each for each in self._threads if each() is not None]
+                    self._start_handler(handler)
+                yield
+            except BaseException:
+                handler.queue.close()
+                raise
+            self.handlers.append(handler)
+            self.keep(handler.name, None)
+
+    def keep(self, name: str, needed: object) -> None:
+        """Keeps something alive until the method that has just got `name` has been replaced."""
+        with self.lock:
+            before = self._compiled.pop(name, None)
+            if needed is not None:
+                self._compiled[name] = needed
+        if before is not None:
+            threading.Thread(
+                target=lambda _: self.listener.wait_replaced(name),
+                args=(before,),
+                name="tensorferry-rebind",
+                daemon=True,
+            ).start()
+
+    def _start_handler(self, handler: Handler) -> None:
+        loop = (self._loop and self._loop()) or EventLoop(self._start_thread)
+        self._loop = weakref.ref(loop)  # It refers to this object, whose end frees the listener.
+        name = f"tensorferry-{handler.name}"
+        for _ in range(handler.num_threads):
+            self._start_thread(
+                threading.Thread(target=self._serve, args=(handler, loop), name=name, daemon=True)
+            )
+
+    def _serve(self, handler: Handler, loop: EventLoop) -> None:
+        handler.serve(loop)
+        with contextlib.suppress(ValueError):
+            self.handlers.remove(handler)  # It was replaced, unless a stop has taken it.
 
     def _start_thread(self, thread: threading.Thread) -> None:
         self._threads.append(weakref.ref(thread))

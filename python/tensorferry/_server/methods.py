@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, cast
 
 from tensorferry import _native
-from tensorferry._base.errors import FailedPrecondition, InvalidArgument
+from tensorferry._base.errors import FailedPrecondition, InvalidArgument, NotFound
 from tensorferry._base.options import (
     MAX_PENDING,
     Count,
@@ -71,6 +71,7 @@ class Methods:
         self._lifecycle = Lifecycle(listener)
         self._tensors = tensors
         self._device = device
+        self._options: dict[str, dict[str, Any]] = {}  # For `rebind`, by name.
 
     def bind(
         self,
@@ -98,7 +99,9 @@ class Methods:
         session: object = None,
         retry_alone: bool | None = None,
         check_rows: bool = True,
+        warm_up: bool = True,
         training: bool = False,
+        replace: bool = False,
     ) -> None:
         """Serves `fn` as `name`, on threads of its own. Must come before `start`.
 
@@ -151,9 +154,14 @@ class Methods:
                 other handlers may have effects.
             check_rows: Whether a pure `Computation` whose rows are not independent runs one call at
                 a time. Other handlers are not checked.
+            warm_up: Whether a model that was loaded from a file runs once on zeros before it gets
+                calls, so that no caller waits for the engine's first run.
             training: Accepts a torch Module whose dropout or batch normalization is in training
                 mode, although a caller's result then depends on chance or on its batch.
+            replace: Does what `rebind` does, but takes over none of the old method's options.
         """
+        options = _options_among(locals())
+        self._check_replacing(name, replace)
         check_function(fn)
         check_late_answers(fn, is_batched=batch_size is not None, has_state=state is not None)
         concurrency = check_concurrency(max_concurrency, num_threads)
@@ -184,10 +192,13 @@ class Methods:
                 returns=check_specs(returns, "returns"),
                 retry_alone=None if retry_alone is None else bool(retry_alone),
                 check_rows=check_rows,
+                warm_up=bool(warm_up),
+                replaces=replace,
                 state=state_of_values(state, max_sequences, state_parameter(compiled.parameters)),
                 **collating,
             )
-            self._lifecycle.services += (fn, runner)
+            self._lifecycle.keep(name, (fn, runner))
+            self._options[name] = options | collating
             _warn_if_timeout_is_taken(name, compiled.parameters)
             _warn_if_shadowed(name)
             return
@@ -227,10 +238,11 @@ class Methods:
         _warn_if_timeout_is_taken(name, parameters.names)
         if batch_size is None and signature is None and state is None:
             parameters = Parameters((), needs_keywords=True)
-        with self._lifecycle.lock:
+        with self._lifecycle.adding(handler):
             self._listener.bind_queue(
                 name,
                 handler.queue,
+                replaces=replace,
                 collate=collation,
                 max_pending=max_pending,
                 parameters=parameters.names,
@@ -243,7 +255,7 @@ class Methods:
                 streams=yields(fn),
                 **collating,
             )
-            self._lifecycle.handlers.append(handler)
+        self._options[name] = options | collating
         _warn_if_shadowed(name)
 
     def bind_stream(
@@ -259,6 +271,7 @@ class Methods:
         tensors: str | None = None,
         device: object = None,
         training: bool = False,
+        replace: bool = False,
     ) -> None:
         """Serves `name` with streams whose items are made in batches. Must come before `start`.
 
@@ -278,7 +291,10 @@ class Methods:
                 by default and both run without autograd.
             device: As for `bind`.
             training: As for `bind`.
+            replace: As for `bind`.
         """
+        options = _options_among(locals())
+        self._check_replacing(name, replace)
         for role, function in (("start", start), ("step", step)):
             check_function(function)
             if is_async(function):
@@ -299,10 +315,11 @@ class Methods:
         _warn_if_timeout_is_taken(name, parameters.names)
         if isinstance(signature, tuple | list):
             check_argument_count(start, len(signature))
-        with self._lifecycle.lock:
+        with self._lifecycle.adding(handler):
             self._listener.bind_queue(
                 name,
                 handler.queue,
+                replaces=replace,
                 collate=_native.COLLATE_NONE,
                 max_pending=max_pending,
                 parameters=() if signature is None else parameters.names,
@@ -312,8 +329,36 @@ class Methods:
                 returns=check_specs(returns, "returns"),
                 streams=True,
             )
-            self._lifecycle.handlers.append(handler)
+        self._options[name] = options
         _warn_if_shadowed(name)
+
+    def rebind(self, name: str, fn: Callable[..., object], **changes: Any) -> None:
+        """Replaces the handler of `name` between two batches, so that no call fails.
+
+        It returns at once. The old handler answers the calls that have arrived, and then `fn` gets
+        all others. Open streams go on with the old one, and the method's sequences end: their next
+        steps are `FailedPrecondition`. If this raises, the old handler stays.
+
+        Args:
+            name: A method of `bind` or `bind_stream`.
+            fn: The new handler. For `bind_stream` it is the new `start`, and comes with `step=`.
+            changes: Options of `bind` or `bind_stream`. All others stay as they were given.
+        """
+        self._check_replacing(name, True)
+        options = dict(self._options[name])
+        if not hasattr(type(fn), "_bind_to"):
+            options.pop("session", None)
+        if "step" in options and "step" not in changes:
+            raise InvalidArgument(f"{name!r} is served by bind_stream, so rebind needs step= too")
+        bind: Callable[..., None] = self.bind_stream if "step" in options else self.bind
+        bind(name, fn, **options | changes | {"replace": True})
+
+    def _check_replacing(self, name: str, replace: bool) -> None:
+        if replace and name not in self._options:
+            raise NotFound(
+                f"cannot replace {name!r}: bind and bind_stream have bound "
+                f"{', '.join(map(repr, self._options)) or 'nothing'}"
+            )
 
     def _choose_converter(self, tensors: str | None, device: object, is_torch: bool) -> Any:
         return choose_converter(
@@ -399,6 +444,10 @@ class Methods:
         finally:
             if has_paused[0]:
                 self._listener.resume(name)
+
+
+def _options_among(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {key: arguments[key] for key in arguments.keys() - {"self", "name", "fn", "start"}}
 
 
 def _check_collate(collate: object) -> int:

@@ -35,10 +35,24 @@ bool ferry_grpc_next(ferry_proto_reader *reader, uint32_t number, ferry_proto_sp
 
 bool ferry_grpc_find_method(ferry_grpc_decoder *decoder, ferry_proto_span name) {
     ferry_grpc_exchange *exchange = decoder->exchange;
+    ferry_lock();
     decoder->status = ferry_methods_find(
         exchange->methods, name.data ? (const char *)name.data : "",
         FERRY_MIN(name.size_bytes, FERRY_MIB), &exchange->method, decoder->error);
+    if (decoder->status == FERRY_OK) {
+        exchange->method->stats.holders++;
+    }
+    ferry_unlock();
     return decoder->status == FERRY_OK;
+}
+
+void ferry_grpc_exchange_clear(ferry_grpc_exchange *exchange) {
+    ferry_value_release(exchange->args);
+    ferry_value_release(exchange->memo);
+    ferry_value_release(exchange->sequence_id);
+    if (exchange->method) {
+        exchange->method->stats.holders--;
+    }
 }
 
 bool ferry_grpc_charge(ferry_grpc_decoder *decoder, size_t size_bytes) {

@@ -38,7 +38,7 @@ void ferry_grpc_reply_clear(ferry_grpc_reply *reply);
 // One request, from its bytes to its reply.
 typedef struct ferry_grpc_exchange {
     // What the frontend gives.
-    ferry_methods *methods; // For `ferry_methods_find`, and to list.
+    ferry_methods *methods; // For `ferry_grpc_find_method`, and under the lock to list.
     uint64_t max_message_bytes;
     bool is_serving;          // False once the server is stopping.
     ferry_proto_span message; // Only during `decode`. It has no particular alignment.
@@ -61,6 +61,9 @@ typedef struct ferry_grpc_exchange {
     uint64_t reserved_bytes;
     uint64_t max_inline_bytes; // What may be made on this thread. 0 for no limit.
 } ferry_grpc_exchange;
+
+// Releases what `decode` has set. Under the lock.
+void ferry_grpc_exchange_clear(ferry_grpc_exchange *exchange);
 
 // `decode` calls this before it makes a tensor, view or not, and returns a failure as it is. The
 // sum is held to `max_message_bytes`, since a tiny message can describe a huge tensor. It also

@@ -163,11 +163,12 @@ static ferry_status model_config(ferry_grpc_exchange *exchange, ferry_grpc_reply
 static ferry_status repository_index(ferry_grpc_exchange *exchange, ferry_grpc_reply *reply,
                                      ferry_error *error) {
     ferry_proto_writer *out = &reply->fields;
+    ferry_lock();
     FERRY_LIST_EACH (node, &exchange->methods->list) {
         ferry_inference_model model = {0};
         ferry_status status = ferry_inference_model_open(&model, ferry_method_at(node), NULL);
         out->has_failed |= status == FERRY_RESOURCE_EXHAUSTED;
-        if (status == FERRY_OK) {
+        if (status == FERRY_OK && ferry_method_is_listed(model.method)) {
             size_t mark = ferry_proto_begin(out, ANSWER);
             ferry_proto_put_string(out, INFERENCE_MODEL_NAME, model.method->name);
             ferry_proto_put_string(out, INFERENCE_MODEL_VERSION, FERRY_INFERENCE_VERSION);
@@ -176,6 +177,7 @@ static ferry_status repository_index(ferry_grpc_exchange *exchange, ferry_grpc_r
         }
         ferry_inference_model_clear(&model);
     }
+    ferry_unlock();
     return check_request(exchange, error);
 }
 

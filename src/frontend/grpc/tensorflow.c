@@ -336,12 +336,13 @@ static ferry_status list(ferry_grpc_exchange *exchange, ferry_grpc_reply *reply,
         return decoder.status;
     }
     ferry_proto_writer *out = &reply->fields;
+    ferry_lock();
     FERRY_LIST_EACH (node, &exchange->methods->list) {
         const ferry_method *method = ferry_method_at(node);
         size_t listed_bytes = out->size_bytes;
         size_t mark = ferry_proto_begin(out, LIST_METHODS);
         ferry_proto_put_string(out, METHOD_NAME, method->name);
-        if (!ferry_is_reserved(method->name) && (method->signature || method->returns) &&
+        if (ferry_method_is_listed(method) && (method->signature || method->returns) &&
             put_specs(out, METHOD_INPUTS, method->signature, 0) &&
             put_specs(out, METHOD_OUTPUTS, method->returns, 0)) {
             ferry_proto_end(out, mark);
@@ -349,6 +350,7 @@ static ferry_status list(ferry_grpc_exchange *exchange, ferry_grpc_reply *reply,
             out->size_bytes = listed_bytes;
         }
     }
+    ferry_unlock();
     return FERRY_OK;
 }
 

@@ -5,16 +5,20 @@
 // State frames keep their order. No method or stream has this key.
 #define STATE_ORDER_KEY 2
 
+static bool is_idempotent(const ferry_method *method) {
+    return method->is_idempotent && !method->is_replaced;
+}
+
 static ferry_value *list_idempotent(const ferry_methods *methods) {
     size_t count = 0;
     FERRY_LIST_EACH (node, &methods->list) {
-        count += ferry_method_at(node)->is_idempotent;
+        count += is_idempotent(ferry_method_at(node));
     }
     ferry_value *names = ferry_container_create(FERRY_KIND_TUPLE, count);
     size_t index = 0;
     for (const ferry_node *node = methods->list.first; names && node; node = node->next) {
         const ferry_method *method = ferry_method_at(node);
-        if (method->is_idempotent && !(names->items[index++] = ferry_string_create(method->name))) {
+        if (is_idempotent(method) && !(names->items[index++] = ferry_string_create(method->name))) {
             ferry_value_release(names);
             return NULL;
         }

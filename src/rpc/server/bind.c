@@ -1,5 +1,5 @@
-// Giving a server its methods, and pausing one.
-#include "rpc/server/server.h"
+// Giving a server its methods.
+#include "rpc/server/rebind.h"
 
 static const ferry_method_options default_method_options;
 
@@ -33,7 +33,11 @@ static ferry_status add_with_state(ferry_methods *methods, const char *name,
 static ferry_status add_method(ferry_server *server, const char *name, bool is_queued,
                                const ferry_method_options *options, ferry_method **out_method,
                                ferry_error *error) {
-    if (server->state != FERRY_SERVER_NEW) {
+    if (options->replaces && server->state > FERRY_SERVER_RUNNING) {
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION,
+                          "cannot replace \"%s\": the server is stopping or has stopped", name);
+    }
+    if (!options->replaces && server->state != FERRY_SERVER_NEW) {
         return ferry_fail(error, FERRY_FAILED_PRECONDITION,
                           "cannot bind \"%s\": methods are bound before the server starts", name);
     }
@@ -90,6 +94,9 @@ static ferry_status bind_method(ferry_server *server, const char *name, serving 
         method->thread_count =
             by.handler || by.stream_handler.step ? FERRY_MAX(options->num_threads, 1) : 0;
     }
+    if (status == FERRY_OK && options->replaces) {
+        status = ferry_server_replace_method(server, method, error);
+    }
     ferry_unlock();
     return status;
 }
@@ -139,32 +146,4 @@ ferry_status ferry_server_bind_inline(ferry_server *server, const char *name,
     ferry_method_options chosen = options ? *options : default_method_options;
     chosen.batch_size = 0;
     return bind_method(server, name, (serving){.run_inline = method}, context, &chosen, error);
-}
-
-static ferry_status find_queue(ferry_server *server, const char *name, ferry_queue **out_queue,
-                               ferry_error *error) {
-    ferry_lock();
-    ferry_method *method;
-    ferry_status status = ferry_methods_find(&server->methods, name, strlen(name), &method, error);
-    *out_queue = status == FERRY_OK ? method->queue : NULL;
-    ferry_unlock();
-    if (status == FERRY_OK && !*out_queue) {
-        return ferry_fail(error, FERRY_FAILED_PRECONDITION,
-                          "\"%s\" runs inline, so it has no batches to pause", name);
-    }
-    return status;
-}
-
-ferry_status ferry_server_pause(ferry_server *server, const char *name, int64_t deadline_ns,
-                                ferry_error *error) {
-    ferry_queue *queue;
-    ferry_status status = find_queue(server, name, &queue, error);
-    return status == FERRY_OK ? ferry_queue_pause(queue, deadline_ns, error) : status;
-}
-
-void ferry_server_resume(ferry_server *server, const char *name) {
-    ferry_queue *queue;
-    if (find_queue(server, name, &queue, NULL) == FERRY_OK) {
-        ferry_queue_resume(queue);
-    }
 }

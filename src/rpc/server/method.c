@@ -25,7 +25,7 @@ static ferry_method *find(ferry_methods *methods, const char *name, size_t name_
     return NULL;
 }
 
-static void destroy(ferry_method *method) {
+void ferry_method_destroy(ferry_method *method) {
     if (method->release) {
         ferry_lock();
         method->release(method->context);
@@ -89,7 +89,7 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
     size_t name_bytes;
     FERRY_TRY(ferry_check_name(name, &name_bytes, error));
     FERRY_TRY(ferry_method_check_options(options, error));
-    if (find(methods, name, name_bytes)) {
+    if (!options->replaces && find(methods, name, name_bytes)) {
         return ferry_fail(error, FERRY_ALREADY_EXISTS, "the method \"%s\" is bound already", name);
     }
     ferry_method *method = calloc(1, sizeof *method);
@@ -116,19 +116,21 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
                               ? ferry_plan_create(options, &method->plan, error)
                               : ferry_fail_memory(error, "a method");
     if (status != FERRY_OK) {
-        destroy(method);
+        ferry_method_destroy(method);
         return status;
     }
     method->stats.split = (ferry_split){.method = method->name, .parameters = method->parameters};
-    ferry_list_append(&methods->list, &method->node);
-    ferry_table_insert(&methods->by_name, &method->slot, ferry_hash_bytes(0, name, name_bytes));
+    if (!options->replaces) {
+        ferry_list_append(&methods->list, &method->node);
+        ferry_table_insert(&methods->by_name, &method->slot, ferry_hash_bytes(0, name, name_bytes));
+    }
     *out_method = method;
     return FERRY_OK;
 }
 
 void ferry_methods_clear(ferry_methods *methods) {
     while (methods->list.first) {
-        destroy(ferry_method_at(ferry_list_pop(&methods->list)));
+        ferry_method_destroy(ferry_method_at(ferry_list_pop(&methods->list)));
     }
     ferry_table_clear(&methods->by_name);
 }
@@ -163,7 +165,7 @@ static void list_nearest(const ferry_methods *methods, const char *name, size_t 
     size_t count = 0;
     FERRY_LIST_EACH (node, &methods->list) {
         const ferry_method *method = ferry_method_at(node);
-        if (ferry_is_reserved(method->name)) {
+        if (!ferry_method_is_listed(method)) {
             continue;
         }
         size_t found = distance(name, name_bytes, method->name, method->name_bytes);

@@ -50,6 +50,10 @@ typedef struct ferry_method {
     size_t started_thread_count;
     pthread_t *threads;
 
+    bool is_replaced;     // Its successor is the next in the list, and has its name in the table.
+    bool awaits_handover; // Its queue is held for its predecessors' calls.
+    size_t pause_count;   // Through `ferry_server_pause`.
+
     ferry_method_stats stats;
     atomic_bool has_warned_of_returns; // That TensorFlow's client would need them.
 } ferry_method;
@@ -65,7 +69,8 @@ typedef struct ferry_methods {
 // The checks of `ferry_methods_add` that need no more than the options.
 ferry_status ferry_method_check_options(const ferry_method_options *options, ferry_error *error);
 
-// Adds a method that the caller then gives its inline function or its queue.
+// Adds a method that the caller then gives its inline function or its queue. One that `replaces`
+// another is only made.
 ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
                                const ferry_method_options *options, ferry_method **out_method,
                                ferry_error *error);
@@ -74,6 +79,7 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
 ferry_status ferry_methods_find(ferry_methods *methods, const char *name, size_t name_bytes,
                                 ferry_method **out_method, ferry_error *error);
 
+void ferry_method_destroy(ferry_method *method);
 void ferry_methods_clear(ferry_methods *methods);
 
 // Runs, queues or fails an open call.
@@ -107,6 +113,11 @@ static inline ferry_method *ferry_method_at(const ferry_node *node) {
 
 static inline bool ferry_is_reserved(const char *name) {
     return strncmp(name, FERRY_RESERVED_PREFIX, strlen(FERRY_RESERVED_PREFIX)) == 0;
+}
+
+// Whether it is one of those that users have bound, and that take calls.
+static inline bool ferry_method_is_listed(const ferry_method *method) {
+    return !method->is_replaced && !ferry_is_reserved(method->name);
 }
 
 #endif

@@ -1,7 +1,7 @@
 // What a server tells about itself, as values.
 #include "base/loop.h"
 #include "ferry/client.h"
-#include "rpc/server/server.h"
+#include "rpc/server/rebind.h"
 
 #define KEY ferry_string_create
 
@@ -43,7 +43,10 @@ static ferry_value *summarize(const ferry_histogram *histogram, double unit, boo
 }
 
 static ferry_value *summarize_method(const ferry_method *method, bool with_buckets) {
-    const ferry_method_stats *stats = &method->stats;
+    ferry_method_stats total = method->stats;
+    size_t sequence_count =
+        method->sequences.open_count + ferry_method_add_predecessors(method, &total);
+    const ferry_method_stats *stats = &total;
     const char *leaf = stats->split.leaf;
     // clang-format off
     return FERRY_MAP(KEY("calls"), count(stats->calls),
@@ -52,7 +55,7 @@ static ferry_value *summarize_method(const ferry_method *method, bool with_bucke
                      KEY("rows"), count(stats->rows),
                      KEY("pending"), count(stats->pending),
                      KEY("streams"), count(stats->streams),
-                     KEY("sequences"), count(method->sequences.open_count),
+                     KEY("sequences"), count(sequence_count),
                      KEY("split_by"), *leaf ? ferry_string_create(leaf) : ferry_none_create(),
                      KEY("batch_size"), summarize(&stats->batch_size, 1, with_buckets),
                      KEY("queue_time"),
@@ -100,7 +103,7 @@ static ferry_value *by_name(const ferry_methods *methods,
     size_t entries = 0;
     FERRY_LIST_EACH (node, &methods->list) {
         const ferry_method *method = ferry_method_at(node);
-        if (!ferry_is_reserved(method->name)) {
+        if (ferry_method_is_listed(method)) {
             pairs[entries++] = KEY(method->name);
             pairs[entries++] = describe(method);
         }

@@ -2,6 +2,7 @@
 #include "rpc/server/server.h"
 
 #include "base/loop.h"
+#include "rpc/server/rebind.h"
 
 #define MAX_UNTRUSTED 1024
 
@@ -262,6 +263,7 @@ void ferry_server_destroy(ferry_server *server) {
         return;
     }
     ferry_server_stop(server, 0);
+    ferry_server_join_retirer(server);
     for (ferry_node *node = server->methods.list.first; node && !server->is_inherited;
          node = node->next) {
         ferry_method_join_threads(ferry_method_at(node));

@@ -45,6 +45,9 @@ struct ferry_server {
     size_t call_count; // Of all peers.
     ferry_budget budget;
     ferry_methods methods;
+    size_t replaced_count; // Of methods that have yet to end. The retirer runs while there are any.
+    pthread_t retirer;
+    bool has_retirer; // To join.
 
     bool is_set_unready;       // By its owner, who then has a hold on `methods.readiness`.
     ferry_health announced;    // What its connections were last told.

@@ -1,5 +1,6 @@
 #include "plain_dialect.h"
 
+#include "frontend/grpc/decoder.h"
 #include "frontend/grpc/dialect.h"
 #include "producer.h"
 #include "random.h"
@@ -90,8 +91,8 @@ static ferry_status decode(ferry_grpc_exchange *exchange, ferry_grpc_reply *repl
     if (reader.damage || name.size_bytes == 0 || calls > MAX_CALLS) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a malformed request");
     }
-    ferry_status status = ferry_methods_find(exchange->methods, (const char *)name.data,
-                                             name.size_bytes, &exchange->method, error);
+    ferry_grpc_decoder decoder = {.exchange = exchange, .error = error};
+    ferry_status status = ferry_grpc_find_method(&decoder, name) ? FERRY_OK : decoder.status;
     uint64_t flags = fields[FLAGS].integer;
     exchange->wants_end = flags & PLAIN_ENDS;
     if (status == FERRY_OK && fields[SEQUENCE].integer != 0) {

@@ -132,7 +132,9 @@ def test_no_python_is_in_the_process():
 
 def test_each_trap_fails_its_call_alone():
     one = np.ones(1, np.int32)
-    with serving("divide.onnx", "endless.onnx", "zeros.onnx", "--max-bytes", "64 MiB") as (
+    with serving(
+        "divide.onnx", "endless.onnx", "zeros.onnx", "--max-bytes", "64 MiB", "--no-warm-up"
+    ) as (
         _,
         client,
     ):
@@ -191,7 +193,7 @@ def test_signal_drains_accepted_calls(number, status):
 
 
 def test_second_signal_ends_the_grace_and_the_running_graph():
-    with serving("endless.onnx", "--grace", "inf") as (server, client):
+    with serving("endless.onnx", "--no-warm-up", "--grace", "inf") as (server, client):
         running = client.endless.submit(np.ones(1, np.float32))
         eventually(lambda: count(client, "endless", "batches") == 1)
         server.process.terminate()

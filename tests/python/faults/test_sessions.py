@@ -81,7 +81,7 @@ def serve_models(pipe, folder):
     session = ferry.Session(ferry.Executor(max_bytes=256 * MIB))
     with ferry.Server("127.0.0.1:0") as server:
         for path in folder.glob("*.onnx"):
-            server.bind(path.stem, ferry.Computation.load(path), session=session)
+            server.bind(path.stem, ferry.Computation.load(path), session=session, warm_up=False)
         server.start()
         pipe.send(server.address)
         pipe.recv()

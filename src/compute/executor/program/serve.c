@@ -1,6 +1,7 @@
 // A computation as a server's method.
 #include "batch/trial.h"
 #include "compute/executor/program/independence.h"
+#include "compute/executor/program/warm_up.h"
 #include "compute/executor/session/session.h"
 #include "rpc/server/server.h"
 
@@ -241,6 +242,12 @@ static bool has_effects(const ferry_program *program) {
     return false;
 }
 
+// Only `ferry_computation_load` writes this key.
+static bool is_loaded_model(const ferry_program *program) {
+    return ferry_map_find(program->value, "has_external_data") && program->step_count == 1 &&
+           program->steps[0].key;
+}
+
 static ferry_handler_fn choose_handler(const served *self, const ferry_method_options *options) {
     if (self->rows.verdict != FERRY_ROWS_MIXED) {
         return self->rows.verdict == FERRY_ROWS_UNCHECKED ? self->run : run_checked;
@@ -279,6 +286,9 @@ static ferry_status bind_served(ferry_server *server, const char *name, served *
     }
     // After the reading, so that a model's file and its compiled form are not in memory together.
     FERRY_TRY(prepare(self, runs_here, error));
+    if (runs_here && options->warm_up != FERRY_TOGGLE_OFF && is_loaded_model(program)) {
+        ferry_model_warm_up(self->models[0]);
+    }
     options->release = destroy;
     ferry_binding_finish(binding);
     FERRY_TRY(ferry_server_bind(server, name, choose_handler(self, options), self, options, error));

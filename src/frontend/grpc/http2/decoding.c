@@ -119,9 +119,7 @@ static ferry_status keep_for_worker(ferry_grpc_request *self, ferry_error *error
     if (!exchange->buffer) {
         exchange->message.data = memcpy(buffer->data, exchange->message.data, size_bytes);
     }
-    ferry_value_release(exchange->args);
-    ferry_value_release(exchange->memo);
-    ferry_value_release(exchange->sequence_id);
+    ferry_grpc_exchange_clear(exchange);
     *exchange = (ferry_grpc_exchange){.methods = exchange->methods,
                                       .max_message_bytes = exchange->max_message_bytes,
                                       .is_serving = exchange->is_serving,

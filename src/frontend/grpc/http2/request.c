@@ -3,9 +3,7 @@
 
 void ferry_grpc_request_release(ferry_grpc_request *self) {
     if (--self->references == 0) {
-        ferry_value_release(self->exchange.args);
-        ferry_value_release(self->exchange.memo);
-        ferry_value_release(self->exchange.sequence_id);
+        ferry_grpc_exchange_clear(&self->exchange);
         ferry_value_release(self->results);
         ferry_grpc_stream_release(self->stream);
         free(self);
