@@ -220,7 +220,9 @@ FERRY_LETS_GO static ferry_status wait_for_batches(ferry_method *method, int64_t
     ferry_status status = FERRY_OK;
     for (; method && status == FERRY_OK; method = ferry_method_predecessor(method)) {
         method->stats.holders++;
+        bool was_suspended = ferry_lock_suspend();
         status = method->queue ? ferry_queue_pause(method->queue, deadline_ns, error) : FERRY_OK;
+        ferry_lock_resume(was_suspended);
         if (method->queue && status == FERRY_OK) {
             ferry_queue_resume(method->queue);
         }
