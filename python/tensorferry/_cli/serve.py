@@ -2,24 +2,25 @@
 
 import argparse
 import contextlib
+import faulthandler
 import os
-import sys
-import warnings
-from collections.abc import Iterator
-from typing import Any
+import queue
+from collections.abc import Callable, Iterator
 
 import tensorferry as ferry
 from tensorferry._base.closing import GRACE
 from tensorferry._base.options import MAX_MESSAGE_BYTES
+from tensorferry._base.reloading import on_sighup
 from tensorferry._base.sigterm import Terminated, raising_on_sigterm
-from tensorferry._cli import flags, methods, targets
-from tensorferry._cli.text import Failure, UsageError, one_line
+from tensorferry._cli import flags, loading, methods
+from tensorferry._cli.text import Failure, UsageError, say
 
 SUMMARY = "serve Python functions, torch Modules and ONNX models"
 USAGE = "[TARGET ...]"
 HELP = """\
 It prints its address on standard output once it listens. On SIGTERM or Ctrl-C
 it finishes the calls that it has accepted; a second signal ends it at once.
+SIGHUP loads the targets again, and no call fails.
 
 A signature has an entry for each argument of one call: float32[3, 84, 84],
 float32[?, 128] for any length, int64 for a scalar, str, bytes, and nests such
@@ -35,6 +36,8 @@ examples:
   ferry serve ops:add ops:norm --signature 'norm=float32[?]'
   ferry serve model:predict --address 0.0.0.0:7000 --token-file secret
 """
+
+_STANDARD_ERROR = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -111,37 +114,31 @@ def run(options: argparse.Namespace) -> None:
     if options.tls_ca is not None and options.tls_cert is None:
         raise UsageError("--tls-ca needs --tls-cert")
     chosen = methods.choose(options)
+    loading.check_engine_flags(chosen, options.provider)
+    names = [method.target.name for method in chosen]
+    if not faulthandler.is_enabled():
+        faulthandler.enable(_STANDARD_ERROR)
+    hangups: queue.SimpleQueue[None] = (
+        queue.SimpleQueue()
+    )  # Its `put` is safe in a signal's handler.
     with (
-        _session_for_models(chosen, options) as session,
+        on_sighup(lambda: hangups.put(None)),
+        contextlib.closing(loading.Loader(chosen, options.provider)) as loader,
         _make_server(options) as server,
         _serving_metrics(server, options),
     ):
-        for target, keywords in chosen:
-            function = targets.load(target, keywords.pop("outputs"))
-            _bind(server, target.name, function, keywords, session if target.is_model else None)
-        _serve(server, [method.target.name for method in chosen], options.grace)
+        loader.load(server)
+        _serve(server, server.start, lambda: _reload(hangups, loader, server), names, options.grace)
 
 
-@contextlib.contextmanager
-def _session_for_models(
-    chosen: list[methods.Method], options: argparse.Namespace
-) -> Iterator[ferry.Session | None]:
-    models = [method for method in chosen if method.target.is_model]
-    if len(models) == len(chosen) and any(method.options["device"] for method in chosen):
-        raise UsageError("--device is for Python targets; ONNX models take --provider")
-    if not models:
-        if any(method.options["outputs"] is not None for method in chosen):
-            raise UsageError("--outputs is for ONNX models")
-        if options.provider is not None:
-            raise UsageError("--provider is for ONNX models; Python targets take --device")
-        yield None
-        return
-    try:
-        engine = ferry.engines.OnnxRuntime("cpu" if options.provider is None else options.provider)
-    except ValueError as error:
-        raise UsageError(error) from None
-    with contextlib.closing(ferry.Session(ferry.Executor(engine))) as session:
-        yield session
+def _reload(hangups: queue.SimpleQueue[None], loader: loading.Loader, server: ferry.Server) -> None:
+    while True:
+        # A signal that another thread has got does not end the wait, so its handler runs late.
+        with contextlib.suppress(queue.Empty):
+            hangups.get(timeout=0.1)
+            while not hangups.empty():
+                hangups.get()
+            loader.reload(server)
 
 
 def _make_server(options: argparse.Namespace) -> ferry.Server:
@@ -162,30 +159,6 @@ def _make_server(options: argparse.Namespace) -> ferry.Server:
         raise UsageError(error) from None
 
 
-def _bind(
-    server: ferry.Server,
-    name: str,
-    function: Any,
-    keywords: dict[str, Any],
-    session: ferry.Session | None,
-) -> None:
-    is_module = "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module)
-    try:
-        if is_module and not keywords["training"]:
-            with contextlib.suppress(NotImplementedError):  # An exported program's mode is fixed.
-                function.eval()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            server.bind(name, function, session=session, **keywords)
-        if is_module and keywords["device"] is not None:
-            function.to(keywords["device"])
-    # A build of torch without CUDA says so with an AssertionError.
-    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        raise Failure(f"cannot serve {name}: {error}") from None
-    for warning in caught:
-        _say(f"warning: {warning.message}")
-
-
 @contextlib.contextmanager
 def _serving_metrics(server: ferry.Server, options: argparse.Namespace) -> Iterator[None]:
     if options.metrics_port is None:
@@ -199,7 +172,7 @@ def _serving_metrics(server: ferry.Server, options: argparse.Namespace) -> Itera
     except (ImportError, OSError, OverflowError) as error:
         raise Failure(f"cannot serve metrics on port {options.metrics_port}: {error}") from None
     REGISTRY.register(collector := Collector(server))
-    _say(f"metrics are at /metrics on port {http.server_port} of {options.metrics_host}")
+    say(f"metrics are at /metrics on port {http.server_port} of {options.metrics_host}")
     with http:
         try:
             yield
@@ -208,22 +181,24 @@ def _serving_metrics(server: ferry.Server, options: argparse.Namespace) -> Itera
             REGISTRY.unregister(collector)
 
 
-def _serve(server: ferry.Server, names: list[str], grace: float) -> None:
+def _serve(
+    server: ferry.Server,
+    start: Callable[[], None],
+    wait: Callable[[], None],
+    names: list[str],
+    grace: float,
+) -> None:
     """Unlike `Server.serve`, it is ready for SIGTERM by the time that anybody has the address."""
     with contextlib.suppress(Terminated), raising_on_sigterm():
         try:
-            server.start()
-            _say(f"serving {', '.join(names)} on {server.address}")
+            start()
+            say(f"serving {', '.join(names)} on {server.address}")
             print(server.address, flush=True)
-            server.wait()
+            wait()
         except (KeyboardInterrupt, Terminated):
             try:
-                _say(f"stopping; accepted calls get {grace:g} s")
+                say(f"stopping; accepted calls get {grace:g} s")
                 server.stop(grace)
             finally:
                 server.stop(0)
             raise
-
-
-def _say(text: str) -> None:
-    print(f"ferry: {one_line(text)}", file=sys.stderr, flush=True)

@@ -1,5 +1,7 @@
 """Errors and numbers as the command shows them."""
 
+import sys
+
 import tensorferry as ferry
 
 
@@ -14,6 +16,10 @@ class UsageError(Exception):
 def one_line(text: str) -> str:
     """Escapes all that is not a visible character or a space, since `text` may be a peer's."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def say(text: str) -> None:
+    print(f"ferry: {one_line(text)}", file=sys.stderr, flush=True)
 
 
 def describe_error(error: Exception) -> str:
