@@ -77,6 +77,9 @@ typedef struct ferry_method_options {
     // Whether a model that was loaded from a file runs once on zeros as it is bound, so that no
     // caller waits for the engine's first run. Default: on.
     ferry_toggle warm_up;
+    // For a method with a queue. Once a batch has run this long, its callers get
+    // FERRY_DEADLINE_EXCEEDED, and the server is not ready until it is answered. Default: no limit.
+    int64_t handler_timeout_ns;
     uint64_t reserved[2];
 } ferry_method_options;
 

@@ -289,6 +289,7 @@ class _MethodOptions(TypedDict, total=False):
     max_wait: float
     num_threads: Count
     max_pending: Count
+    handler_timeout: float | None
     parameters: tuple[str, ...]
     keeps_keywords: bool
     doc: str

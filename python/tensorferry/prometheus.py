@@ -37,12 +37,16 @@ _SECONDS = (*(float(f"{step}e{e}") for e in range(-5, 2) for step in (1, 2.5, 5)
 # By their keys in `stats()`.
 _GAUGES = {
     "pending": ("ferry_pending_calls", "Calls that wait."),
+    "running": ("ferry_running_calls", "Calls that a handler has."),
+    "oldest_running_seconds": ("ferry_oldest_running_seconds", "The age of the oldest open run."),
     "sequences": ("ferry_open_sequences", "Sequences whose state the server keeps."),
     "streams": ("ferry_open_streams", "Open calls of a method that streams."),
 }
 _COUNTERS = {
     "calls": "Calls that arrived.",
     "errors": "Calls that failed, expired or were cancelled.",
+    "shed": "Calls that failed early, since they could not be answered in time.",
+    "busy_seconds": "Time in the handler's runs, open ones included.",
     "batches": "Runs of the handler.",
     "rows": "Rows in the handler's runs.",
 }

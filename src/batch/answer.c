@@ -204,7 +204,7 @@ static void fail_parts(const ferry_batch *batch, const ferry_error *cause,
     }
 }
 
-static void finish(const ferry_batch *batch) {
+static void finish(ferry_batch *batch) {
     ferry_batch_stop_running(batch);
     if (batch->kind == FERRY_BATCH_STEP) {
         ferry_streams_end_step(batch);

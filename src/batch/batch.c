@@ -56,6 +56,7 @@ bool ferry_batch_start(ferry_batch *batch, int64_t now_ns) {
     if (batch->kind != FERRY_BATCH_DROP) {
         ferry_batch_count(batch, now_ns);
     }
+    batch->started_ns = now_ns;
     if (batch->collate == FERRY_COLLATE_NONE) {
         return true;
     }

@@ -8,12 +8,15 @@
 
 #include "base/heap.h"
 #include "base/wait.h"
+#include "batch/shedding.h"
 #include "batch/steps.h"
+#include "batch/turns.h"
 #include "call/call.h"
 #include "ferry/context.h"
 #include "value/collate/rows.h"
 
-// Calls that agree, in order of arrival. They leave in that order too, unless they are padded.
+// Calls that agree, in order of arrival. Each client's leave in that order too, unless they are
+// padded.
 //
 // Padded calls that fill a batch together may run as several. So their rows become due when they
 // have filled one, and the group counts as full until those have left.
@@ -40,6 +43,8 @@ struct ferry_queue {
     ferry_heap_node *oldest; // Groups, by the serials of their first calls.
     ferry_heap_node *oldest_full;
     ferry_table groups_by_hash;
+    ferry_turns turns; // Of the entries that are in groups.
+    ferry_overload overload;
     ferry_list held_back;  // Entries of congested peers.
     ferry_list begun;      // Entries of which some rows were handed out, and others wait.
     ferry_list remainders; // Each holds a reference.
@@ -47,7 +52,7 @@ struct ferry_queue {
     ferry_entry_group *spare_group;
     int64_t hurried_until_ns; // Calls that arrived by then do not wait for a full batch.
     ferry_condition changed;
-    size_t running_count; // Batches that were handed out and not answered. Each holds a reference.
+    ferry_list running; // Batches that were handed out and not answered. Each holds a reference.
     size_t max_running;
     size_t pause_count;
     ferry_condition drained;
@@ -65,6 +70,7 @@ typedef struct ferry_entry {
     ferry_node in_group; // Or in its queue's list of those that are held back,
     ferry_task resume;   // and then also in its peer's.
     ferry_node in_begun;
+    ferry_node in_lane;
     ferry_queue *queue;
     ferry_entry_group *group;
     ferry_call *call;
@@ -105,7 +111,10 @@ struct ferry_batch {
     bool is_answered;
     ferry_context *context;         // While somebody holds it, and until the answer.
     ferry_batch_failures *failures; // Those that were made for its result, or NULL.
-    ferry_node in_remainders;
+    union {                         // A remainder never runs.
+        ferry_node in_running;
+        ferry_node in_remainders;
+    };
     size_t max_parts;      // Of each batch that is taken from a remainder.
     ferry_node in_streams; // These two are for a batch that has opened a stream.
     void *stream_state;
@@ -135,7 +144,21 @@ static inline size_t ferry_queue_capacity(const ferry_queue *queue,
 }
 
 static inline bool ferry_queue_is_busy(const ferry_queue *queue) {
-    return queue->running_count >= queue->max_running;
+    return queue->running.count >= queue->max_running;
+}
+
+// Whether a getter that lets batches fill for `max_wait_ns` would take calls of the group.
+static inline bool ferry_group_is_ready(const ferry_queue *queue, const ferry_entry_group *group,
+                                        int64_t max_wait_ns, int64_t now_ns) {
+    int64_t oldest_ns = ferry_first_entry(group)->call->arrived_ns;
+    return max_wait_ns == 0 || group->by_age_if_full.place || queue->runs_alone ||
+           ferry_time_add(oldest_ns, max_wait_ns) <= now_ns || oldest_ns <= queue->hurried_until_ns;
+}
+
+// Whether it has to wait for its client to read replies. A call that has begun does not, since a
+// pause may wait for it.
+static inline bool ferry_entry_is_congested(const ferry_entry *entry) {
+    return entry->call->peer->is_congested && entry->rows_handed_out == 0;
 }
 
 static inline bool ferry_entry_is_padded(const ferry_entry *entry) {
@@ -175,6 +198,18 @@ ferry_status ferry_queue_fail_closed(ferry_error *error);
 
 // Wakes the threads in `ferry_queue_pause`, so that they check whether the queue has drained.
 void ferry_queue_wake_pausers(ferry_queue *queue);
+
+// shedding.c
+
+// For an entry that is in a group, and whose call has ended.
+void ferry_shedding_note_end(const ferry_entry *entry);
+
+// These two are for an overloaded queue, and return whether they shed any call. The first is for an
+// entry that has yet to join a group.
+bool ferry_shed_new(ferry_entry *entry);
+
+// Looks at the calls that the group's next batch would have. Shedding may change any group.
+bool ferry_shed_next(ferry_queue *queue, ferry_entry_group *group, int64_t now_ns);
 
 // mates.c
 
@@ -249,7 +284,7 @@ void ferry_batches_check_callers(void);
 void ferry_batch_count(ferry_batch *batch, int64_t now_ns);
 
 // Notes the time that a batch took, which no longer counts as running.
-void ferry_batch_stop_running(const ferry_batch *batch);
+void ferry_batch_stop_running(ferry_batch *batch);
 
 // answer.c
 

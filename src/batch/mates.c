@@ -1,9 +1,9 @@
 // Which calls share a padded batch.
 //
-// The batch starts with one call, the oldest of its group. Others join it from a window at the
-// front of the group, the nearest in length first, for as long as the padding stays small. So no
-// call is passed over for ever, and a batch costs the same however many calls wait. A getter that
-// wants full batches accepts more padding.
+// The batch starts with one call, the oldest of the client whose turn it is. Others join it from a
+// window of each client's first call and the front of the group, the nearest in length first, for
+// as long as the padding stays small. So no call is passed over for ever, and a batch costs the
+// same however many calls wait. A getter that wants full batches accepts more padding.
 //
 // "Work" is elements, summed over the padded tensors. Rounding to a bucket counts as real work.
 #include "batch/entry.h"
@@ -28,6 +28,7 @@ typedef struct candidate {
     ferry_entry *entry;
     size_t rows; // That it offers.
     size_t taken_rows;
+    size_t place; // In the window.
     double row_work;
     double distance; // The padding that it and the first call would need as a pair.
 } candidate;
@@ -46,6 +47,9 @@ typedef struct choice {
     size_t max_parts;
     bool wants_full;
     double fixed_row_work; // Of the tensors that are not padded.
+    size_t window_calls;   // What is left of the window.
+    size_t window_rows;
+    size_t exact_rows; // Of the candidates that have the first's very lengths.
     size_t count;
     candidate candidates[];
 } choice;
@@ -181,40 +185,60 @@ static void choose(choice *self, draft *best) {
     }
 }
 
-// Lists the calls from the first on, until the window ends or enough have its very lengths.
-static void gather(choice *self, ferry_entry *first, size_t window_calls, size_t window_rows) {
-    size_t exact_rows = 0;
-    for (ferry_node *node = &first->in_group;
-         node && window_calls-- > 0 && window_rows > 0 && exact_rows < self->max_rows;
+// The window ends early once enough calls have the first's very lengths.
+static bool is_window_open(const choice *self) {
+    return self->window_calls > 0 && self->window_rows > 0 && self->exact_rows < self->max_rows;
+}
+
+static void consider(choice *self, const ferry_entry *first, ferry_entry *entry) {
+    candidate next = {.entry = entry,
+                      .rows = FERRY_MIN(ferry_entry_waiting_rows(entry), self->window_rows),
+                      .place = self->count};
+    self->window_calls--;
+    self->window_rows -= next.rows;
+    if (entry != first && (ferry_entry_is_congested(entry) ||
+                           !ferry_entries_run_together(first->queue, first, entry))) {
+        return;
+    }
+    next.row_work = row_work(entry->lengths, entry->lengths);
+    self->candidates[self->count] = next;
+    double distance =
+        2 * row_work(first->lengths, entry->lengths) - next.row_work - self->candidates[0].row_work;
+    self->candidates[self->count++].distance = distance;
+    self->exact_rows += distance == 0 ? next.rows : 0;
+}
+
+static void gather(choice *self, ferry_entry *first) {
+    const ferry_turns *turns = &first->queue->turns;
+    consider(self, first, first);
+    // A getter that wants full batches has its window in the calls that are due, which come first.
+    bool takes_turns = ferry_turns_are_contested(turns) && !self->wants_full;
+    ferry_turn_walk walk = ferry_turns_walk(turns, self->max_rows);
+    for (ferry_entry *entry;
+         takes_turns && is_window_open(self) && (entry = ferry_turns_next(&walk, first->group));) {
+        if (entry != first) {
+            consider(self, first, entry);
+        }
+    }
+    for (ferry_node *node = first->group->entries.first; node && is_window_open(self);
          node = node->next) {
         ferry_entry *entry = FERRY_OWNER(node, ferry_entry, in_group);
-        candidate next = {.entry = entry,
-                          .rows = FERRY_MIN(ferry_entry_waiting_rows(entry), window_rows)};
-        window_rows -= next.rows;
-        bool is_held_back = entry->call->peer->is_congested && entry->rows_handed_out == 0;
-        if (entry != first &&
-            (is_held_back || !ferry_entries_run_together(first->queue, first, entry))) {
-            continue;
+        if (entry != first && (!takes_turns || entry->in_lane.previous)) {
+            consider(self, first, entry);
         }
-        next.row_work = row_work(entry->lengths, entry->lengths);
-        self->candidates[self->count] = next;
-        double distance = 2 * row_work(first->lengths, entry->lengths) - next.row_work -
-                          self->candidates[0].row_work;
-        self->candidates[self->count++].distance = distance;
-        exact_rows += distance == 0 ? next.rows : 0;
     }
 }
 
-static int by_arrival(const void *first, const void *second) {
-    int64_t left = ((const candidate *)first)->entry->serial;
-    int64_t right = ((const candidate *)second)->entry->serial;
+static int by_place(const void *first, const void *second) {
+    size_t left = ((const candidate *)first)->place;
+    size_t right = ((const candidate *)second)->place;
     return (left > right) - (left < right);
 }
 
 static int by_distance(const void *first, const void *second) {
     double left = ((const candidate *)first)->distance;
     double right = ((const candidate *)second)->distance;
-    return (left > right) - (left < right) ?: by_arrival(first, second);
+    return (left > right) - (left < right) ?: by_place(first, second);
 }
 
 // Leaves only the chosen, and returns their rows.
@@ -252,10 +276,11 @@ ferry_batch *ferry_take_like_calls(ferry_queue *queue, ferry_entry *first, size_
                      .max_rows = max_rows,
                      .max_parts = max_parts,
                      .wants_full = max_wait_ns == FERRY_FOREVER,
-                     .fixed_row_work = fixed_row_work(first)};
+                     .fixed_row_work = fixed_row_work(first),
+                     .window_calls = window_calls};
     // Taking a call that is not due would leave one that is without the mates that it was due with.
-    gather(self, first, window_calls,
-           self->wants_full && group->due_rows ? group->due_rows : SIZE_MAX);
+    self->window_rows = self->wants_full && group->due_rows ? group->due_rows : SIZE_MAX;
+    gather(self, first);
 
     candidate *head = self->candidates;
     head->taken_rows = FERRY_MIN(head->rows, max_rows);
@@ -265,7 +290,7 @@ ferry_batch *ferry_take_like_calls(ferry_queue *queue, ferry_entry *first, size_
     if (keep_chosen(self) == queue->ambiguous_rows && max_wait_ns == 0 && self->count > 1) {
         self->count--;
     }
-    qsort(head + 1, self->count - 1, sizeof *head, by_arrival);
+    qsort(head + 1, self->count - 1, sizeof *head, by_place);
 
     ferry_batch *batch = ferry_batch_create(queue, first->collate, self->count);
     for (size_t index = 0; batch && index < self->count; index++) {

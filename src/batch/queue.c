@@ -40,6 +40,7 @@ void ferry_queue_release(ferry_queue *queue) {
     if (queue && --queue->references == 0) {
         ferry_table_clear(&queue->groups_by_hash);
         ferry_result_history_clear(&queue->history);
+        ferry_turns_clear(&queue->turns);
         free(queue->spare_group);
         free(queue);
     }
@@ -153,9 +154,35 @@ static ferry_entry_group *find_group(ferry_queue *queue, const ferry_entry *entr
     return group;
 }
 
+// Counts the entry among those that take turns. False when memory runs out.
+static bool join_turns(ferry_turns *turns, ferry_entry *entry, bool is_returning) {
+    if (turns->entry_count == 0) {
+        turns->lone = entry;
+    } else if (!ferry_turns_join(turns, entry, is_returning)) {
+        return false;
+    }
+    turns->entry_count++;
+    return true;
+}
+
+static void leave_turns(ferry_turns *turns, ferry_entry *entry) {
+    turns->entry_count--;
+    if (entry->in_lane.list) {
+        ferry_turns_leave(turns, entry);
+    } else {
+        turns->lone = NULL;
+    }
+}
+
 static void enqueue(ferry_entry *entry, bool is_returning) {
     ferry_queue *queue = entry->queue;
-    ferry_entry_group *group = queue->is_closed ? NULL : find_group(queue, entry);
+    ferry_entry_group *group = NULL;
+    if (!queue->is_closed && join_turns(&queue->turns, entry, is_returning)) {
+        group = find_group(queue, entry);
+        if (!group) {
+            leave_turns(&queue->turns, entry);
+        }
+    }
     if (!group) {
         ferry_error cause;
         if (queue->is_closed) {
@@ -188,12 +215,16 @@ static void enqueue(ferry_entry *entry, bool is_returning) {
 
 void ferry_entry_leave_group(ferry_entry_group *group, ferry_entry *entry) {
     ferry_node_unlink(&entry->in_group);
+    leave_turns(&entry->queue->turns, entry);
     subtract_rows(group, entry, ferry_entry_waiting_rows(entry));
     entry->group = NULL;
 }
 
 void ferry_entry_hand_out(ferry_entry *entry, size_t rows, ferry_batch *batch) {
     ferry_entry_group *group = entry->group;
+    if (entry->in_lane.list) {
+        ferry_turns_serve(&entry->queue->turns, entry, batch->part_count == 0);
+    }
     ferry_batch_add_part(batch, entry, entry->rows_handed_out, rows);
     entry->rows_handed_out += rows;
     group->due_rows -= FERRY_MIN(rows, group->due_rows);
@@ -233,7 +264,11 @@ void ferry_entry_withdraw(ferry_entry *entry) {
     ferry_queue_release(queue);
 }
 
-static void on_cancel(void *entry, ferry_call *call) {
+static void on_cancel(void *context, ferry_call *call) {
+    ferry_entry *entry = context;
+    if (entry->group && call->deadline_ns != FERRY_FOREVER) {
+        ferry_shedding_note_end(entry);
+    }
     ferry_entry_withdraw(entry);
     ferry_batches_check_callers();
 }
@@ -308,7 +343,9 @@ void ferry_queue_put(ferry_queue *queue, ferry_call *call, ferry_collate collate
     call->references++;
     call->on_cancel = on_cancel;
     call->cancel_context = entry;
-    enqueue(entry, false);
+    if (!queue->overload.until_ns || !ferry_shed_new(entry)) {
+        enqueue(entry, false);
+    }
 }
 
 ferry_status ferry_queue_set_batch_size(ferry_queue *queue, size_t batch_size, ferry_error *error) {
@@ -352,7 +389,7 @@ void ferry_queue_hold(ferry_queue *queue) {
 // A new call passes between the steps of streams.
 bool ferry_queue_has_room(const ferry_queue *queue) {
     return !queue->begun.first && !queue->remainders.first &&
-           (queue->running_count == 0 || queue->streams.count > 0 ||
+           (queue->running.count == 0 || queue->streams.count > 0 ||
             (queue->getter_count > 0 && !ferry_queue_is_busy(queue)));
 }
 

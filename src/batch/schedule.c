@@ -24,8 +24,34 @@ static ferry_entry_group *find_ready(const ferry_queue *queue, int64_t max_wait_
                               : NULL;
 }
 
-// Keeps the calls of congested peers out of the next batch, and returns whether there were any. A
-// call that has begun stays, since a pause may wait for it.
+// The first call of the first client in turn that has one ready. `oldest` is ready, and stands in
+// for an earlier call of its client that may wait for ever for a full batch.
+static ferry_entry *find_turn(const ferry_queue *queue, ferry_entry *oldest, int64_t max_wait_ns,
+                              int64_t now_ns) {
+    ferry_turn_walk walk = ferry_turns_walk(&queue->turns, queue->batch_size);
+    for (ferry_entry *entry; (entry = ferry_turns_next(&walk, NULL)); walk.passes_left--) {
+        if (ferry_group_is_ready(queue, entry->group, max_wait_ns, now_ns)) {
+            return entry;
+        }
+        if (entry->call->peer == oldest->call->peer) {
+            break;
+        }
+    }
+    return oldest;
+}
+
+// The group's next call for a batch that has some: in turns, and then in order of arrival.
+static ferry_entry *find_mate(const ferry_queue *queue, const ferry_entry_group *group,
+                              ferry_turn_walk *walk) {
+    if (!ferry_turns_are_contested(&queue->turns)) {
+        return ferry_first_entry(group);
+    }
+    walk->next = queue->turns.ring.first;
+    ferry_entry *entry = ferry_turns_next(walk, group);
+    return entry ?: ferry_first_entry(group);
+}
+
+// Keeps the calls of congested peers out of the next batch, and returns whether there were any.
 static bool hold_back_congested(ferry_queue *queue, ferry_entry_group *group) {
     size_t capacity = ferry_queue_capacity(queue, group);
     size_t count_before = group->entries.count;
@@ -33,7 +59,7 @@ static bool hold_back_congested(ferry_queue *queue, ferry_entry_group *group) {
     for (ferry_node *next = group->entries.first; next && rows < capacity;) {
         ferry_entry *entry = FERRY_OWNER(next, ferry_entry, in_group);
         next = next->next;
-        if (entry->call->peer->is_congested && entry->rows_handed_out == 0) {
+        if (ferry_entry_is_congested(entry)) {
             ferry_entry_leave_group(group, entry);
             ferry_list_append(&queue->held_back, &entry->in_group);
             ferry_list_append(&entry->call->peer->held_back, &entry->resume.node);
@@ -48,7 +74,7 @@ static bool hold_back_congested(ferry_queue *queue, ferry_entry_group *group) {
     return has_changed;
 }
 
-// Takes up to `max_parts` calls of a group, from `entry` on. A call that would fit a batch of its
+// Takes up to `max_parts` calls of a group, `entry` first. A call that would fit a batch of its
 // own is split only for a getter that wants full batches. NULL when memory runs out.
 static ferry_batch *take_calls(ferry_queue *queue, ferry_entry *entry, size_t max_parts,
                                int64_t max_wait_ns) {
@@ -62,10 +88,9 @@ static ferry_batch *take_calls(ferry_queue *queue, ferry_entry *entry, size_t ma
     if (!batch) {
         return NULL;
     }
-    ferry_node *next = &entry->in_group;
+    ferry_turn_walk walk = ferry_turns_walk(&queue->turns, capacity);
     while (batch->part_count < max_parts && batch->rows < capacity) {
-        entry = FERRY_OWNER(next, ferry_entry, in_group);
-        next = next->next;
+        entry = batch->part_count == 0 ? entry : find_mate(queue, group, &walk);
         size_t rows = FERRY_MIN(ferry_entry_waiting_rows(entry), capacity - batch->rows);
         bool is_cut = rows < ferry_entry_waiting_rows(entry) && entry->rows <= capacity;
         bool is_ambiguous = max_wait_ns == 0 && batch->rows + rows == queue->ambiguous_rows;
@@ -96,14 +121,18 @@ static ferry_entry *find_next(ferry_queue *queue, int64_t max_wait_ns, int64_t n
     if (queue->pause_count > 0) {
         return queue->begun.first ? FERRY_OWNER(queue->begun.first, ferry_entry, in_begun) : NULL;
     }
-    ferry_entry_group *group;
+    ferry_entry *entry;
     do {
-        group = find_ready(queue, max_wait_ns, now_ns, out_retry_ns);
-    } while (group && hold_back_congested(queue, group));
-    if (!group) {
-        return NULL;
-    }
-    ferry_entry *entry = ferry_first_entry(group);
+        ferry_entry_group *group = find_ready(queue, max_wait_ns, now_ns, out_retry_ns);
+        if (!group) {
+            return NULL;
+        }
+        entry = ferry_first_entry(group);
+        if (ferry_turns_are_contested(&queue->turns)) {
+            entry = find_turn(queue, entry, max_wait_ns, now_ns);
+        }
+    } while (hold_back_congested(queue, entry->group) ||
+             (queue->overload.until_ns && ferry_shed_next(queue, entry->group, now_ns)));
     bool starts_alone = queue->starts_alone && max_wait_ns == 0 && !entry->call->returns &&
                         entry->collate != FERRY_COLLATE_LIST;
     *out_max_parts = starts_alone || queue->runs_alone ? 1 : SIZE_MAX;
@@ -125,7 +154,7 @@ FERRY_LETS_GO static ferry_status wait_for_batch(ferry_queue *queue, int64_t max
         if (queue->streams.count > 0) {
             FERRY_TRY(ferry_streams_take(queue, remainder || entry, out_batch, error));
             if (*out_batch) {
-                queue->running_count++;
+                ferry_list_append(&queue->running, &(*out_batch)->in_running);
                 return FERRY_OK;
             }
         }
@@ -140,7 +169,7 @@ FERRY_LETS_GO static ferry_status wait_for_batch(ferry_queue *queue, int64_t max
             } else if (!can_run_as_one(batch)) {
                 ferry_remainder_add(batch, batch->part_count);
             } else {
-                queue->running_count++;
+                ferry_list_append(&queue->running, &batch->in_running);
                 *out_batch = batch;
                 return FERRY_OK;
             }
@@ -188,18 +217,18 @@ ferry_status ferry_queue_get(ferry_queue *queue, int64_t max_wait_ns, int64_t de
 }
 
 void ferry_queue_wake_pausers(ferry_queue *queue) {
-    if (queue->pause_count > 0 && queue->running_count == 0) {
+    if (queue->pause_count > 0 && queue->running.count == 0) {
         ferry_condition_broadcast(&queue->drained);
     }
 }
 
 static bool is_drained(const ferry_queue *queue) {
-    return queue->running_count == 0 && !queue->begun.first && !ferry_remainder_find(queue);
+    return queue->running.count == 0 && !queue->begun.first && !ferry_remainder_find(queue);
 }
 
 // Whether only this thread could take the rest of a split call, so that its pause would never end.
 static bool waits_for_itself(const ferry_queue *queue) {
-    return queue->running_count == 0 && queue->getter_count == 0 &&
+    return queue->running.count == 0 && queue->getter_count == 0 &&
            pthread_equal(queue->last_getter, pthread_self());
 }
 

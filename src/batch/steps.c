@@ -151,8 +151,9 @@ bool ferry_step_repeat(ferry_batch *step) {
     }
     if (goes_on) {
         ferry_batch_stop_running(step);
-        queue->running_count++;
-        ferry_batch_count(step, ferry_now_ns());
+        ferry_list_append(&queue->running, &step->in_running);
+        step->started_ns = ferry_now_ns();
+        ferry_batch_count(step, step->started_ns);
     }
     ferry_lock_unpin();
     return goes_on;

@@ -18,6 +18,7 @@ typedef struct ferry_split {
 typedef struct ferry_method_stats {
     uint64_t calls;
     uint64_t errors;
+    uint64_t shed; // They count as errors too.
     uint64_t batches;
     uint64_t rows;
     size_t holders;        // Calls and requests that point to the method, answered or not.

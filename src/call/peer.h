@@ -15,6 +15,7 @@ struct ferry_peer {
     bool is_congested;
     // A service relies on all its calls, so one that cannot be decoded ends the connection.
     bool needs_every_call;
+    ferry_list lanes;     // Its waiting calls in each queue. Peers take turns there.
     ferry_list held_back; // Tasks, oldest first, that each put a waiting call back in its queue.
 };
 

@@ -1,6 +1,7 @@
 #include "flag.h"
 
 #include "parse.h"
+#include "say.h"
 
 void flag_store(const flag *self, const char *label, char *text) {
     if (self->is_set) {
@@ -13,6 +14,11 @@ void flag_store(const flag *self, const char *label, char *text) {
         *self->count = text ? parse_count(label, text) : 0;
     } else if (self->duration_ns) {
         *self->duration_ns = text ? parse_seconds(label, text) : 0;
+    } else if (self->limit_ns) {
+        *self->limit_ns = text ? parse_seconds(label, text) : 0;
+        if (text && *self->limit_ns == 0) {
+            MISUSE("%s takes a time above 0", label);
+        }
     } else if (self->size_bytes) {
         *self->size_bytes = text ? parse_size(label, text, self->may_be_zero ? 0 : 1) : 0;
     } else if (self->collate) {

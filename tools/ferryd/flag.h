@@ -13,6 +13,7 @@ typedef struct flag {
     const char **text;
     size_t *count;
     int64_t *duration_ns;
+    int64_t *limit_ns; // A duration above 0.
     uint64_t *size_bytes;
     bool may_be_zero; // For a size.
     ferry_collate *collate;
@@ -22,8 +23,8 @@ typedef struct flag {
 } flag;
 
 static inline bool flag_takes_text(const flag *self) {
-    return self->text || self->count || self->duration_ns || self->size_bytes || self->collate ||
-           self->value || self->numbers || self->names;
+    return self->text || self->count || self->duration_ns || self->limit_ns || self->size_bytes ||
+           self->collate || self->value || self->numbers || self->names;
 }
 
 // Exits after a mistake, whose message begins with `label`. `text` may be changed, and must last.

@@ -20,6 +20,7 @@ typedef struct model {
         {"batch-size", 'b', .count = &(self)->method.batch_size},                                  \
         {"buckets", .numbers = &(self)->collating.buckets},                                        \
         {"collate", .collate = &(self)->method.collate},                                           \
+        {"handler-timeout", .limit_ns = &(self)->method.handler_timeout_ns},                       \
         {"in-axes", .value = &(self)->collating.in_axes},                                          \
         {"max-batch-elements", .count = &(self)->collating.max_batch_elements},                    \
         {"max-pending", .count = &(self)->method.max_pending},                                     \

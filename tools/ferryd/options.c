@@ -43,6 +43,8 @@ static const char help[] =
     "                         repeat rows up to the next of these sizes\n"
     "  --threads N            how many batches of a model run at once (default: 1)\n"
     "  --max-pending N        how many calls of a model may wait (default: %d)\n"
+    "  --handler-timeout SECONDS\n"
+    "                         fail a batch that runs longer, and be not ready until it ends\n"
     "  --state IN=OUT,...     serve sequences, in which these outputs are fed back to these "
     "inputs\n"
     "  --max-sequences N      how many of a model may be open (default: %d)\n"
@@ -97,6 +99,7 @@ static const char *const option_names[][2] = {
     {"insecure=True", "--insecure"},
     {"max_bytes", "--max-bytes"},
     {"max_message_bytes", "--max-message-bytes"},
+    {"handler_timeout", "--handler-timeout"},
     {"max_pending", "--max-pending"},
     {"max_sequences", "--max-sequences"},
     {"out_axes", "--out-axes"},

@@ -16,6 +16,19 @@ static bool parse_toggle(PyObject *flag, ferry_toggle *out_toggle) {
     return is_on >= 0;
 }
 
+static bool parse_handler_timeout(PyObject *seconds, int64_t *out_ns) {
+    if (!seconds || seconds == Py_None) {
+        return true;
+    }
+    if (!parse_duration(seconds, "handler_timeout", out_ns)) {
+        return false;
+    }
+    if (*out_ns == 0) {
+        raise_status(FERRY_INVALID_ARGUMENT, "handler_timeout must be above 0; None turns it off");
+    }
+    return *out_ns > 0;
+}
+
 static bool parse_nest(PyObject *nest, const char *name, const ferry_value **out_value) {
     if (!nest || nest == Py_None) {
         return true;
@@ -52,7 +65,7 @@ static bool parse_parameter_names(PyObject *names, const char *const **out_texts
 typedef struct keywords {
     PyObject *batch_size, *max_wait, *num_threads, *max_pending, *parameters, *signature, *returns,
         *retry_alone, *check_rows, *warm_up, *pad, *in_axes, *out_axes, *buckets,
-        *allowed_batch_sizes, *max_batch_elements, *state;
+        *allowed_batch_sizes, *max_batch_elements, *state, *handler_timeout;
     int collate;
     int keeps_keywords;
     int streams;
@@ -66,18 +79,19 @@ static bool unpack(PyObject *kwargs, keywords *out) {
         "replaces", "warm_up",
         "batch_size", "collate", "max_wait", "num_threads", "max_pending", "parameters",
         "keeps_keywords", "doc", "signature", "returns", "retry_alone", "check_rows", "pad",
-        "in_axes", "out_axes", "buckets", "allowed_batch_sizes", "max_batch_elements", "state", "streams", NULL};
+        "in_axes", "out_axes", "buckets", "allowed_batch_sizes", "max_batch_elements", "state", "streams",
+        "handler_timeout", NULL};
     // clang-format on
     PyObject *no_args = PyTuple_New(0);
     bool is_parsed =
         no_args &&
         PyArg_ParseTupleAndKeywords(
-            no_args, kwargs, "|$pOOiOOOO!psOOOOOOOOOOOp:bind", names, &out->replaces, &out->warm_up,
-            &out->batch_size, &out->collate, &out->max_wait, &out->num_threads, &out->max_pending,
-            &PyTuple_Type, &out->parameters, &out->keeps_keywords, &out->doc, &out->signature,
-            &out->returns, &out->retry_alone, &out->check_rows, &out->pad, &out->in_axes,
-            &out->out_axes, &out->buckets, &out->allowed_batch_sizes, &out->max_batch_elements,
-            &out->state, &out->streams);
+            no_args, kwargs, "|$pOOiOOOO!psOOOOOOOOOOOpO:bind", names, &out->replaces,
+            &out->warm_up, &out->batch_size, &out->collate, &out->max_wait, &out->num_threads,
+            &out->max_pending, &PyTuple_Type, &out->parameters, &out->keeps_keywords, &out->doc,
+            &out->signature, &out->returns, &out->retry_alone, &out->check_rows, &out->pad,
+            &out->in_axes, &out->out_axes, &out->buckets, &out->allowed_batch_sizes,
+            &out->max_batch_elements, &out->state, &out->streams, &out->handler_timeout);
     Py_XDECREF(no_args);
     return is_parsed;
 }
@@ -132,6 +146,7 @@ bool method_options_parse(method_options *self, PyObject *kwargs) {
             parse_count(given.num_threads, "num_threads", &options->num_threads)) &&
            (!given.max_pending ||
             parse_count(given.max_pending, "max_pending", &options->max_pending)) &&
+           parse_handler_timeout(given.handler_timeout, &options->handler_timeout_ns) &&
            parse_parameter_names(given.parameters, &options->parameters) &&
            parse_nest(given.signature, "signature", &options->signature) &&
            parse_nest(given.returns, "returns", &options->returns) &&

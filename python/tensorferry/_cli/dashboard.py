@@ -51,6 +51,7 @@ _ERRORS = _Column(("errors", "/s"), 3, lambda row: format_number(row["errors_per
 _COLUMNS = (
     _Column(("calls", "/s"), 0, lambda row: format_number(row["calls_per_second"]), 5),
     _ERRORS,
+    _Column(("shed", "/s"), 3, lambda row: format_number(row["shed_per_second"]), 5, "shed"),
     _Column(("rows", "/s"), 11, lambda row: format_number(row["rows_per_second"]), 5),
     _Column(("pending", "now"), 5, lambda row: format_number(row["pending"]), 7),
     _open_column("sequences"),
@@ -62,6 +63,7 @@ _COLUMNS = (
     _time_column("handler", "handler_time", "p50", 2),
     _time_column("handler", "handler_time", "p99", 7),
     _Column(("busy", ""), 8, lambda row: f"{row['busy']:.0%}", 5),
+    _Column(("running", "now"), 13, lambda row: format_number(row["running"]), 7),
     _Column(("calls", "total"), 10, lambda row: format_number(row["calls"]), 5),
     _Column(("errors", "total"), 12, lambda row: format_number(row["errors"])),
 )
@@ -107,9 +109,14 @@ def _table(methods: dict[str, Reading], width: int, trends: dict[str, str]) -> I
         yield line(one_line(name), cells, trend, "dim" if is_idle else "")
 
 
-def _splits(methods: dict[str, Reading]) -> list[Text]:
-    """A line for each method whose calls could not all share batches."""
+def _remarks(reading: Reading) -> list[Text]:
+    """A line for each run that outlasted the reading, and each leaf that splits batches."""
+    methods = reading["methods"]
     return [
+        Text(one_line(f"{name}: a batch has been running for {format_seconds(age)}"), "yellow")
+        for name, row in methods.items()
+        if (age := row["oldest_running_seconds"]) > reading["seconds"]
+    ] + [
         Text(one_line(f"{name}: batches are split by {row['split_by']}"), "yellow")
         for name, row in methods.items()
         if row["split_by"]
@@ -129,7 +136,7 @@ def print_reading(reading: Reading, address: str) -> None:
     console = Console()
     width = console.width if console.is_terminal else sys.maxsize
     methods = reading["methods"]
-    lines = [_title(address, reading), *_table(methods, width, {}), *_splits(methods), Text()]
+    lines = [_title(address, reading), *_table(methods, width, {}), *_remarks(reading), Text()]
     with console.capture() as capture:  # Or else rich would handle a closed pipe in its own way.
         console.print(Text("\n").join(lines), soft_wrap=True)
     print(capture.get(), end="", flush=True)
@@ -176,7 +183,7 @@ class _Screen:
                 notice = Text(f"and {len(methods) - room + 1} quieter methods", "dim")
                 methods = {name: methods[name] for name in busiest[: room - 1]}
             lines += _table(methods, options.max_width, {} if options.ascii_only else trends)
-            lines += _splits(methods)[: max(console.height - len(lines) - 1, 0)]
+            lines += _remarks(reading)[: max(console.height - len(lines) - 1, 0)]
         for line in lines:
             line.truncate(options.max_width, overflow="crop")
             yield line

@@ -47,6 +47,7 @@ SERVER_NAMES = {
     "insecure=True": "--insecure",
     "max_message_bytes": "--max-message-bytes",
     "max_pending": "--max-pending",
+    "handler_timeout": "--handler-timeout",
     "max_sequences": "--max-sequences",
     "out_axes": "--out-axes",
     "pad": "--pad",

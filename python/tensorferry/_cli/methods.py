@@ -136,6 +136,12 @@ def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
             help="how many calls of a method may wait (default: %(default)s)",
         ),
         add(
+            "--handler-timeout",
+            type=flags.period,
+            metavar="SECONDS",
+            help="fail a batch that runs longer, and be not ready until it ends (default: none)",
+        ),
+        add(
             "--state",
             type=flags.names,
             action=_Once,

@@ -10,10 +10,20 @@ from tensorferry._cli.quantiles import summarize
 Reading = dict[str, Any]
 _Stats = dict[str, Any]
 
-_COUNTERS = ("calls", "errors", "batches", "rows")
-_CURRENT = ("calls", "errors", "pending", "sequences", "streams", "split_by")
+_COUNTERS = ("calls", "errors", "shed", "batches", "rows")
+_CURRENT = (
+    "calls",
+    "errors",
+    "shed",
+    "pending",
+    "running",
+    "oldest_running_seconds",
+    "sequences",
+    "streams",
+    "split_by",
+)
 _HISTOGRAMS = ("batch_size", "queue_time", "handler_time")
-_UNUSED: _Stats = dict.fromkeys(_COUNTERS, 0) | {
+_UNUSED: _Stats = dict.fromkeys((*_COUNTERS, "busy_seconds"), 0) | {
     key: {"count": 0, "mean": 0.0, "buckets": []} for key in _HISTOGRAMS
 }
 
@@ -58,7 +68,7 @@ def _compare_method(before: _Stats, after: _Stats, seconds: float) -> Reading:
     return {
         **{key: after[key] for key in _CURRENT},
         **{f"{key}_per_second": (after[key] - before[key]) / seconds for key in _COUNTERS},
-        "busy": totals["handler_time"] / seconds,
+        "busy": max(after["busy_seconds"] - before["busy_seconds"], 0) / seconds,
         **{
             key: summarize(_buckets(after[key]) - _buckets(before[key]), totals[key])
             for key in _HISTOGRAMS

@@ -84,6 +84,7 @@ class Methods:
         num_threads: Count = 1,
         max_concurrency: Count | None = None,
         max_pending: Count = MAX_PENDING,
+        handler_timeout: float | None = None,
         signature: Sequence[object] | None = None,
         returns: object = None,
         pad: object = None,
@@ -123,6 +124,8 @@ class Methods:
                 1,024. An async generator counts while it makes an item.
             max_pending: How many calls may wait, or streams be open, before more are
                 `ResourceExhausted`.
+            handler_timeout: The seconds that one run of `fn` may take. After them its callers get
+                `DeadlineExceeded`, and the server is not ready until it returns.
             signature: A nest of `Spec` for each argument of one call. `str`, `bytes` and None may
                 be leaves too. Any other call is `InvalidArgument`, and does not reach `fn`.
             returns: Such a nest for the result of one call, which is checked likewise.
@@ -187,6 +190,7 @@ class Methods:
                 max_wait=max_wait,
                 num_threads=min(num_threads, concurrency),
                 max_pending=max_pending,
+                handler_timeout=handler_timeout,
                 doc=doc_of(fn),
                 signature=check_signature(signature),
                 returns=check_specs(returns, "returns"),
@@ -245,6 +249,7 @@ class Methods:
                 replaces=replace,
                 collate=collation,
                 max_pending=max_pending,
+                handler_timeout=handler_timeout,
                 parameters=parameters.names,
                 keeps_keywords=parameters.needs_keywords,
                 doc=doc_of(fn),
@@ -266,6 +271,7 @@ class Methods:
         batch_size: Count = 16,
         *,
         max_pending: Count = MAX_PENDING,
+        handler_timeout: float | None = None,
         signature: Sequence[object] | None = None,
         returns: object = None,
         tensors: str | None = None,
@@ -285,6 +291,7 @@ class Methods:
                 `END`, or an exception, which fails that stream alone. If it raises, all fail.
             batch_size: The most objects in a step. More open streams take turns.
             max_pending: How many streams may be open before more are `ResourceExhausted`.
+            handler_timeout: As for `bind`, for each run of `start` and of `step`.
             signature: As for `bind`.
             returns: A nest of `Spec` that each item is checked against.
             tensors: As for `bind`. If either function is a torch Module, the arguments are torch's
@@ -322,6 +329,7 @@ class Methods:
                 replaces=replace,
                 collate=_native.COLLATE_NONE,
                 max_pending=max_pending,
+                handler_timeout=handler_timeout,
                 parameters=() if signature is None else parameters.names,
                 keeps_keywords=True,
                 doc=doc_of(start),
@@ -374,6 +382,7 @@ class Methods:
         *,
         collate: str = "stack",
         max_pending: Count = MAX_PENDING,
+        handler_timeout: float | None = None,
         signature: Sequence[object] | None = None,
         returns: object = None,
         pad: object = None,
@@ -407,6 +416,7 @@ class Methods:
             queue,
             collate=_check_collate(collate),
             max_pending=max_pending,
+            handler_timeout=handler_timeout,
             signature=check_signature(signature),
             returns=check_specs(returns, "returns"),
             retry_alone=retry_alone,

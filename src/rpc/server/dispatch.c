@@ -209,6 +209,7 @@ static void *run_thread(void *context) {
 }
 
 ferry_status ferry_method_start_threads(ferry_method *method, ferry_error *error) {
+    ferry_watchdog_check(&method->watchdog, ferry_now_ns());
     if (method->thread_count > 0 && !method->threads) {
         method->threads = calloc(method->thread_count, sizeof *method->threads);
         if (!method->threads) {

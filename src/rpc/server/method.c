@@ -26,11 +26,12 @@ static ferry_method *find(ferry_methods *methods, const char *name, size_t name_
 }
 
 void ferry_method_destroy(ferry_method *method) {
+    ferry_lock();
+    ferry_watchdog_stop(&method->watchdog);
     if (method->release) {
-        ferry_lock();
         method->release(method->context);
-        ferry_unlock();
     }
+    ferry_unlock();
     ferry_queue_release(method->queue);
     ferry_plan_destroy(method->plan);
     ferry_state_plan_destroy(method->sequences.plan);
@@ -66,6 +67,10 @@ ferry_status ferry_method_check_options(const ferry_method_options *options, fer
     if ((unsigned)options->collate > FERRY_COLLATE_NONE) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%d is no way to collate",
                           (int)options->collate);
+    }
+    if (options->handler_timeout_ns < 0) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s cannot be negative",
+                          ferry_option("handler_timeout"));
     }
     if (options->keywords) {
         FERRY_TRY(ferry_keywords_validate(options->keywords, error));
@@ -111,6 +116,7 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
     method->stats.readiness =
         (ferry_readiness){.whole = &methods->readiness, .changed = methods->readiness.changed};
     method->keeps_keywords = options->keeps_keywords && !options->signature;
+    method->watchdog.timeout_ns = options->handler_timeout_ns;
     method->max_pending = options->max_pending ?: FERRY_DEFAULT_MAX_PENDING;
     ferry_status status = method->name && method->doc && method->parameters && method->result_name
                               ? ferry_plan_create(options, &method->plan, error)

@@ -7,6 +7,7 @@
 #include "call/items.h"
 #include "ferry/context.h"
 #include "ferry/steps.h"
+#include "rpc/server/watchdog.h"
 #include "value/collate/plan.h"
 
 #define FERRY_RESERVED_PREFIX "ferry."
@@ -42,6 +43,7 @@ typedef struct ferry_method {
     ferry_value *collating; // A map of the options behind it, for descriptions.
     bool retries_alone;
     ferry_sequences sequences;
+    ferry_watchdog watchdog;
     // which may be the method's own, with a handler and its threads.
     ferry_handler_fn handler;
     ferry_stream_handler stream_handler; // In place of the other, if it has a `step`.
@@ -101,7 +103,8 @@ ferry_status ferry_method_check_open_streams(const ferry_method *method, ferry_e
 // Without the lock. Returns whether the batch has opened a stream, and so is the queue's.
 bool ferry_method_run_stream_handler(const ferry_method *method, ferry_batch *batch);
 
-// Starts the threads of a method that has a handler and lacks some. They end when its queue closes.
+// Starts its watchdog, and the threads of a method that has a handler and lacks some. They end when
+// its queue closes.
 ferry_status ferry_method_start_threads(ferry_method *method, ferry_error *error);
 
 // Without the lock.

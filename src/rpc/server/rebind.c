@@ -19,6 +19,7 @@
 static void add_stats(ferry_method_stats *total, const ferry_method_stats *part) {
     total->calls += part->calls;
     total->errors += part->errors;
+    total->shed += part->shed;
     total->batches += part->batches;
     total->rows += part->rows;
     total->pending += part->pending;

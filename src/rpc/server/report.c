@@ -1,5 +1,6 @@
 // What a server tells about itself, as values.
 #include "base/loop.h"
+#include "batch/running.h"
 #include "ferry/client.h"
 #include "rpc/server/rebind.h"
 
@@ -42,18 +43,39 @@ static ferry_value *summarize(const ferry_histogram *histogram, double unit, boo
     return ferry_map_create(FERRY_LENGTH(pairs) / 2 - !with_buckets, pairs);
 }
 
+static ferry_running find_running(const ferry_method *method) {
+    ferry_running running = {0};
+    int64_t now_ns = ferry_now_ns();
+    for (; method; method = ferry_method_predecessor(method)) {
+        if (method->queue) {
+            ferry_queue_add_running(method->queue, &method->stats, now_ns, &running);
+        }
+    }
+    return running;
+}
+
+static ferry_value *seconds(double duration_ns) {
+    return ferry_float_create(duration_ns / FERRY_SECOND);
+}
+
 static ferry_value *summarize_method(const ferry_method *method, bool with_buckets) {
     ferry_method_stats total = method->stats;
     size_t sequence_count =
         method->sequences.open_count + ferry_method_add_predecessors(method, &total);
     const ferry_method_stats *stats = &total;
+    ferry_running running = find_running(method);
     const char *leaf = stats->split.leaf;
     // clang-format off
     return FERRY_MAP(KEY("calls"), count(stats->calls),
                      KEY("errors"), count(stats->errors),
+                     KEY("shed"), count(stats->shed),
                      KEY("batches"), count(stats->batches),
                      KEY("rows"), count(stats->rows),
                      KEY("pending"), count(stats->pending),
+                     KEY("running"), count(running.call_count),
+                     KEY("oldest_running_seconds"), seconds((double)running.oldest_ns),
+                     KEY("busy_seconds"),
+                     seconds(stats->handler_time_ns.sum + (double)running.total_ns),
                      KEY("streams"), count(stats->streams),
                      KEY("sequences"), count(sequence_count),
                      KEY("split_by"), *leaf ? ferry_string_create(leaf) : ferry_none_create(),

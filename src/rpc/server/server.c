@@ -94,6 +94,7 @@ static void close_down(ferry_server *server) {
     close_connections(&server->connections);
     ferry_server_cancel_calls(server, NULL);
     FERRY_LIST_EACH (node, &server->methods.list) {
+        ferry_watchdog_stop(&ferry_method_at(node)->watchdog);
         if (ferry_method_at(node)->thread_count > 0) {
             ferry_queue_close(ferry_method_at(node)->queue);
         }

@@ -36,6 +36,20 @@ def test_reading_covers_only_its_interval(local):
     assert reading["methods"]["echo"]["queue_time"]["p99"] is None
 
 
+def test_batch_that_is_still_running_counts_as_busy_and_is_named(local):
+    gate = local.gate()
+    _, client = local.serve(gate)
+    client.f.submit(1)
+    gate.wait_for_entry()
+    before, after = client.stats(buckets=True), client.stats(buckets=True)
+    ages = [each["methods"]["f"]["oldest_running_seconds"] for each in (before, after)]
+    reading = compare(before, after, seconds=ages[1] - ages[0])
+    row = reading["methods"]["f"]
+    assert (row["running"], row["busy"]) == (1, pytest.approx(1))
+    (remark,) = dashboard._remarks(reading)
+    assert remark.plain.startswith("f: a batch has been running for ")
+
+
 def test_restart_within_an_interval_counts_from_zero(local):
     before = call_rows(*local.serve(batch_size=64, collate="concat"), 3)
     after = call_rows(*local.serve(batch_size=64, collate="concat"), 5, 5)
