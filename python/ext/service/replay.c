@@ -3,7 +3,7 @@
 
 DEFINE_MOUNTABLE(replay)
 
-static bool parse_real(PyObject *number, const char *name, double *out_real) {
+bool parse_real(PyObject *number, const char *name, double *out_real) {
     *out_real = PyFloat_AsDouble(number);
     if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_TypeError)) {
         PyErr_Format(PyExc_TypeError, "%s must be a number, not %s", name,
@@ -12,33 +12,48 @@ static bool parse_real(PyObject *number, const char *name, double *out_real) {
     return !PyErr_Occurred();
 }
 
-static PyObject *replay_create(service_object *self, PyObject *args) {
-    PyObject *given[5] = {NULL};
-    size_t capacity = 0;
-    double alpha = 0;
-    double beta = 0;
-    ferry_replay_options options = {.alpha = &alpha, .beta = &beta};
-    if (!PyArg_ParseTuple(args, "OOOOO", &given[0], &given[1], &given[2], &given[3], &given[4]) ||
-        !parse_count(given[0], "capacity", &capacity) || !parse_real(given[1], "alpha", &alpha) ||
-        !parse_real(given[2], "beta", &beta) ||
-        !parse_count(given[3], "min_size", &options.min_size)) {
-        return NULL;
+// Leaves `*out_option` NULL for None.
+static bool parse_optional(PyObject *given, const char *name, double *room,
+                           const double **out_option) {
+    *out_option = given == Py_None ? NULL : room;
+    return given == Py_None || parse_real(given, name, room);
+}
+
+bool parse_replay_settings(PyObject *args, replay_settings *out) {
+    PyObject *given[7] = {NULL};
+    *out = (replay_settings){.options = {.alpha = &out->alpha, .beta = &out->beta}};
+    ferry_replay_options *options = &out->options;
+    if (!PyArg_ParseTuple(args, "OOOOOOO", &given[0], &given[1], &given[2], &given[3], &given[4],
+                          &given[5], &given[6]) ||
+        !parse_count(given[0], "capacity", &out->capacity) ||
+        !parse_real(given[1], "alpha", &out->alpha) || !parse_real(given[2], "beta", &out->beta) ||
+        !parse_count(given[3], "min_size", &options->min_size) ||
+        !parse_optional(given[5], "samples_per_insert", &out->samples_per_insert,
+                        &options->samples_per_insert) ||
+        !parse_optional(given[6], "slack", &out->slack, &options->slack)) {
+        return false;
     }
-    uint64_t seed = 0;
     if (given[4] != Py_None) {
         if (!PyIndex_Check(given[4])) {
-            return PyErr_Format(PyExc_TypeError, "seed must be an int or None, not %s",
-                                Py_TYPE(given[4])->tp_name);
+            PyErr_Format(PyExc_TypeError, "seed must be an int or None, not %s",
+                         Py_TYPE(given[4])->tp_name);
+            return false;
         }
-        seed = PyLong_AsUnsignedLongLongMask(given[4]);
-        options.seed = &seed;
+        out->seed = PyLong_AsUnsignedLongLongMask(given[4]);
+        options->seed = &out->seed;
     }
-    if (PyErr_Occurred() || !service_check_new(self)) {
+    return !PyErr_Occurred();
+}
+
+static PyObject *replay_create(service_object *self, PyObject *args) {
+    replay_settings settings;
+    if (!parse_replay_settings(args, &settings) || !service_check_new(self)) {
         return NULL;
     }
     ferry_replay *replay = NULL;
     ferry_error error;
-    ferry_status status = ferry_replay_create(capacity, &options, &replay, &error);
+    ferry_status status =
+        ferry_replay_create(settings.capacity, &settings.options, &replay, &error);
     self->handle = replay;
     return decode_outcome(status, &error, NULL, Py_None);
 }

@@ -102,6 +102,21 @@ bool service_parse_mount(const service_object *self, PyObject *args, ferry_serve
         }                                                                                          \
     } while (0)
 
+// replay.c, for both kinds of replay buffer. The options point into the struct.
+typedef struct replay_settings {
+    size_t capacity;
+    ferry_replay_options options;
+    double alpha;
+    double beta;
+    double samples_per_insert;
+    double slack;
+    uint64_t seed;
+} replay_settings;
+
+// Reads the tuple (capacity, alpha, beta, min_size, seed, samples_per_insert, slack).
+bool parse_replay_settings(PyObject *args, replay_settings *out);
+bool parse_real(PyObject *number, const char *name, double *out_real);
+
 // group_engine.c. A table whose context is an engine of `_group/engines.py`, and a reference that
 // it gives up in the end. What the engine raises stays set for `check_status`.
 ferry_group_engine group_engine_table(uint32_t dtypes);

@@ -24,6 +24,9 @@ class Replay(Service, _native.Replay):
         beta: How much the weights correct for that, where 1 is fully.
         min_size: The number of items that `sample` waits for.
         seed: Makes the samples repeatable. Without it, each forked child draws its own.
+        samples_per_insert: Holds sampled rows over added items near this, by making the side that
+            is ahead wait. The first `min_size` items do not count.
+        slack: The rows that a side may be ahead. By default four times the largest sample.
     """
 
     def __init__(
@@ -34,8 +37,10 @@ class Replay(Service, _native.Replay):
         beta: float = _native.DEFAULT_REPLAY_BETA,
         min_size: Count = 1,
         seed: int | None = None,
+        samples_per_insert: float | None = None,
+        slack: float | None = None,
     ) -> None:
-        self._create(capacity, alpha, beta, min_size or 1, seed)
+        self._create(capacity, alpha, beta, min_size or 1, seed, samples_per_insert, slack)
 
     def sample(
         self,
@@ -81,8 +86,9 @@ class Replay(Service, _native.Replay):
     def stats(self, timeout: float | None = None) -> dict[str, Any]:
         """Describes the buffer.
 
-        It has "size", "capacity", "added" (ever), "item_bytes", "highest_priority" (so far),
-        "alpha", "beta" and "min_size".
+        It has "size", "capacity", "added" and "sampled" (ever), "item_bytes", "highest_priority"
+        (so far) and the options but `seed`. "waiting" is "inserts", "samples" or None, and
+        "insert_wait_seconds" and "sample_wait_seconds" are the time that each side has waited.
         """
         return self._stats(timeout)
 
