@@ -22,6 +22,7 @@
 #include "ferry/meter.h"
 #include "ferry/model_store.h"
 #include "ferry/replay.h"
+#include "ferry/rollouts.h"
 #include "ferry/runtime.h"
 #include "ferry/sequence.h"
 #include "ferry/server.h"

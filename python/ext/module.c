@@ -183,17 +183,19 @@ static bool add_constants(PyObject *module) {
            INT(GROUP_ENVELOPE_BYTES) && INT(MAX_DEPTH) && INT(MAX_RANK) &&
            INT(DEFAULT_MAX_BUFFERED_BYTES) && INT(DEFAULT_MAX_MESSAGE_BYTES) &&
            INT(DEFAULT_MAX_PENDING) && INT(DEFAULT_MAX_SEQUENCES) && FLOAT(DEFAULT_REPLAY_ALPHA) &&
-           FLOAT(DEFAULT_REPLAY_BETA) && SECONDS(DEFAULT_CONNECT_TIMEOUT) &&
-           SECONDS(DEFAULT_GRACE) && SECONDS(DEFAULT_PEER_TIMEOUT);
+           FLOAT(DEFAULT_REPLAY_BETA) && INT(DEFAULT_ROLLOUT_BYTES) &&
+           SECONDS(DEFAULT_CONNECT_TIMEOUT) && SECONDS(DEFAULT_GRACE) &&
+           SECONDS(DEFAULT_PEER_TIMEOUT);
 }
 
 static bool add_contents(PyObject *module) {
     PyTypeObject *types[] = {
-        &batch_type,       &cancel_type, &engine_type,   &model_type,    &channel_type,
-        &future_type,      &stream_type, &graph_type,    &listener_type, &notice_queue_type,
-        &memory_type,      &method_type, &queue_type,    &meter_type,    &model_store_type,
-        &replay_type,      &group_type,  &executor_type, &handle_type,   &session_type,
-        &accumulator_type, &call_type,   &context_type,  &run_type,      &sequence_type};
+        &batch_type,       &cancel_type,       &engine_type,   &model_type,    &channel_type,
+        &future_type,      &stream_type,       &graph_type,    &listener_type, &notice_queue_type,
+        &memory_type,      &method_type,       &queue_type,    &meter_type,    &model_store_type,
+        &replay_type,      &group_type,        &executor_type, &handle_type,   &session_type,
+        &accumulator_type, &call_type,         &context_type,  &run_type,      &sequence_type,
+        &delivery_type,    &rollout_queue_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;

@@ -48,6 +48,7 @@ from tensorferry._group.group import Group
 from tensorferry._native import END, Batch, Call, Context, Sequence, context, features
 from tensorferry._replay.model_store import ModelStore
 from tensorferry._replay.replay import Replay
+from tensorferry._replay.rollouts import RolloutQueue, Rollouts
 from tensorferry._server.queue import BatchQueue
 from tensorferry._server.server import Server
 from tensorferry._value.files import load, save
@@ -94,6 +95,8 @@ __all__ = [
     "RemoteError",
     "Replay",
     "ResourceExhausted",
+    "RolloutQueue",
+    "Rollouts",
     "Sequence",
     "Server",
     "Session",

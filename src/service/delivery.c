@@ -1,6 +1,7 @@
 // Deliveries: what an operation took out of a service, until its taker confirms it or it goes back.
 #include "service/turn.h"
 
+#include "base/loop.h"
 #include "value/node.h"
 
 ferry_delivery *ferry_delivery_create(ferry_service *service) {
@@ -63,6 +64,14 @@ void ferry_delivery_open(ferry_service_job *job, ferry_call *call) {
     if (call && !ferry_call_on_settled(call, on_settled, delivery)) {
         ferry_service_queue_return(delivery);
     }
+}
+
+void ferry_service_catch_up(ferry_service *service) {
+    ferry_lock();
+    if (service->deliveries.first && ferry_loop_is_running()) {
+        ferry_loop_catch_up();
+    }
+    ferry_unlock();
 }
 
 ferry_value *ferry_service_list_delivered(ferry_service *service) {

@@ -132,6 +132,9 @@ struct ferry_delivery {
 ferry_delivery *ferry_delivery_create(ferry_service *service);
 void ferry_delivery_destroy(ferry_delivery *delivery);
 
+// Before a save: counts the confirmations that have reached this host.
+void ferry_service_catch_up(ferry_service *service);
+
 // For an operation: a list of the contents of all deliveries, oldest first. NULL without memory.
 ferry_value *ferry_service_list_delivered(ferry_service *service);
 

@@ -9,11 +9,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-// The input's first byte. The last two are the format's kinds.
+// The input's first byte. The others than the first are the format's kinds.
 enum {
     WHOLE_FILE,
     VALUE_BODY,
     REPLAY_BODY,
+    ROLLOUTS_BODY = 4,
     MODES
 };
 
@@ -74,6 +75,29 @@ static void use_replay(ferry_replay *replay) {
     ferry_value_release(taken);
 }
 
+static void use_rollouts(const char *path) {
+    ferry_rollout_queue *queue = NULL;
+    ferry_error error;
+    if (!is_loaded(ferry_rollout_queue_load(path, FERRY_FOREVER, &queue, &error), &error)) {
+        return;
+    }
+    require_ok(ferry_rollout_queue_close(queue, 0, NULL));
+    ferry_rollout_get_options options = {.min_version = &(int64_t){1}};
+    ferry_value *taken = NULL;
+    ferry_delivery *delivery = NULL;
+    ferry_status status;
+    while ((status = ferry_rollout_queue_get(queue, 2, &options, 0, &taken, &delivery, NULL)) ==
+           FERRY_OK) {
+        ferry_value *stacked = NULL;
+        ferry_rollouts_stack(ferry_value_item(taken, 0), NULL, &stacked, NULL);
+        require_ok(ferry_delivery_confirm(delivery, NULL));
+        ferry_value_release(stacked);
+        ferry_value_release(taken);
+    }
+    require(status == FERRY_OUT_OF_RANGE);
+    ferry_rollout_queue_destroy(queue);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     fuzz_input input = {bytes, size_bytes};
     uint8_t mode = take_number(&input, 1) % MODES;
@@ -92,6 +116,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     if (mode != VALUE_BODY &&
         is_loaded(ferry_replay_load(path, FERRY_FOREVER, &replay, &error), &error)) {
         use_replay(replay);
+    }
+    if (mode == WHOLE_FILE || mode == ROLLOUTS_BODY) {
+        use_rollouts(path);
     }
     ferry_value_release(value);
     ferry_replay_destroy(replay);
@@ -120,7 +147,9 @@ void fuzz_make_seeds(void) {
     char path[64];
     snprintf(path, sizeof path, "fuzz_file.%d.ferry", getpid());
     ferry_replay *replay = NULL;
+    ferry_rollout_queue *queue = NULL;
     require_ok(ferry_replay_create(3, NULL, &replay, NULL));
+    require_ok(ferry_rollout_queue_create(9, NULL, &queue, NULL));
     for (int number = 0; number < 6; number++) {
         require_ok(ferry_replay_save(replay, path, FERRY_FOREVER, NULL));
         save_seeds(path, REPLAY_BODY);
@@ -131,8 +160,12 @@ void fuzz_make_seeds(void) {
         require_ok(ferry_replay_add(replay, item, NULL, 0, NULL));
         require_ok(ferry_value_save(item, path, FERRY_FOREVER, NULL));
         save_seeds(path, VALUE_BODY);
+        require_ok(ferry_rollout_queue_put(queue, item, &(int64_t){number}, 0, NULL));
+        require_ok(ferry_rollout_queue_save(queue, path, FERRY_FOREVER, NULL));
+        save_seeds(path, ROLLOUTS_BODY);
         ferry_value_release(item);
     }
+    ferry_rollout_queue_destroy(queue);
     ferry_replay_destroy(replay);
     ferry_value *value =
         ferry_map_with_metadata(FERRY_MAP(INT(0), STRINGS(SHAPE(2), "é", "")),

@@ -6,10 +6,12 @@
 #include "value/decode.h"
 #include "value/encode.h"
 
+extern PyTypeObject delivery_type;
 extern PyTypeObject group_type;
 extern PyTypeObject meter_type;
 extern PyTypeObject model_store_type;
 extern PyTypeObject replay_type;
+extern PyTypeObject rollout_queue_type;
 
 typedef struct service_object {
     PyObject_HEAD

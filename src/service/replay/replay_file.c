@@ -1,7 +1,6 @@
 // Replay buffers in files. docs/files.md has the format.
 #include "service/replay/replay.h"
 
-#include "base/loop.h"
 #include "service/replay/selector_file.h"
 #include "service/replay/snapshot.h"
 
@@ -57,12 +56,7 @@ ferry_status ferry_replay_save(ferry_replay *replay, const char *path, int64_t d
                                ferry_error *error) {
     static const ferry_service_operation take_snapshot = {.plan = plan_snapshot,
                                                           .run = run_snapshot};
-    // Confirmations that have reached this host count.
-    ferry_lock();
-    if (replay->service.deliveries.first && ferry_loop_is_running()) {
-        ferry_loop_catch_up();
-    }
-    ferry_unlock();
+    ferry_service_catch_up(&replay->service);
     ferry_service_job job = {0};
     FERRY_TRY(ferry_service_check_local(&replay->service, "save", error)
                   ?: ferry_service_run(&replay->service, &take_snapshot, &job, deadline_ns, error));
