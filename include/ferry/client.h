@@ -7,7 +7,7 @@
 
 FERRY_BEGIN_DECLS
 
-// A connection to one server at a time. It has one owner, and any number of threads may call on it
+// A connection to one server at a time, or to each of several replicas. It has one owner, and any number of threads may call on it
 // at once.
 typedef struct ferry_client ferry_client;
 
@@ -61,6 +61,11 @@ typedef struct ferry_request {
 // Only reads the TLS files and checks `address`, which is a server's, or the "file:///path" that
 // one advertises in. On FERRY_OK the caller owns `*out_client`. It connects when it is first used,
 // and again after a connection breaks or the process forks.
+//
+// Several addresses with commas between them, or the "file:///folder/" in which servers advertise,
+// are replicas. A call goes to the one that has the least outstanding. After a lost connection or a
+// stop it is sent again if it never ran, and once if its method is `idempotent`. Sequences and
+// streams stay with their replica. Not with `no_reconnect`.
 FERRY_API ferry_status ferry_client_create(const char *address, const ferry_client_options *options,
                                            ferry_client **out_client, ferry_error *error);
 
@@ -88,6 +93,12 @@ FERRY_API ferry_status ferry_client_connect(ferry_client *client, int64_t deadli
 
 // "shm", "unix", "tcp" or "tls" for the latest connection, and NULL before the first.
 FERRY_API const char *ferry_client_transport(ferry_client *client);
+
+// A map from each replica's address, or the one address, to "connecting", "serving", "not ready",
+// "stopping", "unreachable", or "silent" from a call's deadline until it is heard from. Does not
+// wait. Replicas are dialled as for a call. On FERRY_OK the caller owns `*out_states`.
+FERRY_API ferry_status ferry_client_replicas(ferry_client *client, ferry_value **out_states,
+                                             ferry_error *error);
 
 // Makes a call and waits for it. On FERRY_OK the caller owns `*out_result`. On failure it owns
 // `*out_details`, which is what the method attached to its error, or NULL. Either pointer may be

@@ -107,7 +107,7 @@ ferry_status ferry_address_parse(const char *text, ferry_address *out_address, f
     snprintf(copy, sizeof copy, "%.*s", (int)FERRY_MIN(size, sizeof copy - 1), text);
     char *rest = copy;
     *out_address = (ferry_address){0};
-    bool is_tcp = skip_prefix(&rest, "tcp://");
+    bool is_tcp = skip_prefix(&rest, "tcp://") || skip_prefix(&rest, "grpc://");
     const char *problem = !is_tcp && skip_prefix(&rest, "unix:") ? parse_path(rest, out_address)
                           : !is_tcp && skip_prefix(&rest, "file:")
                               ? parse_file(rest, out_address)
@@ -127,6 +127,13 @@ void ferry_address_print(const ferry_address *address, char out_text[FERRY_MAX_A
         snprintf(out_text, FERRY_MAX_ADDRESS_BYTES,
                  strchr(address->name, ':') ? "[%s]:%u" : "%s:%u", address->name, address->port);
     }
+}
+
+bool ferry_address_equal(const ferry_address *left, const ferry_address *right) {
+    int (*compare)(const char *, const char *) =
+        left->scheme == FERRY_SCHEME_TCP ? strcasecmp : strcmp;
+    return left->scheme == right->scheme && left->port == right->port &&
+           compare(left->name, right->name) == 0;
 }
 
 static void add_endpoint(ferry_endpoints *endpoints, const struct addrinfo *found) {

@@ -43,6 +43,7 @@ typedef struct ferry_endpoints {
 
 ferry_status ferry_address_parse(const char *text, ferry_address *out_address, ferry_error *error);
 void ferry_address_print(const ferry_address *address, char out_text[FERRY_MAX_ADDRESS_BYTES]);
+bool ferry_address_equal(const ferry_address *left, const ferry_address *right);
 
 // Not for a file. With `may_block` false it fails for a host name, which takes a look-up.
 ferry_status ferry_address_resolve(const ferry_address *address, bool may_block,

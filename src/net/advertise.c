@@ -2,7 +2,10 @@
 
 #include "base/file.h"
 #include "base/system.h"
+#include "base/table.h"
 
+#include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -21,6 +24,34 @@ ferry_status ferry_advertisement_init(ferry_advertisement *advertisement, const 
     return FERRY_OK;
 }
 
+bool ferry_address_is_folder(const ferry_address *address) {
+    struct stat found;
+    return address->scheme == FERRY_SCHEME_FILE &&
+           (address->name[strlen(address->name) - 1] == '/' ||
+            (stat(address->name, &found) == 0 && S_ISDIR(found.st_mode)));
+}
+
+static bool enter_folder(ferry_address *address, const char *name) {
+    size_t size = strlen(address->name);
+    size_t room = sizeof address->name - size;
+    const char *slash = address->name[size - 1] == '/' ? "" : "/";
+    return (size_t)snprintf(address->name + size, room, "%s%s", slash, name) < room;
+}
+
+// The name follows from the address, so a server replaces what a killed one left at that address.
+static ferry_status name_own_file(ferry_address *file, const char *line, ferry_error *error) {
+    if (mkdir(file->name, ACCESSPERMS) != 0 && errno != EEXIST) {
+        return ferry_fail_file(error, "make", file->name);
+    }
+    char name[32];
+    snprintf(name, sizeof name, "server-%016" PRIx64, ferry_hash_bytes(0, line, strlen(line)));
+    return enter_folder(file, name)
+               ? FERRY_OK
+               : ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                            "the folder of %s leaves no room in %d bytes for a file's name",
+                            ferry_option("advertise"), FERRY_MAX_HOST_BYTES - 1);
+}
+
 ferry_status ferry_advertisement_post(ferry_advertisement *advertisement, ferry_address address,
                                       const char *postscript, ferry_error *error) {
     if (advertisement->file.scheme != FERRY_SCHEME_FILE) {
@@ -34,6 +65,9 @@ ferry_status ferry_advertisement_post(ferry_advertisement *advertisement, ferry_
     }
     char line[FERRY_MAX_ADDRESS_BYTES];
     ferry_address_print(&address, line);
+    if (ferry_address_is_folder(&advertisement->file)) {
+        FERRY_TRY(name_own_file(&advertisement->file, line, error));
+    }
     char text[2 * FERRY_MAX_ADDRESS_BYTES];
     snprintf(text, sizeof text, "%s\n%s", line, postscript);
     ferry_draft draft;
@@ -80,4 +114,40 @@ ferry_status ferry_address_follow(ferry_address *address, ferry_error *error) {
     }
     return status == FERRY_OK ? status
                               : ferry_fail(error, status, "in the file, %s", problem.message);
+}
+
+ferry_status ferry_folder_read(const ferry_address *folder, ferry_address_list *list,
+                               ferry_error *error) {
+    DIR *entries = opendir(folder->name);
+    if (!entries) {
+        return errno == ENOENT ? ferry_fail(error, FERRY_NOT_FOUND, "there is no such folder")
+                               : ferry_fail_errno(error, "cannot read the folder");
+    }
+    ferry_error absence;
+    ferry_fail(&absence, FERRY_NOT_FOUND, "no server advertises in the folder");
+    ferry_status status = FERRY_OK;
+    while (status == FERRY_OK) {
+        errno = 0;
+        const struct dirent *entry = readdir(entries); // NOLINT(concurrency-mt-unsafe): its own.
+        if (!entry) {
+            status = errno ? ferry_fail_errno(error, "cannot read the folder") : FERRY_OK;
+            break;
+        }
+        ferry_address address = *folder;
+        if (entry->d_name[0] == '.' || !enter_folder(&address, entry->d_name)) {
+            continue;
+        }
+        ferry_error problem;
+        ferry_status found = ferry_address_follow(&address, &problem);
+        if (found == FERRY_OK) {
+            status = ferry_address_list_add(list, &address, error);
+        } else if (found == FERRY_RESOURCE_EXHAUSTED) {
+            status = ferry_fail_with(error, &problem);
+        } else {
+            ferry_fail(&absence, FERRY_NOT_FOUND, "no server advertises in the folder; %s: %s",
+                       entry->d_name, problem.message);
+        }
+    }
+    closedir(entries);
+    return status == FERRY_OK && list->count == 0 ? ferry_fail_with(error, &absence) : status;
 }

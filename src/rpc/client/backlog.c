@@ -20,7 +20,7 @@ static bool is_large(const ferry_outgoing *outgoing) {
 // The node that `outgoing` would follow in the backlog, or NULL if it would be first.
 static ferry_node *find_place(const ferry_client *client, const ferry_outgoing *outgoing) {
     ferry_node *node = client->backlog.last;
-    if (!client->subchannel.connection || is_large(outgoing) ||
+    if (!ferry_client_is_connected(client) || is_large(outgoing) ||
         client->overtaking_bytes >= MAX_OVERTAKING_BYTES) {
         return node;
     }
@@ -38,11 +38,27 @@ bool ferry_backlog_may_overtake(const ferry_client *client, const ferry_outgoing
     return find_place(client, outgoing) != client->backlog.last;
 }
 
-static void free_outgoing(ferry_outgoing *outgoing) {
-    if (outgoing) {
-        ferry_value_release((ferry_value *)outgoing->value);
-        free(outgoing);
+void ferry_outgoing_destroy(ferry_outgoing *copy) {
+    if (copy) {
+        ferry_value_release((ferry_value *)copy->value);
+        free(copy);
     }
+}
+
+ferry_outgoing *ferry_outgoing_copy(const ferry_outgoing *outgoing) {
+    bool was_suspended = ferry_lock_suspend();
+    ferry_outgoing *copy = malloc(sizeof *copy + outgoing->frame.name_bytes);
+    if (copy) {
+        *copy = *outgoing;
+        copy->method = memcpy(copy + 1, outgoing->method, outgoing->frame.name_bytes);
+        copy->value = ferry_value_copy(outgoing->value);
+    }
+    if (copy && !copy->value) {
+        free(copy);
+        copy = NULL;
+    }
+    ferry_lock_resume(was_suspended);
+    return copy;
 }
 
 static ferry_future *first_call(const ferry_client *client) {
@@ -63,7 +79,7 @@ static ferry_outgoing *dequeue(ferry_future *future) {
 }
 
 void ferry_backlog_remove(ferry_future *future) {
-    free_outgoing(dequeue(future));
+    ferry_outgoing_destroy(dequeue(future));
 }
 
 void ferry_backlog_fail_all(ferry_client *client, ferry_error cause, bool may_have_run) {
@@ -76,22 +92,19 @@ void ferry_backlog_fail_all(ferry_client *client, ferry_error cause, bool may_ha
 
 // The size of the backlog's first call, or 0 if none can be sent.
 static size_t next_bytes(const ferry_client *client) {
-    const ferry_outgoing *first = client->backlog.first ? first_call(client)->queued : NULL;
-    return first && (ferry_subchannel_has_credit(&client->subchannel) ||
-                     ferry_subchannel_may_pass(&client->subchannel, first))
-               ? first->extent.size_bytes
-               : 0;
+    const ferry_future *first = client->backlog.first ? first_call(client) : NULL;
+    return first && ferry_route_find(first, first->queued) ? first->queued->extent.size_bytes : 0;
 }
 
 static void send_next(ferry_client *client) {
     ferry_future *future = ferry_future_retain(first_call(client));
+    ferry_subchannel *subchannel = ferry_route_find(future, future->queued);
     ferry_outgoing *outgoing = dequeue(future);
     ferry_future_start_timer(future); // The connect timeout must not end it during its copy.
     ferry_error cause;
-    if (ferry_future_send(future, outgoing, &cause) != FERRY_OK) {
+    if (ferry_route_send(future, subchannel, outgoing, outgoing, &cause) != FERRY_OK) {
         ferry_future_end(future, &cause, NULL);
     }
-    free_outgoing(outgoing);
     ferry_future_release(future);
 }
 
@@ -118,7 +131,7 @@ static bool start_sender(ferry_client *client) {
     return client->has_sender;
 }
 
-FERRY_HOT void ferry_backlog_send(ferry_client *client) {
+void ferry_backlog_send(ferry_client *client) {
     while (next_bytes(client) > 0 && !client->has_sender) {
         if (next_bytes(client) <= FERRY_MAX_INLINE_BYTES || !start_sender(client)) {
             send_next(client);
@@ -126,23 +139,25 @@ FERRY_HOT void ferry_backlog_send(ferry_client *client) {
     }
 }
 
-ferry_status ferry_backlog_add(ferry_future *future, const ferry_outgoing *outgoing,
-                               ferry_error *error) {
-    bool was_suspended = ferry_lock_suspend();
-    ferry_outgoing *copy = malloc(sizeof *copy + outgoing->frame.name_bytes);
-    if (copy) {
-        *copy = *outgoing;
-        copy->method = memcpy(copy + 1, outgoing->method, outgoing->frame.name_bytes);
-        copy->value = ferry_value_copy(outgoing->value);
-    }
-    ferry_lock_resume(was_suspended);
+void ferry_backlog_return(ferry_future *future) {
+    ferry_client *client = future->client;
+    future->queued = future->kept;
+    future->kept = NULL;
+    ferry_list_append(&client->backlog, &future->in_backlog);
+    client->backlog_bytes += future->queued->extent.size_bytes;
+    ferry_future_start_timer(future);
+    ferry_condition_broadcast(&future->ended); // Whoever waits is reading the wrong connection.
+    ferry_client_update(client);
+}
+
+ferry_status ferry_backlog_add(ferry_future *future, ferry_outgoing *copy, ferry_error *error) {
     ferry_client *client = future->client;
     if (client->loss.code) {
-        free_outgoing(copy);
+        ferry_outgoing_destroy(copy);
         return ferry_fail_with(error, &client->loss);
     }
-    if (!copy || !copy->value || client->is_closed) {
-        free_outgoing(copy);
+    if (!copy || client->is_closed) {
+        ferry_outgoing_destroy(copy);
         return client->is_closed ? ferry_fail_client_closed(error)
                                  : ferry_fail_memory(error, "a queued call");
     }

@@ -1,42 +1,100 @@
-// A client's life, and what it does when its subchannel connects or is lost.
+// A client's life, and what it does when a subchannel connects, hears of a stop or is lost.
 #include "rpc/client/client.h"
 
 #include "base/loop.h"
+#include "net/advertise.h"
+#include "rpc/client/replicas.h"
+
+// A server that stops waits twice as long for its clients' answers.
+#define TICK_NS (25 * FERRY_MILLISECOND)
 
 static ferry_future *sent_at(const ferry_node *node) {
     return node ? FERRY_OWNER(node, ferry_future, attempt.node) : NULL;
 }
 
-ferry_future *ferry_client_next_call(const ferry_client *client, const ferry_future *previous) {
-    bool is_queued = previous && previous->queued;
-    ferry_node *sent = previous ? previous->attempt.node.next : client->subchannel.attempts.first;
-    if (sent && !is_queued) {
-        return sent_at(sent);
+// The first call in flight on the subchannel at `node`, or on one after it.
+static ferry_future *first_sent(const ferry_node *node) {
+    while (node && !ferry_subchannel_at(node)->attempts.first) {
+        node = node->next;
     }
-    ferry_node *queued = is_queued ? previous->in_backlog.next : client->backlog.first;
-    return queued ? FERRY_OWNER(queued, ferry_future, in_backlog) : NULL;
+    return node ? sent_at(ferry_subchannel_at(node)->attempts.first) : NULL;
 }
 
-// A call that ends after the first `received_bytes` of the connection's stream never ran.
-static void fail_sent(ferry_client *client, ferry_error cause, uint64_t received_bytes) {
-    for (ferry_future *future; (future = sent_at(client->subchannel.attempts.first));) {
-        cause.may_have_run = future->attempt.end_bytes <= received_bytes;
+ferry_future *ferry_client_next_call(const ferry_client *client, const ferry_future *previous) {
+    bool is_queued = previous && previous->queued;
+    ferry_future *sent = NULL;
+    if (!previous) {
+        sent = first_sent(client->subchannels.first);
+    } else if (!is_queued) {
+        sent = sent_at(previous->attempt.node.next)
+                   ?: first_sent(ferry_attempt_subchannel(&previous->attempt)->in_client.next);
+    }
+    ferry_node *queued = is_queued ? previous->in_backlog.next : client->backlog.first;
+    return sent ?: queued ? FERRY_OWNER(queued, ferry_future, in_backlog) : NULL;
+}
+
+void ferry_client_visit(ferry_client *client, void (*visit)(ferry_subchannel *subchannel)) {
+    ferry_lock_pin();
+    client->references++;
+    for (size_t left = client->subchannels.count; left > 0; left--) {
+        ferry_subchannel *subchannel = ferry_subchannel_at(ferry_list_rotate(&client->subchannels));
+        if (subchannel->connection) {
+            visit(subchannel);
+        }
+    }
+    ferry_client_release(client);
+    ferry_lock_unpin();
+}
+
+void ferry_client_poll(ferry_client *client) {
+    ferry_client_visit(client, ferry_subchannel_poll);
+}
+
+bool ferry_client_has_connection(const ferry_client *client) {
+    FERRY_LIST_EACH (node, &client->subchannels) {
+        if (ferry_subchannel_at(node)->connection) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void fail_all_sent(ferry_client *client, ferry_error cause) {
+    cause.may_have_run = true;
+    for (ferry_future *future; (future = first_sent(client->subchannels.first));) {
         ferry_future_end(future, &cause, NULL);
     }
 }
 
-void ferry_client_on_loss(ferry_client *client, const ferry_error *reason, uint64_t received_bytes,
-                          bool has_unsent_no_reply) {
-    const char *address = client->address_text;
+// Closing one may free it, or run callbacks.
+static void close_subchannels(ferry_client *client, const ferry_error *cause) {
+    for (ferry_node *node = client->subchannels.first; node;) {
+        ferry_subchannel *subchannel = ferry_subchannel_at(node);
+        bool was_connected = subchannel->connection;
+        node = node->next;
+        ferry_subchannel_close(subchannel, cause);
+        node = was_connected ? client->subchannels.first : node;
+    }
+}
+
+// The wait for a connection begins now.
+static void restart_timers(ferry_client *client) {
+    FERRY_LIST_EACH (node, &client->backlog) {
+        ferry_future_start_timer(FERRY_OWNER(node, ferry_future, in_backlog));
+    }
+}
+
+void ferry_client_on_loss(ferry_subchannel *subchannel, const ferry_error *reason,
+                          uint64_t received_bytes, bool has_unsent_no_reply) {
+    ferry_client *client = subchannel->client;
+    const char *address = subchannel->address_text;
     client->references++;
-    client->loss_count++;
     if (has_unsent_no_reply && !client->is_internal) {
         ferry_log(FERRY_LOG_WARNING, "calls that need no reply never left for %s: %s", address,
                   reason->message);
     }
-    // The wait for a connection begins now.
-    FERRY_LIST_EACH (node, &client->backlog) {
-        ferry_future_start_timer(FERRY_OWNER(node, ferry_future, in_backlog));
+    if (!subchannel->is_retired) {
+        restart_timers(client);
     }
     ferry_error cause;
     ferry_fail(&cause, FERRY_UNAVAILABLE, "lost the connection to %s: %s", address,
@@ -44,11 +102,22 @@ void ferry_client_on_loss(ferry_client *client, const ferry_error *reason, uint6
     if (client->no_reconnect) {
         client->loss = cause;
     }
-    fail_sent(client, cause, received_bytes);
+    // A call that ends after the first `received_bytes` of the connection's stream never ran.
+    for (ferry_future *future; (future = sent_at(subchannel->attempts.first));) {
+        cause.may_have_run = future->attempt.end_bytes <= received_bytes;
+        if (!ferry_route_take_back(future, &cause, subchannel->has_goodbye_for_all)) {
+            ferry_future_end(future, &cause, NULL);
+        }
+    }
     if (client->no_reconnect) {
         ferry_backlog_fail_all(client, cause, false);
     }
-    ferry_client_on_change(client, false);
+    if (subchannel->is_retired) {
+        ferry_subchannel_clear(subchannel);
+        free(subchannel);
+        subchannel = &client->subchannel;
+    }
+    ferry_client_on_change(subchannel, false);
     ferry_client_release(client);
 }
 
@@ -61,8 +130,17 @@ static void stop_dialing(ferry_client *client) {
     ferry_condition_broadcast(&client->changed);
 }
 
-void ferry_client_on_change(ferry_client *client, bool is_refused) {
+void ferry_client_on_change(ferry_subchannel *subchannel, bool is_refused) {
+    ferry_client *client = subchannel->client;
     client->references++;
+    if (subchannel->connection && subchannel->health == FERRY_HEALTH_STOPPING &&
+        !subchannel->is_retired && !client->no_reconnect) {
+        ferry_subchannel_retire(subchannel);
+        restart_timers(client);
+    }
+    if (subchannel != &client->subchannel && !subchannel->is_retired) {
+        is_refused = ferry_replicas_note(subchannel, is_refused);
+    }
     if (is_refused) {
         stop_dialing(client);
     }
@@ -71,25 +149,87 @@ void ferry_client_on_change(ferry_client *client, bool is_refused) {
     ferry_client_release(client);
 }
 
+static bool is_wanted(const ferry_client *client) {
+    return client->backlog.first || client->changed.waiters.first;
+}
+
 // Which input should wake the loop while no caller reads the connection.
-static ferry_interest interest_of(const ferry_client *client) {
-    bool has_sent = client->subchannel.attempts.first;
+static ferry_interest interest_of(const ferry_client *client, const ferry_subchannel *subchannel) {
+    bool has_sent = subchannel->attempts.first;
     if (client->backlog.first || client->eager_count > 0 || (client->is_abandoned && has_sent)) {
         return FERRY_INTEREST_ALL;
     }
     return has_sent ? FERRY_INTEREST_BULK : FERRY_INTEREST_NONE;
 }
 
+static void listen_to_all(ferry_subchannel *subchannel) {
+    ferry_connection_set_interest(subchannel->connection, FERRY_INTEREST_ALL);
+}
+
+static void on_tick(ferry_timer *timer) {
+    ferry_client *client = FERRY_OWNER(timer, ferry_client, tick_timer);
+    if (client->replicas) {
+        ferry_replicas_tick(client, is_wanted(client));
+    }
+    ferry_client_visit(client, listen_to_all);
+}
+
+// Whether a retired connection waits for nothing, not even for its server to stop.
+static bool is_spent(const ferry_subchannel *subchannel) {
+    return subchannel->is_retired && subchannel->health != FERRY_HEALTH_STOPPING &&
+           !subchannel->attempts.first && !subchannel->sequences.first &&
+           !subchannel->connection->is_finishing;
+}
+
+static void send_last_frames(ferry_subchannel *subchannel) {
+    if (is_spent(subchannel)) {
+        ferry_connection_finish(subchannel->connection, "the server is no longer advertised", 0);
+    } else if (subchannel->wants_probe) {
+        ferry_subchannel_probe(subchannel);
+    }
+}
+
+// For a client with replicas, retired connections, ticks or threads that wait for a change.
+__attribute__((noinline)) static void update_in_full(ferry_client *client) {
+    bool has_frames = false;
+    FERRY_LIST_EACH (node, &client->subchannels) {
+        const ferry_subchannel *each = ferry_subchannel_at(node);
+        if (each->connection) {
+            bool awaits_news = each->health != FERRY_HEALTH_SERVING || each->is_retired ||
+                               ferry_subchannel_is_probed(each) || client->changed.waiters.first;
+            ferry_connection_set_interest(each->connection, awaits_news
+                                                                ? FERRY_INTEREST_ALL
+                                                                : interest_of(client, each));
+            has_frames |= each->wants_probe || is_spent(each);
+        }
+    }
+    if (has_frames) {
+        ferry_client_visit(client, send_last_frames);
+    }
+    if (client->has_ticks && !ferry_timer_is_running(&client->tick_timer) && !client->is_closed) {
+        ferry_timer_start(&client->tick_timer, ferry_deadline_after(TICK_NS), on_tick);
+    }
+    if (client->replicas) {
+        ferry_replicas_tend(client, is_wanted(client));
+    } else if (!client->subchannel.connection && is_wanted(client) && !client->is_closed &&
+               !client->loss.code &&
+               !ferry_subchannel_dial(&client->subchannel, client->dials_once)) {
+        stop_dialing(client);
+    }
+}
+
 FERRY_HOT static void update(ferry_task *task) {
     ferry_client *client = FERRY_OWNER(task, ferry_client, update_task);
     client->references++;
-    ferry_backlog_send(client);
-    bool is_wanted = client->backlog.first || client->changed.waiters.first;
-    if (client->subchannel.connection) {
-        ferry_connection_set_interest(client->subchannel.connection, interest_of(client));
-    } else if (is_wanted && !client->is_closed && !client->loss.code &&
-               !ferry_subchannel_dial(&client->subchannel, client->dials_once)) {
-        stop_dialing(client);
+    if (client->backlog.first) {
+        ferry_backlog_send(client);
+    }
+    ferry_subchannel *own = &client->subchannel;
+    if (own->connection && client->subchannels.count == 1 && !client->changed.waiters.first &&
+        (!client->has_ticks || ferry_timer_is_running(&client->tick_timer))) {
+        ferry_connection_set_interest(own->connection, interest_of(client, own));
+    } else {
+        update_in_full(client);
     }
     ferry_client_release(client);
 }
@@ -99,8 +239,10 @@ void ferry_client_update(ferry_client *client) {
 }
 
 void ferry_client_disconnect(ferry_client *client, const ferry_error *cause) {
-    if (client->subchannel.connection) {
-        ferry_subchannel_close(&client->subchannel, cause);
+    if (ferry_client_has_connection(client)) {
+        client->references++;
+        close_subchannels(client, cause);
+        ferry_client_release(client);
     }
 }
 
@@ -119,39 +261,51 @@ static void on_fork(ferry_fork_hook *hook, ferry_fork_stage stage) {
     ferry_fail(&cause, FERRY_UNAVAILABLE, "the call belongs to the process that forked this one");
     client->references += !client->has_sender; // Or else the sender's, which the child lacks.
     client->has_sender = false;
-    ferry_subchannel_reset_in_child(&client->subchannel);
-    fail_sent(client, cause, UINT64_MAX);
+    FERRY_LIST_EACH (node, &client->subchannels) {
+        ferry_subchannel_reset_in_child(ferry_subchannel_at(node));
+    }
+    fail_all_sent(client, cause);
     ferry_backlog_fail_all(client, cause, true);
-    ferry_subchannel_close(&client->subchannel, &cause);
+    close_subchannels(client, &cause);
+    if (client->replicas) {
+        ferry_replicas_reset_in_child(client);
+    }
     ferry_client_release(client);
 }
 
-// Ends all calls. Returns whether to wait for the server to hang up: calls that need no reply may
+static void close_or_linger(ferry_subchannel *subchannel) {
+    ferry_error cause;
+    ferry_fail_client_closed(&cause);
+    if (subchannel->needs_linger) {
+        ferry_connection_finish(subchannel->connection, cause.message, 0);
+    } else {
+        ferry_subchannel_close(subchannel, &cause);
+    }
+}
+
+// Ends all calls. Returns whether to wait for servers to hang up: calls that need no reply may
 // still be on their way, and a socket that is closed first can lose them.
 static bool begin_closing(ferry_client *client) {
     ferry_error cause;
     ferry_fail_client_closed(&cause);
     client->is_closed = true;
     ferry_backlog_fail_all(client, cause, false);
-    fail_sent(client, cause, UINT64_MAX);
+    fail_all_sent(client, cause);
     ferry_condition_broadcast(&client->changed);
-    if (!client->subchannel.connection || !client->subchannel.needs_linger) {
-        return false;
-    }
-    ferry_connection_finish(client->subchannel.connection, cause.message, 0);
-    return true;
+    ferry_client_visit(client, close_or_linger);
+    return ferry_client_has_connection(client);
 }
 
 static void finish_closing(ferry_client *client) {
     ferry_error cause;
     ferry_fail_client_closed(&cause);
-    ferry_subchannel_close(&client->subchannel, &cause);
+    close_subchannels(client, &cause);
 }
 
 void ferry_client_close_and_wait(ferry_client *client, int64_t deadline_ns) {
     deadline_ns = FERRY_MAX(deadline_ns, ferry_deadline_after(FERRY_CLIENT_LINGER_NS));
     if (begin_closing(client)) {
-        while (client->subchannel.connection &&
+        while (ferry_client_has_connection(client) &&
                ferry_wait(&client->changed, NULL, deadline_ns) == FERRY_OK) {
         }
     }
@@ -164,11 +318,14 @@ static void end_linger(ferry_timer *timer) {
     ferry_client_release(client);
 }
 
-void ferry_client_release(ferry_client *client) {
-    if (client->references > 1) {
-        client->references--;
-        return;
-    }
+static void free_client(ferry_client *client) {
+    ferry_replicas_destroy(client);
+    ferry_subchannel_clear(&client->subchannel);
+    ferry_party_clear(&client->party);
+    free(client);
+}
+
+__attribute__((cold, noinline)) static void release_last(ferry_client *client) {
     if (begin_closing(client)) {
         // The timer keeps the last reference.
         ferry_timer_start(&client->linger_timer, ferry_deadline_after(FERRY_CLIENT_LINGER_NS),
@@ -176,25 +333,52 @@ void ferry_client_release(ferry_client *client) {
         return;
     }
     finish_closing(client);
+    ferry_timer_stop(&client->tick_timer);
     ferry_node_unlink(&client->update_task.node);
     ferry_node_unlink(&client->fork_hook.node);
     ferry_node_unlink(&client->in_process);
-    ferry_table_clear(&client->subchannel.attempts_by_id);
-    ferry_value_release(client->subchannel.idempotent);
-    ferry_party_clear(&client->party);
-    free(client);
+    free_client(client);
 }
 
-static ferry_status configure(ferry_client *client, const char *address,
-                              const ferry_client_options *options, ferry_error *error) {
-    ferry_subchannel *subchannel = &client->subchannel;
-    FERRY_TRY(ferry_address_parse(address, &subchannel->address, error));
-    ferry_address_print(&subchannel->address, subchannel->address_text);
-    if (subchannel->address.scheme == FERRY_SCHEME_TCP && subchannel->address.port == 0) {
-        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                          "cannot dial %s: a server has its real port only once it has started",
-                          subchannel->address_text);
+void ferry_client_release(ferry_client *client) {
+    if (client->references > 1) {
+        client->references--;
+    } else {
+        release_last(client);
     }
+}
+
+static ferry_status parse(const char *text, ferry_address_list *addresses, ferry_error *error) {
+    FERRY_TRY(ferry_address_list_parse(addresses, text, error));
+    for (size_t index = 0; index < addresses->count; index++) {
+        const ferry_address *address = &addresses->items[index];
+        if (address->scheme == FERRY_SCHEME_TCP && address->port == 0) {
+            char printed[FERRY_MAX_ADDRESS_BYTES];
+            ferry_address_print(address, printed);
+            return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                              "cannot dial %s: a server has its real port only once it has started",
+                              printed);
+        }
+    }
+    return FERRY_OK;
+}
+
+static ferry_status allocate(const ferry_address *address, const ferry_client_options *options,
+                             ferry_client **out_client, ferry_error *error) {
+    ferry_client *client = *out_client = malloc(sizeof *client);
+    if (!client) {
+        return ferry_fail_memory(error, "a client");
+    }
+    *client = (ferry_client){
+        .references = 1,
+        .address_text = client->subchannel.address_text,
+        .connect_timeout_ns = options->connect_timeout_ns ?: FERRY_DEFAULT_CONNECT_TIMEOUT_NS,
+        .no_reconnect = options->no_reconnect,
+        .fork_hook.run = on_fork,
+        .update_task.run = update,
+    };
+    ferry_subchannel_init(&client->subchannel, client, &client->party, address);
+    ferry_list_append(&client->subchannels, &client->subchannel.in_client);
     ferry_status status =
         ferry_party_init(&client->party, options->token, options->max_message_bytes,
                          options->peer_timeout_ns, error);
@@ -205,32 +389,50 @@ static ferry_status configure(ferry_client *client, const char *address,
     return status;
 }
 
+// Under the lock. Takes over `client`, which may be NULL or half built unless `status` is FERRY_OK.
+static ferry_status hand_over(ferry_client *client, ferry_status status,
+                              ferry_client **out_client) {
+    if (status == FERRY_OK) {
+        ferry_fork_add_hook(&client->fork_hook);
+        ferry_client_watch_exit(client);
+        *out_client = client;
+    } else if (client) {
+        free_client(client);
+    }
+    return status;
+}
+
 ferry_status ferry_client_create(const char *address, const ferry_client_options *options,
                                  ferry_client **out_client, ferry_error *error) {
     options = options ? options : &(const ferry_client_options){0};
-    ferry_client *client = malloc(sizeof *client);
-    if (!client) {
-        return ferry_fail_memory(error, "a client");
+    ferry_address_list addresses = {0};
+    ferry_client *client = NULL;
+    ferry_status status = parse(address, &addresses, error);
+    if (status == FERRY_OK) {
+        status = allocate(addresses.items, options, &client, error);
     }
-    *client = (ferry_client){
-        .references = 1,
-        .address_text = client->subchannel.address_text,
-        .connect_timeout_ns = options->connect_timeout_ns ?: FERRY_DEFAULT_CONNECT_TIMEOUT_NS,
-        .no_reconnect = options->no_reconnect,
-        .subchannel = {.client = client, .party = &client->party},
-        .fork_hook.run = on_fork,
-        .update_task.run = update,
-    };
-    ferry_status status = configure(client, address, options, error);
-    if (status != FERRY_OK) {
-        ferry_party_clear(&client->party);
-        free(client);
-        return status;
+    if (status == FERRY_OK && (addresses.count > 1 || ferry_address_is_folder(addresses.items))) {
+        client->has_ticks = true;
+        status = ferry_replicas_create(client, &addresses, options, error);
     }
-    ferry_fork_add_hook(&client->fork_hook);
-    ferry_client_watch_exit(client);
-    *out_client = client;
-    return FERRY_OK;
+    free(addresses.items);
+    if (status == FERRY_OK) {
+        ferry_clients_prepare_exit(&client->party);
+    }
+    ferry_lock();
+    status = hand_over(client, status, out_client);
+    ferry_unlock();
+    return status;
+}
+
+ferry_status ferry_client_create_beside(const ferry_client *other, const ferry_address *address,
+                                        const ferry_client_options *options,
+                                        ferry_client **out_client, ferry_error *error) {
+    ferry_client_options same = *options;
+    same.token = other->party.token ?: ""; // The environment may have changed.
+    ferry_client *client = NULL;
+    ferry_status status = allocate(address, &same, &client, error);
+    return hand_over(client, status, out_client);
 }
 
 void ferry_client_destroy(ferry_client *client) {
@@ -260,7 +462,7 @@ ferry_status ferry_client_fail_unsent(const ferry_client *client, ferry_status s
                                                          : "still connecting";
     switch (status) {
     case FERRY_DEADLINE_EXCEEDED:
-        return client->subchannel.connection
+        return ferry_client_is_connected(client)
                    ? ferry_fail(error, status,
                                 "the deadline passed before %s had room for the call", address)
                    : ferry_fail(error, status, "the deadline passed before %s was reached (%s)",
@@ -282,7 +484,7 @@ ferry_status ferry_client_wait(ferry_client *client, int64_t deadline_ns,
     if (client->loss.code) {
         return ferry_fail_with(error, &client->loss);
     }
-    bool is_connect_limited = !client->subchannel.connection && connect_deadline_ns < deadline_ns;
+    bool is_connect_limited = !ferry_client_is_connected(client) && connect_deadline_ns < deadline_ns;
     size_t refusals_before = client->refusal_count;
     ferry_client_update(client);
     ferry_status status =
@@ -292,7 +494,7 @@ ferry_status ferry_client_wait(ferry_client *client, int64_t deadline_ns,
         return ferry_fail_client_closed(error);
     }
     if (status == FERRY_OK && client->refusal_count != refusals_before &&
-        !client->subchannel.connection) {
+        !ferry_client_is_connected(client)) {
         return ferry_client_fail_unsent(client, client->subchannel.dial_error.code, error);
     }
     if (status == FERRY_DEADLINE_EXCEEDED) {
@@ -309,7 +511,7 @@ ferry_status ferry_client_connect(ferry_client *client, int64_t deadline_ns, fer
     ferry_status status = client->is_closed
                               ? ferry_fail(error, FERRY_FAILED_PRECONDITION, "the client is closed")
                               : ferry_loop_start(error);
-    while (status == FERRY_OK && !client->subchannel.connection) {
+    while (status == FERRY_OK && !ferry_client_is_connected(client)) {
         status = ferry_client_wait(client, deadline_ns, connect_deadline_ns, error);
     }
     ferry_client_release(client);

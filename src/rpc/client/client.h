@@ -1,5 +1,5 @@
 // The inside of a client and of its futures. A call that has not ended is in one of three places:
-// with the thread that starts it, in the backlog, or in flight on the subchannel. Calls leave in
+// with the thread that starts it, in the backlog, or in flight on a subchannel. Calls leave in
 // the order of the backlog, and none passes it. A small call enters it ahead of the large calls of
 // other methods at its end, and any other enters last. Each ends exactly once, in
 // `ferry_future_end`. Until then it holds a reference to its client, so code that ends a call and
@@ -13,6 +13,8 @@
 
 // How long closing waits at least for calls that need no reply to arrive.
 #define FERRY_CLIENT_LINGER_NS FERRY_SECOND
+
+typedef struct ferry_replicas ferry_replicas;
 
 struct ferry_client {
     size_t references; // The owner's, and one for each unfinished call or thread that waits here.
@@ -28,9 +30,10 @@ struct ferry_client {
     ferry_error loss;  // With `no_reconnect`, why the connection ended. FERRY_OK until then.
     bool is_abandoned; // The owner has gone.
 
-    ferry_subchannel subchannel;
+    ferry_subchannel subchannel; // With `replicas` it only has their latest `dial_error`.
+    ferry_replicas *replicas;    // NULL for one address.
+    ferry_list subchannels;      // That one, the replicas', and the retired ones.
     size_t refusal_count;    // Dials that failed for good.
-    uint64_t loss_count;     // Connections that have closed.
     uint64_t sequence_count; // That were opened.
 
     ferry_list backlog; // Futures that wait for a connection or for credit, with their inputs.
@@ -42,6 +45,8 @@ struct ferry_client {
     ferry_condition changed; // The connection, the credit, the backlog, or closing.
     ferry_task update_task;
     ferry_timer linger_timer;
+    bool has_ticks; // It listens for a stop while it is idle, from a short while after each update.
+    ferry_timer tick_timer;
 };
 
 typedef struct ferry_step ferry_step;
@@ -54,19 +59,25 @@ struct ferry_future {
     ferry_step *step;     // See sequence.h. NULL outside a sequence.
     ferry_node in_backlog;
     ferry_outgoing *queued; // In the backlog. It owns its method and value.
+    ferry_outgoing *kept;   // Likewise in flight, for a call that may go to another replica.
     int64_t deadline_ns;
     ferry_timer timer;
     bool is_eager;
     bool is_submitted;     // By a program, so no thread need be waiting for it.
     bool is_reported;      // Somebody knows that it failed, or will be told.
     bool has_grace;        // A stop or the exit waits for it.
+    bool is_blocking;      // Its thread waits, and still has the input.
+    bool is_being_sent;    // By `ferry_route_send`.
+    bool is_idempotent;    // By what its replica said.
     ferry_condition ended; // Or an item has come.
     void (*on_done)(void *context, ferry_future *future) FERRY_PINNED;
     void *context;
 
     ferry_status status;
     unsigned generation; // Of the process in which it failed.
-    bool may_have_run;
+    bool may_have_run; // Before it ends: on a connection that it was taken back from.
+    uint8_t resend_count;
+    ferry_client *resend_on; // With a reference: it has failed, but its thread is to start it anew.
     ferry_value *result; // Or the error's details.
     char *message;
     ferry_node in_failed;
@@ -79,6 +90,20 @@ ferry_future *ferry_client_next_call(const ferry_client *client, const ferry_fut
 #define FERRY_CLIENT_EACH_CALL(future, client)                                                     \
     for (ferry_future * (future) = NULL; ((future) = ferry_client_next_call(client, future));)
 
+static inline ferry_subchannel *ferry_subchannel_at(const ferry_node *node) {
+    return FERRY_OWNER(node, ferry_subchannel, in_client);
+}
+
+// Calls `visit` for each subchannel that has a connection, which it may close.
+void ferry_client_visit(ferry_client *client, void (*visit)(ferry_subchannel *subchannel));
+
+// Reads the replies that have come on any connection.
+void ferry_client_poll(ferry_client *client);
+
+// Whether it has any connection, and whether one that takes new calls.
+bool ferry_client_has_connection(const ferry_client *client);
+bool ferry_client_is_connected(const ferry_client *client);
+
 // A copy with its TLS options and all their strings in one block, which the caller frees. NULL when
 // memory runs out.
 ferry_client_options *ferry_client_options_copy(const ferry_client_options *options);
@@ -87,7 +112,12 @@ ferry_client_options *ferry_client_options_copy(const ferry_client_options *opti
 ferry_status ferry_client_create_internal(const char *address, const ferry_client_options *options,
                                           ferry_client **out_client, ferry_error *error);
 
-// Closes the connection, if there is one. A later call dials again.
+// Under the lock: a client of `address` that dials as `other` does, whose options these were.
+ferry_status ferry_client_create_beside(const ferry_client *other, const ferry_address *address,
+                                        const ferry_client_options *options,
+                                        ferry_client **out_client, ferry_error *error);
+
+// Closes the connections that there are. A later call dials again.
 void ferry_client_disconnect(ferry_client *client, const ferry_error *cause);
 
 // Arranges, before the lock is let go, for whatever the client's state now asks for: dialling,
@@ -109,17 +139,26 @@ FERRY_LETS_GO ferry_status ferry_client_wait(ferry_client *client, int64_t deadl
                                              int64_t connect_deadline_ns, ferry_error *error);
 
 // Has the exit give `client`'s calls their grace, until `in_process` is unlinked.
-FERRY_UNLOCKED void ferry_client_watch_exit(ferry_client *client);
+void ferry_client_watch_exit(ferry_client *client);
 
-// Ends all calls, and waits for the server to hang up if the subchannel `needs_linger`.
+// Before the first such call for a client of `party`.
+FERRY_UNLOCKED void ferry_clients_prepare_exit(const ferry_party *party);
+
+// Ends all calls, and waits for the server to hang up where a subchannel `needs_linger`.
 FERRY_LETS_GO void ferry_client_close_and_wait(ferry_client *client, int64_t deadline_ns);
 
 // Whether `outgoing` would enter the backlog ahead of another call.
 bool ferry_backlog_may_overtake(const ferry_client *client, const ferry_outgoing *outgoing);
 
-// Queues a copy of `outgoing`, which it may let go of the lock to make.
-ferry_status ferry_backlog_add(ferry_future *future, const ferry_outgoing *outgoing,
-                               ferry_error *error);
+// A copy that owns its method and value, or NULL when memory runs out. It may let go of the lock.
+ferry_outgoing *ferry_outgoing_copy(const ferry_outgoing *outgoing);
+void ferry_outgoing_destroy(ferry_outgoing *copy);
+
+// Queues such a copy, and takes it over. It fails for NULL, or if the client has closed since.
+ferry_status ferry_backlog_add(ferry_future *future, ferry_outgoing *copy, ferry_error *error);
+
+// Queues the input that the future has `kept`, whatever the backlog's size.
+void ferry_backlog_return(ferry_future *future);
 void ferry_backlog_remove(ferry_future *future);
 void ferry_backlog_fail_all(ferry_client *client, ferry_error cause, bool may_have_run);
 
@@ -133,7 +172,23 @@ ferry_future *ferry_future_create(ferry_client *client, int64_t deadline_ns);
 // Starts the timer of a future that is sent or in the backlog.
 void ferry_future_start_timer(ferry_future *future);
 
-// Needs credit. On failure the future has not ended.
+// route.c: the subchannel that can take the call now, or NULL.
+ferry_subchannel *ferry_route_find(const ferry_future *future, const ferry_outgoing *outgoing);
+
+// Sends the call there. It takes over `copy`, which is NULL or one of `outgoing`. On failure the
+// future has not ended.
+ferry_status ferry_route_send(ferry_future *future, ferry_subchannel *subchannel,
+                              const ferry_outgoing *outgoing, ferry_outgoing *copy,
+                              ferry_error *error);
+
+// For a call in flight that a lost connection or a stop has failed with `cause`. Returns true if it
+// has seen to sending it again, and otherwise leaves the call as it is.
+bool ferry_route_take_back(ferry_future *future, const ferry_error *cause, bool is_after_goodbye);
+
+// A call with these frame's flags is in flight.
+void ferry_future_note_sent(ferry_future *future, uint8_t flags);
+
+// `ferry_route_send` for a call that is no step, on the client's own subchannel, which has credit.
 ferry_status ferry_future_send(ferry_future *future, const ferry_outgoing *outgoing,
                                ferry_error *error);
 

@@ -1,6 +1,6 @@
 // What becomes of submitted calls when their client closes or the process exits. They get a grace,
 // and the rest are logged. A blocking call gets none, since its thread is there to be told.
-#include "rpc/client/client.h"
+#include "rpc/client/replicas.h"
 
 #define EXIT_GRACE_NS (5 * FERRY_SECOND)
 
@@ -37,8 +37,8 @@ FERRY_LETS_GO static bool await_submitted(ferry_client *client, int64_t deadline
 // Logs the submitted calls that are unfinished, as ended by `cause`, once each. Returns their
 // number.
 static size_t report_unfinished(ferry_client *client, const char *cause) {
-    if (!client->is_internal && client->subchannel.attempts.first) {
-        ferry_subchannel_poll(&client->subchannel);
+    if (!client->is_internal && ferry_client_next_call(client, NULL)) {
+        ferry_client_poll(client);
     }
     size_t count = 0;
     size_t sent_count = 0;
@@ -61,6 +61,9 @@ size_t ferry_client_stop(ferry_client *client, int64_t grace_ns) {
     bool goes_on = grace_ns > 0 && await_submitted(client, deadline_ns);
     size_t count = report_unfinished(client, "closing the client");
     ferry_client_close_and_wait(client, goes_on ? deadline_ns : 0);
+    if (client->replicas) {
+        count += ferry_replicas_stop_direct(client, goes_on ? deadline_ns : 0);
+    }
     ferry_unlock();
     return count;
 }
@@ -78,23 +81,60 @@ static ferry_status await_receipt(ferry_client *client, int64_t deadline_ns, fer
     return status;
 }
 
-static bool flush(ferry_client *client, int64_t deadline_ns) {
-    return !begin_grace(client) || await_receipt(client, deadline_ns, NULL) != FERRY_CANCELLED;
+static bool is_probed(const ferry_client *client) {
+    FERRY_LIST_EACH (node, &client->subchannels) {
+        if (ferry_subchannel_is_probed(ferry_subchannel_at(node))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+// Likewise for each of the connections that were probed.
+FERRY_LETS_GO static ferry_status await_probes(ferry_client *client, int64_t deadline_ns,
+                                               ferry_error *error) {
+    while (is_probed(client)) {
+        ferry_client_update(client);
+        ferry_status status = ferry_wait(&client->changed, NULL, deadline_ns);
+        if (status != FERRY_OK) {
+            return ferry_fail_wait(error, status, client->address_text);
+        }
+    }
+    return FERRY_OK;
+}
+
+FERRY_LETS_GO static bool flush(ferry_client *client, int64_t deadline_ns) {
+    if (!begin_grace(client)) {
+        return true;
+    }
+    bool has_unsent = client->backlog.first || client->has_sender;
+    if (has_unsent && await_receipt(client, deadline_ns, NULL) == FERRY_CANCELLED) {
+        return false;
+    }
+    FERRY_LIST_EACH (node, &client->subchannels) {
+        ferry_subchannel *subchannel = ferry_subchannel_at(node);
+        subchannel->wants_probe |= subchannel->connection && subchannel->attempts.first;
+    }
+    return await_probes(client, deadline_ns, NULL) != FERRY_CANCELLED;
 }
 
 FERRY_LETS_GO static bool await_no_reply_calls(ferry_client *client, int64_t deadline_ns) {
-    ferry_error cause;
     ferry_status status = FERRY_OK;
-    while (client->is_closed && client->subchannel.connection && status == FERRY_OK) {
+    while (client->is_closed && ferry_client_has_connection(client) && status == FERRY_OK) {
         status = ferry_wait(&client->changed, NULL, deadline_ns);
     }
-    if (!client->is_closed && client->subchannel.connection && client->subchannel.needs_linger) {
-        client->subchannel.needs_linger = false;
-        status = await_receipt(client, deadline_ns, &cause);
-        if (status != FERRY_OK) {
-            ferry_log(FERRY_LOG_WARNING, "at exit, calls that need no reply may be lost: %s",
-                      cause.message);
+    bool has_asked = false;
+    FERRY_LIST_EACH (node, &client->subchannels) {
+        ferry_subchannel *subchannel = ferry_subchannel_at(node);
+        if (!client->is_closed && subchannel->connection && subchannel->needs_linger) {
+            subchannel->needs_linger = false;
+            subchannel->wants_probe = has_asked = true;
         }
+    }
+    ferry_error cause;
+    if (has_asked && (status = await_probes(client, deadline_ns, &cause)) != FERRY_OK) {
+        ferry_log(FERRY_LOG_WARNING, "at exit, calls that need no reply may be lost: %s",
+                  cause.message);
     }
     return status != FERRY_CANCELLED;
 }
@@ -161,15 +201,16 @@ static void watch_exit_before_openssl(void) {
     watch_exit();
 }
 
-void ferry_client_watch_exit(ferry_client *client) {
+void ferry_clients_prepare_exit(const ferry_party *party) {
     static pthread_once_t plain_once = PTHREAD_ONCE_INIT;
     static pthread_once_t openssl_once = PTHREAD_ONCE_INIT;
-    if (client->party.token || client->party.tls) {
+    if (party->token || party->tls) {
         pthread_once(&openssl_once, watch_exit_before_openssl);
     } else {
         pthread_once(&plain_once, watch_exit);
     }
-    ferry_lock();
+}
+
+void ferry_client_watch_exit(ferry_client *client) {
     ferry_list_append(&clients, &client->in_process);
-    ferry_unlock();
 }

@@ -61,6 +61,9 @@ __attribute__((cold, noinline)) static void abandon(ferry_future *future) {
         // The failure of a call that was not submitted went straight to its caller.
         ferry_step_forget(future, !future->is_submitted);
     }
+    if (future->resend_on) {
+        ferry_client_release(future->resend_on);
+    }
     if (future->status != FERRY_OK) {
         log_if_unread(future);
     }
@@ -88,23 +91,24 @@ static ferry_subchannel *sent_on(const ferry_future *future) {
     return ferry_attempt_subchannel(&future->attempt);
 }
 
-FERRY_HOT ferry_status ferry_future_send(ferry_future *future, const ferry_outgoing *outgoing,
-                                         ferry_error *error) {
-    ferry_subchannel *subchannel = &future->client->subchannel;
-    ferry_status status =
-        ferry_subchannel_send(subchannel, &future->attempt, outgoing, future->deadline_ns, error);
-    if (status != FERRY_OK) {
-        return status;
-    }
-    if (!future->client) {
-        // If it was given up during its copy, the first cancel came before the call.
-        if (future->status != FERRY_OK) {
-            ferry_subchannel_cancel(subchannel, &future->attempt);
-        }
-    } else if (outgoing->frame.flags & FERRY_FLAG_NO_REPLY) {
+FERRY_HOT void ferry_future_note_sent(ferry_future *future, uint8_t flags) {
+    if (flags & FERRY_FLAG_NO_REPLY) {
         ferry_future_end(future, NULL, ferry_none_create());
     } else {
         ferry_future_start_timer(future);
+    }
+}
+
+FERRY_HOT ferry_status ferry_future_send(ferry_future *future, const ferry_outgoing *outgoing,
+                                         ferry_error *error) {
+    ferry_subchannel *subchannel = &future->client->subchannel;
+    FERRY_TRY(
+        ferry_subchannel_send(subchannel, &future->attempt, outgoing, future->deadline_ns, error));
+    if (future->client) {
+        ferry_future_note_sent(future, outgoing->frame.flags);
+    } else if (future->status != FERRY_OK) {
+        // If it was given up during its copy, the first cancel came before the call.
+        ferry_subchannel_cancel(subchannel, &future->attempt);
     }
     return FERRY_OK;
 }
@@ -117,6 +121,10 @@ FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
     } else if (future->queued) {
         ferry_backlog_remove(future);
     }
+    if (future->kept) {
+        ferry_outgoing_destroy(future->kept);
+        future->kept = NULL;
+    }
     ferry_timer_stop(&future->timer);
     client->eager_count -= future->is_eager;
     future->client = NULL;
@@ -124,7 +132,7 @@ FERRY_HOT void ferry_future_end(ferry_future *future, const ferry_error *cause,
     if (cause) {
         future->status = cause->code;
         future->generation = ferry_fork_generation();
-        future->may_have_run = cause->may_have_run;
+        future->may_have_run |= cause->may_have_run;
         free(future->message);
         future->message = strdup(cause->message);
         ferry_list_append(&failed, &future->in_failed);
@@ -196,6 +204,13 @@ void ferry_client_on_reply(ferry_attempt *attempt, const ferry_message *reply) {
         }
     }
     bool has_details = ferry_value_kind(details) != FERRY_KIND_NONE;
+    bool is_from_stop = cause.code == FERRY_UNAVAILABLE && !has_details &&
+                        sent_on(future)->health == FERRY_HEALTH_STOPPING;
+    // A stream that has begun says that it may have run.
+    if (is_from_stop && ferry_route_take_back(future, &cause, false)) {
+        ferry_value_release(reply->value);
+        return;
+    }
     // The server's timer can beat ours, whose error would have named it.
     if (cause.code == FERRY_DEADLINE_EXCEEDED && !has_details &&
         ferry_now_ns() >= future->deadline_ns) {
@@ -235,11 +250,13 @@ static void on_timer(ferry_timer *timer) {
         ferry_fail(&cause, FERRY_DEADLINE_EXCEEDED, "the deadline passed before %s answered%s%s",
                    sent_on(future)->address_text, future->message ? "; " : "",
                    future->message ?: "");
+        // A frozen replica has nothing outstanding once its calls are given up.
+        sent_on(future)->wants_probe |= client->replicas && sent_on(future)->probe_id == 0;
         ferry_future_give_up(future, &cause);
     } else if (ferry_now_ns() >= future->deadline_ns) {
         ferry_client_fail_unsent(client, FERRY_DEADLINE_EXCEEDED, &cause);
         ferry_future_give_up(future, &cause);
-    } else if (!client->subchannel.connection) {
+    } else if (future->queued && !ferry_client_is_connected(client)) {
         ferry_client_fail_unsent(client, FERRY_UNAVAILABLE, &cause);
         ferry_future_give_up(future, &cause);
     } else {

@@ -46,7 +46,7 @@ struct ferry_sequence {
     uint64_t last_number;
     uint64_t order_key;  // Of its last step that had one, which its end must not pass.
     uint64_t tip;        // The step that the next one continues from, or 0 at the start.
-    uint64_t loss_count; // The client's, when a step last succeeded.
+    ferry_node home;     // In the subchannel whose connection has its state, while that is open.
     unsigned generation; // Of the process in which it was last used.
     resets pending;
     const char *loss;        // Why there is no state to continue from, or NULL.
@@ -87,6 +87,47 @@ static void release(ferry_sequence *self) {
     }
 }
 
+static ferry_subchannel *home_of(const ferry_sequence *self) {
+    return self->home.list ? FERRY_OWNER(self->home.list, ferry_subchannel, sequences) : NULL;
+}
+
+// Frees the state that the server has. `next` may be NULL.
+static void move_home(ferry_sequence *self, ferry_subchannel *next) {
+    ferry_subchannel *home = home_of(self);
+    ferry_node_unlink(&self->home);
+    if (next) {
+        ferry_list_append(&next->sequences, &self->home);
+    }
+    if (home) {
+        ferry_client_update(home->client);
+        ferry_connection_send_frame(
+            home->connection, self->order_key,
+            (ferry_frame){.type = FERRY_FRAME_END_SEQUENCE, .id = self->id});
+    }
+}
+
+ferry_subchannel *ferry_step_subchannel(const ferry_step *step) {
+    ferry_subchannel *home = home_of(step->sequence);
+    bool is_good = home && !home->is_retired && home->health != FERRY_HEALTH_NOT_READY &&
+                   !ferry_subchannel_is_probed(home);
+    return step->previous != 0 || is_good ? home : NULL;
+}
+
+bool ferry_step_may_pass(const ferry_step *step) {
+    const ferry_subchannel *home = ferry_step_subchannel(step);
+    const ferry_node *before = step->node.list ? step->node.previous : NULL;
+    const ferry_future *earlier = before ? step_at(before)->future : NULL;
+    return home && home->is_retired && !(earlier && (earlier->queued || earlier->is_being_sent));
+}
+
+// A step that continues from a state which is gone goes anywhere, and is refused there.
+void ferry_step_note_subchannel(ferry_step *step, ferry_subchannel *subchannel) {
+    ferry_sequence *self = step->sequence;
+    if (step->previous == 0 && home_of(self) != subchannel) {
+        move_home(self, subchannel);
+    }
+}
+
 // Tells the server once a closed sequence has no step left, so that this passes none of them.
 static void finish_closing(ferry_sequence *self) {
     ferry_client *client = self->client;
@@ -94,12 +135,7 @@ static void finish_closing(ferry_sequence *self) {
         return;
     }
     self->client = NULL;
-    ferry_connection *connection = client->subchannel.connection;
-    if (connection && self->last_number > 0 && self->generation == ferry_fork_generation()) {
-        ferry_connection_send_frame(
-            connection, self->order_key,
-            (ferry_frame){.type = FERRY_FRAME_END_SEQUENCE, .id = self->id});
-    }
+    move_home(self, NULL);
     ferry_client_release(client);
 }
 
@@ -247,9 +283,7 @@ void ferry_step_end(ferry_future *future) {
     }
     ferry_lock_pin();
     if (future->status == FERRY_OK) {
-        if (step->node.list) {
-            self->loss_count = self->client->loss_count;
-        } else {
+        if (!step->node.list) {
             self->loss = "a step ran after the one before it had been given up";
         }
         ferry_node_unlink(&step->node);
@@ -269,7 +303,7 @@ static bool is_refused(ferry_sequence *self, ferry_error *cause) {
     bool is_settled = self->tip != 0 && !self->steps.first;
     if (is_settled && self->generation != ferry_fork_generation()) {
         self->loss = "it belongs to the process that forked this one";
-    } else if (is_settled && self->loss_count != self->client->loss_count) {
+    } else if (is_settled && !self->home.list) {
         self->loss = "the connection to the server was lost";
     }
     self->generation = ferry_fork_generation();

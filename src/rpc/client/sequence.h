@@ -12,6 +12,15 @@ FERRY_LETS_GO ferry_status ferry_step_begin(ferry_sequence *sequence, ferry_futu
                                             bool may_wait, ferry_outgoing *outgoing,
                                             ferry_value **out_owned, ferry_error *error);
 
+// Where the step has to go, since its state is there. NULL if it may go anywhere.
+ferry_subchannel *ferry_step_subchannel(const ferry_step *step);
+
+// Whether that is a retired connection, and the steps before it have all left.
+bool ferry_step_may_pass(const ferry_step *step);
+
+// The step is about to be sent there.
+void ferry_step_note_subchannel(ferry_step *step, ferry_subchannel *subchannel);
+
 // The step that was begun is sent, is in the backlog, or has ended.
 void ferry_step_leave_sender(ferry_sequence *sequence);
 

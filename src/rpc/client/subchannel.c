@@ -3,14 +3,60 @@
 #define FIRST_REDIAL_DELAY_NS (2 * FERRY_MILLISECOND)
 #define MAX_REDIAL_DELAY_NS (200 * FERRY_MILLISECOND)
 
+void ferry_subchannel_init(ferry_subchannel *self, ferry_client *client, const ferry_party *party,
+                           const ferry_address *address) {
+    *self = (ferry_subchannel){.client = client, .party = party, .address = *address};
+    ferry_address_print(address, self->address_text);
+}
+
+void ferry_subchannel_clear(ferry_subchannel *self) {
+    ferry_node_unlink(&self->in_client);
+    ferry_table_clear(&self->attempts_by_id);
+    ferry_value_release(self->idempotent);
+}
+
+static void move_nodes(ferry_list *from, ferry_list *to) {
+    *to = (ferry_list){0};
+    while (from->first) {
+        ferry_list_append(to, ferry_list_pop(from));
+    }
+}
+
+static void forget_connection(ferry_subchannel *self) {
+    self->connection = NULL;
+    self->no_reply_end_bytes = 0;
+    self->wants_probe = false;
+    self->probe_id = 0;
+}
+
+void ferry_subchannel_retire(ferry_subchannel *self) {
+    ferry_subchannel *retired = self->connection ? malloc(sizeof *retired) : NULL;
+    if (!retired) {
+        return;
+    }
+    *retired = *self;
+    retired->is_retired = true;
+    retired->connection->context = retired;
+    ferry_list_append(self->in_client.list, &retired->in_client);
+    move_nodes(&self->attempts, &retired->attempts);
+    move_nodes(&self->sequences, &retired->sequences);
+    self->attempts_by_id = (ferry_table){0};
+    self->idempotent = NULL;
+    forget_connection(self);
+    // The server may be slow to stop listening.
+    self->next_dial_ns = ferry_deadline_after(FIRST_REDIAL_DELAY_NS);
+    ferry_fail(&self->dial_error, FERRY_UNAVAILABLE, "the server is stopping");
+}
+
 static void on_close(void *context, const ferry_error *reason) {
     ferry_subchannel *self = context;
     uint64_t written_bytes = self->connection->outbox.written_bytes;
     bool has_unsent_no_reply = self->no_reply_end_bytes > written_bytes;
-    self->no_reply_end_bytes = 0;
     ferry_connection_release(self->connection);
-    self->connection = NULL;
-    ferry_client_on_loss(self->client, reason, self->has_goodbye_for_all ? 0 : written_bytes,
+    forget_connection(self);
+    while (ferry_list_pop(&self->sequences)) {
+    }
+    ferry_client_on_loss(self, reason, self->has_goodbye_for_all ? 0 : written_bytes,
                          has_unsent_no_reply);
 }
 
@@ -40,7 +86,7 @@ static void take_state(ferry_subchannel *self, const ferry_message *message) {
     }
     // A connection that the answer has closed may have taken the client with it.
     if (!connection->driver.is_closed) {
-        ferry_client_on_change(self->client, false);
+        ferry_client_on_change(self, false);
     }
     ferry_connection_release(connection);
 }
@@ -74,13 +120,16 @@ FERRY_HOT FERRY_PINNED static void on_message(void *context, const ferry_message
     if (frame->type == FERRY_FRAME_CREDIT) {
         self->call_limit = FERRY_MAX(self->call_limit, frame->call_limit);
         self->byte_limit = FERRY_MAX(self->byte_limit, frame->byte_limit);
-        ferry_client_on_change(self->client, false);
+        ferry_client_on_change(self, false);
     } else if (frame->type == FERRY_FRAME_STATE) {
         take_state(self, message);
     } else if (frame->type == FERRY_FRAME_GOODBYE) {
         self->has_goodbye_for_all = frame->flags & FERRY_FLAG_ALL_ANSWERED;
         ferry_fail(&cause, FERRY_UNAVAILABLE, "%s", ferry_string_get(message->value, NULL) ?: "");
         ferry_connection_close(self->connection, &cause);
+    } else if (is_answer && self->probe_id != 0 && frame->id == self->probe_id) {
+        self->probe_id = 0;
+        ferry_client_on_change(self, false);
     } else if (!is_answer) {
         ferry_fail(&cause, FERRY_INVALID_ARGUMENT, "malformed frame: a client takes no type %u",
                    frame->type);
@@ -111,7 +160,7 @@ static void on_dialed(void *context, ferry_link *link, const ferry_terms *server
     ferry_subchannel *self = context;
     self->dialer = NULL;
     if (!link) {
-        ferry_client_on_change(self->client, !back_off(self, cause));
+        ferry_client_on_change(self, !back_off(self, cause));
         return;
     }
     self->transport = link->transport;
@@ -125,7 +174,7 @@ static void on_dialed(void *context, ferry_link *link, const ferry_terms *server
     self->needs_linger = false;
     self->redial_delay_ns = 0;
     self->dial_error.code = FERRY_OK;
-    ferry_client_on_change(self->client, false);
+    ferry_client_on_change(self, false);
 }
 
 bool ferry_subchannel_dial(ferry_subchannel *self, bool dials_once) {
@@ -195,13 +244,39 @@ FERRY_HOT ferry_status ferry_subchannel_send(ferry_subchannel *self, ferry_attem
         return FERRY_OK;
     }
     if (status != FERRY_OK) {
+        self = ferry_attempt_subchannel(attempt);
         self->calls_sent--;
         self->bytes_sent -= cost_bytes;
     } else if (frame.flags & FERRY_FLAG_NO_REPLY) {
+        self = ferry_attempt_subchannel(attempt);
         self->needs_linger = true;
         self->no_reply_end_bytes = FERRY_MAX(self->no_reply_end_bytes, attempt->end_bytes);
     }
     return status;
+}
+
+void ferry_subchannel_probe(ferry_subchannel *self) {
+    self->wants_probe = self->connection != NULL;
+    ferry_value *args = ferry_subchannel_has_credit(self) ? ferry_tuple_create(0, NULL) : NULL;
+    ferry_extent extent;
+    if (args && ferry_value_measure(args, &extent, NULL) == FERRY_OK) {
+        self->wants_probe = false;
+        self->probe_id = ++self->last_id;
+        self->calls_sent++;
+        self->bytes_sent += ferry_call_cost(extent.size_bytes, 0);
+        ferry_frame frame = {.type = FERRY_FRAME_CALL,
+                             .name_bytes = sizeof FERRY_METHOD_METHODS - 1,
+                             .id = self->probe_id,
+                             .timeout_ns = FERRY_FOREVER};
+        ferry_connection *connection = ferry_connection_retain(self->connection);
+        ferry_error cause;
+        if (ferry_connection_send(connection, FERRY_UNORDERED, frame, FERRY_METHOD_METHODS, args,
+                                  &extent, &cause) != FERRY_OK) {
+            ferry_connection_close(connection, &cause);
+        }
+        ferry_connection_release(connection);
+    }
+    ferry_value_release(args);
 }
 
 void ferry_subchannel_cancel(ferry_subchannel *self, const ferry_attempt *attempt) {

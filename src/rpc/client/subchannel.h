@@ -2,6 +2,10 @@
 // each `ferry_connection` that it makes. It never queues a call or times one, and dials only when
 // it is asked to. That is left to the client, which hears from it through the four functions at
 // the end of this file.
+//
+// A connection that is to take no new calls is retired: it moves to a subchannel of its own, with
+// its attempts and sequences, and that goes when it closes. So a pointer to a subchannel is stale
+// once the lock was let go, or a connection was written to.
 #ifndef FERRY_RPC_CLIENT_SUBCHANNEL_H
 #define FERRY_RPC_CLIENT_SUBCHANNEL_H
 
@@ -29,7 +33,7 @@ typedef struct ferry_attempt {
 } ferry_attempt;
 
 typedef struct ferry_subchannel {
-    // The client sets these.
+    ferry_node in_client;
     ferry_client *client;
     const ferry_party *party;
     ferry_address address;
@@ -41,6 +45,8 @@ typedef struct ferry_subchannel {
     ferry_error dial_error;       // Of the latest dial. Its code is FERRY_OK before there is one.
     ferry_health health;          // What the server last said, on the latest connection.
     ferry_list attempts;
+    ferry_list sequences; // Whose states the server keeps for this connection.
+    bool is_retired;
     bool needs_linger; // Frames that get no answer were sent, and closing at once could lose them.
 
     ferry_value *idempotent; // The names of such methods as it last said, or NULL.
@@ -55,8 +61,19 @@ typedef struct ferry_subchannel {
     uint64_t call_limit;
     uint64_t byte_limit;
     uint64_t no_reply_end_bytes; // The `end_bytes` of the latest call that needs no reply.
+    bool wants_probe;            // Which waits for credit.
+    uint64_t probe_id;           // Of the probe that is on its way, or 0.
     bool has_goodbye_for_all;    // The server said that what it has not answered never ran.
 } ferry_subchannel;
+
+void ferry_subchannel_init(ferry_subchannel *self, ferry_client *client, const ferry_party *party,
+                           const ferry_address *address);
+
+// Once it is closed. Takes it out of its client's list.
+void ferry_subchannel_clear(ferry_subchannel *self);
+
+// Leaves it free to dial again, unless memory runs out. Does nothing without a connection.
+void ferry_subchannel_retire(ferry_subchannel *self);
 
 // Starts a dial, after the back-off, unless one is under way. With `dials_once`, an absent server
 // counts as a refusal. False when memory runs out.
@@ -89,6 +106,15 @@ ferry_status ferry_subchannel_send(ferry_subchannel *self, ferry_attempt *attemp
                                    const ferry_outgoing *outgoing, int64_t deadline_ns,
                                    ferry_error *error);
 
+// Asks for an answer, which shows that the server runs and has all that was sent before. Call it
+// again when there is more credit, for as long as it `wants_probe`.
+void ferry_subchannel_probe(ferry_subchannel *self);
+
+// Whether that answer has yet to come.
+static inline bool ferry_subchannel_is_probed(const ferry_subchannel *self) {
+    return self->wants_probe || self->probe_id != 0;
+}
+
 // Tells the server, if it is connected, that nobody waits for the attempt.
 void ferry_subchannel_cancel(ferry_subchannel *self, const ferry_attempt *attempt);
 
@@ -118,10 +144,10 @@ void ferry_client_on_reply(ferry_attempt *attempt, const ferry_message *reply);
 FERRY_PINNED void ferry_client_on_item(ferry_attempt *attempt, const ferry_message *item);
 // There is more credit, the server's `health` is new, or a dial has ended. After a refusal another
 // dial would fail too.
-void ferry_client_on_change(ferry_client *client, bool is_refused);
+void ferry_client_on_change(ferry_subchannel *subchannel, bool is_refused);
 // The connection has closed, and the client must end its attempts. The server cannot have run one
 // whose `end_bytes` is above `received_bytes`.
-void ferry_client_on_loss(ferry_client *client, const ferry_error *reason, uint64_t received_bytes,
+void ferry_client_on_loss(ferry_subchannel *subchannel, const ferry_error *reason, uint64_t received_bytes,
                           bool has_unsent_no_reply);
 
 #endif

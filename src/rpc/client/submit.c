@@ -1,5 +1,6 @@
 // From a request to the wire, straight or by way of the backlog.
 #include "base/loop.h"
+#include "rpc/client/replicas.h"
 #include "rpc/client/sequence.h"
 
 #define MAX_BACKLOG_CALLS 65536
@@ -43,19 +44,32 @@ typedef enum wait_policy {
     WAIT_FOR_NOTHING,
 } wait_policy;
 
-FERRY_LETS_GO static ferry_status start(ferry_future *future, const ferry_outgoing *outgoing,
-                                        wait_policy policy, ferry_error *error) {
+// Where the call can go without passing one that it must not, or NULL. What waits in the backlog is
+// not for a retired connection, unless it is an earlier step.
+static ferry_subchannel *find_way(const ferry_future *future, const ferry_outgoing *outgoing) {
+    const ferry_client *client = future->client;
+    bool is_held = client->backlog.first || client->has_sender;
+    if (is_held && !(future->step && ferry_step_may_pass(future->step))) {
+        return NULL;
+    }
+    return ferry_route_find(future, outgoing);
+}
+
+// Waits until the call has a way, or is to be queued, for which `*out_way` is NULL.
+FERRY_LETS_GO static ferry_status await_way(ferry_future *future, const ferry_outgoing *outgoing,
+                                            wait_policy policy, ferry_subchannel **out_way,
+                                            ferry_error *error) {
     ferry_client *client = future->client;
     int64_t connect_deadline_ns = 0;
-    while (client->backlog.first || client->has_sender ||
-           !(ferry_subchannel_has_credit(&client->subchannel) ||
-             ferry_subchannel_may_pass(&client->subchannel, outgoing))) {
+    while (!(*out_way = find_way(future, outgoing))) {
         bool has_room =
             client->backlog.count < MAX_BACKLOG_CALLS && client->backlog_bytes < MAX_BACKLOG_BYTES;
+        bool is_connected = ferry_client_is_connected(client);
+        bool is_starting = client->replicas && client->replicas->is_starting;
         bool is_queued = policy == WAIT_FOR_NOTHING ||
-                         (policy == WAIT_FOR_CREDIT && !client->subchannel.connection);
+                         (policy == WAIT_FOR_CREDIT && (!is_connected || is_starting));
         if ((has_room && is_queued) || ferry_backlog_may_overtake(client, outgoing)) {
-            return ferry_backlog_add(future, outgoing, error);
+            break;
         }
         if (policy == WAIT_FOR_NOTHING) {
             return ferry_fail(error, FERRY_ABORTED,
@@ -63,18 +77,45 @@ FERRY_LETS_GO static ferry_status start(ferry_future *future, const ferry_outgoi
                               "let some finish first",
                               client->backlog.count, client->backlog_bytes, client->address_text);
         }
-        if (client->subchannel.connection || connect_deadline_ns == 0) {
-            connect_deadline_ns = client->subchannel.connection
-                                      ? 0
-                                      : ferry_deadline_after(client->connect_timeout_ns);
+        if (is_connected || connect_deadline_ns == 0) {
+            connect_deadline_ns =
+                is_connected ? 0 : ferry_deadline_after(client->connect_timeout_ns);
         }
-        ferry_status status =
-            ferry_client_wait(client, future->deadline_ns, connect_deadline_ns, error);
-        if (status != FERRY_OK) {
-            return status;
+        FERRY_TRY(ferry_client_wait(client, future->deadline_ns, connect_deadline_ns, error));
+    }
+    return FERRY_OK;
+}
+
+FERRY_LETS_GO __attribute__((noinline)) static ferry_status
+route(ferry_future *future, const ferry_outgoing *outgoing, wait_policy policy,
+      ferry_error *error) {
+    ferry_client *client = future->client;
+    ferry_outgoing *copy = NULL;
+    if (client->replicas && policy != WAIT_FOR_ALL) {
+        // A reply that lies unread would count as outstanding.
+        ferry_future_set_eager(future, true);
+        if (!future->step && !(copy = ferry_outgoing_copy(outgoing))) {
+            return ferry_fail_memory(error, "a call");
         }
     }
-    return ferry_future_send(future, outgoing, error);
+    ferry_subchannel *way = NULL;
+    ferry_status status = client->is_closed ? ferry_fail_client_closed(error)
+                                            : await_way(future, outgoing, policy, &way, error);
+    if (status != FERRY_OK) {
+        ferry_outgoing_destroy(copy);
+        return status;
+    }
+    return way ? ferry_route_send(future, way, outgoing, copy, error)
+               : ferry_backlog_add(future, copy ?: ferry_outgoing_copy(outgoing), error);
+}
+
+FERRY_LETS_GO static ferry_status start(ferry_future *future, const ferry_outgoing *outgoing,
+                                        wait_policy policy, ferry_error *error) {
+    const ferry_client *client = future->client;
+    return client->backlog.first || client->has_sender ||
+                   !ferry_subchannel_has_credit(&client->subchannel)
+               ? route(future, outgoing, policy, error)
+               : ferry_future_send(future, outgoing, error);
 }
 
 // Ends the future itself if it fails.
@@ -86,7 +127,7 @@ start_step(ferry_sequence *sequence, ferry_future *future, ferry_outgoing outgoi
         ferry_step_begin(sequence, future, policy != WAIT_FOR_NOTHING, &outgoing, &owned, error);
     bool is_sending = status == FERRY_OK && future->client;
     if (is_sending) {
-        status = start(future, &outgoing, policy, error);
+        status = route(future, &outgoing, policy, error);
     }
     if (status != FERRY_OK) {
         ferry_future_end(future, error, NULL);
@@ -134,6 +175,7 @@ submit_and_lock(ferry_client *client, const ferry_request *request, wait_policy 
         // The future may end, and let go of the client, while the lock is let go.
         client->references++;
         policy = ferry_lock_is_pinned() ? WAIT_FOR_NOTHING : policy;
+        future->is_blocking = policy == WAIT_FOR_ALL;
         if (request->sequence) {
             status = start_step(request->sequence, future, outgoing, policy, &cause);
         } else if ((status = start(future, &outgoing, policy, &cause)) != FERRY_OK) {
@@ -159,6 +201,7 @@ ferry_status ferry_client_submit(ferry_client *client, const ferry_request *requ
                         NULL, out_future, error);
     if (status == FERRY_OK) {
         (*out_future)->is_submitted = !client->is_internal;
+        client->has_ticks |= !client->is_internal;
     }
     ferry_unlock();
     return status;
@@ -171,6 +214,52 @@ ferry_status ferry_client_start_stream(ferry_client *client, const ferry_request
         submit_and_lock(client, request, request->no_wait ? WAIT_FOR_NOTHING : WAIT_FOR_CREDIT,
                         stream, out_future, error);
     ferry_unlock();
+    return status;
+}
+
+// Starts a blocking call anew in place of `*future`, and leaves its outcome to the new one.
+FERRY_LETS_GO static ferry_status restart(ferry_client *client, const ferry_request *request,
+                                          ferry_future **future, ferry_error *error) {
+    ferry_outgoing outgoing;
+    ferry_value *owned = NULL;
+    ferry_future *next = NULL;
+    ferry_status status = prepare(client, request, &outgoing, &owned, error);
+    if (status == FERRY_OK && !(next = ferry_future_create(client, (*future)->deadline_ns))) {
+        status = ferry_fail_memory(error, "a future");
+    }
+    if (status == FERRY_OK) {
+        next->is_blocking = true;
+        next->may_have_run = (*future)->may_have_run;
+        next->resend_count = (*future)->resend_count;
+        ferry_future_release(*future);
+        *future = next;
+        ferry_error cause;
+        if (route(next, &outgoing, WAIT_FOR_ALL, &cause) != FERRY_OK) {
+            ferry_future_end(next, &cause, NULL);
+        }
+        ferry_client_update(client);
+    }
+    ferry_value_release(owned);
+    return status;
+}
+
+// Ends a blocking call whose wait ended with `status`, or that has failed.
+FERRY_LETS_GO __attribute__((cold, noinline)) static ferry_status
+end_failed_call(ferry_future *future, ferry_status status, const ferry_request *request,
+                ferry_value **out_result, ferry_value **out_details, ferry_error *error) {
+    while (status == FERRY_OK && future->resend_on) {
+        ferry_client *client = future->resend_on;
+        future->resend_on = NULL;
+        status = restart(client, request, &future, error);
+        ferry_client_release(client);
+        status = status ?: ferry_future_await(future, FERRY_FOREVER, error);
+    }
+    if (status == FERRY_OK) {
+        status = ferry_future_result(future, out_result, out_details, error);
+    } else if ((ferry_future_cancel(future) || future->may_have_run) && error) {
+        error->may_have_run = true;
+    }
+    ferry_future_release(future);
     return status;
 }
 
@@ -190,12 +279,14 @@ FERRY_HOT ferry_status ferry_client_call(ferry_client *client, const ferry_reque
         return status;
     }
     status = ferry_future_await(future, FERRY_FOREVER, error);
-    if (status == FERRY_OK) {
-        status = ferry_future_result(future, out_result, out_details, error);
-    } else if (ferry_future_cancel(future) && error) {
-        error->may_have_run = true;
+    if (status != FERRY_OK || future->status != FERRY_OK) {
+        status = end_failed_call(future, status, request, out_result, out_details, error);
+    } else {
+        if (out_result) {
+            *out_result = ferry_value_retain(future->result);
+        }
+        ferry_future_release(future);
     }
-    ferry_future_release(future);
     ferry_unlock();
     return status;
 }

@@ -1,0 +1,200 @@
+// Which subchannel a call goes to, and whether it goes again when that gives it back.
+//
+// A submitted call to replicas keeps a copy of its input, and returns to the backlog with that. A
+// blocking call needs no copy: it ends with `resend_on`, and its thread starts it anew.
+#include "rpc/client/replicas.h"
+#include "rpc/client/sequence.h"
+
+// Going from one idle replica to the next costs a wake-up, which is many small calls. So turns grow
+// from one call, by one for every TURN_GROWTH_CALLS, until they last MAX_TURN_NS.
+#define MAX_TURN_NS (4 * FERRY_MILLISECOND)
+#define TURN_GROWTH_CALLS 64
+
+// For a call that never ran. Only servers that keep dropping their connections reach it.
+#define MAX_RESENDS 16
+
+typedef enum rank {
+    RANK_SERVING,
+    RANK_NOT_READY,
+    RANK_SILENT,
+    RANK_NONE,
+} rank;
+
+static rank rank_of(const ferry_subchannel *subchannel) {
+    if (!subchannel->connection || subchannel->health == FERRY_HEALTH_UNKNOWN ||
+        subchannel->health == FERRY_HEALTH_STOPPING) {
+        return RANK_NONE;
+    }
+    if (ferry_subchannel_is_probed(subchannel)) {
+        return RANK_SILENT;
+    }
+    return subchannel->health == FERRY_HEALTH_SERVING ? RANK_SERVING : RANK_NOT_READY;
+}
+
+static bool has_room(const ferry_subchannel *subchannel, const ferry_outgoing *outgoing) {
+    return ferry_subchannel_has_credit(subchannel) ||
+           ferry_subchannel_may_pass(subchannel, outgoing);
+}
+
+// Among those of the best rank, the one with room that has the least outstanding.
+static ferry_subchannel *pick(const ferry_replicas *self, const ferry_outgoing *outgoing) {
+    bool is_step = outgoing->frame.flags & FERRY_FLAG_STEP;
+    ferry_subchannel *best = NULL;
+    size_t best_load = SIZE_MAX;
+    rank best_rank = RANK_SILENT;
+    size_t index = self->turn < self->count || self->count == 0 ? self->turn
+                                                                : self->turn % self->count;
+    for (size_t left = self->count; left > 0; left--) {
+        ferry_subchannel *each = &self->members[index]->subchannel;
+        index = index + 1 == self->count ? 0 : index + 1;
+        rank each_rank = rank_of(each);
+        if (each_rank < best_rank) {
+            best = NULL;
+            best_load = SIZE_MAX;
+            best_rank = each_rank;
+        }
+        size_t load = each->attempts.count + (is_step ? each->sequences.count : 0);
+        if (each_rank == best_rank && load < best_load && has_room(each, outgoing)) {
+            if (each_rank == RANK_SERVING && load == 0) {
+                return each;
+            }
+            best = each;
+            best_load = load;
+        }
+    }
+    return self->is_starting ? NULL : best;
+}
+
+static void count_call(ferry_replicas *self, const ferry_outgoing *outgoing,
+                       const ferry_subchannel *chosen) {
+    self->has_calls = true;
+    // Nothing else spreads calls that are never outstanding.
+    bool is_one_way = outgoing->frame.flags & FERRY_FLAG_NO_REPLY;
+    int64_t now_ns = ferry_recent_ns();
+    if (++self->call_count < self->turn_end_call && now_ns < self->turn_end_ns && !is_one_way) {
+        return;
+    }
+    for (size_t index = 0; index < self->count; index++) {
+        self->turn = &self->members[index]->subchannel == chosen ? index + 1 : self->turn;
+    }
+    self->turn = self->turn == self->count ? 0 : self->turn;
+    self->turn_end_call = self->call_count + 1 + self->call_count / TURN_GROWTH_CALLS;
+    self->turn_end_ns = now_ns + MAX_TURN_NS;
+}
+
+ferry_subchannel *ferry_route_find(const ferry_future *future, const ferry_outgoing *outgoing) {
+    ferry_client *client = future->client;
+    ferry_subchannel *bound = future->step ? ferry_step_subchannel(future->step) : NULL;
+    if (!bound && client->replicas) {
+        return pick(client->replicas, outgoing);
+    }
+    bound = bound ?: &client->subchannel;
+    return has_room(bound, outgoing) ? bound : NULL;
+}
+
+bool ferry_client_is_connected(const ferry_client *client) {
+    const ferry_replicas *replicas = client->replicas;
+    for (size_t index = 0; replicas && index < replicas->count; index++) {
+        if (rank_of(&replicas->members[index]->subchannel) != RANK_NONE) {
+            return true;
+        }
+    }
+    return client->subchannel.connection;
+}
+
+// Puts a call that is neither in flight nor being sent into the backlog, or leaves it to its thread.
+static void send_again(ferry_future *future, const ferry_error *cause) {
+    if (future->kept) {
+        ferry_backlog_return(future);
+    } else {
+        future->resend_on = future->client;
+        future->resend_on->references++;
+        ferry_future_end(future, cause, NULL);
+    }
+}
+
+static void cancel_on(ferry_connection *connection, const ferry_attempt *attempt) {
+    ferry_frame cancel = {.type = FERRY_FRAME_CANCEL, .id = attempt->slot.key};
+    ferry_connection_send_frame(connection, attempt->order_key, cancel);
+}
+
+// For a call that `ferry_route_take_back` took while its thread was sending it.
+__attribute__((cold, noinline)) static void follow_loss(ferry_future *future) {
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_UNAVAILABLE, "lost the connection while the call was sent");
+    send_again(future, &cause);
+}
+
+// Without memory, telling the old home closes its connection, and that may run callbacks.
+static ferry_status settle_step(ferry_future *future, ferry_subchannel *subchannel,
+                                const ferry_connection *connection, ferry_error *error) {
+    ferry_step_note_subchannel(future->step, subchannel);
+    return future->client && connection->driver.is_closed ? ferry_fail_client_closed(error)
+                                                          : FERRY_OK;
+}
+
+ferry_status ferry_route_send(ferry_future *future, ferry_subchannel *subchannel,
+                              const ferry_outgoing *outgoing, ferry_outgoing *copy,
+                              ferry_error *error) {
+    ferry_replicas *replicas = future->client->replicas;
+    if (replicas) {
+        count_call(replicas, outgoing, subchannel);
+        future->is_idempotent = !future->stream &&
+                                ferry_subchannel_is_idempotent(subchannel, outgoing->method,
+                                                               outgoing->frame.name_bytes);
+    }
+    uint8_t flags = outgoing->frame.flags;
+    ferry_outgoing alone;
+    if (future->may_have_run) {
+        alone = *outgoing;
+        alone.frame.flags |= FERRY_FLAG_ALONE;
+        outgoing = &alone;
+    }
+    // The subchannel may be gone after the send.
+    ferry_connection *connection = ferry_connection_retain(subchannel->connection);
+    ferry_status status =
+        future->step ? settle_step(future, subchannel, connection, error) : FERRY_OK;
+    if (status == FERRY_OK && future->client) {
+        future->is_being_sent = true;
+        status = ferry_subchannel_send(subchannel, &future->attempt, outgoing, future->deadline_ns,
+                                       error);
+        future->is_being_sent = false;
+        if (status == FERRY_OK && !future->client && future->status != FERRY_OK) {
+            cancel_on(connection, &future->attempt); // The first cancel came before the call.
+        }
+    }
+    ferry_connection_release(connection);
+    bool goes_on = status == FERRY_OK && future->client;
+    if (goes_on && replicas && !future->step) {
+        future->kept = copy;
+    } else {
+        ferry_outgoing_destroy(copy);
+    }
+    if (goes_on && !future->attempt.node.list) {
+        follow_loss(future);
+    } else if (goes_on) {
+        ferry_future_note_sent(future, flags);
+    }
+    return status;
+}
+
+bool ferry_route_take_back(ferry_future *future, const ferry_error *cause, bool is_after_goodbye) {
+    const ferry_client *client = future->client;
+    // With one address, only a call that met the server's goodbye on its way.
+    bool has_elsewhere = client->replicas ||
+                         (is_after_goodbye && !client->no_reconnect && !client->is_internal);
+    bool is_safe = !cause->may_have_run || (future->is_idempotent && !future->may_have_run);
+    bool has_input = future->kept || future->is_blocking ||
+                     (future->is_being_sent && client->replicas);
+    if (!has_elsewhere || !is_safe || !has_input || future->step || client->is_closed ||
+        future->resend_count == MAX_RESENDS) {
+        return false;
+    }
+    future->resend_count++;
+    future->may_have_run |= cause->may_have_run;
+    ferry_attempt_remove(&future->attempt);
+    if (!future->is_being_sent) {
+        send_again(future, cause);
+    }
+    return true;
+}
