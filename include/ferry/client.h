@@ -7,8 +7,8 @@
 
 FERRY_BEGIN_DECLS
 
-// A connection to one server at a time, or to each of several replicas. It has one owner, and any number of threads may call on it
-// at once.
+// A connection to one server at a time, or to each of several replicas. It has one owner, and any
+// number of threads may call on it at once.
 typedef struct ferry_client ferry_client;
 
 // A call that was submitted, and later its outcome. It is counted by reference, and may outlive its

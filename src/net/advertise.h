@@ -31,8 +31,8 @@ ferry_status ferry_address_follow(ferry_address *address, ferry_error *error);
 // Whether it is a path that ends in a slash, or at which there is a folder now.
 bool ferry_address_is_folder(const ferry_address *address);
 
-// Adds the addresses in the folder's files, but for hidden files. FERRY_NOT_FOUND if it has none, or
-// does not exist. After any other failure the list may lack some.
+// Adds the addresses in the folder's files, but for hidden files. FERRY_NOT_FOUND if it has none,
+// or does not exist. After any other failure the list may lack some.
 ferry_status ferry_folder_read(const ferry_address *folder, ferry_address_list *list,
                                ferry_error *error);
 

@@ -1,6 +1,7 @@
 // A service's life, and its names on a server or a client.
 #include "service/turn.h"
 
+#include "rpc/client/client.h"
 #include "value/path.h"
 
 #include <stdio.h>
@@ -33,6 +34,12 @@ static ferry_status open_local(ferry_service *service, ferry_error *error) {
 ferry_status ferry_service_create(const ferry_service_type *type, ferry_client *client,
                                   const char *name, ferry_service **out_service,
                                   ferry_error *error) {
+    if (client && client->replicas) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                          "a %s holds state, so it needs a client of one address, not of "
+                          "replicas (%s)",
+                          type->noun, client->address_text);
+    }
     ferry_service *service =
         calloc(1, type->size_bytes + type->operation_count * sizeof(ferry_binding));
     if (!service) {

@@ -193,6 +193,17 @@ static PyObject *channel_transport(channel_object *self, PyObject *unused) {
     return Py_BuildValue("z", ferry_client_transport(self->client));
 }
 
+static PyObject *channel_replicas(channel_object *self, PyObject *unused) {
+    ferry_value *states = NULL;
+    ferry_error error;
+    ferry_status status = FERRY_OK;
+    if (!ensure_callback_thread()) {
+        return NULL;
+    }
+    WITHOUT_GIL(status = ferry_client_replicas(self->client, &states, &error));
+    return check_status(status, &error) ? decode_and_release(states) : NULL;
+}
+
 static PyObject *channel_timeout(channel_object *self, PyObject *unused) {
     return PyFloat_FromDouble(self->timeout_ns == FERRY_FOREVER
                                   ? Py_HUGE_VAL
@@ -245,6 +256,7 @@ static PyMethodDef channel_methods[] = {
     {"flush_all", channel_flush_all, METH_O | METH_STATIC, "Gets submitted calls to the servers."},
     {"finish_all", channel_finish_all, METH_O | METH_STATIC, "The exit's grace for all clients."},
     {"transport", AS_METHOD(channel_transport), METH_NOARGS, "The latest connection's kind."},
+    {"replicas", AS_METHOD(channel_replicas), METH_NOARGS, "The state of each address."},
     {"timeout", AS_METHOD(channel_timeout), METH_NOARGS, "The seconds that a call has by default."},
     {0},
 };

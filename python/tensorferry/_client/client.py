@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tensorferry import _native
@@ -34,12 +34,15 @@ class Client:
         for token in client.generate.stream(prompt): ...
 
     It connects when first used, so it may be made before its server exists, and it reconnects
-    after a restart or a fork. A call runs at most once. It is thread-safe and pickles, with its
-    token. Once dropped, it closes when its calls have ended.
+    after a restart or a fork. A call runs at most once, unless its method is `idempotent` and its
+    replica is lost. It is thread-safe and pickles, with its token. Once dropped, it closes when
+    its calls have ended.
 
     Args:
         address: "host:port", "[::1]:port", "unix:/path", or the "file:///path" that a server
-            advertises in, which is read for each connection.
+            advertises in, which is read for each connection. Several, in a list or with commas, or
+            the "file:///folder/" that servers advertise in, are replicas: a call goes to the one
+            that has the least outstanding.
         timeout: The seconds for each call that gives no `timeout=`. None is no limit.
         connect_timeout: How long a call waits for a server before it is `Unavailable`.
         token: The secret shared with the server. None reads FERRY_TOKEN.
@@ -57,7 +60,7 @@ class Client:
 
     def __init__(
         self,
-        address: str,
+        address: str | Iterable[str],
         *,
         timeout: float | None = None,
         connect_timeout: float = CONNECT_TIMEOUT,
@@ -69,6 +72,7 @@ class Client:
         tensors: str | None = None,
         device: object = None,
     ) -> None:
+        address = _join(address)
         link: dict[str, Any] = {
             "timeout": timeout,
             "connect_timeout": connect_timeout,
@@ -150,6 +154,12 @@ class Client:
         stats: dict[str, Any] = self.call(name, timeout=timeout)
         return stats
 
+    def replica_states(self) -> dict[str, str]:
+        """Maps each address to "connecting", "serving", "not ready", "stopping", "unreachable",
+        or "silent" from a call's deadline until it is heard from. It does not wait.
+        """
+        return self._channel.replicas()
+
     @property
     def transport(self) -> str | None:
         """The latest connection's "shm", "unix", "tcp" or "tls". None before the first."""
@@ -166,6 +176,22 @@ class Client:
 
     def __repr__(self) -> str:
         return f"<tensorferry.Client of {self._address}>"
+
+
+def _join(addresses: str | Iterable[str]) -> str:
+    if isinstance(addresses, str):
+        return addresses
+    if isinstance(addresses, bytes | bytearray | Mapping) or not isinstance(addresses, Iterable):
+        raise TypeError(f"address must be a str or a list of them, not {type(addresses).__name__}")
+    listed = list(addresses)
+    for each in listed:
+        if not isinstance(each, str):
+            raise TypeError(
+                f'each address must be a str such as "host:port", not {type(each).__name__}'
+            )
+    if not listed:
+        raise ValueError("the list of addresses is empty")
+    return ",".join(listed)
 
 
 @at_exit(Stage.CLIENTS)

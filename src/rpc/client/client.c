@@ -197,9 +197,8 @@ __attribute__((noinline)) static void update_in_full(ferry_client *client) {
         if (each->connection) {
             bool awaits_news = each->health != FERRY_HEALTH_SERVING || each->is_retired ||
                                ferry_subchannel_is_probed(each) || client->changed.waiters.first;
-            ferry_connection_set_interest(each->connection, awaits_news
-                                                                ? FERRY_INTEREST_ALL
-                                                                : interest_of(client, each));
+            ferry_connection_set_interest(
+                each->connection, awaits_news ? FERRY_INTEREST_ALL : interest_of(client, each));
             has_frames |= each->wants_probe || is_spent(each);
         }
     }
@@ -484,7 +483,8 @@ ferry_status ferry_client_wait(ferry_client *client, int64_t deadline_ns,
     if (client->loss.code) {
         return ferry_fail_with(error, &client->loss);
     }
-    bool is_connect_limited = !ferry_client_is_connected(client) && connect_deadline_ns < deadline_ns;
+    bool is_connect_limited =
+        !ferry_client_is_connected(client) && connect_deadline_ns < deadline_ns;
     size_t refusals_before = client->refusal_count;
     ferry_client_update(client);
     ferry_status status =

@@ -33,8 +33,8 @@ struct ferry_client {
     ferry_subchannel subchannel; // With `replicas` it only has their latest `dial_error`.
     ferry_replicas *replicas;    // NULL for one address.
     ferry_list subchannels;      // That one, the replicas', and the retired ones.
-    size_t refusal_count;    // Dials that failed for good.
-    uint64_t sequence_count; // That were opened.
+    size_t refusal_count;        // Dials that failed for good.
+    uint64_t sequence_count;     // That were opened.
 
     ferry_list backlog; // Futures that wait for a connection or for credit, with their inputs.
     size_t backlog_bytes;
@@ -75,10 +75,10 @@ struct ferry_future {
 
     ferry_status status;
     unsigned generation; // Of the process in which it failed.
-    bool may_have_run; // Before it ends: on a connection that it was taken back from.
+    bool may_have_run;   // Before it ends: on a connection that it was taken back from.
     uint8_t resend_count;
     ferry_client *resend_on; // With a reference: it has failed, but its thread is to start it anew.
-    ferry_value *result; // Or the error's details.
+    ferry_value *result;     // Or the error's details.
     char *message;
     ferry_node in_failed;
 };

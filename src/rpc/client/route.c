@@ -42,8 +42,8 @@ static ferry_subchannel *pick(const ferry_replicas *self, const ferry_outgoing *
     ferry_subchannel *best = NULL;
     size_t best_load = SIZE_MAX;
     rank best_rank = RANK_SILENT;
-    size_t index = self->turn < self->count || self->count == 0 ? self->turn
-                                                                : self->turn % self->count;
+    size_t index =
+        self->turn < self->count || self->count == 0 ? self->turn : self->turn % self->count;
     for (size_t left = self->count; left > 0; left--) {
         ferry_subchannel *each = &self->members[index]->subchannel;
         index = index + 1 == self->count ? 0 : index + 1;
@@ -102,7 +102,8 @@ bool ferry_client_is_connected(const ferry_client *client) {
     return client->subchannel.connection;
 }
 
-// Puts a call that is neither in flight nor being sent into the backlog, or leaves it to its thread.
+// Puts a call that is neither in flight nor being sent into the backlog, or leaves it to its
+// thread.
 static void send_again(ferry_future *future, const ferry_error *cause) {
     if (future->kept) {
         ferry_backlog_return(future);
@@ -139,9 +140,9 @@ ferry_status ferry_route_send(ferry_future *future, ferry_subchannel *subchannel
     ferry_replicas *replicas = future->client->replicas;
     if (replicas) {
         count_call(replicas, outgoing, subchannel);
-        future->is_idempotent = !future->stream &&
-                                ferry_subchannel_is_idempotent(subchannel, outgoing->method,
-                                                               outgoing->frame.name_bytes);
+        future->is_idempotent =
+            !future->stream && ferry_subchannel_is_idempotent(subchannel, outgoing->method,
+                                                              outgoing->frame.name_bytes);
     }
     uint8_t flags = outgoing->frame.flags;
     ferry_outgoing alone;
@@ -181,11 +182,11 @@ ferry_status ferry_route_send(ferry_future *future, ferry_subchannel *subchannel
 bool ferry_route_take_back(ferry_future *future, const ferry_error *cause, bool is_after_goodbye) {
     const ferry_client *client = future->client;
     // With one address, only a call that met the server's goodbye on its way.
-    bool has_elsewhere = client->replicas ||
-                         (is_after_goodbye && !client->no_reconnect && !client->is_internal);
+    bool has_elsewhere =
+        client->replicas || (is_after_goodbye && !client->no_reconnect && !client->is_internal);
     bool is_safe = !cause->may_have_run || (future->is_idempotent && !future->may_have_run);
-    bool has_input = future->kept || future->is_blocking ||
-                     (future->is_being_sent && client->replicas);
+    bool has_input =
+        future->kept || future->is_blocking || (future->is_being_sent && client->replicas);
     if (!has_elsewhere || !is_safe || !has_input || future->step || client->is_closed ||
         future->resend_count == MAX_RESENDS) {
         return false;

@@ -147,7 +147,7 @@ FERRY_PINNED void ferry_client_on_item(ferry_attempt *attempt, const ferry_messa
 void ferry_client_on_change(ferry_subchannel *subchannel, bool is_refused);
 // The connection has closed, and the client must end its attempts. The server cannot have run one
 // whose `end_bytes` is above `received_bytes`.
-void ferry_client_on_loss(ferry_subchannel *subchannel, const ferry_error *reason, uint64_t received_bytes,
-                          bool has_unsent_no_reply);
+void ferry_client_on_loss(ferry_subchannel *subchannel, const ferry_error *reason,
+                          uint64_t received_bytes, bool has_unsent_no_reply);
 
 #endif

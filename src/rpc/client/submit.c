@@ -86,9 +86,10 @@ FERRY_LETS_GO static ferry_status await_way(ferry_future *future, const ferry_ou
     return FERRY_OK;
 }
 
-FERRY_LETS_GO __attribute__((noinline)) static ferry_status
-route(ferry_future *future, const ferry_outgoing *outgoing, wait_policy policy,
-      ferry_error *error) {
+FERRY_LETS_GO __attribute__((noinline)) static ferry_status route(ferry_future *future,
+                                                                  const ferry_outgoing *outgoing,
+                                                                  wait_policy policy,
+                                                                  ferry_error *error) {
     ferry_client *client = future->client;
     ferry_outgoing *copy = NULL;
     if (client->replicas && policy != WAIT_FOR_ALL) {

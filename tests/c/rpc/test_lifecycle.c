@@ -49,21 +49,31 @@ static void test_stop_may_be_repeated_and_is_final(void **state) {
     assert_status(ferry_server_start(rig.server, &last_error), FERRY_FAILED_PRECONDITION);
 }
 
-static void test_stop_lets_accepted_calls_finish_and_refuses_new_ones(void **state) {
+static bool is_serving(void) {
+    ferry_value *states;
+    assert_ok(ferry_client_replicas(rig.client, &states, &last_error));
+    bool result = strcmp(ferry_string_get(ferry_value_item(states, 0), NULL), "serving") == 0;
+    ferry_value_release(states);
+    return result;
+}
+
+static void test_stop_lets_accepted_calls_finish_and_new_ones_wait_for_a_successor(void **state) {
     ferry_future *running = submit("hold", FERRY_TUPLE(random_block(1, 12 * MIB)));
     ferry_future *waiting = submit("hold", FERRY_TUPLE(INT(2)));
     assert_true(counter_await(&rig.entered, 1));
     await_arrival();
     task stopper = {.run = stop_with_grace};
     task_start(&stopper);
-    ferry_status status = FERRY_OK;
-    for (int64_t end_ns = patiently(); status == FERRY_OK && ferry_now_ns() < end_ns;) {
-        status = try_echo(rig.client, "ping", FERRY_TUPLE(INT(0)), &last_error);
+    for (int64_t end_ns = patiently(); is_serving() && ferry_now_ns() < end_ns;) {
+        usleep(1000);
     }
+    ferry_error cause = {0};
+    ferry_request late = {.method = "ping", .deadline_ns = in_a_moment()};
+    ferry_status status = ferry_client_call(rig.client, &late, NULL, NULL, &cause);
     counter_raise(&rig.gate);
     assert_ok(task_join(&stopper));
-    assert_status(status, FERRY_UNAVAILABLE);
-    assert_false(last_error.may_have_run);
+    assert_status(status, FERRY_DEADLINE_EXCEEDED);
+    assert_false(cause.may_have_run);
     assert_returns(running, FERRY_TUPLE(random_block(1, 12 * MIB)));
     assert_returns(waiting, FERRY_TUPLE(INT(2)));
 }
@@ -249,7 +259,7 @@ int main(int argc, char **argv) {
         rig_test(test_names_are_bound_once_and_before_start),
         started_test(test_address_in_use_fails_until_its_server_stops),
         started_test(test_stop_may_be_repeated_and_is_final),
-        started_test(test_stop_lets_accepted_calls_finish_and_refuses_new_ones),
+        started_test(test_stop_lets_accepted_calls_finish_and_new_ones_wait_for_a_successor),
         started_test(test_stop_fails_calls_that_outlast_the_grace),
         rig_test(test_stop_releases_a_partial_batch),
         started_test(test_batch_may_outlive_its_server),
