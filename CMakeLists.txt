@@ -62,6 +62,7 @@ target_include_directories(ferry PUBLIC ${headers} PRIVATE src)
 target_link_libraries(ferry PUBLIC Threads::Threads
                       PRIVATE OpenSSL::SSL OpenSSL::Crypto m ${CMAKE_DL_LIBS})
 add_subdirectory(src/frontend/grpc/http2)
+add_subdirectory(src/service/trajectory)
 
 # The same objects serve for both. Threads and fork handlers outlive any `dlclose`, hence nodelete.
 add_library(ferry_shared SHARED $<TARGET_OBJECTS:ferry>)

@@ -32,6 +32,7 @@
 #include "ferry/steps.h"
 #include "ferry/stream.h"
 #include "ferry/tls.h"
+#include "ferry/trajectory.h"
 #include "ferry/value.h"
 
 #endif

@@ -121,7 +121,7 @@ bool parse_dialing(PyObject *dialing, ferry_tls_options *tls_storage,
 typedef struct parameter_list {
     const char *function;
     Py_ssize_t positional_count; // How many may come by position.
-    const char *names[3];        // NULL where there are fewer.
+    const char *names[4];        // NULL where there are fewer.
 } parameter_list;
 
 // Puts a borrowed reference in `out_values` for each parameter that was given.

@@ -189,13 +189,35 @@ static bool add_constants(PyObject *module) {
 }
 
 static bool add_contents(PyObject *module) {
-    PyTypeObject *types[] = {
-        &batch_type,       &cancel_type,       &engine_type,   &model_type,    &channel_type,
-        &future_type,      &stream_type,       &graph_type,    &listener_type, &notice_queue_type,
-        &memory_type,      &method_type,       &queue_type,    &meter_type,    &model_store_type,
-        &replay_type,      &group_type,        &executor_type, &handle_type,   &session_type,
-        &accumulator_type, &call_type,         &context_type,  &run_type,      &sequence_type,
-        &delivery_type,    &rollout_queue_type};
+    PyTypeObject *types[] = {&batch_type,
+                             &cancel_type,
+                             &engine_type,
+                             &model_type,
+                             &channel_type,
+                             &future_type,
+                             &stream_type,
+                             &graph_type,
+                             &listener_type,
+                             &notice_queue_type,
+                             &memory_type,
+                             &method_type,
+                             &queue_type,
+                             &meter_type,
+                             &model_store_type,
+                             &replay_type,
+                             &trajectory_replay_type,
+                             &trajectory_writer_type,
+                             &group_type,
+                             &executor_type,
+                             &handle_type,
+                             &session_type,
+                             &accumulator_type,
+                             &call_type,
+                             &context_type,
+                             &run_type,
+                             &sequence_type,
+                             &delivery_type,
+                             &rollout_queue_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {
         if (PyModule_AddType(module, types[index]) < 0) {
             return false;

@@ -49,6 +49,7 @@ from tensorferry._native import END, Batch, Call, Context, Sequence, context, fe
 from tensorferry._replay.model_store import ModelStore
 from tensorferry._replay.replay import Replay
 from tensorferry._replay.rollouts import RolloutQueue, Rollouts
+from tensorferry._replay.trajectories import TrajectoryReplay, TrajectoryWriter
 from tensorferry._server.queue import BatchQueue
 from tensorferry._server.server import Server
 from tensorferry._value.files import load, save
@@ -104,6 +105,8 @@ __all__ = [
     "Spec",
     "Stream",
     "Tls",
+    "TrajectoryReplay",
+    "TrajectoryWriter",
     "TraceEvent",
     "Unauthenticated",
     "Unavailable",

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.timeout(600)
 # The wheel shows that the sources build in earnest. The others build unoptimized, to save minutes.
 QUICKLY = "--config-settings=cmake.build-type=Debug"
 WITHOUT_NGHTTP2 = "--config-settings=cmake.define.NGHTTP2_LIBRARY=OFF"  # As if it were not found.
+WITHOUT_ZSTD = "--config-settings=cmake.define.ZSTD_LIBRARY=OFF"
 WITHOUT_JANSSON = "--config-settings=cmake.define.JANSSON_LIBRARY=OFF"
 
 
@@ -48,7 +49,8 @@ def wheel(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sdist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sdist")
-    return install(folder, QUICKLY, WITHOUT_NGHTTP2, WITHOUT_JANSSON, f"{built('*.tar.gz')}[onnx]")
+    without = (WITHOUT_NGHTTP2, WITHOUT_JANSSON, WITHOUT_ZSTD)
+    return install(folder, QUICKLY, *without, f"{built('*.tar.gz')}[onnx]")
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +86,19 @@ def test_build_without_nghttp2_says_so(wheel, sdist):
         assert re.search(r"grpc.*without nghttp2", run(sdist / program, "--version"))
 
 
+def test_build_without_zstd_says_so_and_stores_steps_as_they_are(wheel, sdist):
+    source = (
+        "import numpy, tensorferry as ferry\n"
+        "replay = ferry.TrajectoryReplay(100, 1)\n"
+        "replay.writer().append(numpy.ones(5000, 'uint8'))\n"
+        "stats = replay.stats()\n"
+        "print(replay.sample(1)[0].sum(), stats['compress'], stats['bytes'] > 5000)\n"
+        "print(ferry.features()['compression'])"
+    )
+    assert re.search(r"5000 True False\nzstd \d", run(wheel / "python", "-c", source))
+    assert "5000 False True\nnone: built without zstd" in run(sdist / "python", "-c", source)
+
+
 def test_build_without_jansson_says_so(wheel, sdist):
     assert re.search(r"config: Jansson \d", run(wheel / "ferryd", "--version"))
     assert "config: no" in run(sdist / "ferryd", "--version")
@@ -103,11 +118,12 @@ def test_wheel_needs_only_the_c_library_of_its_host(wheel):
 def test_wheel_has_the_licence_of_each_library_in_it(wheel):
     packages = packages_of(wheel.parent)
     libraries = {path.name.split("-")[0] for path in (packages / "tensorferry.libs").iterdir()}
-    assert libraries == {"libcrypto", "libssl", "libnghttp2", "libjansson"}
+    assert libraries == {"libcrypto", "libssl", "libnghttp2", "libjansson", "libzstd"}
     (licences,) = packages.glob("tensorferry-*.dist-info/licenses")
     assert "END OF TERMS AND CONDITIONS" in (licences / "bundled" / "OpenSSL").read_text()
     assert "Tatsuhiro Tsujikawa" in (licences / "bundled" / "nghttp2").read_text()
     assert "Petri Lehtinen" in (licences / "bundled" / "Jansson").read_text()
+    assert "Yann Collet" in (licences / "bundled" / "zstd").read_text()
     assert (licences / "LICENSE").read_text() == (ROOT / "LICENSE").read_text()
 
 

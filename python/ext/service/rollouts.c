@@ -52,6 +52,7 @@ static PyObject *wrap_delivery(service_object *service, ferry_delivery *delivery
 }
 
 DEFINE_MOUNTABLE(rollout_queue)
+DEFINE_SAVED(rollout_queue)
 
 // Points `*out_version` at `storage`, unless the version is None.
 static bool parse_version(PyObject *given, const char *name, int64_t *storage,
@@ -82,36 +83,6 @@ static PyObject *rollout_queue_create(service_object *self, PyObject *args) {
     ferry_error error;
     ferry_status status = ferry_rollout_queue_create(capacity, &options, &queue, &error);
     self->handle = queue;
-    return decode_outcome(status, &error, NULL, Py_None);
-}
-
-static PyObject *rollout_queue_load(service_object *self, PyObject *args) {
-    const char *path = NULL;
-    PyObject *timeout = NULL;
-    int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "yO", &path, &timeout) ||
-        !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns) || !service_check_new(self)) {
-        return NULL;
-    }
-    ferry_rollout_queue *queue = NULL;
-    ferry_error error;
-    ferry_status status = FERRY_OK;
-    WITHOUT_GIL(status = ferry_rollout_queue_load(path, deadline_ns, &queue, &error));
-    self->handle = queue;
-    return decode_outcome(status, &error, NULL, Py_None);
-}
-
-static PyObject *rollout_queue_save(service_object *self, PyObject *args) {
-    const char *path = NULL;
-    PyObject *timeout = NULL;
-    int64_t deadline_ns = 0;
-    if (!PyArg_ParseTuple(args, "yO", &path, &timeout) ||
-        !service_begin(self, timeout, &deadline_ns)) {
-        return NULL;
-    }
-    ferry_error error;
-    ferry_status status = FERRY_OK;
-    WITHOUT_GIL(status = ferry_rollout_queue_save(self->handle, path, deadline_ns, &error));
     return decode_outcome(status, &error, NULL, Py_None);
 }
 
@@ -215,11 +186,10 @@ static PyMethodDef rollout_queue_methods[] = {
      "`version` is that of the weights that made it. Without one it is never stale. Raises\n"
      "QueueClosed once the queue is closed."},
     MOUNTABLE_METHODS(rollout_queue),
+    SAVED_METHODS(rollout_queue),
     {"_close", AS_METHOD(rollout_queue_close), METH_O, "Refuses further rollouts."},
     {"_create", AS_METHOD(rollout_queue_create), METH_VARARGS, "Opens it as an empty queue."},
     {"_get", AS_METHOD(rollout_queue_get), METH_VARARGS, "Takes the oldest rollouts."},
-    {"_load", AS_METHOD(rollout_queue_load), METH_VARARGS, "Opens it as a saved queue."},
-    {"_save", AS_METHOD(rollout_queue_save), METH_VARARGS, "Writes it to a file."},
     {0},
 };
 

@@ -12,6 +12,8 @@ extern PyTypeObject meter_type;
 extern PyTypeObject model_store_type;
 extern PyTypeObject replay_type;
 extern PyTypeObject rollout_queue_type;
+extern PyTypeObject trajectory_replay_type;
+extern PyTypeObject trajectory_writer_type;
 
 typedef struct service_object {
     PyObject_HEAD
@@ -92,6 +94,41 @@ bool service_parse_mount(const service_object *self, PyObject *args, ferry_serve
         {"_mount", AS_METHOD(kind##_mount), METH_VARARGS, "Binds its methods on a listener."},     \
         {"_stats", AS_METHOD(kind##_stats), METH_O, "Describes it."}
 
+// Defines the SAVED_METHODS for the library's `ferry_kind`.
+#define DEFINE_SAVED(kind)                                                                         \
+    static PyObject *kind##_load(service_object *self, PyObject *args) {                           \
+        const char *path = NULL;                                                                   \
+        PyObject *timeout = NULL;                                                                  \
+        int64_t deadline_ns = 0;                                                                   \
+        if (!PyArg_ParseTuple(args, "yO", &path, &timeout) ||                                      \
+            !parse_deadline(timeout, FERRY_FOREVER, &deadline_ns) || !service_check_new(self)) {   \
+            return NULL;                                                                           \
+        }                                                                                          \
+        ferry_##kind *handle = NULL;                                                               \
+        ferry_error error;                                                                         \
+        ferry_status status = FERRY_OK;                                                            \
+        WITHOUT_GIL(status = ferry_##kind##_load(path, deadline_ns, &handle, &error));             \
+        self->handle = handle;                                                                     \
+        return decode_outcome(status, &error, NULL, Py_None);                                      \
+    }                                                                                              \
+    static PyObject *kind##_save(service_object *self, PyObject *args) {                           \
+        const char *path = NULL;                                                                   \
+        PyObject *timeout = NULL;                                                                  \
+        int64_t deadline_ns = 0;                                                                   \
+        if (!PyArg_ParseTuple(args, "yO", &path, &timeout) ||                                      \
+            !service_begin(self, timeout, &deadline_ns)) {                                         \
+            return NULL;                                                                           \
+        }                                                                                          \
+        ferry_error error;                                                                         \
+        ferry_status status = FERRY_OK;                                                            \
+        WITHOUT_GIL(status = ferry_##kind##_save(self->handle, path, deadline_ns, &error));        \
+        return decode_outcome(status, &error, NULL, Py_None);                                      \
+    }
+
+#define SAVED_METHODS(kind)                                                                        \
+    {"_load", AS_METHOD(kind##_load), METH_VARARGS, "Opens it from a file."},                      \
+        {"_save", AS_METHOD(kind##_save), METH_VARARGS, "Writes it to a file."}
+
 // Sets `status` from `call`, an expression in which `until_ns` is the deadline. A brief operation
 // on a local object keeps the GIL, unless it would have to wait for its turn.
 #define RUN_SERVICE(self, is_brief, deadline_ns, status, call)                                     \
@@ -103,21 +140,6 @@ bool service_parse_mount(const service_object *self, PyObject *args, ferry_serve
             WITHOUT_GIL((status) = (call));                                                        \
         }                                                                                          \
     } while (0)
-
-// replay.c, for both kinds of replay buffer. The options point into the struct.
-typedef struct replay_settings {
-    size_t capacity;
-    ferry_replay_options options;
-    double alpha;
-    double beta;
-    double samples_per_insert;
-    double slack;
-    uint64_t seed;
-} replay_settings;
-
-// Reads the tuple (capacity, alpha, beta, min_size, seed, samples_per_insert, slack).
-bool parse_replay_settings(PyObject *args, replay_settings *out);
-bool parse_real(PyObject *number, const char *name, double *out_real);
 
 // group_engine.c. A table whose context is an engine of `_group/engines.py`, and a reference that
 // it gives up in the end. What the engine raises stays set for `check_status`.

@@ -27,6 +27,7 @@ _Step = TypeVar("_Step", bound=Callable[[], None])
 class Stage(enum.Enum):
     """What the interpreter's exit ends, in this order. Each may still need the later ones."""
 
+    WRITERS = enum.auto()  # Their buffers may be served by this very process.
     SERVERS = enum.auto()
     CLUSTERS = enum.auto()  # Sessions that close one by one would cut their transfers short.
     GROUPS = enum.auto()

@@ -1,0 +1,441 @@
+// A writer checks steps, and gathers each environment's into runs for its sender.
+#include "service/replay/numbers.h"
+#include "service/replay/shards.h"
+#include "service/trajectory/sender.h"
+#include "service/trajectory/trajectory.h"
+#include "value/path.h"
+
+// What a writer learns from its buffer at the first step, and drops when that is another one.
+typedef struct opening {
+    ferry_form *form; // NULL until then.
+    ferry_service *shard;
+    int64_t lacking; // To `min_size`, as far as this writer knows.
+    bool compresses;
+    ferry_open_run *runs; // One for each environment. The first owns the memory of all.
+    uint8_t *scratch;
+    bool has_due_runs; // That are not with the sender yet.
+    ferry_sender sender;
+} opening;
+
+// What comes with one environment's step.
+typedef struct remark {
+    bool is_last;
+    double priority;
+    bool is_due;      // Its run, with this step.
+    bool has_windows; // That run makes some whole.
+} remark;
+
+struct ferry_trajectory_writer {
+    ferry_service *service;
+    size_t env_count;
+    bool is_stacked;
+    bool is_closed;
+    unsigned fork_generation;
+    opening open;
+    double *priorities; // Behind `remarks`.
+    remark remarks[];
+};
+
+static void forget_opening(opening *open) {
+    ferry_sender_clear(&open->sender);
+    if (open->runs) {
+        free(open->runs->columns);
+        free(open->runs->priorities);
+        free(open->runs->has_floats);
+    }
+    free(open->runs);
+    free(open->scratch);
+    ferry_form_destroy(open->form);
+    ferry_service_release(open->shard);
+    *open = (opening){0};
+}
+
+ferry_status ferry_trajectory_writer_create(ferry_trajectory_replay *replay, size_t env_count,
+                                            ferry_trajectory_writer **out_writer,
+                                            ferry_error *error) {
+    if (env_count > FERRY_TRAJECTORY_MAX_ENVS) {
+        return ferry_fail(error, FERRY_INVALID_ARGUMENT, "num_envs must be at most 2^20, not %zu",
+                          env_count);
+    }
+    size_t count = env_count ?: 1;
+    ferry_trajectory_writer *writer =
+        calloc(1, sizeof *writer + count * (sizeof(remark) + sizeof(double)));
+    if (!writer) {
+        return ferry_fail_memory(error, "a writer");
+    }
+    writer->service = &replay->service;
+    writer->env_count = count;
+    writer->is_stacked = env_count > 0;
+    writer->fork_generation = ferry_fork_generation();
+    writer->priorities = (double *)(writer->remarks + count);
+    *out_writer = writer;
+    return FERRY_OK;
+}
+
+static ferry_status create_runs(opening *open, size_t env_count, size_t capacity,
+                                ferry_error *error) {
+    const ferry_layout *layout = open->form->layout;
+    uint64_t first_stream = 0;
+    FERRY_TRY(ferry_random_fill(&first_stream, sizeof first_stream, error));
+    open->scratch = malloc(ferry_run_bound(layout, capacity));
+    open->sender.tails = calloc(env_count, sizeof(ferry_tail));
+    ferry_open_run *runs = open->runs = calloc(env_count, sizeof *runs);
+    if (runs) {
+        runs->columns = malloc(env_count * capacity * layout->record_bytes);
+        runs->priorities = malloc(env_count * capacity * sizeof(double));
+        runs->has_floats = calloc(env_count, layout->field_count * sizeof(bool));
+    }
+    if (!open->scratch || !open->sender.tails || !runs || !runs->columns || !runs->priorities ||
+        !runs->has_floats) {
+        return ferry_fail_memory(error, "a writer's steps");
+    }
+    for (size_t env = 0; env < env_count; env++) {
+        runs[env] =
+            (ferry_open_run){.head.stream = first_stream + env,
+                             .capacity = capacity,
+                             .columns = runs->columns + env * capacity * layout->record_bytes,
+                             .priorities = runs->priorities + env * capacity,
+                             .has_floats = runs->has_floats + env * layout->field_count};
+    }
+    return FERRY_OK;
+}
+
+static ferry_status adopt(ferry_trajectory_writer *writer, ferry_value *reply, ferry_error *error) {
+    opening *open = &writer->open;
+    ferry_status status =
+        ferry_is_tuple_of(reply, FERRY_OPENED_LENGTH)
+            ? ferry_form_parse(reply->items[FERRY_OPENED_FORM], &open->form, error)
+            : FERRY_INVALID_ARGUMENT;
+    size_t run_steps = (size_t)ferry_int_get(ferry_value_item(reply, FERRY_OPENED_RUN_STEPS));
+    size_t trait_count = 0;
+    const uint8_t *traits =
+        ferry_bytes_get(ferry_value_item(reply, FERRY_OPENED_TRAITS), &trait_count);
+    if (status == FERRY_INVALID_ARGUMENT ||
+        (status == FERRY_OK && (trait_count != open->form->layout->field_count || run_steps == 0 ||
+                                run_steps > ferry_max_run_steps(open->form->layout)))) {
+        return ferry_service_fail_reply(open->shard, FERRY_TRAJECTORY_OPEN,
+                                        ferry_value_retain(reply), error);
+    }
+    FERRY_TRY(status);
+    for (size_t index = 0; index < trait_count; index++) {
+        ferry_field *field = &open->form->layout->fields[index];
+        field->floats_from = traits[index] & FERRY_HAS_FLOATS ? 0 : FERRY_NEVER;
+        field->long_ints_until = traits[index] & FERRY_HAS_INTS_BEYOND_FLOAT64 ? 1 : 0;
+    }
+    open->lacking = ferry_int_get(reply->items[FERRY_OPENED_LACKING]);
+    open->compresses = ferry_bool_get(reply->items[FERRY_OPENED_COMPRESSES]);
+    open->sender =
+        (ferry_sender){.service = open->shard,
+                       .windowing = &open->form->windowing,
+                       .incarnation = ferry_int_get(reply->items[FERRY_OPENED_INCARNATION]),
+                       .allowance = ferry_int_get(reply->items[FERRY_OPENED_ALLOWANCE]),
+                       .env_count = writer->env_count};
+    return create_runs(open, writer->env_count, run_steps, error);
+}
+
+static ferry_status match(const ferry_trajectory_writer *writer, ferry_layout *layout,
+                          const ferry_value *step, ferry_error *error) {
+    size_t rows = 0;
+    FERRY_TRY(ferry_layout_match(layout, step, writer->is_stacked, 0, &rows, error));
+    return rows == writer->env_count
+               ? FERRY_OK
+               : ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                            "step must have a row for each of %zu environments, not %zu rows",
+                            writer->env_count, rows);
+}
+
+// The buffer takes the layout of `step`, unless it has one.
+static ferry_status open_with(ferry_trajectory_writer *writer, const ferry_value *step,
+                              int64_t deadline_ns, ferry_error *error) {
+    if (deadline_ns == 0 && writer->service->client) {
+        return ferry_fail_wait(error, FERRY_DEADLINE_EXCEEDED, "the replay buffer");
+    }
+    ferry_layout *layout = NULL;
+    ferry_value *reply = NULL;
+    ferry_status status =
+        ferry_layout_create_for(step, writer->is_stacked, FERRY_OF_STEPS, &layout, error)
+            ?: match(writer, layout, step, error);
+    status =
+        status ?: ferry_shards_choose(writer->service, deadline_ns, &writer->open.shard, error);
+    status = status
+                 ?: ferry_service_call(writer->open.shard, FERRY_TRAJECTORY_OPEN,
+                                       FERRY_ARGS(ferry_value_retain(layout->model)), deadline_ns,
+                                       &reply, error);
+    status = status ?: adopt(writer, reply, error);
+    ferry_layout_destroy(layout);
+    ferry_value_release(reply);
+    if (status != FERRY_OK) {
+        forget_opening(&writer->open);
+    }
+    return status;
+}
+
+// A bool, or the 0 or 1 that stands for one.
+static bool read_flag(const ferry_value *flags, size_t index, bool *out_flag) {
+    if (ferry_is_sequence(flags)) {
+        const ferry_value *item = flags->items[index];
+        return !ferry_is_sequence(item) && ferry_element_count(item) == 1 &&
+               read_flag(item, 0, out_flag);
+    }
+    if (!ferry_is_plain_number(flags) &&
+        !(flags->kind == FERRY_KIND_TENSOR && flags->dtype <= FERRY_DTYPE_FLOAT64)) {
+        return false;
+    }
+    double real = flags->kind == FERRY_KIND_TENSOR && flags->dtype == FERRY_DTYPE_BOOL
+                      ? flags->data[index] != 0
+                      : ferry_number_at(flags, index).real;
+    *out_flag = real == 1;
+    return real == 0 || real == 1;
+}
+
+static bool is_single(const ferry_value *given) {
+    return !ferry_is_sequence(given) && ferry_tensor_rank(given) == 0;
+}
+
+static ferry_status fail_remark(const ferry_trajectory_writer *writer, const char *name,
+                                const char *noun, const ferry_value *given, ferry_error *error) {
+    return writer->is_stacked
+               ? ferry_fail(error, FERRY_INVALID_ARGUMENT,
+                            "%s must be a %s, or one for each of %zu environments, not %s", name,
+                            noun, writer->env_count, ferry_phrase_of(given).text)
+               : ferry_fail(error, FERRY_INVALID_ARGUMENT, "%s must be a %s, not %s", name, noun,
+                            ferry_phrase_of(given).text);
+}
+
+static ferry_status read_remarks(ferry_trajectory_writer *writer, const ferry_value *last,
+                                 const ferry_value *priority, ferry_error *error) {
+    bool has_priority = ferry_value_kind(priority) != FERRY_KIND_NONE;
+    if (has_priority) {
+        FERRY_TRY(
+            is_single(priority) || ferry_numbers_count(priority) == writer->env_count
+                ? ferry_numbers_read_priorities(priority, "priority", writer->priorities, error)
+                : fail_remark(writer, "priority", "number", priority, error));
+    }
+    bool fits = !last || is_single(last) || ferry_numbers_count(last) == writer->env_count;
+    for (size_t env = 0; fits && env < writer->env_count; env++) {
+        remark *own = &writer->remarks[env];
+        own->priority =
+            has_priority ? writer->priorities[is_single(priority) ? 0 : env] : FERRY_NO_PRIORITY;
+        own->is_last = false;
+        fits = !last || read_flag(last, is_single(last) ? 0 : env, &own->is_last);
+    }
+    return fits ? FERRY_OK : fail_remark(writer, "last", "bool", last, error);
+}
+
+// A column holds ints until its first float.
+static void write_number(ferry_field *field, size_t env, uint8_t *column, size_t step,
+                         bool *has_floats) {
+    ferry_number number = ferry_number_at(field->given, env);
+    if (!number.is_float) {
+        ferry_field_note_int(field, number.integer, 0);
+    } else if (!*has_floats) {
+        for (size_t before = 0; before < step; before++) {
+            ferry_widen_int(column + before * sizeof number.integer);
+        }
+        *has_floats = true;
+        field->floats_from = 0;
+    }
+    memcpy(column + step * sizeof number.integer,
+           *has_floats ? (const void *)&number.real : &number.integer, sizeof number.integer);
+}
+
+// Adds what the layout has just matched.
+static void write_step(ferry_open_run *run, ferry_layout *layout, size_t env, remark own) {
+    size_t step = run->head.step_count++;
+    for (size_t index = 0; index < layout->field_count; index++) {
+        ferry_field *field = &layout->fields[index];
+        uint8_t *column = run->columns + field->offset * run->capacity;
+        size_t size_bytes = field->size_bytes;
+        if (ferry_is_number(field->model)) {
+            write_number(field, env, column, step, &run->has_floats[index]);
+        } else if (field->given->kind == FERRY_KIND_TENSOR) {
+            memcpy(column + step * size_bytes, field->given->data + env * size_bytes, size_bytes);
+        } else if (field->model->kind == FERRY_KIND_BOOL) {
+            column[step] = (uint8_t)field->given->integer;
+        } else {
+            memcpy(column + step * size_bytes, field->element, size_bytes);
+        }
+    }
+    run->is_due = own.is_due;
+    run->priorities[step] = own.priority;
+    run->head.flags |= (own.is_last ? FERRY_RUN_ENDS_EPISODE : 0) |
+                       (own.priority != FERRY_NO_PRIORITY ? FERRY_RUN_HAS_PRIORITIES : 0);
+}
+
+// Hands the sender the runs that are due.
+static ferry_status pack_runs(ferry_trajectory_writer *writer, ferry_error *error) {
+    opening *open = &writer->open;
+    const ferry_layout *layout = open->form->layout;
+    for (size_t env = 0; env < writer->env_count; env++) {
+        ferry_open_run *run = &open->runs[env];
+        if (!run->is_due) {
+            continue;
+        }
+        if (!ferry_sender_add(&open->sender, env,
+                              ferry_run_pack(run, layout, open->compresses, open->scratch))) {
+            return ferry_fail_memory(error, "a run of steps");
+        }
+        ferry_run_head head = run->head;
+        bool has_ended = head.flags & FERRY_RUN_ENDS_EPISODE;
+        run->head =
+            (ferry_run_head){.stream = head.stream,
+                             .number = head.number + 1,
+                             .first_step = has_ended ? 0 : head.first_step + head.step_count};
+        run->is_due = false;
+        memset(run->has_floats, false, layout->field_count);
+    }
+    open->has_due_runs = false;
+    return FERRY_OK;
+}
+
+static ferry_status drain(ferry_trajectory_writer *writer, int64_t deadline_ns,
+                          ferry_error *error) {
+    opening *open = &writer->open;
+    ferry_status status =
+        pack_runs(writer, error) ?: ferry_sender_drain(&open->sender, deadline_ns, error);
+    if (status == FERRY_UNAVAILABLE && open->shard != writer->service) {
+        status = ferry_fail_steps_lost("the writer's shard is away", error);
+    }
+    if (status == FERRY_DATA_LOSS) {
+        forget_opening(open);
+    }
+    return status;
+}
+
+static ferry_status check_process(const ferry_trajectory_writer *writer, ferry_error *error) {
+    return writer->fork_generation == ferry_fork_generation()
+               ? FERRY_OK
+               : ferry_fail(error, FERRY_FAILED_PRECONDITION,
+                            "this writer is the parent process's; make a new one after a fork");
+}
+
+// The windows that an episode has once it has `step_count` steps.
+static int64_t count_windows(const ferry_windowing *windowing, int64_t step_count, bool has_ended) {
+    int64_t stride = (int64_t)windowing->stride;
+    return (has_ended ? step_count + stride - 1 : ferry_next_window(windowing, step_count)) /
+           stride;
+}
+
+// Whole windows wait for their runs to fill, unless a sample could be waiting for just those: they
+// reach `min_size`, or are more than the limiter allows. So one thread can both append and sample.
+// Returns how many windows the next step makes whole.
+static int64_t hurry_windows(ferry_trajectory_writer *writer) {
+    opening *open = &writer->open;
+    const ferry_windowing *windowing = &open->form->windowing;
+    int64_t new_count = 0;
+    int64_t held_count = 0;
+    for (size_t env = 0; env < writer->env_count; env++) {
+        ferry_run_head head = open->runs[env].head;
+        remark *own = &writer->remarks[env];
+        int64_t step_count = head.first_step + head.step_count;
+        int64_t count = count_windows(windowing, step_count + 1, own->is_last);
+        int64_t unsent_count = count - count_windows(windowing, head.first_step, false);
+        new_count += count - count_windows(windowing, step_count, false);
+        held_count += own->is_due ? 0 : unsent_count;
+        own->has_windows = unsent_count > 0;
+    }
+    bool is_urgent =
+        open->lacking > 0 ? new_count >= open->lacking : held_count > open->sender.allowance;
+    for (size_t env = 0; is_urgent && env < writer->env_count; env++) {
+        writer->remarks[env].is_due |= writer->remarks[env].has_windows;
+    }
+    return new_count;
+}
+
+// Says which runs the next step makes due, and returns whether any.
+static bool plan_runs(ferry_trajectory_writer *writer, int64_t *out_window_count) {
+    opening *open = &writer->open;
+    for (size_t env = 0; env < writer->env_count; env++) {
+        remark *own = &writer->remarks[env];
+        own->is_due =
+            own->is_last || open->runs[env].head.step_count + 1 >= open->runs[env].capacity;
+    }
+    bool may_hurry = open->lacking > 0 || open->sender.allowance != FERRY_ANY_ALLOWANCE;
+    *out_window_count = may_hurry ? hurry_windows(writer) : 0;
+    bool has_due_runs = false;
+    for (size_t env = 0; env < writer->env_count; env++) {
+        has_due_runs |= writer->remarks[env].is_due;
+    }
+    return has_due_runs;
+}
+
+ferry_status ferry_trajectory_writer_append(ferry_trajectory_writer *writer,
+                                            const ferry_value *step, const ferry_value *last,
+                                            const ferry_value *priority, int64_t deadline_ns,
+                                            ferry_error *error) {
+    opening *open = &writer->open;
+    FERRY_TRY(check_process(writer, error));
+    if (writer->is_closed) {
+        return ferry_fail(error, FERRY_FAILED_PRECONDITION, "this writer is closed");
+    }
+    FERRY_TRY(read_remarks(writer, last, priority, error));
+    FERRY_TRY(open->form ? FERRY_OK : open_with(writer, step, deadline_ns, error));
+    FERRY_TRY(match(writer, open->form->layout, step, error));
+    // All that can fail comes before the step is taken.
+    if (open->has_due_runs || (open->sender.waiting.first && !open->sender.future)) {
+        FERRY_TRY(drain(writer, deadline_ns, error));
+    }
+    int64_t window_count = 0;
+    bool sends = plan_runs(writer, &window_count);
+    if (sends) {
+        FERRY_TRY(drain(writer, deadline_ns, error));
+        FERRY_TRY(ferry_sender_await_room(&open->sender, deadline_ns, error));
+    }
+    for (size_t env = 0; env < writer->env_count; env++) {
+        write_step(&open->runs[env], open->form->layout, env, writer->remarks[env]);
+    }
+    open->lacking -= FERRY_MIN(window_count, open->lacking);
+    open->has_due_runs = sends;
+    if (sends) {
+        pack_runs(writer, NULL);
+        ferry_sender_start(&open->sender, deadline_ns);
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_trajectory_writer_flush(ferry_trajectory_writer *writer, int64_t deadline_ns,
+                                           ferry_error *error) {
+    opening *open = &writer->open;
+    FERRY_TRY(check_process(writer, error));
+    if (!open->form) {
+        return FERRY_OK;
+    }
+    for (size_t env = 0; env < writer->env_count; env++) {
+        ferry_open_run *run = &open->runs[env];
+        run->is_due = run->head.step_count > 0 || run->head.flags & FERRY_RUN_ENDS_EPISODE;
+    }
+    open->has_due_runs = true;
+    return drain(writer, FERRY_MAX(deadline_ns, 1), error);
+}
+
+ferry_status ferry_trajectory_writer_close(ferry_trajectory_writer *writer, int64_t deadline_ns,
+                                           ferry_error *error) {
+    opening *open = &writer->open;
+    FERRY_TRY(check_process(writer, error));
+    writer->is_closed = true;
+    for (size_t env = 0; open->form && env < writer->env_count; env++) {
+        ferry_run_head *head = &open->runs[env].head;
+        head->flags |= head->first_step + head->step_count > 0 ? FERRY_RUN_ENDS_EPISODE : 0;
+    }
+    ferry_sender_close(&open->sender);
+    FERRY_TRY(ferry_trajectory_writer_flush(writer, deadline_ns, error));
+    forget_opening(open);
+    return FERRY_OK;
+}
+
+void ferry_trajectory_writer_destroy(ferry_trajectory_writer *writer) {
+    if (!writer) {
+        return;
+    }
+    opening *open = &writer->open;
+    size_t step_count = ferry_sender_count_steps(&open->sender);
+    for (size_t env = 0; open->form && env < writer->env_count; env++) {
+        step_count += open->runs[env].head.step_count;
+    }
+    if (step_count > 0 && writer->fork_generation == ferry_fork_generation()) {
+        ferry_log(FERRY_LOG_WARNING,
+                  "a writer was dropped with %zu steps that may not have arrived", step_count);
+    }
+    forget_opening(open);
+    free(writer);
+}
