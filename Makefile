@@ -5,7 +5,7 @@
 #   make check          the build, the linters on what has changed, and the quick tests
 #   make test           the C and Python tests
 #   make test-oldest    the tests of graphs, on the oldest ONNX Runtime that we support
-#   make interop        stock TensorFlow and Triton clients, over gRPC
+#   make interop        stock TensorFlow and Triton clients and grpcurl, over gRPC
 #   make bench          speed and memory, beside other libraries
 #   make dist           an sdist, and a wheel with its libraries inside, in dist/
 #   make check-install  those two, the repository and the C library, each installed somewhere new
@@ -155,7 +155,7 @@ clean:
 tools: .venv/has-linters .venv/has-packagers
 	@$(SYSTEM_PACKAGES) grpc json tests install fuzzer
 
-peers: .venv/peers/has-tensorflow .venv/peers/has-triton
+peers: .venv/peers/has-tensorflow .venv/peers/has-triton .venv/peers/has-grpcurl
 
 sanitized-builds: test-packages .venv/has-tools
 	$(CONFIGURE) build/asan $(SANITIZED) -DFERRY_SANITIZE=address,undefined
@@ -190,6 +190,10 @@ test-packages:
 .venv/peers/has-%: tests/interop/requirements/%.txt | .venv/has-tools
 	$(PYTHON) -m venv --without-pip .venv/peers/$*
 	.venv/bin/python -m pip --python .venv/peers/$*/bin/python install $(QUIETLY) --no-compile -r $<
+	@touch $@
+
+.venv/peers/has-grpcurl: | .venv/has-linters
+	scripts/conda-package grpcurl .venv/peers/grpcurl
 	@touch $@
 
 $(OLDEST_ORT_FOLDER)/has-library: | .venv/has-tools

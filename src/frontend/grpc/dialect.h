@@ -35,12 +35,16 @@ static inline size_t ferry_grpc_reply_size(const ferry_grpc_reply *reply) {
 void ferry_grpc_reply_gather(const ferry_grpc_reply *reply, uint8_t *out_bytes);
 void ferry_grpc_reply_clear(ferry_grpc_reply *reply);
 
+// How a refusal for want of the token ends.
+#define FERRY_GRPC_TOKEN_ADVICE "send the metadata \"authorization: Bearer TOKEN\""
+
 // One request, from its bytes to its reply.
 typedef struct ferry_grpc_exchange {
     // What the frontend gives.
     ferry_methods *methods; // For `ferry_grpc_find_method`, and under the lock to list.
     uint64_t max_message_bytes;
-    bool is_serving;          // False once the server is stopping.
+    bool is_serving;  // False once the server is stopping.
+    bool lacks_token; // The route `is_public`, and the client has not shown the server's token.
     ferry_proto_span message; // Only during `decode`. It has no particular alignment.
     ferry_buffer *buffer;     // Holds `message`, so that values may be views of it. May be NULL.
 
@@ -65,6 +69,14 @@ typedef struct ferry_grpc_exchange {
 // Releases what `decode` has set. Under the lock.
 void ferry_grpc_exchange_clear(ferry_grpc_exchange *exchange);
 
+// Whether `method`, or with NULL the whole server, should be sent calls.
+static inline bool ferry_grpc_is_ready(const ferry_grpc_exchange *exchange,
+                                       const ferry_method *method) {
+    const ferry_methods *methods = exchange->methods;
+    return exchange->is_serving && !ferry_readiness_is_held(&methods->readiness) &&
+           !ferry_readiness_is_held(method ? &method->stats.readiness : &methods->overall);
+}
+
 // `decode` calls this before it makes a tensor, view or not, and returns a failure as it is. The
 // sum is held to `max_message_bytes`, since a tiny message can describe a huge tensor. It also
 // fails to move a long decoding away from the lock.
@@ -75,7 +87,7 @@ typedef enum ferry_grpc_form {
     FERRY_GRPC_UNARY,
     // Any number of requests, which may run at once, and a reply for each in their order.
     FERRY_GRPC_STREAM,
-    // One request, which `decode` answers at once and again when `is_serving` changes.
+    // One request, which `decode` answers at once and again when the answer may have changed.
     FERRY_GRPC_WATCH,
 } ferry_grpc_form;
 
@@ -98,12 +110,14 @@ typedef struct ferry_grpc_route {
     // With this, one call of a method that streams gets a reply from `encode` for each item, as
     // they come and whatever the order of the requests. Without it the result is their list.
     void (*encode_end)(const ferry_grpc_exchange *exchange, ferry_grpc_reply *reply);
+    bool is_public; // It needs no token, and makes no calls.
 } ferry_grpc_route;
 
-// Each dialect's table. routes.c lists them.
+// Each dialect's table. routes.c lists them, and schemas.c describes their messages.
 extern const ferry_grpc_route ferry_grpc_health_routes[];
 extern const ferry_grpc_route ferry_grpc_inference_routes[];
 extern const ferry_grpc_route ferry_grpc_postman_routes[];
+extern const ferry_grpc_route ferry_grpc_reflection_routes[];
 extern const ferry_grpc_route ferry_grpc_tensorflow_routes[];
 
 // NULL for a path that no dialect has.

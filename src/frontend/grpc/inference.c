@@ -30,7 +30,7 @@ static ferry_status server_live(ferry_grpc_exchange *exchange, ferry_grpc_reply 
 
 static ferry_status server_ready(ferry_grpc_exchange *exchange, ferry_grpc_reply *reply,
                                  ferry_error *error) {
-    ferry_proto_put_varint(&reply->fields, ANSWER, exchange->is_serving);
+    ferry_proto_put_varint(&reply->fields, ANSWER, ferry_grpc_is_ready(exchange, NULL));
     return check_request(exchange, error);
 }
 
@@ -44,7 +44,7 @@ static ferry_status server_metadata(ferry_grpc_exchange *exchange, ferry_grpc_re
     return check_request(exchange, error);
 }
 
-// Has `put`, which may be NULL, describe the model that the request names.
+// Has `put` describe the model that the request names, or without it says whether that is ready.
 static ferry_status describe(ferry_grpc_exchange *exchange,
                              void (*put)(ferry_proto_writer *, const ferry_inference_model *),
                              ferry_grpc_reply *reply, ferry_error *error) {
@@ -55,7 +55,9 @@ static ferry_status describe(ferry_grpc_exchange *exchange,
         ferry_inference_model_find(&model, &decoder, request) && put) {
         put(&reply->fields, &model);
     }
-    exchange->method = NULL; // This is no call of it.
+    if (decoder.status == FERRY_OK && !put) {
+        ferry_proto_put_varint(&reply->fields, ANSWER, ferry_grpc_is_ready(exchange, model.method));
+    }
     ferry_inference_model_clear(&model);
     return decoder.status;
 }
@@ -63,7 +65,9 @@ static ferry_status describe(ferry_grpc_exchange *exchange,
 static ferry_status model_ready(ferry_grpc_exchange *exchange, ferry_grpc_reply *reply,
                                 ferry_error *error) {
     ferry_status status = describe(exchange, NULL, reply, error);
-    ferry_proto_put_varint(&reply->fields, ANSWER, status == FERRY_OK && exchange->is_serving);
+    if (status != FERRY_OK) {
+        ferry_proto_put_varint(&reply->fields, ANSWER, false);
+    }
     return status == FERRY_NOT_FOUND || status == FERRY_FAILED_PRECONDITION ? FERRY_OK : status;
 }
 
@@ -172,7 +176,10 @@ static ferry_status repository_index(ferry_grpc_exchange *exchange, ferry_grpc_r
             size_t mark = ferry_proto_begin(out, ANSWER);
             ferry_proto_put_string(out, INFERENCE_MODEL_NAME, model.method->name);
             ferry_proto_put_string(out, INFERENCE_MODEL_VERSION, FERRY_INFERENCE_VERSION);
-            ferry_proto_put_string(out, INDEX_STATE, exchange->is_serving ? "READY" : "UNLOADING");
+            ferry_proto_put_string(out, INDEX_STATE,
+                                   ferry_grpc_is_ready(exchange, model.method) ? "READY"
+                                   : exchange->is_serving                      ? "UNAVAILABLE"
+                                                                               : "UNLOADING");
             ferry_proto_end(out, mark);
         }
         ferry_inference_model_clear(&model);
@@ -191,8 +198,8 @@ const ferry_grpc_route ferry_grpc_inference_routes[] = {
      .encode = ferry_inference_encode_streamed,
      .encode_failure = ferry_inference_encode_failure,
      .encode_end = ferry_inference_encode_end},
-    {.path = SERVICE "ServerLive", .decode = server_live},
-    {.path = SERVICE "ServerReady", .decode = server_ready},
+    {.path = SERVICE "ServerLive", .is_public = true, .decode = server_live},
+    {.path = SERVICE "ServerReady", .is_public = true, .decode = server_ready},
     {.path = SERVICE "ServerMetadata", .decode = server_metadata},
     {.path = SERVICE "ModelReady", .decode = model_ready},
     {.path = SERVICE "ModelMetadata", .decode = model_metadata},

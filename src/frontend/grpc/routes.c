@@ -2,10 +2,8 @@
 #include "frontend/grpc/dialect.h"
 
 static const ferry_grpc_route *const dialects[] = {
-    ferry_grpc_tensorflow_routes,
-    ferry_grpc_postman_routes,
-    ferry_grpc_inference_routes,
-    ferry_grpc_health_routes,
+    ferry_grpc_tensorflow_routes, ferry_grpc_postman_routes,    ferry_grpc_inference_routes,
+    ferry_grpc_health_routes,     ferry_grpc_reflection_routes,
 };
 
 static const ferry_grpc_route *find(bool (*matches)(ferry_proto_span path, ferry_proto_span wanted),

@@ -380,6 +380,9 @@ static const ferry_frontend frontend = {
               ferry_remote_max_reply_bytes},
     .open = open_connection,
     .announce = ferry_remote_announce,
+    // A client that is idle reads nothing. It learns from the goodbye that what it sends later has
+    // not run.
+    .answer_timeout_ns = 50 * FERRY_MILLISECOND,
     .has_calls_on_way = ferry_remote_has_calls_on_way,
     .say_goodbye = say_goodbye,
     .close = close_connection,

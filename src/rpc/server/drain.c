@@ -21,14 +21,14 @@ static bool has_work(const ferry_server *server) {
     return count > 0;
 }
 
-static bool expects_calls(const ferry_server *server) {
-    if (server->owed_answer_count > 0 &&
-        ferry_now_ns() - server->quiet_since_ns < server->answer_timeout_ns) {
-        return true;
-    }
-    FERRY_LIST_EACH (node, &server->connections) {
+static bool expects_calls(const ferry_server *server, const ferry_list *connections) {
+    int64_t quiet_ns = ferry_now_ns() - server->quiet_since_ns;
+    FERRY_LIST_EACH (node, connections) {
         const ferry_server_connection *connection = ferry_server_connection_at(node);
-        if (connection->frontend->has_calls_on_way(connection)) {
+        const ferry_frontend *frontend = connection->frontend;
+        int64_t timeout_ns = server->answer_timeout_ns ?: frontend->answer_timeout_ns;
+        if ((connection->owes_answer && quiet_ns < timeout_ns) ||
+            (connections != &server->untrusted && frontend->has_calls_on_way(connection))) {
             return true;
         }
     }
@@ -51,7 +51,8 @@ FERRY_LETS_GO static bool wait_for_calls(ferry_server *server, int64_t deadline_
         ferry_loop_catch_up();
         if (has_work(server)) {
             server->quiet_since_ns = ferry_now_ns();
-        } else if (!expects_calls(server)) {
+        } else if (!expects_calls(server, &server->connections) &&
+                   !expects_calls(server, &server->untrusted)) {
             break;
         }
         hurry(server);

@@ -29,6 +29,7 @@ typedef struct ferry_frontend {
     // Tells the client `ferry_server_health`, which has changed. It may close this connection. For
     // a stop it also asks the client to send no more, and passes on the answer to that.
     void (*announce)(ferry_server_connection *connection) FERRY_PINNED;
+    int64_t answer_timeout_ns; // How long a stop that has nothing else to do waits for that answer.
 
     // The further steps of a stop, in order. The first two leave the connection open.
     // Whether the client has begun to send calls that are not open yet.

@@ -5,7 +5,7 @@ ferry_health ferry_server_health(const ferry_server *server) {
     if (server->state > FERRY_SERVER_RUNNING) {
         return FERRY_HEALTH_STOPPING;
     }
-    return server->state == FERRY_SERVER_NEW || ferry_readiness_is_held(&server->methods.readiness)
+    return server->state == FERRY_SERVER_NEW || ferry_readiness_is_held(&server->methods.overall)
                ? FERRY_HEALTH_NOT_READY
                : FERRY_HEALTH_SERVING;
 }
@@ -40,7 +40,9 @@ static void on_changed(ferry_task *task) {
 
 void ferry_server_init_health(ferry_server *server) {
     server->announce_task.run = on_changed;
-    server->methods.readiness.changed = &server->announce_task;
+    server->methods.overall.changed = &server->announce_task;
+    server->methods.readiness =
+        (ferry_readiness){.whole = &server->methods.overall, .changed = &server->announce_task};
 }
 
 void ferry_server_set_ready(ferry_server *server, bool is_ready) {

@@ -114,7 +114,7 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
     method->returns_are_hints = options->returns_are_hints;
     method->is_idempotent = options->idempotent;
     method->stats.readiness =
-        (ferry_readiness){.whole = &methods->readiness, .changed = methods->readiness.changed};
+        (ferry_readiness){.whole = &methods->overall, .changed = methods->overall.changed};
     method->keeps_keywords = options->keeps_keywords && !options->signature;
     method->watchdog.timeout_ns = options->handler_timeout_ns;
     method->max_pending = options->max_pending ?: FERRY_DEFAULT_MAX_PENDING;

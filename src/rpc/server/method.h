@@ -65,7 +65,8 @@ typedef struct ferry_methods {
     ferry_list list;
     ferry_table by_name;
     ferry_method_stats strays; // Of calls that reach no method.
-    ferry_readiness readiness; // The whole server's.
+    ferry_readiness readiness; // A hold on this is one on every method.
+    ferry_readiness overall;   // Has that and each method's as its parts.
 } ferry_methods;
 
 // The checks of `ferry_methods_add` that need no more than the options.

@@ -6,10 +6,6 @@
 
 #define MAX_UNTRUSTED 1024
 
-// A client that is idle reads nothing, and so never answers the notice of a stop. It learns from
-// the goodbye that what it sends later has not run.
-#define ANSWER_TIMEOUT_NS (50 * FERRY_MILLISECOND)
-
 void ferry_server_release(ferry_server *server) {
     if (--server->references == 0) {
         ferry_methods_clear(&server->methods);
@@ -24,7 +20,6 @@ static ferry_status init(ferry_server *server, const char *address,
     server->references = 1;
     server->max_untrusted = MAX_UNTRUSTED;
     server->trust_timeout_ns = FERRY_HANDSHAKE_TIMEOUT_NS;
-    server->answer_timeout_ns = ANSWER_TIMEOUT_NS;
     ferry_server_init_health(server);
     server->is_insecure = options->insecure;
     server->needs_certificates = options->tls && options->tls->ca_file;

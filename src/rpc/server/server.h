@@ -55,7 +55,7 @@ struct ferry_server {
     bool is_past_grace;        // A stop takes no more calls from anybody.
     size_t owed_answer_count;  // Connections that have yet to answer the notice of a stop.
     int64_t quiet_since_ns;    // In a stop: that notice, or when the last call ended.
-    int64_t answer_timeout_ns; // How much of such quiet the stop waits for their answers.
+    int64_t answer_timeout_ns; // In place of each frontend's, unless it is 0.
 };
 
 // `ferry_server_create`, given the frontend that takes the connections.

@@ -37,6 +37,8 @@ static void test_dialects(void **state) {
     sweep_request(INFERENCE "ModelStreamInfer", inference_sample());
     sweep_request(INFERENCE "ModelConfig", STRING(1, "nest"));
     sweep_request(INFERENCE "RepositoryIndex", LITERAL(""));
+    sweep_request(REFLECTION, STRING(7, ""));
+    sweep_request(REFLECTION, STRING(4, "postman.RPC"));
 }
 
 int main(int argc, char **argv) {

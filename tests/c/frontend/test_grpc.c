@@ -304,10 +304,8 @@ static void test_stop_drains_accepted_calls_and_ends_streams(void **state) {
     task_start(&stopper);
     grpc_assert_reply(watch, NOT_SERVING);
     assert_status(grpc_finish(watch), FERRY_UNAVAILABLE);
-    grpc_await(client, client->goaways == 1);
-    assert_int_equal(client->goaway_last_id, INT32_MAX);
-    assert_status(grpc_finish(grpc_send(late, (plain_request){.method = "ping"})),
-                  FERRY_UNAVAILABLE);
+    grpc_await(client, client->goaways == 2);
+    assert_ok(grpc_finish(grpc_send(late, (plain_request){.method = "ping"})));
 
     echo_batch(rig_next_batch());
     grpc_assert_echo(accepted, request);

@@ -337,7 +337,7 @@ static void test_each_call_needs_the_token(void **state) {
     assert_status(ping_with("authorization", "Bearer guess", "authorization", right),
                   FERRY_UNAUTHENTICATED);
     assert_status(ping(grpc_open(client, "/no/such")), FERRY_UNAUTHENTICATED);
-    assert_status(send_bytes(HEALTH_CHECK, "\0\0\0\0", 5), FERRY_UNAUTHENTICATED);
+    assert_ok(send_bytes(HEALTH_CHECK, "\0\0\0\0", 5));
     assert_int_equal(rig_stat(NULL, "connections"), 0);
     assert_ok(ping_with("authorization", right));
     assert_ok(ping_with("authorization", "bearer   " TOKEN " "));

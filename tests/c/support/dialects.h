@@ -7,6 +7,7 @@
 
 #define TENSORFLOW "/tensorflow.rpc.RpcService/"
 #define INFERENCE "/inference.GRPCInferenceService/"
+#define REFLECTION "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"
 #define POSTMAN "/postman.RPC/Call"
 
 // Messages and fields are values of bytes, and each of these takes over what it is given.

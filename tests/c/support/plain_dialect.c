@@ -159,8 +159,8 @@ static void encode_end(const ferry_grpc_exchange *exchange, ferry_grpc_reply *re
 }
 
 static const ferry_grpc_route routes[] = {
-    {PLAIN_CALL, FERRY_GRPC_UNARY, decode, encode, NULL, NULL},
-    {PLAIN_STREAM, FERRY_GRPC_STREAM, decode, encode, encode_failure, encode_end},
+    {PLAIN_CALL, FERRY_GRPC_UNARY, decode, encode, NULL, NULL, false},
+    {PLAIN_STREAM, FERRY_GRPC_STREAM, decode, encode, encode_failure, encode_end, false},
     {0},
 };
 

@@ -14,7 +14,7 @@ on_sockets = pytest.mark.parametrize("link", SOCKET_LINKS)
 
 HELLO = struct.pack("<8s4HQqQ24x", b"\x89FERRY\r\n", 1, 2, 1, 4, 1 << 32, 30 * 10**9, 0)
 CALL, REPLY, GOODBYE, CHUNK, CANCEL, PING, CREDIT = range(1, 8)
-ITEM, WINDOW = 9, 10
+ITEM, WINDOW, STATE = 9, 10, 12
 IN_CHUNKS, IS_ERROR, AS_STREAM = 1, 16, 128
 NONE = b"\0"
 
@@ -113,8 +113,10 @@ class Peer:
         self.send_chunks(value)
 
     def read_frame(self):
+        """The next one that is not about the server's state."""
         kind, flags, _, payload_bytes, number, _, _ = _HEADER.unpack(self._read(_HEADER.size))
-        return Frame(kind, flags, number, self._read(payload_bytes))
+        frame = Frame(kind, flags, number, self._read(payload_bytes))
+        return self.read_frame() if kind == STATE else frame
 
     def read_reply(self):
         while (frame := self.read_frame()).type != REPLY:

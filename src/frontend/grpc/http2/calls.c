@@ -173,6 +173,8 @@ const ferry_frontend ferry_grpc_frontend = {
               .send_item = send_item},
     .protocol = {ferry_grpc_recognizes, ferry_grpc_open},
     .announce = ferry_grpc_announce,
+    // A client that is slow to read may find the socket closed before it finds the GOAWAY.
+    .answer_timeout_ns = 5 * FERRY_SECOND,
     .has_calls_on_way = ferry_grpc_has_calls_on_way,
     .say_goodbye = ferry_grpc_say_goodbye,
     .close = ferry_grpc_close,
@@ -210,9 +212,18 @@ static bool start_call(ferry_grpc_request *owner, size_t index, const ferry_valu
     return true;
 }
 
+// A two-way stream could bring requests for ever. Once its client has heard of a stop, only those
+// of sequences go on.
+static bool is_too_late(const ferry_grpc_request *self) {
+    const ferry_grpc_session *session = self->stream->session;
+    return session->server->is_past_grace ||
+           (session->has_last_stream && self->stream->route->form == FERRY_GRPC_STREAM &&
+            !self->exchange.sequence_id);
+}
+
 ferry_status ferry_grpc_request_start_calls(ferry_grpc_request *self, const ferry_value *args,
                                             ferry_error *error) {
-    if (self->stream->session->server->state != FERRY_SERVER_RUNNING) {
+    if (self->stream->session->server->state != FERRY_SERVER_RUNNING && is_too_late(self)) {
         return ferry_fail(error, FERRY_UNAVAILABLE, "the server is stopping");
     }
     const ferry_method *method = self->exchange.method;

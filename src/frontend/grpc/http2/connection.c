@@ -93,9 +93,16 @@ static void linger(connection *self) {
     close_session(self);
 }
 
-// The token comes with a call, so this also ends an honest channel that has made none.
+// The token comes with a call, so this also ends an honest channel that has made none. One
+// that watches the server's health stays, as untrusted as before.
 static void on_trust_timeout(ferry_timer *timer) {
-    ferry_grpc_session_dismiss(FERRY_OWNER(timer, connection, timeout_timer)->session,
+    connection *self = FERRY_OWNER(timer, connection, timeout_timer);
+    if (self->session->lasting_count > 0) {
+        ferry_timer_start(timer, ferry_deadline_after(self->server->trust_timeout_ns),
+                          on_trust_timeout);
+        return;
+    }
+    ferry_grpc_session_dismiss(self->session,
                                "the client did not show the token or its settings in time");
 }
 
@@ -123,6 +130,9 @@ static bool feed(ferry_driver *driver, const uint8_t *bytes, size_t size_bytes) 
     }
     if (is_untrusted && self->session) {
         check_trust(self);
+    }
+    if (self->base.owes_answer && (!self->session || self->session->has_last_stream)) {
+        ferry_server_take_answer(self->server, &self->base);
     }
     return !self->session || !self->session->is_refused;
 }
@@ -256,13 +266,14 @@ FERRY_PINNED void ferry_grpc_open(void *context, ferry_link *link, const uint8_t
 }
 
 bool ferry_grpc_has_calls_on_way(const ferry_server_connection *base) {
-    return false;
+    const connection *self = FERRY_OWNER(base, connection, base);
+    return self->session && ferry_grpc_session_has_calls_on_way(self->session);
 }
 
 void ferry_grpc_announce(ferry_server_connection *base) {
     const connection *self = FERRY_OWNER(base, connection, base);
-    if (self->session && self->server->state == FERRY_SERVER_STOPPING) {
-        ferry_grpc_session_announce_stop(self->session);
+    if (self->session) {
+        ferry_grpc_session_announce(self->session);
     }
 }
 

@@ -123,6 +123,7 @@ static ferry_status keep_for_worker(ferry_grpc_request *self, ferry_error *error
     *exchange = (ferry_grpc_exchange){.methods = exchange->methods,
                                       .max_message_bytes = exchange->max_message_bytes,
                                       .is_serving = exchange->is_serving,
+                                      .lacks_token = exchange->lacks_token,
                                       .message = exchange->message,
                                       .buffer = buffer};
     session->admitted_bytes += size_bytes;
@@ -149,6 +150,7 @@ void ferry_grpc_request_start(ferry_grpc_stream *stream, ferry_proto_span messag
         .exchange = {.methods = &server->methods,
                      .max_message_bytes = server->party.terms.max_message_bytes,
                      .is_serving = server->state == FERRY_SERVER_RUNNING,
+                     .lacks_token = stream->lacks_token,
                      .message = message,
                      .buffer = buffer,
                      .max_inline_bytes = MAX_INLINE_TENSOR_BYTES}};

@@ -133,10 +133,11 @@ ferry_status ferry_grpc_head_check(const ferry_grpc_head *head, const char *toke
         *out_http_status = "405";
         return ferry_fail(error, FERRY_INTERNAL, "a gRPC request must be a POST");
     }
-    if (token && (head->has_wrong_token || !head->has_right_token)) {
-        return ferry_fail(
-            error, FERRY_UNAUTHENTICATED, "%s; send the metadata \"authorization: Bearer TOKEN\"",
-            head->has_wrong_token ? "the token is wrong" : "the server needs a token");
+    bool is_public = head->route && head->route->is_public;
+    if (token && (head->has_wrong_token || !(head->has_right_token || is_public))) {
+        return ferry_fail(error, FERRY_UNAUTHENTICATED, "%s; " FERRY_GRPC_TOKEN_ADVICE,
+                          head->has_wrong_token ? "the token is wrong"
+                                                : "the server needs a token");
     }
     if (head->flaw.code != FERRY_OK) {
         return ferry_fail_with(error, &head->flaw);

@@ -9,6 +9,7 @@
 
 #define MAX_WINDOW_BYTES FERRY_GIB
 #define MAX_WATCHED_BYTES (4 * FERRY_KIB)
+#define MAX_BYTES_WITHOUT_TOKEN 64
 
 static size_t backlog_bytes(const ferry_grpc_inbox *inbox) {
     return inbox->backlog_end - inbox->backlog_start;
@@ -59,6 +60,10 @@ static ferry_status read_prefix(ferry_grpc_stream *stream, ferry_error *error) {
         return ferry_fail(error, FERRY_UNIMPLEMENTED, "%s takes one request, not several",
                           stream->route->path);
     }
+    if (stream->lacks_token && inbox->message_bytes > MAX_BYTES_WITHOUT_TOKEN) {
+        return ferry_fail(error, FERRY_UNAUTHENTICATED,
+                          "the server needs a token; " FERRY_GRPC_TOKEN_ADVICE);
+    }
     if (inbox->message_bytes > max_bytes) {
         return ferry_fail_oversized(error, inbox->message_bytes, max_bytes, "server");
     }
@@ -93,7 +98,11 @@ static ferry_status deliver(ferry_grpc_stream *stream, const uint8_t *data, ferr
     ferry_buffer *buffer = stream->inbox.buffer;
     stream->inbox.has_had_message = true;
     end_message(stream);
-    ferry_grpc_request_start(stream, message, buffer);
+    if (stream->watched) {
+        ferry_grpc_watch_update(stream);
+    } else {
+        ferry_grpc_request_start(stream, message, buffer);
+    }
     ferry_buffer_release(buffer);
     return FERRY_OK;
 }

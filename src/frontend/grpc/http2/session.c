@@ -119,6 +119,8 @@ static int on_frame(nghttp2_session *http2, const nghttp2_frame *frame, void *co
         session->is_trusted |= !session->server->party.token;
     } else if (type == NGHTTP2_HEADERS && frame->headers.cat == NGHTTP2_HCAT_REQUEST) {
         ferry_grpc_stream_open(session, frame->hd.stream_id);
+    } else if (type == NGHTTP2_PING && frame->hd.flags & NGHTTP2_FLAG_ACK) {
+        ferry_grpc_session_take_pong(session, &frame->ping);
     }
     ferry_grpc_crowd_note_frame(session, &frame->hd);
     ferry_grpc_stream *stream = type == NGHTTP2_DATA || type == NGHTTP2_HEADERS
@@ -161,6 +163,9 @@ static int on_frame_sent(nghttp2_session *http2, const nghttp2_frame *frame, voi
             // The answer is complete, so the client may stop sending.
             return nghttp2_submit_rst_stream(http2, NGHTTP2_FLAG_NONE, id, NGHTTP2_NO_ERROR);
         }
+    } else if (frame->hd.type == NGHTTP2_GOAWAY && frame->goaway.last_stream_id == INT32_MAX &&
+               frame->goaway.error_code == NGHTTP2_NO_ERROR) {
+        ferry_grpc_session_follow_notice(session);
     } else if (frame->hd.type == NGHTTP2_GOAWAY && frame->goaway.error_code != NGHTTP2_NO_ERROR &&
                !session->is_refused) {
         // nghttp2 has found a breach of the protocol.
@@ -367,38 +372,4 @@ void ferry_grpc_session_ping(ferry_grpc_session *session) {
         ferry_grpc_session_check(session,
                                  nghttp2_submit_ping(session->http2, NGHTTP2_FLAG_NONE, NULL));
     }
-}
-
-// Neither a watch's answer nor the end of a stream runs a method, so the lists stay as they are.
-void ferry_grpc_session_announce_stop(ferry_grpc_session *session) {
-    ferry_error cause;
-    ferry_fail(&cause, FERRY_UNAVAILABLE, "the server is stopping");
-    FERRY_LIST_EACH (node, &session->streams) {
-        ferry_grpc_stream *stream = FERRY_OWNER(node, ferry_grpc_stream, node);
-        if (stream->watched && !stream->is_ending) {
-            ferry_proto_span message = {stream->watched->data, stream->watched->size};
-            ferry_grpc_request_start(stream, message, NULL);
-            ferry_grpc_stream_end(stream, &cause);
-        }
-    }
-    if (is_listening(session)) {
-        ferry_grpc_session_check(session, nghttp2_submit_shutdown_notice(session->http2));
-    }
-}
-
-void ferry_grpc_session_say_goodbye(ferry_grpc_session *session) {
-    if (!is_listening(session)) {
-        return;
-    }
-    ferry_error cause;
-    ferry_fail(&cause, FERRY_UNAVAILABLE, "the server has stopped");
-    FERRY_LIST_EACH (node, &session->streams) {
-        ferry_grpc_stream *stream = FERRY_OWNER(node, ferry_grpc_stream, node);
-        if (!stream->is_ending) {
-            ferry_grpc_stream_end(stream, &cause);
-        }
-    }
-    int32_t last_id = nghttp2_session_get_last_proc_stream_id(session->http2);
-    ferry_grpc_session_check(session, nghttp2_submit_goaway(session->http2, NGHTTP2_FLAG_NONE,
-                                                            last_id, NGHTTP2_NO_ERROR, NULL, 0));
 }

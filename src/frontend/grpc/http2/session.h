@@ -31,9 +31,10 @@ typedef struct ferry_grpc_session {
     nghttp2_session *http2;
     ferry_task *service; // NULL once closed.
     ferry_peer peer;
-    bool is_trusted; // The client has shown the token, or without one that it speaks HTTP/2.
-    bool is_refused; // What it produces next ends with a GOAWAY, and is its last output.
-    bool is_broken;  // `http2` is good for nothing but to be deleted.
+    bool is_trusted;      // The client has shown the token, or without one that it speaks HTTP/2.
+    bool is_refused;      // What it produces next ends with a GOAWAY, and is its last output.
+    bool has_last_stream; // A GOAWAY that names it is on its way, so no other may open.
+    bool is_broken;       // `http2` is good for nothing but to be deleted.
 
     ferry_list streams;
     size_t lasting_count; // Those of them that are not for one call.
@@ -92,7 +93,9 @@ typedef struct ferry_grpc_stream {
     ferry_grpc_inbox inbox;
     bool awaits_decoding; // Later messages wait, so that calls start in their order.
     bool is_ending;       // It takes no more messages, and its status follows the last reply.
+    bool lacks_token;     // Its route is public, and its request small.
     ferry_value *watched; // The request of a FERRY_GRPC_WATCH, as bytes.
+    uint64_t answer_hash; // Of the latest answer to that.
 
     ferry_list requests;  // Those whose replies keep their order.
     ferry_list producers; // Those that are answered with items, and wait for no other.
@@ -141,12 +144,6 @@ bool ferry_grpc_session_is_over(const ferry_grpc_session *session);
 
 void ferry_grpc_session_ping(ferry_grpc_session *session);
 
-// Asks the client to start no more calls, and ends its watches.
-void ferry_grpc_session_announce_stop(ferry_grpc_session *session);
-
-// Takes no more messages, and is over once the replies that it owes have gone.
-void ferry_grpc_session_say_goodbye(ferry_grpc_session *session);
-
 // Tells the client and the log what it did wrong. Only the first cause counts.
 void ferry_grpc_session_refuse(ferry_grpc_session *session, const char *reason);
 
@@ -163,6 +160,24 @@ void ferry_grpc_session_check(ferry_grpc_session *session, int result);
 
 // Whether the session's share of the budget has room beside its calls, replies and `other_bytes`.
 bool ferry_grpc_session_has_room(const ferry_grpc_session *session, uint64_t other_bytes);
+
+// state.c
+
+// Answers its watches. For a stop it ends them, and asks the client to start no more calls.
+void ferry_grpc_session_announce(ferry_grpc_session *session);
+
+// Answers a watch if it has no answer yet, or another.
+void ferry_grpc_watch_update(ferry_grpc_stream *stream);
+
+// For the first GOAWAY of a stop once it is sent, and for each answer to a ping.
+void ferry_grpc_session_follow_notice(ferry_grpc_session *session);
+void ferry_grpc_session_take_pong(ferry_grpc_session *session, const nghttp2_ping *pong);
+
+// Whether a request is yet to come whole, or to be decoded.
+bool ferry_grpc_session_has_calls_on_way(const ferry_grpc_session *session);
+
+// Takes no more messages, and is over once the replies that it owes have gone.
+void ferry_grpc_session_say_goodbye(ferry_grpc_session *session);
 
 // crowd.c
 

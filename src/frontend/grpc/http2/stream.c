@@ -5,6 +5,9 @@
 
 #define MAX_COPIED_BYTES (2 * FERRY_KIB)
 
+// What a client without the token may have open.
+#define MAX_UNTRUSTED_STREAMS 16
+
 #define HEADER(name, value, size_bytes, flags)                                                     \
     ((nghttp2_nv){(uint8_t *)(name), (uint8_t *)(value), sizeof(name) - 1, size_bytes,             \
                   NGHTTP2_NV_FLAG_NO_COPY_NAME | (flags)})
@@ -187,6 +190,10 @@ static void on_expiry(ferry_timer *timer) {
 
 void ferry_grpc_stream_open(ferry_grpc_session *session, int32_t id) {
     const ferry_grpc_head *head = &session->head;
+    // The client takes it for one that never ran, and nghttp2 closes it as it sends the GOAWAY.
+    if (session->has_last_stream) {
+        return;
+    }
     const char *http_status;
     ferry_error cause;
     ferry_status status =
@@ -203,6 +210,12 @@ void ferry_grpc_stream_open(ferry_grpc_session *session, int32_t id) {
                             "flight, or close some streams",
                             FERRY_GRPC_MAX_LASTING_STREAMS);
     }
+    if (status == FERRY_OK && !session->is_trusted &&
+        session->streams.count >= MAX_UNTRUSTED_STREAMS) {
+        status = ferry_fail(&cause, FERRY_RESOURCE_EXHAUSTED,
+                            "a connection without the token may have %d health checks open",
+                            MAX_UNTRUSTED_STREAMS);
+    }
     ferry_grpc_stream *stream = status == FERRY_OK ? malloc(sizeof *stream) : NULL;
     if (!stream) {
         if (status == FERRY_OK) {
@@ -216,6 +229,7 @@ void ferry_grpc_stream_open(ferry_grpc_session *session, int32_t id) {
     stream->session = session;
     stream->id = id;
     stream->route = head->route;
+    stream->lacks_token = session->server->party.token && !head->has_right_token;
     stream->deadline_ns = FERRY_FOREVER;
     if (head->timeout_ns != FERRY_FOREVER) {
         stream->deadline_ns = ferry_deadline_after(head->timeout_ns);
