@@ -168,6 +168,12 @@ def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
             help="batch an ONNX model even if its rows are not independent",
         ),
         add(
+            "--no-warm-up",
+            action="store_false",
+            dest="warm_up",
+            help="do not run an ONNX model once on zeros before it gets calls",
+        ),
+        add(
             "--outputs",
             type=flags.names,
             action=_Once,

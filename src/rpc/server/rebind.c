@@ -12,8 +12,10 @@
 #include "base/system.h"
 #include "batch/queue.h"
 
-// How often the retirer looks while calls wait for it, and the longest that it sleeps otherwise.
-#define HANDOVER_CHECK_NS (200 * FERRY_MICROSECOND)
+// The retirer's sleeps double from the first, up to one limit while calls wait for it, and
+// otherwise up to the other.
+#define FIRST_CHECK_NS (100 * FERRY_MICROSECOND)
+#define HANDOVER_CHECK_NS FERRY_MILLISECOND
 #define MAX_CHECK_NS (50 * FERRY_MILLISECOND)
 
 static void add_stats(ferry_method_stats *total, const ferry_method_stats *part) {
@@ -38,8 +40,9 @@ size_t ferry_method_add_predecessors(const ferry_method *method, ferry_method_st
     return sequence_count;
 }
 
+// A handler that is past its time may never return.
 static bool has_handed_over(const ferry_method *old) {
-    return !old || !old->queue ||
+    return !old->queue || old->watchdog.is_overdue ||
            (!old->awaits_handover && old->stats.pending == 0 && ferry_queue_has_room(old->queue));
 }
 
@@ -80,8 +83,8 @@ static void end_method(ferry_method *method, bool closes_queue) {
     }
     bool was_suspended = ferry_lock_suspend();
     ferry_method_join_threads(method);
-    ferry_method_destroy(method);
     ferry_lock_resume(was_suspended);
+    ferry_method_destroy(method);
 }
 
 static void end_sequences(ferry_server *server, ferry_method *method) {
@@ -119,9 +122,10 @@ static ferry_method *find_unused(const ferry_methods *methods) {
 static void *run_retirer(void *context) {
     ferry_server *server = context;
     ferry_lock();
-    int64_t pause_ns = HANDOVER_CHECK_NS;
+    int64_t pause_ns = FIRST_CHECK_NS;
     while (server->replaced_count > 0 && server->state != FERRY_SERVER_STOPPED) {
-        pause_ns = hand_over(server) ? HANDOVER_CHECK_NS : FERRY_MIN(2 * pause_ns, MAX_CHECK_NS);
+        pause_ns = hand_over(server) ? FERRY_MIN(2 * pause_ns, HANDOVER_CHECK_NS)
+                                     : FERRY_MIN(2 * pause_ns, MAX_CHECK_NS);
         ferry_method *unused = find_unused(&server->methods);
         if (unused) {
             retire(server, unused);

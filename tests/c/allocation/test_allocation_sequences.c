@@ -3,6 +3,7 @@
 
 static ferry_collate collate;
 static bool feeds_back;
+static bool replaces;
 
 // Gives the state as the result, and x as the new state.
 static ferry_status swap(void *context, const ferry_value *args, const ferry_value *kwargs,
@@ -42,7 +43,8 @@ static ferry_status bind_swap(const char *name) {
                                     .signature = ferry_value_item(values, 2),
                                     .returns = ferry_value_item(values, 3),
                                     .collating = is_batched ? &collating : NULL,
-                                    .state = &state};
+                                    .state = &state,
+                                    .replaces = replaces};
     ferry_status status = ferry_server_bind(rig.server, name, swap, NULL, &options, &last_error);
     ferry_value_release(values);
     return status;
@@ -96,6 +98,16 @@ static void take_steps(void) {
     expect_step(second, 1, has_rows ? 0 : 2, !has_run);
 }
 
+static void replace_and_take_steps(void) {
+    replaces = true;
+    ferry_status status = bind_swap("swap");
+    replaces = false;
+    if (went_well(status)) {
+        went_well(ferry_server_wait_replaced(rig.server, "swap", patiently(), &last_error));
+        take_steps();
+    }
+}
+
 static void sweep_each_kind(scenario steps) {
     const ferry_collate collates[] = {FERRY_COLLATE_STACK, FERRY_COLLATE_CONCAT,
                                       FERRY_COLLATE_NONE};
@@ -114,11 +126,17 @@ static void test_pipelined_steps_with_a_reset(void **state) {
     sweep_each_kind((scenario){bind_and_start, take_steps, NULL});
 }
 
+static void test_replacing_a_method_with_a_state(void **state) {
+    collate = FERRY_COLLATE_STACK;
+    sweep((scenario){bind_and_start, replace_and_take_steps, NULL});
+}
+
 int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
         sweep_test(test_binding_a_method_with_a_state),
         sweep_test(test_pipelined_steps_with_a_reset),
+        sweep_test(test_replacing_a_method_with_a_state),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

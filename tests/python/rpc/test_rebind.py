@@ -8,7 +8,16 @@ import graphs
 import numpy as np
 import onnx
 import pytest
-from support import PATIENCE, assert_same, eventually, method_stats, results, wait_for_pending
+from frontend.test_grpc import assert_echoed, dial, submit
+from support import (
+    BRIEF,
+    PATIENCE,
+    assert_same,
+    eventually,
+    method_stats,
+    results,
+    wait_for_pending,
+)
 
 import tensorferry as ferry
 
@@ -93,6 +102,40 @@ def test_the_old_handler_and_its_threads_go(local, is_async):
     server.rebind("replaced", Adder(1), num_threads=1)
     eventually(lambda: is_freed(reference))
     eventually(lambda: [t.name for t in threading.enumerate()].count("tensorferry-replaced") == 1)
+
+
+def test_a_handler_past_its_time_does_not_hold_up_its_successor(local):
+    gate = local.gate()
+    server, client = local.serve(gate, handler_timeout=BRIEF)
+    with pytest.raises(ferry.DeadlineExceeded):
+        client.f(1)
+    server.rebind("f", Adder(1), handler_timeout=None)
+    assert client.f(1, timeout=PATIENCE / 2) == 2
+
+
+def test_the_successor_has_its_time_limited_too(local):
+    server, client = local.serve(Adder(1))
+    server.rebind("f", local.gate(), handler_timeout=BRIEF)
+    with pytest.raises(ferry.DeadlineExceeded, match="handler_timeout"):
+        client.f(1)
+
+
+def test_no_grpc_request_fails_while_it_is_decoded(local):
+    server, _ = local.serve()
+    channel = dial(local, server)
+    requests = []
+    for data in [b"x", bytes(1 << 20)] * 20:
+        requests.append((submit(channel, "f", data), data))
+        server.rebind("f", lambda x: x)
+    for request, data in requests:
+        assert_echoed(request, data)
+    last = Adder(0)
+    server.rebind("f", last)
+    assert_echoed(submit(channel, "f"))
+    reference = weakref.ref(last)
+    del last
+    server.rebind("f", Adder(0))
+    eventually(lambda: is_freed(reference))
 
 
 def test_a_handler_replaces_itself(local):
