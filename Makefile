@@ -30,6 +30,7 @@ SINCE ?= HEAD
 OPENSSL_LICENCE ?= /usr/share/doc/libssl-dev/copyright /usr/share/common-licenses/Apache-2.0
 NGHTTP2_LICENCE ?= /usr/share/doc/libnghttp2-dev/copyright
 JANSSON_LICENCE ?= /usr/share/doc/libjansson-dev/copyright
+ZSTD_LICENCE ?= /usr/share/doc/libzstd-dev/copyright
 
 BIN := $(CURDIR)/.venv/bin
 SYSTEM_PACKAGES := PYTHON="$(PYTHON)" CLANG="$(CLANG)" scripts/system-packages
@@ -93,12 +94,13 @@ bench: test-packages .venv/peers/has-tensorflow .venv/has-extra-bench
 
 # The wheel is built from the sdist.
 dist: .venv/has-packagers
-	@$(SYSTEM_PACKAGES) grpc json
+	@$(SYSTEM_PACKAGES) grpc json zstd
 	rm -rf dist build/dist
 	mkdir -p build/dist/licences
 	cat $(OPENSSL_LICENCE) >build/dist/licences/OpenSSL
 	cat $(NGHTTP2_LICENCE) >build/dist/licences/nghttp2
 	cat $(JANSSON_LICENCE) >build/dist/licences/Jansson
+	cat $(ZSTD_LICENCE) >build/dist/licences/zstd
 	PATH="$(BIN):$$PATH" .venv/bin/python -m build --quiet --outdir build/dist --config-setting \
 	    'wheel.force-include.$(CURDIR)/build/dist/licences=$${SKBUILD_METADATA_DIR}/licenses/bundled'
 	PATH="$(BIN):$$PATH" .venv/bin/auditwheel repair --wheel-dir dist build/dist/*.whl
@@ -133,7 +135,7 @@ soak: setup
 
 # qemu aborts when a forked child starts a thread, and is too slow for the sweeps and a TLS flood.
 test-arm64: .venv/has-tools
-	@$(SYSTEM_PACKAGES) grpc tests arm64
+	@$(SYSTEM_PACKAGES) grpc zstd tests arm64
 	scripts/arm64-sysroot build/arm64-sysroot
 	$(CONFIGURE) build/arm64 $(TESTED) --toolchain cmake/arm64.cmake
 	.venv/bin/cmake --build build/arm64
@@ -153,7 +155,7 @@ clean:
 
 # The rest are parts of those targets. With `tools` made, two of them can run at once.
 tools: .venv/has-linters .venv/has-packagers
-	@$(SYSTEM_PACKAGES) grpc json tests install fuzzer
+	@$(SYSTEM_PACKAGES) grpc json zstd tests install fuzzer
 
 peers: .venv/peers/has-tensorflow .venv/peers/has-triton .venv/peers/has-grpcurl
 
@@ -164,13 +166,13 @@ sanitized-builds: test-packages .venv/has-tools
 	.venv/bin/cmake --build build/tsan
 
 fuzz-build: .venv/has-tools
-	@$(SYSTEM_PACKAGES) grpc tests fuzzer
+	@$(SYSTEM_PACKAGES) grpc zstd tests fuzzer
 	$(CONFIGURE) build/fuzz $(SANITIZED) -DCMAKE_C_COMPILER="$(CLANG)" -DFERRY_FUZZ=ON \
 	    -DFERRY_SANITIZE=address,undefined
 	.venv/bin/cmake --build build/fuzz --target fuzzers
 
 test-packages:
-	@$(SYSTEM_PACKAGES) grpc json tests
+	@$(SYSTEM_PACKAGES) grpc json zstd tests
 
 .venv/has-tools:
 	@$(SYSTEM_PACKAGES)
