@@ -34,7 +34,7 @@ static ferry_status open_local(ferry_service *service, ferry_error *error) {
 ferry_status ferry_service_create(const ferry_service_type *type, ferry_client *client,
                                   const char *name, ferry_service **out_service,
                                   ferry_error *error) {
-    if (client && client->replicas) {
+    if (client && client->replicas && !type->can_be_sharded) {
         return ferry_fail(error, FERRY_INVALID_ARGUMENT,
                           "a %s holds state, so it needs a client of one address, not of "
                           "replicas (%s)",
@@ -69,6 +69,9 @@ void ferry_service_release(ferry_service *service) {
     }
     ferry_lock();
     ferry_service_close(service);
+    if (service->holds_client) {
+        ferry_client_release(service->client);
+    }
     ferry_unlock();
     for (size_t index = 0; index < service->type->operation_count; index++) {
         free(service->bindings[index].remote_name);

@@ -88,6 +88,7 @@ typedef struct ferry_service_type {
     // Undoes a take, with the turn. It cannot fail. NULL if no operation makes deliveries.
     void (*put_back)(ferry_service *service, const ferry_value *contents);
     void (*clear)(ferry_service *service); // Frees what the object holds, without the lock.
+    bool can_be_sharded; // It takes a client of several addresses, and does not call it as one.
 } ferry_service_type;
 
 typedef struct ferry_binding {
@@ -99,6 +100,7 @@ typedef struct ferry_binding {
 struct ferry_service {
     const ferry_service_type *type;
     ferry_client *client;     // If the object only stands for a remote one.
+    bool holds_client;        // It has a reference to that.
     ferry_binding *bindings;  // One for each operation.
     atomic_size_t references; // The owner's, and one for each worker.
     int64_t incarnation;      // Needs the turn. 0 until it is chosen,

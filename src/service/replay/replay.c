@@ -13,7 +13,8 @@ static const ferry_service_type type = {.noun = "replay buffer",
                                         .operations = ferry_replay_operations,
                                         .operation_count = FERRY_REPLAY_OPERATION_COUNT,
                                         .put_back = ferry_replay_put_back,
-                                        .clear = clear};
+                                        .clear = clear,
+                                        .can_be_sharded = true};
 
 ferry_status ferry_replay_create_with(const ferry_selector_state *state, ferry_replay **out_replay,
                                       ferry_error *error) {
@@ -59,15 +60,15 @@ ferry_status ferry_replay_mount(ferry_replay *replay, ferry_server *server, cons
 ferry_status ferry_replay_add(ferry_replay *replay, const ferry_value *item,
                               const ferry_value *priority, int64_t deadline_ns,
                               ferry_error *error) {
-    return ferry_service_call(&replay->service, FERRY_REPLAY_ADD, WITH_PRIORITIES(item, priority),
-                              deadline_ns, NULL, error);
+    return ferry_shards_insert(&replay->service, FERRY_REPLAY_ADD, WITH_PRIORITIES(item, priority),
+                               deadline_ns, error);
 }
 
 ferry_status ferry_replay_add_batch(ferry_replay *replay, const ferry_value *items,
                                     const ferry_value *priorities, int64_t deadline_ns,
                                     ferry_error *error) {
-    return ferry_service_call(&replay->service, FERRY_REPLAY_ADD_BATCH,
-                              WITH_PRIORITIES(items, priorities), deadline_ns, NULL, error);
+    return ferry_shards_insert(&replay->service, FERRY_REPLAY_ADD_BATCH,
+                               WITH_PRIORITIES(items, priorities), deadline_ns, error);
 }
 
 // Opens a server's `reply`, which it takes over, for a tuple of `count` with stacked items first.
@@ -98,8 +99,10 @@ ferry_status ferry_replay_sample(ferry_replay *replay, size_t batch_size, const 
 ferry_status ferry_replay_begin_take(ferry_replay *replay, size_t max_items, int64_t deadline_ns,
                                      ferry_value **out_taken, ferry_delivery **out_delivery,
                                      ferry_error *error) {
+    ferry_service *shard = NULL;
+    FERRY_TRY(ferry_shards_choose_filled(&replay->service, deadline_ns, &shard, error));
     ferry_delivery *delivery = NULL;
-    const ferry_client *client = replay->service.client;
+    const ferry_client *client = shard->client;
     ferry_value *max_bytes =
         client
             ? ferry_int_create((int64_t)FERRY_MIN(client->party.terms.max_message_bytes, INT64_MAX))
@@ -107,8 +110,9 @@ ferry_status ferry_replay_begin_take(ferry_replay *replay, size_t max_items, int
     ferry_value *rows = ferry_int_create((int64_t)FERRY_MIN(max_items, INT64_MAX));
     ferry_value *reply = NULL;
     ferry_status status =
-        ferry_service_take(&replay->service, FERRY_REPLAY_TAKE, FERRY_ARGS(rows, max_bytes),
-                           deadline_ns, client ? &reply : out_taken, &delivery, error);
+        ferry_service_take(shard, FERRY_REPLAY_TAKE, FERRY_ARGS(rows, max_bytes), deadline_ns,
+                           client ? &reply : out_taken, &delivery, error);
+    ferry_service_release(shard);
     if (status == FERRY_OK && client) {
         status = open_items(&replay->service, FERRY_REPLAY_TAKE, reply, 2, out_taken, error);
     }

@@ -112,6 +112,16 @@ static ferry_status read_beta(const ferry_selector *selector, const ferry_value 
     return ferry_check_exponent(*out_beta, "beta", error);
 }
 
+ferry_status ferry_sampling_check_size(size_t rows, size_t row_bytes, ferry_error *error) {
+    if (rows > FERRY_REPLAY_MAX_SAMPLE_ROWS || row_bytes > FERRY_REPLAY_MAX_SAMPLE_BYTES / rows) {
+        return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
+                          "a sample of %zu items is over the limit of 2^24 items or 4 GiB; draw "
+                          "several smaller ones",
+                          rows);
+    }
+    return FERRY_OK;
+}
+
 static bool is_for_shards(const ferry_service_job *job) {
     return ferry_bool_get(ferry_job_arg(job, 2));
 }
@@ -123,12 +133,7 @@ ferry_status ferry_sampling_plan(ferry_service *service, ferry_service_job *job,
     double beta;
     FERRY_TRY(ferry_read_count(ferry_job_arg(job, 0), "batch_size", &rows, error)
                   ?: read_beta(selector, ferry_job_arg(job, 1), &beta, error));
-    if (rows > FERRY_REPLAY_MAX_SAMPLE_ROWS || row_bytes > FERRY_REPLAY_MAX_SAMPLE_BYTES / rows) {
-        return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
-                          "a sample of %zu items is over the limit of 2^24 items or 4 GiB; draw "
-                          "several smaller ones",
-                          rows);
-    }
+    FERRY_TRY(ferry_sampling_check_size(rows, row_bytes, error));
     job->cost_bytes = rows * (row_bytes + FERRY_ROW_COST_BYTES);
     if (!is_for_shards(job)) {
         job->awaited = awaited_by_samples(selector);

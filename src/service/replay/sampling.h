@@ -59,6 +59,9 @@ void ferry_sampling_plan_insert(ferry_service *service, ferry_service_job *job);
 // For the run of whatever adds or removes entries: wakes the side that may now go on.
 void ferry_sampling_note_change(ferry_service *service, ferry_service_job *job);
 
+// Refuses a sample of more than 0 rows that is over the limits.
+ferry_status ferry_sampling_check_size(size_t rows, size_t row_bytes, ferry_error *error);
+
 // The plan of "sample", for rows of `row_bytes`.
 ferry_status ferry_sampling_plan(ferry_service *service, ferry_service_job *job, size_t row_bytes,
                                  ferry_error *error);

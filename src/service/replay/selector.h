@@ -45,8 +45,11 @@ typedef struct ferry_selector {
     ferry_sum_tree tree;
     double last_priority; // With its mass, to spare most adds a pow().
     double last_mass;
-    double least_mass;        // Of the last sample.
-    atomic_size_t next_shard; // All that a buffer uses of its selector if it is a remote one.
+    double least_mass; // Of the last sample.
+
+    // All that a remote buffer uses of its selector; see shard_set.h.
+    atomic_size_t next_shard;
+    _Atomic uint64_t surveyed_mark;
 
     // Held while entries or the owner's items change, so that a snapshot's reader and a forked
     // child never see half a change. Its holder must not take the library's lock.

@@ -27,4 +27,12 @@ ferry_status ferry_shards_stats(ferry_service *service, int64_t deadline_ns,
 ferry_status ferry_shards_choose(ferry_service *service, int64_t deadline_ns,
                                  ferry_service **out_shard, ferry_error *error);
 
+// The same for a shard that has items, if any has.
+ferry_status ferry_shards_choose_filled(ferry_service *service, int64_t deadline_ns,
+                                        ferry_service **out_shard, ferry_error *error);
+
+// As `ferry_service_call` with no result. Shards take turns.
+ferry_status ferry_shards_insert(ferry_service *service, size_t operation, ferry_service_args args,
+                                 int64_t deadline_ns, ferry_error *error);
+
 #endif

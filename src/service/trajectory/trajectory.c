@@ -12,7 +12,8 @@ static const ferry_service_type type = {.noun = "trajectory replay",
                                         .size_bytes = sizeof(ferry_trajectory_replay),
                                         .operations = ferry_trajectory_operations,
                                         .operation_count = FERRY_TRAJECTORY_OPERATION_COUNT,
-                                        .clear = clear};
+                                        .clear = clear,
+                                        .can_be_sharded = true};
 
 ferry_status ferry_trajectory_replay_create_with(const ferry_selector_state *state, size_t length,
                                                  const ferry_trajectory_options *options,

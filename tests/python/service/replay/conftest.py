@@ -1,10 +1,11 @@
-"""A buffer in this process and through each kind of link."""
+"""A buffer in this process and through each kind of link, and each kind of buffer."""
 
 import pytest
 from support import Rig
 
 import tensorferry as ferry
 from service.replay.buffers import mounted
+from service.replay.kinds import Items, Windows
 
 
 @pytest.fixture(params=["local", "shm", "tcp"])
@@ -15,3 +16,8 @@ def make(request):
         return
     with Rig(request.param) as rig:
         yield lambda *args, **options: mounted(rig, ferry.Replay(*args, **options))[1]
+
+
+@pytest.fixture(params=[Items, Windows])
+def kind(request):
+    return request.param
