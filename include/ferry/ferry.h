@@ -16,6 +16,7 @@
 #include "ferry/executor.h"
 #include "ferry/federated.h"
 #include "ferry/file.h"
+#include "ferry/forward.h"
 #include "ferry/graph.h"
 #include "ferry/group.h"
 #include "ferry/grpc.h"

@@ -13,6 +13,7 @@
 #include "compute/session.h"
 #include "notices.h"
 #include "rpc/channel.h"
+#include "rpc/forwarder.h"
 #include "rpc/future.h"
 #include "rpc/listener.h"
 #include "rpc/stream.h"
@@ -107,6 +108,7 @@ static PyObject *set_option_names(PyObject *module, PyObject *pairs) {
 }
 
 static PyMethodDef functions[] = {
+    {"accept_forwarder", accept_forwarder, METH_VARARGS, "Makes a listener a worker."},
     {"apply_gradients", apply_gradients, METH_VARARGS, "An optimizer's step on each variable."},
     {"check_count", check_count, METH_VARARGS, "Returns an int of at least 1, or raises."},
     {"check_seconds", check_seconds, METH_VARARGS, "Returns a float of at least 0, or raises."},
@@ -216,6 +218,7 @@ static bool add_contents(PyObject *module) {
                              &context_type,
                              &run_type,
                              &sequence_type,
+                             &forwarder_type,
                              &delivery_type,
                              &rollout_queue_type};
     for (size_t index = 0; index < Py_ARRAY_LENGTH(types); index++) {

@@ -24,14 +24,6 @@ struct ferry_context {
     call_view calls[];
 };
 
-static uint64_t caller_of(ferry_peer *peer) {
-    static uint64_t caller_count;
-    if (peer->serial == 0) {
-        peer->serial = ++caller_count;
-    }
-    return peer->serial;
-}
-
 static ferry_status attach(ferry_batch *batch, ferry_error *error) {
     if (batch->is_answered) {
         return ferry_fail(error, FERRY_FAILED_PRECONDITION, "the batch was answered already");
@@ -47,8 +39,9 @@ static ferry_status attach(ferry_batch *batch, ferry_error *error) {
     *context = (ferry_context){.references = 1, .batch = batch, .call_count = batch->part_count};
     for (size_t index = 0, row = 0; index < batch->part_count; row += batch->parts[index++].rows) {
         const ferry_call *call = batch->parts[index].entry->call;
-        context->calls[index] = (call_view){
-            .info = {row, batch->parts[index].rows, caller_of(call->peer), call->deadline_ns}};
+        context->calls[index] =
+            (call_view){.info = {row, batch->parts[index].rows, ferry_peer_serial(call->peer),
+                                 call->deadline_ns}};
     }
     batch->context = context;
     return FERRY_OK;

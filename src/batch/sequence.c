@@ -62,6 +62,7 @@ typedef struct step {
 } step;
 
 static const char holdings_tag;
+const char ferry_sequence_keeper_tag = 0;
 
 static step *step_of(const ferry_call *call) {
     return FERRY_OWNER((ferry_call_ops *)call->frontend, step, ops);
@@ -319,18 +320,24 @@ static ferry_status find_holdings(ferry_peer *peer, holdings **out_held, ferry_e
     return FERRY_OK;
 }
 
+ferry_status ferry_sequences_check_opening(const ferry_sequences *sequences,
+                                           const ferry_step_name *name, ferry_error *error) {
+    if (!name->is_first) {
+        return fail_out_of_turn(sequences, error);
+    }
+    if (sequences->open_count >= sequences->plan->max_sequences) {
+        return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
+                          "\"%s\" has its limit of %zu open sequences; close some, or raise %s",
+                          sequences->method_name, sequences->plan->max_sequences,
+                          ferry_option("max_sequences"));
+    }
+    return FERRY_OK;
+}
+
 static ferry_status open_sequence(ferry_sequences *home, ferry_peer *peer,
                                   const ferry_step_name *name, sequence **out_sequence,
                                   ferry_error *error) {
-    if (!name->is_first) {
-        return fail_out_of_turn(home, error);
-    }
-    if (home->open_count >= home->plan->max_sequences) {
-        return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
-                          "\"%s\" has its limit of %zu open sequences; close some, or raise %s",
-                          home->method_name, home->plan->max_sequences,
-                          ferry_option("max_sequences"));
-    }
+    FERRY_TRY(ferry_sequences_check_opening(home, name, error));
     holdings *held;
     FERRY_TRY(find_holdings(peer, &held, error));
     sequence *self = malloc(sizeof *self);
@@ -402,6 +409,10 @@ void ferry_sequences_add(ferry_sequences *sequences, ferry_call *call, const fer
 }
 
 void ferry_sequences_end(ferry_peer *peer, const ferry_value *id) {
+    const ferry_sequence_keeper *keeper = ferry_peer_state(peer, &ferry_sequence_keeper_tag);
+    if (keeper) {
+        keeper->end(peer, id);
+    }
     for (sequence *found; (found = find(peer, NULL, id));) {
         close_sequence(found);
     }

@@ -37,6 +37,17 @@ void ferry_sequences_add(ferry_sequences *sequences, ferry_call *call, const fer
 // Any call's arguments and keywords, without the state that a step gains. They live as it does.
 const ferry_value *ferry_call_without_state(const ferry_call *call, const ferry_value **out_kwargs);
 
+// Whether a step for which no sequence is open may open one.
+ferry_status ferry_sequences_check_opening(const ferry_sequences *sequences,
+                                           const ferry_step_name *name, ferry_error *error);
+
+// For a peer whose states are in other processes. It is in the peer's slot for that tag.
+typedef struct ferry_sequence_keeper {
+    void (*end)(ferry_peer *peer, const ferry_value *id); // As `ferry_sequences_end`.
+} ferry_sequence_keeper;
+
+extern const char ferry_sequence_keeper_tag;
+
 // Frees the peer's sequences with this id, of any method, and cancels their steps.
 void ferry_sequences_end(ferry_peer *peer, const ferry_value *id);
 

@@ -50,6 +50,14 @@ ferry_status ferry_peer_set_state(ferry_peer *peer, const void *service, void *s
     return status;
 }
 
+uint64_t ferry_peer_serial(ferry_peer *peer) {
+    static uint64_t serial_count;
+    if (peer->serial == 0) {
+        peer->serial = ++serial_count;
+    }
+    return peer->serial;
+}
+
 void ferry_peer_set_congested(ferry_peer *peer, bool is_congested) {
     if (peer->is_congested == is_congested) {
         return;

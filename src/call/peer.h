@@ -19,6 +19,8 @@ struct ferry_peer {
     ferry_list held_back; // Tasks, oldest first, that each put a waiting call back in its queue.
 };
 
+uint64_t ferry_peer_serial(ferry_peer *peer);
+
 void ferry_peer_set_congested(ferry_peer *peer, bool is_congested);
 
 // Empties the slots, and tells their services unless this is a forked child.

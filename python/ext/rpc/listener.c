@@ -179,8 +179,15 @@ static PyObject *listener_is_exposed(listener_object *self, PyObject *unused) {
 }
 
 static PyObject *listener_stats(listener_object *self, PyObject *with_buckets) {
-    return decode_and_release(Py_IsTrue(with_buckets) ? ferry_server_histograms(self->server)
-                                                      : ferry_server_stats(self->server));
+    ferry_value *(*report)(ferry_server *) =
+        Py_IsTrue(with_buckets) ? ferry_server_histograms : ferry_server_stats;
+    ferry_value *stats = NULL;
+    WITHOUT_GIL(stats = report(self->server)); // A parent waits for its workers.
+    if (PyErr_Occurred()) {
+        ferry_value_release(stats);
+        return NULL;
+    }
+    return decode_and_release(stats);
 }
 
 static PyMethodDef listener_methods[] = {

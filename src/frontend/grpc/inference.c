@@ -135,7 +135,7 @@ static void put_config(ferry_proto_writer *out, const ferry_inference_model *mod
     const ferry_method *method = model->method;
     bool joins_rows = method->queue && method->collate == FERRY_COLLATE_CONCAT &&
                       all_have_rows(&model->inputs) && all_have_rows(&model->outputs) &&
-                      (!method->plan || ferry_plan_has_rows_first(method->plan));
+                      ferry_method_has_rows_first(method);
     size_t mark = ferry_proto_begin(out, ANSWER);
     ferry_proto_put_string(out, INFERENCE_MODEL_NAME, method->name);
     ferry_proto_put_string(out, CONFIG_PLATFORM, PLATFORM);

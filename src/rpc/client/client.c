@@ -146,6 +146,9 @@ void ferry_client_on_change(ferry_subchannel *subchannel, bool is_refused) {
     }
     ferry_condition_broadcast(&client->changed);
     ferry_client_update(client);
+    if (client->on_change) {
+        client->on_change(client->change_context);
+    }
     ferry_client_release(client);
 }
 

@@ -42,7 +42,9 @@ struct ferry_client {
     bool has_sender;    // A thread of a pool sends the backlog, and no other call may pass it.
     size_t eager_count; // Futures whose replies the loop must read, since no waiter does.
 
-    ferry_condition changed; // The connection, the credit, the backlog, or closing.
+    ferry_condition changed;          // The connection, the credit, the backlog, or closing.
+    void (*on_change)(void *context); // May be NULL. For the subchannel's news. It only defers.
+    void *change_context;
     ferry_task update_task;
     ferry_timer linger_timer;
     bool has_ticks; // It listens for a stop while it is idle, from a short while after each update.

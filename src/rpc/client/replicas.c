@@ -138,6 +138,7 @@ void ferry_replicas_destroy(ferry_client *client) {
             destroy_replica(self->members[index]);
         }
         free((void *)self->members);
+        ferry_tally_clear(&self->tally);
         free(self->options);
         free(self);
     }

@@ -7,6 +7,7 @@
 
 #include "net/address_list.h"
 #include "rpc/client/client.h"
+#include "rpc/client/tally.h"
 
 typedef struct ferry_replica {
     ferry_subchannel subchannel;
@@ -32,6 +33,8 @@ struct ferry_replicas {
     uint64_t turn_end_call;
     int64_t turn_end_ns;
     uint64_t call_count;
+
+    ferry_tally tally;
 
     ferry_address folder; // Its name is empty if there is none.
     bool is_reading;
@@ -85,6 +88,11 @@ void ferry_replicas_reset_in_child(ferry_client *client);
 
 // Stops the clients of `ferry_replicas_client`, and adds up what that returns.
 size_t ferry_replicas_stop_direct(ferry_client *client, int64_t deadline_ns);
+
+// survey.c: a call for statistics goes to every replica. On failure the future has not ended.
+bool ferry_outgoing_asks_for_stats(const ferry_outgoing *outgoing);
+ferry_status ferry_replicas_ask_for_stats(ferry_future *future, const ferry_outgoing *outgoing,
+                                          ferry_error *error);
 
 // folder.c: starts to read the folder, if there is one and the last reading is `age_ns` old.
 void ferry_replicas_read_folder(ferry_client *client, int64_t age_ns);

@@ -6,7 +6,7 @@
 // The window bounds the queue. It is opened again whenever half of it has been read. It starts
 // small, so that little is made for a reader that leaves, and doubles whenever it was what kept the
 // reader waiting.
-#include "ferry/stream.h"
+#include "rpc/client/stream.h"
 
 #include "net/window.h"
 #include "rpc/client/client.h"
@@ -35,7 +35,7 @@ struct ferry_stream {
     void *context;
 };
 
-static bool has_items(const ferry_stream *self) {
+bool ferry_stream_has_items(const ferry_stream *self) {
     return self->taken_items < self->window.items;
 }
 
@@ -129,7 +129,7 @@ static ferry_value *take_item(ferry_stream *self) {
 }
 
 static bool is_ready(const ferry_stream *self) {
-    return has_items(self) || !self->future->client;
+    return ferry_stream_has_items(self) || !self->future->client;
 }
 
 // Items that nobody waits for are read lazily, so look before saying that there is none.
@@ -196,7 +196,8 @@ ferry_status ferry_stream_next(ferry_stream *stream, ferry_value **out_item,
     }
     ferry_lock();
     ferry_status status = await_ready(stream, FERRY_FOREVER, error);
-    if (status == FERRY_OK && has_items(stream) && stream->generation == ferry_fork_generation()) {
+    if (status == FERRY_OK && ferry_stream_has_items(stream) &&
+        stream->generation == ferry_fork_generation()) {
         *out_item = take_item(stream);
         open_window(stream);
     } else if (status == FERRY_OK) {
@@ -220,6 +221,13 @@ bool ferry_stream_is_ready(ferry_stream *stream) {
     return result;
 }
 
+void ferry_stream_await_item(ferry_stream *self,
+                             void (*callback)(void *context, ferry_stream *stream), void *context) {
+    self->on_ready = callback;
+    self->context = context;
+    ferry_future_on_done(self->future, run_callback, self, NULL);
+}
+
 ferry_status ferry_stream_on_ready(ferry_stream *stream,
                                    void (*callback)(void *context, ferry_stream *stream),
                                    void *context, ferry_error *error) {
@@ -229,9 +237,7 @@ ferry_status ferry_stream_on_ready(ferry_stream *stream,
     if (!is_taken && look(stream)) {
         callback(context, stream);
     } else if (!is_taken) {
-        stream->on_ready = callback;
-        stream->context = context;
-        ferry_future_on_done(future, run_callback, stream, NULL);
+        ferry_stream_await_item(stream, callback, context);
     }
     ferry_lock_unpin();
     return is_taken ? ferry_fail(error, FERRY_ALREADY_EXISTS, "the stream has a callback already")
@@ -242,7 +248,7 @@ ferry_status ferry_stream_on_ready(ferry_stream *stream,
 void ferry_stream_cancel(ferry_stream *stream) {
     ferry_lock();
     stream->is_cancelled = !stream->is_finished;
-    while (has_items(stream)) {
+    while (ferry_stream_has_items(stream)) {
         ferry_value_release(take_item(stream));
     }
     ferry_future *future = ferry_future_retain(stream->future);

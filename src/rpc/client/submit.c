@@ -91,6 +91,9 @@ FERRY_LETS_GO __attribute__((noinline)) static ferry_status route(ferry_future *
                                                                   wait_policy policy,
                                                                   ferry_error *error) {
     ferry_client *client = future->client;
+    if (client->replicas && ferry_outgoing_asks_for_stats(outgoing)) {
+        return ferry_replicas_ask_for_stats(future, outgoing, error);
+    }
     ferry_outgoing *copy = NULL;
     if (client->replicas && policy != WAIT_FOR_ALL) {
         // A reply that lies unread would count as outstanding.

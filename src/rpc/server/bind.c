@@ -23,6 +23,7 @@ static ferry_status add_with_state(ferry_methods *methods, const char *name,
     }
     ferry_method *method = *out_method;
     method->plan = plan;
+    method->is_indirect = true;
     method->sequences = (ferry_sequences){.plan = state_plan,
                                           .rule = plan ? &plan->args : NULL,
                                           .method_name = method->name,

@@ -125,6 +125,10 @@ void ferry_method_queue_step(ferry_sequences *sequences, ferry_call *call) {
 void ferry_method_dispatch_step(ferry_method *method, ferry_call *call,
                                 const ferry_step_name *name) {
     ferry_error cause;
+    if (method->relay && method->sequences.plan) {
+        method->relay(method, call, name);
+        return;
+    }
     if (!method->sequences.plan) {
         ferry_fail(&cause, FERRY_FAILED_PRECONDITION,
                    "\"%s\" has no state, so it has no sequences; call it directly, or bind it "
@@ -139,13 +143,22 @@ void ferry_method_dispatch_step(ferry_method *method, ferry_call *call,
     ferry_sequences_add(&method->sequences, call, name, status == FERRY_OK ? NULL : &cause);
 }
 
+__attribute__((noinline)) static void dispatch_indirect(ferry_method *method, ferry_call *call) {
+    if (!method->sequences.plan) {
+        method->relay(method, call, NULL);
+        return;
+    }
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_FAILED_PRECONDITION,
+               "\"%s\" keeps a state for each sequence, so call it in one: client.%s.open()",
+               method->name, method->name);
+    ferry_call_fail(call, &cause, NULL);
+}
+
 void ferry_method_dispatch(ferry_method *method, ferry_call *call) {
     ferry_error cause;
-    if (method->sequences.plan) {
-        ferry_fail(&cause, FERRY_FAILED_PRECONDITION,
-                   "\"%s\" keeps a state for each sequence, so call it in one: client.%s.open()",
-                   method->name, method->name);
-        ferry_call_fail(call, &cause, NULL);
+    if (method->is_indirect) {
+        dispatch_indirect(method, call);
     } else if (admit(method, call, &cause) != FERRY_OK) {
         ferry_call_fail(call, &cause, NULL);
     } else if (method->queue) {

@@ -134,6 +134,15 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
     return FERRY_OK;
 }
 
+void ferry_methods_set_withdrawn(ferry_methods *methods, ferry_method *method, bool is_withdrawn) {
+    if (is_withdrawn && !method->is_withdrawn) {
+        ferry_table_remove(&methods->by_name, &method->slot);
+    } else if (!is_withdrawn && method->is_withdrawn) {
+        ferry_table_insert(&methods->by_name, &method->slot, method->slot.key);
+    }
+    method->is_withdrawn = is_withdrawn;
+}
+
 void ferry_methods_clear(ferry_methods *methods) {
     while (methods->list.first) {
         ferry_method_destroy(ferry_method_at(ferry_list_pop(&methods->list)));

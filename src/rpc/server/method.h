@@ -12,6 +12,12 @@
 
 #define FERRY_RESERVED_PREFIX "ferry."
 
+struct ferry_method;
+
+// Takes an open call as it came. `step` is NULL outside a sequence.
+typedef void (*ferry_relay_fn)(struct ferry_method *method, ferry_call *call,
+                               const ferry_step_name *step);
+
 typedef struct ferry_method {
     ferry_node node;
     ferry_slot slot;
@@ -52,6 +58,13 @@ typedef struct ferry_method {
     size_t started_thread_count;
     pthread_t *threads;
 
+    // For a parent's image of a worker's method, whose calls go to `relay` and not to the above.
+    ferry_relay_fn relay;
+    const ferry_value *description;
+    bool has_rows_elsewhere; // In place of a plan that says so.
+    bool is_withdrawn;       // It is not in the table of names.
+
+    bool is_indirect;     // It has sequences or a `relay`.
     bool is_replaced;     // Its successor is the next in the list, and has its name in the table.
     bool awaits_handover; // Its queue is held for its predecessors' calls.
     size_t pause_count;   // Through `ferry_server_pause`.
@@ -81,6 +94,15 @@ ferry_status ferry_methods_add(ferry_methods *methods, const char *name,
 // FERRY_NOT_FOUND lists the nearest names.
 ferry_status ferry_methods_find(ferry_methods *methods, const char *name, size_t name_bytes,
                                 ferry_method **out_method, ferry_error *error);
+
+// Takes a method out of the table of names, or puts it back. May be repeated.
+void ferry_methods_set_withdrawn(ferry_methods *methods, ferry_method *method, bool is_withdrawn);
+
+// report.c: a method's entry in FERRY_METHOD_METHODS, and a map from each name that is listed. They
+// are NULL when memory runs out.
+ferry_value *ferry_method_describe(const ferry_method *method);
+ferry_value *ferry_methods_map(const ferry_methods *methods,
+                               ferry_value *(*describe)(const ferry_method *));
 
 void ferry_method_destroy(ferry_method *method);
 void ferry_methods_clear(ferry_methods *methods);
@@ -121,7 +143,12 @@ static inline bool ferry_is_reserved(const char *name) {
 
 // Whether it is one of those that users have bound, and that take calls.
 static inline bool ferry_method_is_listed(const ferry_method *method) {
-    return !method->is_replaced && !ferry_is_reserved(method->name);
+    return !method->is_replaced && !method->is_withdrawn && !ferry_is_reserved(method->name);
+}
+
+// Under "concat", whether each leaf of its arguments and of its result has its rows first.
+static inline bool ferry_method_has_rows_first(const ferry_method *method) {
+    return method->plan ? ferry_plan_has_rows_first(method->plan) : !method->has_rows_elsewhere;
 }
 
 #endif

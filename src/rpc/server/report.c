@@ -95,7 +95,10 @@ static ferry_value *histograms_of(const ferry_method *method) {
     return summarize_method(method, true);
 }
 
-static ferry_value *description_of(const ferry_method *method) {
+ferry_value *ferry_method_describe(const ferry_method *method) {
+    if (method->description) {
+        return ferry_value_retain(method->description);
+    }
     static const char *const collate_names[] = {"stack", "concat", "list"};
     bool is_batched = method->queue && method->collate != FERRY_COLLATE_NONE;
     ferry_value *none = ferry_none_create();
@@ -115,9 +118,8 @@ static ferry_value *description_of(const ferry_method *method) {
     // clang-format on
 }
 
-// A map from each name that is not reserved.
-static ferry_value *by_name(const ferry_methods *methods,
-                            ferry_value *(*describe)(const ferry_method *)) {
+ferry_value *ferry_methods_map(const ferry_methods *methods,
+                               ferry_value *(*describe)(const ferry_method *)) {
     ferry_value **pairs = calloc(2 * methods->list.count + 1, sizeof(ferry_value *));
     if (!pairs) {
         return NULL;
@@ -135,23 +137,28 @@ static ferry_value *by_name(const ferry_methods *methods,
     return map;
 }
 
-static ferry_value *report(ferry_server *server, ferry_value *(*describe)(const ferry_method *)) {
+ferry_value *ferry_server_own_stats(ferry_server *server, bool with_buckets) {
+    return FERRY_MAP(KEY("connections"), count(server->connections.count), KEY("methods"),
+                     ferry_methods_map(&server->methods, with_buckets ? histograms_of : stats_of));
+}
+
+static ferry_value *report(ferry_server *server, bool with_buckets) {
     ferry_lock();
     if (server->state == FERRY_SERVER_RUNNING) {
         ferry_loop_catch_up();
     }
-    ferry_value *stats = FERRY_MAP(KEY("connections"), count(server->connections.count),
-                                   KEY("methods"), by_name(&server->methods, describe));
+    ferry_value *stats = server->forwarder ? server->gather_stats(server->forwarder, with_buckets)
+                                           : ferry_server_own_stats(server, with_buckets);
     ferry_unlock();
     return stats;
 }
 
 ferry_value *ferry_server_stats(ferry_server *server) {
-    return report(server, stats_of);
+    return report(server, false);
 }
 
 ferry_value *ferry_server_histograms(ferry_server *server) {
-    return report(server, histograms_of);
+    return report(server, true);
 }
 
 static void reply_with(ferry_call *call, ferry_value *result) {
@@ -168,7 +175,7 @@ static void serve_histograms(void *server, ferry_call *call) {
 }
 
 static void serve_methods(void *server, ferry_call *call) {
-    reply_with(call, by_name(&((ferry_server *)server)->methods, description_of));
+    reply_with(call, ferry_methods_map(&((ferry_server *)server)->methods, ferry_method_describe));
 }
 
 static ferry_status add(ferry_server *server, const char *name, ferry_inline_fn run,

@@ -45,6 +45,9 @@ struct ferry_server {
     size_t call_count; // Of all peers.
     ferry_budget budget;
     ferry_methods methods;
+    struct ferry_forwarder *forwarder; // NULL unless it is a parent.
+    // A parent's statistics, with its workers'. It may let go of the lock.
+    ferry_value *(*gather_stats)(struct ferry_forwarder *forwarder, bool with_buckets);
     size_t replaced_count; // Of methods that have yet to end. The retirer runs while there are any.
     pthread_t retirer;
     bool has_retirer; // To join.
@@ -85,6 +88,9 @@ FERRY_LETS_GO void ferry_server_cut_drain(ferry_server *server, int64_t deadline
 FERRY_LETS_GO ferry_status ferry_server_await_stop(ferry_server *server, int64_t deadline_ns);
 
 // report.c
+
+// `ferry_server_stats` or `ferry_server_histograms`, without any workers.
+ferry_value *ferry_server_own_stats(ferry_server *server, bool with_buckets);
 
 // Adds the reserved methods, with which a server tells about itself.
 ferry_status ferry_server_add_reports(ferry_server *server, ferry_error *error);
