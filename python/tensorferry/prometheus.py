@@ -30,17 +30,18 @@ except ImportError as _error:
 __all__ = ["Collector"]
 
 _Stats = dict[str, Any]
+_Readings = dict[tuple[str, ...], _Stats | None]  # By the values of their labels.
 
 _ROWS = (*(2**power for power in range(13)), math.inf)
 _SECONDS = (*(float(f"{step}e{e}") for e in range(-5, 2) for step in (1, 2.5, 5)), math.inf)
 
 # By their keys in `stats()`.
 _GAUGES = {
-    "pending": ("ferry_pending_calls", "Calls that wait."),
-    "running": ("ferry_running_calls", "Calls that a handler has."),
-    "oldest_running_seconds": ("ferry_oldest_running_seconds", "The age of the oldest open run."),
-    "sequences": ("ferry_open_sequences", "Sequences whose state the server keeps."),
-    "streams": ("ferry_open_streams", "Open calls of a method that streams."),
+    "pending": ("pending_calls", "Calls that wait."),
+    "running": ("running_calls", "Calls that a handler has."),
+    "oldest_running_seconds": ("oldest_running_seconds", "The age of the oldest open run."),
+    "sequences": ("open_sequences", "Sequences whose state the server keeps."),
+    "streams": ("open_streams", "Open calls of a method that streams."),
 }
 _COUNTERS = {
     "calls": "Calls that arrived.",
@@ -51,9 +52,9 @@ _COUNTERS = {
     "rows": "Rows in the handler's runs.",
 }
 _HISTOGRAMS = {
-    "batch_size": ("ferry_batch_size_rows", "Rows in one run of the handler.", _ROWS),
-    "queue_time": ("ferry_queue_duration_seconds", "A call's wait for the handler.", _SECONDS),
-    "handler_time": ("ferry_handler_duration_seconds", "One run of the handler.", _SECONDS),
+    "batch_size": ("batch_size_rows", "Rows in one run of the handler.", _ROWS),
+    "queue_time": ("queue_duration_seconds", "A call's wait for the handler.", _SECONDS),
+    "handler_time": ("handler_duration_seconds", "One run of the handler.", _SECONDS),
 }
 
 
@@ -63,6 +64,7 @@ class Collector:
     Args:
         source: A `Server` of this process, or a `Client` of one elsewhere. A registry takes one
             collector, so for several give a mapping, whose keys become the label "server".
+            Workers and replicas are added up, and each has metrics of its own too.
         timeout: How long a scrape waits. A server that has not answered by then, or has stopped,
             gets `ferry_up` 0 and no other samples.
     """
@@ -100,20 +102,41 @@ class Collector:
         except Error:
             return None
 
-    def _metrics(self, readings: dict[tuple[str, ...], _Stats | None]) -> Iterator[_core.Metric]:
-        up = _core.GaugeMetricFamily("ferry_up", "Whether the server answers.", labels=self._labels)
-        connections = _core.GaugeMetricFamily(
-            "ferry_connections", "Connected clients.", labels=self._labels
-        )
-        methods: dict[tuple[str, ...], _Stats] = {}
-        for server, stats in readings.items():
-            up.add_metric(server, stats is not None)
-            if stats is not None:
-                connections.add_metric(server, stats["connections"])
-                methods |= {(*server, name): entry for name, entry in stats["methods"].items()}
-        yield up
-        yield connections
-        yield from _method_metrics([*self._labels, "method"], methods)
+    def _metrics(self, readings: _Readings) -> Iterator[_core.Metric]:
+        yield from _server_metrics("ferry", self._labels, readings)
+        replicas = _parts_of(readings, "replicas")
+        # To Prometheus an empty label is none.
+        parents = {(*key, ""): stats for key, stats in readings.items()} | replicas
+        workers = _parts_of(parents, "workers")
+        if replicas:
+            yield from _server_metrics("ferry_replica", [*self._labels, "replica"], replicas)
+        if workers:
+            labels = [*self._labels, "replica", "worker"]
+            yield from _server_metrics("ferry_worker", labels, workers)
+
+
+def _parts_of(readings: _Readings, kind: str) -> _Readings:
+    return {
+        (*key, name): part
+        for key, stats in readings.items()
+        for name, part in (stats or {}).get(kind, {}).items()
+    }
+
+
+def _server_metrics(prefix: str, labels: list[str], readings: _Readings) -> Iterator[_core.Metric]:
+    up = _core.GaugeMetricFamily(f"{prefix}_up", "Whether the server answers.", labels=labels)
+    connections = _core.GaugeMetricFamily(
+        f"{prefix}_connections", "Connected clients.", labels=labels
+    )
+    methods: dict[tuple[str, ...], _Stats] = {}
+    for server, stats in readings.items():
+        up.add_metric(server, stats is not None)
+        if stats is not None:
+            connections.add_metric(server, stats["connections"])
+            methods |= {(*server, name): entry for name, entry in stats["methods"].items()}
+    yield up
+    yield connections
+    yield from _method_metrics(prefix, [*labels, "method"], methods)
 
 
 def _reading_of(answer: _native.Future | _Stats | None) -> _Stats | None:
@@ -123,20 +146,20 @@ def _reading_of(answer: _native.Future | _Stats | None) -> _Stats | None:
 
 
 def _method_metrics(
-    labels: list[str], methods: dict[tuple[str, ...], _Stats]
+    prefix: str, labels: list[str], methods: dict[tuple[str, ...], _Stats]
 ) -> Iterator[_core.Metric]:
     for key, (name, text) in _GAUGES.items():
-        gauge = _core.GaugeMetricFamily(name, text, labels=labels)
+        gauge = _core.GaugeMetricFamily(f"{prefix}_{name}", text, labels=labels)
         for method, stats in methods.items():
             gauge.add_metric(method, stats[key])
         yield gauge
     for key, text in _COUNTERS.items():
-        counter = _core.CounterMetricFamily(f"ferry_{key}_total", text, labels=labels)
+        counter = _core.CounterMetricFamily(f"{prefix}_{key}_total", text, labels=labels)
         for method, stats in methods.items():
             counter.add_metric(method, stats[key])
         yield counter
     for key, (name, text, bounds) in _HISTOGRAMS.items():
-        histogram = _core.HistogramMetricFamily(name, text, labels=labels)
+        histogram = _core.HistogramMetricFamily(f"{prefix}_{name}", text, labels=labels)
         for method, stats in methods.items():
             summary = stats[key]
             buckets = [(_label(bound), _count_up_to(bound, summary)) for bound in bounds]

@@ -19,11 +19,12 @@ from rich.text import Text
 
 import tensorferry as ferry
 from tensorferry._base.sigterm import Terminated, raising_on_sigterm
-from tensorferry._cli.readings import Reading, Watcher
+from tensorferry._cli.readings import Reading, Watcher, list_parts
 from tensorferry._cli.text import describe_error, format_number, format_seconds, one_line
 
 _GAP = 2
 _NAME_WIDTH = 14  # What names may claim before the columns. They also get what those leave.
+_LABEL_WIDTH = 24  # The same among replicas, whose addresses differ at their ends.
 _TREND_WIDTHS = range(8, 41)
 _BARS = "▁▂▃▄▅▆▇█"
 _HINT = "  q quits"
@@ -69,9 +70,32 @@ _COLUMNS = (
 )
 
 
-def _table(methods: dict[str, Reading], width: int, trends: dict[str, str]) -> Iterator[Text]:
-    """Two lines of headings, then a line for each method."""
-    longest = max(cell_len(one_line(name)) for name in ("method", *methods))
+_Shares = dict[str, list[tuple[str, Reading]]]
+
+
+def _shares(reading: Reading) -> _Shares:
+    """For each method, the label and the row of each replica and worker that has it."""
+    shares: _Shares = {name: [] for name in reading["methods"]}
+    for depth, label, part in list_parts(reading):
+        for name, row in part["methods"].items() if part else ():
+            shares.get(name, []).append((" " * _GAP * depth + one_line(label), row))
+    return shares
+
+
+def _table(
+    methods: dict[str, Reading], width: int, trends: dict[str, str], shares: _Shares | None = None
+) -> Iterator[Text]:
+    """Two lines of headings, then a line for each method and for each of its shares."""
+    rows = [
+        entry
+        for name, row in methods.items()
+        for entry in (
+            (one_line(name), row, trends.get(name, "")),
+            *((label, share, "") for label, share in (shares or {}).get(name, ())),
+        )
+    ]
+    longest = max(map(cell_len, ("method", *(label for label, _, _ in rows))))
+    claimed = _NAME_WIDTH if len(rows) == len(methods) else _LABEL_WIDTH
     columns = [
         column
         for column in _COLUMNS
@@ -79,7 +103,7 @@ def _table(methods: dict[str, Reading], width: int, trends: dict[str, str]) -> I
     ]
     while True:
         room = width - sum(_GAP + column.width for column in columns)
-        if room >= min(longest, _NAME_WIDTH, width // 3) or len(columns) == 1:
+        if room >= min(longest, claimed, width // 3) or len(columns) == 1:
             break
         columns.remove(max(columns, key=lambda column: column.rank))
     name_width = max(min(longest, room), 1)
@@ -97,7 +121,7 @@ def _table(methods: dict[str, Reading], width: int, trends: dict[str, str]) -> I
 
     yield line("method", [Text(each.heading[0]) for each in columns], Text("trend"), "bold")
     yield line("", [Text(each.heading[1]) for each in columns], Text("calls/s"), "dim")
-    for name, row in methods.items():
+    for label, row, rates in rows:
         cells = [
             Text(
                 each.format(row), "bold red" if each is _ERRORS and row["errors_per_second"] else ""
@@ -105,22 +129,28 @@ def _table(methods: dict[str, Reading], width: int, trends: dict[str, str]) -> I
             for each in columns
         ]
         is_idle = not (row["calls_per_second"] or row["pending"] or row["streams"] or row["busy"])
-        trend = Text(trends.get(name, "")[-trend_width:], "cyan")
-        yield line(one_line(name), cells, trend, "dim" if is_idle else "")
+        trend = Text(rates[-trend_width:], "cyan")
+        yield line(label, cells, trend, "dim" if is_idle else "")
 
 
 def _remarks(reading: Reading) -> list[Text]:
-    """A line for each run that outlasted the reading, and each leaf that splits batches."""
+    """A line for each silent part, each run that outlasted the reading, and each leaf that splits
+    batches."""
     methods = reading["methods"]
-    return [
-        Text(one_line(f"{name}: a batch has been running for {format_seconds(age)}"), "yellow")
-        for name, row in methods.items()
-        if (age := row["oldest_running_seconds"]) > reading["seconds"]
-    ] + [
-        Text(one_line(f"{name}: batches are split by {row['split_by']}"), "yellow")
-        for name, row in methods.items()
-        if row["split_by"]
-    ]
+    silent = [label for _, label, part in list_parts(reading) if part is None]
+    return (
+        [Text(one_line(f"{label} does not answer"), "yellow") for label in silent]
+        + [
+            Text(one_line(f"{name}: a batch has been running for {format_seconds(age)}"), "yellow")
+            for name, row in methods.items()
+            if (age := row["oldest_running_seconds"]) > reading["seconds"]
+        ]
+        + [
+            Text(one_line(f"{name}: batches are split by {row['split_by']}"), "yellow")
+            for name, row in methods.items()
+            if row["split_by"]
+        ]
+    )
 
 
 def _title(address: str, reading: Reading | None) -> Text:
@@ -135,8 +165,8 @@ def _title(address: str, reading: Reading | None) -> Text:
 def print_reading(reading: Reading, address: str) -> None:
     console = Console()
     width = console.width if console.is_terminal else sys.maxsize
-    methods = reading["methods"]
-    lines = [_title(address, reading), *_table(methods, width, {}), *_remarks(reading), Text()]
+    table = _table(reading["methods"], width, {}, _shares(reading))
+    lines = [_title(address, reading), *table, *_remarks(reading), Text()]
     with console.capture() as capture:  # Or else rich would handle a closed pipe in its own way.
         console.print(Text("\n").join(lines), soft_wrap=True)
     print(capture.get(), end="", flush=True)
@@ -178,11 +208,16 @@ class _Screen:
         if reading:
             methods = reading["methods"]
             room = max(console.height - 4, 2)
+            shares = _shares(reading)
+            if len(methods) + sum(map(len, shares.values())) > room and any(shares.values()):
+                notice, shares = Text("a taller terminal shows each worker or replica", "dim"), {}
             if len(methods) > room:
                 busiest = sorted(methods, key=lambda name: -methods[name]["calls_per_second"])
                 notice = Text(f"and {len(methods) - room + 1} quieter methods", "dim")
                 methods = {name: methods[name] for name in busiest[: room - 1]}
-            lines += _table(methods, options.max_width, {} if options.ascii_only else trends)
+            lines += _table(
+                methods, shares, options.max_width, {} if options.ascii_only else trends
+            )
             lines += _remarks(reading)[: max(console.height - len(lines) - 1, 0)]
         for line in lines:
             line.truncate(options.max_width, overflow="crop")

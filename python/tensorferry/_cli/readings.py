@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import tensorferry as ferry
@@ -22,6 +23,7 @@ _CURRENT = (
     "streams",
     "split_by",
 )
+_PARTS = ("replicas", "workers")
 _HISTOGRAMS = ("batch_size", "queue_time", "handler_time")
 _UNUSED: _Stats = dict.fromkeys((*_COUNTERS, "busy_seconds"), 0) | {
     key: {"count": 0, "mean": 0.0, "buckets": []} for key in _HISTOGRAMS
@@ -47,14 +49,38 @@ def compare(before: _Stats, after: _Stats, seconds: float) -> Reading:
     earlier, later = before["methods"], after["methods"]
     if any(_has_gone_back(stats, later.get(name, _UNUSED)) for name, stats in earlier.items()):
         earlier = {}  # The server has restarted, so all that it has counted is new.
+    # The one that asks is a client of each replica.
+    own = sum(map(bool, after["replicas"].values())) if "replicas" in after else 1
     return {
         "seconds": seconds,
-        "clients": after["connections"] - 1,  # Without the one that asks.
+        "clients": after["connections"] - own,
         "methods": {
             name: _compare_method(earlier.get(name, _UNUSED), stats, seconds)
             for name, stats in later.items()
         },
+        **{
+            key: _compare_parts(before.get(key, {}), after[key], seconds)
+            for key in _PARTS
+            if key in after
+        },
     }
+
+
+def _compare_parts(before: _Stats, after: _Stats, seconds: float) -> dict[str, Reading | None]:
+    """A new one counts from zero. One that was silent has counted for longer than the interval."""
+    return {
+        name: stats and compare(before.get(name, {"methods": {}}) or stats, stats, seconds)
+        for name, stats in after.items()
+    }
+
+
+def list_parts(reading: Reading) -> Iterator[tuple[int, str, Reading | None]]:
+    """The depth, name and reading of each replica and worker, with a replica's workers after it."""
+    for key in _PARTS:
+        for name, part in reading.get(key, {}).items():
+            yield 1, name if key == "replicas" else f"worker {name}", part
+            for depth, inner_name, inner in list_parts(part or {}):
+                yield depth + 1, inner_name, inner
 
 
 def _has_gone_back(before: _Stats, after: _Stats) -> bool:

@@ -18,10 +18,12 @@ The figures cover the latest interval. `batch` is the mean number of rows in a
 run of the handler, `queue` a call's wait for that run, and `handler` the run
 itself. `busy` is the share of the time in the handler, 100% for each thread.
 A line below the table names the argument that kept a method's calls from
-sharing a batch. A narrow terminal shows fewer columns. Press q to leave.
+sharing a batch. Workers and replicas are added up, and each has a line of its
+own. A narrow terminal shows fewer columns. Press q to leave.
 
 examples:
   ferry top 127.0.0.1:7000
+  ferry top 10.0.0.1:7000,10.0.0.2:7000
   ferry top 127.0.0.1:7000 --interval 60 >> load.log
   ferry top 127.0.0.1:7000 --json | jq .methods.act.queue_time.p99
 """
