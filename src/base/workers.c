@@ -110,3 +110,64 @@ ferry_status ferry_work_submit_long(void (*work)(void *context), void *context,
                                     ferry_error *error) {
     return submit(&shared_pool, (job){.work = work, .context = context, .is_long = true}, error);
 }
+
+// It outlives `ferry_work_share` while a helper has yet to find that it came too late.
+typedef struct shared_work {
+    void (*work)(void *context);
+    void *context;
+    atomic_size_t references;
+    pthread_mutex_t mutex; // Guards the rest.
+    pthread_cond_t has_left;
+    size_t running_count;
+    bool is_over;
+} shared_work;
+
+static void release_shared(shared_work *self) {
+    if (atomic_fetch_sub_explicit(&self->references, 1, memory_order_acq_rel) == 1) {
+        free(self);
+    }
+}
+
+static void help(void *context) {
+    shared_work *self = context;
+    pthread_mutex_lock(&self->mutex);
+    if (!self->is_over) {
+        self->running_count++;
+        pthread_mutex_unlock(&self->mutex);
+        self->work(self->context);
+        pthread_mutex_lock(&self->mutex);
+        self->running_count--;
+        pthread_cond_signal(&self->has_left);
+    }
+    pthread_mutex_unlock(&self->mutex);
+    release_shared(self);
+}
+
+void ferry_work_share(void (*work)(void *context), void *context, size_t most_helpers) {
+    // Under the lock, no helper could begin.
+    size_t spare_cores = most_helpers > 0 && !ferry_lock_is_held() ? ferry_core_count() - 1 : 0;
+    shared_work *self = spare_cores > 0 ? malloc(sizeof *self) : NULL;
+    if (!self) {
+        work(context);
+        return;
+    }
+    size_t helper_count = FERRY_MIN(most_helpers, spare_cores);
+    *self = (shared_work){.work = work,
+                          .context = context,
+                          .references = helper_count + 1,
+                          .mutex = PTHREAD_MUTEX_INITIALIZER,
+                          .has_left = PTHREAD_COND_INITIALIZER};
+    for (size_t index = 0; index < helper_count; index++) {
+        if (ferry_work_submit(help, self, NULL) != FERRY_OK) {
+            atomic_fetch_sub_explicit(&self->references, 1, memory_order_relaxed);
+        }
+    }
+    work(context);
+    pthread_mutex_lock(&self->mutex);
+    self->is_over = true;
+    while (self->running_count > 0) {
+        pthread_cond_wait(&self->has_left, &self->mutex);
+    }
+    pthread_mutex_unlock(&self->mutex);
+    release_shared(self);
+}

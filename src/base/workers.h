@@ -26,4 +26,9 @@ ferry_status ferry_pool_submit(ferry_pool *pool, void (*work)(void *context), vo
 // threads, so it holds up no other work, and the caller bounds how much of it there is.
 ferry_status ferry_work_submit_long(void (*work)(void *context), void *context, ferry_error *error);
 
+// Runs `work` here, and at the same time on up to `most_helpers` threads of the shared pool, as far
+// as there are cores. Each run takes pieces of one job until none is left. It waits only for the
+// runs that have begun, so a pool that is busy or fails costs nothing but its help.
+void ferry_work_share(void (*work)(void *context), void *context, size_t most_helpers);
+
 #endif

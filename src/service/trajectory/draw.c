@@ -2,24 +2,18 @@
 // and checked where it is used.
 #include "service/trajectory/draw.h"
 
+#include "base/workers.h"
 #include "service/trajectory/compression.h"
 
-// How many runs ahead of its copy a run is fetched into the cache.
-#define PREFETCHED_RUNS 4
+// How much of a run is fetched into the cache while the window before it is copied.
 #define PREFETCHED_BYTES ((size_t)1024)
 
-typedef struct unpacker {
-    const ferry_form *form;
-    size_t rows;
-    const uint8_t *traits;
-    uint8_t **outputs;   // For each field, the data of its tensor in the sample.
-    bool *holds_floats;  // For each field, whether that tensor does where the model has a number.
-    size_t output_count; // So far.
-    // Made when they are first needed:
-    ferry_buffer *column; // A run's, of which only a part is wanted.
-    ferry_buffer *frames; // A window's, before they are stacked.
-    ferry_error *error;
-} unpacker;
+// A thread takes about so much of a sample at a time.
+#define PIECE_BYTES (128 * FERRY_KIB)
+
+// A sample gets a helper for each so many bytes, which take far longer than waking it.
+#define HELPED_BYTES (2 * FERRY_MIB)
+#define MAX_HELPERS ((size_t)3)
 
 // A window, and the runs that it lies in.
 typedef struct window {
@@ -27,12 +21,43 @@ typedef struct window {
     ferry_value *const *runs;
 } window;
 
+// A field's tensor in the sample.
+typedef struct output {
+    uint8_t *data;
+    bool holds_floats; // Where the model has a number.
+} output;
+
+// A sample that is being filled.
+typedef struct filling {
+    const ferry_form *form;
+    size_t max_run_steps;
+    size_t rows;
+    window *windows;
+    const uint8_t *traits;
+    output *outputs;
+    size_t output_count; // So far.
+    uint8_t *mask;
+    size_t piece_rows;
+    atomic_size_t next_row;
+    atomic_bool has_failed;
+    ferry_error cause; // The first thread's that failed.
+} filling;
+
+// One thread's part in that.
+typedef struct unpacker {
+    const filling *sample;
+    // Made when they are first needed:
+    ferry_buffer *column; // A run's, of which only a part is wanted.
+    ferry_buffer *frames; // A window's, before they are stacked.
+    ferry_error *error;
+} unpacker;
+
 static ferry_status fail_damaged(ferry_error *error) {
     return ferry_fail(error, FERRY_INVALID_ARGUMENT, "a sample's windows do not fit their runs");
 }
 
 static ferry_value *create_output(const ferry_value *model, const void *context) {
-    unpacker *self = *(unpacker *const *)context;
+    filling *self = *(filling *const *)context;
     if (!ferry_is_field(model)) {
         return ferry_value_retain(model);
     }
@@ -49,14 +74,13 @@ static ferry_value *create_output(const ferry_value *model, const void *context)
                         : model->kind == FERRY_KIND_BOOL ? FERRY_DTYPE_BOOL
                         : holds_floats                   ? FERRY_DTYPE_FLOAT64
                                                          : FERRY_DTYPE_INT64;
-    ferry_value *output = ferry_tensor_create(dtype, rank, shape, NULL);
-    if (output) {
-        output->is_from_numbers = model->kind != FERRY_KIND_TENSOR &&
+    ferry_value *tensor = ferry_tensor_create(dtype, rank, shape, NULL);
+    if (tensor) {
+        tensor->is_from_numbers = model->kind != FERRY_KIND_TENSOR &&
                                   !(holds_floats && traits & FERRY_HAS_INTS_BEYOND_FLOAT32);
-        self->outputs[index] = output->data;
-        self->holds_floats[index] = holds_floats;
+        self->outputs[index] = (output){tensor->data, holds_floats};
     }
-    return output;
+    return tensor;
 }
 
 // A decoder may read its input twice, so it gets none that a peer can rewrite.
@@ -76,7 +100,7 @@ static ferry_status decompress(const ferry_value *run, ferry_column column, uint
 // Copies `count` of the `step_count` steps of a run's field, from `first` on.
 static ferry_status read_run(unpacker *self, const ferry_value *run, size_t step_count,
                              size_t index, size_t first, size_t count, uint8_t *out) {
-    const ferry_layout *layout = self->form->layout;
+    const ferry_layout *layout = self->sample->form->layout;
     size_t step_bytes = layout->fields[index].size_bytes;
     size_t raw_bytes = step_count * step_bytes;
     ferry_column column = ferry_run_column(run, index);
@@ -89,13 +113,13 @@ static ferry_status read_run(unpacker *self, const ferry_value *run, size_t step
             return decompress(run, column, out, raw_bytes, self->error);
         }
         self->column =
-            self->column ?: ferry_buffer_create(ferry_max_run_steps(layout) * layout->record_bytes);
+            self->column ?: ferry_buffer_create(self->sample->max_run_steps * layout->record_bytes);
         FERRY_TRY(self->column ? decompress(run, column, self->column->data, raw_bytes, self->error)
                                : ferry_fail_memory(self->error, "a sample"));
         raw = self->column->data;
     }
     memcpy(out, raw + first * step_bytes, count * step_bytes);
-    if (self->holds_floats[index] && !(column.flags & FERRY_COLUMN_HAS_FLOATS)) {
+    if (self->sample->outputs[index].holds_floats && !(column.flags & FERRY_COLUMN_HAS_FLOATS)) {
         for (size_t step = 0; step < count; step++) {
             ferry_widen_int(out + step * step_bytes);
         }
@@ -105,13 +129,13 @@ static ferry_status read_run(unpacker *self, const ferry_value *run, size_t step
 
 // Copies a field of the window's steps, and of the `history` before them.
 static ferry_status read_steps(unpacker *self, const window *drawn, size_t index, size_t history,
-                               size_t max_run_steps, uint8_t *out) {
-    size_t step_bytes = self->form->layout->fields[index].size_bytes;
+                               uint8_t *out) {
+    size_t step_bytes = self->sample->form->layout->fields[index].size_bytes;
     size_t skipped = (size_t)drawn->row.skipped + drawn->row.history - history;
     size_t left = history + drawn->row.step_count;
     for (size_t place = 0; place < drawn->row.run_count && left > 0; place++) {
         size_t step_count = ferry_run_head_of(drawn->runs[place]).step_count;
-        if (step_count > max_run_steps) {
+        if (step_count > self->sample->max_run_steps) {
             return fail_damaged(self->error);
         }
         size_t first = FERRY_MIN(skipped, step_count);
@@ -128,9 +152,8 @@ static ferry_status read_steps(unpacker *self, const window *drawn, size_t index
 
 // The frames are laid out in a row, behind copies of the episode's first where it has too few. Each
 // stack is then one piece of that row.
-static ferry_status stack_steps(unpacker *self, const window *drawn, size_t index,
-                                size_t max_run_steps, uint8_t *out) {
-    const ferry_form *form = self->form;
+static ferry_status stack_steps(unpacker *self, const window *drawn, size_t index, uint8_t *out) {
+    const ferry_form *form = self->sample->form;
     size_t step_bytes = form->layout->fields[index].size_bytes;
     size_t frames = form->frames[index];
     size_t history = FERRY_MIN(drawn->row.history, frames - 1);
@@ -142,7 +165,7 @@ static ferry_status stack_steps(unpacker *self, const window *drawn, size_t inde
         return ferry_fail_memory(self->error, "a sample");
     }
     uint8_t *row = self->frames->data;
-    FERRY_TRY(read_steps(self, drawn, index, history, max_run_steps, row + missing * step_bytes));
+    FERRY_TRY(read_steps(self, drawn, index, history, row + missing * step_bytes));
     for (size_t frame = 0; frame < missing; frame++) {
         memcpy(row + frame * step_bytes, row + missing * step_bytes, step_bytes);
     }
@@ -152,53 +175,76 @@ static ferry_status stack_steps(unpacker *self, const window *drawn, size_t inde
     return FERRY_OK;
 }
 
-static ferry_status unpack_window(unpacker *self, const window *drawn, size_t row,
-                                  size_t max_run_steps) {
-    const ferry_form *form = self->form;
+static ferry_status unpack_window(unpacker *self, const window *drawn, size_t row) {
+    const ferry_form *form = self->sample->form;
     size_t length = form->windowing.length;
     size_t step_count = drawn->row.step_count;
     for (size_t index = 0; index < form->layout->field_count; index++) {
         size_t frames = form->frames[index] ?: 1;
         size_t step_bytes = form->layout->fields[index].size_bytes * frames;
-        uint8_t *out = self->outputs[index] + row * length * step_bytes;
-        FERRY_TRY(frames > 1 ? stack_steps(self, drawn, index, max_run_steps, out)
-                             : read_steps(self, drawn, index, 0, max_run_steps, out));
+        uint8_t *out = self->sample->outputs[index].data + row * length * step_bytes;
+        FERRY_TRY(frames > 1 ? stack_steps(self, drawn, index, out)
+                             : read_steps(self, drawn, index, 0, out));
         if (step_count < length) {
             memset(out + step_count * step_bytes, 0, (length - step_count) * step_bytes);
         }
     }
+    memset(self->sample->mask + row * length, true, step_count);
+    memset(self->sample->mask + row * length + step_count, false, length - step_count);
     return FERRY_OK;
 }
 
-static void prefetch(const ferry_value *run) {
-    for (size_t offset = 0; offset < FERRY_MIN(run->size, PREFETCHED_BYTES); offset += 64) {
-        __builtin_prefetch(run->data + offset);
+static void prefetch(const window *drawn) {
+    for (size_t place = 0; place < FERRY_MIN(drawn->row.run_count, 2); place++) {
+        const ferry_value *run = drawn->runs[place];
+        for (size_t offset = 0; offset < FERRY_MIN(run->size, PREFETCHED_BYTES); offset += 64) {
+            __builtin_prefetch(run->data + offset);
+        }
     }
 }
 
-static ferry_status unpack_rows(unpacker *self, const ferry_value *draw, uint8_t *mask) {
+static void unpack_pieces(void *context) {
+    filling *sample = context;
+    ferry_error cause;
+    unpacker self = {.sample = sample, .error = &cause};
+    ferry_status status = FERRY_OK;
+    for (size_t row;
+         status == FERRY_OK &&
+         (row = atomic_fetch_add(&sample->next_row, sample->piece_rows)) < sample->rows;) {
+        size_t end = FERRY_MIN(row + sample->piece_rows, sample->rows);
+        for (; status == FERRY_OK && row < end; row++) {
+            prefetch(&sample->windows[FERRY_MIN(row + 2, end - 1)]);
+            status = unpack_window(&self, &sample->windows[row], row);
+        }
+    }
+    if (status != FERRY_OK && !atomic_exchange(&sample->has_failed, true)) {
+        sample->cause = cause;
+    }
+    ferry_buffer_release(self.column);
+    ferry_buffer_release(self.frames);
+}
+
+static ferry_status fill(filling *sample, const ferry_value *draw, ferry_error *error) {
     const ferry_value *runs = draw->items[FERRY_DRAW_RUNS];
-    size_t length = self->form->windowing.length;
-    size_t max_run_steps = ferry_max_run_steps(self->form->layout);
+    size_t length = sample->form->windowing.length;
     size_t used_count = 0;
-    size_t fetched_count = 0;
-    for (size_t row = 0; row < self->rows; row++) {
-        window drawn = {.runs = runs->items + used_count};
-        memcpy(&drawn.row, draw->items[FERRY_DRAW_ROWS]->data + row * sizeof drawn.row,
-               sizeof drawn.row);
-        __asm__ volatile("" : : "r"(&drawn) : "memory"); // No second read of the bytes.
-        used_count += drawn.row.run_count;
-        if (used_count > runs->size || drawn.row.step_count == 0 || drawn.row.step_count > length) {
-            return fail_damaged(self->error);
+    for (size_t row = 0; row < sample->rows; row++) {
+        window *drawn = &sample->windows[row];
+        drawn->runs = runs->items + used_count;
+        memcpy(&drawn->row, draw->items[FERRY_DRAW_ROWS]->data + row * sizeof drawn->row,
+               sizeof drawn->row);
+        __asm__ volatile("" : : "r"(drawn) : "memory"); // No second read of the bytes.
+        used_count += drawn->row.run_count;
+        if (used_count > runs->size || drawn->row.step_count == 0 ||
+            drawn->row.step_count > length) {
+            return fail_damaged(error);
         }
-        while (fetched_count < FERRY_MIN(used_count + PREFETCHED_RUNS, runs->size)) {
-            prefetch(runs->items[fetched_count++]);
-        }
-        FERRY_TRY(unpack_window(self, &drawn, row, max_run_steps));
-        memset(mask + row * length, true, drawn.row.step_count);
-        memset(mask + row * length + drawn.row.step_count, false, length - drawn.row.step_count);
     }
-    return FERRY_OK;
+    size_t window_bytes = length * sample->form->sampled_step_bytes;
+    sample->piece_rows = PIECE_BYTES / window_bytes + 1;
+    ferry_work_share(unpack_pieces, sample,
+                     FERRY_MIN(sample->rows * window_bytes / HELPED_BYTES, MAX_HELPERS));
+    return sample->has_failed ? ferry_fail_with(error, &sample->cause) : FERRY_OK;
 }
 
 static bool is_bytes(const ferry_value *value, size_t size_bytes) {
@@ -231,27 +277,25 @@ static ferry_status unpack(const ferry_value *draw, const ferry_form *form,
     if (!has_parts(draw, form->layout, rows)) {
         return fail_damaged(error);
     }
-    size_t field_count = form->layout->field_count;
-    unpacker self = {.form = form,
-                     .rows = rows,
-                     .traits = draw->items[FERRY_DRAW_TRAITS]->data,
-                     .outputs = malloc(field_count * (sizeof(uint8_t *) + sizeof(bool))),
-                     .error = error};
-    if (!self.outputs) {
+    filling self = {.form = form,
+                    .max_run_steps = ferry_max_run_steps(form->layout),
+                    .rows = rows,
+                    .windows =
+                        malloc(rows * sizeof(window) + form->layout->field_count * sizeof(output)),
+                    .traits = draw->items[FERRY_DRAW_TRAITS]->data};
+    if (!self.windows) {
         return ferry_fail_memory(error, "a sample");
     }
-    self.holds_floats = (bool *)(self.outputs + field_count);
+    self.outputs = (output *)(self.windows + rows);
     int64_t shape[] = {(int64_t)rows, (int64_t)form->windowing.length};
     ferry_value *sample =
-        FERRY_TUPLE(ferry_value_map(form->layout->model, create_output, &(unpacker *){&self}),
+        FERRY_TUPLE(ferry_value_map(form->layout->model, create_output, &(filling *){&self}),
                     ferry_tensor_create(FERRY_DTYPE_BOOL, 2, shape, NULL),
                     ferry_value_own(draw->items[FERRY_DRAW_IDS]),
                     ferry_value_own(draw->items[FERRY_DRAW_WEIGHTS]));
-    ferry_status status = sample ? unpack_rows(&self, draw, sample->items[1]->data)
-                                 : ferry_fail_memory(error, "a sample");
-    ferry_buffer_release(self.column);
-    ferry_buffer_release(self.frames);
-    free(self.outputs);
+    self.mask = sample ? sample->items[1]->data : NULL;
+    ferry_status status = sample ? fill(&self, draw, error) : ferry_fail_memory(error, "a sample");
+    free(self.windows);
     if (status != FERRY_OK) {
         ferry_value_release(sample);
         return status;

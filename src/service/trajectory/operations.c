@@ -42,7 +42,8 @@ static size_t choose_run_steps(const ferry_store *store) {
     const ferry_windowing *windowing = &store->windowing;
     const ferry_layout *layout = store->form->layout;
     size_t span = windowing->length + windowing->history;
-    size_t most = layout->record_bytes < LARGE_STEP_BYTES ? 32 : FERRY_MIN(FERRY_MAX(span, 4), 20);
+    bool is_large = layout->record_bytes >= LARGE_STEP_BYTES;
+    size_t most = FERRY_MIN(FERRY_MAX(span, is_large ? 4U : 16U), is_large ? 20U : 32U);
     // Steps leave a run at a time, which must be a small part of the buffer.
     most = FERRY_MIN(most, FERRY_MAX((store->selector.state.capacity - span) / 8, 1));
     most = FERRY_MIN(most, ferry_max_run_steps(layout));
@@ -203,6 +204,13 @@ static ferry_status plan_sample(ferry_service *service, ferry_service_job *job,
     FERRY_TRY(ferry_form_check_sample(store->form, rows, error));
     size_t span = store->windowing.length + store->windowing.history;
     size_t run_count = span * store->runs.count / (store->step_count ?: 1) + 1;
+    if (job->is_remote && rows * run_count > FERRY_MAX_LEAVES) {
+        return ferry_fail(
+            error, FERRY_RESOURCE_EXHAUSTED,
+            "a sample of %zu windows has more runs of steps than the 2^20 that a reply "
+            "can hold; draw several smaller ones",
+            rows);
+    }
     size_t run_bytes = job->is_remote ? store->size_bytes / (store->runs.count ?: 1) : 0;
     job->cost_bytes += rows * run_count * (RUN_COST_BYTES + run_bytes);
     return FERRY_OK;

@@ -48,6 +48,7 @@ typedef struct ferry_store {
     ferry_table streams;
     ferry_list streams_by_age;
     uint64_t message_count;
+    bool was_crowded; // It has been full with fewer than `min_size` windows.
 } ferry_store;
 
 // Makes an empty store, once its `windowing` is set. `ferry_store_clear` follows,

@@ -137,6 +137,19 @@ static void join(ferry_store *store, ferry_run_head head, bool is_tail, const ar
     ferry_list_append(&store->streams_by_age, &self->node);
 }
 
+// Samples must not wait for more windows than there is room for.
+static void note_crowding(ferry_store *store) {
+    ferry_selector_state *state = &store->selector.state;
+    if (!store->was_crowded) {
+        ferry_log(FERRY_LOG_WARNING,
+                  "a trajectory replay is full with fewer windows than its min_size of %zu, since "
+                  "the unfinished windows of %zu environments take room too; raise its capacity",
+                  state->min_size, store->streams.count);
+    }
+    store->was_crowded = true;
+    state->min_size = FERRY_MAX(state->count, 1);
+}
+
 static void make_room(ferry_store *store) {
     ferry_selector_state *state = &store->selector.state;
     for (;;) {
@@ -149,8 +162,9 @@ static void make_room(ferry_store *store) {
             forget(store, oldest);
         } else if (is_full && state->count > 0) {
             ferry_store_remove_oldest_window(store);
-            // Samples must not wait for more windows than there is room for.
-            state->min_size = FERRY_MIN(state->min_size, FERRY_MAX(state->count, 1));
+            if (state->count < state->min_size) {
+                note_crowding(store);
+            }
         } else {
             return;
         }

@@ -1,7 +1,6 @@
 """The trajectory replay and its writers, which behave the same here and through a server."""
 
 import gc
-import logging
 import os
 import pickle
 import threading
@@ -92,13 +91,14 @@ def test_sample_waits_for_min_size_windows(make):
         assert sample.result()[0].tolist() == [[0, 1], [2, 3], [4, 5]]
 
 
-def test_min_size_that_the_capacity_cannot_hold_at_once_is_still_reached():
+def test_min_size_that_the_capacity_cannot_hold_at_once_is_lowered_with_a_warning(caplog):
     replay = ferry.TrajectoryReplay(40, 10, min_size=40)
     with replay.writer() as writer:
         for number in range(200):
             writer.append(number)
         assert replay.sample(1, timeout=PATIENCE)[0][0, 0] >= 150
         assert replay.stats()["min_size"] <= len(replay) < 40
+    eventually(lambda: "fewer windows than its min_size of 40" in caplog.text)
 
 
 def test_one_thread_can_sample_as_soon_as_it_has_written_min_size_windows(make):
@@ -257,6 +257,16 @@ def test_only_what_shrinks_is_compressed(make):
         assert np.array_equal(replay.sample(1)[0][0], steps)
 
 
+def test_sample_that_several_threads_unpack_is_right(make):
+    replay = make(1000, 6, frame_stack=2)
+    write(replay, map(frame, range(84)))
+    steps, mask, _, _ = replay.sample(168)
+    frames = np.stack([frame(number) for number in range(84)])
+    numbers = np.arange(168)[:, None, None] // 2 + np.arange(6)[:, None] + [-1, 0]
+    assert np.array_equal(mask, numbers[..., 1] < 84)
+    assert np.array_equal(steps, frames[numbers.clip(0, 83)] * mask[..., None, None, None])
+
+
 def test_idle_writer_pins_nothing_and_misses_no_window(make):
     replay = make(64, 8, 4, frame_stack=2)
     with replay.writer() as idle:
@@ -265,16 +275,12 @@ def test_idle_writer_pins_nothing_and_misses_no_window(make):
         idle.flush()
         write(replay, range(1000, 1200))
         steps, mask, _, _ = replay.sample(64)
-        assert replay.stats()["steps"] == len(np.unique(steps[mask])) + unreached(steps[mask])
+        # Only the rest of the oldest window's first run is held beside the windows.
+        assert 0 <= replay.stats()["steps"] - len(np.unique(steps[mask])) < 4
         for number in (11, 12):
             idle.append(number)
         idle.flush()
         assert [[n - 1, n] for n in range(5, 13)] in replay.sample(64)[0].tolist()
-
-
-def unreached(steps):
-    """The steps that share a run with the oldest that a window needs."""
-    return (steps.min() - 1000) % 4
 
 
 def test_writer_whose_server_restarted_raises_once_and_starts_anew(local, tmp_path):
@@ -341,7 +347,7 @@ def test_exit_closes_a_writer_and_a_forked_child_leaves_it_alone(local):
 
 def test_block_that_raises_keeps_its_exception_and_logs_a_loss(local, caplog):
     server, replay = mounted(local, ferry.TrajectoryReplay(100, 3))
-    with caplog.at_level(logging.WARNING), pytest.raises(KeyboardInterrupt), replay.writer() as w:
+    with pytest.raises(KeyboardInterrupt), replay.writer() as w:
         w.append(1)
         server.stop(grace=0)
         raise KeyboardInterrupt
