@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 
@@ -12,10 +13,14 @@ pytest.register_assert_rewrite(
 from remote import Site  # noqa: E402
 from support import LINKS, Rig  # noqa: E402 (must follow the registration)
 
+from tensorferry._base import callbacks  # noqa: E402
+
 # Child processes inherit these.
 os.environ.pop("FERRY_TOKEN", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each of them would compile the package anew.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 settings.register_profile(
@@ -34,6 +39,15 @@ def pytest_collection_modifyitems(items):
     """The files that start whole programs go first, so that no worker is left alone with one."""
     slowest = ("test_docs.py", "test_examples.py", "test_kills.py", "test_groups.py")
     items.sort(key=lambda item: item.path.name not in slowest)
+
+
+@pytest.fixture
+def caplog(caplog):
+    """The library's lines reach `logging` on another thread, so some may be an earlier test's."""
+    gc.collect(1)  # A dropped future may log.
+    callbacks.flush()
+    caplog.clear()
+    return caplog
 
 
 @pytest.fixture(scope="session", params=LINKS)

@@ -21,7 +21,7 @@ MIB = 1 << 20
 PROMPT = 5.0  # Far above what a loaded machine needs, and below every default timeout.
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["asyncio", "numpy", "psutil", "pytest", "tensorferry"])
+_context.set_forkserver_preload(["asyncio", "numpy", "onnx", "psutil", "pytest", "tensorferry"])
 
 
 class Process:

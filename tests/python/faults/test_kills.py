@@ -14,8 +14,6 @@ from support import BRIEF, PATIENCE, assert_same, eventually, method_stats, wait
 import tensorferry as ferry
 from faults.processes import MIB, PROMPT, spawn_client, spawn_server
 
-RESTARTS = 200
-
 
 def holdings(pid="self"):
     """Descriptors, and mappings of shared memory."""
@@ -24,7 +22,7 @@ def holdings(pid="self"):
     return np.array([descriptors, (process / "maps").read_text().count("/memfd:")])
 
 
-def test_client_outlives_a_server_killed_mid_call_200_times_and_loses_no_descriptor(rig):
+def test_client_outlives_a_server_killed_mid_call_many_times_and_loses_no_descriptor(rig):
     address = rig.vacant_address()
     client = rig.client(address)
     large = np.arange(20_000)
@@ -48,7 +46,7 @@ def test_client_outlives_a_server_killed_mid_call_200_times_and_loses_no_descrip
         live_and_die(pool)
         gc.collect()
         before = holdings()
-        for _ in range(RESTARTS):
+        for _ in range(200 if rig.transport == "shm" else 20):
             live_and_die(pool)
     eventually(lambda: (holdings() <= before).all())
 

@@ -18,6 +18,7 @@ def echo_a_ramp(pipe, client):
     assert all(np.array_equal(got, sent) for got, sent in pieces)
 
 
+@pytest.mark.parametrize("link", ["shm", "tcp", "tls"], indirect=True)  # One for each kind of link.
 def test_message_above_2_gib_arrives_whole_in_both_directions(rig):
     if psutil.virtual_memory().available < NEEDED_BYTES:
         pytest.skip(f"this needs {NEEDED_BYTES >> 30} GiB of free memory")
