@@ -5,7 +5,7 @@
 #   make check          the build, the linters on what has changed, and the quick tests
 #   make test           the C and Python tests
 #   make test-oldest    the tests of graphs, on the oldest ONNX Runtime that we support
-#   make interop        stock TensorFlow and Triton clients and grpcurl, over gRPC
+#   make interop        stock gRPC clients and grpcurl, and ONNX's backend suite
 #   make bench          speed and memory, beside other libraries
 #   make dist           an sdist, and a wheel with its libraries inside, in dist/
 #   make check-install  those two, the repository and the C library, each installed somewhere new

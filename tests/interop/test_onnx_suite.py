@@ -9,10 +9,17 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, numpy_helper
+from support import Rig
 
 import tensorferry as ferry
 
 NARROW_INTS = re.compile(r"\(u?int[24]\)")
+
+
+@pytest.fixture
+def local():
+    with Rig("shm") as rig:
+        yield rig
 
 
 def collect_cases():
