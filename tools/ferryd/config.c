@@ -72,18 +72,21 @@ static void set_option(model *self, const char *label, const char *key, json_t *
     for (const flag *row = flags; row < flags + sizeof flags / sizeof *flags; row++) {
         if (!is_named(key, key_of(row))) {
             snprintf(known + strlen(known), sizeof known - strlen(known), ", %s", key_of(row));
-        } else if (!row->turns_off) {
+        } else if (flag_takes_text(row)) {
             char *text = json_is_null(json)     ? NULL
                          : json_is_string(json) ? needed(strdup(json_string_value(json)))
                                                 : needed(json_dumps(json, JSON_ENCODE_ANY));
             flag_store(row, label, text);
             free(text);
             return;
-        } else if (json_is_boolean(json) || json_is_null(json)) {
-            *row->turns_off = json_is_false(json) ? FERRY_TOGGLE_OFF : FERRY_TOGGLE_DEFAULT;
+        } else if (!json_is_boolean(json) && !json_is_null(json)) {
+            MISUSE("%s takes true or false", label);
+        } else if (row->is_set) {
+            *row->is_set = json_is_true(json);
             return;
         } else {
-            MISUSE("%s takes true or false", label);
+            *row->turns_off = json_is_false(json) ? FERRY_TOGGLE_OFF : FERRY_TOGGLE_DEFAULT;
+            return;
         }
     }
     for (char *dash = known; (dash = strchr(dash, '-'));) {

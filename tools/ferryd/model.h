@@ -21,6 +21,7 @@ typedef struct model {
         {"buckets", .numbers = &(self)->collating.buckets},                                        \
         {"collate", .collate = &(self)->method.collate},                                           \
         {"handler-timeout", .limit_ns = &(self)->method.handler_timeout_ns},                       \
+        {"idempotent", .is_set = &(self)->method.idempotent},                                      \
         {"in-axes", .value = &(self)->collating.in_axes},                                          \
         {"max-batch-elements", .count = &(self)->collating.max_batch_elements},                    \
         {"max-pending", .count = &(self)->method.max_pending},                                     \

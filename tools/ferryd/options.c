@@ -48,6 +48,7 @@ static const char help[] =
     "  --state IN=OUT,...     serve sequences, in which these outputs are fed back to these "
     "inputs\n"
     "  --max-sequences N      how many of a model may be open (default: %d)\n"
+    "  --idempotent           let a client that loses this replica send its calls to another\n"
     "  --no-retry-alone       fail all calls of a batch that fails, not just the bad ones\n"
     "  --no-check-rows        batch a model even if its rows are not independent\n"
     "  --no-warm-up           do not run a model once on zeros before it gets calls\n"

@@ -4,6 +4,10 @@
 #include "rpc/method_options.h"
 #include "value/decode.h"
 
+#include <errno.h>
+#include <signal.h>
+#include <unistd.h>
+
 // None asks for it where the build has it.
 static bool install_grpc(ferry_server *server, PyObject *choice) {
     if (choice != Py_None && !PyBool_Check(choice)) {
@@ -117,6 +121,37 @@ static PyObject *listener_stop(listener_object *self, PyObject *grace) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+static void stop_on_sigterm(ferry_server *server, int fd, int64_t grace_ns) {
+    for (unsigned char number = 0; number != SIGTERM;) {
+        ssize_t size = read(fd, &number, 1);
+        if (size == 0 || (size < 0 && errno != EINTR)) {
+            return;
+        }
+    }
+    ferry_server_stop(server, grace_ns);
+}
+
+// It needs the GIL neither to notice the signal nor to stop.
+static PyObject *listener_stop_on_sigterm(listener_object *self, PyObject *args) {
+    int fd = 0;
+    PyObject *grace = NULL;
+    int64_t grace_ns = 0;
+    if (!PyArg_ParseTuple(args, "iO", &fd, &grace) || !parse_duration(grace, "grace", &grace_ns)) {
+        return NULL;
+    }
+    WITHOUT_GIL(stop_on_sigterm(self->server, fd, grace_ns));
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *listener_set_ready(listener_object *self, PyObject *is_ready) {
+    ferry_server_set_ready(self->server, Py_IsTrue(is_ready));
+    Py_RETURN_NONE;
+}
+
+static PyObject *listener_is_ready(listener_object *self, PyObject *unused) {
+    return PyBool_FromLong(ferry_server_is_ready(self->server));
+}
+
 static PyObject *listener_wait(listener_object *self, PyObject *timeout) {
     int64_t deadline_ns = 0;
     if (!parse_deadline(timeout, FERRY_FOREVER, &deadline_ns)) {
@@ -195,6 +230,10 @@ static PyMethodDef listener_methods[] = {
      "Sends a name's calls to a queue."},
     {"start", AS_METHOD(listener_start), METH_NOARGS, "Starts to listen."},
     {"stop", AS_METHOD(listener_stop), METH_O, "Stops, giving accepted calls some seconds."},
+    {"stop_on_sigterm", AS_METHOD(listener_stop_on_sigterm), METH_VARARGS,
+     "Reads signals' numbers from a descriptor until it ends, and stops at SIGTERM."},
+    {"set_ready", AS_METHOD(listener_set_ready), METH_O, "Says whether calls should come."},
+    {"is_ready", AS_METHOD(listener_is_ready), METH_NOARGS, "What probes are told."},
     {"wait", AS_METHOD(listener_wait), METH_O, "Waits until the server has stopped."},
     {"wait_replaced", AS_METHOD(listener_wait_replaced), METH_O,
      "Waits until a name's earlier methods have ended."},

@@ -69,6 +69,7 @@ typedef struct keywords {
     int collate;
     int keeps_keywords;
     int streams;
+    int idempotent;
     int replaces;
     const char *doc;
 } keywords;
@@ -80,18 +81,19 @@ static bool unpack(PyObject *kwargs, keywords *out) {
         "batch_size", "collate", "max_wait", "num_threads", "max_pending", "parameters",
         "keeps_keywords", "doc", "signature", "returns", "retry_alone", "check_rows", "pad",
         "in_axes", "out_axes", "buckets", "allowed_batch_sizes", "max_batch_elements", "state", "streams",
-        "handler_timeout", NULL};
+        "handler_timeout", "idempotent", NULL};
     // clang-format on
     PyObject *no_args = PyTuple_New(0);
     bool is_parsed =
         no_args &&
         PyArg_ParseTupleAndKeywords(
-            no_args, kwargs, "|$pOOiOOOO!psOOOOOOOOOOOpO:bind", names, &out->replaces,
+            no_args, kwargs, "|$pOOiOOOO!psOOOOOOOOOOOpOp:bind", names, &out->replaces,
             &out->warm_up, &out->batch_size, &out->collate, &out->max_wait, &out->num_threads,
             &out->max_pending, &PyTuple_Type, &out->parameters, &out->keeps_keywords, &out->doc,
             &out->signature, &out->returns, &out->retry_alone, &out->check_rows, &out->pad,
             &out->in_axes, &out->out_axes, &out->buckets, &out->allowed_batch_sizes,
-            &out->max_batch_elements, &out->state, &out->streams, &out->handler_timeout);
+            &out->max_batch_elements, &out->state, &out->streams, &out->handler_timeout,
+            &out->idempotent);
     Py_XDECREF(no_args);
     return is_parsed;
 }
@@ -139,6 +141,7 @@ bool method_options_parse(method_options *self, PyObject *kwargs) {
     options->keeps_keywords = given.keeps_keywords;
     options->streams = given.streams;
     options->replaces = given.replaces;
+    options->idempotent = given.idempotent;
     options->doc = given.doc;
     return parse_optional_count(given.batch_size, "batch_size", &options->batch_size) &&
            (!given.max_wait || parse_duration(given.max_wait, "max_wait", &options->max_wait_ns)) &&

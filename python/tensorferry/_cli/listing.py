@@ -77,6 +77,8 @@ def _describe(name: str, entry: dict[str, Any]) -> list[str]:
         details.append(f"With {', '.join(options)}.")
     if entry["has_state"]:
         details.append("Keeps a state for each sequence.")
+    if entry["idempotent"]:
+        details.append("Idempotent.")
     if entry["streams"]:
         details.append("Streams its items.")
     return [heading, *(f"    {line}" for line in details)]

@@ -162,6 +162,11 @@ def add_flags(group: argparse._ActionsContainer) -> list[argparse.Action]:
             "ONNX models only, since a function may have effects)",
         ),
         add(
+            "--idempotent",
+            action="store_true",
+            help="let a client that loses this replica send its calls to another",
+        ),
+        add(
             "--no-check-rows",
             action="store_false",
             dest="check_rows",

@@ -100,6 +100,7 @@ class Methods:
         session: object = None,
         retry_alone: bool | None = None,
         check_rows: bool = True,
+        idempotent: bool = False,
         warm_up: bool = True,
         training: bool = False,
         replace: bool = False,
@@ -157,6 +158,8 @@ class Methods:
                 other handlers may have effects.
             check_rows: Whether a pure `Computation` whose rows are not independent runs one call at
                 a time. Other handlers are not checked.
+            idempotent: Whether a call may run twice. A client of several replicas then sends it
+                once more if it loses the first. Sequences and streams are never sent again.
             warm_up: Whether a model that was loaded from a file runs once on zeros before it gets
                 calls, so that no caller waits for the engine's first run.
             training: Accepts a torch Module whose dropout or batch normalization is in training
@@ -196,6 +199,7 @@ class Methods:
                 returns=check_specs(returns, "returns"),
                 retry_alone=None if retry_alone is None else bool(retry_alone),
                 check_rows=check_rows,
+                idempotent=idempotent,
                 warm_up=bool(warm_up),
                 replaces=replace,
                 state=state_of_values(state, max_sequences, state_parameter(compiled.parameters)),
@@ -256,6 +260,7 @@ class Methods:
                 signature=check_signature(signature),
                 returns=check_specs(returns, "returns"),
                 retry_alone=bool(retry_alone),
+                idempotent=idempotent,
                 state=state_options,
                 streams=yields(fn),
                 **collating,
@@ -394,6 +399,7 @@ class Methods:
         state: object = None,
         max_sequences: Count = MAX_SEQUENCES,
         retry_alone: bool = False,
+        idempotent: bool = False,
     ) -> None:
         """Sends the calls of `name` to `queue`, which the server never closes.
 
@@ -420,6 +426,7 @@ class Methods:
             signature=check_signature(signature),
             returns=check_specs(returns, "returns"),
             retry_alone=retry_alone,
+            idempotent=idempotent,
             state=state_of_values(state, max_sequences),
             **collating,
         )

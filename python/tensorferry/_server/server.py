@@ -15,7 +15,7 @@ from tensorferry._base.options import (
     Size,
     check_size,
 )
-from tensorferry._base.sigterm import Terminated, raising_on_sigterm
+from tensorferry._base.sigterm import Terminated, stopping_on_sigterm
 from tensorferry._base.tls import Tls, unpack_tls
 from tensorferry._server.methods import Methods
 from tensorferry._value.converters import choose_converter
@@ -81,10 +81,11 @@ class Server(Methods):
         self._lifecycle.start()
 
     def stop(self, grace: float = GRACE) -> None:
-        """Frees the address, releases partial batches, and gives accepted calls `grace` seconds.
+        """Frees the address, tells the clients, and gives what they had sent `grace` seconds.
 
-        The rest fail with `Unavailable`. It may be repeated, or come before `start`. Called from
-        one of this server's handlers, it begins the stop and returns at once.
+        Partial batches run at once, and open streams and sequences go on. What is left after the
+        grace fails with `Unavailable`. It may be repeated, or come before `start`. Called from one
+        of this server's handlers, it begins the stop and returns at once.
         """
         self._lifecycle.stop(_native.check_seconds(grace, "grace"))
 
@@ -95,7 +96,7 @@ class Server(Methods):
     def serve(self) -> None:
         """Starts if need be, and waits. On Ctrl-C or SIGTERM it logs that, stops and returns."""
         try:
-            with raising_on_sigterm():
+            with stopping_on_sigterm(self._listener, GRACE):
                 if not self._lifecycle.has_started:
                     self.start()
                 logger.info("serving on %s", self.address)
@@ -105,6 +106,21 @@ class Server(Methods):
         except Terminated:
             logger.warning("received SIGTERM; stopping %s", self.address)
         self.stop()
+
+    @property
+    def ready(self) -> bool:
+        """Whether probes, and clients that have another replica, are told to send calls here.
+
+        Set it to False to turn them away. Calls that come all the same are served. Whatever was
+        set, it is False before `start`, from a stop on, and while a method is not ready.
+        """
+        return self._listener.is_ready()
+
+    @ready.setter
+    def ready(self, is_ready: bool) -> None:
+        if is_ready not in (True, False):
+            raise TypeError(f"ready must be True or False, not {is_ready!r}")
+        self._listener.set_ready(bool(is_ready))
 
     @property
     def address(self) -> str:
