@@ -42,7 +42,8 @@ typedef struct ferry_replay_options {
 FERRY_API ferry_status ferry_replay_create(size_t capacity, const ferry_replay_options *options,
                                            ferry_replay **out_replay, ferry_error *error);
 
-// Stands for the buffer that is mounted as `name`. Sends nothing yet. `client` must outlive it.
+// Stands for the buffer that is mounted as `name`, which with a client of several addresses has a
+// shard at each. Sends nothing yet. `client` must outlive it.
 FERRY_API ferry_status ferry_replay_connect(ferry_client *client, const char *name,
                                             ferry_replay **out_replay, ferry_error *error);
 
