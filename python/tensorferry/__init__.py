@@ -63,6 +63,7 @@ from tensorferry._variables.sets import (
     save_variables,
 )
 from tensorferry._variables.variable import Variable
+from tensorferry._workers.serving import serve_workers
 
 __version__: str = _native.VERSION
 
@@ -105,9 +106,9 @@ __all__ = [
     "Spec",
     "Stream",
     "Tls",
+    "TraceEvent",
     "TrajectoryReplay",
     "TrajectoryWriter",
-    "TraceEvent",
     "Unauthenticated",
     "Unavailable",
     "Variable",
@@ -128,6 +129,7 @@ __all__ = [
     "restore_variables",
     "save",
     "save_variables",
+    "serve_workers",
 ]
 
 _hooks.install()

@@ -3,17 +3,22 @@
 import argparse
 import contextlib
 import faulthandler
+import functools
+import logging
 import os
 import queue
 from collections.abc import Callable, Iterator
 
 import tensorferry as ferry
 from tensorferry._base.closing import GRACE
+from tensorferry._base.log import logger
 from tensorferry._base.options import MAX_MESSAGE_BYTES
 from tensorferry._base.reloading import on_sighup
 from tensorferry._base.sigterm import Terminated, raising_on_sigterm
 from tensorferry._cli import flags, loading, methods
 from tensorferry._cli.text import Failure, UsageError, say
+from tensorferry._workers.serving import WORKER_TIMEOUT
+from tensorferry._workers.supervisor import Supervisor
 
 SUMMARY = "serve Python functions, torch Modules and ONNX models"
 USAGE = "[TARGET ...]"
@@ -32,6 +37,7 @@ examples:
   ferry serve 'net=model:Net()' --batch-size 32 --device cuda
   ferry serve classify=resnet.onnx --batch-size 32 --provider cuda
   ferry serve embed=minilm.onnx --batch-size 32 --pad 0
+  ferry serve model:predict --workers 4
   ferry serve --config methods.json
   ferry serve ops:add ops:norm --signature 'norm=float32[?]'
   ferry serve model:predict --address 0.0.0.0:7000 --token-file secret
@@ -63,6 +69,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=GRACE,
         metavar="SECONDS",
         help="how long accepted calls get at the end (default: %(default)g)",
+    )
+    parser.add_argument(
+        "-w",
+        "--workers",
+        type=flags.count,
+        metavar="N",
+        help="serve from N processes behind the one address",
+    )
+    parser.add_argument(
+        "--worker-timeout",
+        type=flags.seconds,
+        metavar="SECONDS",
+        help="replace a worker that is frozen, or whose GIL is kept, for this long "
+        f"(default: {WORKER_TIMEOUT:g})",
     )
     parser.add_argument(
         "--max-message-bytes",
@@ -113,14 +133,47 @@ def run(options: argparse.Namespace) -> None:
     # All that can be checked comes before the imports, which may take long.
     if options.tls_ca is not None and options.tls_cert is None:
         raise UsageError("--tls-ca needs --tls-cert")
+    if options.worker_timeout is not None and options.workers is None:
+        raise UsageError("--worker-timeout needs --workers")
+    if options.worker_timeout is not None and options.worker_timeout < 1:
+        raise UsageError("--worker-timeout must be at least 1 s")
     chosen = methods.choose(options)
     loading.check_engine_flags(chosen, options.provider)
-    names = [method.target.name for method in chosen]
     if not faulthandler.is_enabled():
         faulthandler.enable(_STANDARD_ERROR)
-    hangups: queue.SimpleQueue[None] = (
-        queue.SimpleQueue()
-    )  # Its `put` is safe in a signal's handler.
+    (_run_here if options.workers is None else _run_in_workers)(chosen, options)
+
+
+def _run_in_workers(chosen: list[methods.Method], options: argparse.Namespace) -> None:
+    setup = functools.partial(loading.set_up_worker, chosen, options.provider)
+    timeout = WORKER_TIMEOUT if options.worker_timeout is None else options.worker_timeout
+    shared = {"max_message_bytes": options.max_message_bytes}
+    with (
+        _showing_log(),
+        _make_server(options) as server,
+        _serving_metrics(server, options),
+        Supervisor(server, setup, options.workers, options.grace, timeout, shared) as supervisor,
+        on_sighup(supervisor.reload),
+    ):
+        _serve(server, supervisor.start, supervisor.run, chosen, options.grace)
+
+
+@contextlib.contextmanager
+def _showing_log() -> Iterator[None]:
+    """The workers' comings and goings are below the level that Python shows by itself."""
+    handler, level = logging.StreamHandler(), logger.level
+    handler.setFormatter(logging.Formatter("ferry: %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
+
+
+def _run_here(chosen: list[methods.Method], options: argparse.Namespace) -> None:
+    hangups = queue.SimpleQueue[None]()  # Its `put` is safe in a signal's handler.
     with (
         on_sighup(lambda: hangups.put(None)),
         contextlib.closing(loading.Loader(chosen, options.provider)) as loader,
@@ -128,7 +181,9 @@ def run(options: argparse.Namespace) -> None:
         _serving_metrics(server, options),
     ):
         loader.load(server)
-        _serve(server, server.start, lambda: _reload(hangups, loader, server), names, options.grace)
+        _serve(
+            server, server.start, lambda: _reload(hangups, loader, server), chosen, options.grace
+        )
 
 
 def _reload(hangups: queue.SimpleQueue[None], loader: loading.Loader, server: ferry.Server) -> None:
@@ -185,14 +240,15 @@ def _serve(
     server: ferry.Server,
     start: Callable[[], None],
     wait: Callable[[], None],
-    names: list[str],
+    chosen: list[methods.Method],
     grace: float,
 ) -> None:
     """Unlike `Server.serve`, it is ready for SIGTERM by the time that anybody has the address."""
+    names = ", ".join(method.target.name for method in chosen)
     with contextlib.suppress(Terminated), raising_on_sigterm():
         try:
             start()
-            say(f"serving {', '.join(names)} on {server.address}")
+            say(f"serving {names} on {server.address}")
             print(server.address, flush=True)
             wait()
         except (KeyboardInterrupt, Terminated):

@@ -212,7 +212,7 @@ def test_comparisons_of_padded_batches_die_away(local, save, lines, body, compar
     engine = CountingEngine()
     path = save(body, TOKENS, "float[n, tokens, 4] y")
     with ferry.Session(ferry.Executor(engine)) as session:
-        served = pad(local, path, session=session)
+        served = pad(local, path, session=session, warm_up=False)
         for seed in range(20):
             assert_each_gets_its_own(served, path, sentences((9, 10, 11), seed))
     assert (engine.runs.count(3), engine.runs.count(1), lines()) == (20, 3 * compared, [])

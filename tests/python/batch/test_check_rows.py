@@ -267,7 +267,7 @@ def test_split_call_is_compared_with_itself_whole(local, save):
 def test_comparisons_die_away(local, save, lines, body, compared):
     engine = CountingEngine()
     with ferry.Session(ferry.Executor(engine)) as session:
-        _, client = serve(local, save(body), session=session)
+        _, client = serve(local, save(body), session=session, warm_up=False)
         for seed in range(20):
             calls = random(4, 4, seed=seed)
             np.testing.assert_allclose(together(client, calls), np.exp(calls), rtol=1e-5)

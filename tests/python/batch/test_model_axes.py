@@ -144,7 +144,7 @@ def test_minilm_is_padded_and_gives_each_caller_its_own(local, lines):
     path = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     alone, engine, rng = reference(path), CountingEngine(), np.random.default_rng(0)
     with ferry.Session(ferry.Executor(engine)) as session:
-        served = serve(local, path, pad=0, max_wait=0, session=session)
+        served = serve(local, path, pad=0, max_wait=0, session=session, warm_up=False)
         for _ in range(5):
             sentences = [rng.integers(1000, 9000, length) for length in (9, 10, 11)]
             calls = [(ids, np.ones_like(ids), np.zeros_like(ids)) for ids in sentences]
