@@ -23,6 +23,7 @@ static ferry_status add(ferry_client *client, const ferry_address *address, bool
     }
     replica->is_advertised = is_advertised;
     ferry_subchannel_init(&replica->subchannel, client, &client->party, address);
+    replica->subchannel.is_replica = true;
     ferry_list_append(&client->subchannels, &replica->subchannel.in_client);
     self->members[self->count++] = replica;
     self->version++;
@@ -279,7 +280,20 @@ size_t ferry_replicas_stop_direct(ferry_client *client, int64_t deadline_ns) {
     return count;
 }
 
+static bool has_retired(const ferry_subchannel *subchannel) {
+    FERRY_LIST_EACH (node, subchannel->in_client.list) {
+        const ferry_subchannel *each = ferry_subchannel_at(node);
+        if (each->is_retired && ferry_address_equal(&each->address, &subchannel->address)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static const char *name_state(const ferry_subchannel *subchannel) {
+    if (subchannel->health == FERRY_HEALTH_STOPPING && has_retired(subchannel)) {
+        return "stopping";
+    }
     if (!subchannel->connection) {
         return subchannel->dial_error.code ? "unreachable" : "connecting";
     }

@@ -147,7 +147,10 @@ static bool back_off(ferry_subchannel *self, const ferry_error *cause) {
     self->dial_error = *cause;
     bool goes_on = (cause->code == FERRY_UNAVAILABLE && !self->dials_once) ||
                    cause->code == FERRY_RESOURCE_EXHAUSTED;
-    if (goes_on && is_first) {
+    if (goes_on && is_first && self->is_replica) {
+        ferry_log(self->health == FERRY_HEALTH_STOPPING ? FERRY_LOG_INFO : FERRY_LOG_WARNING,
+                  "cannot reach the replica at %s (%s)", self->address_text, cause->message);
+    } else if (goes_on && is_first) {
         ferry_log(FERRY_LOG_WARNING, "waiting for a server at %s (%s)", self->address_text,
                   cause->message);
     }

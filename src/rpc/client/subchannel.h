@@ -47,6 +47,7 @@ typedef struct ferry_subchannel {
     ferry_list attempts;
     ferry_list sequences; // Whose states the server keeps for this connection.
     bool is_retired;
+    bool is_replica;
     bool needs_linger; // Frames that get no answer were sent, and closing at once could lose them.
 
     ferry_value *idempotent; // The names of such methods as it last said, or NULL.
