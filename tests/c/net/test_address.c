@@ -1,5 +1,5 @@
 // Addresses as text. Nothing here opens a socket or looks a name up.
-#include "net/address.h"
+#include "net/address_list.h"
 #include "support.h"
 
 static ferry_endpoint resolve(const char *text) {
@@ -29,6 +29,48 @@ static void test_addresses_print_in_their_usual_form(void **state) {
         assert_ok(ferry_address_parse(cases[i][0], &address, &last_error));
         ferry_address_print(&address, text);
         assert_string_equal(text, cases[i][1]);
+    }
+}
+
+static void test_lists_are_read_as_people_type_them(void **state) {
+    const char *const cases[][2] = {
+        {"a:1,b:2", "a:1|b:2|"},
+        {" a:1 , b:2, ", "a:1|b:2|"},
+        {"a:1 b:2\n[::1]:3,,", "a:1|b:2|[::1]:3|"},
+        {"a:1,grpc://A:1,tcp://a:1/,a:2", "a:1|a:2|"},
+        {"a : 1, b:2", "a:1|b:2|"},
+        {"unix:/a,unix:/b unix:/c, d:4,", "unix:/a|unix:/b|unix:/c|d:4|"},
+        {"unix:/a,b/c d", "unix:/a,b/c d|"},
+        {"file:///run 10:30", "file:///run 10:30|"},
+        {"file:///a/ grpc://b:1", "file:///a/|b:1|"},
+    };
+    for (size_t i = 0; i < LENGTH(cases); i++) {
+        ferry_address_list list = {0};
+        assert_ok(ferry_address_list_parse(&list, cases[i][0], &last_error));
+        char joined[4 * FERRY_MAX_ADDRESS_BYTES] = "";
+        for (size_t index = 0; index < list.count; index++) {
+            char text[FERRY_MAX_ADDRESS_BYTES];
+            ferry_address_print(&list.items[index], text);
+            snprintf(joined + strlen(joined), sizeof text + 1, "%s|", text);
+        }
+        free(list.items);
+        assert_string_equal(joined, cases[i][1]);
+    }
+}
+
+static void test_bad_lists_name_the_bad_address(void **state) {
+    const char *const cases[][2] = {
+        {" , ", "\"\" has no port"},
+        {"a:1, b", "\"b\" has no port"},
+        {"a:1,2", "\"2\" is a bare port"},
+        {"a:1,http://b:2", "\"http://b:2\" has an unknown scheme"},
+    };
+    for (size_t i = 0; i < LENGTH(cases); i++) {
+        ferry_address_list list = {0};
+        ferry_status status = ferry_address_list_parse(&list, cases[i][0], &last_error);
+        free(list.items);
+        assert_status(status, FERRY_INVALID_ARGUMENT);
+        assert_mentions(cases[i][1]);
     }
 }
 
@@ -92,6 +134,8 @@ static void test_loopback_is_told_from_all_interfaces(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_addresses_print_in_their_usual_form),
+        cmocka_unit_test(test_lists_are_read_as_people_type_them),
+        cmocka_unit_test(test_bad_lists_name_the_bad_address),
         cmocka_unit_test(test_bad_addresses_say_what_is_wrong),
         cmocka_unit_test(test_long_addresses_are_refused_not_cut),
         cmocka_unit_test(test_loopback_is_told_from_all_interfaces),
