@@ -14,7 +14,8 @@ enum {
     WHOLE_FILE,
     VALUE_BODY,
     REPLAY_BODY,
-    ROLLOUTS_BODY = 4,
+    TRAJECTORIES_BODY,
+    ROLLOUTS_BODY,
     MODES
 };
 
@@ -98,6 +99,25 @@ static void use_rollouts(const char *path) {
     ferry_rollout_queue_destroy(queue);
 }
 
+// A window may rightly be gigabytes of zeros, which would only slow the search.
+static void use_trajectories(const char *path) {
+    ferry_trajectory_replay *replay = NULL;
+    ferry_error error;
+    if (!is_loaded(ferry_trajectory_replay_load(path, FERRY_FOREVER, &replay, &error), &error)) {
+        return;
+    }
+    ferry_value *stats = NULL;
+    ferry_value *sample = NULL;
+    require_ok(ferry_trajectory_replay_stats(replay, 0, &stats, NULL));
+    if (ferry_int_get(ferry_map_find(stats, "length")) < 100) {
+        require(ferry_trajectory_replay_sample(replay, 5, NULL, 0, &sample, NULL) !=
+                FERRY_INVALID_ARGUMENT);
+    }
+    ferry_value_release(sample);
+    ferry_value_release(stats);
+    ferry_trajectory_replay_destroy(replay);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     fuzz_input input = {bytes, size_bytes};
     uint8_t mode = take_number(&input, 1) % MODES;
@@ -116,6 +136,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     if (mode != VALUE_BODY &&
         is_loaded(ferry_replay_load(path, FERRY_FOREVER, &replay, &error), &error)) {
         use_replay(replay);
+    }
+    if (mode == WHOLE_FILE || mode == TRAJECTORIES_BODY) {
+        use_trajectories(path);
     }
     if (mode == WHOLE_FILE || mode == ROLLOUTS_BODY) {
         use_rollouts(path);
@@ -143,9 +166,33 @@ static void save_seeds(const char *path, uint8_t mode) {
     seed_save(&seed);
 }
 
+static void save_trajectory_seeds(const char *path) {
+    ferry_trajectory_replay *replay = NULL;
+    ferry_trajectory_writer *writer = NULL;
+    ferry_value *stack = FERRY_MAP(INT(0), INT(2));
+    require_ok(ferry_trajectory_replay_create(
+        20, 3, &(ferry_trajectory_options){.stride = 2, .frame_stack = stack}, &replay, NULL));
+    require_ok(ferry_trajectory_writer_create(replay, 0, &writer, NULL));
+    for (int number = 0; number < 9; number++) {
+        require_ok(ferry_trajectory_replay_save(replay, path, FERRY_FOREVER, NULL));
+        save_seeds(path, TRAJECTORIES_BODY);
+        ferry_value *step = FERRY_TUPLE(zeros_create(1, 600), INT(number));
+        ferry_value *last = ferry_bool_create(number == 4);
+        require_ok(
+            ferry_trajectory_writer_append(writer, step, last, ferry_value_item(step, 1), 0, NULL));
+        ferry_value_release(last);
+        ferry_value_release(step);
+    }
+    require_ok(ferry_trajectory_writer_close(writer, 0, NULL));
+    ferry_trajectory_writer_destroy(writer);
+    ferry_trajectory_replay_destroy(replay);
+    ferry_value_release(stack);
+}
+
 void fuzz_make_seeds(void) {
     char path[64];
     snprintf(path, sizeof path, "fuzz_file.%d.ferry", getpid());
+    save_trajectory_seeds(path);
     ferry_replay *replay = NULL;
     ferry_rollout_queue *queue = NULL;
     require_ok(ferry_replay_create(3, NULL, &replay, NULL));
