@@ -1,8 +1,9 @@
 // Two blobs are decoded. What decodes must survive a round trip, and two values that agree must
 // join into a batch whose rows are those values again. The second is also tried as the first's
-// signature.
+// signature, and the two are added up as the statistics of two servers.
 #include "fuzz.h"
 
+#include "rpc/totals.h"
 #include "value/codec.h"
 #include "value/collate/rows.h"
 #include "value/keys.h"
@@ -91,6 +92,15 @@ static bool is_row_of(const ferry_value *row, const ferry_value *given) {
     return is_same;
 }
 
+static void check_totals(const ferry_value *first, const ferry_value *second) {
+    ferry_value *made[] = {ferry_stats_add(first, second), ferry_stats_at_rest(first),
+                           ferry_stats_without_buckets(first)};
+    for (size_t index = 0; index < FERRY_LENGTH(made); index++) {
+        require(!made[index] || made[index]->kind == FERRY_KIND_MAP);
+        ferry_value_release(made[index]);
+    }
+}
+
 static ferry_status check_result(const ferry_value *result, ferry_rows_check *check,
                                  ferry_error *error) {
     ferry_result_history history = {0};
@@ -175,6 +185,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
     }
     if (first) {
         check_signature(first, second);
+        check_totals(first, second);
     }
     ferry_value_release(args[0]);
     ferry_value_release(args[1]);
@@ -188,7 +199,15 @@ static void save_pair(ferry_value *first, ferry_value *second) {
     seed_save(&seed);
 }
 
+static ferry_value *stats_create(double floor) {
+    ferry_value *buckets = FERRY_LIST(FERRY_TUPLE(ferry_float_create(floor), INT(2)));
+    ferry_value *sizes = FERRY_MAP(TEXT("count"), INT(2), TEXT("buckets"), buckets);
+    ferry_value *method = FERRY_MAP(TEXT("pending"), INT(1), TEXT("batch_size"), sizes);
+    return FERRY_MAP(TEXT("methods"), FERRY_MAP(TEXT("f"), method));
+}
+
 void fuzz_make_seeds(void) {
+    save_pair(stats_create(1), stats_create(4));
     for (uint64_t number = 1; number <= 24; number++) {
         uint64_t state = number;
         ferry_value *value = random_value(&state, (int)(number % 3), 2);

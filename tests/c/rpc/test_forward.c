@@ -1,7 +1,10 @@
 // A parent and its workers. Here a worker is a server of this process whose calls the test answers,
 // and removing one stands for its death.
+#include "producer.h"
 #include "rig.h"
 
+#include <stdatomic.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum {
@@ -51,6 +54,20 @@ static ferry_status count_steps(void *context, const ferry_value *args, const fe
     int32_t count = *(int32_t *)ferry_tensor_data(ferry_map_find(kwargs, "state"));
     *out_result = FERRY_TUPLE(INT(count), VECTOR(count + 1));
     return FERRY_OK;
+}
+
+enum {
+    CALLER_COUNT = 3,
+    ROUND_COUNT = 150
+};
+
+static atomic_int run_counts[CALLER_COUNT * ROUND_COUNT];
+static producer_counts producers;
+
+static ferry_status count_run(void *context, const ferry_value *args, const ferry_value *kwargs,
+                              ferry_value **out_result, ferry_error *error) {
+    run_counts[ferry_int_get(ferry_value_item(args, 0))]++;
+    return echo_handler(context, args, kwargs, out_result, error);
 }
 
 static void count_cancel(void *context, ferry_call *call) {
@@ -108,6 +125,8 @@ static void create_worker(size_t index) {
         &(ferry_method_options){.state = &(ferry_state_options){.initial = zero}}, error));
     assert_ok(ferry_server_bind_inline(self->server, "items", keep_stream, self,
                                        &(ferry_method_options){.streams = true}, error));
+    assert_ok(ferry_server_bind(self->server, "once", count_run, NULL, NULL, error));
+    assert_ok(producer_bind(self->server, "produce", &producers, NULL, error));
     ferry_value_release(zero);
 }
 
@@ -543,6 +562,128 @@ static void test_stream_ends_on_both_sides_and_never_looks_whole_when_cut(void *
     ferry_stream_destroy(stream);
 }
 
+static atomic_int busy_count;
+
+// A step is the one after the last, or fails.
+static bool take_step(ferry_client *client, ferry_sequence *sequence, int64_t *count) {
+    ferry_value *result = NULL;
+    ferry_request request = {.method = "count", .sequence = sequence};
+    if (ferry_client_call(client, &request, &result, NULL, NULL) != FERRY_OK) {
+        *count = 0;
+        return ferry_sequence_reset(sequence, NULL, NULL) == FERRY_OK;
+    }
+    bool is_next = ferry_int_get(result) == (*count)++;
+    ferry_value_release(result);
+    return is_next;
+}
+
+// Reads up to `wanted` of 40 items. They are in order, and an end means all of them.
+static bool read_items(ferry_client *client, int64_t wanted) {
+    ferry_value *args = producer_args(40, 0, false);
+    ferry_stream *stream = NULL;
+    ferry_request request = {.method = "produce", .args = args};
+    bool is_right = ferry_client_stream(client, &request, &stream, NULL) == FERRY_OK;
+    ferry_value_release(args);
+    for (int64_t index = 0; is_right && index < wanted; index++) {
+        ferry_value *item = NULL;
+        ferry_status status = ferry_stream_next(stream, &item, NULL, NULL);
+        if (!item) {
+            is_right = status == FERRY_OK ? index == 40 : status == FERRY_UNAVAILABLE;
+            break;
+        }
+        is_right = ferry_int_get(item) == index;
+        ferry_value_release(item);
+    }
+    ferry_stream_destroy(stream);
+    return is_right;
+}
+
+static bool call_once(ferry_client *client, int id) {
+    ferry_error error;
+    ferry_status status = try_echo(client, "once", FERRY_TUPLE(INT(id)), &error);
+    return status == FERRY_OK ? run_counts[id] == 1
+                              : status == FERRY_UNAVAILABLE && error.may_have_run;
+}
+
+static ferry_status call_in_every_way(task *self, ferry_error *error) {
+    ferry_client *client = self->context;
+    ferry_sequence *sequence = NULL;
+    ferry_status status = ferry_sequence_open(client, &sequence, error);
+    int64_t count = 0;
+    for (int round = 0; round < ROUND_COUNT && status == FERRY_OK; round++) {
+        ferry_future *future = NULL;
+        const char *left = round % 2 ? "idempotent" : FERRY_METHOD_STATS;
+        status = ferry_client_submit(client, &(ferry_request){.method = left}, &future, error);
+        if (!call_once(client, self->number * ROUND_COUNT + round) ||
+            !take_step(client, sequence, &count) || !read_items(client, round % 50)) {
+            status = ferry_fail(error, FERRY_INTERNAL, "round %d went wrong", round);
+        }
+        if (future) {
+            ferry_future_cancel(future);
+        }
+        ferry_future_release(future);
+    }
+    ferry_client_close(client);
+    ferry_sequence_destroy(sequence);
+    busy_count--;
+    return status;
+}
+
+static void test_nothing_runs_twice_or_is_skipped_while_workers_come_and_go(void **state) {
+    start_parent(WORKER_COUNT, 0);
+    task callers[CALLER_COUNT];
+    busy_count = CALLER_COUNT;
+    for (int index = 0; index < CALLER_COUNT; index++) {
+        callers[index] = (task){.run = call_in_every_way,
+                                .context = rig_client_create((ferry_client_options){0}),
+                                .number = index};
+        task_start(&callers[index]);
+    }
+    for (size_t turn = 0; busy_count > 0; turn++) {
+        const worker *each = &workers[turn % WORKER_COUNT];
+        if (turn % 2) {
+            assert_ok(ferry_forwarder_drain(forwarder, each->name, &last_error));
+            usleep(300);
+        }
+        lose(each);
+        assert_ok(ferry_forwarder_add(forwarder, each->name, ferry_server_address(each->server),
+                                      &last_error));
+        await_item(each, "state", TEXT("serving"));
+    }
+    for (int index = 0; index < CALLER_COUNT; index++) {
+        assert_ok(task_join(&callers[index]));
+        ferry_client_destroy(callers[index].context);
+    }
+    for (size_t index = 0; index < WORKER_COUNT; index++) {
+        await_item(&workers[index], "calls", INT(0));
+        await_figure(&workers[index], "count", "sequences", 0);
+        await_figure(&workers[index], "produce", "streams", 0);
+    }
+    for (size_t id = 0; id < LENGTH(run_counts); id++) {
+        assert_in_range(run_counts[id], 0, 1);
+    }
+}
+
+static void test_forked_child_leaves_the_parents_calls_alone(void **state) {
+    start_parent(1, 0);
+    ferry_future *future = submit_number("plain", 1);
+    ferry_batch *batch = next_batch(workers[0].plain);
+    ferry_stream *stream = open_stream();
+    pid_t child = fork_at_rest();
+    if (child == 0) {
+        ferry_server_destroy(rig.server);
+        _exit(0);
+    }
+    int status = -1;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+    echo_first(batch);
+    assert_returns(future, VECTOR(1));
+    send_while_there_is_room(&(int64_t){0}, 1);
+    assert_next_item(stream, 0);
+    ferry_stream_destroy(stream);
+}
+
 static void test_bad_workers_and_parents_are_refused(void **state) {
     start_parent(1, 0);
     ferry_forwarder *other;
@@ -599,6 +740,8 @@ int main(int argc, char **argv) {
         forward_test(test_sequence_leaves_a_draining_worker_when_it_starts_over),
         forward_test(test_reader_that_is_behind_pauses_its_stream_in_the_worker),
         forward_test(test_stream_ends_on_both_sides_and_never_looks_whole_when_cut),
+        forward_test(test_nothing_runs_twice_or_is_skipped_while_workers_come_and_go),
+        forward_test(test_forked_child_leaves_the_parents_calls_alone),
         forward_test(test_bad_workers_and_parents_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
