@@ -84,9 +84,6 @@ static PyObject *trajectory_replay_create(service_object *self, PyObject *args) 
         !parse_count(stride, "stride", &options.stride) || !service_check_new(self)) {
         return NULL;
     }
-    if (options.stride == 0) {
-        return raise_status(FERRY_INVALID_ARGUMENT, "stride must be above 0");
-    }
     encoder state = {0};
     ferry_value *stack = encode_value(&state, frame_stack, "frame_stack");
     options.replay = settings.options;

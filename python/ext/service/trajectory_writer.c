@@ -17,9 +17,6 @@ static PyObject *writer_open(trajectory_writer_object *self, PyObject *args) {
         !service_check_open(replay)) {
         return NULL;
     }
-    if (num_envs != Py_None && env_count == 0) {
-        return raise_status(FERRY_INVALID_ARGUMENT, "num_envs must be above 0, or None");
-    }
     if (self->writer) {
         return raise_status(FERRY_FAILED_PRECONDITION, "this writer is initialized already");
     }

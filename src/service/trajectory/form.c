@@ -1,5 +1,6 @@
 #include "service/trajectory/form.h"
 
+#include "service/replay/numbers.h"
 #include "value/path.h"
 
 // A sample has two axes more than a step, and a model one.
@@ -28,13 +29,9 @@ static ferry_status find_tallest(const ferry_value *stack, const ferry_path *pat
 
 // A count that NumPy computed is a scalar.
 static ferry_value *as_int(const ferry_value *leaf, const void *context) {
-    int64_t frames;
-    if (ferry_tensor_dtype(leaf) != FERRY_DTYPE_INT64 || leaf->kind != FERRY_KIND_TENSOR ||
-        leaf->rank != 0) {
-        return ferry_value_own(leaf);
-    }
-    memcpy(&frames, leaf->data, sizeof frames);
-    return ferry_int_create(frames);
+    bool is_int = leaf->kind == FERRY_KIND_TENSOR && leaf->rank == 0 &&
+                  leaf->dtype >= FERRY_DTYPE_INT8 && leaf->dtype <= FERRY_DTYPE_UINT64;
+    return is_int ? ferry_int_create(ferry_number_at(leaf, 0).integer) : ferry_value_own(leaf);
 }
 
 ferry_status ferry_windowing_init(ferry_windowing *windowing, size_t length, size_t stride,

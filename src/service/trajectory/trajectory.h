@@ -8,6 +8,9 @@
 struct ferry_trajectory_replay {
     ferry_service service;
     ferry_store store; // Zeroed if the buffer is a remote one.
+    // Of the writers that were made from this handle, which one thread may be driving together:
+    atomic_int_fast64_t writer_count; // Those that have opened the buffer, and are not closed.
+    atomic_int_fast64_t window_count; // What they made whole while they might have to hurry.
 };
 
 _Static_assert(offsetof(ferry_trajectory_replay, store.selector) == sizeof(ferry_service),

@@ -9,7 +9,8 @@
 typedef struct opening {
     ferry_form *form; // NULL until then.
     ferry_service *shard;
-    int64_t lacking; // To `min_size`, as far as this writer knows.
+    // The handle's `window_count` at which the buffer has `min_size`, or 0 once that was seen.
+    int64_t ready_count;
     bool compresses;
     ferry_open_run *runs; // One for each environment. The first owns the memory of all.
     uint8_t *scratch;
@@ -26,7 +27,7 @@ typedef struct remark {
 } remark;
 
 struct ferry_trajectory_writer {
-    ferry_service *service;
+    ferry_trajectory_replay *replay;
     size_t env_count;
     bool is_stacked;
     bool is_closed;
@@ -36,7 +37,9 @@ struct ferry_trajectory_writer {
     remark remarks[];
 };
 
-static void forget_opening(opening *open) {
+static void forget_opening(ferry_trajectory_writer *writer) {
+    opening *open = &writer->open;
+    writer->replay->writer_count -= open->form != NULL;
     ferry_sender_clear(&open->sender);
     if (open->runs) {
         free(open->runs->columns);
@@ -63,7 +66,7 @@ ferry_status ferry_trajectory_writer_create(ferry_trajectory_replay *replay, siz
     if (!writer) {
         return ferry_fail_memory(error, "a writer");
     }
-    writer->service = &replay->service;
+    writer->replay = replay;
     writer->env_count = count;
     writer->is_stacked = env_count > 0;
     writer->fork_generation = ferry_fork_generation();
@@ -106,6 +109,7 @@ static ferry_status adopt(ferry_trajectory_writer *writer, ferry_value *reply, f
         ferry_is_tuple_of(reply, FERRY_OPENED_LENGTH)
             ? ferry_form_parse(reply->items[FERRY_OPENED_FORM], &open->form, error)
             : FERRY_INVALID_ARGUMENT;
+    writer->replay->writer_count += open->form != NULL;
     size_t run_steps = (size_t)ferry_int_get(ferry_value_item(reply, FERRY_OPENED_RUN_STEPS));
     size_t trait_count = 0;
     const uint8_t *traits =
@@ -122,7 +126,9 @@ static ferry_status adopt(ferry_trajectory_writer *writer, ferry_value *reply, f
         field->floats_from = traits[index] & FERRY_HAS_FLOATS ? 0 : FERRY_NEVER;
         field->long_ints_until = traits[index] & FERRY_HAS_INTS_BEYOND_FLOAT64 ? 1 : 0;
     }
-    open->lacking = ferry_int_get(reply->items[FERRY_OPENED_LACKING]);
+    int64_t lacking = FERRY_MIN(ferry_int_get(reply->items[FERRY_OPENED_LACKING]),
+                                (int64_t)FERRY_REPLAY_MAX_CAPACITY);
+    open->ready_count = lacking > 0 ? writer->replay->window_count + lacking : 0;
     open->compresses = ferry_bool_get(reply->items[FERRY_OPENED_COMPRESSES]);
     open->sender =
         (ferry_sender){.service = open->shard,
@@ -147,7 +153,7 @@ static ferry_status match(const ferry_trajectory_writer *writer, ferry_layout *l
 // The buffer takes the layout of `step`, unless it has one.
 static ferry_status open_with(ferry_trajectory_writer *writer, const ferry_value *step,
                               int64_t deadline_ns, ferry_error *error) {
-    if (deadline_ns == 0 && writer->service->client) {
+    if (deadline_ns == 0 && writer->replay->service.client) {
         return ferry_fail_wait(error, FERRY_DEADLINE_EXCEEDED, "the replay buffer");
     }
     ferry_layout *layout = NULL;
@@ -155,8 +161,9 @@ static ferry_status open_with(ferry_trajectory_writer *writer, const ferry_value
     ferry_status status =
         ferry_layout_create_for(step, writer->is_stacked, FERRY_OF_STEPS, &layout, error)
             ?: match(writer, layout, step, error);
-    status =
-        status ?: ferry_shards_choose(writer->service, deadline_ns, &writer->open.shard, error);
+    status = status
+                 ?: ferry_shards_choose(&writer->replay->service, deadline_ns, &writer->open.shard,
+                                        error);
     status = status
                  ?: ferry_service_call(writer->open.shard, FERRY_TRAJECTORY_OPEN,
                                        FERRY_ARGS(ferry_value_retain(layout->model)), deadline_ns,
@@ -165,7 +172,7 @@ static ferry_status open_with(ferry_trajectory_writer *writer, const ferry_value
     ferry_layout_destroy(layout);
     ferry_value_release(reply);
     if (status != FERRY_OK) {
-        forget_opening(&writer->open);
+        forget_opening(writer);
     }
     return status;
 }
@@ -293,11 +300,11 @@ static ferry_status drain(ferry_trajectory_writer *writer, int64_t deadline_ns,
     opening *open = &writer->open;
     ferry_status status =
         pack_runs(writer, error) ?: ferry_sender_drain(&open->sender, deadline_ns, error);
-    if (status == FERRY_UNAVAILABLE && open->shard != writer->service) {
+    if (status == FERRY_UNAVAILABLE && open->shard != &writer->replay->service) {
         status = ferry_fail_steps_lost("the writer's shard is away", error);
     }
     if (status == FERRY_DATA_LOSS) {
-        forget_opening(open);
+        forget_opening(writer);
     }
     return status;
 }
@@ -316,9 +323,9 @@ static int64_t count_windows(const ferry_windowing *windowing, int64_t step_coun
            stride;
 }
 
-// Whole windows wait for their runs to fill, unless a sample could be waiting for just those: they
-// reach `min_size`, or are more than the limiter allows. So one thread can both append and sample.
-// Returns how many windows the next step makes whole.
+// Whole windows wait for their runs to fill, unless a sample could come to wait for just those:
+// they are much of what `min_size` lacks, or of the limiter's slack. So one thread can both append
+// and sample. Returns how many windows the next step makes whole.
 static int64_t hurry_windows(ferry_trajectory_writer *writer) {
     opening *open = &writer->open;
     const ferry_windowing *windowing = &open->form->windowing;
@@ -334,8 +341,9 @@ static int64_t hurry_windows(ferry_trajectory_writer *writer) {
         held_count += own->is_due ? 0 : unsent_count;
         own->has_windows = unsent_count > 0;
     }
-    bool is_urgent =
-        open->lacking > 0 ? new_count >= open->lacking : held_count > open->sender.allowance;
+    int64_t lacking = open->ready_count - writer->replay->window_count - new_count;
+    int64_t allowance = open->ready_count > 0 ? FERRY_MAX(lacking, 0) / 2 : open->sender.allowance;
+    bool is_urgent = held_count > allowance / writer->replay->writer_count;
     for (size_t env = 0; is_urgent && env < writer->env_count; env++) {
         writer->remarks[env].is_due |= writer->remarks[env].has_windows;
     }
@@ -350,7 +358,7 @@ static bool plan_runs(ferry_trajectory_writer *writer, int64_t *out_window_count
         own->is_due =
             own->is_last || open->runs[env].head.step_count + 1 >= open->runs[env].capacity;
     }
-    bool may_hurry = open->lacking > 0 || open->sender.allowance != FERRY_ANY_ALLOWANCE;
+    bool may_hurry = open->ready_count > 0 || open->sender.allowance != FERRY_ANY_ALLOWANCE;
     *out_window_count = may_hurry ? hurry_windows(writer) : 0;
     bool has_due_runs = false;
     for (size_t env = 0; env < writer->env_count; env++) {
@@ -384,7 +392,11 @@ ferry_status ferry_trajectory_writer_append(ferry_trajectory_writer *writer,
     for (size_t env = 0; env < writer->env_count; env++) {
         write_step(&open->runs[env], open->form->layout, env, writer->remarks[env]);
     }
-    open->lacking -= FERRY_MIN(window_count, open->lacking);
+    if (window_count > 0 || open->ready_count > 0) {
+        open->ready_count = (writer->replay->window_count += window_count) < open->ready_count
+                                ? open->ready_count
+                                : 0;
+    }
     open->has_due_runs = sends;
     if (sends) {
         pack_runs(writer, NULL);
@@ -419,7 +431,7 @@ ferry_status ferry_trajectory_writer_close(ferry_trajectory_writer *writer, int6
     }
     ferry_sender_close(&open->sender);
     FERRY_TRY(ferry_trajectory_writer_flush(writer, deadline_ns, error));
-    forget_opening(open);
+    forget_opening(writer);
     return FERRY_OK;
 }
 
@@ -436,6 +448,6 @@ void ferry_trajectory_writer_destroy(ferry_trajectory_writer *writer) {
         ferry_log(FERRY_LOG_WARNING,
                   "a writer was dropped with %zu steps that may not have arrived", step_count);
     }
-    forget_opening(open);
+    forget_opening(writer);
     free(writer);
 }

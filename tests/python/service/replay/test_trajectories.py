@@ -109,6 +109,19 @@ def test_one_thread_can_sample_as_soon_as_it_has_written_min_size_windows(make):
         assert replay.sample(5, timeout=PATIENCE)[0][:, 0].tolist() == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("writer_count", [1, 6])
+def test_one_thread_can_drive_writers_and_sample_at_the_ratio(make, writer_count):
+    replay = make(1000, 1, min_size=48, samples_per_insert=2, slack=40)
+    writers = [replay.writer() for _ in range(writer_count)]
+    for number in range(1, 301):
+        writers[number % writer_count].append(number, timeout=PATIENCE)
+        if number >= 48:
+            replay.sample(2, timeout=PATIENCE)
+    for writer in writers:
+        writer.close()
+    assert replay.stats()["sampled"] == 2 * 253
+
+
 def test_window_has_the_highest_priority_of_its_steps(make):
     replay = make(100, 4, 2, alpha=1, beta=1)
     with replay.writer() as writer:
@@ -138,7 +151,7 @@ def test_each_environment_has_its_own_end_and_priority(last):
     ("stack", "shapes"),
     [
         (2, [(2,), (2, 3), (2,)]),
-        ({"obs": np.int64(2)}, [(2,), (2, 3), ()]),
+        ({"obs": np.int32(2)}, [(2,), (2, 3), ()]),
         ({"obs": {1: 1}, "r": 3}, [(), (1, 3), (3,)]),
         ({}, [(), (3,), ()]),
     ],
