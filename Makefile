@@ -86,7 +86,9 @@ test-oldest: .venv/has-extra-test $(OLDEST_ORT_FOLDER)/has-library
 interop: setup peers
 	.venv/bin/python -m pytest tests/interop
 
+# Reverb has no wheel for a Python after 3.11. Its rows then fail, and the others run.
 bench: test-packages .venv/peers/has-tensorflow .venv/has-extra-bench
+	-$(MAKE) .venv/peers/has-reverb
 	@$(SYSTEM_PACKAGES) bench
 	$(CONFIGURE) build/bench -DCMAKE_BUILD_TYPE=Release -DFERRY_BENCH=ON
 	.venv/bin/cmake --build build/bench

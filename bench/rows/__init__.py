@@ -21,6 +21,7 @@ from bench.rows import (
     resources,
     sequences,
     streams,
+    trajectories,
 )
 
 ROWS: dict[str, Callable[[Run], list[Figure]]] = {
@@ -53,6 +54,12 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "replay-remote": replay.remote_add,
     "replay-frames": replay.frames,
     "replay-memory": replay.memory,
+    "windows-memory": trajectories.memory,
+    "windows-write": trajectories.write,
+    "windows-80": trajectories.sample_long,
+    "windows-5": trajectories.sample_short,
+    "windows-small": trajectories.sample_small,
+    "rollouts": trajectories.rollouts,
     "weights": replay.model_store,
     "chain": executor.chain,
     "remote-eager": clusters.remote_eager,
