@@ -102,6 +102,10 @@ def main() -> None:
         server = multiprocessing.Process(target=serve, args=(folder, options.workers))
         server.start()
         assert server.pid is not None
+        while not (folder / "address").exists():
+            server.join(0.05)
+            if server.exitcode is not None:
+                raise SystemExit("the server has failed to start")
         load = Load((folder / "address").as_uri(), options.clients)
         try:
             load.wait_for(0, options.workers)
