@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 
 import numpy as np
 import psutil
@@ -152,3 +153,13 @@ def test_generation_streams_the_text_that_each_caller_gets_alone():
     assert "'My favourite recipe starts with' -> ' a little bit of salt and pepper." in output
     assert "72 tokens in steps" in output
     assert "Each caller got the text that it gets alone." in output
+
+
+def test_rolling_fails_no_call():
+    with Child(
+        sys.executable, ROOT / "examples" / "rolling.py", "--rolls=2", "--workers=1", "--clients=1"
+    ) as child:
+        output = child.finish()
+        assert "Traceback" not in child.errors
+    assert "version 2 is on all workers" in output
+    assert numbers(r"(\d+) of [\d,]+ calls failed", output) == [0]
