@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 // None asks for it where the build has it.
@@ -122,6 +123,10 @@ static PyObject *listener_stop(listener_object *self, PyObject *grace) {
 }
 
 static void stop_on_sigterm(ferry_server *server, int fd, int64_t grace_ns) {
+    // The byte says that this thread has let go of the GIL.
+    if (send(fd, "", 1, MSG_NOSIGNAL) < 0) {
+        return;
+    }
     for (unsigned char number = 0; number != SIGTERM;) {
         ssize_t size = read(fd, &number, 1);
         if (size == 0 || (size < 0 && errno != EINTR)) {
@@ -231,7 +236,7 @@ static PyMethodDef listener_methods[] = {
     {"start", AS_METHOD(listener_start), METH_NOARGS, "Starts to listen."},
     {"stop", AS_METHOD(listener_stop), METH_O, "Stops, giving accepted calls some seconds."},
     {"stop_on_sigterm", AS_METHOD(listener_stop_on_sigterm), METH_VARARGS,
-     "Reads signals' numbers from a descriptor until it ends, and stops at SIGTERM."},
+     "Reads signals' numbers from a socket until it ends, and stops at SIGTERM."},
     {"set_ready", AS_METHOD(listener_set_ready), METH_O, "Says whether calls should come."},
     {"is_ready", AS_METHOD(listener_is_ready), METH_NOARGS, "What probes are told."},
     {"wait", AS_METHOD(listener_wait), METH_O, "Waits until the server has stopped."},

@@ -43,7 +43,7 @@ def stopping_on_sigterm(listener: _native.Listener, grace: float) -> Iterator[No
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and signal.getsignal(signal.SIGTERM) is _terminate:
             reader, writer = socket.socketpair()
-            stack.enter_context(writer).setblocking(False)
+            stack.enter_context(writer).setblocking(True)
             threading.Thread(
                 target=_watch,
                 args=(listener, reader, grace),
@@ -51,6 +51,8 @@ def stopping_on_sigterm(listener: _native.Listener, grace: float) -> Iterator[No
                 daemon=True,
             ).start()
             stack.callback(_end_watch, writer, os.getpid())
+            writer.recv(1)
+            writer.setblocking(False)
             _replaced_fds.append(signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False))
         yield
 

@@ -14,7 +14,7 @@ from tensorferry._base.closing import GRACE
 from tensorferry._base.log import logger
 from tensorferry._base.options import MAX_MESSAGE_BYTES
 from tensorferry._base.reloading import on_sighup
-from tensorferry._base.sigterm import Terminated, raising_on_sigterm
+from tensorferry._base.sigterm import Terminated, stopping_on_sigterm
 from tensorferry._cli import flags, loading, methods
 from tensorferry._cli.text import Failure, UsageError, say
 from tensorferry._workers.serving import WORKER_TIMEOUT
@@ -245,7 +245,7 @@ def _serve(
 ) -> None:
     """Unlike `Server.serve`, it is ready for SIGTERM by the time that anybody has the address."""
     names = ", ".join(method.target.name for method in chosen)
-    with contextlib.suppress(Terminated), raising_on_sigterm():
+    with contextlib.suppress(Terminated), stopping_on_sigterm(server._listener, grace):
         try:
             start()
             say(f"serving {names} on {server.address}")

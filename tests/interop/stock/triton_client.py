@@ -9,6 +9,8 @@ import ml_dtypes
 import numpy as np
 import tritonclient.grpc as triton
 import tritonclient.grpc.aio
+from google.protobuf import descriptor_pool
+from load import Load
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -449,3 +451,59 @@ def resume_and_cancel(count):
     firsts = [blocks.get(timeout=PATIENCE) for _ in range(count)]
     held[-1].stop_stream(cancel_requests=True)
     return firsts
+
+
+_loads = []
+
+
+def start_load(addresses):
+    """The channels have no policy for retries, and their calls do not wait for a connection."""
+    options = [
+        ("grpc.lb_policy_name", "round_robin"),
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 100),
+    ]
+
+    def connect():
+        client = triton.InferenceServerClient(f"ipv4:{','.join(addresses)}", channel_args=options)
+
+        def call(number):
+            given = triton.InferInput("numbers", [1, 1], "INT64")
+            given.set_data_from_numpy(np.int64([[number]]))
+            return client.infer("tag", [given]).as_numpy("OUTPUT0")[0].tolist()
+
+        return call
+
+    _loads.append(Load(connect))
+
+
+def await_answers_from(pid):
+    _loads[-1].await_answers_from(pid)
+
+
+def finish_load():
+    return _loads.pop().finish()
+
+
+def compare_schema(serialized):
+    """Holds a FileDescriptorProto, in hex, to Triton's own. Returns how many fields it has."""
+    ours = descriptor_pool.DescriptorPool().AddSerializedFile(bytes.fromhex(serialized))
+    pool = descriptor_pool.Default()
+
+    def facts(field):
+        kind = field.message_type or field.enum_type
+        is_repeated = field.is_repeated if hasattr(field, "is_repeated") else field.label == 3
+        return field.name, field.json_name, field.type, is_repeated, kind and kind.full_name
+
+    def compare(message):
+        theirs = pool.FindMessageTypeByName(message.full_name)
+        for field in message.fields:
+            assert facts(field) == facts(theirs.fields_by_number[field.number]), field.full_name
+        return len(message.fields) + sum(map(compare, message.nested_types))
+
+    for enum in ours.enum_types_by_name.values():
+        theirs = pool.FindEnumTypeByName(enum.full_name).values_by_number
+        assert all(value.name == theirs[value.number].name for value in enum.values)
+    return sum(map(compare, ours.message_types_by_name.values()))

@@ -209,7 +209,8 @@ def test_a_server_with_a_token_needs_it_as_a_bearer(local):
     server, channel = serve(local, server_options={"token": "s3cret"})
     for metadata in ([], [("authorization", "Bearer guess")], [("authorization", "s3cret")]):
         assert submit(channel, "echo", metadata=metadata).code() == StatusCode.UNAUTHENTICATED
-        assert check(channel, metadata=metadata).code() == StatusCode.UNAUTHENTICATED
+        assert check(channel, b"echo", metadata=metadata).code() == StatusCode.UNAUTHENTICATED
+    assert check(channel).result() == SERVING
     assert method_stats(server, "echo")["calls"] == 0
     block = os.urandom(1 << 20)
     right = [("authorization", "Bearer s3cret")]

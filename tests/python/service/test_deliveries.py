@@ -132,7 +132,7 @@ def test_stop_gives_a_taker_the_grace_to_confirm(local):
 
     def begin_stopping():
         pool.submit(server.stop, grace=2 * PATIENCE)
-        eventually(lambda: replay._client.echo.submit(0).exception())
+        eventually(lambda: not server.ready)
         with pytest.raises(ferry.DeadlineExceeded):
             server.wait(timeout=10 * BRIEF)
 

@@ -121,12 +121,9 @@ def test_stop_keeps_a_waiting_reader_only_while_other_calls_run(local):
     finishing = client.finish.submit()
     client.ping()
 
-    def is_stopping():
-        return client.ping.submit().exception() is not None
-
     with ThreadPoolExecutor(1) as pool:
         stopping = pool.submit(server.stop, grace=2 * PATIENCE)
-        eventually(is_stopping)
+        eventually(lambda: not server.ready)
         may_publish.set()
         assert (served.result(), finishing.result()) == ((1, "last"), 1)
         stopping.result(PATIENCE)
