@@ -114,6 +114,46 @@ static void test_remote(void **state) {
     sweep((scenario){mount, use_remote, destroy});
 }
 
+static ferry_server *second_server;
+static ferry_client *both_client;
+static ferry_replay *sharded;
+
+// Both shards are one buffer here, so that a sample has parts to join.
+static void mount_twice(void) {
+    mount();
+    char list[256];
+    assert_ok(ferry_server_create("127.0.0.1:0", NULL, &second_server, &last_error));
+    assert_ok(ferry_replay_mount(local_replay, second_server, "replay", &last_error));
+    assert_ok(ferry_server_start(second_server, &last_error));
+    snprintf(list, sizeof list, "%s,%s", rig.address, ferry_server_address(second_server));
+    assert_ok(ferry_client_create(list, NULL, &both_client, &last_error));
+    assert_ok(ferry_replay_connect(both_client, "replay", &sharded, &last_error));
+    assert_ok(ferry_replay_add(sharded, ferry_bool_create(true), NULL, patiently(), &last_error));
+}
+
+static void use_shards(void) {
+    ferry_value *results[3] = {NULL};
+    went_well(ferry_replay_sample(sharded, 2, NULL, patiently(), &results[0], &last_error));
+    went_well(ferry_replay_stats(sharded, patiently(), &results[1], &last_error));
+    went_well(ferry_replay_add(sharded, ferry_bool_create(true), NULL, patiently(), &last_error));
+    went_well(ferry_replay_take_new(sharded, 1, patiently(), &results[2], &last_error));
+    for (size_t index = 0; index < LENGTH(results); index++) {
+        ferry_value_release(results[index]);
+    }
+}
+
+static void destroy_both(void) {
+    ferry_replay_destroy(sharded);
+    ferry_client_close(both_client);
+    ferry_client_destroy(both_client);
+    ferry_server_destroy(second_server);
+    destroy();
+}
+
+static void test_shards(void **state) {
+    sweep((scenario){mount_twice, use_shards, destroy_both});
+}
+
 static void use_files(void) {
     ferry_value *item = SPARED(FERRY_MAP(TEXT("x"), VECTOR(1), INT(0), FERRY_LIST(TEXT("a"))));
     ferry_value *value = NULL;
@@ -143,6 +183,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         sweep_test(test_local),
         sweep_test(test_remote),
+        sweep_test(test_shards),
         sweep_test(test_files),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
