@@ -362,7 +362,15 @@ class Replay:
     def __len__(self) -> int: ...
     def _connect(self, channel: Channel, name: str, /) -> None: ...
     def _create(
-        self, capacity: Count, alpha: float, beta: float, min_size: Count, seed: int | None, /
+        self,
+        capacity: Count,
+        alpha: float,
+        beta: float,
+        min_size: Count,
+        seed: int | None,
+        samples_per_insert: float | None,
+        slack: float | None,
+        /,
     ) -> None: ...
     def _load(self, path: bytes, timeout: float | None, /) -> None: ...
     def _mount(self, listener: Listener, name: str, /) -> None: ...

@@ -51,6 +51,14 @@ _COUNTERS = {
     "batches": "Runs of the handler.",
     "rows": "Rows in the handler's runs.",
 }
+_BUFFER_FIGURES = {
+    "size": ("size", "Items, windows or rollouts that it holds."),
+    "steps": ("steps", "Steps that a trajectory replay holds."),
+    "capacity": ("capacity", "The most items, steps or rollouts."),
+    "samples_per_insert": ("samples_per_insert", "The ratio that its limiter holds."),
+    "inserts_total": ("added", "Items, windows or rollouts that came."),
+    "samples_total": ("sampled", "Rows that were sampled, or rollouts that were consumed."),
+}
 _HISTOGRAMS = {
     "batch_size": ("batch_size_rows", "Rows in one run of the handler.", _ROWS),
     "queue_time": ("queue_duration_seconds", "A call's wait for the handler.", _SECONDS),
@@ -137,6 +145,33 @@ def _server_metrics(prefix: str, labels: list[str], readings: _Readings) -> Iter
     yield up
     yield connections
     yield from _method_metrics(prefix, [*labels, "method"], methods)
+    if buffers := {key: stats for key, stats in _parts_of(readings, "buffers").items() if stats}:
+        yield from _buffer_metrics(f"{prefix}_buffer", [*labels, "buffer"], buffers)
+
+
+def _buffer_metrics(
+    prefix: str, labels: list[str], buffers: dict[tuple[str, ...], _Stats]
+) -> Iterator[_core.Metric]:
+    for name, (key, text) in _BUFFER_FIGURES.items():
+        kind = _core.CounterMetricFamily if name.endswith("_total") else _core.GaugeMetricFamily
+        metric = kind(f"{prefix}_{name}", text, labels=labels)
+        for buffer, stats in buffers.items():
+            if stats.get(key) is not None:
+                metric.add_metric(buffer, stats[key])
+        yield metric
+    ratio = _core.GaugeMetricFamily(f"{prefix}_ratio", "Samples over inserts, ever.", labels=labels)
+    labels = [*labels, "side"]
+    waiting = _core.GaugeMetricFamily(f"{prefix}_waiting", "Whether it waits now.", labels=labels)
+    waited = _core.CounterMetricFamily(
+        f"{prefix}_wait_seconds_total", "Time during which the side has waited.", labels=labels
+    )
+    for buffer, stats in buffers.items():
+        if stats["added"]:
+            ratio.add_metric(buffer, stats["sampled"] / stats["added"])
+        for side, key in (("inserts", "insert_wait_seconds"), ("samples", "sample_wait_seconds")):
+            waiting.add_metric((*buffer, side), stats["waiting"] == side)
+            waited.add_metric((*buffer, side), stats[key])
+    yield from (ratio, waiting, waited)
 
 
 def _reading_of(answer: _native.Future | _Stats | None) -> _Stats | None:

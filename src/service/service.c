@@ -2,6 +2,7 @@
 #include "service/turn.h"
 
 #include "rpc/client/client.h"
+#include "rpc/server/server.h"
 #include "value/path.h"
 
 #include <stdio.h>
@@ -76,6 +77,7 @@ void ferry_service_release(ferry_service *service) {
     for (size_t index = 0; index < service->type->operation_count; index++) {
         free(service->bindings[index].remote_name);
     }
+    ferry_value_release(service->reported);
     service->type->clear(service);
     free(service);
 }
@@ -98,6 +100,17 @@ ferry_status ferry_service_check_local(const ferry_service *service, const char 
                            : FERRY_OK;
 }
 
+static ferry_status report_as_buffer(ferry_server *server, const char *name, ferry_error *error) {
+    ferry_method *method = NULL;
+    ferry_lock();
+    ferry_status status = ferry_methods_find(&server->methods, name, strlen(name), &method, error);
+    if (status == FERRY_OK) {
+        method->describe_buffer = ferry_service_describe;
+    }
+    ferry_unlock();
+    return status;
+}
+
 ferry_status ferry_service_mount(ferry_service *service, ferry_server *server, const char *name,
                                  ferry_error *error) {
     static const char *const none[] = {NULL};
@@ -110,6 +123,9 @@ ferry_status ferry_service_mount(ferry_service *service, ferry_server *server, c
         status = name_method(name, binding, &method, error)
                      ?: ferry_server_bind_inline(server, method, ferry_service_serve, binding,
                                                  &options, error);
+        if (status == FERRY_OK && index == 0 && service->type->is_buffer) {
+            status = report_as_buffer(server, method, error);
+        }
         free(method);
     }
     return status;

@@ -88,6 +88,7 @@ typedef struct ferry_service_type {
     // Undoes a take, with the turn. It cannot fail. NULL if no operation makes deliveries.
     void (*put_back)(ferry_service *service, const ferry_value *contents);
     void (*clear)(ferry_service *service); // Frees what the object holds, without the lock.
+    bool is_buffer;      // Its "stats" needs no plan, and is part of its server's.
     bool can_be_sharded; // It takes a client of several addresses, and does not call it as one.
 } ferry_service_type;
 
@@ -118,6 +119,9 @@ struct ferry_service {
     ferry_list returns;      // Those of them that wait for the turn to go back.
     bool confirming_wakes;   // A confirmed delivery counts as a change.
     ferry_fork_hook fork_hook;
+    // Once its server has been asked: its stats after the latest large operation or report, for a
+    // report that comes while another has the turn.
+    ferry_value *reported;
 };
 
 // It has a future where the object stands for a remote one, and otherwise the rest.
@@ -192,6 +196,12 @@ ferry_status ferry_service_fail_reply(const ferry_service *service, size_t index
 // gets the second's value.
 ferry_value *ferry_stats_of_waits(const ferry_service *service);
 ferry_value *ferry_stats_join(ferry_value *first, ferry_value *second);
+
+// With the lock. A method's `describe_buffer`, whose context is a binding.
+ferry_value *ferry_service_describe(void *context);
+
+// With the lock, while no operation runs.
+void ferry_service_renew_report(ferry_service *service);
 
 // About what copying `value` costs. It stops counting once that is large.
 size_t ferry_cost_of(const ferry_value *value);

@@ -1,7 +1,7 @@
-// Parts of the result of a buffer's "stats".
+// A buffer's "stats": parts of that result, and its place in a server's.
 #include "service/service.h"
 
-#include "value/node.h"
+#include "rpc/totals.h"
 
 static ferry_value *create_seconds(const ferry_wait_meter *meter) {
     int64_t open_ns = meter->count > 0 ? ferry_now_ns() - meter->since_ns : 0;
@@ -19,21 +19,25 @@ ferry_value *ferry_stats_of_waits(const ferry_service *service) {
 }
 
 ferry_value *ferry_stats_join(ferry_value *first, ferry_value *second) {
-    ferry_value **pairs =
-        first && second ? malloc((2 * (first->size + second->size) + 1) * sizeof *pairs) : NULL;
-    size_t count = 0;
-    for (size_t index = 0; pairs && index < 2 * first->size; index += 2) {
-        if (!ferry_map_find(second, (const char *)first->items[index]->data)) {
-            pairs[count++] = ferry_value_retain(first->items[index]);
-            pairs[count++] = ferry_value_retain(first->items[index + 1]);
-        }
-    }
-    for (size_t index = 0; pairs && index < 2 * second->size; index++) {
-        pairs[count++] = ferry_value_retain(second->items[index]);
-    }
-    ferry_value *joined = pairs ? ferry_map_create(count / 2, pairs) : NULL;
-    free(pairs);
+    ferry_value *joined = ferry_stats_change(first, second);
     ferry_value_release(first);
-    ferry_value_release(second);
     return joined;
+}
+
+// Without memory the last one stays.
+void ferry_service_renew_report(ferry_service *service) {
+    ferry_service_job job = {0};
+    if (service->type->operations[0].run(service, &job, NULL) == FERRY_OK && job.result) {
+        ferry_value_release(service->reported);
+        service->reported = job.result;
+    }
+}
+
+ferry_value *ferry_service_describe(void *context) {
+    ferry_service *service = ((ferry_binding *)context)->service;
+    service->reported = service->reported ?: ferry_none_create();
+    if (!service->is_busy) {
+        ferry_service_renew_report(service);
+    }
+    return ferry_value_retain(service->reported);
 }

@@ -103,6 +103,9 @@ void ferry_service_wake_waiters(ferry_service *service) {
 // After a job's run. `call` is NULL for a thread's.
 static void finish(ferry_service *service, ferry_service_job *job, ferry_call *call) {
     ferry_delivery_open(job, call);
+    if (service->reported && job->cost_bytes > FERRY_MAX_SMALL_COST_BYTES) {
+        ferry_service_renew_report(service);
+    }
     if (job->wakes_waiters) {
         ferry_service_wake_waiters(service);
     }

@@ -133,6 +133,35 @@ def _table(
         yield line(label, cells, trend, "dim" if is_idle else "")
 
 
+def _describe_buffer(row: Reading) -> str:
+    """What matters most comes first, since a narrow terminal cuts the line."""
+    setting = row["samples_per_insert"]
+    waits = [
+        f"{side} wait {row[f'{side}_waited']:.0%}"
+        for side in ("inserts", "samples")
+        if row[f"{side}_waited"] >= 0.005 or row["waiting"] == side
+    ]
+    return ", ".join(
+        [
+            f"size {format_number(row['size'])} ({row['fill']:.0%} full)",
+            f"ratio {format_number(row['ratio'])}"
+            + (f" (set to {format_number(setting)})" if setting else ""),
+            *waits,
+            f"{format_number(row['added_per_second'])} in/s",
+            f"{format_number(row['sampled_per_second'])} out/s",
+        ]
+    )
+
+
+def _buffer_lines(reading: Reading) -> list[Text]:
+    places = [("", reading), *((f" at {label}", part) for _, label, part in list_parts(reading))]
+    return [
+        Text.assemble((one_line(name + place), "bold"), ": ", _describe_buffer(row))
+        for place, part in places
+        for name, row in (part or {}).get("buffers", {}).items()
+    ]
+
+
 def _remarks(reading: Reading) -> list[Text]:
     """A line for each silent part, each run that outlasted the reading, and each leaf that splits
     batches."""
@@ -166,7 +195,7 @@ def print_reading(reading: Reading, address: str) -> None:
     console = Console()
     width = console.width if console.is_terminal else sys.maxsize
     table = _table(reading["methods"], width, {}, _shares(reading))
-    lines = [_title(address, reading), *table, *_remarks(reading), Text()]
+    lines = [_title(address, reading), *_buffer_lines(reading), *table, *_remarks(reading), Text()]
     with console.capture() as capture:  # Or else rich would handle a closed pipe in its own way.
         console.print(Text("\n").join(lines), soft_wrap=True)
     print(capture.get(), end="", flush=True)
@@ -207,7 +236,8 @@ class _Screen:
         lines = [title, Text()]
         if reading:
             methods = reading["methods"]
-            room = max(console.height - 4, 2)
+            lines[1:1] = _buffer_lines(reading)[: console.height // 3]
+            room = max(console.height - len(lines) - 2, 2)
             shares = _shares(reading)
             if len(methods) + sum(map(len, shares.values())) > room and any(shares.values()):
                 notice, shares = Text("a taller terminal shows each worker or replica", "dim"), {}
@@ -216,7 +246,7 @@ class _Screen:
                 notice = Text(f"and {len(methods) - room + 1} quieter methods", "dim")
                 methods = {name: methods[name] for name in busiest[: room - 1]}
             lines += _table(
-                methods, shares, options.max_width, {} if options.ascii_only else trends
+                methods, options.max_width, {} if options.ascii_only else trends, shares
             )
             lines += _remarks(reading)[: max(console.height - len(lines) - 1, 0)]
         for line in lines:

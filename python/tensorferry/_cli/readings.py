@@ -23,6 +23,7 @@ _CURRENT = (
     "streams",
     "split_by",
 )
+_BUFFER_COUNTERS = ("added", "sampled", "insert_wait_seconds", "sample_wait_seconds")
 _PARTS = ("replicas", "workers")
 _HISTOGRAMS = ("batch_size", "queue_time", "handler_time")
 _UNUSED: _Stats = dict.fromkeys((*_COUNTERS, "busy_seconds"), 0) | {
@@ -58,11 +59,38 @@ def compare(before: _Stats, after: _Stats, seconds: float) -> Reading:
             name: _compare_method(earlier.get(name, _UNUSED), stats, seconds)
             for name, stats in later.items()
         },
+        **({"buffers": _compare_buffers(before, after, seconds)} if "buffers" in after else {}),
         **{
             key: _compare_parts(before.get(key, {}), after[key], seconds)
             for key in _PARTS
             if key in after
         },
+    }
+
+
+def _compare_buffers(before: _Stats, after: _Stats, seconds: float) -> dict[str, Reading]:
+    return {
+        name: _compare_buffer(before.get("buffers", {}).get(name), stats, seconds)
+        for name, stats in after["buffers"].items()
+        if stats
+    }
+
+
+def _compare_buffer(before: _Stats | None, after: _Stats, seconds: float) -> Reading:
+    """A loaded buffer brings its counts along, so one that is new has no rates yet."""
+    if not before or any(after[key] < before[key] for key in _BUFFER_COUNTERS):
+        before = after
+    added, sampled, inserts, samples = (after[key] - before[key] for key in _BUFFER_COUNTERS)
+    return {
+        "size": after["size"],
+        "fill": after.get("steps", after["size"]) / after["capacity"],
+        "added_per_second": added / seconds,
+        "sampled_per_second": sampled / seconds,
+        "ratio": sampled / added if added else None,
+        "samples_per_insert": after.get("samples_per_insert"),
+        "waiting": after["waiting"],
+        "inserts_waited": min(inserts / seconds, 1),
+        "samples_waited": min(samples / seconds, 1),
     }
 
 

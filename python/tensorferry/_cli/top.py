@@ -20,6 +20,8 @@ itself. `busy` is the share of the time in the handler, 100% for each thread.
 A line below the table names the argument that kept a method's calls from
 sharing a batch. Workers and replicas are added up, and each has a line of its
 own. A narrow terminal shows fewer columns. Press q to leave.
+Each replay buffer and rollout queue has a line above the table, with its size,
+its ratio of samples to inserts, and how much of the time each side waits.
 
 examples:
   ferry top 127.0.0.1:7000

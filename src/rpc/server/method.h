@@ -42,6 +42,9 @@ typedef struct ferry_method {
     ferry_inline_fn run_inline;
     void *context;
     void (*release)(void *context);
+    // On "NAME.stats" of a mounted buffer: that result, at once and under the lock. None if it has
+    // none yet, and NULL without memory.
+    ferry_value *(*describe_buffer)(void *context);
     // or a queue,
     ferry_queue *queue;
     ferry_collate collate;

@@ -3,6 +3,7 @@
 #include "batch/running.h"
 #include "ferry/client.h"
 #include "rpc/server/rebind.h"
+#include "rpc/totals.h"
 
 #define KEY ferry_string_create
 
@@ -137,9 +138,39 @@ ferry_value *ferry_methods_map(const ferry_methods *methods,
     return map;
 }
 
+// By the names that they are mounted as.
+static ferry_value *list_buffers(const ferry_methods *methods) {
+    ferry_value **pairs = calloc(2 * methods->list.count, sizeof(ferry_value *));
+    if (!pairs) {
+        return NULL;
+    }
+    size_t entries = 0;
+    FERRY_LIST_EACH (node, &methods->list) {
+        const ferry_method *method = ferry_method_at(node);
+        if (method->describe_buffer) {
+            pairs[entries++] =
+                ferry_string_create_sized(method->name, method->name_bytes - strlen(".stats"));
+            pairs[entries++] = method->describe_buffer(method->context);
+        }
+    }
+    ferry_value *map = ferry_map_create(entries / 2, pairs);
+    free(pairs);
+    return map;
+}
+
 ferry_value *ferry_server_own_stats(ferry_server *server, bool with_buckets) {
-    return FERRY_MAP(KEY("connections"), count(server->connections.count), KEY("methods"),
-                     ferry_methods_map(&server->methods, with_buckets ? histograms_of : stats_of));
+    ferry_value *stats =
+        FERRY_MAP(KEY("connections"), count(server->connections.count), KEY("methods"),
+                  ferry_methods_map(&server->methods, with_buckets ? histograms_of : stats_of));
+    FERRY_LIST_EACH (node, &server->methods.list) {
+        if (stats && ferry_method_at(node)->describe_buffer) {
+            ferry_value *whole = ferry_stats_change(
+                stats, FERRY_MAP(KEY("buffers"), list_buffers(&server->methods)));
+            ferry_value_release(stats);
+            return whole;
+        }
+    }
+    return stats;
 }
 
 static ferry_value *report(ferry_server *server, bool with_buckets) {

@@ -14,6 +14,7 @@ static const ferry_service_type type = {.noun = "replay buffer",
                                         .operation_count = FERRY_REPLAY_OPERATION_COUNT,
                                         .put_back = ferry_replay_put_back,
                                         .clear = clear,
+                                        .is_buffer = true,
                                         .can_be_sharded = true};
 
 ferry_status ferry_replay_create_with(const ferry_selector_state *state, ferry_replay **out_replay,

@@ -268,4 +268,5 @@ const ferry_service_type ferry_rollout_queue_type = {.noun = "rollout queue",
                                                      .operation_count =
                                                          FERRY_ROLLOUTS_OPERATION_COUNT,
                                                      .put_back = put_back,
-                                                     .clear = clear};
+                                                     .clear = clear,
+                                                     .is_buffer = true};

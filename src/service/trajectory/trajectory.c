@@ -13,6 +13,7 @@ static const ferry_service_type type = {.noun = "trajectory replay",
                                         .operations = ferry_trajectory_operations,
                                         .operation_count = FERRY_TRAJECTORY_OPERATION_COUNT,
                                         .clear = clear,
+                                        .is_buffer = true,
                                         .can_be_sharded = true};
 
 ferry_status ferry_trajectory_replay_create_with(const ferry_selector_state *state, size_t length,

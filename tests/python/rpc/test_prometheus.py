@@ -138,3 +138,30 @@ def test_missing_package_says_what_to_install():
     with Child.python(source) as child:
         child.finish(1)
         assert "pip install prometheus_client" in child.errors.splitlines()[-1]
+
+
+def test_buffers_have_their_size_ratio_and_the_side_that_waits(local):
+    replay = ferry.TrajectoryReplay(20, 2, 2, samples_per_insert=3)
+    with replay.writer() as writer:
+        for step in range(4):
+            writer.append(step)
+    replay.sample(5)
+    queue = ferry.RolloutQueue(1)
+    queue.put("first")
+    server = local.server()
+    server.mount("replay", replay)
+    server.mount("queue", queue)
+    client = local.start(server)
+    client["queue.put"].submit("second")
+    eventually(lambda: queue.stats()["waiting"])
+    samples = scrape(server)
+    names = ("size", "steps", "capacity", "inserts_total", "samples_total", "samples_per_insert")
+    assert [samples[f"ferry_buffer_{name}", "replay"] for name in names] == [2, 4, 20, 2, 5, 3]
+    assert samples["ferry_buffer_ratio", "replay"] == 2.5
+    assert samples["ferry_buffer_size", "queue"] == 1
+    assert ("ferry_buffer_samples_per_insert", "queue") not in samples
+    waiting = {
+        key[1:] for key, value in samples.items() if key[0] == "ferry_buffer_waiting" and value
+    }
+    assert waiting == {("queue", "inserts")}
+    assert samples["ferry_buffer_wait_seconds_total", "queue", "inserts"] > 0
