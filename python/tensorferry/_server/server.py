@@ -140,6 +140,7 @@ class Server(Methods):
         "batch_size", "queue_time" and "handler_time" each have "count", "mean", "p50", "p90",
         "p99" and "max". With `buckets` they also list (lower bound, count) under "buckets".
         "split_by" is the leaf that last kept its calls from sharing a batch, or None.
+        With a replay buffer or a rollout queue mounted, "buffers" has its `stats()` by name.
         """
         return self._listener.stats(bool(buckets))
 
