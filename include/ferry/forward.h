@@ -2,7 +2,8 @@
 //
 // The parent keeps the public address, the token, TLS and gRPC, and binds no method. It serves the
 // methods of its newest worker, and is ready while any worker is. Starting the workers' processes,
-// and replacing those that die, is left to the program.
+// and replacing those that die, is left to the program. Its statistics add up the workers', for
+// which `ferry_server_stats` waits up to 2 s.
 #ifndef FERRY_FORWARD_H
 #define FERRY_FORWARD_H
 
