@@ -21,6 +21,7 @@ from bench.rows import (
     resources,
     sequences,
     streams,
+    workers,
     trajectories,
 )
 
@@ -42,6 +43,7 @@ ROWS: dict[str, Callable[[Run], list[Figure]]] = {
     "lstm": sequences.lstm,
     "stream": streams.items,
     "generate": streams.tokens,
+    "workers": workers.cpu_bound,
     "grpc-tensorflow": dialects.tensorflow,
     "grpc-mlp": dialects.mlp,
     "grpc-unary": grpc_load.unary,
