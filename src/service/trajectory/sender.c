@@ -1,5 +1,6 @@
 #include "service/trajectory/sender.h"
 
+#include "rpc/client/client.h"
 #include "service/trajectory/trajectory.h"
 
 // A message takes no further run once it has so much.
@@ -192,10 +193,13 @@ void ferry_sender_start(ferry_sender *sender, int64_t deadline_ns) {
 }
 
 ferry_status ferry_sender_drain(ferry_sender *sender, int64_t deadline_ns, ferry_error *error) {
-    // A broken connection gets a second try, and a message that had an earlier deadline any number.
-    bool may_reconnect = true;
+    // A message is sent again if it had an earlier deadline, and once if its connection broke. But
+    // a server that is away is waited for only once.
+    const ferry_client *client = sender->service->client;
+    int64_t reconnect_until_ns =
+        client && sender->waiting.first ? ferry_deadline_after(client->connect_timeout_ns) : 0;
     while (sender->waiting.first) {
-        if (deadline_ns == 0 && sender->service->client && !sender->future) {
+        if (deadline_ns == 0 && client && !sender->future) {
             return ferry_fail_wait(error, FERRY_DEADLINE_EXCEEDED, "the replay buffer");
         }
         bool is_old = sender->future;
@@ -203,8 +207,8 @@ ferry_status ferry_sender_drain(ferry_sender *sender, int64_t deadline_ns, ferry
         if (status == FERRY_OK && sender->future) {
             status = await_answer(sender, deadline_ns, error);
         }
-        if (status == FERRY_UNAVAILABLE && may_reconnect) {
-            may_reconnect = false;
+        if (status == FERRY_UNAVAILABLE && ferry_now_ns() < reconnect_until_ns) {
+            reconnect_until_ns = 0;
         } else if (status != FERRY_OK &&
                    !(status == FERRY_DEADLINE_EXCEEDED && is_old && !sender->future)) {
             return status;
