@@ -17,6 +17,12 @@
 #define FERRY_FIRST_CREDIT_CALLS 128
 #define FERRY_FIRST_CREDIT_BYTES (256 * FERRY_KIB)
 
+// What a client may have in flight on its reserve, beside its credit. Only large calls count
+// towards the bytes, and one may overshoot.
+#define FERRY_RESERVE_CALLS 256
+#define FERRY_RESERVE_BYTES (4 * FERRY_MIB)
+#define FERRY_RESERVE_SMALL_BYTES (64 * FERRY_KIB)
+
 #define FERRY_NODE_COST_BYTES 64
 #define FERRY_MIN_NODE_BITS 4 // So few nodes need not be declared.
 #define FERRY_MAX_NODE_BITS 23
@@ -54,6 +60,7 @@ enum {
     FERRY_FLAG_ERROR = 1 << 4,        // Reply: the value is (code, may_have_run, message, details).
     FERRY_FLAG_ALONE = 1 << 4,        // Call: it runs in a batch of its own.
     FERRY_FLAG_ALL_ANSWERED = 1 << 5, // Goodbye: a call that has no reply yet never ran.
+    FERRY_FLAG_ON_RESERVE = 1 << 5,   // Call: it takes no credit.
     FERRY_FLAG_DELIVERY = 1 << 6,     // Reply: the server awaits a confirm or a cancel frame.
     FERRY_FLAG_STEP = 1 << 6,         // Call: its value says which step of a sequence it is.
     FERRY_FLAG_NOTE = 1 << 7,   // Reply: no answer yet, but bytes that say why the call waits.
@@ -99,6 +106,14 @@ static inline uint8_t ferry_node_bits(size_t node_count) {
 static inline uint64_t ferry_call_cost(uint64_t value_bytes, uint8_t node_bits) {
     uint64_t nodes = (uint64_t)1 << FERRY_MIN(node_bits, FERRY_MAX_NODE_BITS);
     return value_bytes + FERRY_NODE_COST_BYTES * FERRY_MIN(nodes, value_bytes);
+}
+
+static inline uint64_t ferry_reserve_large_bytes(uint64_t cost_bytes) {
+    return cost_bytes > FERRY_RESERVE_SMALL_BYTES ? cost_bytes : 0;
+}
+
+static inline bool ferry_reserve_has_bytes(uint64_t used_large_bytes, uint64_t cost_bytes) {
+    return cost_bytes <= FERRY_RESERVE_SMALL_BYTES || used_large_bytes < FERRY_RESERVE_BYTES;
 }
 
 // Fails unless a call's frame can carry `name`.

@@ -53,10 +53,11 @@ void ferry_account_review(ferry_account *account) {
     ferry_peer_set_congested(account->peer, is_congested);
     // Last, because a send that fails closes the account.
     if (is_granting && account->connection) {
-        ferry_connection_send_frame(account->connection, FERRY_UNORDERED,
-                                    (ferry_frame){.type = FERRY_FRAME_CREDIT,
-                                                  .call_limit = limit->calls,
-                                                  .byte_limit = limit->bytes});
+        ferry_connection_send_frame(
+            account->connection, FERRY_UNORDERED,
+            (ferry_frame){.type = FERRY_FRAME_CREDIT,
+                          .call_limit = limit->calls - account->reserve_calls,
+                          .byte_limit = limit->bytes});
     }
 }
 
@@ -75,6 +76,14 @@ void ferry_account_close(ferry_account *account) {
     ferry_timer_stop(&account->review_timer);
 }
 
+static void hold(ferry_account *account, uint64_t size_bytes) {
+    account->received.calls++;
+    account->held.calls++;
+    account->held.bytes += size_bytes;
+    account->budget->used.calls++;
+    account->budget->used.bytes += size_bytes;
+}
+
 bool ferry_account_charge(ferry_account *account, uint64_t size_bytes) {
     // A client's threads may send in another order than they took credit in, so the one call that
     // is allowed to overshoot need not come last. Small calls also use the credit of large ones
@@ -87,12 +96,8 @@ bool ferry_account_charge(ferry_account *account, uint64_t size_bytes) {
         overshoot > max_cost_bytes + BYTES_AHEAD + FERRY_MAX_PASSING_BYTES) {
         return false;
     }
-    account->received.calls++;
     account->received.bytes += size_bytes;
-    account->held.calls++;
-    account->held.bytes += size_bytes;
-    account->budget->used.calls++;
-    account->budget->used.bytes += size_bytes;
+    hold(account, size_bytes);
     return true;
 }
 
@@ -101,6 +106,40 @@ void ferry_account_refund(ferry_account *account, uint64_t size_bytes) {
     account->held.bytes -= size_bytes;
     account->budget->used.calls--;
     account->budget->used.bytes -= size_bytes;
+}
+
+bool ferry_account_charge_reserve(ferry_account *account, uint64_t size_bytes) {
+    // Past the budget and one more reply only errors are added, and a client that keeps to the
+    // limits has few of those unread.
+    uint64_t unread_bytes = account->unread_bytes;
+    unread_bytes -= FERRY_MIN(unread_bytes, account->budget->max_bytes);
+    unread_bytes -= FERRY_MIN(unread_bytes, account->connection->reader.max_message_bytes);
+    if (unread_bytes > BYTES_AHEAD) {
+        return false;
+    }
+    account->reserve.calls++;
+    account->reserve.bytes += ferry_reserve_large_bytes(size_bytes);
+    account->reserve_calls++;
+    account->limit.calls++;
+    hold(account, size_bytes);
+    return true;
+}
+
+void ferry_account_refund_reserve(ferry_account *account, uint64_t size_bytes) {
+    account->reserve.calls--;
+    account->reserve.bytes -= ferry_reserve_large_bytes(size_bytes);
+    ferry_account_refund(account, size_bytes);
+}
+
+ferry_status ferry_account_check_reserve(const ferry_account *account, uint64_t size_bytes,
+                                         ferry_error *error) {
+    uint64_t before_bytes = account->reserve.bytes - ferry_reserve_large_bytes(size_bytes);
+    if (account->reserve.calls > (uint64_t)2 * FERRY_RESERVE_CALLS ||
+        !ferry_reserve_has_bytes(before_bytes, size_bytes)) {
+        return ferry_fail(error, FERRY_RESOURCE_EXHAUSTED,
+                          "this client's waiting calls have used up its credit and its reserve");
+    }
+    return FERRY_OK;
 }
 
 ferry_status ferry_account_check_reply(const ferry_account *account, ferry_error *error) {

@@ -15,6 +15,8 @@ typedef struct ferry_account {
     ferry_amount limit;    // On `received`, as the client was told.
     ferry_amount held;     // By calls that are neither complete nor parked.
     uint64_t unread_bytes;
+    ferry_amount reserve;   // The held calls that came on the reserve, and the large ones' bytes.
+    uint64_t reserve_calls; // In all. `received` and `limit` include them, credit frames do not.
 } ferry_account;
 
 void ferry_account_open(ferry_account *account, ferry_budget *budget, ferry_connection *connection,
@@ -24,6 +26,15 @@ void ferry_account_close(ferry_account *account);
 // Books a call of `size_bytes`. Returns false if the client had no credit for it.
 bool ferry_account_charge(ferry_account *account, uint64_t size_bytes);
 void ferry_account_refund(ferry_account *account, uint64_t size_bytes);
+
+// The same for a call on the reserve. It returns false for a client that reads no replies.
+bool ferry_account_charge_reserve(ferry_account *account, uint64_t size_bytes);
+void ferry_account_refund_reserve(ferry_account *account, uint64_t size_bytes);
+
+// Fails if the reserve had no room for the call that was just charged to it. A client that keeps to
+// the limits can meet that too, since its cancels may arrive behind its next calls.
+ferry_status ferry_account_check_reserve(const ferry_account *account, uint64_t size_bytes,
+                                         ferry_error *error);
 
 // Grants what credit is due, and marks the peer as congested or not. Call it after every change.
 void ferry_account_review(ferry_account *account);

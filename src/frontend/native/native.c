@@ -23,7 +23,11 @@ static void release_credit(ferry_call *call) {
     ferry_remote_call *self = ferry_remote_of(call);
     if (self->holds_credit) {
         self->holds_credit = false;
-        ferry_account_refund(&self->client->account, self->size_bytes);
+        if (self->is_on_reserve) {
+            ferry_account_refund_reserve(&self->client->account, self->size_bytes);
+        } else {
+            ferry_account_refund(&self->client->account, self->size_bytes);
+        }
     }
     ferry_account_review(&self->client->account);
 }
@@ -226,7 +230,9 @@ static void receive_call(ferry_remote_client *client, const ferry_message *messa
     ferry_remote_call *self = malloc(sizeof *self + takes_items * sizeof *self->window);
     uint64_t size_bytes = ferry_call_cost(
         FERRY_MIN(frame->value_bytes, server->party.terms.max_message_bytes), frame->node_bits);
-    if (!self || !ferry_account_charge(&client->account, size_bytes)) {
+    bool is_on_reserve = frame->flags & FERRY_FLAG_ON_RESERVE;
+    if (!self || !(is_on_reserve ? ferry_account_charge_reserve(&client->account, size_bytes)
+                                 : ferry_account_charge(&client->account, size_bytes))) {
         ferry_fail(&cause, FERRY_RESOURCE_EXHAUSTED, "%s",
                    self ? "a call came without credit" : "no memory for a call");
         free(self);
@@ -244,6 +250,7 @@ static void receive_call(ferry_remote_client *client, const ferry_message *messa
         .size_bytes = size_bytes,
         .is_awaited = !(frame->flags & FERRY_FLAG_NO_REPLY),
         .holds_credit = true,
+        .is_on_reserve = is_on_reserve,
         .needs_no_reply = frame->flags & FERRY_FLAG_NO_REPLY,
     };
     if (takes_items) {
@@ -257,6 +264,9 @@ static void receive_call(ferry_remote_client *client, const ferry_message *messa
     ferry_method *method = NULL;
     ferry_step_name step;
     ferry_status status = route(client, message, &self->call, &method, &step, &cause);
+    if (is_on_reserve && status == FERRY_OK) {
+        status = ferry_account_check_reserve(&client->account, size_bytes, &cause);
+    }
     self->order_key = takes_items || !method ? (uintptr_t)self : method->order_key;
     ferry_server_open_call(server, &self->call);
     if (status != FERRY_OK) {

@@ -29,6 +29,7 @@ typedef struct ferry_remote_call {
     uint64_t unconfirmed_bytes; // The memory that it holds until its reply is confirmed.
     bool is_awaited;
     bool holds_credit;
+    bool is_on_reserve;
     bool needs_no_reply;
     ferry_window window[]; // One, if the call `takes_items`.
 } ferry_remote_call;

@@ -9,6 +9,64 @@
 #define MAX_OVERTAKING_BYTES (16 * FERRY_MIB)
 #define MIN_OVERTAKING_COST_BYTES (16 * FERRY_KIB)
 
+// What a copy of an outgoing call is part of. Its method's name follows. The rest is set while it
+// is in the backlog, where the calls of each order key also form a ring.
+typedef struct queued_call {
+    ferry_outgoing outgoing;
+    ferry_future *future;
+    uint64_t order_key;
+    struct queued_call *next;
+    struct queued_call *previous;
+    ferry_node in_firsts;
+} queued_call;
+
+static queued_call *queued_of(const ferry_future *future) {
+    return FERRY_OWNER(future->queued, queued_call, outgoing);
+}
+
+static queued_call *find_first(const ferry_client *client, uint64_t order_key) {
+    FERRY_LIST_EACH (node, &client->backlog_firsts) {
+        queued_call *first = FERRY_OWNER(node, queued_call, in_firsts);
+        if (first->order_key == order_key) {
+            return first;
+        }
+    }
+    return NULL;
+}
+
+bool ferry_backlog_has_method(const ferry_client *client, const ferry_outgoing *outgoing) {
+    return client->backlog.first && find_first(client, ferry_outgoing_order_key(outgoing));
+}
+
+// No call of its method may come behind `previous`.
+static void enqueue(ferry_future *future, ferry_outgoing *copy, ferry_node *previous) {
+    ferry_client *client = future->client;
+    future->queued = copy;
+    ferry_list_insert(&client->backlog, previous, &future->in_backlog);
+    client->backlog_bytes += copy->extent.size_bytes;
+    queued_call *self = queued_of(future);
+    self->future = future;
+    self->order_key = ferry_outgoing_order_key(copy);
+    queued_call *first = find_first(client, self->order_key);
+    self->next = first ?: self;
+    self->previous = first ? first->previous : self;
+    self->next->previous = self;
+    self->previous->next = self;
+    if (!first) {
+        ferry_list_append(&client->backlog_firsts, &self->in_firsts);
+    }
+    ferry_future_start_timer(future);
+}
+
+static void leave_ring(ferry_client *client, queued_call *self) {
+    self->next->previous = self->previous;
+    self->previous->next = self->next;
+    if (self->in_firsts.list && self->next != self) {
+        ferry_list_append(&client->backlog_firsts, &self->next->in_firsts);
+    }
+    ferry_node_unlink(&self->in_firsts);
+}
+
 static uint64_t cost_of(const ferry_outgoing *outgoing) {
     return ferry_call_cost(outgoing->extent.size_bytes, outgoing->frame.node_bits);
 }
@@ -47,10 +105,11 @@ void ferry_outgoing_destroy(ferry_outgoing *copy) {
 
 ferry_outgoing *ferry_outgoing_copy(const ferry_outgoing *outgoing) {
     bool was_suspended = ferry_lock_suspend();
-    ferry_outgoing *copy = malloc(sizeof *copy + outgoing->frame.name_bytes);
+    queued_call *whole = malloc(sizeof *whole + outgoing->frame.name_bytes);
+    ferry_outgoing *copy = whole ? &whole->outgoing : NULL;
     if (copy) {
-        *copy = *outgoing;
-        copy->method = memcpy(copy + 1, outgoing->method, outgoing->frame.name_bytes);
+        *whole = (queued_call){.outgoing = *outgoing};
+        copy->method = memcpy(whole + 1, outgoing->method, outgoing->frame.name_bytes);
         copy->value = ferry_value_copy(outgoing->value);
     }
     if (copy && !copy->value) {
@@ -68,6 +127,7 @@ static ferry_future *first_call(const ferry_client *client) {
 // The caller frees what this returns.
 static ferry_outgoing *dequeue(ferry_future *future) {
     ferry_outgoing *outgoing = future->queued;
+    leave_ring(future->client, queued_of(future));
     future->queued = NULL;
     ferry_node_unlink(&future->in_backlog);
     future->client->backlog_bytes -= outgoing->extent.size_bytes;
@@ -90,15 +150,23 @@ void ferry_backlog_fail_all(ferry_client *client, ferry_error cause, bool may_ha
     }
 }
 
-// The size of the backlog's first call, or 0 if none can be sent.
-static size_t next_bytes(const ferry_client *client) {
-    const ferry_future *first = client->backlog.first ? first_call(client) : NULL;
-    return first && ferry_route_find(first, first->queued) ? first->queued->extent.size_bytes : 0;
+// The call that can be sent next, and where. Otherwise NULL.
+static ferry_future *find_next(const ferry_client *client, ferry_subchannel **out_way) {
+    ferry_future *first = client->backlog.first ? first_call(client) : NULL;
+    if (first && (*out_way = ferry_route_find(first, first->queued))) {
+        return first;
+    }
+    FERRY_LIST_EACH (node, &client->backlog_firsts) {
+        const queued_call *each = FERRY_OWNER(node, queued_call, in_firsts);
+        if ((*out_way = ferry_route_find_reserve(each->future, &each->outgoing))) {
+            return each->future;
+        }
+    }
+    return NULL;
 }
 
-static void send_next(ferry_client *client) {
-    ferry_future *future = ferry_future_retain(first_call(client));
-    ferry_subchannel *subchannel = ferry_route_find(future, future->queued);
+static void send_queued(ferry_future *future, ferry_subchannel *subchannel) {
+    ferry_future_retain(future);
     ferry_outgoing *outgoing = dequeue(future);
     ferry_future_start_timer(future); // The connect timeout must not end it during its copy.
     ferry_error cause;
@@ -112,9 +180,12 @@ static void send_next(ferry_client *client) {
 static void run_sender(void *context) {
     ferry_client *client = context;
     ferry_lock();
-    for (size_t turn_bytes = 0; turn_bytes < SENDER_TURN_BYTES && next_bytes(client) > 0;) {
-        turn_bytes += next_bytes(client);
-        send_next(client);
+    ferry_future *next;
+    ferry_subchannel *way;
+    for (size_t turn_bytes = 0;
+         turn_bytes < SENDER_TURN_BYTES && (next = find_next(client, &way));) {
+        turn_bytes += next->queued->extent.size_bytes;
+        send_queued(next, way);
     }
     client->has_sender = false;
     ferry_condition_broadcast(&client->changed);
@@ -132,20 +203,18 @@ static bool start_sender(ferry_client *client) {
 }
 
 void ferry_backlog_send(ferry_client *client) {
-    while (next_bytes(client) > 0 && !client->has_sender) {
-        if (next_bytes(client) <= FERRY_MAX_INLINE_BYTES || !start_sender(client)) {
-            send_next(client);
+    ferry_subchannel *way;
+    for (ferry_future *next; !client->has_sender && (next = find_next(client, &way));) {
+        if (next->queued->extent.size_bytes <= FERRY_MAX_INLINE_BYTES || !start_sender(client)) {
+            send_queued(next, way);
         }
     }
 }
 
 void ferry_backlog_return(ferry_future *future) {
     ferry_client *client = future->client;
-    future->queued = future->kept;
+    enqueue(future, future->kept, client->backlog.last);
     future->kept = NULL;
-    ferry_list_append(&client->backlog, &future->in_backlog);
-    client->backlog_bytes += future->queued->extent.size_bytes;
-    ferry_future_start_timer(future);
     ferry_condition_broadcast(&future->ended); // Whoever waits is reading the wrong connection.
     ferry_client_update(client);
 }
@@ -161,14 +230,11 @@ ferry_status ferry_backlog_add(ferry_future *future, ferry_outgoing *copy, ferry
         return client->is_closed ? ferry_fail_client_closed(error)
                                  : ferry_fail_memory(error, "a queued call");
     }
-    future->queued = copy;
     ferry_node *previous = find_place(client, copy);
-    ferry_list_insert(&client->backlog, previous, &future->in_backlog);
-    bool has_to_wait = previous || client->has_sender || next_bytes(client) == 0;
+    enqueue(future, copy, previous);
+    bool has_to_wait = previous || client->has_sender || !ferry_route_find(future, copy);
     if (future->in_backlog.next && has_to_wait) {
         client->overtaking_bytes += FERRY_MAX(cost_of(copy), MIN_OVERTAKING_COST_BYTES);
     }
-    client->backlog_bytes += copy->extent.size_bytes;
-    ferry_future_start_timer(future);
     return FERRY_OK;
 }

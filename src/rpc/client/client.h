@@ -1,9 +1,9 @@
 // The inside of a client and of its futures. A call that has not ended is in one of three places:
 // with the thread that starts it, in the backlog, or in flight on a subchannel. Calls leave in
-// the order of the backlog, and none passes it. A small call enters it ahead of the large calls of
-// other methods at its end, and any other enters last. Each ends exactly once, in
-// `ferry_future_end`. Until then it holds a reference to its client, so code that ends a call and
-// then uses the client must hold one of its own.
+// the order of the backlog, which only a method's first may pass, on a reserve. A small call enters
+// it ahead of the large calls of other methods at its end, and any other enters last. Each ends
+// exactly once, in `ferry_future_end`. Until then it holds a reference to its client, so code that
+// ends a call and then uses the client must hold one of its own.
 #ifndef FERRY_RPC_CLIENT_CLIENT_H
 #define FERRY_RPC_CLIENT_CLIENT_H
 
@@ -37,6 +37,7 @@ struct ferry_client {
     uint64_t sequence_count;     // That were opened.
 
     ferry_list backlog; // Futures that wait for a connection or for credit, with their inputs.
+    ferry_list backlog_firsts; // The copies of those that are the first of their methods.
     size_t backlog_bytes;
     uint64_t overtaking_bytes; // Of the calls that went ahead since a large one left the backlog.
     bool has_sender;    // A thread of a pool sends the backlog, and no other call may pass it.
@@ -149,6 +150,9 @@ FERRY_UNLOCKED void ferry_clients_prepare_exit(const ferry_party *party);
 // Ends all calls, and waits for the server to hang up where a subchannel `needs_linger`.
 FERRY_LETS_GO void ferry_client_close_and_wait(ferry_client *client, int64_t deadline_ns);
 
+// Whether a call waits there that `outgoing` has to follow.
+bool ferry_backlog_has_method(const ferry_client *client, const ferry_outgoing *outgoing);
+
 // Whether `outgoing` would enter the backlog ahead of another call.
 bool ferry_backlog_may_overtake(const ferry_client *client, const ferry_outgoing *outgoing);
 
@@ -176,6 +180,10 @@ void ferry_future_start_timer(ferry_future *future);
 
 // route.c: the subchannel that can take the call now, or NULL.
 ferry_subchannel *ferry_route_find(const ferry_future *future, const ferry_outgoing *outgoing);
+
+// The same for a call that can go only on a reserve.
+ferry_subchannel *ferry_route_find_reserve(const ferry_future *future,
+                                           const ferry_outgoing *outgoing);
 
 // Sends the call there. It takes over `copy`, which is NULL or one of `outgoing`. On failure the
 // future has not ended.

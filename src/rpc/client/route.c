@@ -31,13 +31,16 @@ static rank rank_of(const ferry_subchannel *subchannel) {
     return subchannel->health == FERRY_HEALTH_SERVING ? RANK_SERVING : RANK_NOT_READY;
 }
 
-static bool has_room(const ferry_subchannel *subchannel, const ferry_outgoing *outgoing) {
+typedef bool (*room_test)(ferry_subchannel *subchannel, const ferry_outgoing *outgoing);
+
+static bool has_credit(ferry_subchannel *subchannel, const ferry_outgoing *outgoing) {
     return ferry_subchannel_has_credit(subchannel) ||
            ferry_subchannel_may_pass(subchannel, outgoing);
 }
 
 // Among those of the best rank, the one with room that has the least outstanding.
-static ferry_subchannel *pick(const ferry_replicas *self, const ferry_outgoing *outgoing) {
+static inline ferry_subchannel *pick(const ferry_replicas *self, const ferry_outgoing *outgoing,
+                                     room_test has_room) {
     bool is_step = outgoing->frame.flags & FERRY_FLAG_STEP;
     ferry_subchannel *best = NULL;
     size_t best_load = SIZE_MAX;
@@ -82,14 +85,24 @@ static void count_call(ferry_replicas *self, const ferry_outgoing *outgoing,
     self->turn_end_ns = now_ns + MAX_TURN_NS;
 }
 
-ferry_subchannel *ferry_route_find(const ferry_future *future, const ferry_outgoing *outgoing) {
+static inline ferry_subchannel *find(const ferry_future *future, const ferry_outgoing *outgoing,
+                                     room_test has_room) {
     ferry_client *client = future->client;
     ferry_subchannel *bound = future->step ? ferry_step_subchannel(future->step) : NULL;
     if (!bound && client->replicas) {
-        return pick(client->replicas, outgoing);
+        return pick(client->replicas, outgoing, has_room);
     }
     bound = bound ?: &client->subchannel;
     return has_room(bound, outgoing) ? bound : NULL;
+}
+
+ferry_subchannel *ferry_route_find(const ferry_future *future, const ferry_outgoing *outgoing) {
+    return find(future, outgoing, has_credit);
+}
+
+ferry_subchannel *ferry_route_find_reserve(const ferry_future *future,
+                                           const ferry_outgoing *outgoing) {
+    return find(future, outgoing, ferry_reserve_admits);
 }
 
 bool ferry_client_is_connected(const ferry_client *client) {
@@ -145,11 +158,13 @@ ferry_status ferry_route_send(ferry_future *future, ferry_subchannel *subchannel
                                                               outgoing->frame.name_bytes);
     }
     uint8_t flags = outgoing->frame.flags;
-    ferry_outgoing alone;
-    if (future->may_have_run) {
-        alone = *outgoing;
-        alone.frame.flags |= FERRY_FLAG_ALONE;
-        outgoing = &alone;
+    uint8_t marks = (future->may_have_run ? FERRY_FLAG_ALONE : 0) |
+                    (has_credit(subchannel, outgoing) ? 0 : FERRY_FLAG_ON_RESERVE);
+    ferry_outgoing marked;
+    if (marks) {
+        marked = *outgoing;
+        marked.frame.flags |= marks;
+        outgoing = &marked;
     }
     // The subchannel may be gone after the send.
     ferry_connection *connection = ferry_connection_retain(subchannel->connection);

@@ -41,6 +41,7 @@ void ferry_subchannel_retire(ferry_subchannel *self) {
     move_nodes(&self->attempts, &retired->attempts);
     move_nodes(&self->sequences, &retired->sequences);
     self->attempts_by_id = (ferry_table){0};
+    self->reserve = (ferry_reserve){0};
     self->idempotent = NULL;
     forget_connection(self);
     // The server may be slow to stop listening.
@@ -118,7 +119,8 @@ FERRY_HOT FERRY_PINNED static void on_message(void *context, const ferry_message
     }
     ferry_error cause;
     if (frame->type == FERRY_FRAME_CREDIT) {
-        self->call_limit = FERRY_MAX(self->call_limit, frame->call_limit);
+        self->call_limit =
+            FERRY_MAX(self->call_limit, frame->call_limit + self->reserve.calls_sent);
         self->byte_limit = FERRY_MAX(self->byte_limit, frame->byte_limit);
         ferry_client_on_change(self, false);
     } else if (frame->type == FERRY_FRAME_STATE) {
@@ -170,6 +172,8 @@ static void on_dialed(void *context, ferry_link *link, const ferry_terms *server
     self->connection = ferry_connection_create(link, &self->party->terms, server, &handlers, self);
     self->calls_sent = 0;
     self->bytes_sent = 0;
+    self->reserve.calls_sent = 0;
+    self->reserve.no_reply_key = 0;
     self->call_limit = FERRY_FIRST_CREDIT_CALLS;
     self->byte_limit = FERRY_FIRST_CREDIT_BYTES;
     self->health = FERRY_HEALTH_UNKNOWN;
@@ -233,10 +237,19 @@ FERRY_HOT ferry_status ferry_subchannel_send(ferry_subchannel *self, ferry_attem
                           "the deadline passed before the call was sent");
     }
     uint64_t cost_bytes = ferry_call_cost(size_bytes, frame.node_bits);
+    attempt->cost_bytes = cost_bytes;
+    if (frame.flags & FERRY_FLAG_ON_RESERVE) {
+        ferry_reserve_use(self, attempt);
+        cost_bytes = 0;
+    }
     self->calls_sent++;
     self->bytes_sent += cost_bytes;
     bool may_wait = size_bytes > FERRY_MAX_INLINE_BYTES || connection->interleaver.queues.first;
-    attempt->order_key = may_wait ? ferry_outgoing_order_key(outgoing) : FERRY_UNORDERED;
+    attempt->order_key = FERRY_UNORDERED;
+    if (may_wait || self->attempts.first) {
+        attempt->method_key = ferry_outgoing_order_key(outgoing);
+        attempt->order_key = may_wait ? attempt->method_key : FERRY_UNORDERED;
+    }
     attempt->end_bytes = ferry_connection_earliest_end(connection, attempt->order_key, size_bytes);
     ferry_list_append(&self->attempts, &attempt->node);
     ferry_table_insert(&self->attempts_by_id, &attempt->slot, frame.id);
@@ -249,10 +262,13 @@ FERRY_HOT ferry_status ferry_subchannel_send(ferry_subchannel *self, ferry_attem
     if (status != FERRY_OK) {
         self = ferry_attempt_subchannel(attempt);
         self->calls_sent--;
+        self->reserve.calls_sent -= attempt->uses_reserve;
+        self->call_limit -= attempt->uses_reserve;
         self->bytes_sent -= cost_bytes;
     } else if (frame.flags & FERRY_FLAG_NO_REPLY) {
         self = ferry_attempt_subchannel(attempt);
         self->needs_linger = true;
+        self->reserve.no_reply_key = ferry_outgoing_order_key(outgoing);
         self->no_reply_end_bytes = FERRY_MAX(self->no_reply_end_bytes, attempt->end_bytes);
     }
     return status;
@@ -307,6 +323,9 @@ FERRY_HOT ferry_status ferry_subchannel_wait(ferry_subchannel *self, ferry_condi
 }
 
 FERRY_HOT void ferry_attempt_remove(ferry_attempt *attempt) {
+    if (attempt->is_counted) {
+        ferry_reserve_forget(ferry_attempt_subchannel(attempt), attempt);
+    }
     ferry_table_remove(&ferry_attempt_subchannel(attempt)->attempts_by_id, &attempt->slot);
     ferry_node_unlink(&attempt->node);
 }

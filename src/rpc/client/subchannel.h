@@ -13,6 +13,7 @@
 #include "ferry/client.h"
 #include "net/connection.h"
 #include "net/handshake/dialer.h"
+#include "rpc/client/reserve.h"
 
 // A call as it goes on the wire.
 typedef struct ferry_outgoing {
@@ -28,6 +29,12 @@ typedef struct ferry_attempt {
     ferry_slot slot;    // Its key is the call's id.
     uint64_t end_bytes; // See `ferry_connection_earliest_end`.
     uint64_t order_key; // FERRY_UNORDERED if it went straight to the outbox.
+    // For the reserve. The key is 0 for a small call that went out with no other in flight.
+    uint64_t method_key;
+    uint64_t cost_bytes;
+    ferry_tally *tally;
+    bool uses_reserve;
+    bool is_counted; // In either of those two ways.
     bool confirms_later;
     ferry_connection *delivered_on; // While its reply is a delivery that is not settled.
 } ferry_attempt;
@@ -61,6 +68,7 @@ typedef struct ferry_subchannel {
     uint64_t bytes_sent;
     uint64_t call_limit;
     uint64_t byte_limit;
+    ferry_reserve reserve;
     uint64_t no_reply_end_bytes; // The `end_bytes` of the latest call that needs no reply.
     bool wants_probe;            // Which waits for credit.
     uint64_t probe_id;           // Of the probe that is on its way, or 0.
@@ -101,8 +109,9 @@ uint64_t ferry_outgoing_order_key(const ferry_outgoing *outgoing);
 // Whether a call that has no credit may use that of large calls which the server has yet to see.
 bool ferry_subchannel_may_pass(const ferry_subchannel *self, const ferry_outgoing *outgoing);
 
-// Needs credit, or leave to pass. It may let go of the lock to copy, and the attempt may end
-// meanwhile. Whatever it returns, the client removes the attempt when the call ends.
+// Needs credit, leave to pass, or FERRY_FLAG_ON_RESERVE. It may let go of the lock to copy, and the
+// attempt may end meanwhile. Whatever it returns, the client removes the attempt when the call
+// ends.
 ferry_status ferry_subchannel_send(ferry_subchannel *self, ferry_attempt *attempt,
                                    const ferry_outgoing *outgoing, int64_t deadline_ns,
                                    ferry_error *error);

@@ -49,10 +49,11 @@ typedef enum wait_policy {
 static ferry_subchannel *find_way(const ferry_future *future, const ferry_outgoing *outgoing) {
     const ferry_client *client = future->client;
     bool is_held = client->backlog.first || client->has_sender;
-    if (is_held && !(future->step && ferry_step_may_pass(future->step))) {
-        return NULL;
-    }
-    return ferry_route_find(future, outgoing);
+    bool may_go = !is_held || (future->step && ferry_step_may_pass(future->step));
+    ferry_subchannel *way = may_go ? ferry_route_find(future, outgoing) : NULL;
+    return way || client->has_sender || ferry_backlog_has_method(client, outgoing)
+               ? way
+               : ferry_route_find_reserve(future, outgoing);
 }
 
 // Waits until the call has a way, or is to be queued, for which `*out_way` is NULL.

@@ -296,6 +296,24 @@ static void test_peer_that_ignores_credit_is_sent_away(void **state) {
     rig_await_pending("queued", 0);
 }
 
+static void test_peer_that_overdraws_its_reserve_has_those_calls_refused(void **state) {
+    start_server(NULL);
+    int fd = dial_and_shake_hands();
+    const uint64_t most = (uint64_t)2 * FERRY_RESERVE_CALLS;
+    stream output = {0};
+    for (uint64_t id = 1; id <= most + 1; id++) {
+        size_t start = output.size_bytes;
+        stream_add_call(&output, id, "queued", ferry_tuple_create(0, NULL), 0);
+        output.bytes[start + offsetof(ferry_frame, flags)] |= FERRY_FLAG_ON_RESERVE;
+    }
+    put_stream(fd, &output);
+    assert_error_reply(fd, most + 1, FERRY_RESOURCE_EXHAUSTED);
+    assert_mentions("reserve");
+    assert_int_equal(rig_stat("queued", "pending"), most);
+    close(fd);
+    rig_await_pending("queued", 0);
+}
+
 // The replies fit the server's socket. Closing that would answer the ping with a reset.
 static void test_stop_waits_for_replies_that_a_slow_link_has_yet_to_carry(void **state) {
     if (strcmp(rig.transport, "unix") == 0) {
@@ -345,6 +363,7 @@ int main(int argc, char **argv) {
         rig_test(test_call_cut_off_anywhere_never_runs),
         rig_test(test_silent_peer_on_this_host_is_pinged_on_request_and_never_dropped),
         rig_test(test_peer_that_ignores_credit_is_sent_away),
+        rig_test(test_peer_that_overdraws_its_reserve_has_those_calls_refused),
         rig_test(test_stop_waits_for_replies_that_a_slow_link_has_yet_to_carry),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -153,7 +153,7 @@ static void test_sender_without_credit_waits_until_its_deadline(void **state) {
     start_with_small_budget();
     ferry_future *futures[4096];
     size_t count = fill_with_no_wait(futures, LENGTH(futures));
-    ferry_request request = {.method = "echo",
+    ferry_request request = {.method = "queued",
                              .args = FERRY_TUPLE(random_block(0, BLOCK_BYTES)),
                              .deadline_ns = in_a_moment()};
     ferry_future *blocked = submit_request(rig.client, request);
