@@ -42,7 +42,7 @@ def beside_reverb(
 
     def side(kind: type[Served]) -> Side:
         def begin(team: Team) -> Sample:
-            buffer = kind(windows, CAPACITY, is_for_samples=load is loads.time_remote_samples)
+            buffer = kind(windows, CAPACITY)
             return ready(start(team, buffer, load, game, *args)[1])
 
         return begin

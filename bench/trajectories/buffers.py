@@ -30,11 +30,12 @@ Sample = Callable[[], tuple[Any, Any]]
 class Buffer(ABC):
     """Is pickled to the processes that use it. `capacity` counts steps."""
 
-    def __init__(self, windows: Windows, capacity: int, is_for_samples: bool = False) -> None:
-        self.windows, self.capacity, self.is_for_samples = windows, capacity, is_for_samples
+    def __init__(self, windows: Windows, capacity: int) -> None:
+        self.windows, self.capacity = windows, capacity
 
     @abstractmethod
-    def fill(self, tape: Tape, count: int) -> None: ...
+    def prepare(self, tape: Tape) -> None:
+        """Fills it in the way that makes samples fastest."""
 
     @abstractmethod
     def sampler(self, tape: Tape, count: int) -> Sample: ...
@@ -50,6 +51,9 @@ class Served(Buffer):
         for step, last in itertools.islice(tape.steps(), count):
             append(step, last)
         flush()
+
+    def prepare(self, tape: Tape) -> None:
+        self.fill(tape, self.capacity)
 
     @abstractmethod
     def serve(self, directory: Path) -> None:
@@ -100,10 +104,9 @@ class Reverb(Served):
     """A prioritized table, and batches from a TrajectoryDataset.
 
     Its plain Writer is faster than its two newer ones. Delta encoding makes that faster still and
-    the table smaller, but samples slower.
+    the table smaller. Samples are fastest from a TrajectoryWriter's chunks, which begin where
+    windows do.
     """
-
-    _writer: Any = None
 
     def _import(self) -> Any:
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
@@ -129,32 +132,40 @@ class Reverb(Served):
     def connect(self, address: Any) -> None:
         pid, self._address = address
         namespaces.join(pid)
+        self._writers: list[Any] = []  # One that is dropped complains.
 
     def writer(self) -> tuple[Append, Callable[[], object]]:
-        client = self._import().Client(self._address)
         length, stride = self.windows.length, self.windows.stride
-        chunk_length = stride if stride > 1 else length
+        client = self._import().Client(self._address)
+        writer = client.writer(length, delta_encoded=True, chunk_length=stride)
+        self._writers.append(writer)
         count = 0
-
-        def begin() -> None:
-            if self._writer is not None:
-                self._writer.flush()
-                self._writer.close()
-            self._writer = client.writer(length, not self.is_for_samples, chunk_length)
 
         def append(step: Any, last: bool) -> None:
             nonlocal count
-            self._writer.append(step)
+            writer.append(step)
             count += 1
             if count >= length and (count - length) % stride == 0:
-                self._writer.create_item(TABLE, length, 1.0)
+                writer.create_item(TABLE, length, 1.0)
             if last:
                 count = 0
-            if last and self.is_for_samples:  # So that chunks begin where windows do.
-                begin()
 
-        begin()
-        return append, lambda: self._writer.flush()
+        return append, writer.flush
+
+    def prepare(self, tape: Tape) -> None:
+        length, stride = self.windows.length, self.windows.stride
+        chunk_length = stride if stride > 1 else length
+        with self._import().Client(self._address).trajectory_writer(length) as writer:
+            for key in tape.columns:
+                writer.configure((key,), num_keep_alive_refs=length, max_chunk_length=chunk_length)
+            for step, last in itertools.islice(tape.steps(), self.capacity):
+                writer.append(step)
+                count = writer.episode_steps
+                if count >= length and (count - length) % stride == 0:
+                    window = {key: column[-length:] for key, column in writer.history.items()}
+                    writer.create_item(TABLE, 1.0, window)
+                if last:
+                    writer.end_episode()
 
     def sampler(self, tape: Tape, count: int) -> Sample:
         dataset = self._import().TrajectoryDataset(
@@ -179,7 +190,7 @@ class Reverb(Served):
 class TorchRl(Buffer):
     """Preallocated tensors and a SliceSampler that caches its episodes. It has no priorities."""
 
-    def fill(self, tape: Tape, count: int) -> None:
+    def prepare(self, tape: Tape) -> None:
         os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"
         import torch
         from tensordict import TensorDict
@@ -194,7 +205,7 @@ class TorchRl(Buffer):
         self._buffer = ReplayBuffer(storage=LazyTensorStorage(self.capacity), sampler=sampler)
         columns = tape.columns | {"last": tape.last}
         lap = TensorDict({key: torch.from_numpy(columns[key]) for key in columns}, len(tape.last))
-        for _ in range(count // len(tape.last)):
+        for _ in range(self.capacity // len(tape.last)):
             self._buffer.extend(lap)
 
     def sampler(self, tape: Tape, count: int) -> Sample:

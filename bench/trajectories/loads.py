@@ -32,7 +32,7 @@ def time_appends(buffer: Served, address: Any, game: Path) -> None:
 
 
 def time_samples(buffer: Buffer, tape: Tape, count: int) -> None:
-    buffer.fill(tape, buffer.capacity)
+    buffer.prepare(tape)
     sample = buffer.sampler(tape, count)
     answer_times(
         lambda _: sample(), [None] * 4, lambda got: tape.check(*got, count, buffer.windows.length)
