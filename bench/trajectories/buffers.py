@@ -47,9 +47,12 @@ class Served(Buffer):
         """A way to append, and a way to wait until the buffer has it all."""
 
     def fill(self, tape: Tape, count: int) -> None:
+        """Appends `count` steps, and the rest of the last one's episode."""
         append, flush = self.writer()
-        for step, last in itertools.islice(tape.steps(), count):
+        for number, (step, last) in enumerate(tape.steps(), 1):
             append(step, last)
+            if last and number >= count:
+                break
         flush()
 
     def prepare(self, tape: Tape) -> None:
