@@ -43,16 +43,18 @@ static size_t choose_run_steps(const ferry_store *store) {
     const ferry_layout *layout = store->form->layout;
     size_t span = windowing->length + windowing->history;
     bool is_large = layout->record_bytes >= LARGE_STEP_BYTES;
-    size_t most = FERRY_MIN(FERRY_MAX(span, is_large ? 4U : 16U), is_large ? 20U : 32U);
     // Steps leave a run at a time, which must be a small part of the buffer.
-    most = FERRY_MIN(most, FERRY_MAX((store->selector.state.capacity - span) / 8, 1));
-    most = FERRY_MIN(most, ferry_max_run_steps(layout));
-    for (size_t steps = most; steps >= most - most / 2; steps--) {
+    size_t limit = FERRY_MAX((store->selector.state.capacity - span) / 8, 1);
+    limit = FERRY_MIN(limit, ferry_max_run_steps(layout));
+    size_t usual = FERRY_MIN(FERRY_MAX(span, is_large ? 4U : 16U), is_large ? 20U : 32U);
+    usual = FERRY_MIN(usual, limit);
+    size_t most = is_large ? FERRY_MIN(FERRY_MAX(span / 2, usual), 2 * usual) : usual;
+    for (size_t steps = FERRY_MIN(most, limit); steps >= usual - usual / 2; steps--) {
         if (windowing->stride % steps == 0) {
             return steps;
         }
     }
-    return most;
+    return usual;
 }
 
 // Half the slack, since the samples may have used some. Before the first, its size is unknown.
