@@ -181,7 +181,7 @@ def test_shards_that_advertise_in_a_folder_join(local):
 
 
 def test_call_fails_when_no_shard_is_there(local):
-    addresses = [local.vacant_address() for _ in range(2)]
+    addresses = [f"unix:{local.directory}/{name}" for name in "ab"]
     sharded = ferry.Replay.connect(local.client(addresses, connect_timeout=BRIEF), "replay")
     for use in (len, lambda replay: replay.add(1), lambda replay: replay.sample(1)):
         with pytest.raises(ferry.Unavailable, match=r"no shard .* within connect_timeout"):
@@ -234,7 +234,7 @@ def test_unlike_items_are_refused_with_their_shards(local, first, second):
 
 
 def test_other_services_are_not_sharded(local):
-    client = local.client([local.vacant_address(), local.vacant_address()])
+    client = local.client([f"unix:{local.directory}/{name}" for name in "ab"])
     for service in (ferry.ModelStore, ferry.RolloutQueue):
         with pytest.raises(ferry.Error, match="one address"):
             service.connect(client, "name")
