@@ -21,8 +21,8 @@ from bench.rows import (
     resources,
     sequences,
     streams,
-    workers,
     trajectories,
+    workers,
 )
 
 ROWS: dict[str, Callable[[Run], list[Figure]]] = {
