@@ -195,7 +195,8 @@ void fuzz_make_seeds(void) {
     save_trajectory_seeds(path);
     ferry_replay *replay = NULL;
     ferry_rollout_queue *queue = NULL;
-    require_ok(ferry_replay_create(3, NULL, &replay, NULL));
+    require_ok(ferry_replay_create(3, &(ferry_replay_options){.samples_per_insert = &(double){2}},
+                                   &replay, NULL));
     require_ok(ferry_rollout_queue_create(9, NULL, &queue, NULL));
     for (int number = 0; number < 6; number++) {
         require_ok(ferry_replay_save(replay, path, FERRY_FOREVER, NULL));

@@ -14,7 +14,7 @@ enum {
     HEAD_ALPHA,
     HEAD_BETA,
     HEAD_HIGHEST_PRIORITY,
-    HEAD_LIMITER = FERRY_HEAD_SECOND_OWN + 1 // Only if there is one.
+    HEAD_LIMITER = FERRY_HEAD_SECOND_OWN + 1 // Only if it limits or has counted.
 };
 
 // Leaves room for serials and counts to grow.
@@ -33,7 +33,7 @@ ferry_value *ferry_selector_create_head(const ferry_selector_state *state, ferry
                                             ferry_float_create(state->highest_priority),
                                             first_own,
                                             second_own};
-    if (limiter->samples_per_insert == 0) {
+    if (limiter->samples_per_insert == 0 && limiter->sampled == 0) {
         return ferry_tuple_create(HEAD_LIMITER, items);
     }
     items[HEAD_LIMITER] = FERRY_TUPLE(
@@ -53,7 +53,7 @@ static bool parse_limiter(const ferry_value *saved, ferry_limiter *out_limiter) 
     ferry_limiter limiter = {saved->items[0]->real, saved->items[1]->real, saved->items[2]->integer,
                              saved->items[3]->integer};
     *out_limiter = limiter;
-    return limiter.samples_per_insert > 0 && limiter.samples_per_insert <= DBL_MAX &&
+    return limiter.samples_per_insert >= 0 && limiter.samples_per_insert <= DBL_MAX &&
            (limiter.slack == FERRY_DEFAULT_SLACK ||
             (limiter.slack >= 0 && limiter.slack <= DBL_MAX)) &&
            limiter.largest_batch >= 0 && limiter.largest_batch <= limiter.sampled &&

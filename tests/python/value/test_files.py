@@ -186,6 +186,12 @@ def test_replay_file_of_each_version_opens(version):
         "alpha": 0.7,
         "beta": 0.5,
         "min_size": 2,
+        "sampled": 0,
+        "samples_per_insert": None,
+        "slack": None,
+        "waiting": None,
+        "insert_wait_seconds": 0.0,
+        "sample_wait_seconds": 0.0,
     }
     items, ids, _ = replay.sample(6)
     assert items["r"].tolist() == [6.5, 6.5, 6.5, 6.5, 3.0, 3.0]

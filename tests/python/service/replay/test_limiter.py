@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import BRIEF, PATIENCE, eventually
+from support import BRIEF, HERE, PATIENCE, eventually
 
 import tensorferry as ferry
 from service.replay.kinds import fill
@@ -153,6 +153,16 @@ def test_limiter_comes_back_from_a_file(kind, tmp_path):
     replay.save(tmp_path / "replay")
     loaded = kind.type.load(tmp_path / "replay").stats()
     assert [loaded[key] for key in ("samples_per_insert", "slack", "sampled")] == [1.5, 12, 3]
+
+
+def test_stored_file_with_a_limiter_opens():
+    """It had three items and a sample of four."""
+    replay = ferry.Replay.load(HERE / "data/replay-limited-v2.ferry")
+    stats = replay.stats()
+    assert [stats[key] for key in ("samples_per_insert", "slack", "sampled")] == [1.5, 0.5, 4]
+    with pytest.raises(ferry.DeadlineExceeded, match="inserts to catch up"):
+        replay.sample(1, timeout=0)
+    assert replay.take_new()[0].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
