@@ -8,7 +8,6 @@ import os
 import pickle
 import signal
 import sys
-import time
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -52,7 +51,8 @@ class _WorkerServer(Server):
         )
 
 
-def main(assignment: Assignment, pipe: Connection, traces: Connection) -> None:
+def main(assignment: Assignment, began: float, pipe: Connection, traces: Connection) -> None:
+    """`began` is the time before this interpreter imported the program's main module."""
     _die_with(assignment.parent_pid)
     for each in (pipe, traces):
         os.set_inheritable(each.fileno(), False)
@@ -62,7 +62,7 @@ def main(assignment: Assignment, pipe: Connection, traces: Connection) -> None:
     with contextlib.suppress(Terminated), raising_on_sigterm(), on_sighup(lambda: None):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, PARENTS_SIGNALS)
         with _WorkerServer("127.0.0.1:0", grpc=False, **assignment.options) as server:
-            _set_up(server, assignment.setup, pipe)
+            _set_up(server, assignment.setup, began, pipe)
             try:
                 _report_until_closed(server, pipe)
             finally:
@@ -78,8 +78,7 @@ def _die_with(parent_pid: int) -> None:
         os._exit(1)
 
 
-def _set_up(server: Server, setup: bytes, pipe: Connection) -> None:
-    began = time.time()
+def _set_up(server: Server, setup: bytes, began: float, pipe: Connection) -> None:
     try:
         try:
             _native.accept_forwarder(server._listener)

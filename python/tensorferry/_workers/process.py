@@ -54,7 +54,9 @@ class Worker:
         self._pipe, far_pipe = _context.Pipe()
         self._traces, far_traces = _context.Pipe(duplex=False)
         self._process = _context.Process(
-            target=child.main, args=(assignment, far_pipe, far_traces), name="tensorferry-worker"
+            target=child.main,
+            args=(assignment, time.time(), far_pipe, far_traces),
+            name="tensorferry-worker",
         )
         resource_tracker.ensure_running()  # Or else `start` does this, which unblocks signals.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, child.PARENTS_SIGNALS)
