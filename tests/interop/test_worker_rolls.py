@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from faults.test_workers import APP, await_workers, connect, has_ended, roll_under_load, start
+from deploy.test_workers import APP, await_workers, connect, has_ended, roll_under_load, start
 from support import PATIENCE, Rig, eventually, results
 
 import tensorferry as ferry

@@ -8,11 +8,11 @@ import graphs
 import numpy as np
 import onnx
 import pytest
+from cli.test_ferryd import FERRYD, both, serving
 from command import spawn
 from support import Child, assert_same, eventually, results
 
 import tensorferry as ferry
-from cli.test_ferryd import FERRYD, both, serving
 from tensorferry import engines
 
 ROW = np.ones(2, np.float32)
