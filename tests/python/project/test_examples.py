@@ -119,6 +119,18 @@ def test_apex_learns_across_the_death_of_its_learner(tmp_path):
 
 
 @pytest.mark.timeout(300)
+def test_r2d2_carries_on_after_the_death_of_its_learner(tmp_path):
+    plot = tmp_path / "curve.png"
+    with example("r2d2", "--steps", 40, "--plot", plot) as child:
+        output = assert_ends_cleanly(child, timeout=280)
+    assert numbers(r"Killed the learner at step (\d+) \(status -(\d+)", output) == [20, 9]
+    step, steps = numbers(r"resumed from step (\d+) with (\d+) steps", output)
+    assert step == 16
+    assert steps > 200  # It has waited for that many windows.
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.timeout(300)
 def test_selfplay_improves_while_its_batch_size_changes(tmp_path):
     plot = tmp_path / "curve.png"
     with example("selfplay", "--rounds", 4, "--workers", 2, "--plot", plot) as child:
