@@ -26,7 +26,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size_bytes) {
             world_pass(take_duration_ns(&input));
         } else if (caller_is_dialing()) {
             ferry_terms server;
-            caller_connect(actor == CONNECT ? mock_open(&input, &server) : NULL, &server);
+            // A client dials anew while a stopping server answers, and there is only one mock.
+            bool connects = actor == CONNECT && mock_is_gone();
+            caller_connect(connects ? mock_open(&input, &server) : NULL, &server);
         }
     }
     caller_close();
@@ -48,6 +50,9 @@ static void save_reply(uint8_t flags, ferry_value *reply) {
     put_message(&seed, (ferry_frame){.type = FERRY_FRAME_REPLY, .flags = flags, .id = 1}, "",
                 reply);
     PUT(&seed, CLOCK, 40, CALLER, CALLER_CANCEL, 2, PEER, MOCK_SEND);
+    put_message(&seed, (ferry_frame){.type = FERRY_FRAME_STATE, .state = FERRY_HEALTH_STOPPING}, "",
+                FERRY_TUPLE(TEXT("echo")));
+    PUT(&seed, PEER, MOCK_SEND);
     put_message(&seed, (ferry_frame){.type = FERRY_FRAME_GOODBYE}, "", TEXT("bye"));
     seed_save(&seed);
 }

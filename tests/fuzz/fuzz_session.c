@@ -58,6 +58,9 @@ static void save_small_calls(service_method method, service_action action) {
              FERRY_TUPLE(FERRY_TUPLE(VECTOR(1)), FERRY_MAP(TEXT("z"), TEXT("text"))));
     PUT(&seed, SERVICE, action, PEER, MOCK_SEND);
     put_bare_frame(&seed, (ferry_frame){.type = FERRY_FRAME_CANCEL, .id = 1});
+    PUT(&seed, PEER, MOCK_SEND);
+    put_message(&seed, (ferry_frame){.type = FERRY_FRAME_STATE, .calls_sent = 4}, "", INT(0));
+    put_call(&seed, 4, method, FERRY_FLAG_ALONE, FERRY_TUPLE(VECTOR(1, 2, 3, 4), INT(5)));
     PUT(&seed, CLOCK, 40, SERVICE, SERVICE_ANSWER_PARKED, PEER, MOCK_HANG_UP, RECONNECT);
     seed_save(&seed);
 }

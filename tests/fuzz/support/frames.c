@@ -8,7 +8,7 @@ enum {
 };
 
 static const uint8_t message_types[] = {FERRY_FRAME_CALL, FERRY_FRAME_REPLY, FERRY_FRAME_GOODBYE,
-                                        FERRY_FRAME_ITEM};
+                                        FERRY_FRAME_ITEM, FERRY_FRAME_STATE};
 static const uint8_t bare_types[] = {FERRY_FRAME_CANCEL, FERRY_FRAME_PING,
                                      FERRY_FRAME_CREDIT, FERRY_FRAME_CONFIRM,
                                      FERRY_FRAME_WINDOW, FERRY_FRAME_END_SEQUENCE};
