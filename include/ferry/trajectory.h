@@ -23,6 +23,7 @@ typedef struct ferry_trajectory_replay ferry_trajectory_replay;
 // Appends steps to a buffer. It has one owner, and one thread at a time uses it.
 typedef struct ferry_trajectory_writer ferry_trajectory_writer;
 
+// A zero field means its default.
 typedef struct ferry_trajectory_options {
     ferry_replay_options replay; // Its `min_size` counts windows.
     size_t stride;               // The steps from one window's start to the next. Default: 1.

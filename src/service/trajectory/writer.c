@@ -1,57 +1,8 @@
 // A writer checks steps, and gathers each environment's into runs for its sender.
+#include "service/trajectory/writer.h"
+
 #include "service/replay/numbers.h"
-#include "service/replay/shards.h"
-#include "service/trajectory/sender.h"
-#include "service/trajectory/trajectory.h"
 #include "value/path.h"
-
-// What a writer learns from its buffer at the first step, and drops when that is another one.
-typedef struct opening {
-    ferry_form *form; // NULL until then.
-    ferry_service *shard;
-    // The handle's `window_count` at which the buffer has `min_size`, or 0 once that was seen.
-    int64_t ready_count;
-    bool compresses;
-    ferry_open_run *runs; // One for each environment. The first owns the memory of all.
-    uint8_t *scratch;
-    bool has_due_runs; // That are not with the sender yet.
-    ferry_sender sender;
-} opening;
-
-// What comes with one environment's step.
-typedef struct remark {
-    bool is_last;
-    double priority;
-    bool is_due;      // Its run, with this step.
-    bool has_windows; // That run makes some whole.
-} remark;
-
-struct ferry_trajectory_writer {
-    ferry_trajectory_replay *replay;
-    size_t env_count;
-    bool is_stacked;
-    bool is_closed;
-    unsigned fork_generation;
-    opening open;
-    double *priorities; // Behind `remarks`.
-    remark remarks[];
-};
-
-static void forget_opening(ferry_trajectory_writer *writer) {
-    opening *open = &writer->open;
-    writer->replay->writer_count -= open->form != NULL;
-    ferry_sender_clear(&open->sender);
-    if (open->runs) {
-        free(open->runs->columns);
-        free(open->runs->priorities);
-        free(open->runs->has_floats);
-    }
-    free(open->runs);
-    free(open->scratch);
-    ferry_form_destroy(open->form);
-    ferry_service_release(open->shard);
-    *open = (opening){0};
-}
 
 ferry_status ferry_trajectory_writer_create(ferry_trajectory_replay *replay, size_t env_count,
                                             ferry_trajectory_writer **out_writer,
@@ -62,7 +13,7 @@ ferry_status ferry_trajectory_writer_create(ferry_trajectory_replay *replay, siz
     }
     size_t count = env_count ?: 1;
     ferry_trajectory_writer *writer =
-        calloc(1, sizeof *writer + count * (sizeof(remark) + sizeof(double)));
+        calloc(1, sizeof *writer + count * (sizeof(ferry_remark) + sizeof(double)));
     if (!writer) {
         return ferry_fail_memory(error, "a writer");
     }
@@ -73,108 +24,6 @@ ferry_status ferry_trajectory_writer_create(ferry_trajectory_replay *replay, siz
     writer->priorities = (double *)(writer->remarks + count);
     *out_writer = writer;
     return FERRY_OK;
-}
-
-static ferry_status create_runs(opening *open, size_t env_count, size_t capacity,
-                                ferry_error *error) {
-    const ferry_layout *layout = open->form->layout;
-    uint64_t first_stream = 0;
-    FERRY_TRY(ferry_random_fill(&first_stream, sizeof first_stream, error));
-    open->scratch = malloc(ferry_run_bound(layout, capacity));
-    open->sender.tails = calloc(env_count, sizeof(ferry_tail));
-    ferry_open_run *runs = open->runs = calloc(env_count, sizeof *runs);
-    if (runs) {
-        runs->columns = malloc(env_count * capacity * layout->record_bytes);
-        runs->priorities = malloc(env_count * capacity * sizeof(double));
-        runs->has_floats = calloc(env_count, layout->field_count * sizeof(bool));
-    }
-    if (!open->scratch || !open->sender.tails || !runs || !runs->columns || !runs->priorities ||
-        !runs->has_floats) {
-        return ferry_fail_memory(error, "a writer's steps");
-    }
-    for (size_t env = 0; env < env_count; env++) {
-        runs[env] =
-            (ferry_open_run){.head.stream = first_stream + env,
-                             .capacity = capacity,
-                             .columns = runs->columns + env * capacity * layout->record_bytes,
-                             .priorities = runs->priorities + env * capacity,
-                             .has_floats = runs->has_floats + env * layout->field_count};
-    }
-    return FERRY_OK;
-}
-
-static ferry_status adopt(ferry_trajectory_writer *writer, ferry_value *reply, ferry_error *error) {
-    opening *open = &writer->open;
-    ferry_status status =
-        ferry_is_tuple_of(reply, FERRY_OPENED_LENGTH)
-            ? ferry_form_parse(reply->items[FERRY_OPENED_FORM], &open->form, error)
-            : FERRY_INVALID_ARGUMENT;
-    writer->replay->writer_count += open->form != NULL;
-    size_t run_steps = (size_t)ferry_int_get(ferry_value_item(reply, FERRY_OPENED_RUN_STEPS));
-    size_t trait_count = 0;
-    const uint8_t *traits =
-        ferry_bytes_get(ferry_value_item(reply, FERRY_OPENED_TRAITS), &trait_count);
-    if (status == FERRY_INVALID_ARGUMENT ||
-        (status == FERRY_OK && (trait_count != open->form->layout->field_count || run_steps == 0 ||
-                                run_steps > ferry_max_run_steps(open->form->layout)))) {
-        return ferry_service_fail_reply(open->shard, FERRY_TRAJECTORY_OPEN,
-                                        ferry_value_retain(reply), error);
-    }
-    FERRY_TRY(status);
-    for (size_t index = 0; index < trait_count; index++) {
-        ferry_field *field = &open->form->layout->fields[index];
-        field->floats_from = traits[index] & FERRY_HAS_FLOATS ? 0 : FERRY_NEVER;
-        field->long_ints_until = traits[index] & FERRY_HAS_INTS_BEYOND_FLOAT64 ? 1 : 0;
-    }
-    int64_t lacking = FERRY_MIN(ferry_int_get(reply->items[FERRY_OPENED_LACKING]),
-                                (int64_t)FERRY_REPLAY_MAX_CAPACITY);
-    open->ready_count = lacking > 0 ? writer->replay->window_count + lacking : 0;
-    open->compresses = ferry_bool_get(reply->items[FERRY_OPENED_COMPRESSES]);
-    open->sender =
-        (ferry_sender){.service = open->shard,
-                       .windowing = &open->form->windowing,
-                       .incarnation = ferry_int_get(reply->items[FERRY_OPENED_INCARNATION]),
-                       .allowance = ferry_int_get(reply->items[FERRY_OPENED_ALLOWANCE]),
-                       .env_count = writer->env_count};
-    return create_runs(open, writer->env_count, run_steps, error);
-}
-
-static ferry_status match(const ferry_trajectory_writer *writer, ferry_layout *layout,
-                          const ferry_value *step, ferry_error *error) {
-    size_t rows = 0;
-    FERRY_TRY(ferry_layout_match(layout, step, writer->is_stacked, 0, &rows, error));
-    return rows == writer->env_count
-               ? FERRY_OK
-               : ferry_fail(error, FERRY_INVALID_ARGUMENT,
-                            "step must have a row for each of %zu environments, not %zu rows",
-                            writer->env_count, rows);
-}
-
-// The buffer takes the layout of `step`, unless it has one.
-static ferry_status open_with(ferry_trajectory_writer *writer, const ferry_value *step,
-                              int64_t deadline_ns, ferry_error *error) {
-    if (deadline_ns == 0 && writer->replay->service.client) {
-        return ferry_fail_wait(error, FERRY_DEADLINE_EXCEEDED, "the replay buffer");
-    }
-    ferry_layout *layout = NULL;
-    ferry_value *reply = NULL;
-    ferry_status status =
-        ferry_layout_create_for(step, writer->is_stacked, FERRY_OF_STEPS, &layout, error)
-            ?: match(writer, layout, step, error);
-    status = status
-                 ?: ferry_shards_choose(&writer->replay->service, deadline_ns, &writer->open.shard,
-                                        error);
-    status = status
-                 ?: ferry_service_call(writer->open.shard, FERRY_TRAJECTORY_OPEN,
-                                       FERRY_ARGS(ferry_value_retain(layout->model)), deadline_ns,
-                                       &reply, error);
-    status = status ?: adopt(writer, reply, error);
-    ferry_layout_destroy(layout);
-    ferry_value_release(reply);
-    if (status != FERRY_OK) {
-        forget_opening(writer);
-    }
-    return status;
 }
 
 // A bool, or the 0 or 1 that stands for one.
@@ -220,7 +69,7 @@ static ferry_status read_remarks(ferry_trajectory_writer *writer, const ferry_va
     }
     bool fits = !last || is_single(last) || ferry_numbers_count(last) == writer->env_count;
     for (size_t env = 0; fits && env < writer->env_count; env++) {
-        remark *own = &writer->remarks[env];
+        ferry_remark *own = &writer->remarks[env];
         own->priority =
             has_priority ? writer->priorities[is_single(priority) ? 0 : env] : FERRY_NO_PRIORITY;
         own->is_last = false;
@@ -247,7 +96,7 @@ static void write_number(ferry_field *field, size_t env, uint8_t *column, size_t
 }
 
 // Adds what the layout has just matched.
-static void write_step(ferry_open_run *run, ferry_layout *layout, size_t env, remark own) {
+static void write_step(ferry_open_run *run, ferry_layout *layout, size_t env, ferry_remark own) {
     size_t step = run->head.step_count++;
     for (size_t index = 0; index < layout->field_count; index++) {
         ferry_field *field = &layout->fields[index];
@@ -271,7 +120,7 @@ static void write_step(ferry_open_run *run, ferry_layout *layout, size_t env, re
 
 // Hands the sender the runs that are due.
 static ferry_status pack_runs(ferry_trajectory_writer *writer, ferry_error *error) {
-    opening *open = &writer->open;
+    ferry_opening *open = &writer->open;
     const ferry_layout *layout = open->form->layout;
     for (size_t env = 0; env < writer->env_count; env++) {
         ferry_open_run *run = &open->runs[env];
@@ -297,14 +146,14 @@ static ferry_status pack_runs(ferry_trajectory_writer *writer, ferry_error *erro
 
 static ferry_status drain(ferry_trajectory_writer *writer, int64_t deadline_ns,
                           ferry_error *error) {
-    opening *open = &writer->open;
+    ferry_opening *open = &writer->open;
     ferry_status status =
         pack_runs(writer, error) ?: ferry_sender_drain(&open->sender, deadline_ns, error);
     if (status == FERRY_UNAVAILABLE && open->shard != &writer->replay->service) {
         status = ferry_fail_steps_lost("the writer's shard is away", error);
     }
     if (status == FERRY_DATA_LOSS) {
-        forget_opening(writer);
+        ferry_writer_forget_opening(writer);
     }
     return status;
 }
@@ -327,13 +176,13 @@ static int64_t count_windows(const ferry_windowing *windowing, int64_t step_coun
 // they are much of what `min_size` lacks, or of the limiter's slack. So one thread can both append
 // and sample. Returns how many windows the next step makes whole.
 static int64_t hurry_windows(ferry_trajectory_writer *writer) {
-    opening *open = &writer->open;
+    ferry_opening *open = &writer->open;
     const ferry_windowing *windowing = &open->form->windowing;
     int64_t new_count = 0;
     int64_t held_count = 0;
     for (size_t env = 0; env < writer->env_count; env++) {
         ferry_run_head head = open->runs[env].head;
-        remark *own = &writer->remarks[env];
+        ferry_remark *own = &writer->remarks[env];
         int64_t step_count = head.first_step + head.step_count;
         int64_t count = count_windows(windowing, step_count + 1, own->is_last);
         int64_t unsent_count = count - count_windows(windowing, head.first_step, false);
@@ -352,9 +201,9 @@ static int64_t hurry_windows(ferry_trajectory_writer *writer) {
 
 // Says which runs the next step makes due, and returns whether any.
 static bool plan_runs(ferry_trajectory_writer *writer, int64_t *out_window_count) {
-    opening *open = &writer->open;
+    ferry_opening *open = &writer->open;
     for (size_t env = 0; env < writer->env_count; env++) {
-        remark *own = &writer->remarks[env];
+        ferry_remark *own = &writer->remarks[env];
         own->is_due =
             own->is_last || open->runs[env].head.step_count + 1 >= open->runs[env].capacity;
     }
@@ -371,14 +220,14 @@ ferry_status ferry_trajectory_writer_append(ferry_trajectory_writer *writer,
                                             const ferry_value *step, const ferry_value *last,
                                             const ferry_value *priority, int64_t deadline_ns,
                                             ferry_error *error) {
-    opening *open = &writer->open;
+    ferry_opening *open = &writer->open;
     FERRY_TRY(check_process(writer, error));
     if (writer->is_closed) {
         return ferry_fail(error, FERRY_FAILED_PRECONDITION, "this writer is closed");
     }
     FERRY_TRY(read_remarks(writer, last, priority, error));
-    FERRY_TRY(open->form ? FERRY_OK : open_with(writer, step, deadline_ns, error));
-    FERRY_TRY(match(writer, open->form->layout, step, error));
+    FERRY_TRY(open->form ? FERRY_OK : ferry_writer_open(writer, step, deadline_ns, error));
+    FERRY_TRY(ferry_writer_match(writer, open->form->layout, step, error));
     // All that can fail comes before the step is taken.
     if (open->has_due_runs || (open->sender.waiting.first && !open->sender.future)) {
         FERRY_TRY(drain(writer, deadline_ns, error));
@@ -407,7 +256,7 @@ ferry_status ferry_trajectory_writer_append(ferry_trajectory_writer *writer,
 
 ferry_status ferry_trajectory_writer_flush(ferry_trajectory_writer *writer, int64_t deadline_ns,
                                            ferry_error *error) {
-    opening *open = &writer->open;
+    ferry_opening *open = &writer->open;
     FERRY_TRY(check_process(writer, error));
     if (!open->form) {
         return FERRY_OK;
@@ -422,7 +271,7 @@ ferry_status ferry_trajectory_writer_flush(ferry_trajectory_writer *writer, int6
 
 ferry_status ferry_trajectory_writer_close(ferry_trajectory_writer *writer, int64_t deadline_ns,
                                            ferry_error *error) {
-    opening *open = &writer->open;
+    ferry_opening *open = &writer->open;
     FERRY_TRY(check_process(writer, error));
     writer->is_closed = true;
     for (size_t env = 0; open->form && env < writer->env_count; env++) {
@@ -431,7 +280,7 @@ ferry_status ferry_trajectory_writer_close(ferry_trajectory_writer *writer, int6
     }
     ferry_sender_close(&open->sender);
     FERRY_TRY(ferry_trajectory_writer_flush(writer, deadline_ns, error));
-    forget_opening(writer);
+    ferry_writer_forget_opening(writer);
     return FERRY_OK;
 }
 
@@ -439,7 +288,7 @@ void ferry_trajectory_writer_destroy(ferry_trajectory_writer *writer) {
     if (!writer) {
         return;
     }
-    opening *open = &writer->open;
+    ferry_opening *open = &writer->open;
     size_t step_count = ferry_sender_count_steps(&open->sender);
     for (size_t env = 0; open->form && env < writer->env_count; env++) {
         step_count += open->runs[env].head.step_count;
@@ -448,6 +297,6 @@ void ferry_trajectory_writer_destroy(ferry_trajectory_writer *writer) {
         ferry_log(FERRY_LOG_WARNING,
                   "a writer was dropped with %zu steps that may not have arrived", step_count);
     }
-    forget_opening(writer);
+    ferry_writer_forget_opening(writer);
     free(writer);
 }
