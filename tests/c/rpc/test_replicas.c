@@ -369,6 +369,9 @@ static void test_closing_ends_the_calls_on_every_replica(void **state) {
 }
 
 static void test_child_connects_to_the_replicas_anew(void **state) {
+#ifdef __SANITIZE_THREAD__
+    skip(); // It cannot start threads after a fork.
+#endif
     ferry_future *future = send_one("again", 1);
     pid_t child = fork_at_rest();
     if (child == 0) {
