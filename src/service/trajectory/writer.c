@@ -242,9 +242,8 @@ ferry_status ferry_trajectory_writer_append(ferry_trajectory_writer *writer,
         write_step(&open->runs[env], open->form->layout, env, writer->remarks[env]);
     }
     if (window_count > 0 || open->ready_count > 0) {
-        open->ready_count = (writer->replay->window_count += window_count) < open->ready_count
-                                ? open->ready_count
-                                : 0;
+        window_count += atomic_fetch_add(&writer->replay->window_count, window_count);
+        open->ready_count = window_count < open->ready_count ? open->ready_count : 0;
     }
     open->has_due_runs = sends;
     if (sends) {
