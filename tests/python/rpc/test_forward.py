@@ -3,7 +3,7 @@ of this process; the C tests have the rules for placing calls."""
 
 import numpy as np
 import pytest
-from command import HOSTILE, PATIENT, ask, assert_inert, run
+from command import HOSTILE, PATIENT, Terminal, ask, assert_inert, run
 from frontend.test_grpc import NOT_SERVING, SERVING, assert_echoed, check, dial, field, submit
 from support import PATIENCE, echo, eventually, method_stats, results, wait_for_pending
 
@@ -189,6 +189,15 @@ def test_top_and_prometheus_show_the_totals_and_each_worker(local):
     assert status == 0
     assert "worker a does not answer" in output
     assert_inert(output)
+
+
+@pytest.mark.parametrize(("lines", "text"), [(24, r"\n  worker b +0"), (8, "a taller terminal")])
+def test_screen_shows_each_worker_if_there_is_room(local, lines, text):
+    address = Parent(local).server.address
+    with Terminal("top", address, "-i", "50ms", *PATIENT, columns=140, lines=lines) as terminal:
+        terminal.expect(text)
+        terminal.press(b"q")
+        assert terminal.finish() == 0
 
 
 def test_replicas_add_up_and_the_totals_never_fall(local):
