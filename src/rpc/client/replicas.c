@@ -139,7 +139,7 @@ void ferry_replicas_destroy(ferry_client *client) {
             destroy_replica(self->members[index]);
         }
         free((void *)self->members);
-        ferry_tally_clear(&self->tally);
+        ferry_roster_clear(&self->roster);
         free(self->options);
         free(self);
     }

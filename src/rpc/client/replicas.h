@@ -7,7 +7,7 @@
 
 #include "net/address_list.h"
 #include "rpc/client/client.h"
-#include "rpc/client/tally.h"
+#include "rpc/client/roster.h"
 
 typedef struct ferry_replica {
     ferry_subchannel subchannel;
@@ -34,7 +34,7 @@ struct ferry_replicas {
     int64_t turn_end_ns;
     uint64_t call_count;
 
-    ferry_tally tally;
+    ferry_roster roster;
 
     ferry_address folder; // Its name is empty if there is none.
     bool is_reading;

@@ -48,20 +48,20 @@ FERRY_PINNED static void on_gathered(void *context, ferry_value *gathered, size_
 
 FERRY_PINNED static void gather(survey *self) {
     ferry_replicas *replicas = self->client->replicas;
-    ferry_tally_source *sources = calloc(replicas->count + 1, sizeof *sources);
+    ferry_roster_source *sources = calloc(replicas->count + 1, sizeof *sources);
     if (!sources) {
         on_gathered(self, NULL, 0);
         return;
     }
     for (size_t index = 0; index < replicas->count; index++) {
         ferry_subchannel *subchannel = &replicas->members[index]->subchannel;
-        sources[index] = (ferry_tally_source){subchannel->address_text, subchannel};
+        sources[index] = (ferry_roster_source){subchannel->address_text, subchannel};
     }
     replicas->has_calls = true;
-    replicas->tally.key = "replicas";
+    replicas->roster.key = "replicas";
     ferry_client_update(self->client);
-    ferry_tally_gather(&replicas->tally, sources, replicas->count, self->future->deadline_ns,
-                       on_gathered, self);
+    ferry_roster_gather(&replicas->roster, sources, replicas->count, self->future->deadline_ns,
+                        on_gathered, self);
     free(sources);
 }
 

@@ -3,6 +3,9 @@
 
 #include "value/text.h"
 
+// How often a worker that gets no more calls is told not to wait for them.
+#define HURRY_PERIOD_NS (10 * FERRY_MILLISECOND)
+
 ferry_worker_state ferry_worker_state_of(const ferry_worker *worker) {
     const ferry_client *client = worker->client;
     if (!client || client->loss.code || (worker->methods && !client->subchannel.connection)) {
@@ -26,6 +29,7 @@ ferry_worker *ferry_worker_retain(ferry_worker *worker) {
 void ferry_worker_release(ferry_worker *worker) {
     if (worker && --worker->references == 0) {
         ferry_value_release(worker->methods);
+        ferry_value_release(worker->announced);
         free(worker);
     }
 }
@@ -102,17 +106,58 @@ static ferry_status take_methods(ferry_worker *worker, ferry_error *error) {
     }
     FERRY_TRY(status);
     ferry_value *mirrored = worker->forwarder->methods;
-    worker->methods = mirrored && ferry_value_equal(mirrored, answer) ? ferry_value_retain(mirrored)
-                                                                      : ferry_value_copy(answer);
+    ferry_value *methods = mirrored && ferry_value_equal(mirrored, answer)
+                               ? ferry_value_retain(mirrored)
+                               : ferry_value_copy(answer);
     ferry_value_release(answer);
-    return worker->methods ? FERRY_OK : ferry_fail_memory(error, "a worker's methods");
+    if (!methods) {
+        return ferry_fail_memory(error, "a worker's methods");
+    }
+    ferry_value_release(worker->methods);
+    worker->methods = methods;
+    return FERRY_OK;
+}
+
+// A worker announces its state anew when it replaces a method.
+static ferry_status keep_methods_current(ferry_worker *worker, ferry_error *error) {
+    if (worker->question && !worker->question->client) {
+        FERRY_TRY(take_methods(worker, error));
+    }
+    const ferry_value *announced = worker->client->subchannel.idempotent;
+    if (worker->question || announced == worker->announced) {
+        return FERRY_OK;
+    }
+    ferry_value_release(worker->announced);
+    worker->announced = ferry_value_retain(announced);
+    return ask(worker, FERRY_METHOD_ATTACH, error);
+}
+
+static void begin_draining(ferry_worker *worker) {
+    worker->is_draining = true;
+    drop_question(worker);
+}
+
+// No further call comes to fill its batches. Returns when to do that again.
+FERRY_PINNED static int64_t hurry(ferry_worker *worker) {
+    bool is_stopping = worker->forwarder->server->state == FERRY_SERVER_STOPPING;
+    if (!worker->sent.first || !(is_stopping || worker->is_draining)) {
+        return FERRY_FOREVER;
+    }
+    if (ferry_now_ns() - worker->hurried_ns >= HURRY_PERIOD_NS) {
+        worker->hurried_ns = ferry_now_ns();
+        ferry_worker_tell(worker, FERRY_METHOD_HURRY, ferry_tuple_create(0, NULL));
+    }
+    return worker->hurried_ns + HURRY_PERIOD_NS;
 }
 
 // Its last statistics go into the totals, which outlast it.
 static void finish_draining(ferry_worker *worker) {
-    if (worker->question && !worker->question->client) {
-        ferry_tally_note(&worker->forwarder->tally, worker->name,
-                         worker->client->subchannel.connection->peer.incarnation, worker->question);
+    if (!worker->methods) {
+        worker->is_drained = true;
+    } else if (worker->question && !worker->question->client) {
+        ferry_roster_note(&worker->forwarder->roster, worker->name,
+                          worker->client->subchannel.connection->peer.incarnation,
+                          worker->question);
         drop_question(worker);
         worker->is_drained = true;
     } else if (!worker->question && !worker->unsent.first && !worker->sent.first &&
@@ -123,13 +168,15 @@ static void finish_draining(ferry_worker *worker) {
 
 FERRY_PINNED static void review_worker(ferry_worker *worker) {
     ferry_error cause;
-    if (!worker->methods && worker->question && !worker->question->client &&
-        take_methods(worker, &cause) != FERRY_OK) {
+    ferry_worker_state state = ferry_worker_state_of(worker);
+    if (state <= FERRY_WORKER_CONNECTING && keep_methods_current(worker, &cause) != FERRY_OK) {
         hang_up(worker, &cause);
     }
-    ferry_worker_state state = ferry_worker_state_of(worker);
-    if (state == FERRY_WORKER_DRAINING && worker->methods) {
-        worker->is_draining = true;
+    state = ferry_worker_state_of(worker);
+    if (state == FERRY_WORKER_DRAINING) {
+        if (!worker->is_draining) {
+            begin_draining(worker);
+        }
         finish_draining(worker);
     } else if (state == FERRY_WORKER_LOST) {
         hang_up(worker, NULL);
@@ -191,7 +238,12 @@ static void review(ferry_task *task) {
         follow(self, model);
     }
     set_ready(self, model && ferry_worker_state_of(model) == FERRY_WORKER_SERVING);
-    ferry_timer_start(&self->review_timer, ferry_forwarder_place_all(self), on_review_due);
+    int64_t due_ns = ferry_forwarder_place_all(self);
+    FERRY_LIST_EACH (node, &self->workers) {
+        int64_t hurry_ns = hurry(ferry_worker_at(node));
+        due_ns = FERRY_MIN(due_ns, hurry_ns);
+    }
+    ferry_timer_start(&self->review_timer, due_ns, on_review_due);
     ferry_server_release(server);
     ferry_lock_unpin();
 }
@@ -214,7 +266,7 @@ static void destroy(void *context) {
     ferry_lock_unpin();
     ferry_node_unlink(&self->review_task.node);
     ferry_timer_stop(&self->review_timer);
-    ferry_tally_clear(&self->tally);
+    ferry_roster_clear(&self->roster);
     ferry_value_release(self->methods);
     free(self->token);
     free(self);
@@ -246,12 +298,13 @@ ferry_status ferry_server_forward(ferry_server *server, const ferry_forwarder_op
         .token = token,
         .wait_timeout_ns = options->wait_timeout_ns ?: FERRY_DEFAULT_CONNECT_TIMEOUT_NS,
         .review_task.run = review,
-        .tally.key = "workers",
+        .roster.key = "workers",
     };
     ferry_lock();
     ferry_status status = check_parent(server, error);
     if (status == FERRY_OK) {
         ferry_forwarder_serve_reports(self, destroy);
+        server->hurry_task = &self->review_task;
         set_ready(self, false);
         *out_forwarder = self;
     } else {
@@ -324,7 +377,7 @@ ferry_status ferry_forwarder_drain(ferry_forwarder *forwarder, const char *name,
     ferry_worker *worker = NULL;
     ferry_status status = find(forwarder, name, &worker, error);
     if (status == FERRY_OK && !worker->is_draining) {
-        worker->is_draining = true;
+        begin_draining(worker);
         ferry_worker_tell(worker, FERRY_METHOD_RECALL, ferry_tuple_create(0, NULL));
         review_now(forwarder);
     }
@@ -341,7 +394,7 @@ ferry_status ferry_forwarder_remove(ferry_forwarder *forwarder, const char *name
         hang_up(worker, NULL);
         review_now(forwarder);
         ferry_node_unlink(&worker->node);
-        ferry_tally_retire(&forwarder->tally, worker->name);
+        ferry_roster_retire(&forwarder->roster, worker->name);
         ferry_worker_release(worker);
     }
     ferry_lock_unpin();

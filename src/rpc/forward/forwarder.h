@@ -11,7 +11,7 @@
 #define FERRY_RPC_FORWARD_FORWARDER_H
 
 #include "rpc/client/client.h"
-#include "rpc/client/tally.h"
+#include "rpc/client/roster.h"
 #include "rpc/forward/mirror.h"
 #include "rpc/forward/protocol.h"
 
@@ -31,8 +31,10 @@ typedef struct ferry_worker {
     ferry_node node;
     uint64_t chosen_at;     // The forwarder's `choice_count` then, so that equals take turns.
     ferry_client *client;   // NULL once it is lost.
-    ferry_future *question; // For its methods at first, and for its statistics at the end.
+    ferry_future *question; // For its methods, or once it drains for its last statistics.
     ferry_value *methods;   // As it described them. NULL until then.
+    ferry_value *announced; // Of the state frame that came before that. Only its address matters.
+    int64_t hurried_ns;
     ferry_list unsent;
     ferry_list sent;
     ferry_list sequences;
@@ -54,7 +56,7 @@ struct ferry_forwarder {
     bool holds_readiness;
     ferry_task review_task;
     ferry_timer review_timer;
-    ferry_tally tally;
+    ferry_roster roster;
     size_t own_question_count; // For statistics, by threads of this process.
     ferry_condition answered;
 };

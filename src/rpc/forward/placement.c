@@ -76,10 +76,12 @@ FERRY_PINNED static void assign(ferry_relay *relay, ferry_worker *worker) {
     }
     ferry_node_unlink(&relay->node);
     ferry_list_append(&worker->unsent, &relay->node);
-    if (worker->unsent.count == 1 && can_send(worker)) {
-        ferry_relay_send(relay);
-    } else {
+    bool goes_now = worker->unsent.count == 1 && can_send(worker);
+    if (!goes_now || worker->is_draining) {
         ferry_forwarder_review(self);
+    }
+    if (goes_now) {
+        ferry_relay_send(relay);
     }
 }
 

@@ -9,6 +9,7 @@
 #define FERRY_METHOD_CALL "ferry.call"
 #define FERRY_METHOD_STREAM "ferry.stream"
 #define FERRY_METHOD_CALLER "ferry.caller"
+#define FERRY_METHOD_HURRY "ferry.hurry"
 #define FERRY_METHOD_RECALL "ferry.recall"
 
 // A forwarded call's arguments are these, and then its own. So its values are no deeper than they

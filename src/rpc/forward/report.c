@@ -58,19 +58,19 @@ static ferry_value *finish(ferry_server *server, ferry_value *gathered, bool wit
     return result;
 }
 
-static void gather(ferry_forwarder *self, int64_t deadline_ns, ferry_tally_done_fn *on_done,
+static void gather(ferry_forwarder *self, int64_t deadline_ns, ferry_roster_done_fn *on_done,
                    void *context) {
-    ferry_tally_source *sources = calloc(self->workers.count + 1, sizeof *sources);
+    ferry_roster_source *sources = calloc(self->workers.count + 1, sizeof *sources);
     size_t count = 0;
     for (const ferry_node *node = self->workers.first; sources && node; node = node->next) {
         ferry_worker *worker = ferry_worker_at(node);
         bool can_answer = worker->methods && ferry_worker_state_of(worker) != FERRY_WORKER_LOST;
         sources[count++] =
-            (ferry_tally_source){worker->name, can_answer ? &worker->client->subchannel : NULL};
+            (ferry_roster_source){worker->name, can_answer ? &worker->client->subchannel : NULL};
     }
     ferry_lock_pin();
     if (sources) {
-        ferry_tally_gather(&self->tally, sources, count, deadline_ns, on_done, context);
+        ferry_roster_gather(&self->roster, sources, count, deadline_ns, on_done, context);
     } else {
         on_done(context, NULL, 0);
     }
@@ -108,7 +108,7 @@ FERRY_LETS_GO static ferry_value *gather_here(ferry_forwarder *self, bool with_b
     while (self->own_question_count > 0 &&
            ferry_wait(&self->answered, NULL, deadline_ns) == FERRY_OK) {
     }
-    return finish(self->server, ferry_tally_report(&self->tally, &(size_t){0}), with_buckets);
+    return finish(self->server, ferry_roster_report(&self->roster, &(size_t){0}), with_buckets);
 }
 
 static ferry_method *take_over(ferry_forwarder *self, const char *name) {

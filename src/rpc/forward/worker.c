@@ -302,6 +302,11 @@ static void serve_recall(void *server, ferry_call *call) {
     ferry_call_reply(call, ferry_none_create());
 }
 
+static void serve_hurry(void *server, ferry_call *call) {
+    ferry_server_hurry(server);
+    ferry_call_reply(call, ferry_none_create());
+}
+
 static void serve_attach(void *server, ferry_call *call) {
     ferry_value *methods = ferry_mirror_describe(&((ferry_server *)server)->methods);
     ferry_call_reply(call, methods);
@@ -332,7 +337,8 @@ ferry_status ferry_server_accept_forwarder(ferry_server *server, ferry_error *er
             : add(server, FERRY_METHOD_CALL, serve_call, false, error)
                   ?: add(server, FERRY_METHOD_STREAM, serve_call, true, error)
                   ?: add(server, FERRY_METHOD_CALLER, serve_caller, false, error)
-                  ?: add(server, FERRY_METHOD_RECALL, serve_recall, false, error)
+                  ?: add(server, FERRY_METHOD_HURRY, serve_hurry, false, error)
+?: add(server, FERRY_METHOD_RECALL, serve_recall, false, error)
                   ?: add(server, FERRY_METHOD_ATTACH, serve_attach, false, error);
     ferry_unlock();
     return status;

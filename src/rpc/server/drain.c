@@ -35,7 +35,10 @@ static bool expects_calls(const ferry_server *server, const ferry_list *connecti
     return false;
 }
 
-static void hurry(const ferry_server *server) {
+void ferry_server_hurry(const ferry_server *server) {
+    if (server->hurry_task) {
+        ferry_lock_defer(server->hurry_task);
+    }
     FERRY_LIST_EACH (node, &server->methods.list) {
         if (ferry_method_at(node)->queue) {
             ferry_queue_hurry(ferry_method_at(node)->queue);
@@ -55,7 +58,7 @@ FERRY_LETS_GO static bool wait_for_calls(ferry_server *server, int64_t deadline_
                    !expects_calls(server, &server->untrusted)) {
             break;
         }
-        hurry(server);
+        ferry_server_hurry(server);
         int64_t check_ns = FERRY_MIN(deadline_ns, ferry_deadline_after(CHECK_NS));
         if (ferry_wait(&server->changed, NULL, check_ns) == FERRY_CANCELLED) {
             return false;

@@ -46,6 +46,7 @@ struct ferry_server {
     ferry_budget budget;
     ferry_methods methods;
     struct ferry_forwarder *forwarder; // NULL unless it is a parent.
+    ferry_task *hurry_task;            // A parent's, which passes `ferry_server_hurry` on.
     // A parent's statistics, with its workers'. It may let go of the lock.
     ferry_value *(*gather_stats)(struct ferry_forwarder *forwarder, bool with_buckets);
     size_t replaced_count; // Of methods that have yet to end. The retirer runs while there are any.
@@ -78,6 +79,9 @@ ferry_health ferry_server_health(const ferry_server *server);
 void ferry_server_announce(ferry_server *server);
 
 // drain.c, for a server that is stopping and has announced that.
+
+// Releases the partial batches that there are now. A worker does that for its parent too.
+void ferry_server_hurry(const ferry_server *server);
 
 // Waits for what the clients have sent, fails the rest, and waits for them to hang up.
 FERRY_LETS_GO void ferry_server_drain(ferry_server *server, int64_t deadline_ns);

@@ -693,8 +693,9 @@ static void test_bad_workers_and_parents_are_refused(void **state) {
                   FERRY_FAILED_PRECONDITION);
     assert_status(ferry_server_accept_forwarder(rig.server, &last_error),
                   FERRY_FAILED_PRECONDITION);
-    assert_status(ferry_forwarder_add(forwarder, "w0", "127.0.0.1:1", &last_error),
-                  FERRY_ALREADY_EXISTS);
+    assert_status(
+        ferry_forwarder_add(forwarder, "w0", ferry_server_address(workers[0].server), &last_error),
+        FERRY_ALREADY_EXISTS);
     assert_status(ferry_forwarder_drain(forwarder, "w9", &last_error), FERRY_NOT_FOUND);
 
     workers[1] = (worker){.name = "w1"};

@@ -128,6 +128,37 @@ def test_callers_take_turns_in_a_worker(local):
     assert order.index("polite") <= 2
 
 
+def test_stop_of_the_parent_releases_partial_batches_in_its_workers(local):
+    parent = Parent(local, lambda server: server.bind("f", echo, 8, max_wait=1000), ["a"])
+    futures = [parent.client.f.submit(index) for index in range(2)]
+    wait_for_pending(parent.workers["a"], "f", 2)
+    parent.server.stop(grace=PATIENCE)
+    assert results(futures) == [0, 1]
+
+
+def test_steps_do_not_wait_for_batch_mates_in_a_draining_worker(local):
+    def setup(server):
+        server.bind("f", lambda x, state: (x + state, x + state), 8, max_wait=1000, state=0)
+
+    parent = Parent(local, setup, ["a"])
+    with parent.client.f.open() as add:
+        first = add.submit(1)
+        wait_for_pending(parent.workers["a"], "f", 1)
+        parent.forwarder.drain("a")
+        assert (first.result(), add(2)) == (1, 3)
+    parent.wait_for("a", "drained")
+
+
+def test_list_of_methods_follows_a_rebind_in_a_worker(local):
+    parent = Parent(local, names=["a"])
+    worker = parent.workers["a"]
+    worker.rebind("f", lambda other: -other)
+    direct = local.client(worker.address).methods()
+    assert "other" in repr(direct["f"])
+    eventually(lambda: parent.client.methods() == direct)
+    assert parent.client.f(other=np.ones(1)) == -1
+
+
 def test_client_that_does_not_read_loses_no_reply(local):
     """Its replies are many times the parent's budget, so the worker has to hold its calls back."""
     reply = np.ones(1 << 18, "uint8")

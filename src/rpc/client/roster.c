@@ -1,4 +1,4 @@
-#include "rpc/client/tally.h"
+#include "rpc/client/roster.h"
 
 #include "rpc/client/client.h"
 #include "rpc/totals.h"
@@ -23,9 +23,9 @@ typedef struct question {
 } question;
 
 struct gathering {
-    ferry_tally *tally;
+    ferry_roster *roster;
     size_t open_count;
-    ferry_tally_done_fn *on_done;
+    ferry_roster_done_fn *on_done;
     void *context;
     question questions[];
 };
@@ -34,8 +34,8 @@ static part *part_at(const ferry_node *node) {
     return FERRY_OWNER(node, part, node);
 }
 
-static part *find(const ferry_tally *tally, const char *name) {
-    FERRY_LIST_EACH (node, &tally->parts) {
+static part *find(const ferry_roster *roster, const char *name) {
+    FERRY_LIST_EACH (node, &roster->parts) {
         if (strcmp(part_at(node)->name, name) == 0) {
             return part_at(node);
         }
@@ -44,12 +44,12 @@ static part *find(const ferry_tally *tally, const char *name) {
 }
 
 // NULL when memory runs out.
-static part *find_or_add(ferry_tally *tally, const char *name) {
-    part *found = find(tally, name);
+static part *find_or_add(ferry_roster *roster, const char *name) {
+    part *found = find(roster, name);
     size_t name_bytes = strlen(name) + 1;
     if (!found && (found = calloc(1, sizeof *found + name_bytes))) {
         memcpy(found->name, name, name_bytes);
-        ferry_list_append(&tally->parts, &found->node);
+        ferry_list_append(&roster->parts, &found->node);
     }
     return found;
 }
@@ -63,37 +63,37 @@ static ferry_value *add_counts(const ferry_value *sum, const part *self) {
 }
 
 // Without memory the totals fall, as those of one server do when it restarts.
-static void retire_stats(ferry_tally *tally, part *self) {
-    ferry_value *retired = self->stats ? add_counts(tally->retired, self) : NULL;
+static void retire_stats(ferry_roster *roster, part *self) {
+    ferry_value *retired = self->stats ? add_counts(roster->retired, self) : NULL;
     if (retired) {
-        ferry_value_release(tally->retired);
-        tally->retired = retired;
+        ferry_value_release(roster->retired);
+        roster->retired = retired;
     }
     ferry_value_release(self->stats);
     self->stats = NULL;
 }
 
-static void retire(ferry_tally *tally, part *self) {
-    retire_stats(tally, self);
+static void retire(ferry_roster *roster, part *self) {
+    retire_stats(roster, self);
     ferry_node_unlink(&self->node);
     free(self);
 }
 
-void ferry_tally_retire(ferry_tally *tally, const char *name) {
-    part *found = find(tally, name);
+void ferry_roster_retire(ferry_roster *roster, const char *name) {
+    part *found = find(roster, name);
     if (found) {
-        retire(tally, found);
+        retire(roster, found);
     }
 }
 
-void ferry_tally_note(ferry_tally *tally, const char *name, uint64_t incarnation,
-                      ferry_future *future) {
+void ferry_roster_note(ferry_roster *roster, const char *name, uint64_t incarnation,
+                       ferry_future *future) {
     ferry_value *answer = NULL;
     ferry_future_result(future, &answer, NULL, NULL);
     ferry_value *stats =
         ferry_value_kind(answer) == FERRY_KIND_MAP ? ferry_value_copy(answer) : NULL;
     ferry_value_release(answer);
-    part *self = stats ? find_or_add(tally, name) : find(tally, name);
+    part *self = stats ? find_or_add(roster, name) : find(roster, name);
     if (self) {
         self->has_answered = stats != NULL;
     }
@@ -102,16 +102,16 @@ void ferry_tally_note(ferry_tally *tally, const char *name, uint64_t incarnation
         return;
     }
     if (self->incarnation != incarnation) {
-        retire_stats(tally, self);
+        retire_stats(roster, self);
     }
     ferry_value_release(self->stats);
     self->stats = stats;
     self->incarnation = incarnation;
 }
 
-static ferry_value *add_up(const ferry_tally *tally) {
-    ferry_value *sum = ferry_stats_add(tally->retired, NULL);
-    for (const ferry_node *node = tally->parts.first; sum && node; node = node->next) {
+static ferry_value *add_up(const ferry_roster *roster) {
+    ferry_value *sum = ferry_stats_add(roster->retired, NULL);
+    for (const ferry_node *node = roster->parts.first; sum && node; node = node->next) {
         const part *each = part_at(node);
         ferry_value *next =
             each->has_answered ? ferry_stats_add(sum, each->stats) : add_counts(sum, each);
@@ -121,10 +121,10 @@ static ferry_value *add_up(const ferry_tally *tally) {
     return sum;
 }
 
-static ferry_value *list_parts(const ferry_tally *tally, size_t *out_answer_count) {
-    ferry_value **pairs = calloc(2 * tally->parts.count + 1, sizeof(ferry_value *));
+static ferry_value *list_parts(const ferry_roster *roster, size_t *out_answer_count) {
+    ferry_value **pairs = calloc(2 * roster->parts.count + 1, sizeof(ferry_value *));
     size_t count = 0;
-    for (const ferry_node *node = tally->parts.first; pairs && node; node = node->next) {
+    for (const ferry_node *node = roster->parts.first; pairs && node; node = node->next) {
         const part *each = part_at(node);
         pairs[count++] = ferry_string_create(each->name);
         pairs[count++] = each->has_answered ? ferry_value_retain(each->stats) : ferry_none_create();
@@ -135,10 +135,10 @@ static ferry_value *list_parts(const ferry_tally *tally, size_t *out_answer_coun
     return parts;
 }
 
-ferry_value *ferry_tally_report(const ferry_tally *tally, size_t *answer_count) {
-    ferry_value *sum = add_up(tally);
+ferry_value *ferry_roster_report(const ferry_roster *roster, size_t *answer_count) {
+    ferry_value *sum = add_up(roster);
     ferry_value *stats = ferry_stats_change(
-        sum, FERRY_MAP(ferry_string_create(tally->key), list_parts(tally, answer_count)));
+        sum, FERRY_MAP(ferry_string_create(roster->key), list_parts(roster, answer_count)));
     ferry_value_release(sum);
     return stats;
 }
@@ -148,14 +148,14 @@ static void count_down(gathering *self) {
         return;
     }
     size_t answer_count = 0;
-    ferry_value *stats = ferry_tally_report(self->tally, &answer_count);
+    ferry_value *stats = ferry_roster_report(self->roster, &answer_count);
     self->on_done(self->context, stats, answer_count);
     free(self);
 }
 
 static void on_answer(void *context, ferry_future *future) {
     const question *self = context;
-    ferry_tally_note(self->owner->tally, self->name, self->incarnation, future);
+    ferry_roster_note(self->owner->roster, self->name, self->incarnation, future);
     free(self->name);
     ferry_future_release(future);
     count_down(self->owner);
@@ -191,8 +191,8 @@ static ferry_future *send_question(ferry_subchannel *subchannel, int64_t deadlin
     return future;
 }
 
-static void ask(question *self, const ferry_tally_source *source, int64_t deadline_ns) {
-    part *asked = find_or_add(self->owner->tally, source->name);
+static void ask(question *self, const ferry_roster_source *source, int64_t deadline_ns) {
+    part *asked = find_or_add(self->owner->roster, source->name);
     const ferry_connection *connection = source->subchannel ? source->subchannel->connection : NULL;
     self->incarnation = connection ? connection->peer.incarnation : 0;
     self->name = connection ? strdup(source->name) : NULL;
@@ -208,28 +208,29 @@ static void ask(question *self, const ferry_tally_source *source, int64_t deadli
     }
 }
 
-static void retire_others(ferry_tally *tally, const ferry_tally_source *sources, size_t count) {
-    for (size_t left = tally->parts.count; left > 0; left--) {
-        part *each = part_at(ferry_list_rotate(&tally->parts));
+static void retire_others(ferry_roster *roster, const ferry_roster_source *sources, size_t count) {
+    for (ferry_node *node = roster->parts.first; node;) {
+        part *each = part_at(node);
+        node = node->next;
         size_t index = 0;
         while (index < count && strcmp(sources[index].name, each->name) != 0) {
             index++;
         }
         if (index == count) {
-            retire(tally, each);
+            retire(roster, each);
         }
     }
 }
 
-void ferry_tally_gather(ferry_tally *tally, const ferry_tally_source *sources, size_t count,
-                        int64_t deadline_ns, ferry_tally_done_fn *on_done, void *context) {
+void ferry_roster_gather(ferry_roster *roster, const ferry_roster_source *sources, size_t count,
+                         int64_t deadline_ns, ferry_roster_done_fn *on_done, void *context) {
     gathering *self = malloc(sizeof *self + count * sizeof *self->questions);
     if (!self) {
         on_done(context, NULL, 0);
         return;
     }
-    *self = (gathering){.tally = tally, .open_count = 1, .on_done = on_done, .context = context};
-    retire_others(tally, sources, count);
+    *self = (gathering){.roster = roster, .open_count = 1, .on_done = on_done, .context = context};
+    retire_others(roster, sources, count);
     int64_t now_ns = ferry_now_ns();
     int64_t due_ns = now_ns + FERRY_MIN((deadline_ns - now_ns) / 2, MAX_WAIT_NS);
     for (size_t index = 0; index < count; index++) {
@@ -239,12 +240,12 @@ void ferry_tally_gather(ferry_tally *tally, const ferry_tally_source *sources, s
     count_down(self);
 }
 
-void ferry_tally_clear(ferry_tally *tally) {
-    while (tally->parts.first) {
-        part *each = part_at(ferry_list_pop(&tally->parts));
+void ferry_roster_clear(ferry_roster *roster) {
+    while (roster->parts.first) {
+        part *each = part_at(ferry_list_pop(&roster->parts));
         ferry_value_release(each->stats);
         free(each);
     }
-    ferry_value_release(tally->retired);
-    tally->retired = NULL;
+    ferry_value_release(roster->retired);
+    roster->retired = NULL;
 }
