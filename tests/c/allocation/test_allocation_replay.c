@@ -117,10 +117,12 @@ static void test_remote(void **state) {
 static ferry_server *second_server;
 static ferry_client *both_client;
 static ferry_replay *sharded;
+static ferry_value *shard_item;
 
 // Both shards are one buffer here, so that a sample has parts to join.
 static void mount_twice(void) {
     mount();
+    shard_item = INT(1);
     char list[256];
     assert_ok(ferry_server_create("127.0.0.1:0", NULL, &second_server, &last_error));
     assert_ok(ferry_replay_mount(local_replay, second_server, "replay", &last_error));
@@ -128,14 +130,14 @@ static void mount_twice(void) {
     snprintf(list, sizeof list, "%s,%s", rig.address, ferry_server_address(second_server));
     assert_ok(ferry_client_create(list, NULL, &both_client, &last_error));
     assert_ok(ferry_replay_connect(both_client, "replay", &sharded, &last_error));
-    assert_ok(ferry_replay_add(sharded, ferry_bool_create(true), NULL, patiently(), &last_error));
+    assert_ok(ferry_replay_add(sharded, shard_item, NULL, patiently(), &last_error));
 }
 
 static void use_shards(void) {
     ferry_value *results[3] = {NULL};
     went_well(ferry_replay_sample(sharded, 2, NULL, patiently(), &results[0], &last_error));
     went_well(ferry_replay_stats(sharded, patiently(), &results[1], &last_error));
-    went_well(ferry_replay_add(sharded, ferry_bool_create(true), NULL, patiently(), &last_error));
+    went_well(ferry_replay_add(sharded, shard_item, NULL, patiently(), &last_error));
     went_well(ferry_replay_take_new(sharded, 1, patiently(), &results[2], &last_error));
     for (size_t index = 0; index < LENGTH(results); index++) {
         ferry_value_release(results[index]);
@@ -143,6 +145,7 @@ static void use_shards(void) {
 }
 
 static void destroy_both(void) {
+    ferry_value_release(shard_item);
     ferry_replay_destroy(sharded);
     ferry_client_close(both_client);
     ferry_client_destroy(both_client);
