@@ -23,6 +23,7 @@ FERRY_API ferry_status ferry_server_accept_forwarder(ferry_server *server, ferry
 // streams stay with their worker.
 typedef struct ferry_forwarder ferry_forwarder;
 
+// How a parent reaches its workers, and waits for them.
 typedef struct ferry_forwarder_options {
     const char *token;       // The workers'. Default: $FERRY_TOKEN. "" is none.
     int64_t wait_timeout_ns; // How long a call waits for a worker. Default: 60 s.
