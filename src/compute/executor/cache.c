@@ -54,6 +54,15 @@ void *ferry_cache_evict(ferry_cache *cache) {
     return payload;
 }
 
+void ferry_cache_drop(ferry_cache *cache, const void *key, size_t key_bytes, const void *payload) {
+    ferry_cached *item = ferry_cache_find(cache, key, key_bytes);
+    if (item && item->payload == payload) {
+        ferry_node_unlink(&item->node);
+        ferry_list_prepend(&cache->items, &item->node);
+        cache->release(ferry_cache_evict(cache));
+    }
+}
+
 void ferry_cache_clear(ferry_cache *cache) {
     while (cache->items.first) {
         cache->release(ferry_cache_evict(cache));

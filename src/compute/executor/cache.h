@@ -38,6 +38,9 @@ void ferry_cache_fill(ferry_cache *cache, ferry_cached *item, void *payload, siz
 // Removes the least recently used item and hands its payload over. NULL if there is none.
 void *ferry_cache_evict(ferry_cache *cache);
 
+// Drops the item with this key, if it has that payload.
+void ferry_cache_drop(ferry_cache *cache, const void *key, size_t key_bytes, const void *payload);
+
 // Drops every item but the claimed ones.
 void ferry_cache_clear(ferry_cache *cache);
 

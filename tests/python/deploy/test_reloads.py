@@ -55,6 +55,17 @@ def test_sighup_reloads_a_model_and_a_corrupt_one_leaves_the_old(program):
         assert client.stats()["methods"]["model"]["calls"] == 403
 
 
+def test_sighup_reads_external_weights_of_an_unchanged_graph():
+    model = graphs.linear(np.ones((2, 1), np.float32))
+    onnx.save(model, "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    with serving("model.onnx", "-b", "4") as (server, client):
+        assert client.model(ROW) == 2
+        Path("next").write_bytes(np.full(2, 5, np.float32).tobytes())
+        os.replace("next", "weights")
+        reload(server, "reloaded model")
+        assert client.model(ROW) == 10
+
+
 @pytest.mark.parametrize("target", ["model:f", "model.py:f"])
 def test_sighup_imports_anew_and_a_failing_import_leaves_the_old(local, target):
     source = "import settings\ndef f(): return settings.NUMBER"
@@ -100,9 +111,14 @@ def test_ferryd_says_that_it_crashed():
 class Recording(engines.Engine):
     def __init__(self):
         self.inputs = []
+        self.programs = []
 
     def compile(self, graph):
-        return None
+        self.programs.append(object())
+        return self.programs[-1]
+
+    def release(self, program):
+        self.programs.remove(program)
 
     def run(self, program, inputs, cancel):
         self.inputs.append(inputs)
@@ -118,3 +134,15 @@ def test_a_model_runs_once_as_it_is_bound_even_if_it_refuses_zeros(local, warm_u
         server.bind("f", ferry.Computation.load("model.onnx"), session=session, warm_up=warm_up)
         assert [[each.tolist() for each in run] for run in engine.inputs] == [[[[0, 0]]]] * warm_up
         assert server.stats()["methods"]["f"]["calls"] == 0
+
+
+def test_a_replaced_model_leaves_the_engine(local):
+    engine = Recording()
+    server = local.server()
+    with ferry.Session(ferry.Executor(engine)) as session:
+        for weight in range(3):
+            save(weight)
+            model = ferry.Computation.load("model.onnx")
+            server.bind("f", model, session=session, replace=weight > 0)
+        newest = engine.programs[-1]
+        eventually(lambda: engine.programs == [newest])

@@ -15,8 +15,21 @@ typedef struct served {
     ferry_model *models[]; // with one of these for each step that is a graph.
 } served;
 
+// Only `ferry_computation_load` writes this key.
+static bool is_loaded_model(const ferry_program *program) {
+    return ferry_map_find(program->value, "has_external_data") && program->step_count == 1 &&
+           program->steps[0].key;
+}
+
 static void destroy(void *context) {
     served *self = context;
+    // Or else each reload would leave its weights in memory.
+    if (is_loaded_model(self->program) && self->models[0]) {
+        const ferry_value *key = self->program->steps[0].key;
+        ferry_lock();
+        ferry_cache_drop(&self->session->executor->graphs, key->data, key->size, self->models[0]);
+        ferry_unlock();
+    }
     for (size_t index = 0; index < self->program->step_count; index++) {
         ferry_model_release(self->models[index]);
     }
@@ -183,14 +196,14 @@ static ferry_status run_joined_alone(void *context, const ferry_value *args,
 }
 
 // Shares the executor's cache, but never waits for a compile that is under way there.
-static ferry_status compile_step(ferry_executor *executor, const ferry_step *step,
+static ferry_status compile_step(ferry_executor *executor, const ferry_step *step, bool is_fresh,
                                  ferry_model **out_model, ferry_error *error) {
     const ferry_value *key = step->key;
     ferry_lock();
     bool is_open = !executor->is_closed && !ferry_executor_is_inherited(executor);
     ferry_engine *engine = is_open ? ferry_engine_retain(executor->engine) : NULL;
     ferry_cached *cached =
-        is_open ? ferry_cache_find(&executor->graphs, key->data, key->size) : NULL;
+        is_open && !is_fresh ? ferry_cache_find(&executor->graphs, key->data, key->size) : NULL;
     *out_model = cached ? ferry_model_retain(cached->payload) : NULL;
     ferry_unlock();
     if (!engine) {
@@ -215,7 +228,7 @@ static ferry_status compile_step(ferry_executor *executor, const ferry_step *ste
     return status;
 }
 
-static ferry_status prepare(served *self, bool runs_here, ferry_error *error) {
+static ferry_status prepare(served *self, bool runs_here, bool replaces, ferry_error *error) {
     const ferry_program *program = self->program;
     if (!runs_here) {
         return ferry_session_send(self->session, FERRY_OPERATION_PIN,
@@ -225,7 +238,9 @@ static ferry_status prepare(served *self, bool runs_here, ferry_error *error) {
     ferry_status status = FERRY_OK;
     for (size_t index = 0; status == FERRY_OK && index < program->step_count; index++) {
         if (program->steps[index].key) {
-            status = compile_step(self->session->executor, &program->steps[index],
+            // A file's key does not cover its external weights, which may be all that is new.
+            bool is_fresh = replaces && program->steps[index].operand->kind == FERRY_KIND_STRING;
+            status = compile_step(self->session->executor, &program->steps[index], is_fresh,
                                   &self->models[index], error);
         }
     }
@@ -240,12 +255,6 @@ static bool has_effects(const ferry_program *program) {
         }
     }
     return false;
-}
-
-// Only `ferry_computation_load` writes this key.
-static bool is_loaded_model(const ferry_program *program) {
-    return ferry_map_find(program->value, "has_external_data") && program->step_count == 1 &&
-           program->steps[0].key;
 }
 
 static ferry_handler_fn choose_handler(const served *self, const ferry_method_options *options) {
@@ -285,7 +294,7 @@ static ferry_status bind_served(ferry_server *server, const char *name, served *
         FERRY_TRY(ferry_independence_read(&self->rows, name, program, binding, judges, error));
     }
     // After the reading, so that a model's file and its compiled form are not in memory together.
-    FERRY_TRY(prepare(self, runs_here, error));
+    FERRY_TRY(prepare(self, runs_here, options->replaces, error));
     if (runs_here && options->warm_up != FERRY_TOGGLE_OFF && is_loaded_model(program)) {
         ferry_model_warm_up(self->models[0]);
     }
