@@ -273,6 +273,11 @@ static void test_silent_peer_on_this_host_is_pinged_on_request_and_never_dropped
     for (int pings = 0; pings < 20;) {
         ferry_frame frame;
         get(fd, &frame, sizeof frame);
+        uint8_t body[KIB];
+        if (frame.type == FERRY_FRAME_STATE) {
+            assert_true(frame.payload_bytes <= sizeof body);
+            get(fd, body, frame.payload_bytes);
+        }
         pings += frame.type == FERRY_FRAME_PING;
     }
     assert_raw_call_works_and_close(fd);
