@@ -50,6 +50,7 @@ struct ferry_client {
     ferry_timer linger_timer;
     bool has_ticks; // It listens for a stop while it is idle, from a short while after each update.
     ferry_timer tick_timer;
+    int64_t next_look_ns; // When a submit first has to read the connection.
 };
 
 typedef struct ferry_step ferry_step;

@@ -6,6 +6,9 @@
 #define MAX_BACKLOG_CALLS 65536
 #define MAX_BACKLOG_BYTES (256 * FERRY_MIB)
 
+// Well below the time for which a server that stops waits for its clients' answers.
+#define LOOK_PERIOD_NS (10 * FERRY_MILLISECOND)
+
 // Checks and measures a request. `*out_owned` is a value that it had to make, or NULL.
 static ferry_status prepare(const ferry_client *client, const ferry_request *request,
                             ferry_outgoing *out, ferry_value **out_owned, ferry_error *error) {
@@ -150,6 +153,16 @@ static bool is_outcome(ferry_status status) {
            status == FERRY_UNAUTHENTICATED;
 }
 
+// A submitted call of one address keeps no copy, so it must not be sent to a server that has
+// stopped while this process stood still.
+static void look_for_stop(ferry_client *client) {
+    int64_t now_ns = ferry_now_ns();
+    if (now_ns >= client->next_look_ns && !client->is_internal && !ferry_lock_is_pinned()) {
+        client->next_look_ns = now_ns + LOOK_PERIOD_NS;
+        ferry_subchannel_poll(&client->subchannel);
+    }
+}
+
 // Returns with the lock, also when it fails.
 FERRY_HOT FERRY_LOCKS static ferry_status
 submit_and_lock(ferry_client *client, const ferry_request *request, wait_policy policy,
@@ -179,6 +192,9 @@ submit_and_lock(ferry_client *client, const ferry_request *request, wait_policy 
         }
         // The future may end, and let go of the client, while the lock is let go.
         client->references++;
+        if (policy != WAIT_FOR_ALL) {
+            look_for_stop(client);
+        }
         policy = ferry_lock_is_pinned() ? WAIT_FOR_NOTHING : policy;
         future->is_blocking = policy == WAIT_FOR_ALL;
         if (request->sequence) {

@@ -12,7 +12,7 @@ import pytest
 from support import BRIEF, PATIENCE, Rig, eventually, results
 
 import tensorferry as ferry
-from faults.processes import spawn_server
+from faults.processes import spawn_client, spawn_server
 from faults.test_hosts import CLIENT_HOST, SERVER_HOST, TOKEN, Hosts, address_of
 
 PEER_TIMEOUT = 3.0  # Longer than a loaded machine stalls.
@@ -185,3 +185,31 @@ def test_replica_on_another_host_is_left_after_peer_timeout_and_used_once_it_is_
     network.loss = 0.0
     far.thaw()
     on_client(functools.partial(reach, far.pid))
+
+
+def submit_when_told(pipe, client):
+    while pipe.recv():
+        pipe.send(client.who.submit().result(PATIENCE))
+
+
+def test_client_of_one_address_that_stood_still_through_a_stop_submits_to_the_successor(rig):
+    place = f"file://{rig.directory}/address"
+
+    def start(number):
+        server = rig.server(advertise=place)
+        server.bind("who", lambda: number)
+        server.start()
+        return server
+
+    server = start(0)
+    rig.transport = "shm"
+    caller = spawn_client(rig, submit_when_told, place)
+    for number in range(1, 6):
+        caller.send(True)
+        assert caller.receive() == number - 1
+        caller.freeze()
+        old, server = server, start(number)
+        old.stop()
+        caller.send(True)
+        caller.thaw()
+        assert caller.receive() == number
