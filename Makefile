@@ -38,8 +38,7 @@ QUIETLY := --quiet --disable-pip-version-check
 PIP := .venv/bin/python -m pip install $(QUIETLY)
 CTEST := .venv/bin/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 PYTEST := .venv/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
-SLOW_TESTS := faults deploy/test_reloads.py deploy/test_workers.py \
-    project/test_docs.py project/test_examples.py cli/test_ferryd.py \
+SLOW_TESTS := faults deploy project/test_docs.py project/test_examples.py cli/test_ferryd.py \
               cli/test_config.py cli/test_cli_serve.py batch/test_state.py \
               cluster/test_launching.py service/test_groups.py service/test_embedded_group.py \
               service/test_meters_sync.py rpc/test_memory.py

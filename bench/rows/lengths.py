@@ -5,12 +5,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bench import robots, sentences
 from bench.links import ferryd
 from bench.links.ours import connect
 from bench.processes import Child, Team, ask_all
 from bench.race import CALLS_A_SECOND, Peer, race
 from bench.results import Comparison, Figure, Reading, Run, bounded
+from bench.serving import robots, sentences
 from bench.sides import Sample, Side, alone
 
 CLIENTS = 32

@@ -1,9 +1,9 @@
 """What callers get from a method that has more to do than it can."""
 
-from bench import overload
 from bench.processes import Team, ask_all
 from bench.race import OURS
 from bench.results import Comparison, Figure, Reading, Run, bounded
+from bench.serving import overload
 
 CLIENTS = 4
 

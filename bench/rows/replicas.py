@@ -1,11 +1,12 @@
 """A client of several replicas."""
 
-from bench import loads, replicas
+from bench import loads
 from bench.links.ours import Ferry
 from bench.processes import Team
 from bench.race import MICROSECONDS, OURS, Peer, race
 from bench.results import Comparison, Figure, Reading, Run
 from bench.rows.calls import SMALL, SMALL_BLOCK
+from bench.serving import replicas
 from bench.sides import Sample, ready, round_trip
 
 IN_FLIGHT = 16

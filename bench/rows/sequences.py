@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from bench import recurrent
 from bench.processes import Child, Team
 from bench.race import CALLS_A_SECOND, Peer, race
 from bench.results import Figure, Run
+from bench.serving import recurrent
 from bench.sides import Sample, Side, counting
 from bench.work import Call
 

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Sequence
 
-from bench import streams
 from bench.processes import Child, Team, ask_all
 from bench.race import Peer, Unit, race
 from bench.results import Figure, Run
+from bench.serving import streams
 from bench.sides import Sample, Side, ready
 
 ITEMS_A_SECOND = Unit("items/s", lambda seconds: 1 / seconds)

@@ -9,11 +9,11 @@ import socket
 import threading
 
 import pytest
+from faults.processes import spawn_client, spawn_server
+from faults.test_hosts import CLIENT_HOST, SERVER_HOST, TOKEN, Hosts, address_of
 from support import BRIEF, PATIENCE, Rig, eventually, results
 
 import tensorferry as ferry
-from faults.processes import spawn_client, spawn_server
-from faults.test_hosts import CLIENT_HOST, SERVER_HOST, TOKEN, Hosts, address_of
 
 PEER_TIMEOUT = 3.0  # Longer than a loaded machine stalls.
 

@@ -4,11 +4,11 @@ of this process; the C tests have the rules for placing calls."""
 import numpy as np
 import pytest
 from command import HOSTILE, PATIENT, Terminal, ask, assert_inert, run
+from frontend.test_grpc import NOT_SERVING, SERVING, assert_echoed, check, dial, field, submit
 from rpc.test_prometheus import scrape
 from support import PATIENCE, echo, eventually, method_stats, results, wait_for_pending
 
 import tensorferry as ferry
-from frontend.test_grpc import NOT_SERVING, SERVING, assert_echoed, check, dial, field, submit
 from tensorferry import _native
 from tensorferry._cli.readings import compare
 

@@ -1,0 +1,1 @@
+"""What the processes of the rows on serving real work run."""
