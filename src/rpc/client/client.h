@@ -127,7 +127,11 @@ void ferry_client_disconnect(ferry_client *client, const ferry_error *cause);
 // Arranges, before the lock is let go, for whatever the client's state now asks for: dialling,
 // sending the backlog, listening for replies, or closing.
 void ferry_client_update(ferry_client *client);
+void ferry_client_run_update(ferry_task *task); // Its `update_task`.
 void ferry_client_release(ferry_client *client);
+
+// Fails whoever waits for a connection with `dial_error`, instead of trying again.
+void ferry_client_stop_dialing(ferry_client *client);
 
 static inline ferry_status ferry_fail_client_closed(ferry_error *error) {
     return ferry_fail(error, FERRY_CANCELLED, "the client was closed");
