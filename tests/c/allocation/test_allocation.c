@@ -134,6 +134,35 @@ static void test_calls_submitted_before_the_connection(void **state) {
     sweep((scenario){rig_start, submit_several, NULL});
 }
 
+static void start_with_least_credit(void) {
+    rig_create_server(&(ferry_server_options){.max_buffered_bytes = 1});
+    start_and_connect();
+}
+
+// The first two use up the credit, and the second makes the queue's first lane.
+static void echo_on_the_reserve(void) {
+    ferry_future *waiting[3];
+    for (size_t index = 0; index < LENGTH(waiting); index++) {
+        ferry_value *args = SPARED(FERRY_TUPLE(random_block(index, 150 * KIB)));
+        waiting[index] =
+            try_submit((ferry_request){.method = "queued", .args = args, .no_wait = true});
+    }
+    ferry_request request = {
+        .method = "echo", .args = SPARED(FERRY_TUPLE(INT(1))), .no_wait = true};
+    ferry_future *passing = try_submit(request);
+    for (size_t index = LENGTH(waiting); index-- > 0;) {
+        if (waiting[index]) {
+            ferry_future_cancel(waiting[index]);
+            ferry_future_release(waiting[index]);
+        }
+    }
+    expect_result(passing, SPARED(FERRY_TUPLE(INT(1))));
+}
+
+static void test_call_on_the_reserve(void **state) {
+    sweep((scenario){start_with_least_credit, echo_on_the_reserve, NULL});
+}
+
 // Values.
 
 static void echo_every_kind(void) {
@@ -229,6 +258,7 @@ int main(int argc, char **argv) {
         sweep_test(test_connect_with_a_token),
         sweep_test(test_connect_through_an_advertised_address),
         sweep_test(test_calls_submitted_before_the_connection),
+        sweep_test(test_call_on_the_reserve),
         sweep_test(test_small_values),
         sweep_test(test_large_values),
         sweep_test(test_frames_in_pieces),

@@ -185,6 +185,27 @@ static void test_budget_comes_back_when_a_client_goes(void **state) {
     }
 }
 
+static void test_batch_past_its_handler_timeout_fails_and_makes_the_server_unready(void **state) {
+    ferry_method_options options = {.handler_timeout_ns = -1};
+    assert_status(ferry_server_bind_queue(rig.server, "timed", rig.queue, &options, &last_error),
+                  FERRY_INVALID_ARGUMENT);
+    options.handler_timeout_ns = MOMENT_NS;
+    assert_ok(ferry_server_bind_queue(rig.server, "timed", rig.queue, &options, &last_error));
+    rig_start();
+    ferry_future *future = submit("timed", FERRY_TUPLE(INT(1)));
+    ferry_batch *batch = rig_next_batch();
+    assert_fails(future, FERRY_DEADLINE_EXCEEDED);
+    assert_mentions("handler_timeout");
+    assert_true(last_error.may_have_run);
+    assert_false(ferry_server_is_ready(rig.server));
+    assert_int_equal(rig_stat("timed", "running"), 1);
+    echo_batch(batch);
+    for (int64_t deadline_ns = patiently(); !ferry_server_is_ready(rig.server);) {
+        assert_true(ferry_now_ns() < deadline_ns);
+        ferry_server_wait(rig.server, ferry_deadline_after(FERRY_MILLISECOND), NULL);
+    }
+}
+
 int main(int argc, char **argv) {
     rig_init(argc, argv);
     const struct CMUnitTest tests[] = {
@@ -194,6 +215,7 @@ int main(int argc, char **argv) {
         started_test(test_nesting_passes_up_to_its_limit),
         rig_test(test_calls_above_max_pending_are_refused),
         started_test(test_sender_of_more_than_max_pending_waits_instead_of_failing),
+        rig_test(test_batch_past_its_handler_timeout_fails_and_makes_the_server_unready),
         rig_test(test_fast_senders_share_a_small_budget_without_failing),
         rig_test(test_message_larger_than_the_budget_still_passes),
         rig_test(test_no_wait_queues_calls_in_order_until_the_queue_is_full),
