@@ -172,8 +172,9 @@ static void test_calls_that_cross_the_notice_of_a_stop_are_served(void **state) 
 
 static void test_a_client_that_never_answers_is_told_its_last_stream(void **state) {
     start(NULL);
-    grpc_call *call = grpc_unary(client, .method = "echo");
-    assert_ok(grpc_finish(call));
+    // With no stream open, nghttp2 would read nothing after the first GOAWAY.
+    grpc_call *call = grpc_open(client, PLAIN_STREAM);
+    grpc_settle(client);
     rig.server->answer_timeout_ns = FERRY_MILLISECOND;
     ferry_server_stop(rig.server, FERRY_FOREVER);
     grpc_await(client, client->goaways == 2);

@@ -100,6 +100,14 @@ def test_axes_flags_batch_on_other_axes(program, out_axes):
 
 
 @both
+def test_idempotent_is_a_flag_and_a_key(program):
+    flags = ("--idempotent", "--config", write({"best": {"idempotent": False}}))
+    with serving("best.onnx", "double.onnx", *flags, program=program) as (_, client):
+        methods = client.methods()
+        assert (methods["best"]["idempotent"], methods["double"]["idempotent"]) == (False, True)
+
+
+@both
 def test_each_method_has_its_own_options_and_the_flags_as_defaults(program):
     config = {
         "double": {"outputs": "473", "pad": {"x": 0}, "max_batch_elements": 1e3},

@@ -9,7 +9,7 @@
 // A watcher with this many answers unread gets no more.
 #define MAX_UNREAD_ANSWERS 16
 
-static const uint8_t stop_ping[8] = "stopping";
+static const uint8_t stop_ping[8] = "stop";
 
 static bool is_listening(const ferry_grpc_session *session) {
     return session->service && !session->is_refused;
