@@ -1,12 +1,15 @@
 """A parent and its workers, and the statistics of workers and of replicas. The workers are servers
 of this process; the C tests have the rules for placing calls."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 from command import HOSTILE, PATIENT, Terminal, ask, assert_inert, run
 from frontend.test_grpc import NOT_SERVING, SERVING, assert_echoed, check, dial, field, submit
 from rpc.test_prometheus import scrape
-from support import PATIENCE, echo, eventually, method_stats, results, wait_for_pending
+from support import PATIENCE, Child, echo, eventually, method_stats, results, wait_for_pending
 
 import tensorferry as ferry
 from tensorferry import _native
@@ -161,20 +164,33 @@ def test_list_of_methods_follows_a_rebind_in_a_worker(local):
 
 def test_client_that_does_not_read_loses_no_reply(local):
     """Its replies are many times the parent's budget, so the worker has to hold its calls back."""
-    reply = np.ones(1 << 18, "uint8")
+    gate = local.gate()
+
+    def make_block(index):
+        gate(index)
+        parent.client.stats()  # So the parent has had its say on the reply before.
+        return np.full(1 << 18, index, "uint8")
+
     parent = Parent(
-        local,
-        lambda server: server.bind("f", lambda _: (parent.client.stats(), reply)[1]),
-        ["a"],
-        max_buffered_bytes=4 << 20,
+        local, lambda server: server.bind("f", make_block), ["a"], max_buffered_bytes=4 << 20
     )
-    eventually(lambda: parent.client.stats()["workers"]["a"])
-    slow = local.client(parent.server.address)
-    futures = [slow.f.submit(index) for index in range(100)]
-    eventually(lambda: method_stats(parent.workers["a"], "f")["batches"] > 8)
-    for _ in range(200):
-        parent.client.echo(0)
-    assert all(future.result(PATIENCE).size == reply.size for future in futures)
+    source = f"""
+import os, signal, tensorferry
+client = tensorferry.Client({parent.server.address!r})
+futures = [client.f.submit(index) for index in range(60)]
+client.echo(0)
+os.kill(os.getpid(), signal.SIGSTOP)
+assert [future.result()[-1] for future in futures] == list(range(60))
+"""
+    with Child.python(source) as child:
+        os.waitid(os.P_PID, child.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        gate.open()
+        eventually(lambda: len(gate.seen) > 4)
+        for _ in range(300):
+            parent.client.stats()
+        assert len(gate.seen) < 16
+        child.process.send_signal(signal.SIGCONT)
+        child.finish()
 
 
 def test_totals_of_workers_are_those_of_one_server(local):
