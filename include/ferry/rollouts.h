@@ -4,8 +4,8 @@
 // local queue that is free serves a call whose deadline has passed. Arguments may be changed once a
 // function returns.
 //
-// The first put or get of a connected queue after its server has restarted is FERRY_UNAVAILABLE and
-// does nothing, since what came and went after the last save is forgotten.
+// The first put, get or close of a connected queue after its server has restarted is
+// FERRY_UNAVAILABLE and does nothing, since what came and went after the last save is forgotten.
 #ifndef FERRY_ROLLOUTS_H
 #define FERRY_ROLLOUTS_H
 

@@ -16,6 +16,10 @@ enum {
     GET_INCARNATION
 };
 
+enum {
+    CLOSE_INCARNATION
+};
+
 // What handling one rollout costs, besides its bytes.
 #define ROLLOUT_COST_BYTES ((size_t)256)
 
@@ -231,9 +235,12 @@ void ferry_rollout_queue_mark_closed(ferry_rollout_queue *queue) {
 }
 
 static ferry_status run_close(ferry_service *service, ferry_service_job *job, ferry_error *error) {
+    if (knows_another(service, job, CLOSE_INCARNATION)) {
+        return answer(service, job, ferry_none_create(), error);
+    }
+    FERRY_TRY(answer(service, job, ferry_bool_create(true), error));
     ferry_rollout_queue_mark_closed(queue_of(service));
     job->wakes_waiters = true;
-    job->result = ferry_none_create();
     return FERRY_OK;
 }
 
@@ -258,8 +265,8 @@ static const ferry_service_operation operations[] = {
                             "RolloutQueue.",
                             FERRY_PARAMETERS("count", "min_version", "has_delivery", "incarnation"),
                             1, plan_get, run_get},
-    [FERRY_ROLLOUTS_CLOSE] = {"close", "close() refuses further rollouts.", NULL, 0, NULL,
-                              run_close},
+    [FERRY_ROLLOUTS_CLOSE] = {"close", "close() refuses further rollouts.",
+                              FERRY_PARAMETERS("incarnation"), 0, NULL, run_close},
 };
 
 const ferry_service_type ferry_rollout_queue_type = {.noun = "rollout queue",

@@ -58,14 +58,15 @@ static bool is_parcel(const ferry_value *value) {
     return is;
 }
 
-// Takes over the answer to a put or a get. On FERRY_OK the caller owns its result, if it asks.
+// Takes over the answer to a put, a get or a close. On FERRY_OK the caller owns its result, if it
+// asks.
 static ferry_status open_answer(ferry_rollout_queue *queue, ferry_rollout_operation operation,
                                 ferry_value *answer, ferry_value **out_result, ferry_error *error) {
     const ferry_value *result = ferry_is_tuple_of(answer, 2) ? answer->items[1] : NULL;
     if (!result || answer->items[0]->kind != FERRY_KIND_INT ||
         !(result->kind == FERRY_KIND_NONE ||
-          (operation == FERRY_ROLLOUTS_PUT ? result->kind == FERRY_KIND_BOOL
-                                           : is_parcel(result)))) {
+          (operation == FERRY_ROLLOUTS_GET ? is_parcel(result)
+                                           : result->kind == FERRY_KIND_BOOL))) {
         return ferry_service_fail_reply(&queue->service, operation, answer, error);
     }
     if (queue->service.client) {
@@ -160,8 +161,11 @@ ferry_status ferry_rollout_queue_get(ferry_rollout_queue *queue, size_t count,
 
 ferry_status ferry_rollout_queue_close(ferry_rollout_queue *queue, int64_t deadline_ns,
                                        ferry_error *error) {
-    return ferry_service_call(&queue->service, FERRY_ROLLOUTS_CLOSE, FERRY_NO_ARGS, deadline_ns,
-                              NULL, error);
+    ferry_value *answer = NULL;
+    FERRY_TRY(ferry_service_call(&queue->service, FERRY_ROLLOUTS_CLOSE,
+                                 FERRY_ARGS(known_incarnation(queue)), deadline_ns, &answer,
+                                 error));
+    return open_answer(queue, FERRY_ROLLOUTS_CLOSE, answer, NULL, error);
 }
 
 ferry_status ferry_rollout_queue_stats(ferry_rollout_queue *queue, int64_t deadline_ns,

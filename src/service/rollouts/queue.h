@@ -24,10 +24,10 @@ struct ferry_rollout_queue {
     _Atomic int64_t known_incarnation;
 };
 
-// A put's and a get's last argument is the incarnation that the caller knows, or 0. They answer
-// with the queue's and their result, which is None if the two differ. Otherwise a put's is True,
-// and a get's a parcel. That is empty if the get has only dropped stale rollouts, and is to be
-// repeated.
+// The last argument of all but stats is the incarnation that the caller knows, or 0. They answer
+// with the queue's and their result, which is None if the two differ. Otherwise a get's is a
+// parcel, and the others' True. The parcel is empty if the get has only dropped stale rollouts, and
+// is to be repeated.
 typedef enum ferry_rollout_operation {
     FERRY_ROLLOUTS_STATS,
     FERRY_ROLLOUTS_PUT,
