@@ -224,6 +224,17 @@ static bool tensors_agree(const ferry_value *first, const ferry_value *second,
     return is_same;
 }
 
+// Its phrases stay out of the frames of the walk, and cost a batch queue's comparisons nothing.
+__attribute__((noinline)) static ferry_status fail_tensors(const ferry_value *first,
+                                                           const ferry_value *second,
+                                                           const ferry_path *path,
+                                                           ferry_error *error) {
+    return error ? ferry_fail_at(error, path,
+                                 "differs in dtype or row shape: it is %s in one and %s in another",
+                                 ferry_phrase_of(first).text, ferry_phrase_of(second).text)
+                 : FERRY_INVALID_ARGUMENT;
+}
+
 static ferry_status agree(const ferry_value *first, const ferry_value *second,
                           ferry_collate collate, const ferry_rule *rule, const ferry_path *path,
                           ferry_error *error) {
@@ -242,7 +253,7 @@ static ferry_status agree(const ferry_value *first, const ferry_value *second,
     case FERRY_ROLE_TENSOR:
         return tensors_agree(first, second, collate, rule)
                    ? FERRY_OK
-                   : ferry_fail_at(error, path, "differs in dtype or row shape");
+                   : fail_tensors(first, second, path, error);
     case FERRY_ROLE_ENTRIES:
         return ferry_is_list_of_rows(second)
                    ? FERRY_OK

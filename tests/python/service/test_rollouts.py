@@ -124,7 +124,9 @@ def test_stats_say_which_side_waits(queue):
 
 
 def test_stack_pads_and_a_failure_to_stack_loses_nothing(queue):
-    with pytest.raises(ferry.InvalidArgument, match=r'rollout\["tokens"\] differs'):
+    with pytest.raises(
+        ferry.InvalidArgument, match=r'"tokens"\] differs.* int32\[1\] .* int32\[2\]'
+    ):
         queue.get(3, collate="stack")
     with pytest.raises(ferry.InvalidArgument, match="cannot hold"):
         queue.get(3, collate="stack", pad=0.5)
@@ -236,9 +238,11 @@ def test_both_sides_are_told_of_a_restart_once(local, tmp_path):
     first = filled(2)
     server, consumer = mounted(local, first, f"unix:{local.directory}/queue")
     producer = ferry.RolloutQueue.connect(consumer._client, "queue")
+    closer = ferry.RolloutQueue.connect(consumer._client, "queue")
     producer.put(rollout(2))
     taken = consumer.get(2)
     first.save(tmp_path / "queue")
+    closer.put("forgotten")
     server.stop(grace=0)
     mounted(local, ferry.RolloutQueue.load(tmp_path / "queue"), server.address)
 
@@ -251,11 +255,12 @@ def test_both_sides_are_told_of_a_restart_once(local, tmp_path):
     eventually(is_back)
     with pytest.raises(ferry.Unavailable, match="confirmed"), taken:
         pass
-    for action in lambda: producer.put(rollout(3)), consumer.get:
+    for action in lambda: producer.put(rollout(3)), consumer.get, closer.close:
         with pytest.raises(ferry.Unavailable, match="restarted"):
             action()
     producer.put(rollout(3))
-    assert ids(consumer, 4) == [0, 1, 2, 3]
+    closer.close()
+    assert ids(consumer, 5) == [0, 1, 2, 3]
 
 
 def produce(client, first, report):
