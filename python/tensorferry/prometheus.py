@@ -58,6 +58,10 @@ _BUFFER_FIGURES = {
     "samples_per_insert": ("samples_per_insert", "The ratio that its limiter holds."),
     "inserts_total": ("added", "Items, windows or rollouts that came."),
     "samples_total": ("sampled", "Rows that were sampled, or rollouts that were consumed."),
+    "bytes": ("bytes", "The size of what it holds."),
+    "max_bytes": ("max_bytes", "The size at which a queue is full."),
+    "held": ("held", "Rollouts that consumers hold now."),
+    "stale_total": ("stale", "Rollouts that were dropped for their version."),
 }
 _HISTOGRAMS = {
     "batch_size": ("batch_size_rows", "Rows in one run of the handler.", _ROWS),

@@ -135,7 +135,7 @@ def _table(
 
 def _describe_buffer(row: Reading) -> str:
     """What matters most comes first, since a narrow terminal cuts the line."""
-    setting = row["samples_per_insert"]
+    setting, stale = row["samples_per_insert"], row["stale_per_second"]
     waits = [
         f"{side} wait {row[f'{side}_waited']:.0%}"
         for side in ("inserts", "samples")
@@ -149,6 +149,7 @@ def _describe_buffer(row: Reading) -> str:
             *waits,
             f"{format_number(row['added_per_second'])} in/s",
             f"{format_number(row['sampled_per_second'])} out/s",
+            *([f"{format_number(stale)} stale/s"] if stale else []),
         ]
     )
 

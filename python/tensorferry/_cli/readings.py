@@ -23,7 +23,7 @@ _CURRENT = (
     "streams",
     "split_by",
 )
-_BUFFER_COUNTERS = ("added", "sampled", "insert_wait_seconds", "sample_wait_seconds")
+_BUFFER_COUNTERS = ("added", "sampled", "stale", "insert_wait_seconds", "sample_wait_seconds")
 _PARTS = ("replicas", "workers")
 _HISTOGRAMS = ("batch_size", "queue_time", "handler_time")
 _UNUSED: _Stats = dict.fromkeys((*_COUNTERS, "busy_seconds"), 0) | {
@@ -78,14 +78,20 @@ def _compare_buffers(before: _Stats, after: _Stats, seconds: float) -> dict[str,
 
 def _compare_buffer(before: _Stats | None, after: _Stats, seconds: float) -> Reading:
     """A loaded buffer brings its counts along, so one that is new has no rates yet."""
-    if not before or any(after[key] < before[key] for key in _BUFFER_COUNTERS):
+    if not before or any(after.get(key, 0) < before.get(key, 0) for key in _BUFFER_COUNTERS):
         before = after
-    added, sampled, inserts, samples = (after[key] - before[key] for key in _BUFFER_COUNTERS)
+    added, sampled, stale, inserts, samples = (
+        after.get(key, 0) - before.get(key, 0) for key in _BUFFER_COUNTERS
+    )
+    fill = after.get("steps", after["size"]) / after["capacity"]
+    if "max_bytes" in after:
+        fill = max(fill, after["bytes"] / after["max_bytes"])
     return {
         "size": after["size"],
-        "fill": after.get("steps", after["size"]) / after["capacity"],
+        "fill": fill,
         "added_per_second": added / seconds,
         "sampled_per_second": sampled / seconds,
+        "stale_per_second": stale / seconds,
         "ratio": sampled / added if added else None,
         "samples_per_insert": after.get("samples_per_insert"),
         "waiting": after["waiting"],

@@ -140,6 +140,22 @@ def test_missing_package_says_what_to_install():
         assert "pip install prometheus_client" in child.errors.splitlines()[-1]
 
 
+def test_a_rollout_queue_has_its_bytes_and_what_is_held_or_stale(local):
+    queue = ferry.RolloutQueue(8, max_bytes=5000)
+    for version in range(6):
+        queue.put(bytes(100), version=version)
+    server = local.server()
+    server.mount("queue", queue)
+    local.start(server)
+    with queue.get(2, min_version=3):
+        samples = scrape(server)
+    figures = [
+        samples[f"ferry_buffer_{name}", "queue"]
+        for name in ("stale_total", "held", "bytes", "max_bytes")
+    ]
+    assert figures == [3, 2, queue.stats()["bytes"], 5000]
+
+
 def test_buffers_have_their_size_ratio_and_the_side_that_waits(local):
     replay = ferry.TrajectoryReplay(20, 2, 2, samples_per_insert=3)
     with replay.writer() as writer:

@@ -64,6 +64,20 @@ def test_reading_has_the_ratio_of_its_interval_and_the_side_that_waits(local):
     assert compare(after, before, seconds=2)["buffers"]["replay"]["added_per_second"] == 0
 
 
+def test_queue_is_full_by_its_bytes_and_shows_what_goes_stale(local):
+    probe = ferry.RolloutQueue(1)
+    probe.put(bytes(100))
+    queue = ferry.RolloutQueue(100, max_bytes=4 * probe.stats()["bytes"])
+    _, client = serve(local, queue=queue)
+    before = client.stats(buckets=True)
+    for version in range(4):
+        queue.put(bytes(100), version=version)
+    with queue.get(min_version=2):
+        pass
+    (line,) = dashboard._buffer_lines(compare(before, client.stats(buckets=True), seconds=1))
+    assert line.plain == "queue: size 1 (25% full), ratio 0.25, 4 in/s, 1 out/s, 2 stale/s"
+
+
 def test_top_has_a_line_for_each_shard_and_on_the_screen(local):
     servers = [serve(local, **{HOSTILE: fill(Windows, Windows.create(5), {1: 1})})[0] for _ in "ab"]
     both = ",".join(server.address for server in servers)
