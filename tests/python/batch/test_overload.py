@@ -7,6 +7,7 @@ import pytest
 from support import BRIEF, PATIENCE, eventually, method_stats, results, wait_for_pending
 
 import tensorferry as ferry
+from tensorferry.prometheus import Collector
 
 
 def test_client_waits_for_one_batch_of_another_that_has_thousands_queued(local):
@@ -68,6 +69,14 @@ def test_stats_show_the_calls_that_a_handler_has(local):
     stats = client.stats()["methods"]["f"]
     assert (stats["running"], stats["handler_time"]["count"]) == (2, 0)
     assert stats["busy_seconds"] == stats["oldest_running_seconds"] > 0
+    metrics = {
+        sample.name: sample.value
+        for family in Collector(server).collect()
+        for sample in family.samples
+        if sample.labels.get("method") == "f"
+    }
+    assert (metrics["ferry_running_calls"], metrics["ferry_shed_total"]) == (2, 0)
+    assert metrics["ferry_busy_seconds_total"] == metrics["ferry_oldest_running_seconds"] > 0
     gate.open()
     results(futures)
     eventually(lambda: method_stats(server, "f")["handler_time"]["count"] == 2)

@@ -114,9 +114,9 @@ def test_connect_timeout_starts_afresh_for_calls_that_are_queued_when_the_connec
     client = rig.client(address, connect_timeout=connect_timeout)
     # The first call uses up all the credit that this server gives, so the second stays queued.
     sent = client.never.submit(np.zeros(MIB, np.uint8))
-    queued = client.echo.submit(1)
+    queued = client.never.submit(1)
     with ThreadPoolExecutor(1) as pool:
-        blocking = pool.submit(client.echo, 2)
+        blocking = pool.submit(client.never, 2)
         server = rig.server(address, max_buffered_bytes=MIB)
         server.bind_queue("never", ferry.BatchQueue(1))
         server.start()
