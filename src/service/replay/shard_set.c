@@ -50,10 +50,6 @@ FERRY_LETS_GO static ferry_status list_shards(ferry_shard_set *set, ferry_error 
     return FERRY_OK;
 }
 
-static bool is_there(const ferry_client *client) {
-    return client->subchannel.connection && client->subchannel.health != FERRY_HEALTH_STOPPING;
-}
-
 static void dial(ferry_client *client, int64_t now_ns) {
     ferry_subchannel *subchannel = &client->subchannel;
     if (!subchannel->connection && !subchannel->dialer && !client->is_closed &&
@@ -95,7 +91,7 @@ FERRY_LETS_GO static ferry_status look(ferry_shard_set *set, bool *out_has_any,
         FERRY_TRY(await_dial(set, shard->client, now_ns, error));
     }
     FERRY_EACH_SHARD (shard, set) {
-        shard->is_there = is_there(shard->client);
+        shard->is_there = ferry_shard_is_there(shard->client);
         *out_has_any |= shard->is_there;
         int64_t dialled_ns = shard->is_there ? shard->client->subchannel.next_dial_ns : -1;
         set->mark = ferry_hash_word(set->mark, (uint64_t)dialled_ns);
@@ -154,7 +150,7 @@ ferry_status ferry_shard_set_refresh(ferry_shard_set *set, const char *awaited,
 FERRY_LETS_GO static ferry_status await_reply(ferry_shard *shard, ferry_error *error) {
     ferry_future *future = shard->future;
     while (future->client) {
-        if (future->queued && !is_there(shard->client)) {
+        if (future->queued && !ferry_shard_is_there(shard->client)) {
             ferry_error cause;
             ferry_fail(&cause, FERRY_UNAVAILABLE, "lost the connection to %s",
                        shard->client->address_text);
@@ -301,15 +297,7 @@ ferry_status ferry_shard_set_open(ferry_shard_set *set, ferry_error *error) {
     return FERRY_OK;
 }
 
-// Each process begins at another shard, so that actors with one writer each spread out.
-ferry_shard *ferry_shard_set_next(ferry_shard_set *set) {
-    static atomic_size_t object_count;
-    atomic_size_t *next = &ferry_selector_of(set->service)->next_shard;
-    if (atomic_load(next) == 0) {
-        atomic_store(next, atomic_fetch_add(&object_count, 1) + 1);
-    }
-    size_t turn =
-        atomic_fetch_add(next, 1) + (size_t)(ferry_hash_word(0, (uint64_t)getpid()) >> 33);
+ferry_shard *ferry_shard_set_pick(ferry_shard_set *set, size_t turn) {
     turn %= FERRY_MAX(ferry_shard_set_count_there(set), 1);
     FERRY_EACH_SHARD (shard, set) {
         if (shard->is_there && turn-- == 0) {
@@ -317,6 +305,17 @@ ferry_shard *ferry_shard_set_next(ferry_shard_set *set) {
         }
     }
     return NULL;
+}
+
+// Objects and processes begin at different shards, so that those that add once spread out.
+ferry_shard *ferry_shard_set_next(ferry_shard_set *set) {
+    static atomic_size_t object_count;
+    atomic_size_t *next = &ferry_selector_of(set->service)->next_shard;
+    if (atomic_load(next) == 0) {
+        atomic_store(next, atomic_fetch_add(&object_count, 1) + 1);
+    }
+    size_t start = (size_t)(ferry_hash_word(0, (uint64_t)getpid()) >> 33);
+    return ferry_shard_set_pick(set, start + atomic_fetch_add(next, 1));
 }
 
 ferry_status ferry_shard_connect(const ferry_shard_set *set, const ferry_shard *shard,

@@ -38,6 +38,11 @@ static inline bool ferry_is_sharded(const ferry_service *service) {
     return service->client && service->client->replicas;
 }
 
+// With the lock.
+static inline bool ferry_shard_is_there(const ferry_client *client) {
+    return client->subchannel.connection && client->subchannel.health != FERRY_HEALTH_STOPPING;
+}
+
 // A set starts as this, and `ferry_shard_set_clear` ends it.
 #define FERRY_SHARD_SET(of, until_ns)                                                              \
     ((ferry_shard_set){.service = (of), .deadline_ns = (until_ns)})
@@ -72,7 +77,10 @@ ferry_status ferry_shard_set_survey(ferry_shard_set *set, ferry_error *error);
 // `ferry_shard_set_refresh` until a shard is there, with a survey if the connections are new.
 ferry_status ferry_shard_set_open(ferry_shard_set *set, ferry_error *error);
 
-// The next shard in turn that is there, or NULL.
+// Of the shards that are there, the one that has `turn`, or NULL.
+ferry_shard *ferry_shard_set_pick(ferry_shard_set *set, size_t turn);
+
+// The same for this object's next turn.
 ferry_shard *ferry_shard_set_next(ferry_shard_set *set);
 
 // A stand-in for the buffer on that shard alone. On FERRY_OK the caller releases it.

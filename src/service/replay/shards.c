@@ -204,8 +204,24 @@ static ferry_status choose_filled(ferry_shard_set *set, ferry_shard **out_shard,
     return FERRY_OK;
 }
 
-static ferry_status choose(ferry_service *service, bool needs_items, int64_t deadline_ns,
-                           ferry_service **out_shard, ferry_error *error) {
+// The first shard counts the turns, so that they go round among all processes.
+static ferry_status choose_in_turn(ferry_shard_set *set, size_t operation, ferry_shard **out_shard,
+                                   ferry_error *error) {
+    ferry_shard *first = NULL;
+    do {
+        FERRY_TRY(ferry_shard_set_open(set, error));
+        first = ferry_shard_set_pick(set, 0);
+        first->args = ferry_tuple_create(0, NULL);
+        FERRY_TRY(first->args ? ferry_shard_set_ask(set, operation, error)
+                              : ferry_fail_memory(error, "a call's arguments"));
+    } while (!first->reply);
+    *out_shard = ferry_shard_set_pick(set, (size_t)ferry_int_get(first->reply));
+    return FERRY_OK;
+}
+
+// Without a `turn_operation`, it chooses a shard that has items.
+static ferry_status choose(ferry_service *service, const size_t *turn_operation,
+                           int64_t deadline_ns, ferry_service **out_shard, ferry_error *error) {
     if (!ferry_is_sharded(service)) {
         atomic_fetch_add_explicit(&service->references, 1, memory_order_relaxed);
         *out_shard = service;
@@ -213,20 +229,26 @@ static ferry_status choose(ferry_service *service, bool needs_items, int64_t dea
     }
     ferry_shard_set set = FERRY_SHARD_SET(service, deadline_ns);
     ferry_shard *shard = NULL;
-    ferry_status status =
-        needs_items ? choose_filled(&set, &shard, error) : ferry_shard_set_open(&set, error);
-    status =
-        status ?: ferry_shard_connect(&set, shard ?: ferry_shard_set_next(&set), out_shard, error);
+    ferry_status status = turn_operation ? choose_in_turn(&set, *turn_operation, &shard, error)
+                                         : choose_filled(&set, &shard, error);
+    status = status ?: ferry_shard_connect(&set, shard, out_shard, error);
     ferry_shard_set_clear(&set);
     return status;
 }
 
-ferry_status ferry_shards_choose(ferry_service *service, int64_t deadline_ns,
+ferry_status ferry_shards_choose(ferry_service *service, size_t turn_operation, int64_t deadline_ns,
                                  ferry_service **out_shard, ferry_error *error) {
-    return choose(service, false, deadline_ns, out_shard, error);
+    return choose(service, &turn_operation, deadline_ns, out_shard, error);
 }
 
 ferry_status ferry_shards_choose_filled(ferry_service *service, int64_t deadline_ns,
                                         ferry_service **out_shard, ferry_error *error) {
-    return choose(service, true, deadline_ns, out_shard, error);
+    return choose(service, NULL, deadline_ns, out_shard, error);
+}
+
+bool ferry_shards_is_away(const ferry_service *shard) {
+    ferry_lock();
+    bool is_away = !ferry_shard_is_there(shard->client);
+    ferry_unlock();
+    return is_away;
 }

@@ -23,13 +23,17 @@ ferry_status ferry_shards_stats(ferry_service *service, int64_t deadline_ns,
                                 ferry_value **out_stats, ferry_error *error);
 
 // What a writer calls until its shard is gone: a stand-in for the next shard that is there, or
-// `service` itself if that has no shards. On FERRY_OK the caller releases `*out_shard`.
-ferry_status ferry_shards_choose(ferry_service *service, int64_t deadline_ns,
+// `service` itself if that has no shards. `turn_operation` returns how often it was called before.
+// On FERRY_OK the caller releases `*out_shard`.
+ferry_status ferry_shards_choose(ferry_service *service, size_t turn_operation, int64_t deadline_ns,
                                  ferry_service **out_shard, ferry_error *error);
 
 // The same for a shard that has items, if any has.
 ferry_status ferry_shards_choose_filled(ferry_service *service, int64_t deadline_ns,
                                         ferry_service **out_shard, ferry_error *error);
+
+// For such a stand-in.
+bool ferry_shards_is_away(const ferry_service *shard);
 
 // As `ferry_service_call` with no result. Shards take turns.
 ferry_status ferry_shards_insert(ferry_service *service, size_t operation, ferry_service_args args,

@@ -15,8 +15,13 @@ void ferry_writer_forget_opening(ferry_trajectory_writer *writer) {
     free(open->runs);
     free(open->scratch);
     ferry_form_destroy(open->form);
-    ferry_service_release(open->shard);
     *open = (ferry_opening){0};
+}
+
+void ferry_writer_leave_shard(ferry_trajectory_writer *writer) {
+    ferry_writer_forget_opening(writer);
+    ferry_service_release(writer->shard);
+    writer->shard = NULL;
 }
 
 static ferry_status create_runs(ferry_opening *open, size_t env_count, size_t capacity,
@@ -47,9 +52,9 @@ static ferry_status create_runs(ferry_opening *open, size_t env_count, size_t ca
     return FERRY_OK;
 }
 
-static ferry_status fail_reply(const ferry_opening *open, const ferry_value *reply,
+static ferry_status fail_reply(const ferry_trajectory_writer *writer, const ferry_value *reply,
                                ferry_error *error) {
-    return ferry_service_fail_reply(open->shard, FERRY_TRAJECTORY_OPEN, ferry_value_retain(reply),
+    return ferry_service_fail_reply(writer->shard, FERRY_TRAJECTORY_OPEN, ferry_value_retain(reply),
                                     error);
 }
 
@@ -57,7 +62,7 @@ static ferry_status adopt(ferry_trajectory_writer *writer, const ferry_value *re
                           ferry_error *error) {
     ferry_opening *open = &writer->open;
     if (!ferry_is_tuple_of(reply, FERRY_OPENED_LENGTH)) {
-        return fail_reply(open, reply, error);
+        return fail_reply(writer, reply, error);
     }
     FERRY_TRY(ferry_form_parse(reply->items[FERRY_OPENED_FORM], &open->form, error));
     writer->replay->writer_count++;
@@ -66,7 +71,7 @@ static ferry_status adopt(ferry_trajectory_writer *writer, const ferry_value *re
     const uint8_t *traits = ferry_bytes_get(reply->items[FERRY_OPENED_TRAITS], &trait_count);
     if (trait_count == 0 || trait_count != open->form->layout->field_count || run_steps == 0 ||
         run_steps > ferry_max_run_steps(open->form->layout)) {
-        return fail_reply(open, reply, error);
+        return fail_reply(writer, reply, error);
     }
     for (size_t index = 0; index < trait_count; index++) {
         ferry_field *field = &open->form->layout->fields[index];
@@ -78,7 +83,7 @@ static ferry_status adopt(ferry_trajectory_writer *writer, const ferry_value *re
     open->ready_count = lacking > 0 ? writer->replay->window_count + lacking : 0;
     open->compresses = ferry_bool_get(reply->items[FERRY_OPENED_COMPRESSES]);
     open->sender =
-        (ferry_sender){.service = open->shard,
+        (ferry_sender){.service = writer->shard,
                        .windowing = &open->form->windowing,
                        .incarnation = ferry_int_get(reply->items[FERRY_OPENED_INCARNATION]),
                        .allowance = ferry_int_get(reply->items[FERRY_OPENED_ALLOWANCE]),
@@ -107,18 +112,19 @@ ferry_status ferry_writer_open(ferry_trajectory_writer *writer, const ferry_valu
     ferry_status status =
         ferry_layout_create_for(step, writer->is_stacked, FERRY_OF_STEPS, &layout, error)
             ?: ferry_writer_match(writer, layout, step, error);
+    if (status == FERRY_OK && !writer->shard) {
+        status = ferry_shards_choose(&writer->replay->service, FERRY_TRAJECTORY_TURN, deadline_ns,
+                                     &writer->shard, error);
+    }
     status = status
-                 ?: ferry_shards_choose(&writer->replay->service, deadline_ns, &writer->open.shard,
-                                        error);
-    status = status
-                 ?: ferry_service_call(writer->open.shard, FERRY_TRAJECTORY_OPEN,
+                 ?: ferry_service_call(writer->shard, FERRY_TRAJECTORY_OPEN,
                                        FERRY_ARGS(ferry_value_retain(layout->model)), deadline_ns,
                                        &reply, error);
     status = status ?: adopt(writer, reply, error);
     ferry_layout_destroy(layout);
     ferry_value_release(reply);
     if (status != FERRY_OK) {
-        ferry_writer_forget_opening(writer);
+        ferry_writer_leave_shard(writer);
     }
     return status;
 }

@@ -68,6 +68,11 @@ static int64_t allowance_of(const ferry_store *store) {
                               0x1p60);
 }
 
+static ferry_status run_turn(ferry_service *service, ferry_service_job *job, ferry_error *error) {
+    job->result = ferry_int_create(((ferry_trajectory_replay *)service)->turn_count++);
+    return FERRY_OK;
+}
+
 static ferry_status plan_open(ferry_service *service, ferry_service_job *job, ferry_error *error) {
     job->cost_bytes = ferry_store_of(service)->form ? 0 : ferry_cost_of(ferry_job_arg(job, 0));
     return FERRY_OK;
@@ -252,4 +257,6 @@ const ferry_service_operation ferry_trajectory_operations[] = {
                                  "a writer's packed steps.",
                                  FERRY_PARAMETERS("incarnation", "runs", "tails", "skips_limiter"),
                                  2, plan_insert, run_insert},
+    [FERRY_TRAJECTORY_TURN] = {"turn", "turn() tells a new writer which shard to take.", NULL, 0,
+                               NULL, run_turn},
 };

@@ -167,10 +167,17 @@ static void forget_message(ferry_sender *sender) {
 }
 
 static ferry_status await_answer(ferry_sender *sender, int64_t deadline_ns, ferry_error *error) {
-    FERRY_TRY(ferry_future_wait(sender->future, deadline_ns, error));
+    ferry_status status = ferry_future_wait(sender->future, deadline_ns, error);
+    if (status != FERRY_OK) {
+        return ferry_fail_wait(error, status,
+                               sender->allowance == FERRY_ANY_ALLOWANCE || sender->is_closing
+                                   ? "the replay buffer to take earlier steps"
+                                   : "the replay buffer to take earlier steps, which it holds up "
+                                     "until samples catch up with samples_per_insert");
+    }
     ferry_value *reply = NULL;
     ferry_error cause;
-    ferry_status status = ferry_future_result(sender->future, &reply, NULL, &cause);
+    status = ferry_future_result(sender->future, &reply, NULL, &cause);
     forget_message(sender);
     return take_answer(sender, status, reply, &cause, error);
 }

@@ -8,6 +8,7 @@
 struct ferry_trajectory_replay {
     ferry_service service;
     ferry_store store; // Zeroed if the buffer is a remote one.
+    int64_t turn_count;
     // Of the writers that were made from this handle, which one thread may be driving together:
     atomic_int_fast64_t writer_count; // Those that have opened the buffer, and are not closed.
     atomic_int_fast64_t window_count; // What they made whole while they might have to hurry.
@@ -19,6 +20,7 @@ _Static_assert(offsetof(ferry_trajectory_replay, store.selector) == sizeof(ferry
 enum {
     FERRY_TRAJECTORY_OPEN = FERRY_REPLAY_SHARED_COUNT,
     FERRY_TRAJECTORY_INSERT,
+    FERRY_TRAJECTORY_TURN,
     FERRY_TRAJECTORY_OPERATION_COUNT
 };
 

@@ -1,7 +1,9 @@
 // A writer checks steps, and gathers each environment's into runs for its sender.
 #include "service/trajectory/writer.h"
 
+#include "rpc/client/client.h"
 #include "service/replay/numbers.h"
+#include "service/replay/shards.h"
 #include "value/path.h"
 
 ferry_status ferry_trajectory_writer_create(ferry_trajectory_replay *replay, size_t env_count,
@@ -144,13 +146,28 @@ static ferry_status pack_runs(ferry_trajectory_writer *writer, ferry_error *erro
     return FERRY_OK;
 }
 
+// Calls whose timeouts are shorter than the connect timeout reach it together.
+static bool gives_up_shard(ferry_trajectory_writer *writer, ferry_status status, int64_t began_ns) {
+    ferry_opening *open = &writer->open;
+    if (status == FERRY_DEADLINE_EXCEEDED && ferry_shards_is_away(writer->shard)) {
+        open->away_ns += ferry_now_ns() - began_ns;
+        return open->away_ns >= writer->replay->service.client->connect_timeout_ns;
+    }
+    open->away_ns = 0;
+    return status == FERRY_UNAVAILABLE;
+}
+
 static ferry_status drain(ferry_trajectory_writer *writer, int64_t deadline_ns,
                           ferry_error *error) {
     ferry_opening *open = &writer->open;
+    // An attempt that cannot wait says nothing about the shard.
+    bool may_leave = writer->shard != &writer->replay->service && deadline_ns != 0;
+    int64_t began_ns = may_leave ? ferry_now_ns() : 0;
     ferry_status status =
         pack_runs(writer, error) ?: ferry_sender_drain(&open->sender, deadline_ns, error);
-    if (status == FERRY_UNAVAILABLE && open->shard != &writer->replay->service) {
-        status = ferry_fail_steps_lost("the writer's shard is away", error);
+    if (may_leave && gives_up_shard(writer, status, began_ns)) {
+        ferry_writer_leave_shard(writer);
+        return ferry_fail_steps_lost("the writer's shard is away", error);
     }
     if (status == FERRY_DATA_LOSS) {
         ferry_writer_forget_opening(writer);
@@ -279,7 +296,7 @@ ferry_status ferry_trajectory_writer_close(ferry_trajectory_writer *writer, int6
     }
     ferry_sender_close(&open->sender);
     FERRY_TRY(ferry_trajectory_writer_flush(writer, deadline_ns, error));
-    ferry_writer_forget_opening(writer);
+    ferry_writer_leave_shard(writer);
     return FERRY_OK;
 }
 
@@ -296,6 +313,6 @@ void ferry_trajectory_writer_destroy(ferry_trajectory_writer *writer) {
         ferry_log(FERRY_LOG_WARNING,
                   "a writer was dropped with %zu steps that may not have arrived", step_count);
     }
-    ferry_writer_forget_opening(writer);
+    ferry_writer_leave_shard(writer);
     free(writer);
 }

@@ -8,7 +8,7 @@
 // What a writer learns from its buffer at the first step, and drops when that is another one.
 typedef struct ferry_opening {
     ferry_form *form; // NULL until then.
-    ferry_service *shard;
+    int64_t away_ns;  // How long calls have waited in vain for an absent shard.
     // The handle's `window_count` at which the buffer has `min_size`, or 0 once that was seen.
     int64_t ready_count;
     bool compresses;
@@ -32,6 +32,7 @@ struct ferry_trajectory_writer {
     bool is_stacked;
     bool is_closed;
     unsigned fork_generation;
+    ferry_service *shard; // NULL until the first step. It outlasts the shard's restarts.
     ferry_opening open;
     double *priorities; // Behind `remarks`.
     ferry_remark remarks[];
@@ -45,6 +46,9 @@ ferry_status ferry_writer_open(ferry_trajectory_writer *writer, const ferry_valu
 
 // Drops that, with the steps in it. Accepts a writer that has none.
 void ferry_writer_forget_opening(ferry_trajectory_writer *writer);
+
+// The same, and its next step chooses a shard.
+void ferry_writer_leave_shard(ferry_trajectory_writer *writer);
 
 // As `ferry_layout_match`, for a step with a row for each of the writer's environments.
 ferry_status ferry_writer_match(const ferry_trajectory_writer *writer, ferry_layout *layout,

@@ -1,5 +1,6 @@
 """Either replay buffer in shards, behind a client of several addresses."""
 
+import contextlib
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -116,6 +117,61 @@ def test_each_writer_stays_with_one_shard(local):
             for time in range(100):
                 writer.append(number, last=time % 7 == 0)
     assert sorted(sorted(set(each.sample(200)[0].flat)) for each in replays) == [[0], [1], [2]]
+
+
+def test_writers_of_separate_clients_and_objects_spread_evenly(local):
+    replays = [Windows.create(50) for _ in range(3)]
+    servers = [serve(local, replay) for replay in replays]
+    actors = [connect(local, Windows, servers) for _ in range(3)]
+    for actor in actors:
+        wait_for_shards(actor, 3)
+    for index, actor in enumerate(actors[at] for at in (0, 1, 0, 2, 2, 1)):
+        fill(Windows, actor, {index: 1})
+    assert [sorted(Windows.numbers(each.sample(2))) for each in replays] == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_writer_stays_with_a_shard_that_restarts(local):
+    replays = [Windows.create(50) for _ in range(2)]
+    servers, sharded = shard(local, Windows, replays)
+    with sharded.writer() as writer:
+        writer.append(0)
+        writer.flush()
+        fill(Windows, sharded, {1: 1})
+        servers[0].stop(grace=0)
+        for number in (2, 3):
+            replays[0] = Windows.create(50)
+            server = serve(local, replays[0], servers[0].address)
+            writer.append(0)
+            with pytest.raises(ferry.DataLoss, match="restarted"):
+                writer.flush()
+            writer.append(number, last=True)
+            writer.flush()
+            assert [len(replay) for replay in replays] == [1, 1]
+            assert replays[0].sample(1)[0].tolist() == [[number, 0]]
+            server.stop(grace=0)
+
+
+def test_writer_leaves_an_absent_shard_although_its_timeout_is_shorter(local):
+    replays = [Windows.create(50) for _ in range(2)]
+    servers = [serve(local, replay) for replay in replays]
+    sharded = connect(local, Windows, servers, connect_timeout=4 * BRIEF)
+
+    def has_both():
+        with contextlib.suppress(ferry.Unavailable):
+            return all(sharded.stats()["shards"].values())
+
+    def gives_up():
+        with contextlib.suppress(ferry.DeadlineExceeded):
+            writer.flush(timeout=BRIEF)
+
+    eventually(has_both)
+    with sharded.writer() as writer:
+        writer.append(0)
+        servers[0].stop(grace=0)
+        with pytest.raises(ferry.DataLoss, match="shard is away"):
+            eventually(gives_up)
+        writer.append(7)
+    assert replays[1].sample(1)[0].tolist() == [[7, 0]]
 
 
 def test_others_serve_while_a_shard_is_away_and_it_returns(local, kind):
