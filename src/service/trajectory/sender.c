@@ -199,26 +199,38 @@ void ferry_sender_start(ferry_sender *sender, int64_t deadline_ns) {
     }
 }
 
+// Whether a message failed after this call had waited for its server in vain. The client's wait
+// began with the message, and so somewhat before `began_ns`.
+static bool has_given_up(const ferry_client *client, int64_t began_ns, const ferry_error *cause) {
+    ferry_lock();
+    bool was_refused = !client->subchannel.connection &&
+                       (client->subchannel.dialer || client->subchannel.dial_error.code);
+    ferry_unlock();
+    return was_refused && !cause->may_have_run &&
+           ferry_now_ns() - began_ns >= client->connect_timeout_ns / 2;
+}
+
 ferry_status ferry_sender_drain(ferry_sender *sender, int64_t deadline_ns, ferry_error *error) {
     // A message is sent again if it had an earlier deadline, and once if its connection broke. But
     // a server that is away is waited for only once.
     const ferry_client *client = sender->service->client;
-    int64_t reconnect_until_ns =
-        client && sender->waiting.first ? ferry_deadline_after(client->connect_timeout_ns) : 0;
+    int64_t began_ns = client && sender->waiting.first ? ferry_now_ns() : 0;
+    bool may_resend = client;
     while (sender->waiting.first) {
         if (deadline_ns == 0 && client && !sender->future) {
             return ferry_fail_wait(error, FERRY_DEADLINE_EXCEEDED, "the replay buffer");
         }
         bool is_old = sender->future;
-        ferry_status status = is_old ? FERRY_OK : send_next(sender, deadline_ns, error);
+        ferry_error cause;
+        ferry_status status = is_old ? FERRY_OK : send_next(sender, deadline_ns, &cause);
         if (status == FERRY_OK && sender->future) {
-            status = await_answer(sender, deadline_ns, error);
+            status = await_answer(sender, deadline_ns, &cause);
         }
-        if (status == FERRY_UNAVAILABLE && ferry_now_ns() < reconnect_until_ns) {
-            reconnect_until_ns = 0;
+        if (status == FERRY_UNAVAILABLE && may_resend && !has_given_up(client, began_ns, &cause)) {
+            may_resend = false;
         } else if (status != FERRY_OK &&
                    !(status == FERRY_DEADLINE_EXCEEDED && is_old && !sender->future)) {
-            return status;
+            return ferry_fail_with(error, &cause);
         }
     }
     return FERRY_OK;

@@ -1,8 +1,10 @@
 """The rate limiter of both replay buffers. The C tests have its arithmetic."""
 
+import contextlib
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from time import sleep
 
 import numpy as np
 import pytest
@@ -145,6 +147,38 @@ def test_client_that_leaves_no_longer_counts_as_waiting(local):
     eventually(lambda: replay.stats()["waiting"] == "samples")
     future.cancel()
     eventually(lambda: replay.stats()["waiting"] is None)
+
+
+def test_writer_that_was_held_up_for_long_still_waits_for_its_server_to_return(local):
+    replay = ferry.TrajectoryReplay(10, 1, samples_per_insert=1, slack=0)
+    server = local.server()
+    server.mount("replay", replay)
+    server.start()
+    client = local.client(server.address, connect_timeout=BRIEF)
+
+    def is_connected():
+        with contextlib.suppress(ferry.Unavailable):
+            return client.methods()
+
+    eventually(is_connected)
+    writer = ferry.TrajectoryReplay.connect(client, "replay").writer()
+    for number in range(3):
+        writer.append(number)
+    with pytest.raises(ferry.DeadlineExceeded, match="until samples catch up"):
+        writer.flush(timeout=BRIEF)
+    eventually(lambda: replay.stats()["waiting"] == "inserts")
+    with ThreadPoolExecutor() as pool:
+        flushing = pool.submit(writer.flush)
+        sleep(2 * BRIEF)
+        server.stop(grace=0)
+        with pytest.raises(ferry.Unavailable, match="within connect_timeout"):
+            flushing.result()
+    successor = local.server(server.address)
+    successor.mount("replay", replay)
+    successor.start()
+    eventually(is_connected)
+    writer.close()
+    assert sorted(replay.sample(3)[0].flat) == [0, 1, 2]
 
 
 def test_limiter_comes_back_from_a_file(kind, tmp_path):
