@@ -6,6 +6,7 @@ import linecache
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import tensorferry as ferry
@@ -44,11 +45,12 @@ class Loader:
 
     def load(self, server: ferry.Server) -> None:
         for method in self._chosen:
-            self._bind(server, method, replace=False)
+            self._bind(server, method, _load(method), replace=False)
 
     def reload(self, server: ferry.Server) -> None:
         """Imports the user's modules anew, but no installed package other than a target itself."""
-        names = {*users_modules(), *(method.target.source for method in self._chosen)}
+        in_python = [method for method in self._chosen if not method.target.is_model]
+        names = {*users_modules(), *(method.target.source for method in in_python)}
         old = {
             name: sys.modules.pop(name)
             for name in names - self._modules_before
@@ -56,26 +58,32 @@ class Loader:
         }
         importlib.invalidate_caches()
         linecache.checkcache()
+        # They share modules, which a handler may import when it runs. So all load, or none does.
+        self._replace(server, in_python, if_none=lambda: sys.modules.update(old))
         for method in self._chosen:
-            name = method.target.name
-            try:
-                self._bind(server, method, replace=True)
-            except Exception as error:
+            if method.target.is_model:
+                self._replace(server, [method])
+
+    def _replace(
+        self, server: ferry.Server, group: list[Method], if_none: Callable[[], None] = lambda: None
+    ) -> None:
+        count = 0
+        try:
+            for method, function in [(each, _load(each)) for each in group]:
+                self._bind(server, method, function, replace=True)
+                count += 1
+                say(f"reloaded {method.target.name}")
+        except Exception as error:
+            if count == 0:
+                if_none()
+            for name in (method.target.name for method in group[count:]):
                 say(
                     f"cannot reload {name}, so the old one goes on serving: {describe_error(error)}"
                 )
-            else:
-                say(f"reloaded {name}")
-        # An old handler may import one of these when it runs.
-        sys.modules.update({name: old[name] for name in old.keys() - sys.modules.keys()})
 
-    def _bind(self, server: ferry.Server, method: Method, replace: bool) -> None:
+    def _bind(self, server: ferry.Server, method: Method, function: Any, replace: bool) -> None:
         target, keywords = method.target, dict(method.options)
-        began = time.time()
-        try:
-            function: Any = targets.load(target, keywords.pop("outputs"))
-        finally:
-            remove_doubtful_bytecode(began)
+        del keywords["outputs"]
         is_module = "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module)
         session = self._session if target.is_model else None
         try:
@@ -92,6 +100,14 @@ class Loader:
             raise Failure(f"cannot serve {target.name}: {error}") from None
         for warning in caught:
             say(f"warning: {warning.message}")
+
+
+def _load(method: Method) -> Callable[..., object]:
+    began = time.time()
+    try:
+        return targets.load(method.target, method.options["outputs"])
+    finally:
+        remove_doubtful_bytecode(began)
 
 
 def set_up_worker(chosen: list[Method], provider: str | None, server: ferry.Server) -> None:

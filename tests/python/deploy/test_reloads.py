@@ -86,6 +86,29 @@ def test_sighup_imports_anew_and_a_failing_import_leaves_the_old(local, target):
     assert client.f() == 12
 
 
+def test_a_reload_mixes_no_old_code_with_new(local):
+    source = (
+        "def early(): return READY\n"
+        "def late(): import settings; return settings.NUMBER\n"
+        "{}\n"
+        "READY = {}"
+    )
+    Path("model.py").write_text(source.format("", 1))
+    Path("settings.py").write_text("NUMBER = 1")
+    server = local.enter_context(spawn("serve", "model.py:late", "model.py:early"))
+    client = local.connect(server.read_line())
+    eventually(lambda: "serving late, early" in server.errors)
+    assert (client.early(), client.late()) == (1, 1)
+    Path("model.py").write_text(source.format("import settings; 1 / 0", 20))
+    Path("settings.py").write_text("NUMBER = 20")
+    reload(server, " early")
+    assert (client.early(), client.late()) == (1, 1)
+    Path("model.py").write_text(source.format("", 300))
+    Path("settings.py").write_text("NUMBER = 300")
+    reload(server, "reloaded early")
+    assert (client.early(), client.late()) == (300, 300)
+
+
 def test_a_segfault_in_a_handler_logs_its_trace(local):
     Path("model.py").write_text(
         "import ctypes, resource\n"
