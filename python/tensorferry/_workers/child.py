@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -49,6 +50,14 @@ class _WorkerServer(Server):
             f"a worker cannot mount {name!r}: each would have a state of its own, and calls reach "
             "any of them. Mount it on a Server in one process"
         )
+
+    def wait(self, timeout: float | None = None) -> None:
+        if timeout is None and threading.current_thread() is threading.main_thread():
+            raise FailedPrecondition(
+                "setup must return once it has bound its methods, and call neither serve() nor "
+                "wait(): the worker gets no calls until then"
+            )
+        super().wait(timeout)
 
 
 def main(assignment: Assignment, began: float, pipe: Connection, traces: Connection) -> None:
@@ -99,14 +108,16 @@ def _set_up(server: Server, setup: bytes, began: float, pipe: Connection) -> Non
 def _report_until_closed(server: Server, pipe: Connection) -> None:
     """A heartbeat needs the GIL, so its absence shows a handler that keeps that."""
     got_sigterm = False
-    while server._lifecycle.is_running():
+    while True:
         try:
             if got_sigterm:
                 pipe.send((Report.TERMINATED, None))
                 got_sigterm = False
-            pipe.send((Report.ALIVE, _handler_timeouts(server)))
-            if pipe.poll(_HEARTBEAT):
-                return
+            while server._lifecycle.is_running():
+                pipe.send((Report.ALIVE, _handler_timeouts(server)))
+                if pipe.poll(_HEARTBEAT):
+                    break
+            return
         except Terminated:
             got_sigterm = True
         except OSError:

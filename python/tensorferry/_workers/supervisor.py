@@ -1,5 +1,6 @@
 """The parent of worker processes: it starts, watches and replaces them. C passes the calls on."""
 
+import inspect
 import math
 import os
 import pickle
@@ -168,6 +169,14 @@ class Supervisor:
         self._drain(worker)
 
     def _stop(self, worker: Worker) -> None:
+        left = self._forwarder.workers()[worker.name]
+        if left["calls"] or left["sequences"]:
+            logger.warning(
+                "the grace of worker %s is over, so its %d open calls and %d sequences end",
+                worker.name,
+                left["calls"],
+                left["sequences"],
+            )
         self._forwarder.remove(worker.name)
         worker.enter(Phase.STOPPING)
         if worker.is_stuck:
@@ -185,7 +194,13 @@ class Supervisor:
         if not self._has_started:
             raise FailedPrecondition(ending)
         if worker.phase < Phase.SERVING and worker.replaces in self._in(Phase.SERVING):
-            logger.error("the reload has failed, and the old workers go on serving: %s", ending)
+            serving = self._in(Phase.SERVING)
+            count = sum(each.generation > self._reloaded_generation for each in serving)
+            logger.error(
+                "the reload has failed, and the old workers go on serving%s: %s",
+                f" beside {count} new" if count else "",
+                ending,
+            )
             self._reloaded_generation = worker.generation
             for each in self._workers:
                 each.generation = max(each.generation, worker.generation)
@@ -248,6 +263,8 @@ def _check_worker_timeout(seconds: float | None) -> float:
 def _pickle(setup: Callable[[Server], object]) -> bytes:
     if not callable(setup):
         raise TypeError(f"setup must be callable, not {type(setup).__name__}")
+    if inspect.iscoroutinefunction(setup):
+        raise TypeError("setup must be a plain function, since nothing awaits an async def")
     try:
         return pickle.dumps(setup)
     except (pickle.PicklingError, AttributeError, TypeError) as error:

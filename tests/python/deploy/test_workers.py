@@ -1,5 +1,6 @@
 """Worker processes behind one address, while they are replaced, crash and hang."""
 
+import asyncio
 import concurrent.futures
 import os
 import re
@@ -49,8 +50,12 @@ def setup(server):
     for function in (who, keep_gil):
         server.bind(function.__name__, function)
     server.bind("echo", echo, idempotent=True)
+    server.bind("add", lambda x, state: (state + x, state + x), state=0)
     server.bind("crash", crash, idempotent=True)
     server.bind("hang", hang, handler_timeout=0.2)
+
+def serve(server):
+    server.serve()
 
 def mount(server):
     import tensorferry
@@ -173,11 +178,16 @@ def test_a_worker_is_replaced_past_handler_timeout_and_after_sigterm(local):
     await_log(server, f"worker {first} is past the handler_timeout of 'hang'")
     eventually(lambda: has_ended(first))
     assert client.who()[0] == second
+    add = local.enter_context(client.add.open())
+    assert (add(1), add(2)) == (1, 3)
     os.kill(second, signal.SIGTERM)
     third = await_workers(server, 3)[-1]
     await_log(server, f"worker {third} serves in place of {second}")
     eventually(lambda: has_ended(second))
     assert client.who()[0] == third
+    await_log(server, f"the grace of worker {second} is over, so its 0 open calls and 1 sequences")
+    with pytest.raises(ferry.FailedPrecondition):
+        add(1)
 
 
 def test_a_worker_whose_gil_is_stuck_is_replaced(local):
@@ -219,16 +229,22 @@ def test_killing_the_parent_leaves_no_worker_even_with_a_stuck_gil(local):
     assert isinstance(stuck.exception(PATIENCE), ferry.Unavailable)
 
 
-def test_a_worker_refuses_mount_and_the_start_fails(local):
-    server = start(local, 1, "mount")
+@pytest.mark.parametrize(
+    ("setup", "reason"),
+    [("mount", "a worker cannot mount 'replay'"), ("serve", "setup must return")],
+)
+def test_a_setup_that_mounts_or_serves_fails_the_start(local, setup, reason):
+    server = start(local, 1, setup)
     server.finish(1)
     assert re.search(r"FailedPrecondition: worker \d+ failed to start", server.errors)
-    assert "a worker cannot mount 'replay'" in server.errors
+    assert reason in server.errors
 
 
 def test_bad_arguments_are_refused_before_any_process_starts():
     with pytest.raises(ferry.InvalidArgument, match="top level of a module"):
         ferry.serve_workers(lambda server: None, "127.0.0.1:0", workers=1)
+    with pytest.raises(TypeError, match="async def"):
+        ferry.serve_workers(asyncio.sleep, "127.0.0.1:0", workers=1)
     with pytest.raises(ferry.InvalidArgument, match="workers"):
         ferry.serve_workers(print, "127.0.0.1:0", workers=0)
     assert "at least 1 s" in run("serve", "app:who", "-w", 1, "--worker-timeout", 0).error(2)
