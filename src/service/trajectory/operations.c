@@ -73,7 +73,9 @@ static ferry_status run_turn(ferry_service *service, ferry_service_job *job, fer
     return FERRY_OK;
 }
 
+// Closing skips the limiter, so a writer that lasts one short episode waits only here.
 static ferry_status plan_open(ferry_service *service, ferry_service_job *job, ferry_error *error) {
+    ferry_sampling_plan_insert(service, job);
     job->cost_bytes = ferry_store_of(service)->form ? 0 : ferry_cost_of(ferry_job_arg(job, 0));
     return FERRY_OK;
 }

@@ -149,6 +149,23 @@ def test_client_that_leaves_no_longer_counts_as_waiting(local):
     eventually(lambda: replay.stats()["waiting"] is None)
 
 
+def test_writer_for_each_episode_does_not_pass_the_limiter_by_closing(reach):
+    replay = reach(ferry.TrajectoryReplay(100, 2, 2, samples_per_insert=1, slack=2))
+
+    def play(timeout):
+        with replay.writer() as writer:
+            writer.append(0, timeout=timeout)
+
+    for _ in range(4):
+        play(PATIENCE)
+    with pytest.raises(ferry.DeadlineExceeded):
+        play(BRIEF)
+    assert len(replay) == 4
+    replay.sample(1)
+    play(PATIENCE)
+    assert len(replay) == 5
+
+
 def test_writer_that_was_held_up_for_long_still_waits_for_its_server_to_return(local):
     replay = ferry.TrajectoryReplay(10, 1, samples_per_insert=1, slack=0)
     server = local.server()
