@@ -26,7 +26,7 @@ typedef struct ferry_method_stats {
     size_t idle;           // Those of them that were parked as idle.
     size_t streams;        // The open calls of a method that streams.
     uint64_t listed_bytes; // What those that are plain calls have collected.
-    uint64_t kept_bytes;   // The arguments of the others, once they have given their credit back.
+    uint64_t kept_bytes;   // The arguments of the others, and of calls that wait at a service.
     ferry_histogram batch_size;
     ferry_histogram queue_time_ns;
     ferry_histogram handler_time_ns;

@@ -48,7 +48,8 @@ typedef struct ferry_service_job {
     ferry_service_args args;
     void *context; // For an operation that is not served.
     bool is_remote;
-    bool was_woken; // There was a change since it began to wait.
+    bool was_woken;    // There was a change since it began to wait.
+    size_t kept_bytes; // The size of a call's arguments, once it has had to wait.
     // Set by `plan`:
     size_t cost_bytes;   // A copy that would take as long as the run and its reply.
     const char *awaited; // What it has to wait for, or NULL.

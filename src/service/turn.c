@@ -2,7 +2,8 @@
 #include "service/turn.h"
 
 #include "call/call.h"
-#include "value/node.h"
+#include "rpc/server/method.h"
+#include "value/codec.h"
 
 // A place in the queue. A thread's is on its stack, and a call's is allocated and retains the call.
 typedef struct ticket {
@@ -67,18 +68,52 @@ static void end_wait(ferry_wait_meter *meter) {
     }
 }
 
-static void drop_waiting(void *context, ferry_call *call) {
-    ticket *self = context;
+static void stop_waiting(ticket *self) {
     end_wait(&self->binding->service->waits[self->job.side]);
+    self->call->stats->kept_bytes -= self->job.kept_bytes;
     ferry_node_unlink(&self->node);
-    destroy_ticket(self);
 }
 
-static void park(const ferry_binding *binding, ferry_call *call, const ferry_service_job *job) {
+static void drop_waiting(void *context, ferry_call *call) {
+    stop_waiting(context);
+    destroy_ticket(context);
+}
+
+// A call that waits gives its credit back, so that its client can still make the call that ends the
+// wait. Its arguments count against its method instead. Each client may always have one waiting.
+static ferry_status admit_waiter(const ferry_service *service, const ferry_call *call,
+                                 ferry_service_job *job, ferry_error *error) {
+    const ferry_method *method = FERRY_OWNER(call->stats, ferry_method, stats);
+    if (method->stats.kept_bytes > method->item_limits.budget_bytes) {
+        FERRY_LIST_EACH (node, &service->waiting) {
+            const ferry_call *other = FERRY_OWNER(node, ticket, node)->call;
+            if (other->peer == call->peer && other->stats == call->stats) {
+                return ferry_fail(
+                    error, FERRY_RESOURCE_EXHAUSTED,
+                    "the calls of \"%s\" that wait for %s fill the server's budget of %" PRIu64
+                    " bytes; wait for this client's earlier ones, or raise %s",
+                    method->name, job->awaited, method->item_limits.budget_bytes,
+                    ferry_option("max_buffered_bytes"));
+            }
+        }
+    }
+    ferry_extent extent;
+    FERRY_TRY(ferry_value_measure(call->args, &extent, error));
+    job->kept_bytes = extent.size_bytes;
+    return FERRY_OK;
+}
+
+static void park(const ferry_binding *binding, ferry_call *call, ferry_service_job *job) {
+    ferry_error cause;
+    if (!job->was_woken && admit_waiter(binding->service, call, job, &cause) != FERRY_OK) {
+        ferry_call_fail(call, &cause, NULL);
+        return;
+    }
     ticket *made = create_ticket(binding, call, job);
     if (made && ferry_call_on_cancel(call, drop_waiting, made)) {
         ferry_list_append(&binding->service->waiting, &made->node);
         begin_wait(&binding->service->waits[job->side]);
+        call->stats->kept_bytes += job->kept_bytes;
         ferry_wait_list_park_idle(binding->service->parked, call);
     } else if (made) {
         destroy_ticket(made);
@@ -92,8 +127,7 @@ void ferry_service_wake_waiters(ferry_service *service) {
     while (service->waiting.last) {
         ticket *woken = FERRY_OWNER(service->waiting.last, ticket, node);
         woken->job.was_woken = true;
-        end_wait(&service->waits[woken->job.side]);
-        ferry_node_unlink(&woken->node);
+        stop_waiting(woken);
         ferry_list_prepend(&service->tickets, &woken->node);
         ferry_call_on_cancel(woken->call, NULL, NULL);
         ferry_wait_list_park(service->parked, woken->call);

@@ -179,6 +179,26 @@ def test_closed_queue_drains_and_no_consumer_leaves_while_rollouts_may_come_back
         queue.get(timeout=PATIENCE)
 
 
+def test_waiting_puts_stay_within_the_servers_budget_but_for_one_of_each_client(local):
+    queue = filled(1, capacity=1)
+    server = local.server(max_buffered_bytes=1 << 20)
+    server.mount("queue", queue)
+    flooder, other = local.start(server), local.client(server.address)
+    for _ in range(2):
+        puts = [flooder["queue.put"].submit(bytes(400_000)) for _ in range(5)]
+        for refused in puts[3:]:
+            with pytest.raises(ferry.ResourceExhausted, match="max_buffered_bytes"):
+                refused.result()
+        last = other["queue.put"].submit(bytes(400_000))
+        eventually(lambda: server.stats()["methods"]["queue.put"]["pending"] == 4)
+        for _ in range(4):
+            with queue.get(timeout=PATIENCE):
+                pass
+        for put in *puts[:3], last:
+            put.result()
+    assert queue.stats()["added"] == 9
+
+
 def test_rollouts_outlive_their_queues_name(local):
     for taken in filled(1).get(), pickle.loads(pickle.dumps(mounted(local, filled(1))[1])).get():
         gc.collect()
