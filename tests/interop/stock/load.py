@@ -29,7 +29,7 @@ class Load:
                 assert echoed == number
                 pids.add(pid)
             except Exception as error:
-                self._failures.append(repr(error))
+                self._failures.append(f"{type(error).__name__}: {error}")
                 self._is_over.set()
 
     def await_answers_from(self, pid):
