@@ -101,7 +101,7 @@ static void move_to_tail(ferry_sender *sender, kept_run *kept) {
 
 ferry_status ferry_fail_steps_lost(const char *cause, ferry_error *error) {
     return ferry_fail(error, FERRY_DATA_LOSS,
-                      "%s. The writer's steps that were in no whole window yet are lost, and its "
+                      "%s. The writer's unsent steps and unfinished windows are lost, and its "
                       "next step begins a new episode",
                       cause);
 }
