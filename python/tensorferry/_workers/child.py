@@ -17,6 +17,7 @@ from tensorferry import _native
 from tensorferry._base.errors import FailedPrecondition
 from tensorferry._base.reloading import on_sighup, remove_doubtful_bytecode
 from tensorferry._base.sigterm import Terminated, raising_on_sigterm
+from tensorferry._server.queue import BatchQueue
 from tensorferry._server.server import Server
 
 # A terminal or a service manager sends these to a whole group, and they are for the parent to act
@@ -45,6 +46,21 @@ class Assignment(NamedTuple):
 
 
 class _WorkerServer(Server):
+    def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__("127.0.0.1:0", grpc=False, **options)
+        self._queue_options: dict[str, dict[str, Any]] = {}
+
+    def bind_queue(self, name: str, queue: BatchQueue, **options: Any) -> None:
+        super().bind_queue(name, queue, **options)
+        self._queue_options[name] = options
+
+    def handler_timeouts(self) -> dict[str, float]:
+        return {
+            name: float(seconds)
+            for name, options in (self._queue_options | self._options).items()
+            if (seconds := options.get("handler_timeout")) is not None
+        }
+
     def mount(self, name: str, service: object) -> None:
         raise FailedPrecondition(
             f"a worker cannot mount {name!r}: each would have a state of its own, and calls reach "
@@ -70,7 +86,7 @@ def main(assignment: Assignment, began: float, pipe: Connection, traces: Connect
     signal.signal(signal.SIGINT, lambda *_: None)  # Not SIG_IGN, which programs would inherit.
     with contextlib.suppress(Terminated), raising_on_sigterm(), on_sighup(lambda: None):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, PARENTS_SIGNALS)
-        with _WorkerServer("127.0.0.1:0", grpc=False, **assignment.options) as server:
+        with _WorkerServer(assignment.options) as server:
             _set_up(server, assignment.setup, began, pipe)
             try:
                 _report_until_closed(server, pipe)
@@ -87,7 +103,7 @@ def _die_with(parent_pid: int) -> None:
         os._exit(1)
 
 
-def _set_up(server: Server, setup: bytes, began: float, pipe: Connection) -> None:
+def _set_up(server: _WorkerServer, setup: bytes, began: float, pipe: Connection) -> None:
     try:
         try:
             _native.accept_forwarder(server._listener)
@@ -101,11 +117,11 @@ def _set_up(server: Server, setup: bytes, began: float, pipe: Connection) -> Non
         is_message = isinstance(error, SystemExit) and isinstance(error.code, str)
         pipe.send((Report.FAILED, str(error) if is_message else "".join(lines).rstrip()))
         sys.exit(1)
-    pipe.send((Report.ALIVE, _handler_timeouts(server)))
+    pipe.send((Report.ALIVE, server.handler_timeouts()))
     pipe.send((Report.LISTENING, server.address))
 
 
-def _report_until_closed(server: Server, pipe: Connection) -> None:
+def _report_until_closed(server: _WorkerServer, pipe: Connection) -> None:
     """A heartbeat needs the GIL, so its absence shows a handler that keeps that."""
     got_sigterm = False
     while True:
@@ -114,7 +130,7 @@ def _report_until_closed(server: Server, pipe: Connection) -> None:
                 pipe.send((Report.TERMINATED, None))
                 got_sigterm = False
             while server._lifecycle.is_running():
-                pipe.send((Report.ALIVE, _handler_timeouts(server)))
+                pipe.send((Report.ALIVE, server.handler_timeouts()))
                 if pipe.poll(_HEARTBEAT):
                     break
             return
@@ -122,8 +138,3 @@ def _report_until_closed(server: Server, pipe: Connection) -> None:
             got_sigterm = True
         except OSError:
             return
-
-
-def _handler_timeouts(server: Server) -> dict[str, float]:
-    given = {name: each.get("handler_timeout") for name, each in server._options.copy().items()}
-    return {name: float(seconds) for name, seconds in given.items() if seconds is not None}

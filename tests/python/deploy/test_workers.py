@@ -54,6 +54,12 @@ def setup(server):
     server.bind("crash", crash, idempotent=True)
     server.bind("hang", hang, handler_timeout=0.2)
 
+def queue(server):
+    import tensorferry
+    queue = tensorferry.BatchQueue(1)
+    server.bind_queue("hang", queue, handler_timeout=0.2)
+    threading.Thread(target=lambda: (queue.get(), hang()), daemon=True).start()
+
 def serve(server):
     server.serve()
 
@@ -188,6 +194,14 @@ def test_a_worker_is_replaced_past_handler_timeout_and_after_sigterm(local):
     await_log(server, f"the grace of worker {second} is over, so its 0 open calls and 1 sequences")
     with pytest.raises(ferry.FailedPrecondition):
         add(1)
+
+
+def test_a_worker_is_replaced_past_the_handler_timeout_of_a_queue(local):
+    server = start(local, 1, "queue", grace=0.1)
+    with pytest.raises(ferry.DeadlineExceeded):
+        connect(local, server).hang(1)
+    first, _ = await_workers(server, 2)
+    eventually(lambda: has_ended(first))
 
 
 def test_a_worker_whose_gil_is_stuck_is_replaced(local):
