@@ -22,6 +22,7 @@ FERRY_BEGIN_DECLS
 // the same functions serve both.
 typedef struct ferry_rollout_queue ferry_rollout_queue;
 
+// Zero gives each its default.
 typedef struct ferry_rollout_queue_options {
     // The queue is also full once its rollouts' encodings reach this size, and a single larger one
     // is refused. Default: 1 GiB.
@@ -54,6 +55,7 @@ FERRY_API ferry_status ferry_rollout_queue_put(ferry_rollout_queue *queue,
                                                const ferry_value *rollout, const int64_t *version,
                                                int64_t deadline_ns, ferry_error *error);
 
+// Of one get. Zero gives each its default.
 typedef struct ferry_rollout_get_options {
     const int64_t *min_version; // Rollouts of lower versions are dropped. Default: none are.
     // A queue that is closed and empty waits for its deliveries, since they may come back. A caller

@@ -8,15 +8,15 @@
 #define SHARE_BYTES FERRY_FIRST_CREDIT_BYTES
 
 // It lives while it counts any call.
-struct ferry_tally {
+struct ferry_method_tally {
     ferry_slot slot;
     size_t call_count;
     uint64_t cost_bytes;
 };
 
-static ferry_tally *find(ferry_reserve *self, uint64_t key) {
+static ferry_method_tally *find(ferry_reserve *self, uint64_t key) {
     ferry_slot *slot = ferry_table_find(&self->tallies, key);
-    return slot ? FERRY_OWNER(slot, ferry_tally, slot) : NULL;
+    return slot ? FERRY_OWNER(slot, ferry_method_tally, slot) : NULL;
 }
 
 // Counts the attempts since the last time. False when memory runs out.
@@ -26,7 +26,7 @@ static bool catch_up(ferry_reserve *self, const ferry_list *attempts) {
         if (attempt->tally) {
             break;
         }
-        ferry_tally *tally = find(self, attempt->method_key);
+        ferry_method_tally *tally = find(self, attempt->method_key);
         if (!tally) {
             tally = calloc(1, sizeof *tally);
             if (!tally) {
@@ -44,7 +44,7 @@ static bool catch_up(ferry_reserve *self, const ferry_list *attempts) {
     return true;
 }
 
-static bool has_room(const ferry_tally *tally) {
+static bool has_room(const ferry_method_tally *tally) {
     return tally->call_count < SHARE_CALLS && tally->cost_bytes < SHARE_BYTES;
 }
 
@@ -58,7 +58,7 @@ bool ferry_reserve_admits(ferry_subchannel *subchannel, const ferry_outgoing *ou
         !catch_up(self, &subchannel->attempts)) {
         return false;
     }
-    const ferry_tally *own = find(self, key) ?: &(ferry_tally){0};
+    const ferry_method_tally *own = find(self, key) ?: &(ferry_method_tally){0};
     bool others_have_much = self->no_reply_key != 0 ||
                             self->tallied_count - own->call_count >= SHARE_CALLS ||
                             self->tallied_bytes - own->cost_bytes >= SHARE_BYTES / 2;
@@ -77,7 +77,7 @@ void ferry_reserve_use(ferry_subchannel *subchannel, ferry_attempt *attempt) {
 
 // Returns whether that gives the attempt's method room again.
 static bool untally(ferry_reserve *self, ferry_attempt *attempt) {
-    ferry_tally *tally = attempt->tally;
+    ferry_method_tally *tally = attempt->tally;
     bool had_room = has_room(tally);
     attempt->tally = NULL;
     tally->call_count--;

@@ -13,7 +13,7 @@ struct ferry_outgoing;
 struct ferry_subchannel;
 
 // What the calls that have one order key have in flight.
-typedef struct ferry_tally ferry_tally;
+typedef struct ferry_method_tally ferry_method_tally;
 
 // Zeroed memory is unused. One without attempts holds no memory.
 typedef struct ferry_reserve {

@@ -32,7 +32,7 @@ typedef struct ferry_attempt {
     // For the reserve. The key is 0 for a small call that went out with no other in flight.
     uint64_t method_key;
     uint64_t cost_bytes;
-    ferry_tally *tally;
+    ferry_method_tally *tally;
     bool uses_reserve;
     bool is_counted; // In either of those two ways.
     bool confirms_later;
