@@ -27,11 +27,16 @@ static void prolong(ferry_overload *self, int64_t now_ns) {
     self->until_ns = ferry_time_add(ferry_time_add(now_ns, FERRY_SECOND), self->timeout_ns);
 }
 
+static void note_late(ferry_overload *self, int64_t now_ns) {
+    prolong(self, now_ns);
+    self->margin_until_ns = self->until_ns;
+}
+
 void ferry_overload_note_end(ferry_overload *self, ferry_call_times call, int64_t now_ns) {
     if (call.deadline_ns != FERRY_FOREVER && call.deadline_ns - now_ns <= slack_of(call)) {
         lapse(self, now_ns);
         self->timeout_ns = FERRY_MAX(self->timeout_ns, timeout_of(call));
-        prolong(self, now_ns);
+        note_late(self, now_ns);
     }
 }
 
@@ -61,11 +66,23 @@ static bool applies(const ferry_overload *self, ferry_call_times call, int64_t n
            timeout_of(call) - slack_of(call) <= self->timeout_ns;
 }
 
-static bool decide(ferry_overload *self, bool sheds, int64_t now_ns) {
-    if (sheds) {
-        prolong(self, now_ns);
+static bool decide(ferry_overload *self, bool is_late, int64_t now_ns) {
+    if (is_late) {
+        note_late(self, now_ns);
     }
-    return sheds;
+    return is_late;
+}
+
+// The time that a call has to have left, to be safely in time.
+static int64_t needed_by(const ferry_overload *self, ferry_call_times call, int64_t now_ns) {
+    int64_t waited_ns = now_ns - call.arrived_ns;
+    if (waited_ns <= slack_of(call)) {
+        return self->median_ns; // It is as good as any that could take its place.
+    }
+    // One that waited for one batch would do no better if it came again.
+    int64_t batch_ns = self->high_ns + self->high_ns / 8;
+    return waited_ns <= batch_ns ? batch_ns
+                                 : self->high_ns + FERRY_MAX(self->high_ns / 2, slack_of(call));
 }
 
 bool ferry_overload_sheds_new(ferry_overload *self, ferry_call_times call, size_t batches_ahead,
@@ -86,11 +103,14 @@ bool ferry_overload_sheds_next(ferry_overload *self, ferry_call_times call, bool
         // One that never had the time runs too, or a handler that has become faster would not show.
         return decide(self, left_ns < self->least_ns && timeout_of(call) > self->least_ns, now_ns);
     }
-    // One that has hardly waited is as good as any that could take its place.
-    bool has_waited = now_ns - call.arrived_ns > slack_of(call);
-    int64_t needed_ns =
-        has_waited ? self->high_ns + FERRY_MAX(self->high_ns / 2, slack_of(call)) : self->median_ns;
-    return decide(self, left_ns < needed_ns, now_ns);
+    if (decide(self, left_ns < self->median_ns, now_ns)) {
+        return true;
+    }
+    bool sheds = now_ns < self->margin_until_ns && left_ns < needed_by(self, call, now_ns);
+    if (sheds) {
+        prolong(self, now_ns);
+    }
+    return sheds;
 }
 
 // A queue that follows it

@@ -2,7 +2,9 @@
 //
 // Nothing is shed on a guess alone. A queue is overloaded once a call has waited out its deadline
 // there, and only for calls that have about as much time as that one had, or less. It stays so
-// while it sheds, and only then does it time its batches. The policy reads no clock.
+// while it sheds, and only then does it time its batches. It asks calls for time to spare only
+// while some are late for certain, or shedding for that margin would keep itself going. The policy
+// reads no clock.
 #ifndef FERRY_BATCH_SHEDDING_H
 #define FERRY_BATCH_SHEDDING_H
 
@@ -15,6 +17,7 @@ enum {
 // Zeroed memory is not overloaded.
 typedef struct ferry_overload {
     int64_t until_ns;
+    int64_t margin_until_ns;
     int64_t timeout_ns;                       // The longest of the calls that were missed.
     int64_t times_ns[FERRY_OVERLOAD_SAMPLES]; // Of the latest batches.
     size_t sample_count;

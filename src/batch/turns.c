@@ -2,6 +2,9 @@
 
 #include "batch/entry.h"
 
+// Further lanes are taken to be like these, so that a count costs the same however many wait.
+#define SAMPLED_LANES 32
+
 static ferry_lane *lane_of(const ferry_entry *entry) {
     return FERRY_OWNER(entry->in_lane.list, ferry_lane, entries);
 }
@@ -82,7 +85,13 @@ void ferry_turns_leave(ferry_turns *turns, ferry_entry *entry) {
 size_t ferry_turns_count_ahead(const ferry_turns *turns, const ferry_peer *peer) {
     const ferry_lane *lane = find_lane(turns, peer);
     size_t rounds = lane ? lane->entries.count + 1 : 1;
-    return FERRY_MIN(turns->entry_count, rounds * turns->ring.count);
+    size_t count = 0;
+    size_t lane_count = 0;
+    for (const ferry_node *node = turns->ring.first; node && lane_count < SAMPLED_LANES;
+         node = node->next, lane_count++) {
+        count += FERRY_MIN(FERRY_OWNER(node, ferry_lane, in_ring)->entries.count, rounds);
+    }
+    return FERRY_MIN(turns->entry_count, count * turns->ring.count / FERRY_MAX(lane_count, 1));
 }
 
 ferry_entry *ferry_turns_next(ferry_turn_walk *walk, const ferry_entry_group *group) {

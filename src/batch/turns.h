@@ -42,7 +42,7 @@ bool ferry_turns_join(ferry_turns *turns, struct ferry_entry *entry, bool is_ret
 void ferry_turns_serve(ferry_turns *turns, const struct ferry_entry *entry, bool starts_batch);
 void ferry_turns_leave(ferry_turns *turns, struct ferry_entry *entry);
 
-// How many waiting calls would have their turns before a further one of `peer`, at most.
+// About how many waiting calls would have their turns before a further one of `peer`.
 size_t ferry_turns_count_ahead(const ferry_turns *turns, const ferry_peer *peer);
 
 // A walk through the ring. It passes over only so many lanes, so that a batch costs the same

@@ -278,6 +278,13 @@ static void test_a_queue_sheds_at_once_what_is_too_far_back_in_its_own_lane(void
     assert_false(put_at('b', 1, 0, 8 * HOUR)->call.is_complete);
 }
 
+static void test_a_short_lane_is_ahead_only_with_the_calls_that_it_has(void **state) {
+    overload_queue();
+    put("aaaaaaaaaaaaaaaaaaaabbcd", 1);
+    assert_int_equal(ferry_turns_count_ahead(&world.queue->turns, &world.peers[1]), 3 + 2 + 1 + 1);
+    assert_false(put_at('b', 1, 0, 17 * HOUR / 2)->call.is_complete);
+}
+
 static void test_a_cancel_or_a_wait_for_a_full_batch_is_no_overload(void **state) {
     ferry_error cause = {.code = FERRY_CANCELLED};
     fake_call *cancelled = put_at('a', 1, HOUR, HOUR);
@@ -399,6 +406,32 @@ static void test_a_handler_that_was_too_slow_for_any_call_is_still_tried(void **
     assert_false(ferry_overload_sheds_next(&policy, call, false, 0));
 }
 
+// For batches of 100 ms, and a call with that timeout that was late at time 0.
+static ferry_overload overloaded_for(int64_t timeout_ns) {
+    ferry_overload policy = {0};
+    ferry_overload_note_end(&policy, (ferry_call_times){-timeout_ns, 0}, 0);
+    for (int index = 0; index < FERRY_OVERLOAD_SAMPLES; index++) {
+        ferry_overload_note_batch(&policy, 100 * MS, 1, 0);
+    }
+    return policy;
+}
+
+static void test_a_call_that_waited_for_one_batch_and_has_time_for_its_own_runs(void **state) {
+    ferry_overload policy = overloaded_for(220 * MS);
+    ferry_call_times call = {0, 220 * MS};
+    assert_false(ferry_overload_sheds_next(&policy, call, true, 100 * MS));
+    assert_true(ferry_overload_sheds_next(&policy, call, true, 115 * MS));
+}
+
+static void test_shedding_calls_that_would_be_in_time_does_not_keep_itself_going(void **state) {
+    ferry_overload policy = overloaded_for(340 * MS);
+    for (int64_t now_ns = 200 * MS; now_ns < 10 * FERRY_SECOND; now_ns += 200 * MS) {
+        ferry_call_times call = {now_ns - 200 * MS, now_ns + 140 * MS};
+        assert_int_equal(ferry_overload_sheds_next(&policy, call, true, now_ns),
+                         now_ns < 1340 * MS);
+    }
+}
+
 static void test_threads_count_towards_the_pace_and_overload_lapses(void **state) {
     ferry_overload policy = {0};
     ferry_overload_note_end(&policy, (ferry_call_times){-100 * MS, 0}, 0);
@@ -430,12 +463,15 @@ int main(void) {
         queue_test(test_random_traffic_is_all_served_in_each_clients_order),
         queue_test(test_a_queue_sheds_late_calls_and_runs_the_rest),
         queue_test(test_a_queue_sheds_at_once_what_is_too_far_back_in_its_own_lane),
+        queue_test(test_a_short_lane_is_ahead_only_with_the_calls_that_it_has),
         queue_test(test_a_cancel_or_a_wait_for_a_full_batch_is_no_overload),
         cmocka_unit_test(test_an_overloaded_method_answers_nearly_its_capacity_in_time),
         cmocka_unit_test(test_most_callers_hear_early_under_heavy_overload),
         cmocka_unit_test(test_nothing_is_shed_below_capacity_or_without_a_deadline),
         cmocka_unit_test(test_a_method_recovers_from_one_slow_batch),
         cmocka_unit_test(test_a_handler_that_was_too_slow_for_any_call_is_still_tried),
+        cmocka_unit_test(test_a_call_that_waited_for_one_batch_and_has_time_for_its_own_runs),
+        cmocka_unit_test(test_shedding_calls_that_would_be_in_time_does_not_keep_itself_going),
         cmocka_unit_test(test_threads_count_towards_the_pace_and_overload_lapses),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
