@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import itertools
 import re
 import types
@@ -12,6 +13,7 @@ from typing import Any
 _MAX_OBJECTS = 2000
 _MAX_ITEMS = 64  # Of one container.
 _LIBRARY = re.compile(r"/(lib(64)?/python[\d.t]+|(site|dist)-packages)/")
+_CACHE = type(functools.cache(id))
 _PLAIN = (str, bytes, int, float, type(None))
 
 
@@ -74,9 +76,11 @@ def _contents(each: Any) -> Iterable[object] | None:
         return each.func, *each.args, *each.keywords.values()
     if issubclass(kind, property):
         return (each.fget,)
+    if kind is _CACHE:
+        return gc.get_referents(each)  # Its function and its results.
     if issubclass(kind, dict):
         return dict.values(each)
-    return each if issubclass(kind, list | tuple) else None
+    return each if issubclass(kind, list | tuple | collections.deque) else None
 
 
 def _parts(holder: object, names: set[str]) -> Iterator[object]:

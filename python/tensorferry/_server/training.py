@@ -12,7 +12,7 @@ import re
 import sys
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument
@@ -70,6 +70,7 @@ class _Watcher:
     def __init__(self, function: Callable[..., object]) -> None:
         self._function = function
         self._next_search = 0.0
+        self._has_searched = False
         self._known: MutableMapping[Any, list[_Layer]] = weakref.WeakKeyDictionary()
         self._layers: list[_Layer] = []
 
@@ -94,7 +95,8 @@ class _Watcher:
         if (kind := getattr(sys.modules.get("torch.nn"), "Module", None)) is None:
             return
         start = time.thread_time()
-        modules = reachable(self._function, kind)
+        # torch cannot list the layers of a Module that has no hash.
+        modules = [each for each in reachable(self._function, kind) if isinstance(each, Hashable)]
         cost = time.thread_time() - start
         for module in modules:
             if module in self._known:
@@ -106,7 +108,9 @@ class _Watcher:
                 for name, layer in _layers_with_modes(module)
             ]
         self._layers = [layer for module in modules for layer in self._known[module]]
-        self._next_search = time.monotonic() + max(_SEARCH_INTERVAL, cost / _SEARCH_SHARE)
+        if self._has_searched:  # The first batch may load the model.
+            self._next_search = time.monotonic() + max(_SEARCH_INTERVAL, cost / _SEARCH_SHARE)
+        self._has_searched = True
 
 
 @contextlib.contextmanager
@@ -193,14 +197,25 @@ def _has_modes(layer: Any) -> bool:
 
 
 def _passes_on_mode(layer: Any) -> bool:
-    """Whether its `forward` has something like `F.dropout(x, self.dropout, self.training)`."""
-    forward = inspect.unwrap(inspect.getattr_static(type(layer), "forward"))
-    names = forward.__code__.co_names if inspect.isfunction(forward) else ()
+    """Whether its `forward` runs something like `F.dropout(x, self.dropout, self.training)`."""
     children = dict(layer.named_children())
-    return "training" in names and any(
+    return any(
         _FUNCTIONS.fullmatch(name) and name not in children and getattr(layer, name, 1) != 0
+        for names in _names_in_methods(type(layer), "forward", set())
+        if "training" in names
         for name in names
     )
+
+
+def _names_in_methods(kind: type, method: str, seen: set[str]) -> Iterator[tuple[str, ...]]:
+    """The names in the code of that method, and of each method that those lead to."""
+    seen.add(method)
+    function = inspect.getattr_static(kind, method, None)
+    if inspect.isfunction(function) and inspect.isfunction(function := inspect.unwrap(function)):
+        yield function.__code__.co_names
+        for name in function.__code__.co_names:
+            if name not in seen:
+                yield from _names_in_methods(kind, name, seen)
 
 
 def _recorded_ops(module: Any) -> Iterator[tuple[str, dict[str, object]]]:

@@ -1,6 +1,7 @@
 """torch layers that give a caller another answer in training mode."""
 
 import asyncio
+import collections
 import functools
 import math
 import threading
@@ -38,6 +39,14 @@ class Functional(nn.Module):
         return nn.functional.dropout(x, self.dropout, self.training)
 
 
+class Encoder(nn.Module):
+    def encode(self, x):
+        return nn.functional.dropout(x, 0.5, self.training)
+
+    def forward(self, x):
+        return self.encode(x)
+
+
 def trace(module):
     with warnings.catch_warnings(action="ignore"):
         return torch.jit.trace(module, torch.ones(2, 1), check_trace=False).eval()
@@ -66,6 +75,7 @@ def script(module):
         nn.LSTM(1, 1, num_layers=2, dropout=0.1),
         nn.MultiheadAttention(1, 1, dropout=0.1),
         Functional(0.5),
+        Encoder(),
     ],
     ids=lambda layer: type(layer).__name__,
 )
@@ -213,6 +223,23 @@ def test_function_may_set_the_mode_itself_or_leave_the_layer_out(local):
     _, client = local.serve(f, 2, tensors="torch")
     assert client.f(torch.tensor([5.0])).item() == pytest.approx(5, rel=1e-4)
     assert len(learned) == 1
+
+
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache(1)])
+def test_function_that_loads_its_module_at_the_first_call_fails_from_the_second(local, cache):
+    load = cache(lambda: collections.deque([nn.Dropout()]))
+    _, client = local.serve(lambda x: load()[-1](x), 2, tensors="torch")
+    client.f(torch.ones(1))
+    with pytest.raises(ferry.FailedPrecondition, match="Dropout is in training mode"):
+        client.f(torch.ones(1))
+
+
+def test_function_may_call_a_module_that_has_no_hash(local):
+    class Same(nn.Identity):
+        __hash__ = None
+
+    _, client = local.serve(in_closure(Same()), 2, tensors="torch")
+    assert client.f(torch.ones(1)).tolist() == [1]
 
 
 def test_function_is_checked_again_after_it_gets_another_module(local):
