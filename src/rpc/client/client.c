@@ -322,7 +322,6 @@ ferry_status ferry_client_create(const char *address, const ferry_client_options
         status = allocate(addresses.items, options, &client, error);
     }
     if (status == FERRY_OK && (addresses.count > 1 || ferry_address_is_folder(addresses.items))) {
-        client->has_ticks = true;
         status = ferry_replicas_create(client, &addresses, options, error);
     }
     free(addresses.items);

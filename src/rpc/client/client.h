@@ -48,9 +48,8 @@ struct ferry_client {
     void *change_context;
     ferry_task update_task;
     ferry_timer linger_timer;
-    bool has_ticks; // It listens for a stop while it is idle, from a short while after each update.
-    ferry_timer tick_timer;
-    int64_t next_look_ns; // When a submit first has to read the connection.
+    ferry_timer tick_timer; // With `replicas`, a short while after each update.
+    int64_t next_look_ns;   // From then on a submit reads the connection.
 };
 
 typedef struct ferry_step ferry_step;
@@ -63,7 +62,9 @@ struct ferry_future {
     ferry_step *step;     // See sequence.h. NULL outside a sequence.
     ferry_node in_backlog;
     ferry_outgoing *queued; // In the backlog. It owns its method and value.
-    ferry_outgoing *kept;   // Likewise in flight, for a call that may go to another replica.
+    ferry_outgoing *kept;   // Likewise in flight, for a call that may go to another server.
+    const ferry_outgoing
+        *lent; // The input of a call that does not block, until its submit returns.
     int64_t deadline_ns;
     ferry_timer timer;
     bool is_eager;
@@ -200,10 +201,14 @@ ferry_status ferry_route_send(ferry_future *future, ferry_subchannel *subchannel
 // has seen to sending it again, and otherwise leaves the call as it is.
 bool ferry_route_take_back(ferry_future *future, const ferry_error *cause, bool is_after_goodbye);
 
+// Gives a call a copy of its `lent` input, unless it has one or memory runs out.
+void ferry_route_keep_input(ferry_future *future);
+
 // A call with these frame's flags is in flight.
 void ferry_future_note_sent(ferry_future *future, uint8_t flags);
 
-// `ferry_route_send` for a call that is no step, on the client's own subchannel, which has credit.
+// `ferry_route_send` for a call that is no step and fits in its frame, on the client's own
+// subchannel, which has credit.
 ferry_status ferry_future_send(ferry_future *future, const ferry_outgoing *outgoing,
                                ferry_error *error);
 

@@ -106,9 +106,6 @@ FERRY_HOT ferry_status ferry_future_send(ferry_future *future, const ferry_outgo
         ferry_subchannel_send(subchannel, &future->attempt, outgoing, future->deadline_ns, error));
     if (future->client) {
         ferry_future_note_sent(future, outgoing->frame.flags);
-    } else if (future->status != FERRY_OK) {
-        // If it was given up during its copy, the first cancel came before the call.
-        ferry_subchannel_cancel(subchannel, &future->attempt);
     }
     return FERRY_OK;
 }

@@ -1,7 +1,8 @@
 // Which subchannel a call goes to, and whether it goes again when that gives it back.
 //
 // A submitted call to replicas keeps a copy of its input, and returns to the backlog with that. A
-// blocking call needs no copy: it ends with `resend_on`, and its thread starts it anew.
+// blocking call needs no copy: it ends with `resend_on`, and its thread starts it anew. With one
+// address a submit makes the copy only once it has met a stop.
 #include "rpc/client/replicas.h"
 #include "rpc/client/sequence.h"
 
@@ -115,16 +116,27 @@ bool ferry_client_is_connected(const ferry_client *client) {
     return client->subchannel.connection;
 }
 
+void ferry_route_keep_input(ferry_future *future) {
+    if (!future->kept && future->lent) {
+        ferry_lock_pin();
+        future->kept = ferry_outgoing_copy(future->lent);
+        ferry_lock_unpin();
+    }
+}
+
 // Puts a call that is neither in flight nor being sent into the backlog, or leaves it to its
 // thread.
 static void send_again(ferry_future *future, const ferry_error *cause) {
-    if (future->kept) {
+    ferry_route_keep_input(future);
+    if (future->kept && !future->client->is_closed) {
         ferry_backlog_return(future);
-    } else {
+        return;
+    }
+    if (future->is_blocking) {
         future->resend_on = future->client;
         future->resend_on->references++;
-        ferry_future_end(future, cause, NULL);
     }
+    ferry_future_end(future, cause, NULL);
 }
 
 static void cancel_on(ferry_connection *connection, const ferry_attempt *attempt) {
@@ -145,6 +157,11 @@ static ferry_status settle_step(ferry_future *future, ferry_subchannel *subchann
     ferry_step_note_subchannel(future->step, subchannel);
     return future->client && connection->driver.is_closed ? ferry_fail_client_closed(error)
                                                           : FERRY_OK;
+}
+
+// Whether a call that one server gives back may go to another, or to its successor.
+static bool may_move(const ferry_client *client) {
+    return client->replicas || !(client->no_reconnect || client->is_internal);
 }
 
 ferry_status ferry_route_send(ferry_future *future, ferry_subchannel *subchannel,
@@ -181,7 +198,7 @@ ferry_status ferry_route_send(ferry_future *future, ferry_subchannel *subchannel
     }
     ferry_connection_release(connection);
     bool goes_on = status == FERRY_OK && future->client;
-    if (goes_on && replicas && !future->step) {
+    if (goes_on && !future->step && may_move(future->client)) {
         future->kept = copy;
     } else {
         ferry_outgoing_destroy(copy);
@@ -197,11 +214,9 @@ ferry_status ferry_route_send(ferry_future *future, ferry_subchannel *subchannel
 bool ferry_route_take_back(ferry_future *future, const ferry_error *cause, bool is_after_goodbye) {
     const ferry_client *client = future->client;
     // With one address, only a call that met the server's goodbye on its way.
-    bool has_elsewhere =
-        client->replicas || (is_after_goodbye && !client->no_reconnect && !client->is_internal);
+    bool has_elsewhere = client->replicas || (is_after_goodbye && may_move(client));
     bool is_safe = !cause->may_have_run || (future->is_idempotent && !future->may_have_run);
-    bool has_input =
-        future->kept || future->is_blocking || (future->is_being_sent && client->replicas);
+    bool has_input = future->kept || future->lent || future->is_blocking || future->is_being_sent;
     if (!has_elsewhere || !is_safe || !has_input || future->step || client->is_closed ||
         future->resend_count == MAX_RESENDS) {
         return false;

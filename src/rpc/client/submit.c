@@ -121,6 +121,7 @@ FERRY_LETS_GO static ferry_status start(ferry_future *future, const ferry_outgoi
                                         wait_policy policy, ferry_error *error) {
     const ferry_client *client = future->client;
     return client->backlog.first || client->has_sender ||
+                   outgoing->extent.size_bytes > FERRY_MAX_INLINE_BYTES ||
                    !ferry_subchannel_has_credit(&client->subchannel)
                ? route(future, outgoing, policy, error)
                : ferry_future_send(future, outgoing, error);
@@ -153,14 +154,40 @@ static bool is_outcome(ferry_status status) {
            status == FERRY_UNAUTHENTICATED;
 }
 
-// A submitted call of one address keeps no copy, so it must not be sent to a server that has
-// stopped while this process stood still.
+// The clock as of the kernel's latest tick, so up to 10 ms behind, for a fraction of the cost.
+static int64_t coarse_now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return now.tv_sec * FERRY_SECOND + now.tv_nsec;
+}
+
+// The server may have stopped while the client was idle, or its process stood still.
 static void look_for_stop(ferry_client *client) {
-    int64_t now_ns = ferry_now_ns();
-    if (now_ns >= client->next_look_ns && !client->is_internal && !ferry_lock_is_pinned()) {
+    int64_t now_ns = coarse_now_ns();
+    if (now_ns >= client->next_look_ns && !ferry_lock_is_pinned()) {
         client->next_look_ns = now_ns + LOOK_PERIOD_NS;
-        ferry_subchannel_poll(&client->subchannel);
+        ferry_client_poll(client);
     }
+}
+
+// With one address, a call that does not block keeps no copy. So it is written, and a second look
+// for a stop is made, while its input is still there. A stall before that loses nothing, and after
+// it the server has the call.
+FERRY_LETS_GO static ferry_status start_lent(ferry_future *future, const ferry_outgoing *outgoing,
+                                             wait_policy policy, ferry_error *error) {
+    ferry_client *client = future->client;
+    future->lent = outgoing;
+    ferry_status status = start(future, outgoing, policy, error);
+    if (status == FERRY_OK && !ferry_lock_is_pinned()) {
+        ferry_lock_run_deferred();
+        look_for_stop(client);
+        const ferry_subchannel *way = ferry_attempt_subchannel(&future->attempt);
+        if (way && way->is_retired) {
+            ferry_route_keep_input(future);
+        }
+    }
+    future->lent = NULL;
+    return status;
 }
 
 // Returns with the lock, also when it fails.
@@ -192,15 +219,20 @@ submit_and_lock(ferry_client *client, const ferry_request *request, wait_policy 
         }
         // The future may end, and let go of the client, while the lock is let go.
         client->references++;
-        if (policy != WAIT_FOR_ALL) {
+        bool lends = policy != WAIT_FOR_ALL && !client->replicas && !client->is_internal;
+        if (lends || (request->no_reply && !client->is_internal)) {
             look_for_stop(client);
         }
         policy = ferry_lock_is_pinned() ? WAIT_FOR_NOTHING : policy;
         future->is_blocking = policy == WAIT_FOR_ALL;
         if (request->sequence) {
             status = start_step(request->sequence, future, outgoing, policy, &cause);
-        } else if ((status = start(future, &outgoing, policy, &cause)) != FERRY_OK) {
-            ferry_future_end(future, &cause, NULL);
+        } else {
+            status = lends ? start_lent(future, &outgoing, policy, &cause)
+                           : start(future, &outgoing, policy, &cause);
+            if (status != FERRY_OK) {
+                ferry_future_end(future, &cause, NULL);
+            }
         }
         ferry_client_update(client);
         ferry_client_release(client);
@@ -222,7 +254,6 @@ ferry_status ferry_client_submit(ferry_client *client, const ferry_request *requ
                         NULL, out_future, error);
     if (status == FERRY_OK) {
         (*out_future)->is_submitted = !client->is_internal;
-        client->has_ticks |= !client->is_internal;
     }
     ferry_unlock();
     return status;

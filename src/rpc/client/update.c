@@ -24,9 +24,7 @@ static void listen_to_all(ferry_subchannel *subchannel) {
 
 static void on_tick(ferry_timer *timer) {
     ferry_client *client = FERRY_OWNER(timer, ferry_client, tick_timer);
-    if (client->replicas) {
-        ferry_replicas_tick(client, is_wanted(client));
-    }
+    ferry_replicas_tick(client, is_wanted(client));
     ferry_client_visit(client, listen_to_all);
 }
 
@@ -45,7 +43,7 @@ static void send_last_frames(ferry_subchannel *subchannel) {
     }
 }
 
-// For a client with replicas, retired connections, ticks or threads that wait for a change.
+// For a client with replicas, retired connections or threads that wait for a change.
 __attribute__((noinline)) static void update_in_full(ferry_client *client) {
     bool has_frames = false;
     FERRY_LIST_EACH (node, &client->subchannels) {
@@ -61,7 +59,7 @@ __attribute__((noinline)) static void update_in_full(ferry_client *client) {
     if (has_frames) {
         ferry_client_visit(client, send_last_frames);
     }
-    if (client->has_ticks && !ferry_timer_is_running(&client->tick_timer) && !client->is_closed) {
+    if (client->replicas && !ferry_timer_is_running(&client->tick_timer) && !client->is_closed) {
         ferry_timer_start(&client->tick_timer, ferry_deadline_after(TICK_NS), on_tick);
     }
     if (client->replicas) {
@@ -80,8 +78,7 @@ FERRY_HOT void ferry_client_run_update(ferry_task *task) {
         ferry_backlog_send(client);
     }
     ferry_subchannel *own = &client->subchannel;
-    if (own->connection && client->subchannels.count == 1 && !client->changed.waiters.first &&
-        (!client->has_ticks || ferry_timer_is_running(&client->tick_timer))) {
+    if (own->connection && client->subchannels.count == 1 && !client->changed.waiters.first) {
         ferry_connection_set_interest(own->connection, interest_of(client, own));
     } else {
         update_in_full(client);

@@ -2,7 +2,9 @@
 #include "producer.h"
 #include "rig.h"
 #include "rpc/client/replicas.h"
+#include "value/codec.h"
 
+#include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -496,6 +498,59 @@ static void test_client_of_one_address_moves_on_while_its_sequence_stays(void **
     ferry_sequence_destroy(sequence);
 }
 
+// The next value that this thread encodes waits until the server in that process has stopped.
+static _Thread_local pid_t stops_in_encode;
+
+__typeof__(ferry_value_encode) __real_ferry_value_encode, __wrap_ferry_value_encode;
+
+void __wrap_ferry_value_encode(const ferry_value *value, uint8_t *bytes, ferry_span *spans) {
+    if (stops_in_encode) {
+        assert_int_equal(kill(stops_in_encode, SIGCONT), 0);
+        assert_int_equal(waitpid(stops_in_encode, NULL, 0), stops_in_encode);
+        stops_in_encode = 0;
+    }
+    __real_ferry_value_encode(value, bytes, spans);
+}
+
+// Returns a process whose server stops at SIGCONT.
+static pid_t start_in_child(void) {
+    pid_t child = fork_at_rest();
+    if (child == 0) {
+        sigset_t signals;
+        sigemptyset(&signals);
+        sigaddset(&signals, SIGCONT);
+        pthread_sigmask(SIG_BLOCK, &signals, NULL);
+        start(&replicas[0], NULL);
+        sigtimedwait(&signals, NULL, &(struct timespec){.tv_sec = PATIENCE_NS / FERRY_SECOND});
+        ferry_server_stop(replicas[0].server, PATIENCE_NS);
+        _exit(0);
+    }
+    return child;
+}
+
+static void test_submit_that_stalls_through_a_stop_goes_to_the_successor(void **state) {
+#ifdef __SANITIZE_THREAD__
+    skip(); // It cannot start threads after a fork.
+#endif
+    static const char text[2 * FERRY_MAX_INLINE_BYTES] = "the input";
+    snprintf(place, sizeof place, "file://%s/address", folder);
+    create_client(place, 0);
+    for (size_t size_bytes = 16; size_bytes <= sizeof text; size_bytes += sizeof text - 16) {
+        pid_t child = start_in_child();
+        assert_int_equal(call("who", NULL), 0);
+        stops_in_encode = child;
+        ferry_value *args = FERRY_TUPLE(VECTOR(7), ferry_bytes_create(text, size_bytes));
+        ferry_future *future =
+            submit_request(client, (ferry_request){.method = "once", .args = args});
+        assert_int_equal(stops_in_encode, 0);
+        start(&replicas[1], NULL);
+        echo_batch(take(replicas[1].once));
+        assert_returns(future, FERRY_TUPLE(VECTOR(7), ferry_bytes_create(text, size_bytes)));
+        end(&replicas[1]);
+        *replicas[1].address = '\0';
+    }
+}
+
 #define two_test(test) cmocka_unit_test_setup_teardown(test, setup_two, teardown)
 #define bare_test(test) cmocka_unit_test_setup_teardown(test, setup, teardown)
 
@@ -523,6 +578,7 @@ int main(int argc, char **argv) {
         bare_test(test_folder_is_followed_as_servers_come_and_go),
         bare_test(test_server_whose_file_is_removed_is_left_after_its_calls),
         bare_test(test_client_of_one_address_moves_on_while_its_sequence_stays),
+        bare_test(test_submit_that_stalls_through_a_stop_goes_to_the_successor),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
