@@ -24,6 +24,8 @@ static void read_folder(void *context) {
         }
         client->subchannel.dial_error = cause;
         client->subchannel.dial_error.code = FERRY_UNAVAILABLE;
+    } else if (status != FERRY_OK && status != FERRY_NOT_FOUND) {
+        ferry_warn_unless_repeated("cannot follow a folder of replicas", cause.message);
     }
     if (self->version != version) {
         self->has_calls = true;

@@ -93,3 +93,15 @@ def test_model_store_and_session_refuse_replicas(rig):
         ferry.ModelStore.connect(rig.client(addresses), "weights")
     with pytest.raises(ferry.InvalidArgument, match="one server"):
         ferry.Session(",".join(addresses))
+
+
+def test_folder_that_outgrows_the_limit_is_logged_and_its_replicas_stay(tmp_path, caplog):
+    place = f"file://{tmp_path}/"
+    with ferry.Server("127.0.0.1:0", advertise=place) as server, ferry.Client(place) as client:
+        server.bind("one", lambda: 1)
+        server.start()
+        assert client.one() == 1
+        for number in range(1024):
+            (tmp_path / f"killed-{number}").write_text(f"unix:{tmp_path}/{number}.sock")
+        eventually(lambda: client.one() == 1 and "cannot follow a folder" in caplog.text)
+        assert client.one() == 1
