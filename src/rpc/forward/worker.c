@@ -61,16 +61,20 @@ static void keep(caller *self) {
     self->is_kept = true;
 }
 
+// For one who holds a reference. It cannot be kept again.
 static void dismiss(caller *self) {
-    keep(self);
+    self->references -= self->is_kept;
+    self->is_kept = true;
     leave(self);
-    release_caller(self);
 }
 
 static void on_parent_gone(void *context) {
     caller_set *set = context;
     while (set->list.first) {
-        dismiss(FERRY_OWNER(set->list.first, caller, in_set));
+        caller *first = FERRY_OWNER(set->list.first, caller, in_set);
+        first->references++;
+        dismiss(first);
+        release_caller(first);
     }
     ferry_table_clear(&set->by_serial);
     free(set);
@@ -281,7 +285,7 @@ static void serve_caller(void *server, ferry_call *call) {
     } else if (ferry_value_kind(id) == FERRY_KIND_INT) {
         ferry_sequences_end(&found->peer, id);
     }
-    release_caller(found); // NOLINT(clang-analyzer-unix.Malloc): it has a reference of its own.
+    release_caller(found);
     ferry_call_reply(call, ferry_none_create());
 }
 

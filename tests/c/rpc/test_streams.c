@@ -198,12 +198,13 @@ static void test_stalled_streams_hold_the_budget_and_no_credit(void **state) {
     for (size_t index = 0; index < LENGTH(streams); index++) {
         streams[index] = open_with_ballast();
     }
-    assert_int_equal(counts_now().open, LENGTH(streams));
     expect_outcome(open_with_ballast(), FERRY_RESOURCE_EXHAUSTED);
     assert_mentions("the arguments of the 8 open streams");
     assert_false(last_error.may_have_run);
+    assert_int_equal(counts_now().open, LENGTH(streams));
     ferry_stream_destroy(streams[0]);
     streams[0] = open_with_ballast();
+    assert_ok(ferry_stream_wait(streams[0], patiently(), &last_error));
     assert_int_equal(counts_now().open, LENGTH(streams));
     for (size_t index = 0; index < LENGTH(streams); index++) {
         ferry_stream_destroy(streams[index]);
