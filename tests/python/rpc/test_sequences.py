@@ -244,7 +244,7 @@ def test_restart_is_found_out(rig):
     server, client, _ = serve_digits(rig)
     used, unused = client.f.open(), client.f.open()
     used(1)
-    server.stop()
+    server.stop(grace=0)
     second = rig.server(server.address)
     second.bind("f", Digits(), 8, state=0)
     second.start()
