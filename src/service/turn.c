@@ -1,6 +1,7 @@
 // Whose turn it is at a service. Functions here expect the library's lock unless they take it.
 #include "service/turn.h"
 
+#include "base/loop.h"
 #include "call/call.h"
 #include "rpc/server/method.h"
 #include "value/codec.h"
@@ -325,9 +326,17 @@ FERRY_LETS_GO static ferry_status await_change(ferry_service *service, ferry_ser
     uint64_t seen_count = service->change_count;
     begin_wait(&service->waits[job->side]);
     ferry_service_advance(service);
+    // The change may come with a client's call, which this thread then reads itself.
+    ferry_source *source = ferry_loop_is_running() ? ferry_loop_source() : NULL;
+    if (source) {
+        ferry_loop_arrive(false);
+    }
     ferry_status status = FERRY_OK;
     while (status == FERRY_OK && service->change_count == seen_count) {
-        status = ferry_wait(&service->changed, NULL, deadline_ns);
+        status = ferry_wait(&service->changed, source, deadline_ns);
+    }
+    if (source) {
+        ferry_loop_leave(&service->changed);
     }
     end_wait(&service->waits[job->side]);
     job->was_woken = true;
