@@ -1,14 +1,13 @@
 """Prioritized replay."""
 
-from typing import Any, Self
+from typing import Any
 
 from tensorferry import _native
 from tensorferry._base.options import Count
-from tensorferry._replay.service import Service
-from tensorferry._value.files import Path, file_at
+from tensorferry._replay.service import Buffer
 
 
-class Replay(Service, _native.Replay):
+class Replay(Buffer, _native.Replay):
     """A ring of items that are drawn with probability proportional to priority ** alpha.
 
         replay.add({"obs": obs, "reward": 1.0})
@@ -91,22 +90,3 @@ class Replay(Service, _native.Replay):
         "insert_wait_seconds" and "sample_wait_seconds" are the time that each side has waited.
         """
         return self._stats(timeout)
-
-    def save(self, path: Path, *, timeout: float | None = None) -> None:
-        """Writes the buffer as it is now, whole or not at all, while adds and samples go on.
-
-        A connected buffer cannot be saved: that is `FailedPrecondition`.
-        """
-        with file_at(path) as name:
-            self._save(name, timeout)
-
-    @classmethod
-    def load(cls, path: Path, *, timeout: float | None = None) -> Self:
-        """Restores a saved buffer, with its options, items, ids, priorities and random state.
-
-        It fails as `tensorferry.load` does.
-        """
-        replay = cls.__new__(cls)
-        with file_at(path) as name:
-            replay._load(name, timeout)
-        return replay

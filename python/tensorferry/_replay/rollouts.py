@@ -3,14 +3,13 @@
 import threading
 import weakref
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from tensorferry import _native
 from tensorferry._base.errors import FailedPrecondition, InvalidArgument
 from tensorferry._base.options import Count
-from tensorferry._replay.service import Service
+from tensorferry._replay.service import Buffer
 from tensorferry._server.collating import pack_collating
-from tensorferry._value.files import Path, file_at
 
 
 class Rollouts:
@@ -62,7 +61,7 @@ class _Consumer(threading.local):
 _consumer = _Consumer()
 
 
-class RolloutQueue(Service, _native.RolloutQueue):
+class RolloutQueue(Buffer, _native.RolloutQueue):
     """A bounded queue of any values, which come again if their consumer fails.
 
         queue.put({"tokens": tokens, "reward": 1.0}, version=version)
@@ -137,19 +136,3 @@ class RolloutQueue(Service, _native.RolloutQueue):
     def __len__(self) -> int:
         size: int = self.stats()["size"]
         return size
-
-    def save(self, path: Path, *, timeout: float | None = None) -> None:
-        """Writes the queue as it is now, whole or not at all, while puts and gets go on.
-
-        Rollouts that consumers hold are included. A connected queue is `FailedPrecondition`.
-        """
-        with file_at(path) as name:
-            self._save(name, timeout)
-
-    @classmethod
-    def load(cls, path: Path, *, timeout: float | None = None) -> Self:
-        """Restores a saved queue, which is closed if that was. Fails as `tensorferry.load` does."""
-        queue = cls.__new__(cls)
-        with file_at(path) as name:
-            queue._load(name, timeout)
-        return queue

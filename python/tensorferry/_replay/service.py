@@ -1,10 +1,11 @@
-"""What a replay buffer and a model store share: each is local, or stands for a remote one."""
+"""What buffers and model stores share: each is local, or stands for a remote one."""
 
 from typing import TYPE_CHECKING, Any, Self
 
 from tensorferry import _native
 from tensorferry._client.client import Client
 from tensorferry._value.converters import Converter, cached_converter
+from tensorferry._value.files import Path, file_at
 
 
 class Service:
@@ -49,3 +50,31 @@ class Service:
     def __repr__(self) -> str:
         place = "" if self._client is None else f" {self._name!r} at {self._client._address}"
         return f"<tensorferry.{type(self).__name__}{place}>"
+
+
+class Buffer(Service):
+    """A service that has a file."""
+
+    if TYPE_CHECKING:
+
+        def _load(self, path: bytes, timeout: float | None, /) -> None: ...
+        def _save(self, path: bytes, timeout: float | None, /) -> None: ...
+
+    def save(self, path: Path, *, timeout: float | None = None) -> None:
+        """Writes it as it is now, whole or not at all, while all else goes on.
+
+        What consumers hold is included. A connected one is `FailedPrecondition`.
+        """
+        with file_at(path) as name:
+            self._save(name, timeout)
+
+    @classmethod
+    def load(cls, path: Path, *, timeout: float | None = None) -> Self:
+        """Restores a saved one, with its options and all its state.
+
+        It fails as `tensorferry.load` does.
+        """
+        buffer = cls.__new__(cls)
+        with file_at(path) as name:
+            buffer._load(name, timeout)
+        return buffer

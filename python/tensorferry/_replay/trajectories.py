@@ -11,8 +11,7 @@ from tensorferry._base.deadline import Deadline
 from tensorferry._base.errors import Error
 from tensorferry._base.log import logger
 from tensorferry._base.options import Count
-from tensorferry._replay.service import Service
-from tensorferry._value.files import Path, file_at
+from tensorferry._replay.service import Buffer
 
 _BRIEF = 0.25  # The seconds that Ctrl-C leaves a writer to close in.
 
@@ -81,7 +80,7 @@ def _close_writers() -> None:
         writer._close_or_log(deadline.left() or 0.0, "at exit")
 
 
-class TrajectoryReplay(Service, _native.TrajectoryReplay):
+class TrajectoryReplay(Buffer, _native.TrajectoryReplay):
     """Windows of consecutive steps, drawn with probability proportional to priority ** alpha.
 
         with replay.writer() as writer:
@@ -149,22 +148,3 @@ class TrajectoryReplay(Service, _native.TrajectoryReplay):
     def stats(self, timeout: float | None = None) -> dict[str, Any]:
         """Describes the buffer. "steps" and "capacity" count steps, and "size" windows."""
         return self._stats(timeout)
-
-    def save(self, path: Path, *, timeout: float | None = None) -> None:
-        """Writes the windows as they are now, whole or not at all, while all else goes on.
-
-        A connected buffer cannot be saved: that is `FailedPrecondition`.
-        """
-        with file_at(path) as name:
-            self._save(name, timeout)
-
-    @classmethod
-    def load(cls, path: Path, *, timeout: float | None = None) -> Self:
-        """Restores a saved buffer, with its options, windows, ids, priorities and random state.
-
-        It fails as `tensorferry.load` does.
-        """
-        replay = cls.__new__(cls)
-        with file_at(path) as name:
-            replay._load(name, timeout)
-        return replay
