@@ -22,13 +22,8 @@ static void set_unread(ferry_account *account, uint64_t unread_bytes) {
     account->unread_bytes = unread_bytes;
 }
 
-void ferry_account_review(ferry_account *account) {
-    if (!account->connection) {
-        return;
-    }
-    // A few small replies are about to be written, and not worth a timer.
-    size_t unread_bytes = ferry_connection_unread_bytes(account->connection);
-    set_unread(account, unread_bytes > FERRY_RING_BYTES ? unread_bytes : 0);
+__attribute__((noinline)) static void review(ferry_account *account, uint64_t unread_bytes) {
+    set_unread(account, unread_bytes);
     ferry_amount allowed = ferry_budget_share(account->budget);
     bool is_congested = ferry_budget_is_congested(allowed, account->peer, account->unread_bytes);
     ferry_amount offer = {
@@ -58,6 +53,26 @@ void ferry_account_review(ferry_account *account) {
             (ferry_frame){.type = FERRY_FRAME_CREDIT,
                           .call_limit = limit->calls - account->reserve_calls,
                           .byte_limit = limit->bytes});
+    }
+}
+
+// Whether the client has so much credit left that no offer would be worth granting.
+static bool has_plenty(const ferry_account *account) {
+    return !is_worth_granting(account->received.calls, account->limit.calls, CALLS_AHEAD) &&
+           !is_worth_granting(account->received.bytes, account->limit.bytes, BYTES_AHEAD);
+}
+
+void ferry_account_review(ferry_account *account) {
+    if (!account->connection) {
+        return;
+    }
+    // A few small replies are about to be written, and not worth a timer.
+    size_t unread_bytes = ferry_connection_unread_bytes(account->connection);
+    if (unread_bytes > FERRY_RING_BYTES) {
+        review(account, unread_bytes);
+    } else if (account->unread_bytes > 0 || ferry_timer_is_running(&account->review_timer) ||
+               account->peer->is_congested || !has_plenty(account)) {
+        review(account, 0);
     }
 }
 
