@@ -5,7 +5,10 @@
 // Joins the parts' positional or keyword arguments.
 static ferry_value *join(const ferry_batch *batch, bool copies,
                          const ferry_value *(*inputs_of)(const ferry_call *)) {
-    ferry_value **inputs = malloc(batch->part_count * sizeof(ferry_value *));
+    ferry_value *few[16];
+    ferry_value **inputs = batch->part_count <= FERRY_LENGTH(few)
+                               ? few
+                               : malloc(batch->part_count * sizeof(ferry_value *));
     if (!inputs) {
         return NULL;
     }
@@ -27,7 +30,9 @@ static ferry_value *join(const ferry_batch *batch, bool copies,
             ferry_value_release(inputs[index]);
         }
     }
-    free(inputs);
+    if (inputs != few) {
+        free(inputs);
+    }
     if (joined && copies) {
         ferry_value *copy = ferry_value_copy(joined);
         ferry_value_release(joined);
@@ -37,7 +42,7 @@ static ferry_value *join(const ferry_batch *batch, bool copies,
 }
 
 // Joins the parts' arguments as their plan says.
-static ferry_status join_planned(ferry_batch *batch, ferry_error *error) {
+__attribute__((noinline)) static ferry_status join_planned(ferry_batch *batch, ferry_error *error) {
     size_t count = batch->part_count;
     const ferry_value **inputs = malloc(count * (sizeof(ferry_value *) + sizeof(ferry_row_range)));
     if (!inputs) {

@@ -292,7 +292,9 @@ static ferry_value *join_containers(job *self, const ferry_value *const *values,
                                     const ferry_rule *rule) {
     size_t count = self->count;
     size_t width = values[0]->size;
-    const ferry_value **columns = malloc((width * count + 1) * sizeof(ferry_value *));
+    const ferry_value *few[16];
+    const ferry_value **columns =
+        width * count <= FERRY_LENGTH(few) ? few : malloc(width * count * sizeof(ferry_value *));
     ferry_value *joined = columns && transpose(values, count, columns)
                               ? ferry_container_create_like(values[0])
                               : NULL;
@@ -311,7 +313,9 @@ static ferry_value *join_containers(job *self, const ferry_value *const *values,
             joined = NULL;
         }
     }
-    free(columns);
+    if (columns != few) {
+        free(columns);
+    }
     return joined;
 }
 
