@@ -53,5 +53,7 @@ void ferry_heap_add(ferry_heap_node **root, ferry_heap_node *node, int64_t key) 
 FERRY_HOT void ferry_heap_remove(ferry_heap_node **root, ferry_heap_node *node) {
     put(node->place, node->sibling);
     node->place = NULL;
-    meld_into(root, meld_siblings(node->child));
+    if (node->child) {
+        meld_into(root, meld_siblings(node->child));
+    }
 }

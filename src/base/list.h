@@ -32,7 +32,10 @@ static inline void ferry_list_insert(ferry_list *list, ferry_node *previous, fer
 }
 
 static inline void ferry_list_append(ferry_list *list, ferry_node *node) {
-    ferry_list_insert(list, list->last, node);
+    *node = (ferry_node){.previous = list->last, .list = list};
+    *(list->last ? &list->last->next : &list->first) = node;
+    list->last = node;
+    list->count++;
 }
 
 static inline void ferry_list_prepend(ferry_list *list, ferry_node *node) {

@@ -36,7 +36,7 @@ static bool try_acquire(void) {
                                                    memory_order_relaxed);
 }
 
-static void acquire_contended(void) {
+__attribute__((noinline)) static void acquire_contended(void) {
     for (int spin = 0; spin < SPINS_BEFORE_SLEEP; spin++) {
         ferry_cpu_relax();
         if (atomic_load_explicit(&state, memory_order_relaxed) == FREE && try_acquire()) {
@@ -48,11 +48,7 @@ static void acquire_contended(void) {
     }
 }
 
-FERRY_HOT void ferry_lock(void) {
-    if (ferry_lock_is_held()) {
-        depth++;
-        return;
-    }
+FERRY_HOT __attribute__((noinline)) static void acquire(void) {
     ferry_fork_install();
     if (!try_acquire()) {
         atomic_fetch_add_explicit(&contenders, 1, memory_order_relaxed);
@@ -63,26 +59,50 @@ FERRY_HOT void ferry_lock(void) {
     depth = 1;
 }
 
-FERRY_HOT void ferry_unlock(void) {
-    if (depth > 1) {
-        depth--;
-        return;
+FERRY_HOT void ferry_lock(void) {
+    if (ferry_lock_is_held()) {
+        depth++;
+    } else {
+        acquire();
     }
-    ferry_lock_run_deferred();
+}
+
+static void let_go(void) {
+    atomic_store_explicit(&owner, NULL, memory_order_relaxed);
+    if (atomic_exchange_explicit(&state, FREE, memory_order_release) == HELD_WITH_SLEEPERS) {
+        ferry_futex_wake_one(&state);
+    }
+}
+
+FERRY_HOT __attribute__((noinline)) static void let_go_and_wake(void) {
     atomic_uint *wakes[MAX_LATE_WAKES];
     size_t wake_count = late_wake_count;
     for (size_t index = 0; index < wake_count; index++) {
         wakes[index] = late_wakes[index];
     }
     late_wake_count = 0;
-    atomic_store_explicit(&owner, NULL, memory_order_relaxed);
-    if (atomic_exchange_explicit(&state, FREE, memory_order_release) == HELD_WITH_SLEEPERS) {
-        ferry_futex_wake_one(&state);
-    }
+    let_go();
     // A word may be gone by now. The kernel only hashes its address, and sleepers expect stray
     // wakes.
     for (size_t index = 0; index < wake_count; index++) {
         ferry_futex_wake_one(wakes[index]);
+    }
+}
+
+FERRY_HOT __attribute__((noinline)) static void release(void) {
+    ferry_lock_run_deferred();
+    if (late_wake_count > 0) {
+        let_go_and_wake();
+    } else {
+        let_go();
+    }
+}
+
+FERRY_HOT void ferry_unlock(void) {
+    if (depth > 1) {
+        depth--;
+    } else {
+        release();
     }
 }
 

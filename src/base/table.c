@@ -20,7 +20,7 @@ static void link_slot(ferry_table *table, ferry_slot *slot) {
     *bucket = slot;
 }
 
-static void grow(ferry_table *table) {
+__attribute__((cold, noinline)) static void grow(ferry_table *table) {
     ferry_table old = *table;
     unsigned bits = FERRY_MAX(old.bits + 2, FIRST_BITS);
     ferry_slot **buckets = calloc((size_t)1 << bits, sizeof(ferry_slot *));

@@ -35,14 +35,18 @@ ferry_queue *ferry_queue_retain(ferry_queue *queue) {
     return queue;
 }
 
+__attribute__((cold, noinline)) static void destroy(ferry_queue *queue) {
+    ferry_table_clear(&queue->groups_by_hash);
+    ferry_result_history_clear(&queue->history);
+    ferry_turns_clear(&queue->turns);
+    free(queue->spare_group);
+    free(queue);
+}
+
 void ferry_queue_release(ferry_queue *queue) {
     ferry_lock();
     if (queue && --queue->references == 0) {
-        ferry_table_clear(&queue->groups_by_hash);
-        ferry_result_history_clear(&queue->history);
-        ferry_turns_clear(&queue->turns);
-        free(queue->spare_group);
-        free(queue);
+        destroy(queue);
     }
     ferry_unlock();
 }
@@ -66,7 +70,8 @@ static double budgeted_elements(const ferry_entry *entry, size_t rows) {
 }
 
 // For a group of padded calls. Under a budget, a batch is full with fewer rows of the mean size.
-static void make_full_batches_due(const ferry_queue *queue, ferry_entry_group *group) {
+__attribute__((noinline)) static void make_full_batches_due(const ferry_queue *queue,
+                                                            ferry_entry_group *group) {
     const ferry_plan *plan = ferry_first_entry(group)->plan;
     double mean = group->elements / (double)FERRY_MAX(group->rows, 1);
     uint64_t row_elements = mean < (double)plan->max_batch_elements ? (uint64_t)FERRY_MAX(mean, 0)

@@ -192,24 +192,32 @@ ferry_call *ferry_call_retain(ferry_call *call) {
     return call;
 }
 
+__attribute__((cold, noinline)) static void fail_dropped(ferry_call *call) {
+    ferry_error cause;
+    ferry_fail(&cause, FERRY_CANCELLED, "the method dropped the call without an answer");
+    ferry_call_fail(call, &cause, NULL);
+}
+
+__attribute__((noinline)) static void destroy(ferry_call *call) {
+    ferry_value_release(call->args);
+    ferry_value_release(call->kwargs);
+    if (call->items) {
+        ferry_items_destroy(call->items);
+    }
+    call->stats->holders--;
+    call->frontend->destroy(call);
+}
+
 void ferry_call_release(ferry_call *call) {
     if (!call) {
         return;
     }
     ferry_lock();
     if (call->references == 1 && !call->is_complete) {
-        ferry_error cause;
-        ferry_fail(&cause, FERRY_CANCELLED, "the method dropped the call without an answer");
-        ferry_call_fail(call, &cause, NULL);
+        fail_dropped(call);
     }
     if (--call->references == 0) {
-        ferry_value_release(call->args);
-        ferry_value_release(call->kwargs);
-        if (call->items) {
-            ferry_items_destroy(call->items);
-        }
-        call->stats->holders--;
-        call->frontend->destroy(call);
+        destroy(call);
     }
     ferry_unlock();
 }

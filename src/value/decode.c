@@ -17,7 +17,8 @@ typedef struct decoder {
     ferry_error *error;
 } decoder;
 
-static ferry_value *refuse(decoder *self, const char *problem, uint64_t number) {
+__attribute__((cold, noinline)) static ferry_value *refuse(decoder *self, const char *problem,
+                                                           uint64_t number) {
     self->status = ferry_fail(self->error, FERRY_INVALID_ARGUMENT,
                               "malformed value at byte %zu of %zu: %s %" PRIu64, self->offset,
                               self->size_bytes, problem, number);
@@ -73,7 +74,8 @@ static ferry_value *decode_string_or_bytes(decoder *self, ferry_kind kind) {
 }
 
 // A text tensor, or a spec with names. Its data is copied before it is checked.
-static ferry_value *decode_checked(decoder *self, ferry_value model, const int64_t *shape) {
+__attribute__((noinline)) static ferry_value *decode_checked(decoder *self, ferry_value model,
+                                                             const int64_t *shape) {
     const uint8_t *data = copy_out(self, &model.size, 8) ? take_data(self, model.size) : NULL;
     ferry_value *value = data ? ferry_leaf_create(model, shape, data) : NULL;
     bool is_spec = model.kind == FERRY_KIND_SPEC;
@@ -139,7 +141,7 @@ static ferry_value *decode_tensor_or_spec(decoder *self, ferry_kind kind, bool i
                : ferry_leaf_create(model, shape, data);
 }
 
-static ferry_value *decode_wide_int(decoder *self) {
+__attribute__((noinline)) static ferry_value *decode_wide_int(decoder *self) {
     uint8_t data[FERRY_WIDE_INT_BYTES];
     ferry_value *number = copy_out(self, data, sizeof data) ? ferry_wide_int_parse(data) : NULL;
     if (ferry_value_kind(number) == FERRY_KIND_INT) {
@@ -151,7 +153,8 @@ static ferry_value *decode_wide_int(decoder *self) {
 
 static ferry_value *decode(decoder *self, size_t depth, bool is_key);
 
-FERRY_HOT static ferry_value *decode_container(decoder *self, ferry_kind kind, size_t depth) {
+FERRY_HOT __attribute__((noinline)) static ferry_value *
+decode_container(decoder *self, ferry_kind kind, size_t depth) {
     uint32_t count;
     if (!copy_out(self, &count, sizeof count)) {
         return NULL;
@@ -174,7 +177,8 @@ FERRY_HOT static ferry_value *decode_container(decoder *self, ferry_kind kind, s
     return container;
 }
 
-static ferry_value *decode_map_with_metadata(decoder *self, size_t depth) {
+__attribute__((noinline)) static ferry_value *decode_map_with_metadata(decoder *self,
+                                                                       size_t depth) {
     ferry_value *map = decode_container(self, FERRY_KIND_MAP, depth);
     // With no owner nothing in it is a view of shared memory, which no walk would find there.
     ferry_buffer *owner = self->owner;

@@ -32,24 +32,35 @@ FERRY_HOT ferry_status ferry_census_add(ferry_census *census, ferry_kind kind, s
     return FERRY_OK;
 }
 
-static size_t write_shape(const ferry_value *value, uint8_t *out) {
-    bool has_names = value->kind == FERRY_KIND_SPEC && value->size > 0;
-    out[0] |= value->is_scalar || has_names ? FERRY_KIND_MARK : 0;
+static bool has_names(const ferry_value *value) {
+    return value->kind == FERRY_KIND_SPEC && value->size > 0;
+}
+
+// For a tensor or a spec: whether its shape does not give the size of its data.
+static bool states_size(const ferry_value *value) {
+    return value->kind == FERRY_KIND_SPEC ? has_names(value) : ferry_is_text_dtype(value->dtype);
+}
+
+static size_t shape_head_bytes(const ferry_value *value) {
+    return 3 + 8 * ((size_t)value->rank + states_size(value));
+}
+
+static inline size_t write_shape(const ferry_value *value, uint8_t *out) {
+    out[0] |= value->is_scalar || has_names(value) ? FERRY_KIND_MARK : 0;
     out[1] = value->dtype;
     out[2] = value->rank;
     for (size_t axis = 0; axis < value->rank; axis++) {
         memcpy(out + 3 + 8 * axis, &value->shape[axis], 8);
     }
-    size_t size_bytes = 3 + 8 * (size_t)value->rank;
-    if (value->kind == FERRY_KIND_SPEC ? has_names : ferry_is_text_dtype(value->dtype)) {
-        memcpy(out + size_bytes, &value->size, 8);
-        size_bytes += 8;
+    if (states_size(value)) {
+        memcpy(out + 3 + 8 * (size_t)value->rank, &value->size, 8);
     }
-    return size_bytes;
+    return shape_head_bytes(value);
 }
 
 // Writes all of a node but its data and its items, and returns the size of that.
-FERRY_HOT static size_t write_head(const ferry_value *value, uint8_t *out) {
+__attribute__((always_inline)) static inline size_t write_head(const ferry_value *value,
+                                                               uint8_t *out) {
     out[0] = value->kind;
     switch ((ferry_kind)value->kind) {
     case FERRY_KIND_NONE:
@@ -83,13 +94,15 @@ typedef struct measurer {
     ferry_extent extent;
     ferry_census census;
     ferry_error *error;
-    uint8_t head[MAX_HEAD_BYTES];
 } measurer;
 
-FERRY_HOT static void measure_node(measurer *self, const ferry_value *value) {
+__attribute__((always_inline)) static inline void measure_node(measurer *self,
+                                                               const ferry_value *value) {
+    uint8_t head[MAX_HEAD_BYTES];
     ferry_extent *extent = &self->extent;
     extent->node_count++;
-    extent->size_bytes += write_head(value, self->head);
+    extent->size_bytes +=
+        ferry_has_shape(value) ? shape_head_bytes(value) : write_head(value, head);
     if (ferry_has_data(value)) {
         extent->size_bytes += ferry_padding(extent->size_bytes, value->size) + value->size;
         if (value->size >= FERRY_MIN_SPAN_BYTES) {
@@ -102,7 +115,10 @@ FERRY_HOT static void measure_node(measurer *self, const ferry_value *value) {
 FERRY_HOT static ferry_status measure(measurer *self, const ferry_value *value, size_t depth) {
     ferry_status status = ferry_census_add(&self->census, value->kind, depth, self->error);
     measure_node(self, value);
-    for (size_t index = 0; status == FERRY_OK && index < ferry_value_count(value); index++) {
+    if (!ferry_is_container(value)) {
+        return status;
+    }
+    for (size_t index = 0; status == FERRY_OK && index < value->size; index++) {
         if (value->kind == FERRY_KIND_MAP) {
             measure_node(self, value->items[2 * index]);
         }
@@ -144,11 +160,11 @@ static void stream_line(__m128i *out, const __m128i *data) {
 // Data that would fill the caches, with what came before it, goes past them. That saves reading
 // what is about to be overwritten. memcpy does so only for one piece of a size that it picks, which
 // can be hundreds of megabytes.
-static void copy_data(const encoder *self, uint8_t *out, const uint8_t *data, size_t size_bytes) {
+__attribute__((noinline)) static void copy_data(const encoder *self, uint8_t *out,
+                                                const uint8_t *data, size_t size_bytes) {
     size_t done = 0;
 #ifdef __SSE2__
-    if (self->written_bytes + size_bytes > CACHED_BYTES && size_bytes >= FERRY_MIN_SPAN_BYTES &&
-        (uintptr_t)out % sizeof(__m128i) == 0) {
+    if (self->written_bytes + size_bytes > CACHED_BYTES && (uintptr_t)out % sizeof(__m128i) == 0) {
         for (; size_bytes - done >= LINE_BYTES; done += LINE_BYTES) {
             __builtin_prefetch(data + FERRY_MIN(done + PREFETCH_BYTES, size_bytes));
             stream_line((__m128i *)(out + done), (const __m128i *)(data + done));
@@ -165,7 +181,10 @@ static void encode_data(encoder *self, const ferry_value *value) {
         memset(self->out + self->written_bytes, 0, padding);
         self->written_bytes += padding;
     }
-    if (self->next_span && value->size >= FERRY_MIN_SPAN_BYTES) {
+    if (value->size < FERRY_MIN_SPAN_BYTES) {
+        memcpy(self->out + self->written_bytes, value->data, value->size);
+        self->written_bytes += value->size;
+    } else if (self->next_span) {
         *self->next_span++ = (ferry_span){self->written_bytes, value->data, value->size};
         self->skipped_bytes += value->size;
     } else {

@@ -124,8 +124,8 @@ ferry_handle ferry_handle_get(const ferry_value *value) {
 }
 
 // A node with `model`'s data where it is.
-FERRY_HOT static ferry_value *create_over(ferry_value model, const int64_t *shape,
-                                          size_t inline_bytes) {
+__attribute__((always_inline)) static inline ferry_value *
+create_over(ferry_value model, const int64_t *shape, size_t inline_bytes) {
     size_t shape_bytes = ferry_round_up(model.rank * sizeof *shape, 16);
     ferry_value *value = create(model, shape_bytes + inline_bytes);
     if (!value) {
@@ -209,8 +209,9 @@ FERRY_HOT bool ferry_tensor_measure(ferry_dtype dtype, size_t rank, const int64_
     int64_t bytes = (int64_t)(dtypes[dtype].size_bytes ?: sizeof(uint64_t));
     bool is_empty = false;
     for (size_t axis = 0; axis < rank; axis++) {
-        is_empty |= shape[axis] == 0;
-        if (shape[axis] < 0 || __builtin_mul_overflow(bytes, FERRY_MAX(shape[axis], 1), &bytes)) {
+        if (shape[axis] == 0) {
+            is_empty = true;
+        } else if (shape[axis] < 0 || __builtin_mul_overflow(bytes, shape[axis], &bytes)) {
             return false;
         }
     }

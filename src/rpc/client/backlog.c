@@ -202,7 +202,7 @@ static bool start_sender(ferry_client *client) {
     return client->has_sender;
 }
 
-void ferry_backlog_send(ferry_client *client) {
+__attribute__((noinline)) void ferry_backlog_send(ferry_client *client) {
     ferry_subchannel *way;
     for (ferry_future *next; !client->has_sender && (next = find_next(client, &way));) {
         if (next->queued->extent.size_bytes <= FERRY_MAX_INLINE_BYTES || !start_sender(client)) {

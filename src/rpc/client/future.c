@@ -94,8 +94,10 @@ static ferry_subchannel *sent_on(const ferry_future *future) {
 FERRY_HOT void ferry_future_note_sent(ferry_future *future, uint8_t flags) {
     if (flags & FERRY_FLAG_NO_REPLY) {
         ferry_future_end(future, NULL, ferry_none_create());
-    } else {
+    } else if (future->queued || future->deadline_ns != FERRY_FOREVER) {
         ferry_future_start_timer(future);
+    } else {
+        ferry_timer_stop(&future->timer);
     }
 }
 

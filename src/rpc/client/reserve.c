@@ -65,7 +65,8 @@ bool ferry_reserve_admits(ferry_subchannel *subchannel, const ferry_outgoing *ou
     return others_have_much && has_room(own);
 }
 
-void ferry_reserve_use(ferry_subchannel *subchannel, ferry_attempt *attempt) {
+__attribute__((noinline)) void ferry_reserve_use(ferry_subchannel *subchannel,
+                                                 ferry_attempt *attempt) {
     ferry_reserve *self = &subchannel->reserve;
     attempt->uses_reserve = true;
     attempt->is_counted = true;
@@ -95,7 +96,8 @@ static bool untally(ferry_reserve *self, ferry_attempt *attempt) {
     return gains_room;
 }
 
-void ferry_reserve_forget(ferry_subchannel *subchannel, ferry_attempt *attempt) {
+__attribute__((noinline)) void ferry_reserve_forget(ferry_subchannel *subchannel,
+                                                    ferry_attempt *attempt) {
     ferry_reserve *self = &subchannel->reserve;
     if ((attempt->tally && untally(self, attempt)) || attempt->uses_reserve) {
         ferry_condition_broadcast(&subchannel->client->changed);
