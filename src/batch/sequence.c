@@ -97,6 +97,7 @@ static void release_sequence(sequence *self) {
 }
 
 static void close_sequence(sequence *self) {
+    assert(self->in_holdings.list);
     ferry_table_remove(&FERRY_OWNER(self->in_holdings.list, holdings, list)->by_id, &self->slot);
     ferry_node_unlink(&self->in_holdings);
     self->home->open_count--;

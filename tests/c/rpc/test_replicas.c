@@ -501,6 +501,7 @@ static void test_client_of_one_address_moves_on_while_its_sequence_stays(void **
 // The next value that this thread encodes waits until the server in that process has stopped.
 static _Thread_local pid_t stops_in_encode;
 
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the linker chooses these names.
 __typeof__(ferry_value_encode) __real_ferry_value_encode, __wrap_ferry_value_encode;
 
 void __wrap_ferry_value_encode(const ferry_value *value, uint8_t *bytes, ferry_span *spans) {
