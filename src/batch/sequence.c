@@ -16,6 +16,8 @@
 #include "value/collate/collate.h"
 #include "value/spec.h"
 
+#include <assert.h>
+
 // A larger state is copied without the lock.
 #define MAX_LOCKED_COPY_BYTES (256 * FERRY_KIB)
 
