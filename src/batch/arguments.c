@@ -5,7 +5,7 @@
 // Joins the parts' positional or keyword arguments.
 static ferry_value *join(const ferry_batch *batch, bool copies,
                          const ferry_value *(*inputs_of)(const ferry_call *)) {
-    ferry_value *few[16];
+    ferry_value *few[16] = {0};
     ferry_value **inputs = batch->part_count <= FERRY_LENGTH(few)
                                ? few
                                : malloc(batch->part_count * sizeof(ferry_value *));
