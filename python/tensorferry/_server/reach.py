@@ -45,11 +45,13 @@ def reachable(function: object, kind: type) -> list[Any]:
                 waiting += (each.__globals__.get(name) for name in own)
                 waiting += (part for holder in holders for part in _parts(holder, own - names))
                 names |= own
-        elif (contents := _contents(each)) is not None:
-            waiting += itertools.islice(contents, _MAX_ITEMS)
         else:
-            holders.append(each)
-            waiting += _parts(each, names)
+            contents = _contents(each)
+            waiting += itertools.islice(() if contents is None else contents, _MAX_ITEMS)
+            # A container of the user's own class may have attributes and methods too.
+            if contents is None or type(each).__module__ != "builtins":
+                holders.append(each)
+                waiting += _parts(each, names)
     return found
 
 

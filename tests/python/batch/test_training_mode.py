@@ -155,6 +155,14 @@ class Agent:
         return self.actor(x)
 
 
+class Settings(dict):
+    def __init__(self, net):
+        self.net = net
+
+    def __call__(self, x):
+        return self.net(x)
+
+
 def in_closure(net):
     return lambda x: net(x)
 
@@ -181,6 +189,7 @@ def in_coroutine(net):
         in_global,
         in_coroutine,
         Agent,
+        Settings,
         lambda net: Agent(net).__call__,
         lambda net: torch.no_grad()(in_closure(net)),
         lambda net: functools.partial(lambda net, x: net.act(x), net),
